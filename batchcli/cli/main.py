@@ -1,0 +1,70 @@
+"""The entry point: the commands, and the one place where errors become exit codes."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from batchcli import __version__
+from batchcli.cli.console import say
+from batchcli.cli.helptext import Group
+from batchcli.cli.split import split
+from batchcli.cli.startup import prepare_process
+from batchcli.cli.verify import verify
+from batchcli.errors import BatchcliError, OptionError
+
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+@click.group(
+    cls=Group,
+    commands=[split, verify],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="""
+batchcli split data.csv --batch-size 10 --shuffle
+batchcli split data.csv -b 1000 --shuffle --seed 0 -o out
+batchcli verify out --source
+""",
+)
+@click.version_option(__version__, "-V", "--version", prog_name="batchcli", message="%(prog)s %(version)s")
+def batchcli() -> None:
+    """PyTorch's DataLoader as a Unix tool: rows in, batches out."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and returns its exit code."""
+    try:
+        return int(batchcli.main(arguments, "batchcli", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "batchcli"
+        say(f"error: {error.format_message()}")
+        say(f"see '{path} --help'")
+        return 2
+    except BatchcliError as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, OptionError) else 1
+    except MemoryError:
+        say("error: out of memory: the input is held in memory while it is split")
+        return 1
+
+
+def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    # An exception, so that cleanup runs. A second signal must not cut that short.
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    raise SystemExit(128 + number)
+
+
+def main() -> NoReturn:
+    prepare_process()
+    for stop_signal in _STOP_SIGNALS:
+        # `nohup` and background jobs start with a signal ignored, and mean it.
+        if signal.getsignal(stop_signal) != signal.SIG_IGN:
+            signal.signal(stop_signal, _stop)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,63 @@
+"""`batchcli split`."""
+
+import sys
+from contextlib import suppress
+from typing import BinaryIO
+
+import click
+
+from batchcli.cli.console import Console, say
+from batchcli.cli.flags import input_flags, order_flags, output_flags, run_flags
+from batchcli.cli.helptext import Command
+from batchcli.errors import OutputError
+from batchcli.options import InputOptions, OrderOptions, OutputOptions, RunOptions
+from batchcli.report import counted
+
+
+@click.command(
+    cls=Command,
+    short_help="Cut a table into batches: JSON lines on stdout, or shards with -o.",
+    epilog="""
+batchcli split data.csv --batch-size 10 --shuffle
+batchcli split data.csv -b 10 --shuffle --seed 0 --label y | head -1
+batchcli split data.csv -b 256 --shuffle --seed 0 -o out --format parquet
+cat data.csv | batchcli split - --features x2,x1 --orient records
+""",
+)
+@click.argument("inputs", metavar="INPUT", nargs=-1, required=True, type=click.Path(readable=False))
+@input_flags
+@order_flags
+@output_flags
+@run_flags
+def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions) -> None:
+    """Cut a table into batches: one JSON line each on stdout, or numbered shards with -o.
+
+    INPUT is a CSV, TSV or Parquet file, or - for stdin. It is read and checked whole, in memory, before
+    the first batch is written.
+
+    COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
+    surrounding spaces, else by position: 0 is the first and -1 the last.
+    """
+    from batchcli.pipeline import run_split
+
+    streams = output.output is None and not run.dry_run
+    # A reader that closes the pipe has all that it wants.
+    with Console(run.quiet, run.progress, streams) as console, suppress(BrokenPipeError):
+        totals = run_split(source, order, output, run, console, _raw_stdout() if streams else None)
+        summary = f"{counted(totals.rows, 'row')} in {counted(totals.batches, 'batch', 'batches')} to "
+        summary += (
+            "stdout" if totals.shards is None else f"{counted(totals.shards, 'shard')} in {output.output}"
+        )
+        if run.dry_run:
+            console.close_bar()
+            say(f"dry run: would write {summary}")
+        elif not streams:
+            console.note(f"wrote {summary}")
+
+
+def _raw_stdout() -> BinaryIO:
+    """Unbuffered, so that nothing is left for the interpreter to flush into a closed pipe."""
+    if sys.stdout is None:
+        raise OutputError("can't write to stdout: it is closed")
+    raw: BinaryIO = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    return raw

@@ -1,0 +1,49 @@
+"""`batchcli verify`."""
+
+from pathlib import Path
+
+import click
+
+from batchcli.cli.console import Console
+from batchcli.cli.helptext import Command
+from batchcli.options import RunOptions
+from batchcli.report import counted
+
+
+@click.command(
+    cls=Command,
+    short_help="Check a shard folder against its manifest, or its source.",
+    epilog="""
+batchcli verify out
+batchcli verify out --source
+""",
+)
+@click.argument("folder", metavar="DIR", type=click.Path(readable=False, path_type=Path))
+@click.option(
+    "--source",
+    is_flag=True,
+    help="Also read the inputs again, at the paths that split was given, and check every row.",
+)
+@click.option(
+    "-j", "--num-workers", metavar="N", type=int, help="Threads to use. Default: the cores available."
+)
+@click.option("-q", "--quiet", is_flag=True, help="Show errors only.")
+@click.option(
+    "--progress/--no-progress",
+    default=None,
+    help="Show a progress bar on stderr. Default: on a terminal, for long work.",
+)
+def verify(folder: Path, source: bool, num_workers: int | None, quiet: bool, progress: bool | None) -> None:
+    """Check that a shard folder holds exactly what its manifest lists.
+
+    Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
+    too. Exits with 0 if all is well, and 1 if not.
+    """
+    from batchcli.integrity import verify_folder
+
+    run = RunOptions(num_workers=num_workers, quiet=quiet, progress=progress)
+    with Console(run.quiet, run.progress) as console:
+        manifest = verify_folder(folder, source, run.num_workers, console)
+        against = "the manifest and the source" if source else "the manifest"
+        contents = f"{counted(manifest.rows, 'row')} in {counted(len(manifest.shards), 'shard')}"
+        console.note(f"{folder} is OK: {contents}, checked against {against}")

@@ -1,0 +1,1 @@
+"""Puts rendered rows in plan order. Knows no format."""

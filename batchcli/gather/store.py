@@ -1,0 +1,22 @@
+"""What the pipeline needs from a place that keeps rows, and the blocks in which it asks for them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from batchcli.plan.schedule import Plan
+
+
+@dataclass(frozen=True)
+class Block:
+    """One task's share of a plan. `fetch` returns its rows in plan order, and runs on a worker."""
+
+    plan: Plan
+    fetch: Callable[[], list[pa.Array]]
+
+
+class Store(Protocol):
+    def blocks(self, plan: Plan, together: int) -> Iterator[Block]:
+        """Cuts a plan into blocks, each of a multiple of `together` batches except the last."""

@@ -1,0 +1,199 @@
+"""The manifest of a shard folder. What is read from one is untrusted, so every field is checked."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from batchcli.errors import IntegrityError
+from batchcli.options import CODECS
+from batchcli.report import quoted, reason
+
+MANIFEST_NAME = ".manifest.json"
+FORMAT_VERSION = 1
+
+SHARD_NAME = re.compile(r"batch-[0-9]+\.[a-z0-9.]+")
+_SHARD_PATH = re.compile(rf"(?:\w[\w.-]*/)*{SHARD_NAME.pattern}")
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    path: str
+    bytes: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class ShardRecord:
+    path: str
+    rows: int
+    bytes: int
+    sha256: str
+    epoch: int
+    first_batch: int
+    batch_bounds: list[int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    order_version: int
+    options: dict[str, Any]
+    inputs: list[InputRecord]
+    source_rows: int
+    schema: list[pa.Field]
+    features: list[str]
+    labels: list[str]
+    shards: list[ShardRecord]
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def batches(self) -> int:
+        return sum(len(shard.batch_bounds) - 1 for shard in self.shards)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "order_version": self.order_version,
+            "options": self.options,
+            "inputs": [vars(record) for record in self.inputs],
+            "source_rows": self.source_rows,
+            "schema": [_describe(field) for field in self.schema],
+            "features": self.features,
+            "labels": self.labels,
+            "rows": self.rows,
+            "batches": self.batches,
+            "shards": [vars(shard) for shard in self.shards],
+        }
+
+    def encode(self) -> bytes:
+        """JSON with one option, column or shard a line, which suits both `grep` and `diff`."""
+        dump = json.JSONEncoder(ensure_ascii=False).encode
+        entries = []
+        for key, value in self.as_dict().items():
+            if isinstance(value, dict):
+                body = "{\n    " + ",\n    ".join(f"{dump(k)}: {dump(v)}" for k, v in value.items()) + "\n  }"
+            elif isinstance(value, list) and value and isinstance(value[0], dict):
+                body = "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
+            else:
+                body = dump(value)
+            entries.append(f"  {dump(key)}: {body}")
+        # A path that is not UTF-8 survives as \udcXX escapes.
+        return ("{\n" + ",\n".join(entries) + "\n}\n").encode(errors="backslashreplace")
+
+
+def _describe(field: pa.Field) -> dict[str, str]:
+    described = {"name": field.name, "type": str(field.type)}
+    with suppress(ValueError):
+        if pa.type_for_alias(described["type"]) == field.type:
+            return described
+    # Arrow can't parse the names of its nested and parameterised types.
+    return described | {"arrow": base64.b64encode(pa.schema([("", field.type)]).serialize()).decode()}
+
+
+def load_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    try:
+        return _parse(json.loads(path.read_bytes()), path)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if not folder.is_dir():
+            raise IntegrityError(f"{folder}: there is no such folder") from error
+        raise IntegrityError(
+            f"{folder}: there is no {MANIFEST_NAME}, so it is not a finished shard folder "
+            "(the file is hidden, and `cp DIR/*` leaves it behind)"
+        ) from error
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+        raise IntegrityError(f"{path}: the manifest is damaged: {reason(error)}") from error
+
+
+def _parse(document: object, path: Path) -> Manifest:
+    version = _get(document, "format_version", int)
+    if version > FORMAT_VERSION:
+        raise IntegrityError(
+            f"{path}: format_version {version} is newer than this batchcli reads ({FORMAT_VERSION}); upgrade batchcli"
+        )
+    manifest = Manifest(
+        order_version=_get(document, "order_version", int),
+        options=_get(document, "options", dict),
+        inputs=[_record(InputRecord, it) for it in _get(document, "inputs", list)],
+        source_rows=_get(document, "source_rows", int),
+        schema=[_field(it) for it in _get(document, "schema", list)],
+        features=_get(document, "features", list),
+        labels=_get(document, "labels", list),
+        shards=[_shard(it) for it in _get(document, "shards", list)],
+    )
+    names = {field.name for field in manifest.schema}
+    if not all(isinstance(name, str) and name in names for name in manifest.features + manifest.labels):
+        raise ValueError("it names a column that is not in its schema")
+    if _get(manifest.options, "compression", str) not in CODECS.get(
+        _get(manifest.options, "format", str), ()
+    ):
+        raise ValueError("its format or compression is unknown")
+    if len({shard.path for shard in manifest.shards}) != len(manifest.shards):
+        raise ValueError("it lists a shard twice")
+    if (manifest.rows, manifest.batches) != (_get(document, "rows", int), _get(document, "batches", int)):
+        raise ValueError("its shards do not add up to its totals")
+    return manifest
+
+
+def _get(entry: object, key: str, kind: type[Value]) -> Value:
+    value = entry.get(key) if isinstance(entry, dict) else None
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise ValueError(f"{quoted(key)} is missing or of the wrong type")
+    return value
+
+
+def _record(kind: type[Value], entry: object) -> Value:
+    return kind(*(_get(entry, it.name, getattr(it.type, "__origin__", it.type)) for it in fields(kind)))  # type: ignore[arg-type]
+
+
+def _shard(entry: object) -> ShardRecord:
+    shard = _record(ShardRecord, entry)
+    if not _SHARD_PATH.fullmatch(shard.path):
+        raise ValueError(f"{quoted(shard.path)} is not the path of a shard inside the folder")
+    bounds = shard.batch_bounds
+    ascending = all(isinstance(it, int) for it in bounds) and all(a < b for a, b in pairwise(bounds))
+    if not (ascending and bounds[:1] == [0] and bounds[-1] == shard.rows):
+        raise ValueError(f"the batches of {shard.path} do not add up to its rows")
+    return shard
+
+
+def _field(entry: object) -> pa.Field:
+    name, type = _get(entry, "name", str), _get(entry, "type", str)
+    if isinstance(entry, dict) and "arrow" in entry:
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(_get(entry, "arrow", str))))
+        (field,) = schema
+        return field.with_name(name)
+    return pa.field(name, pa.type_for_alias(type))
+
+
+def shard_file(folder: Path, shard: ShardRecord) -> Path:
+    """Where a listed shard is. A folder on the way to it may not be a link out of `folder`."""
+    path = folder / shard.path
+    if "/" in shard.path and not path.parent.resolve().is_relative_to(folder.resolve()):
+        raise IntegrityError(f"{path}: a link leads out of the shard folder")
+    return path
+
+
+def unlisted_shards(folder: Path, manifest: Manifest | None) -> Iterator[Path]:
+    """Files that a reader of the folder would take for shards, though the manifest does not list them."""
+    listed = {folder / shard.path for shard in manifest.shards} if manifest else set()
+    for parent, folders, files in os.walk(folder):
+        # Hidden folders are skipped by readers, and one with a manifest is another run's output.
+        folders[:] = sorted(
+            it for it in folders if it[0] != "." and not Path(parent, it, MANIFEST_NAME).exists()
+        )
+        paths = (Path(parent, name) for name in sorted(files) if SHARD_NAME.fullmatch(name))
+        yield from (path for path in paths if path not in listed)

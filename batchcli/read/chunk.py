@@ -1,0 +1,123 @@
+"""Columns, and the chunks of rows in which every reader hands out their cells."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.read.plain import Lines
+from batchcli.read.spelling import Spelling
+from batchcli.read.survey import Evidence
+
+CHUNK_BYTES = 2 << 20
+# Some costs are paid once for each column of a chunk, so wide tables get larger chunks.
+CHUNK_BYTES_PER_COLUMN = 2 << 10
+
+
+def chunk_bytes(width: int) -> int:
+    return max(CHUNK_BYTES, CHUNK_BYTES_PER_COLUMN * width)
+
+
+@dataclass(frozen=True)
+class Column:
+    field: pa.Field  # as the input declares it, or as its text was understood
+    evidence: Evidence | None = None  # for a column read from text
+    categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
+    note: str | None = None  # worth saying if the column is used
+
+    @property
+    def name(self) -> str:
+        name: str = self.field.name
+        return name
+
+    @property
+    def type(self) -> pa.DataType:
+        return self.field.type
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A chunk's share of one column: values in their working type, or with a `spelling`, text as typed."""
+
+    array: pa.Array
+    type: pa.DataType
+    spelling: Spelling | None = None
+
+    def values(self) -> pa.Array:
+        return self.spelling.values(self.array, self.type) if self.spelling else self.array
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """Stands for the cells at one position of a chunk's lines."""
+
+    position: int
+    type: pa.DataType
+    spelling: Spelling
+
+    def holding(self, array: pa.Array) -> Cells:
+        return Cells(array, self.type, self.spelling)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: int
+    columns: Sequence[Cells | Unparsed]
+    lines: Lines | None = None
+
+    def cells(self, mask: text.Mask | None = None) -> list[Cells]:
+        """Each column's cells, of all rows or of those in `mask`."""
+        needs_parsing = any(isinstance(column, Unparsed) for column in self.columns)
+        parsed = self.lines.parse(mask) if self.lines and needs_parsing else []
+        return [
+            column.holding(parsed[column.position])
+            if isinstance(column, Unparsed)
+            else filtered(column, mask)
+            for column in self.columns
+        ]
+
+    def values(self) -> list[pa.Array]:
+        cells = self.cells()
+        spelled = iter(convert([it for it in cells if it.spelling], Cells.values))
+        return [next(spelled) if it.spelling else it.array for it in cells]
+
+    def select(self, mask: text.Mask) -> "Chunk":
+        columns = [it if isinstance(it, Unparsed) else filtered(it, mask) for it in self.columns]
+        return Chunk(int(mask.sum()), columns, self.lines and self.lines.select(mask))
+
+
+def filtered(cells: Cells, mask: text.Mask | None) -> Cells:
+    return cells if mask is None else replace(cells, array=cells.array.filter(pa.array(mask)))
+
+
+def convert(columns: Sequence[Cells], conversion: Callable[[Cells], pa.Array]) -> list[pa.Array]:
+    """Converts each column. Short ones of one sort go in one call, which keeps wide tables fast."""
+    if not columns or len(columns[0].array) > 4096:
+        return list(map(conversion, columns))
+    rows = len(columns[0].array)
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for at, cells in enumerate(columns):
+        groups[str(cells.type), cells.spelling].append(at)
+    converted = {}
+    for group in groups.values():
+        whole = conversion(
+            replace(columns[group[0]], array=text.combined([columns[at].array for at in group]))
+        )
+        converted.update({at: whole.slice(nth * rows, rows) for nth, at in enumerate(group)})
+    return [converted[at] for at in range(len(columns))]
+
+
+class Part(Protocol):
+    """One scanned file."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def columns(self) -> Sequence[Column]: ...
+
+    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+        """The rows of these columns, in order. The last pass may let go of what the scan kept."""

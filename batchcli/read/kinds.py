@@ -1,0 +1,152 @@
+"""What each cell of a text file looks like, and the one type that holds a column of them without loss."""
+
+from dataclasses import dataclass
+from enum import IntFlag, auto
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from batchcli import text
+
+CellKinds = NDArray[np.uint16]
+
+
+class Kind(IntFlag):
+    """A cell is one of the first eight, and may have any of the marks that follow them."""
+
+    EMPTY = auto()
+    MISSING = auto()  # NA and the like
+    INTEGER = auto()
+    FLOAT = auto()
+    INFINITE = auto()
+    BOOLEAN = auto()
+    CODE = auto()  # 12E3: no program writes a float this way, so it is one only among floats
+    WORD = auto()
+
+    NEGATIVE = auto()  # integers only
+    PADDED = auto()  # spaces around it
+    LOOSE = auto()  # +1, .5 or 5., which JSON does not allow
+    ZEROS = auto()  # 007
+    PHONE = auto()  # +14155550123: a number only among negative numbers or floats
+    INEXACT = auto()  # an integer that float64 would round
+    UNSIGNED = auto()  # fits uint64 but not int64
+    HUGE = auto()  # fits neither
+
+
+NO_KIND = Kind(0)
+SPACES = " \t"
+
+_NATURAL = "(?:0|[1-9][0-9]{0,14})"
+_EXPONENT = "[eE][+-]?[0-9]{1,2}"
+# Nearly every cell has one of these forms. Each is valid JSON as it stands, and fits its type.
+PLAIN_FORMS = {
+    Kind.INTEGER: _NATURAL,
+    Kind.INTEGER | Kind.NEGATIVE: f"-{_NATURAL}",
+    Kind.FLOAT: rf"-?(?:{_NATURAL}\.[0-9]+(?:{_EXPONENT})?|[0-9]{_EXPONENT})",
+    Kind.BOOLEAN: "(?i:true|false)",
+}
+INFINITY = "[+-]?(?i:inf|infinity)"
+_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_MISSING_WORDS = ("", "na", "n/a", "nan", "-nan", "null", "none", "?", "#n/a", "#na", "<na>", "\\n")
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a file writes its values."""
+
+    def is_missing(self, bare: pa.Array) -> text.Mask:
+        return text.as_mask(pc.is_in(pc.ascii_lower(bare), pa.array(_MISSING_WORDS, text.TEXT)))
+
+
+def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -> CellKinds:
+    """Each cell's kind. `likely` only decides which form is tried first."""
+    kinds = np.full(len(cells), Kind.EMPTY, np.uint16)
+    pending = np.flatnonzero(text.as_mask(cells.is_valid()))
+    rest = cells.drop_null()
+    for kind in sorted(PLAIN_FORMS, key=lambda kind: not kind & likely):
+        if not len(rest):
+            return kinds
+        found = text.matches(rest, PLAIN_FORMS[kind])
+        kinds[pending[found]] = kind
+        pending, rest = pending[~found], rest.filter(pa.array(~found))
+    if len(rest):
+        kinds[pending] = _classify_unusual(rest, notation)
+    return kinds
+
+
+def _classify_unusual(cells: pa.Array, notation: Notation) -> CellKinds:
+    bare = pc.ascii_trim(cells, SPACES)
+    kinds = np.full(len(cells), Kind.WORD, np.uint16)
+    kinds[text.matches(bare, PLAIN_FORMS[Kind.BOOLEAN])] = Kind.BOOLEAN
+    kinds[text.matches(bare, INFINITY)] = Kind.INFINITE
+    numeric = text.matches(bare, _NUMBER)
+    if numeric.any():
+        kinds[numeric] = _classify_numbers(bare.filter(pa.array(numeric)))
+    kinds[notation.is_missing(bare)] = Kind.MISSING
+    _mark(kinds, Kind.PADDED, text.lengths(bare) < text.lengths(cells))
+    return kinds
+
+
+def _classify_numbers(numbers: pa.Array) -> CellKinds:
+    magnitudes = pc.ascii_ltrim(numbers, "+-")
+    whole = text.as_mask(pc.ascii_is_decimal(magnitudes))
+    kinds = np.empty(len(numbers), np.uint16)
+    kinds[whole] = _classify_integers(numbers.filter(pa.array(whole)))
+    kinds[~whole] = _classify_floats(magnitudes.filter(pa.array(~whole)))
+    _mark(kinds, Kind.LOOSE, text.matches(numbers, r"\+.*|-?\..*|.*\.(?:[eE].*)?"))
+    _mark(kinds, Kind.ZEROS, text.matches(magnitudes, "0[0-9].*"))
+    return kinds
+
+
+def _classify_integers(numbers: pa.Array) -> CellKinds:
+    negative = text.as_mask(pc.starts_with(numbers, "-"))
+    digits = pc.ascii_lpad(pc.ascii_ltrim(numbers, "+-0"), 20, "0")
+    # Digit strings of one length compare as their numbers do.
+    huge = (text.lengths(digits) > 20) | text.as_mask(pc.greater(digits, text.literal(str(2**64 - 1))))
+    sizes = pc.if_else(pa.array(huge), text.literal("0"), digits).cast(pa.uint64()).to_numpy()
+    lowest_bit = np.maximum(sizes & (~sizes + np.uint64(1)), np.uint64(1))
+
+    kinds = np.full(len(numbers), Kind.INTEGER, np.uint16)
+    _mark(kinds, Kind.NEGATIVE, negative)
+    _mark(kinds, Kind.HUGE, huge | (negative & (sizes > 2**63)))
+    _mark(kinds, Kind.UNSIGNED, ~negative & (sizes >= 2**63))
+    _mark(kinds, Kind.INEXACT, sizes // lowest_bit >= 2**53)
+    _mark(kinds, Kind.PHONE, text.matches(numbers, r"\+[0-9]{8,}"))
+    return kinds
+
+
+def _classify_floats(magnitudes: pa.Array) -> CellKinds:
+    values = magnitudes.cast(pa.float64()).to_numpy()
+    kinds = np.full(len(magnitudes), Kind.FLOAT, np.uint16)
+    kinds[text.matches(magnitudes, "[0-9]{2,}[eE][0-9]+")] = Kind.CODE
+    out_of_range = np.isinf(values) | ((values == 0) & text.matches(magnitudes, "[0.]*[1-9].*"))
+    kinds[out_of_range] = Kind.WORD
+    return kinds
+
+
+def _mark(kinds: CellKinds, mark: Kind, where: text.Mask) -> None:
+    kinds[where] |= np.uint16(mark)
+
+
+def obstacles(kinds: Kind) -> Kind:
+    """The kinds that force a column holding all of `kinds` to be text."""
+    found = kinds & (Kind.WORD | Kind.ZEROS | Kind.HUGE)
+    if kinds & (Kind.INTEGER | Kind.FLOAT | Kind.INFINITE | Kind.CODE):
+        found |= kinds & Kind.BOOLEAN
+    if kinds & (Kind.FLOAT | Kind.INFINITE):
+        return found | kinds & Kind.INEXACT
+    return found | kinds & (Kind.CODE | (Kind.UNSIGNED if kinds & Kind.NEGATIVE else Kind.PHONE))
+
+
+def type_of(kinds: Kind) -> pa.DataType:
+    if obstacles(kinds):
+        return pa.string()
+    if kinds & (Kind.FLOAT | Kind.INFINITE):
+        return pa.float64()
+    if kinds & Kind.INTEGER:
+        return pa.uint64() if kinds & Kind.UNSIGNED else pa.int64()
+    if kinds & Kind.BOOLEAN:
+        return pa.bool_()
+    return pa.string() if kinds & Kind.MISSING else pa.null()

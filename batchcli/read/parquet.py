@@ -1,0 +1,103 @@
+"""Reads Parquet."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchcli.errors import InputError
+from batchcli.executors import Workers
+from batchcli.read.arrow_types import leaves
+from batchcli.read.chunk import chunk_bytes
+from batchcli.read.columnar import ColumnarFile
+from batchcli.read.origin import Origin
+from batchcli.report import Reporter, quoted, reason
+
+MAGIC = b"PAR1"
+
+
+class ParquetFile(ColumnarFile):
+    format = "parquet"
+
+    def __init__(self, origin: Origin) -> None:
+        self._int96_unit = "ns"
+        self._origin = origin
+        with self._open() as file:
+            self._metadata = file.metadata
+            groups = [self._metadata.row_group(at) for at in range(self._metadata.num_row_groups)]
+            # Some writers leave the footer's own row count at 0.
+            super().__init__(origin, file.schema_arrow, sum(group.num_rows for group in groups))
+        self._bytes = sum(group.total_byte_size for group in groups)
+
+    def scan(self, workers: Workers, reporter: Reporter) -> None:
+        if any(column.physical_type == "INT96" for column in self._metadata.schema):
+            self._choose_int96_unit(reporter)
+        super().scan(workers, reporter)
+
+    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        # Encoded pages can be far smaller than the values in them.
+        row_bytes = max(self._bytes // max(self.rows, 1), 8 * self._metadata.num_columns, 1)
+        batch_size = max(1, 4 * chunk_bytes(len(positions)) // row_bytes)
+        with self._open() as file:
+            # By leaf number, because a name may be repeated, or be the path of another column's field.
+            owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
+            stored = sorted(set(positions))
+            order = np.searchsorted(stored, positions).tolist()
+            for batch in file.reader.iter_batches(
+                batch_size,
+                range(file.num_row_groups),
+                column_indices=np.flatnonzero(np.isin(owners, stored)).tolist(),
+                use_threads=self.threaded,
+            ):
+                yield batch.select(order)
+
+    def _choose_int96_unit(self, reporter: Reporter) -> None:
+        """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""
+        positions = [at for at, field in enumerate(self.schema) if "timestamp" in str(field.type)]
+        coarse = ParquetFile(self._origin)
+        coarse._int96_unit = "us"
+        wraps, finer = False, set()
+        for in_nanos, in_micros in zip(self.batches(positions), coarse.batches(positions), strict=True):
+            for name, *pair in zip(in_nanos.schema.names, in_nanos.columns, in_micros.columns, strict=True):
+                for fine, rough in zip(*(leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
+                    if fine.type != rough.type:
+                        nanos, micros = (it.drop_null().cast(pa.int64()).to_numpy() for it in (fine, rough))
+                        wraps |= bool((nanos // 1000 != micros).any())
+                        finer |= {name} if (nanos != micros * 1000).any() else set()
+        if wraps:
+            self._int96_unit = "us"
+            with self._open() as file:
+                self.schema = file.schema_arrow
+            for name in sorted(finer):
+                reporter.note(
+                    f"{self._origin.name}: column {quoted(name)} is read in microseconds and loses its "
+                    "nanoseconds, because the file has dates that nanoseconds can't reach"
+                )
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        try:
+            with self._origin.open_for_arrow() as source:
+                yield pq.ParquetFile(
+                    source,
+                    # The defaults hold a whole row group in memory, and ignore the pages' checksums.
+                    pre_buffer=False,
+                    buffer_size=1 << 16,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit=self._int96_unit,
+                )
+        except (OSError, pa.ArrowException) as error:
+            if isinstance(error, MemoryError):
+                raise
+            cause = "its footer is missing" if "magic bytes" in str(error) else reason(error)
+            raise InputError(
+                f"{self._origin.name}: the Parquet file is cut short or damaged ({cause}); copy or write it again"
+            ) from error
+
+
+def _leaf_count(type: pa.DataType) -> int:
+    if isinstance(type, pa.BaseExtensionType):
+        return _leaf_count(type.storage_type)
+    return sum(_leaf_count(type.field(at).type) for at in range(type.num_fields)) if type.num_fields else 1

@@ -1,0 +1,79 @@
+"""Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from batchcli import text
+from batchcli.read.dialect import Dialect
+from batchcli.read.records import Fault, Records
+from batchcli.report import counted
+
+_FIRST_BYTE_OF_BOM = 0xEF
+
+
+def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array]:
+    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record."""
+    if not len(records):
+        return [pa.array([], text.TEXT)] * width
+    data = text.bytes_of(records.text)
+    # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
+    guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
+    if guarded:
+        data = np.append(np.frombuffer(f"{dialect.delimiter * (width - 1)}\n".encode(), np.uint8), data)
+    # A copy that Arrow owns: it may let go of its input on a thread of its own, without the GIL.
+    source = pa.allocate_buffer(len(data))
+    np.frombuffer(source, np.uint8)[:] = data
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(source),
+        # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
+        pyarrow.csv.ReadOptions(
+            column_names=list(map(str, range(width))), block_size=len(data) + 1, use_threads=False
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            quote_char='"' if dialect.quoting else False,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+        ),
+        pyarrow.csv.ConvertOptions(
+            default_column_type=text.TEXT, null_values=[""], strings_can_be_null=True, check_utf8=False
+        ),
+    )
+    if len(table) != len(records) + guarded:
+        raise AssertionError(f"{len(records)} records were parsed as {len(table) - guarded} rows")
+    return [text.combined(column.chunks)[guarded:] for column in table.columns]
+
+
+def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
+    counts = records.cell_counts(dialect)
+    return {
+        int(at): Fault(
+            int(records.lines[at]),
+            f"{counted(int(counts[at]), 'cell')}, but the table has {counted(width, 'column')}",
+        )
+        for at in np.flatnonzero(counts != width)
+    }
+
+
+def undecodable(records: Records) -> dict[int, Fault]:
+    """The records that are not valid UTF-8."""
+    data = text.bytes_of(records.text)
+    if data.max(initial=0) < 0x80:
+        return {}
+    try:
+        text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
+    except pa.ArrowInvalid:
+        raw = records.text.view(pa.large_binary()).to_pylist()
+        faults = map(_utf8_fault, raw, records.lines.tolist())
+        return {at: fault for at, fault in enumerate(faults) if fault}
+    return {}
+
+
+def _utf8_fault(record: bytes, line: int) -> Fault | None:
+    try:
+        record.decode()
+    except UnicodeDecodeError as error:
+        line += len(record[: error.start + 1].splitlines()) - 1
+        return Fault(line, f"byte 0x{record[error.start]:02x} is not valid UTF-8")
+    return None

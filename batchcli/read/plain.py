@@ -1,0 +1,114 @@
+"""The fast path for tables of numbers: lines whose cells all have a plain form are never parsed.
+
+One pattern checks a whole line. It is built from the forms that `classify` uses, and admits only kinds
+that the file's head has shown, so a line that matches can't change any column's type.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.read.dialect import Dialect
+from batchcli.read.kinds import PLAIN_FORMS, Kind
+from batchcli.read.parse import parse_cells
+from batchcli.read.records import Records, positions_of
+from batchcli.read.survey import KINDS, Survey
+
+# A longer pattern outgrows RE2's memory budget, and then matches far more slowly.
+MOST_COLUMNS = 1000
+
+
+@dataclass(frozen=True)
+class LineForm:
+    kinds: Sequence[Kind]  # of each cell
+    pattern: str
+
+    @classmethod
+    def of(cls, head: Survey, dialect: Dialect) -> "LineForm | None":
+        kinds = head.likely_kinds()
+        numbers = sum(kind in (Kind.INTEGER, Kind.FLOAT) for kind in kinds)
+        if len(kinds) > MOST_COLUMNS or 2 * numbers <= len(kinds) or re.match(r"[\w.+-]", dialect.delimiter):
+            return None
+        delimiter = f"\\x{ord(dialect.delimiter):02x}"
+        forms = PLAIN_FORMS | {Kind.EMPTY: "", Kind.WORD: f'[^{delimiter}"\\r\\n]*'}
+        cells = [
+            ("-?" if kind == Kind.INTEGER and negatives else "") + forms[kind]
+            for kind, negatives in zip(kinds, head.count(Kind.NEGATIVE), strict=True)
+        ]
+        return cls(kinds, delimiter.join(cells) + r"\r?\n")
+
+    def survey(self, lines: int) -> Survey:
+        """What a survey of so many matching lines would find."""
+        found = Survey.empty(len(self.kinds))
+        found.rows = lines
+        for column, kind in enumerate(self.kinds):
+            found.counts[column, KINDS.index(kind)] = 0 if kind == Kind.WORD else lines
+        return found
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Valid rows that have not been parsed, and which of them match the form."""
+
+    records: Records
+    dialect: Dialect
+    form: LineForm
+    is_plain: text.Mask
+
+    def select(self, mask: text.Mask) -> "Lines":
+        return Lines(self.records.select(mask), self.dialect, self.form, self.is_plain[mask])
+
+    def holds_numerals(self, position: int, type: pa.DataType) -> bool:
+        """Whether a column's plain cells are already what `Spelling.numerals` would make of them."""
+        kind = self.form.kinds[position]
+        return bool(
+            pa.types.is_integer(type) if kind == Kind.INTEGER else kind == Kind.FLOAT and type == pa.float64()
+        )
+
+    def parse(self, mask: text.Mask | None = None) -> list[pa.Array]:
+        records = self.records if mask is None else self.records.select(mask)
+        return parse_cells(records, self.dialect, len(self.form.kinds))
+
+
+class PlainText:
+    """Cuts runs of cells out of the plain lines, without copying them."""
+
+    def __init__(self, lines: Lines, separator: str) -> None:
+        self._data, starts, stops = lines.records.layout()
+        self._starts, self._stops = starts[lines.is_plain], stops[lines.is_plain]
+        self._last_cell = len(lines.form.kinds) - 1
+        self._delimiter, self._separator = ord(lines.dialect.delimiter), ord(separator)
+
+    def run(self, first: int, last: int) -> pa.Array:
+        """Cells `first` to `last` of each line, with the separator between them."""
+        starts = self._starts if first == 0 else self._delimiter_after(first - 1) + 1
+        stops = self._stops if last == self._last_cell else self._delimiter_after(last)
+        return text.spans(self._data if first == last else self._separated, starts, stops)
+
+    def cells(self, position: int) -> pa.Array:
+        cells = self.run(position, position).cast(text.TEXT)
+        return text.nulled(cells, text.lengths(cells) == 0)
+
+    def _delimiter_after(self, cell: int) -> text.Ints:
+        return self._delimiters[self._first_delimiters + cell]
+
+    @cached_property
+    def _delimiters(self) -> text.Ints:
+        return positions_of(self._delimiter, self._data)
+
+    @cached_property
+    def _first_delimiters(self) -> text.Ints:
+        return np.searchsorted(self._delimiters, self._starts)
+
+    @cached_property
+    def _separated(self) -> text.Bytes:
+        if self._separator == self._delimiter:
+            return self._data
+        data = self._data.copy()
+        data[self._delimiters] = self._separator
+        return data

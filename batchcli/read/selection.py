@@ -1,0 +1,84 @@
+"""Finds the columns that the options name, and gives each its role."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchcli.errors import OptionError
+from batchcli.options import InputOptions
+from batchcli.report import listed, quoted
+
+
+@dataclass(frozen=True)
+class Selection:
+    features: tuple[str, ...]
+    labels: tuple[str, ...]
+    columns: tuple[str, ...]  # both, in the order of a shard's columns
+    excluded: tuple[str, ...]
+
+
+class ColumnFinder:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._exact = set(names)
+        self._loose: defaultdict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self._loose[_loosely(name)].append(name)
+
+    def all(self, flag: str, lists: Sequence[str]) -> list[str]:
+        """The columns in comma-separated lists. A name that itself holds a comma is taken whole."""
+        wanted = [part for it in lists for part in ([it] if _loosely(it) in self._loose else it.split(","))]
+        return list(dict.fromkeys(self.one(flag, name) for name in wanted))
+
+    def one(self, flag: str, wanted: str) -> str:
+        """By exact name, else ignoring case and surrounding spaces, else by position."""
+        if wanted in self._exact:
+            return wanted
+        if alike := self._loose.get(_loosely(wanted)):
+            if len(alike) > 1:
+                raise OptionError(
+                    f"{flag}: {quoted(wanted)} could be any of {listed(alike)}; give the exact name"
+                )
+            return alike[0]
+        count = len(self._names)
+        if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", wanted):
+            if -count <= int(wanted) < count:
+                return self._names[int(wanted)]
+            raise OptionError(
+                f"{flag}: there is no column {int(wanted)}; positions run from 0 to {count - 1}"
+            )
+        nearest = [
+            name
+            for it in difflib.get_close_matches(_loosely(wanted), self._loose)
+            for name in self._loose[it]
+        ]
+        hint = f"did you mean {listed(nearest)}?" if nearest else f"the columns are {listed(self._names, 10)}"
+        raise OptionError(f"{flag}: there is no column {quoted(wanted)}; {hint}")
+
+
+def _loosely(name: str) -> str:
+    return name.strip().casefold()
+
+
+def select(names: Sequence[str], options: InputOptions) -> Selection:
+    finder = ColumnFinder(names)
+    labels = finder.all("--label", options.label)
+    features = finder.all("--features", options.features)
+    excluded = finder.all("--exclude", options.exclude)
+    role_of: dict[str, str] = {}
+    for flag, columns in (("--label", labels), ("--features", features), ("--exclude", excluded)):
+        for name in columns:
+            if role_of.setdefault(name, flag) != flag:
+                raise OptionError(
+                    f"column {quoted(name)} is in both {role_of[name]} and {flag}; keep it in one"
+                )
+    if features:
+        return Selection(tuple(features), tuple(labels), (*features, *labels), tuple(excluded))
+    kept = tuple(name for name in names if role_of.get(name) != "--exclude")
+    if not kept:
+        raise OptionError("--exclude leaves no columns")
+    return Selection(
+        tuple(name for name in kept if name not in role_of), tuple(labels), kept, tuple(excluded)
+    )

@@ -1,0 +1,129 @@
+"""Tallies the kinds of cell in each column of a text file, block by block."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.read.kinds import NO_KIND, Kind, Notation, classify, obstacles
+from batchcli.report import counted, quoted
+
+KINDS = tuple(Kind)
+# With this many words, and more words than anything else, the head shows a column to be text.
+_WORDS_THAT_SETTLE = 20
+
+
+@dataclass(frozen=True)
+class Example:
+    file: str
+    line: int
+    cell: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one column's cells look like."""
+
+    cells: int
+    counts: Counter[Kind]
+    examples: dict[Kind, Example]  # the first of each kind
+
+    @property
+    def kinds(self) -> Kind:
+        return Kind(sum(map(int, self.examples)))
+
+    def first(self, kinds: Kind) -> Example:
+        examples = [example for kind, example in self.examples.items() if kind & kinds]
+        return min((it for it in examples if it.file == examples[0].file), key=lambda it: it.line)
+
+    def nearly_typed_note(self, name: str) -> str | None:
+        """Says so when a few cells turn a column of numbers or booleans into text."""
+        if not self.counts[Kind.INTEGER] + self.counts[Kind.FLOAT] + self.counts[Kind.BOOLEAN]:
+            return None
+        culprits = obstacles(self.kinds)
+        strays = sum(self.counts[kind] for kind in culprits)
+        values = self.cells - self.counts[Kind.EMPTY] - self.counts[Kind.MISSING]
+        if not 0 < 3 * strays <= values:
+            return None
+        first = self.first(culprits)
+        return (
+            f"{first.file}, line {first.line}: {quoted(first.cell)} makes column {quoted(name)} text "
+            f"({strays:,} of {counted(values, 'value')})"
+        )
+
+
+@dataclass
+class Survey:
+    """The evidence for all columns of some rows. Arrays keep the cost low for very wide tables."""
+
+    counts: text.Ints  # a row for each column, with a count for each of KINDS
+    rows: int = 0
+    examples: dict[tuple[int, Kind], Example] = field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, width: int) -> "Survey":
+        return cls(np.zeros((width, len(KINDS)), np.int64))
+
+    def count(self, kind: Kind) -> text.Ints:
+        return self.counts[:, KINDS.index(kind)]
+
+    def add(self, later: "Survey") -> None:
+        self.counts += later.counts
+        self.rows += later.rows
+        for key, example in later.examples.items():
+            self.examples.setdefault(key, example)
+
+    def evidence(self) -> list[Evidence]:
+        columns = [
+            Evidence(self.rows, Counter({kind: n for kind, n in zip(KINDS, row, strict=True) if n}), {})
+            for row in self.counts.tolist()
+        ]
+        for (column, kind), example in self.examples.items():
+            columns[column].examples[kind] = example
+        return columns
+
+    def likely_kinds(self) -> list[Kind]:
+        """Each column's commonest kind of value. WORD marks a column that needs no further look."""
+        candidates = (Kind.INTEGER, Kind.FLOAT, Kind.BOOLEAN)
+        counts = np.stack([self.count(kind) for kind in candidates], axis=1)
+        words = self.count(Kind.WORD)
+        settled = (words >= _WORDS_THAT_SETTLE) & (words > counts.sum(axis=1))
+        return [
+            Kind.WORD if is_text else candidates[row.argmax()] if row.any() else Kind.EMPTY
+            for is_text, row in zip(settled, counts, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    """Surveys blocks of one file, skipping what its head has already shown."""
+
+    file: str
+    notation: Notation
+    head: Survey
+    groups: dict[Kind, text.Ints]  # the columns that still need a look, by their likely kind
+
+    @classmethod
+    def after(cls, head: Survey, file: str, notation: Notation) -> "Surveyor":
+        likely = np.array(head.likely_kinds())
+        groups = {Kind(int(kind)): np.flatnonzero(likely == kind) for kind in set(likely) - {Kind.WORD}}
+        return cls(file, notation, head, groups)
+
+    def survey(self, columns: Sequence[pa.Array], lines: text.Ints) -> Survey:
+        found = Survey.empty(len(columns))
+        found.rows = len(lines)
+        for likely, group in self.groups.items() if len(lines) else ():
+            # Many columns in one array, since each call compiles its pattern anew.
+            cells = text.combined([columns[column] for column in group])
+            kinds = classify(cells, self.notation, likely).reshape(len(group), len(lines))
+            for kind in NO_KIND | int(np.bitwise_or.reduce(kinds, axis=None)):
+                present = kinds & np.uint16(kind) != 0
+                found.count(kind)[group] = counts = np.count_nonzero(present, axis=1)
+                for at in np.flatnonzero((counts > 0) & (self.head.count(kind)[group] == 0)):
+                    row, column = int(present[at].argmax()), int(group[at])
+                    cell = columns[column][row].as_py() or ""
+                    found.examples[column, kind] = Example(self.file, int(lines[row]), cell[:100])
+        return found

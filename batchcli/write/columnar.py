@@ -1,0 +1,54 @@
+"""What Parquet and Arrow shards share: they keep the input's types."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli.options import OutputOptions
+from batchcli.read.arrow_types import as_dictionary, recast
+from batchcli.read.chunk import Chunk, Column
+from batchcli.text import Ints
+from batchcli.write.changes import Changes
+from batchcli.write.layout import Layout, Payload
+
+# Well below the 2 GiB that the 32-bit offsets of `string` and `list` can address.
+_RECORD_BATCH_BYTES = 512 << 20
+
+
+class ColumnarShards(ABC):
+    extension: str
+
+    def __init__(self, layout: Layout, options: OutputOptions) -> None:
+        self._columns = layout.columns
+        self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
+        self._codec = None if options.compression == "none" else options.compression
+
+    @abstractmethod
+    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None: ...
+
+    def render(self, chunk: Chunk, numbers: Ints, changes: Changes) -> list[pa.Array]:
+        return chunk.values()
+
+    def encode(self, rows: list[pa.Array], numbers: Ints) -> Payload:
+        sink = pa.BufferOutputStream()
+        self._write(pa.Table.from_batches(self._record_batches(rows), self._schema), sink)
+        return [memoryview(sink.getvalue())]
+
+    def _record_batches(self, rows: list[pa.Array]) -> list[pa.RecordBatch]:
+        count = len(rows[0])
+        if count > 1 and any(it.nbytes > _RECORD_BATCH_BYTES for it in rows):
+            halves = np.array_split(np.arange(count), 2)
+            return [
+                batch for half in halves for batch in self._record_batches([it.take(half) for it in rows])
+            ]
+        return [pa.RecordBatch.from_arrays(list(map(_restored, rows, self._columns)), schema=self._schema)]
+
+
+def _restored(array: pa.Array, column: Column) -> pa.Array:
+    if column.categories is None:
+        return recast(array, column.type)
+    return as_dictionary(
+        pc.index_in(array, column.categories, skip_nulls=True), column.categories, column.type
+    )

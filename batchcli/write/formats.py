@@ -1,0 +1,52 @@
+"""Settles the output options, and picks the shard format."""
+
+from dataclasses import replace
+
+from batchcli.options import CODECS, OutputOptions
+from batchcli.report import Reporter
+from batchcli.write.arrow import ArrowShards
+from batchcli.write.delimited import DelimitedShards
+from batchcli.write.jsonl import JsonlShards
+from batchcli.write.layout import Layout, ShardFormat
+from batchcli.write.npz import NpzShards, ReadValues
+from batchcli.write.parquet import ParquetShards
+
+_STREAM = "stdout"
+# The outputs on which each option has an effect.
+_USED_BY = {
+    "compression": tuple(CODECS),
+    "batches_per_shard": tuple(CODECS),
+    "orient": (_STREAM,),
+    "index_column": ("csv", "tsv", "parquet", "jsonl", "arrow"),
+    "non_finite": (_STREAM, "csv", "tsv", "jsonl"),
+    "escape_formulas": ("csv", "tsv"),
+}
+
+
+def settle_output(options: OutputOptions, input_format: str, reporter: Reporter) -> OutputOptions:
+    """The options with the format and compression named, and the idle ones back at their defaults."""
+    target = _STREAM
+    if options.output is not None:
+        target = options.format or (input_format if input_format in CODECS else "csv")
+        options = replace(options, format=target, compression=options.compression or CODECS[target][0])
+    for name, targets in _USED_BY.items():
+        default = getattr(OutputOptions, name)
+        if target not in targets and getattr(options, name) != default:
+            where = "without -o" if target == _STREAM else f"on {target} shards"
+            reporter.note(f"--{name.replace('_', '-')} has no effect {where}")
+            options = replace(options, **{name: default})
+    return options
+
+
+def shard_format(layout: Layout, options: OutputOptions, read_values: ReadValues) -> ShardFormat:
+    match options.format:
+        case "parquet":
+            return ParquetShards(layout, options)
+        case "arrow":
+            return ArrowShards(layout, options)
+        case "jsonl":
+            return JsonlShards(layout, options)
+        case "npz":
+            return NpzShards(layout, options, read_values)
+        case _:
+            return DelimitedShards(layout, options)

@@ -1,0 +1,39 @@
+"""The columns that every output format is given, and what a format must do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import pyarrow as pa
+
+from batchcli.read.chunk import Chunk, Column
+from batchcli.text import Ints
+from batchcli.write.changes import Changes
+
+Payload: TypeAlias = Sequence[bytes | memoryview]
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Sequence[Column]  # in the order of a chunk's columns, and of a shard's
+    features: Sequence[int]  # positions in `columns`
+    labels: Sequence[int]
+    metadata: dict[bytes, bytes] = field(default_factory=dict)
+
+    def names(self, positions: Sequence[int] | None = None) -> list[str]:
+        return [
+            self.columns[at].name for at in (range(len(self.columns)) if positions is None else positions)
+        ]
+
+
+class Renderer(Protocol):
+    def render(self, chunk: Chunk, numbers: Ints, changes: Changes) -> list[pa.Array]:
+        """The rows in the form in which they are carried. `numbers` are their source row numbers."""
+
+
+class ShardFormat(Renderer, Protocol):
+    @property
+    def extension(self) -> str: ...
+
+    def encode(self, rows: list[pa.Array], numbers: Ints) -> Payload:
+        """One shard's bytes, from carried rows."""

@@ -1,0 +1,138 @@
+"""Columns as one NumPy array of numbers, with no value changed on the way."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from batchcli import text
+from batchcli.errors import OutputError
+from batchcli.read.arrow_types import is_list, list_parts, working_type
+from batchcli.read.chunk import Column
+from batchcli.report import quoted
+
+_WAY_OUT = "leave it out with --exclude, or use --format parquet"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What a column needs from the array: so many places a row, and perhaps a NaN."""
+
+    width: int = 1
+    has_nulls: bool = False
+
+
+def _item_type(type: pa.DataType) -> pa.DataType:
+    type = working_type(getattr(type, "storage_type", type))
+    return type.value_type if _is_vector(type) else type
+
+
+def _is_vector(type: pa.DataType) -> bool:
+    return is_list(type) or types.is_fixed_size_list(type)
+
+
+def _stored(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array.type, pa.BaseExtensionType) else array
+
+
+def check_numeric(column: Column) -> None:
+    type = _item_type(column.type)
+    if not (
+        types.is_integer(type) or types.is_floating(type) or types.is_boolean(type) or types.is_null(type)
+    ):
+        raise OutputError(
+            f"column {quoted(column.name)} is {column.type}, but npz holds only numbers; {_WAY_OUT}"
+        )
+
+
+def needs_measuring(column: Column) -> bool:
+    """Floats have a NaN for their nulls already."""
+    return not types.is_floating(column.type)
+
+
+def measure(columns: Sequence[Column], chunks: Iterable[list[pa.Array]]) -> dict[str, Extent]:
+    widths: dict[str, set[int]] = {column.name: set() for column in columns}
+    nullable = set()
+    for arrays in chunks:
+        for name, array in zip(widths, map(_stored, arrays), strict=True):
+            if array.null_count:
+                nullable.add(name)
+            if not _is_vector(array.type):
+                widths[name].add(1)
+                continue
+            bounds, items = list_parts(array.drop_null())
+            widths[name].update(np.unique(np.diff(bounds)).tolist())
+            if items.null_count:
+                nullable.add(name)
+            if len(widths[name]) > 1:
+                raise OutputError(
+                    f"column {quoted(name)} has lists of different lengths, but npz needs one; {_WAY_OUT}"
+                )
+    return {name: Extent(max(found, default=1), name in nullable) for name, found in widths.items()}
+
+
+class Matrix:
+    """The array type is the narrowest that NumPy promotes all the columns to, and a float if any has nulls."""
+
+    def __init__(self, columns: Sequence[Column], extents: dict[str, Extent]) -> None:
+        self._columns = columns
+        self._widths = [extents.get(column.name, Extent()).width for column in columns]
+        item_types = [_item_type(column.type) for column in columns]
+        dtypes = {np.dtype(it.to_pandas_dtype()) for it in item_types if not types.is_null(it)}
+        if not dtypes or any(extents.get(column.name, Extent()).has_nulls for column in columns):
+            dtypes.add(np.dtype(np.float32 if dtypes else np.float64))
+        self.dtype = np.result_type(*dtypes)
+        self.is_flat = len(columns) == 1 and item_types[0] == working_type(columns[0].type)
+        self.names = [
+            column.name if item == working_type(column.type) else f"{column.name}[{nth}]"
+            for column, item, width in zip(columns, item_types, self._widths, strict=True)
+            for nth in range(width)
+        ]
+
+    def render(self, arrays: Sequence[pa.Array], numbers: text.Ints) -> pa.Array:
+        """One value a row: its bytes in the array."""
+        matrix = np.empty((len(numbers), len(self.names)), self.dtype)
+        start = 0
+        for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
+            present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
+            items = list_parts(array.drop_null())[1] if _is_vector(array.type) else array.drop_null()
+            if array.null_count:
+                matrix[:, start : start + width] = np.nan
+            if len(items):
+                values = self._exactly(items, column, np.repeat(numbers[present], width))
+                matrix[present, start : start + width] = values.reshape(-1, width)
+            start += width
+        row_bytes = len(self.names) * self.dtype.itemsize
+        return pa.Array.from_buffers(pa.binary(row_bytes), len(numbers), [None, pa.py_buffer(matrix.ravel())])
+
+    def gathered(self, rows: pa.Array) -> NDArray[Any]:
+        count, width = len(rows), len(self.names)
+        flat = np.frombuffer(
+            rows.buffers()[1] or b"", self.dtype, count * width, rows.offset * rows.type.byte_width
+        )
+        return flat.reshape(count, width)
+
+    def _exactly(self, items: pa.Array, column: Column, numbers: text.Ints) -> NDArray[Any]:
+        valid = text.as_mask(items.is_valid())
+        original = items.drop_null().to_numpy(zero_copy_only=False)
+        converted: NDArray[Any] = original.astype(self.dtype)
+        if original.dtype.kind in "iu" and self.dtype.kind == "f":
+            with np.errstate(invalid="ignore"):
+                # A value that rounds up out of the integer's range may saturate back to itself.
+                beyond = converted >= np.float64(np.iinfo(original.dtype).max + 1)
+                changed = beyond | (converted.astype(original.dtype) != original)
+            if changed.any():
+                at = changed.argmax()
+                raise OutputError(
+                    f"column {quoted(column.name)}, row {numbers[valid][at]}: {original[at]} would be rounded in "
+                    f"an array of {self.dtype}; {_WAY_OUT}"
+                )
+        if valid.all():
+            return converted
+        with_gaps = np.full(len(items), np.nan, self.dtype)
+        with_gaps[valid] = converted
+        return with_gaps

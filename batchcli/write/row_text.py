@@ -1,0 +1,112 @@
+"""Renders each row as text, so that a shuffle costs one random access a row, not one a cell."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.read.chunk import Cells, Chunk, Unparsed, convert, filtered
+from batchcli.read.plain import Lines, PlainText
+from batchcli.write.changes import Changes
+
+
+class CellStyle(Protocol):
+    def is_verbatim(self, column: Unparsed, lines: Lines) -> bool:
+        """Whether `encode` would leave the column's plain cells as they are, with nothing to audit."""
+
+    def audit(self, name: str, cells: Cells, numbers: text.Ints, changes: Changes) -> None:
+        """Counts what `encode` will change, or refuses it."""
+
+    def encode(self, cells: Cells) -> pa.Array:
+        """Each cell's text, with no nulls."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One carried column: some columns' cells with separators between them, each after its key if any."""
+
+    positions: Sequence[int]
+    keys: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring cells of a plain line that can be copied as they stand."""
+
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class RowText:
+    names: Sequence[str]
+    outputs: Sequence[Joined]
+    style: CellStyle
+    separator: str = ","
+
+    def render(self, chunk: Chunk, numbers: text.Ints, changes: Changes) -> list[pa.Array]:
+        lines = chunk.lines
+        if lines is None or any(it.keys for it in self.outputs):
+            return self._from_cells(chunk.cells(), numbers, changes)
+        pieces = [self._pieces(chunk, lines, it.positions) for it in self.outputs]
+        # Cutting a piece out of a line costs about as much as parsing three cells.
+        if sum(map(len, pieces)) > max(3, len(chunk.columns) // 3):
+            return self._from_cells(chunk.cells(), numbers, changes)
+        plain = self._from_pieces(chunk, lines, pieces, numbers[lines.is_plain], changes)
+        if lines.is_plain.all():
+            return plain
+        others = self._from_cells(chunk.cells(~lines.is_plain), numbers[~lines.is_plain], changes)
+        return [text.interleave(lines.is_plain, *pair) for pair in zip(plain, others, strict=True)]
+
+    def _from_cells(self, cells: list[Cells], numbers: text.Ints, changes: Changes) -> list[pa.Array]:
+        encoded = self._encode(dict(enumerate(cells)), numbers, changes)
+        return [
+            self._join([encoded[at] for at in it.positions], it.keys, len(numbers)) for it in self.outputs
+        ]
+
+    def _pieces(self, chunk: Chunk, lines: Lines, positions: Sequence[int]) -> list[_Run | int]:
+        pieces: list[_Run | int] = []
+        for at in positions:
+            column = chunk.columns[at]
+            if not (isinstance(column, Unparsed) and self.style.is_verbatim(column, lines)):
+                pieces.append(at)
+            elif pieces and isinstance(run := pieces[-1], _Run) and run.last + 1 == column.position:
+                pieces[-1] = _Run(run.first, column.position)
+            else:
+                pieces.append(_Run(column.position, column.position))
+        return pieces
+
+    def _from_pieces(
+        self, chunk: Chunk, lines: Lines, pieces: list[list[_Run | int]], numbers: text.Ints, changes: Changes
+    ) -> list[pa.Array]:
+        plain = PlainText(lines, self.separator)
+        columns = {at: chunk.columns[at] for output in pieces for at in output if isinstance(at, int)}
+        cells = {
+            at: it.holding(plain.cells(it.position))
+            if isinstance(it, Unparsed)
+            else filtered(it, lines.is_plain)
+            for at, it in columns.items()
+        }
+        encoded = self._encode(cells, numbers, changes)
+        parts = [
+            [plain.run(it.first, it.last) if isinstance(it, _Run) else encoded[it] for it in output]
+            for output in pieces
+        ]
+        return [self._join(output, None, len(numbers)) for output in parts]
+
+    def _encode(self, cells: dict[int, Cells], numbers: text.Ints, changes: Changes) -> dict[int, pa.Array]:
+        for at, column in cells.items():
+            self.style.audit(self.names[at], column, numbers, changes)
+        return dict(zip(cells, convert(list(cells.values()), self.style.encode), strict=True))
+
+    def _join(self, parts: list[pa.Array], keys: Sequence[str] | None, rows: int) -> pa.Array:
+        if not parts:
+            joined = pa.repeat(text.literal(""), rows)
+        elif keys:
+            prefixes = [keys[0], *(self.separator + key for key in keys[1:])]
+            joined = text.concat(*(it for pair in zip(prefixes, parts, strict=True) for it in pair))
+        else:
+            joined = parts[0] if len(parts) == 1 else text.concat(*parts, separator=self.separator)
+        return joined.cast(text.VIEW)

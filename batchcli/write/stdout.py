@@ -1,0 +1,33 @@
+"""Writes to a stream that may take only part of what it is given."""
+
+import select
+import sys
+from contextlib import suppress
+from typing import BinaryIO
+
+from batchcli.errors import OutputError
+from batchcli.report import reason
+
+
+def widen_pipe(stream: BinaryIO) -> None:
+    """A larger pipe buffer means far fewer switches between us and the reader."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError, ValueError):
+            fcntl.fcntl(stream.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def write_all(stream: BinaryIO, data: memoryview) -> None:
+    try:
+        while data:
+            written: int | None = stream.write(data)
+            if written is None:
+                # Another process has made the pipe non-blocking, and it is full.
+                select.select([], [stream], [])
+            else:
+                data = data[written:]
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OutputError(f"can't write to stdout: {reason(error)}") from error
