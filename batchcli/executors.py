@@ -23,6 +23,10 @@ class Workers:
     count: int = 1
     executor: Executor | None = None
 
+    def start(self, task: Callable[[], Result]) -> Callable[[], Result]:
+        """Begins a task in the background if there is one, and returns what waits for its result."""
+        return self.executor.submit(task).result if self.executor else task
+
     def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Like the built-in `map`: results, and errors too, arrive in the order of `items`."""
         if self.executor is None:

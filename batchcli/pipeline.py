@@ -1,17 +1,18 @@
 """Wires the layers together: scan, plan, render, gather, pack, sink."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli.errors import OptionError
 from batchcli.executors import Workers, threads
 from batchcli.gather.memory import MemoryStore
-from batchcli.gather.store import Block
+from batchcli.gather.store import Block, Store
 from batchcli.manifest import Manifest, ShardRecord
 from batchcli.options import InputOptions, OrderOptions, OutputOptions, RunOptions
 from batchcli.plan.schedule import Plan, plans, settle_order
@@ -94,7 +95,8 @@ class Job:
             renderer: Renderer = BatchLines(self.layout, self.output)
         else:
             renderer = shard_format(self.layout, self.output, self._read_values)
-        for _ in chain(self._rendered(renderer), self._plans()):
+        self._render(renderer, lambda start, carried: None)
+        for _ in self._counted(plans(self.table.rows, self.order, self._reporter)):
             pass
 
     def _recorded_options(self) -> dict[str, Any]:
@@ -111,35 +113,41 @@ class Job:
             rows = block.plan.batches.rows
             return len(rows), pack(block.plan, block.fetch(), rows)
 
-        store = MemoryStore(self._rendered(renderer), self._workers)
+        later = plans(self.table.rows, self.order, self._reporter)
+        first = self._workers.start(lambda: list(islice(later, 1)))
+        store: Store = MemoryStore(self.table.rows)
+        self._render(renderer, store.put)
+        store.seal()
+        together = self.output.batches_per_shard
         blocks = (
-            block for plan in self._plans() for block in store.blocks(plan, self.output.batches_per_shard)
+            block for plan in self._counted(chain(first(), later)) for block in store.blocks(plan, together)
         )
         for rows, result in self._workers.map(task, blocks):
             yield result
             self._reporter.advance(rows)
 
-    def _rendered(self, renderer: Renderer) -> Iterator[list[pa.Array]]:
-        def task(numbered: tuple[Chunk, Ints]) -> tuple[int, list[pa.Array], Changes]:
-            chunk, numbers = numbered
+    def _render(self, renderer: Renderer, put: Callable[[int, list[pa.Array]], None]) -> None:
+        def task(numbered: tuple[int, Chunk]) -> tuple[int, Changes]:
+            start, chunk = numbered
+            numbers = np.arange(start, start + chunk.rows, dtype=np.int64)
             if self.output.index_column:
                 chunk = replace(chunk, columns=[Cells(pa.array(numbers), pa.int64()), *chunk.columns])
             found = Changes()
-            return chunk.rows, renderer.render(chunk, numbers, found), found
+            put(start, renderer.render(chunk, numbers, found))
+            return chunk.rows, found
 
         changes = Changes()
         self._reporter.begin("encoding", self.table.rows, "rows")
-        for rows, carried, found in self._workers.map(task, self.table.numbered_chunks()):
+        for rows, found in self._workers.map(task, self.table.placed_chunks()):
             changes.add(found)
             self._reporter.advance(rows)
-            yield carried
         self.table.check_unchanged()
         for note in changes.notes():
             self._reporter.note(note)
 
-    def _plans(self) -> Iterator[Plan]:
+    def _counted(self, plans: Iterable[Plan]) -> Iterator[Plan]:
         epochs = self.order.epochs or 1
-        for plan in plans(self.table.rows, self.order, self._reporter):
+        for plan in plans:
             shards = -(-len(plan.batches) // self.output.batches_per_shard)
             if plan.epoch == 0:
                 self._reporter.begin("writing", len(plan.batches.rows) * epochs, "rows")

@@ -81,6 +81,17 @@ def from_offsets(data: Bytes | bytes, offsets: Ints) -> pa.Array:
     return pa.Array.from_buffers(TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
+def from_matrix(rows: Bytes) -> pa.Array:
+    """A matrix of bytes as one fixed-size value a row."""
+    return pa.Array.from_buffers(pa.binary(rows.shape[1]), len(rows), [None, pa.py_buffer(rows.ravel())])
+
+
+def as_matrix(values: pa.Array) -> Bytes:
+    count, width = len(values), values.type.byte_width
+    flat = np.frombuffer(values.buffers()[1] or b"", np.uint8, count * width, values.offset * width)
+    return flat.reshape(count, width)
+
+
 def offsets_of(values: pa.Array) -> Ints:
     """Where each value of a large text, binary or list array starts, and the last ends."""
     if not len(values):

@@ -1,5 +1,6 @@
 """The entry point: the commands, and the one place where errors become exit codes."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -67,4 +68,7 @@ def main() -> NoReturn:
         # `nohup` and background jobs start with a signal ignored, and mean it.
         if signal.getsignal(stop_signal) != signal.SIG_IGN:
             signal.signal(stop_signal, _stop)
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    # Spares the interpreter a last sweep through every imported object.
+    gc.freeze()
+    sys.exit(code)

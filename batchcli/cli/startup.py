@@ -1,24 +1,23 @@
 """Settings for the command's own process, which a library must not impose on its host."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 
-class _NoPandasForArrow:
-    """pyarrow imports pandas just to ask whether its arguments are pandas objects, which costs half a second.
-
-    It asks once and remembers the answer, so the refusal ends there and pandas stays available.
-    """
+class _NoPandas:
+    """pyarrow imports pandas just to ask whether its arguments are pandas objects, which doubles start-up."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name == "pandas":
-            sys.meta_path.remove(self)
             raise ModuleNotFoundError("pandas is not needed", name=name)
 
 
 def prepare_process() -> None:
     # NumPy's BLAS starts a thread for each core on import, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.meta_path.insert(0, _NoPandasForArrow())
+    sys.meta_path.insert(0, _NoPandas())
+    # Imports make many objects and no garbage; the default threshold would sweep them again and again.
+    gc.set_threshold(200_000)

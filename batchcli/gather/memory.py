@@ -1,12 +1,13 @@
 """Rows kept in memory, and gathered with `take`."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.executors import Workers
 from batchcli.gather.store import Block
 from batchcli.plan.schedule import Plan
 
@@ -17,31 +18,71 @@ _BLOCK_BYTES_PER_COLUMN = 16 << 10
 _MOST_BLOCKS = 1000
 
 
+class _Fixed:
+    """Rows of one width, each copied to its place in one array as it arrives."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._rows = np.empty((rows, width), np.uint8)
+
+    def put(self, start: int, array: pa.Array) -> None:
+        self._rows[start : start + len(array)] = text.as_matrix(array)
+
+    def seal(self) -> int:
+        return self._rows.nbytes
+
+    def take(self, rows: text.Ints) -> pa.Array:
+        return text.from_matrix(self._rows.take(rows, axis=0))
+
+
+class _Varying:
+    """Any other column. Its pieces are joined once, because a chunked array is slow to take from."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[int, pa.Array] = {}
+
+    def put(self, start: int, array: pa.Array) -> None:
+        self._pieces[start] = array
+
+    def seal(self) -> int:
+        self._whole = text.combined([self._pieces.pop(start) for start in sorted(self._pieces)])
+        return int(self._whole.get_total_buffer_size())
+
+    def take(self, rows: text.Ints) -> pa.Array:
+        if self._whole.type == text.VIEW:
+            return text.take_views(self._whole, rows).cast(text.TEXT)
+        return self._whole.take(pa.array(rows))
+
+
 class MemoryStore:
-    def __init__(self, rendered: Iterable[list[pa.Array]], workers: Workers) -> None:
-        pieces = [list(column) for column in zip(*rendered, strict=True)]
-        # Chunked arrays are slow to take from. Each column's pieces are freed once it is whole.
-        self._columns = list(workers.map(text.combined, (pieces.pop(0) for _ in range(len(pieces)))))
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._columns: list[_Fixed | _Varying] = []
+        self._rows_per_block = 1.0
+        self._first_put = threading.Lock()
+
+    def put(self, start: int, carried: list[pa.Array]) -> None:
+        with self._first_put:
+            self._columns = self._columns or [
+                _Fixed(self._rows, it.type.byte_width)
+                if pa.types.is_fixed_size_binary(it.type)
+                else _Varying()
+                for it in carried
+            ]
+        for column, array in zip(self._columns, carried, strict=True):
+            column.put(start, array)
+
+    def seal(self) -> None:
+        size = sum(column.seal() for column in self._columns)
+        wanted = max(BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * len(self._columns), size // _MOST_BLOCKS)
+        # A row's number takes room too, even where its cells take none.
+        self._rows_per_block = wanted / (size / max(self._rows, 1) + 8)
 
     def blocks(self, plan: Plan, together: int) -> Iterator[Block]:
         if not len(plan.batches):
             return
         rows_together = together * len(plan.batches.rows) / len(plan.batches)
-        for piece in plan.cut(together * max(1, int(self._rows_per_block() / rows_together))):
+        for piece in plan.cut(together * max(1, int(self._rows_per_block / rows_together))):
             yield Block(piece, partial(self._take, piece.batches.rows))
 
-    def _rows_per_block(self) -> float:
-        rows = len(self._columns[0]) if self._columns else 1
-        size: int = sum(column.get_total_buffer_size() for column in self._columns)
-        wanted = max(BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * len(self._columns), size // _MOST_BLOCKS)
-        # A row's number takes room too, even where its cells take none.
-        return wanted / (size / rows + 8)
-
     def _take(self, rows: text.Ints) -> list[pa.Array]:
-        positions = pa.array(rows)
-        return [
-            text.take_views(column, rows).cast(text.TEXT)
-            if column.type == text.VIEW
-            else column.take(positions)
-            for column in self._columns
-        ]
+        return [column.take(rows) for column in self._columns]

@@ -18,5 +18,11 @@ class Block:
 
 
 class Store(Protocol):
+    def put(self, start: int, carried: list[pa.Array]) -> None:
+        """Keeps the rows from `start` on. Runs on a worker. A fixed-size binary column holds no nulls."""
+
+    def seal(self) -> None:
+        """All rows have been put."""
+
     def blocks(self, plan: Plan, together: int) -> Iterator[Block]:
         """Cuts a plan into blocks, each of a multiple of `together` batches except the last."""

@@ -15,8 +15,6 @@ from batchcli.read.columnar import ColumnarFile
 from batchcli.read.origin import Origin
 from batchcli.report import Reporter, quoted, reason
 
-MAGIC = b"PAR1"
-
 
 class ParquetFile(ColumnarFile):
     format = "parquet"
@@ -39,7 +37,7 @@ class ParquetFile(ColumnarFile):
     def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
         # Encoded pages can be far smaller than the values in them.
         row_bytes = max(self._bytes // max(self.rows, 1), 8 * self._metadata.num_columns, 1)
-        batch_size = max(1, 4 * chunk_bytes(len(positions)) // row_bytes)
+        batch_size = max(1, 2 * chunk_bytes(len(positions)) // row_bytes)
         with self._open() as file:
             # By leaf number, because a name may be repeated, or be the path of another column's field.
             owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])

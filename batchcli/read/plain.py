@@ -21,6 +21,7 @@ from batchcli.read.survey import KINDS, Survey
 
 # A longer pattern outgrows RE2's memory budget, and then matches far more slowly.
 MOST_COLUMNS = 1000
+_SHORT_CELL = 26
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,14 @@ class PlainText:
         return text.nulled(cells, text.lengths(cells) == 0)
 
     def _delimiter_after(self, cell: int) -> text.Ints:
+        # The first or last column is usually the label, and short. Finding all delimiters costs far more.
+        if cell in (0, self._last_cell - 1):
+            found, step = (self._starts.copy(), 1) if cell == 0 else (self._stops - 1, -1)
+            for _ in range(_SHORT_CELL):
+                pending = self._data.take(found) != self._delimiter
+                if not pending.any():
+                    return found
+                found += step * pending
         return self._delimiters[self._first_delimiters + cell]
 
     @cached_property

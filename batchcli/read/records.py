@@ -60,7 +60,8 @@ class Quotes:
         return ~self._inside[np.searchsorted(self._starts, positions)]
 
     def opening_before(self, positions: Ints) -> Ints:
-        return self._openings.take(np.searchsorted(self._openings, positions, side="right") - 1)
+        openings: Ints = self._openings[np.searchsorted(self._openings, positions, side="right") - 1]
+        return openings
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.manifest import InputRecord
 from batchcli.options import InputOptions
 from batchcli.read.chunk import Chunk, Column
+from batchcli.read.columnar import ColumnarFile
 from batchcli.read.delimited import DelimitedFile
 from batchcli.read.dialect import Dialect
 from batchcli.read.origin import Origin, locate
-from batchcli.read.parquet import MAGIC, ParquetFile
 from batchcli.read.selection import Selection, select
 from batchcli.report import Reporter
-from batchcli.text import Ints
 
 
 @dataclass(frozen=True)
 class Table:
-    part: DelimitedFile | ParquetFile
+    part: DelimitedFile | ColumnarFile
     options: InputOptions  # as settled: they name each column exactly
     selection: Selection
     columns: Sequence[Column]  # the selected ones, in the order of `selection.columns`
@@ -43,11 +40,11 @@ class Table:
     def chunks(self, columns: Sequence[Column]) -> Iterator[Chunk]:
         return self.part.chunks(columns, last_pass=False)
 
-    def numbered_chunks(self) -> Iterator[tuple[Chunk, Ints]]:
-        """The selected columns, with their source row numbers. No other pass may follow this one."""
+    def placed_chunks(self) -> Iterator[tuple[int, Chunk]]:
+        """The selected columns, each chunk with its first row's position. No other pass may follow this one."""
         start = 0
         for chunk in self.part.chunks(self.columns, last_pass=True):
-            yield chunk, np.arange(start, start + chunk.rows, dtype=np.int64)
+            yield start, chunk
             start += chunk.rows
 
     def fingerprints(self, workers: Workers) -> list[InputRecord]:
@@ -78,11 +75,13 @@ def scan(options: InputOptions, workers: Workers, reporter: Reporter, cleanup: E
     return Table(part, settled, selection, columns)
 
 
-def _open(origin: Origin) -> DelimitedFile | ParquetFile:
+def _open(origin: Origin) -> DelimitedFile | ColumnarFile:
     if not origin.size:
         raise InputError(f"{origin.name}: the input is empty")
     head = origin.head(1 << 16)
-    if head.startswith(MAGIC + b"\x15") or origin.path.lower().endswith(".parquet"):
+    if head.startswith(b"PAR1\x15") or origin.path.lower().endswith(".parquet"):
+        from batchcli.read.parquet import ParquetFile
+
         return ParquetFile(origin)
     header = head.splitlines()[0]
     return DelimitedFile(origin, Dialect("\t" if header.count(b"\t") > header.count(b",") else ","))

@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchcli.options import OutputOptions
-from batchcli.read.arrow_types import as_dictionary, recast
+from batchcli.read.arrow_types import as_dictionary, recast, working_type
 from batchcli.read.chunk import Chunk, Column
 from batchcli.text import Ints
 from batchcli.write.changes import Changes
 from batchcli.write.layout import Layout, Payload
+from batchcli.write.packed_rows import PackedRows, is_packable
 
 # Well below the 2 GiB that the 32-bit offsets of `string` and `list` can address.
 _RECORD_BATCH_BYTES = 512 << 20
@@ -24,14 +25,25 @@ class ColumnarShards(ABC):
         self._columns = layout.columns
         self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
         self._codec = None if options.compression == "none" else options.compression
+        types = [working_type(column.type) for column in layout.columns]
+        self._packed = [at for at, type in enumerate(types) if is_packable(type)]
+        self._packer = PackedRows([types[at] for at in self._packed]) if self._packed else None
+        self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
 
     @abstractmethod
     def _write(self, table: pa.Table, sink: pa.NativeFile) -> None: ...
 
     def render(self, chunk: Chunk, numbers: Ints, changes: Changes) -> list[pa.Array]:
-        return chunk.values()
+        values = chunk.values()
+        packed = [self._packer.pack([values[at] for at in self._packed])] if self._packer else []
+        return [*packed, *(values[at] for at in self._loose)]
 
     def encode(self, rows: list[pa.Array], numbers: Ints) -> Payload:
+        if self._packer:
+            arrays = dict(
+                zip(self._packed + self._loose, self._packer.unpack(rows[0]) + rows[1:], strict=True)
+            )
+            rows = [arrays[at] for at in range(len(arrays))]
         sink = pa.BufferOutputStream()
         self._write(pa.Table.from_batches(self._record_batches(rows), self._schema), sink)
         return [memoryview(sink.getvalue())]

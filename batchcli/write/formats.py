@@ -7,9 +7,7 @@ from batchcli.report import Reporter
 from batchcli.write.arrow import ArrowShards
 from batchcli.write.delimited import DelimitedShards
 from batchcli.write.jsonl import JsonlShards
-from batchcli.write.layout import Layout, ShardFormat
-from batchcli.write.npz import NpzShards, ReadValues
-from batchcli.write.parquet import ParquetShards
+from batchcli.write.layout import Layout, ReadValues, ShardFormat
 
 _STREAM = "stdout"
 # The outputs on which each option has an effect.
@@ -39,14 +37,19 @@ def settle_output(options: OutputOptions, input_format: str, reporter: Reporter)
 
 
 def shard_format(layout: Layout, options: OutputOptions, read_values: ReadValues) -> ShardFormat:
+    # Two formats are imported late, because their libraries would slow every start.
     match options.format:
         case "parquet":
+            from batchcli.write.parquet import ParquetShards
+
             return ParquetShards(layout, options)
         case "arrow":
             return ArrowShards(layout, options)
         case "jsonl":
             return JsonlShards(layout, options)
         case "npz":
+            from batchcli.write.npz import NpzShards
+
             return NpzShards(layout, options, read_values)
         case _:
             return DelimitedShards(layout, options)

@@ -1,6 +1,6 @@
 """The columns that every output format is given, and what a format must do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -11,6 +11,8 @@ from batchcli.text import Ints
 from batchcli.write.changes import Changes
 
 Payload: TypeAlias = Sequence[bytes | memoryview]
+# One more pass over some columns of the input.
+ReadValues: TypeAlias = Callable[[Sequence[Column]], Iterable[list[pa.Array]]]
 
 
 @dataclass(frozen=True)

@@ -106,15 +106,10 @@ class Matrix:
                 values = self._exactly(items, column, np.repeat(numbers[present], width))
                 matrix[present, start : start + width] = values.reshape(-1, width)
             start += width
-        row_bytes = len(self.names) * self.dtype.itemsize
-        return pa.Array.from_buffers(pa.binary(row_bytes), len(numbers), [None, pa.py_buffer(matrix.ravel())])
+        return text.from_matrix(matrix.view(np.uint8))
 
     def gathered(self, rows: pa.Array) -> NDArray[Any]:
-        count, width = len(rows), len(self.names)
-        flat = np.frombuffer(
-            rows.buffers()[1] or b"", self.dtype, count * width, rows.offset * rows.type.byte_width
-        )
-        return flat.reshape(count, width)
+        return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))
 
     def _exactly(self, items: pa.Array, column: Column, numbers: text.Ints) -> NDArray[Any]:
         valid = text.as_mask(items.is_valid())

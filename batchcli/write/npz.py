@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,11 @@ from batchcli import text
 from batchcli.errors import OutputError
 from batchcli.options import OutputOptions
 from batchcli.read.arrow_types import is_text, working_type
-from batchcli.read.chunk import Chunk, Column
+from batchcli.read.chunk import Chunk
 from batchcli.report import quoted
 from batchcli.write.changes import Changes
-from batchcli.write.layout import Layout, Payload
+from batchcli.write.layout import Layout, Payload, ReadValues
 from batchcli.write.matrix import Matrix, check_numeric, measure, needs_measuring
-
-ReadValues = Callable[[Sequence[Column]], Iterable[list[pa.Array]]]
 
 
 class NpzShards:

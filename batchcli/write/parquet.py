@@ -1,6 +1,7 @@
 """Parquet shards."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchcli.errors import OutputError
@@ -9,24 +10,35 @@ from batchcli.report import quoted, reason
 from batchcli.write.columnar import ColumnarShards
 from batchcli.write.layout import Layout
 
+_SAMPLE = 256
+
 
 class ParquetShards(ColumnarShards):
     extension = ".parquet"
 
     def __init__(self, layout: Layout, options: OutputOptions) -> None:
         super().__init__(layout, options)
-        # Floats seldom repeat, and trying a dictionary on them doubles the time.
+        # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
         leaves = _parquet_leaves(self._schema)
-        self._dictionary_paths = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
+        self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
+        self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 
     def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
+        identifiers = {self._schema[at].name for at in self._integers if _is_distinct(table.column(at))}
         pq.write_table(
             table,
             sink,
             compression=self._codec or "none",
-            use_dictionary=self._dictionary_paths,
+            use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
+            write_statistics=self._exact_leaves,
+            write_batch_size=1 << 14,
             write_page_checksum=True,
         )
+
+
+def _is_distinct(column: pa.ChunkedArray) -> bool:
+    """Whether the first values all differ, as ids do. A dictionary of those costs time and room."""
+    return len(column) > 4 * _SAMPLE and len(pc.unique(column[:_SAMPLE])) == _SAMPLE
 
 
 def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:

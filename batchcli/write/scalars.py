@@ -99,8 +99,7 @@ def _base64(array: pa.Array) -> pa.Array:
 
 
 def _uuids(array: pa.Array) -> pa.Array:
-    raw = (array.buffers()[1] or b"")[array.offset * 16 : (array.offset + len(array)) * 16]
-    digits = np.frombuffer(memoryview(raw).hex().encode(), np.uint8).reshape(-1, 32)
+    digits = np.frombuffer(text.as_matrix(array).tobytes().hex().encode(), np.uint8).reshape(-1, 32)
     dashed = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
     written = text.from_offsets(dashed.ravel(), np.arange(len(array) + 1, dtype=np.int64) * 36)
     return text.nulled(written, text.as_mask(array.is_null()))

@@ -1,0 +1,56 @@
+"""Checks that a run did the whole job: `python -m benchmarks.check INPUT OUTPUT BATCH_SIZE`.
+
+Every row must come out once, with all its values, shuffled, in batches of the right size.
+"""
+
+import gc
+import sys
+from pathlib import Path
+
+import orjson
+import polars as pl
+
+
+def read(path, like=None):
+    if path.suffix == ".parquet":
+        return pl.read_parquet(path)
+    if like is None:
+        return pl.read_csv(path, schema_overrides={"zip": pl.String} if path.stem == "mixed" else None)
+    # `split` names its files without a suffix, and gives them no header.
+    return pl.read_csv(path, schema=like.schema, has_header=path.suffix == ".csv")
+
+
+def from_lines(path, source):
+    names = [name for name in source.columns if name != "label"]
+    sizes, frames = set(), []
+    with path.open("rb") as lines:
+        while batches := list(map(orjson.loads, lines.readlines(1 << 20))):
+            sizes.update(len(batch[key]) for batch in batches for key in ("features", "labels"))
+            rows = [
+                it.values() if isinstance(it, dict) else it for batch in batches for it in batch["features"]
+            ]
+            columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+            columns["label"] = [label for batch in batches for label in batch["labels"]]
+            frames.append(pl.DataFrame(columns, strict=False).select(source.columns).cast(source.schema))
+    return sizes, pl.concat(frames)
+
+
+def from_shards(folder, source):
+    shards = [read(path, source) for path in sorted(folder.glob("batch-*"))]
+    return set(map(len, shards)), pl.concat(shards)
+
+
+def main(path, output, size):
+    source = read(path)
+    sizes, rows = from_shards(output, source) if output.is_dir() else from_lines(output, source)
+    if not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
+        sys.exit(f"{output}: batches of {sorted(sizes)} rows, not {size}")
+    if rows["id"].is_sorted():
+        sys.exit(f"{output}: the rows are not shuffled")
+    if not rows.sort("id").equals(source):
+        sys.exit(f"{output}: the rows differ from the input's")
+
+
+if __name__ == "__main__":
+    gc.disable()
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

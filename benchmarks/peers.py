@@ -1,0 +1,67 @@
+"""The scripts that people would write instead: `python -m benchmarks.peers NAME INPUT BATCH_SIZE [FOLDER]`.
+
+Each is the fastest way that we found with its library, and imports only that library.
+"""
+
+import sys
+from pathlib import Path
+
+
+def _shuffled_by_polars(path):
+    import polars as pl
+
+    if path.suffix == ".parquet":
+        table = pl.read_parquet(path)
+    else:
+        table = pl.read_csv(path, schema_overrides={"zip": pl.String} if path.stem == "mixed" else None)
+    return table.with_row_index("indices").sample(fraction=1, shuffle=True, seed=0)
+
+
+def polars(path, size, folder):
+    import polars as pl
+
+    table = _shuffled_by_polars(path)
+    if folder:
+        for nth, shard in enumerate(table.drop("indices").iter_slices(size)):
+            target = folder / f"batch-{nth:06d}{path.suffix}"
+            shard.write_csv(target) if path.suffix == ".csv" else shard.write_parquet(
+                target, compression="snappy"
+            )
+        return
+    names = [name for name in table.columns if name not in ("indices", "label")]
+    # A polars list has one type, so rows of mixed types must be objects.
+    numbers = all(table.schema[name].is_numeric() for name in names)
+    row = pl.concat_arr(pl.col(names).cast(pl.Float64)) if numbers else pl.struct(names)
+    table.select(
+        pl.col("indices").reshape((-1, size)),
+        features=row.reshape((-1, size, len(names)) if numbers else (-1, size)),
+        labels=pl.col("label").reshape((-1, size)),
+    ).write_ndjson(sys.stdout.buffer)
+
+
+def duckdb(path, size, folder):
+    import duckdb
+
+    duckdb.sql("SET enable_progress_bar = false")
+    table = duckdb.read_parquet(str(path)) if path.suffix == ".parquet" else duckdb.read_csv(str(path))
+    table.select("*, row_number() OVER () - 1 AS source_row").order("random()").to_table("shuffled")
+    names = ", ".join(f'"{name}"' for name in table.columns if name != "label")
+    row = f"struct_pack({names})" if path.stem == "mixed" else f"[{names}]"
+    duckdb.sql(
+        f"""COPY (SELECT list(source_row) AS indices, list({row}) AS features, list(label) AS labels
+        FROM shuffled GROUP BY rowid // {size}) TO '/dev/stdout' (FORMAT json, USE_TMP_FILE false)"""
+    )
+
+
+def pandas(path, size, folder):
+    import pandas as pd
+
+    table = pd.read_parquet(path).sample(frac=1, random_state=0)
+    for nth, start in enumerate(range(0, len(table), size)):
+        table.iloc[start : start + size].to_parquet(folder / f"batch-{nth:06d}.parquet", index=False)
+
+
+if __name__ == "__main__":
+    name, path, size, *folder = sys.argv[1:]
+    peer = {"polars": polars, "duckdb": duckdb, "pandas": pandas}[name]
+    peer(Path(path), int(size), Path(folder[0]) if folder else None)
