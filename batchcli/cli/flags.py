@@ -26,7 +26,11 @@ Flag = tuple[list[str], dict[str, Any]]
 
 def _flag(names: str, help: str, metavar: str | None = None, **settings: Any) -> Flag:
     """A flag without a metavar is a switch."""
-    return names.split(), {"help": help, "metavar": metavar, "is_flag": metavar is None, **settings}
+    return names.split(), {
+        "help": help,
+        **({"metavar": metavar} if metavar else {"is_flag": True}),
+        **settings,
+    }
 
 
 def _number(names: str, help: str, metavar: str = "N") -> Flag:

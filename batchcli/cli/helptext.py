@@ -17,7 +17,7 @@ class Command(click.Command):
         heading = "Options"
         for parameter in self.get_params(ctx):
             heading = getattr(parameter, "group", heading)
-            if record := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 groups.setdefault(heading, []).append(record)
         for heading, records in groups.items():
             with formatter.section(heading):

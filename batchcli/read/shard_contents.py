@@ -51,7 +51,7 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     batches = [it.to_struct_array() for it in table.to_batches()]
     working = working_type(pa.struct(table.schema))
     return ShardContents(
-        table.schema, pa.concat_arrays([pa.array([], working), *(recast(it, working) for it in batches)])
+        table.schema, pa.concat_arrays([pa.nulls(0, working), *(recast(it, working) for it in batches)])
     )
 
 

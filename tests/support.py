@@ -1,0 +1,143 @@
+"""Runs the command, in this process or as a process of its own, and reads what it wrote."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchcli.cli.main import run as run_command
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "sample_data"
+COMMAND = [sys.executable, "-m", "batchcli"]
+
+
+def refuse_constant(word):
+    raise AssertionError(f"{word} is not JSON")
+
+
+def strict_json(line, **hooks):
+    return json.loads(line, parse_constant=refuse_constant, **hooks)
+
+
+@dataclass
+class Result:
+    code: int
+    stdout: bytes
+    stderr: str
+
+    @property
+    def batches(self):
+        assert self.code == 0, self.stderr
+        return [strict_json(line) for line in self.stdout.decode().splitlines()]
+
+    def each(self, key):
+        return [batch[key] for batch in self.batches]
+
+    def flat(self, key):
+        return [value for values in self.each(key) for value in values]
+
+    @property
+    def rows(self):
+        return self.flat("features")
+
+    @property
+    def columns(self):
+        return self.batches[0]["columns"]
+
+    def fails(self, code, *phrases):
+        """Asserts a clean failure: the exit code, nothing on stdout, and a short error with these phrases."""
+        assert (self.code, self.stdout) == (code, b""), self.stderr
+        error = self.stderr[self.stderr.index("batchcli: error: ") :]
+        assert len(error.splitlines()) <= 2
+        for phrase in phrases:
+            assert phrase in error
+
+
+def batchcli(*arguments, stdin=b""):
+    stdout, stderr = io.TextIOWrapper(io.BytesIO()), io.StringIO()
+    with mock.patch.multiple(sys, stdin=io.TextIOWrapper(io.BytesIO(stdin)), stdout=stdout, stderr=stderr):
+        code = run_command(list(map(str, arguments)))
+    stdout.flush()
+    return Result(code, stdout.buffer.getvalue(), stderr.getvalue())
+
+
+def process(*arguments, **settings):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, timeout=120, **settings)
+    return Result(done.returncode, done.stdout, done.stderr.decode())
+
+
+def save(content, name=None):
+    """Writes text, bytes, or columns (as Parquet) to a file, and returns its name."""
+    if isinstance(content, str | bytes):
+        name = name or "data.csv"
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    else:
+        name = name or "data.parquet"
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table(content), name)
+    return name
+
+
+def split(content, *arguments, name=None):
+    return batchcli("split", save(content, name), *arguments)
+
+
+def ids(count):
+    return "id\n" + "".join(f"{row}\n" for row in range(count))
+
+
+def column(cells, *arguments):
+    """What a CSV column of these cells is read as."""
+    result = split("v,k\n" + "".join(f"{cell},k\n" for cell in cells), "--features", "v", *arguments)
+    return [value for (value,) in result.rows]
+
+
+def shards(content, *arguments, name=None):
+    """Splits into a fresh `out`, and returns its shards' paths."""
+    shutil.rmtree("out", ignore_errors=True)
+    result = split(content, "-o", "out", *arguments, name=name)
+    assert result.code == 0, result.stderr
+    return sorted(Path("out").rglob("batch-*"))
+
+
+def manifest(folder="out"):
+    return json.loads(Path(folder, ".manifest.json").read_bytes())
+
+
+def snapshot(folder="."):
+    """Every file's bytes and every folder, hidden ones too."""
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
+        for path in Path(folder).rglob("*")
+    }
+
+
+def same(found, wanted):
+    """Equal, and of the same types: 1, 1.0 and True all differ."""
+    return repr(found) == repr(wanted)
+
+
+@contextmanager
+def tuned(chunk_bytes=None, block_bytes=None, fast_path=True):
+    """Changes the sizes and paths that must never show in the output."""
+    settings = {}
+    if chunk_bytes:
+        settings |= {"read.chunk.CHUNK_BYTES": chunk_bytes, "read.chunk.CHUNK_BYTES_PER_COLUMN": 0}
+    if block_bytes:
+        settings |= {"gather.memory.BLOCK_BYTES": block_bytes, "gather.memory._BLOCK_BYTES_PER_COLUMN": 0}
+    if not fast_path:
+        settings |= {"read.plain.MOST_COLUMNS": 0}
+    with ExitStack() as patches:
+        for name, value in settings.items():
+            patches.enter_context(mock.patch(f"batchcli.{name}", value))
+        yield

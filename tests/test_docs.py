@@ -1,0 +1,94 @@
+"""The commands in the README and the docs run, and print what is shown. UPDATE_DOCS=1 rewrites the outputs."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from batchcli.cli.main import batchcli as commands
+from tests.support import ROOT, SAMPLES, process
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+ENVIRONMENT = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "COLUMNS": "100",
+    "LC_ALL": "C",
+}
+needs_a_shell = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+
+
+def shell(command):
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=ENVIRONMENT,
+        timeout=120,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stdout.decode()}"
+    return done.stdout.decode()
+
+
+def rerun(block):
+    language, body = block.groups()
+    if language == "python":
+        subprocess.run([sys.executable, "-c", body], check=True)
+        return block[0]
+    typed = [line for line in body.splitlines() if line.startswith("$ ")]
+    return "```console\n" + "".join(f"{line}\n{shell(line[2:])}" for line in typed) + "```"
+
+
+def assert_current(page, text):
+    if os.environ.get("UPDATE_DOCS"):
+        page.write_text(text, encoding="utf-8")
+    assert page.read_text(encoding="utf-8") == text
+
+
+def helps():
+    return {name: process(name, "--help", env=ENVIRONMENT).stdout.decode() for name in commands.commands}
+
+
+@needs_a_shell
+@pytest.mark.parametrize(
+    "page", [it for it in PAGES if BLOCK.search(it.read_text("utf-8"))], ids=lambda it: it.name
+)
+def test_examples_print_what_is_shown(page):
+    shutil.copytree(SAMPLES, "sample_data")
+    assert_current(page, BLOCK.sub(rerun, page.read_text(encoding="utf-8")))
+
+
+def test_the_option_reference_is_the_help():
+    sections = [f"\n## batchcli {name}\n\n```text\n{text}```\n" for name, text in helps().items()]
+    heading = "# Options\n\nGenerated from `--help`. `python -m batchcli` does the same as `batchcli`.\n"
+    assert_current(ROOT / "docs" / "options.md", heading + "".join(sections))
+
+
+@needs_a_shell
+def test_the_examples_in_the_help_run():
+    shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
+    examples = [line for text in helps().values() for line in text.split("Examples:\n")[1].splitlines()]
+    assert len(examples) > 4
+    for example in examples:
+        shell(example)
+
+
+def test_the_readmes_first_line_prints_100_batches():
+    line = re.search(r"```sh\n(.*)\n", PAGES[0].read_text(encoding="utf-8"))[1]
+    program, *arguments = shlex.split(line.split(" && ")[-1])
+    assert (program, len(process(*arguments, cwd=ROOT).batches)) == ("batchcli", 100)
+
+
+def test_links_lead_somewhere_and_every_page_is_linked():
+    linked = {
+        (page.parent / target).resolve()
+        for page in PAGES
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
+    }
+    assert [it for it in linked if not it.exists()] == []
+    assert {it.resolve() for it in PAGES[1:]} <= linked
