@@ -1,6 +1,7 @@
 """Checks a shard folder against its manifest, and against its source."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import fields
@@ -18,8 +19,8 @@ from batchcli.manifest import MANIFEST_NAME, Manifest, ShardRecord, load_manifes
 from batchcli.options import InputOptions, OrderOptions, OutputOptions
 from batchcli.pipeline import Job
 from batchcli.plan.streams import ORDER_VERSION
-from batchcli.read.shard_contents import UNREADABLE, shard_contents
-from batchcli.read.table import scan
+from batchcli.read.shards.contents import UNREADABLE, shard_contents
+from batchcli.read.table import Files, scan
 from batchcli.report import Reporter, counted, reason
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Payload
@@ -47,6 +48,10 @@ def _problems(folder: Path, manifest: Manifest, workers: Workers, reporter: Repo
             yield problem
     for path in unlisted_shards(folder, manifest):
         yield f"{path}: the manifest does not list this shard"
+    suffixes = {"".join(Path(shard.path).suffixes) for shard in manifest.shards}
+    for path in sorted(folder.rglob("[!._]*")):
+        if path.name.endswith(tuple(suffixes)) and not path.name.startswith("batch-"):
+            reporter.note(f"{path} is no shard, but a program that reads the folder may take it for one")
 
 
 def _shard_problem(folder: Path, manifest: Manifest, shard: ShardRecord) -> str | None:
@@ -92,7 +97,7 @@ def _compare_with_source(folder: Path, manifest: Manifest, workers: Workers, rep
 
     with ExitStack() as cleanup:
         try:
-            table = scan(source, workers, _ProgressOnly(reporter), cleanup)
+            table = scan(Files.of(source, Reporter()), source, workers, _ProgressOnly(reporter), cleanup)
         except (InputError, OptionError) as error:
             raise IntegrityError(
                 f"{error}; --source needs the unchanged inputs, at the paths that split was given"
@@ -109,14 +114,20 @@ def _compare_with_source(folder: Path, manifest: Manifest, workers: Workers, rep
 
 def _outline(manifest: Manifest) -> object:
     shards = [vars(shard) | {"bytes": None, "sha256": None} for shard in manifest.shards]
-    return [(it.name, it.type) for it in manifest.schema], manifest.features, manifest.labels, shards
+    return (
+        [(it.name, it.type) for it in manifest.schema],
+        manifest.features,
+        manifest.labels,
+        manifest.source_rows,
+        shards,
+    )
 
 
 def _recorded_call(folder: Path, manifest: Manifest) -> tuple[InputOptions, OrderOptions, OutputOptions]:
     values: dict[str, Any] = {
         name: tuple(it) if isinstance(it, list) else it for name, it in manifest.options.items()
     }
-    values |= {"output": str(folder)}
+    values |= {"output": str(folder), "rejects": os.devnull if values.get("rejects") else None}
 
     def group(kind: type[Group]) -> Group:
         return kind(**{it.name: values.pop(it.name) for it in fields(kind) if it.name in values})

@@ -20,8 +20,7 @@ from batchcli.report import quoted, reason
 MANIFEST_NAME = ".manifest.json"
 FORMAT_VERSION = 1
 
-SHARD_NAME = re.compile(r"batch-[0-9]+\.[a-z0-9.]+")
-_SHARD_PATH = re.compile(rf"(?:\w[\w.-]*/)*{SHARD_NAME.pattern}")
+_SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")
 
 Value = TypeVar("Value")
 
@@ -53,6 +52,9 @@ class Manifest:
     schema: list[pa.Field]
     features: list[str]
     labels: list[str]
+    as_typed: list[str]  # columns that CSV and TSV shards hold as a text input had them
+    widths: dict[str, int]  # the places that each list column takes in an npz shard
+    rejected_rows: int
     shards: list[ShardRecord]
 
     @property
@@ -73,6 +75,9 @@ class Manifest:
             "schema": [_describe(field) for field in self.schema],
             "features": self.features,
             "labels": self.labels,
+            "as_typed": self.as_typed,
+            "widths": self.widths,
+            "rejected_rows": self.rejected_rows,
             "rows": self.rows,
             "batches": self.batches,
             "shards": [vars(shard) for shard in self.shards],
@@ -83,7 +88,7 @@ class Manifest:
         dump = json.JSONEncoder(ensure_ascii=False).encode
         entries = []
         for key, value in self.as_dict().items():
-            if isinstance(value, dict):
+            if isinstance(value, dict) and value:
                 body = "{\n    " + ",\n    ".join(f"{dump(k)}: {dump(v)}" for k, v in value.items()) + "\n  }"
             elif isinstance(value, list) and value and isinstance(value[0], dict):
                 body = "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
@@ -132,6 +137,9 @@ def _parse(document: object, path: Path) -> Manifest:
         schema=[_field(it) for it in _get(document, "schema", list)],
         features=_get(document, "features", list),
         labels=_get(document, "labels", list),
+        as_typed=_get(document, "as_typed", list),
+        widths=_get(document, "widths", dict),
+        rejected_rows=_get(document, "rejected_rows", int),
         shards=[_shard(it) for it in _get(document, "shards", list)],
     )
     names = {field.name for field in manifest.schema}
@@ -191,9 +199,7 @@ def unlisted_shards(folder: Path, manifest: Manifest | None) -> Iterator[Path]:
     """Files that a reader of the folder would take for shards, though the manifest does not list them."""
     listed = {folder / shard.path for shard in manifest.shards} if manifest else set()
     for parent, folders, files in os.walk(folder):
-        # Hidden folders are skipped by readers, and one with a manifest is another run's output.
-        folders[:] = sorted(
-            it for it in folders if it[0] != "." and not Path(parent, it, MANIFEST_NAME).exists()
-        )
-        paths = (Path(parent, name) for name in sorted(files) if SHARD_NAME.fullmatch(name))
+        # Readers skip hidden folders.
+        folders[:] = sorted(it for it in folders if it[0] != ".")
+        paths = (Path(parent, name) for name in sorted(files) if re.match("batch-[0-9]", name))
         yield from (path for path in paths if path not in listed)

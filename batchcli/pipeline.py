@@ -18,7 +18,8 @@ from batchcli.options import InputOptions, OrderOptions, OutputOptions, RunOptio
 from batchcli.plan.schedule import Plan, plans, settle_order
 from batchcli.plan.streams import ORDER_VERSION
 from batchcli.read.chunk import Cells, Chunk, Column
-from batchcli.read.table import Table, scan
+from batchcli.read.rejects import check_rejects_path, write_rejects
+from batchcli.read.table import Files, Table, scan
 from batchcli.report import Reporter, counted, quoted
 from batchcli.text import Ints
 from batchcli.write.batch_lines import BatchLines
@@ -86,6 +87,13 @@ class Job:
             schema=[column.field for column in self.layout.columns],
             features=self.layout.names(self.layout.features),
             labels=self.layout.names(self.layout.labels),
+            as_typed=[
+                it.name
+                for it in self.layout.columns
+                if it.name in self.table.spelled and self.output.format in ("csv", "tsv")
+            ],
+            widths=getattr(format, "widths", {}),
+            rejected_rows=len(self.table.rejected),
             shards=shards,
         )
 
@@ -101,7 +109,8 @@ class Job:
 
     def _recorded_options(self) -> dict[str, Any]:
         options = asdict(self.table.options) | asdict(self.order) | asdict(self.output)
-        return {name: value for name, value in options.items() if name != "output"}
+        del options["output"]
+        return options | {"rejects": options["rejects"] is not None}
 
     def _read_values(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
         return self._workers.map(Chunk.values, self.table.chunks(columns))
@@ -111,7 +120,7 @@ class Job:
     ) -> Iterator[Result]:
         def task(block: Block) -> tuple[int, Result]:
             rows = block.plan.batches.rows
-            return len(rows), pack(block.plan, block.fetch(), rows)
+            return len(rows), pack(block.plan, block.fetch(), self.table.numbers_of(rows))
 
         later = plans(self.table.rows, self.order, self._reporter)
         first = self._workers.start(lambda: list(islice(later, 1)))
@@ -129,7 +138,7 @@ class Job:
     def _render(self, renderer: Renderer, put: Callable[[int, list[pa.Array]], None]) -> None:
         def task(numbered: tuple[int, Chunk]) -> tuple[int, Changes]:
             start, chunk = numbered
-            numbers = np.arange(start, start + chunk.rows, dtype=np.int64)
+            numbers = self.table.numbers_of(np.arange(start, start + chunk.rows, dtype=np.int64))
             if self.output.index_column:
                 chunk = replace(chunk, columns=[Cells(pa.array(numbers), pa.int64()), *chunk.columns])
             found = Changes()
@@ -187,14 +196,19 @@ def run_split(
     stdout: BinaryIO | None,
 ) -> Totals:
     with ExitStack() as cleanup:
-        folder = None if output.output is None else ShardFolder(output.output, run.overwrite, source.inputs)
+        files = Files.of(source, reporter)
+        if source.rejects is not None:
+            check_rejects_path(source.rejects, files.paths, output.output)
+        folder = None if output.output is None else ShardFolder(output.output, run.overwrite, files.paths)
         if folder and run.dry_run:
             folder.check()
         elif folder:
             cleanup.enter_context(folder.staged(reporter))
         # After the folder, so that the workers have stopped by the time it is cleaned up.
         workers = cleanup.enter_context(threads(run.num_workers))
-        job = Job(scan(source, workers, reporter, cleanup), order, output, workers, reporter)
+        job = Job(scan(files, source, workers, reporter, cleanup), order, output, workers, reporter)
+        if source.rejects is not None:
+            write_rejects(source.rejects, job.table.rejected, run.dry_run, reporter)
         if run.dry_run:
             job.rehearse()
         elif folder:

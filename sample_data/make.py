@@ -21,11 +21,25 @@ def regression(random):
     return {"x1": x1, "x2": x2, "y": y.round(6)}
 
 
+def features_and_labels(random):
+    """Two files to be joined on `id`. The labels are in another order."""
+    ids = np.array([f"u{number:03d}" for number in range(200)])
+    age, visits = random.randint(18, 80, 200), random.poisson(4, 200)
+    order = random.permutation(200)
+    return {"id": ids, "age": age, "visits": visits}, {
+        "id": ids[order],
+        "renewed": (visits > 3).astype(int)[order],
+    }
+
+
 def main(folder):
     # RandomState is frozen, so every release of NumPy makes the same tables.
     data = regression(np.random.RandomState(0))
     write_csv(folder / "data.csv", data)
     pq.write_table(pa.table(data), folder / "data.parquet")
+    features, labels = features_and_labels(np.random.RandomState(1))
+    write_csv(folder / "features.csv", features)
+    write_csv(folder / "labels.csv", labels)
 
 
 if __name__ == "__main__":

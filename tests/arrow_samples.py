@@ -70,7 +70,7 @@ SAMPLES = {
     "dictionary": _sample(pa.dictionary(pa.int8(), pa.string()), ["b", "a"]),
     "nested_dictionary": _sample(pa.list_(pa.dictionary(pa.int32(), pa.string())), [["b", "a"], ["a"]]),
     "uuid": _stored(pa.uuid(), pa.binary(16), [ID.bytes, bytes(16)], [str(ID), str(uuid.UUID(int=0))]),
-    "json": _stored(pa.json_(), pa.string(), ['{"a":1}', "2"], None),
+    "json": _stored(pa.json_(), pa.string(), ['{"a":1}', "2"], [{"a": 1}, 2]),
     "bool8": _stored(pa.bool8(), pa.int8(), [1, 0], [True, False]),
     "tensor": _stored(
         pa.fixed_shape_tensor(pa.int8(), [2, 2]),

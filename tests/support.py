@@ -136,7 +136,7 @@ def tuned(chunk_bytes=None, block_bytes=None, fast_path=True):
     if block_bytes:
         settings |= {"gather.memory.BLOCK_BYTES": block_bytes, "gather.memory._BLOCK_BYTES_PER_COLUMN": 0}
     if not fast_path:
-        settings |= {"read.plain.MOST_COLUMNS": 0}
+        settings |= {"read.delimited.plain.MOST_COLUMNS": 0, "read.json.file.HEAD_RECORDS": 0}
     with ExitStack() as patches:
         for name, value in settings.items():
             patches.enter_context(mock.patch(f"batchcli.{name}", value))

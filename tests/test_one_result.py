@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.read.plain import PlainText
+from batchcli.read.delimited.plain import PlainText
 from tests.support import SAMPLES, batchcli, same, save, shards, snapshot, split, tuned
 
 ORDER = ["--shuffle", "--seed", 5, "-b", 7]

@@ -65,6 +65,8 @@ def test_other_files_are_no_damage():
     shards(ids(3))
     save("mine", "out/notes.txt")
     assert verify().code == 0
+    save("mine", "out/notes.csv")
+    assert "notes.csv is no shard" in verify().stderr
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -93,7 +95,10 @@ def test_source_finds_a_changed_or_missing_input():
     verify("--source").fails(1, "data.csv", "No such file")
 
 
-@pytest.mark.parametrize("change", [{"seed": 2}, {"batch_size": 3}, {"batch_size": "x"}, {"unheard_of": 1}])
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 2}, {"batch_size": 3}, {"batch_size": "x"}, {"unheard_of": 1}, {"inputs": [5]}, {"label": 1}],
+)
 def test_source_finds_options_that_do_not_give_these_shards(change):
     shards(ids(10), "--shuffle", "--seed", 1, "-b", 5)
     rewrite_manifest(lambda it: it["options"].update(change))

@@ -9,10 +9,13 @@ import click
 
 from batchcli.cli.helptext import Option
 from batchcli.options import (
+    COLUMN_TYPES,
     COMPRESSIONS,
     FORMATS,
+    INPUT_FORMATS,
     NON_FINITE,
     ORIENTS,
+    QUOTINGS,
     SAMPLERS,
     InputOptions,
     OrderOptions,
@@ -35,6 +38,10 @@ def _flag(names: str, help: str, metavar: str | None = None, **settings: Any) ->
 
 def _number(names: str, help: str, metavar: str = "N") -> Flag:
     return _flag(names, help, metavar, type=int)
+
+
+def _path(names: str, help: str, metavar: str) -> Flag:
+    return _flag(names, help, metavar, type=click.Path(readable=False))
 
 
 def _columns(names: str, help: str) -> Flag:
@@ -71,6 +78,36 @@ input_flags = _group(
     _columns("-l --label", "Label columns. None is ever guessed."),
     _columns("--features", "Feature columns, in this order. Default: every column but the labels."),
     _columns("--exclude", "Columns to leave out."),
+    _path(
+        "--labels-file",
+        "Take labels from a second table: all its columns, unless --label names some.",
+        "FILE",
+    ),
+    _flag("--on", "Match labels to rows by this column. Default: by position.", "KEY"),
+    _choice("--input-format", f"{', '.join(INPUT_FORMATS)}. Default: detected.", INPUT_FORMATS),
+    _flag(
+        "-d --delimiter", "One character, tab, or space for any run of whitespace. Default: detected.", "CHAR"
+    ),
+    _flag("--encoding", "Such as utf-8, gb18030 or cp1252. Default: detected.", "NAME"),
+    _flag("--header/--no-header", "Whether the first row names the columns. Default: detected."),
+    _flag("--names", "Names for the columns, in order.", "NAMES", multiple=True),
+    _number("--skip-rows", "Lines to skip above the table. Default: titles and comments are detected."),
+    _choice(
+        "--quoting",
+        "standard, or none where a quote is just a character. Default: standard; detected in TSV.",
+        QUOTINGS,
+        "RULE",
+    ),
+    _flag("--decimal", "The decimal mark: . or ,. Default: detected.", "MARK"),
+    _flag(
+        "--sheet",
+        "A workbook's sheet, or arrays of an npz file. Default: the first sheet; all arrays.",
+        "NAME",
+    ),
+    _flag("--types", f"Read columns as {', '.join(COLUMN_TYPES)}.", "COL=TYPE", multiple=True),
+    _flag("--na-values", "More cells to read as null, in any column: -999,unknown.", "CELLS", multiple=True),
+    _flag("--trim/--no-trim", "Strip the spaces around text. Default: only if the whole file is padded."),
+    _path("--rejects", "Set malformed records aside in this file, as JSON lines, and go on.", "FILE"),
 )
 
 order_flags = _group(
@@ -89,13 +126,8 @@ output_flags = _group(
     "Output options",
     "output",
     OutputOptions,
-    _flag(
-        "-o --output",
-        "Write numbered shards to this folder. Default: JSON lines on stdout.",
-        "DIR",
-        type=click.Path(readable=False),
-    ),
-    _choice("-f --format", f"Of the shards: {', '.join(FORMATS)}. Default: the input's.", FORMATS),
+    _path("-o --output", "Write numbered shards to this folder. Default: JSON lines on stdout.", "DIR"),
+    _choice("-f --format", f"Of the shards: {', '.join(FORMATS)}. Default: the input's, else csv.", FORMATS),
     _choice(
         "--compression",
         "Of the shards. csv, tsv, jsonl: gzip, zstd, bz2, xz. parquet: snappy (its default), gzip, zstd, lz4, "

@@ -21,10 +21,11 @@ from batchcli.report import counted
 batchcli split data.csv --batch-size 10 --shuffle
 batchcli split data.csv -b 10 --shuffle --seed 0 --label y | head -1
 batchcli split data.csv -b 256 --shuffle --seed 0 -o out --format parquet
+batchcli split features.csv --labels-file labels.csv --on id -b 100
 cat data.csv | batchcli split - --features x2,x1 --orient records
 """,
 )
-@click.argument("inputs", metavar="INPUT", nargs=-1, required=True, type=click.Path(readable=False))
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
 @input_flags
 @order_flags
 @output_flags
@@ -32,8 +33,9 @@ cat data.csv | batchcli split - --features x2,x1 --orient records
 def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions) -> None:
     """Cut a table into batches: one JSON line each on stdout, or numbered shards with -o.
 
-    INPUT is a CSV, TSV or Parquet file, or - for stdin. It is read and checked whole, in memory, before
-    the first batch is written.
+    INPUT is a file, a folder, a glob, or - for stdin; several are one table. CSV and its dialects, JSON
+    Lines, JSON, Parquet, Arrow, NumPy and Excel are recognised, compressed or not. The input is read and
+    checked whole, in memory, before the first batch is written.
 
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.

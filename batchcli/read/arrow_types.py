@@ -13,6 +13,13 @@ from pyarrow import types
 
 from batchcli import text
 
+# Values that no other type holds as they are.
+JSON = pa.json_(text.TEXT)
+
+
+def is_json(type: pa.DataType) -> bool:
+    return isinstance(type, pa.JsonType)
+
 
 def is_text(type: pa.DataType) -> bool:
     return bool(types.is_string(type) or types.is_large_string(type) or types.is_string_view(type))
@@ -37,10 +44,14 @@ def is_encoded(type: pa.DataType) -> bool:
 
 def working_type(type: pa.DataType) -> pa.DataType:
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(working_type(field.type))
+        # Only a whole column's categories are kept aside, so a nested ranking travels with its values.
+        is_ranked = types.is_dictionary(field.type) and field.type.ordered
+        return field if is_ranked else field.with_type(working_type(field.type))
 
     if is_text(type):
         return text.TEXT
+    if is_json(type):
+        return JSON
     if is_bytes(type):
         return pa.large_binary()
     if is_encoded(type):
@@ -64,6 +75,8 @@ def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), type)
     if types.is_dictionary(array.type):
         return recast(recast(array.dictionary, working_type(array.type)).take(array.indices), type)
+    if is_json(type) and is_json(array.type):
+        return pa.ExtensionArray.from_storage(type, recast(array.storage, type.storage_type))
     if types.is_run_end_encoded(array.type):
         return recast(pc.run_end_decode(array), type)
     if types.is_dictionary(type):
@@ -73,7 +86,12 @@ def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return pc.run_end_encode(recast(array, type.value_type), run_end_type=type.run_end_type)
     nulls = array.is_null() if array.null_count else None
     if types.is_struct(type):
-        children = [recast(array.field(at), field.type) for at, field in enumerate(type)]
+        by_position = [it.name for it in array.type] == [it.name for it in type]
+        children = [
+            recast(array.field(at if by_position else it.name), it.type) for at, it in enumerate(type)
+        ]
+        if not children:
+            return array
         return pa.StructArray.from_arrays(children, fields=list(type), mask=nulls)
     if types.is_fixed_size_list(type):
         items = recast(list_parts(array)[1], type.value_type)
@@ -120,5 +138,29 @@ def leaves(array: pa.Array, wanted: Callable[[pa.DataType], bool]) -> list[pa.Ar
     if types.is_struct(array.type):
         return [leaf for child in array.flatten() for leaf in leaves(child, wanted)]
     if is_list(array.type) or types.is_fixed_size_list(array.type) or types.is_map(array.type):
-        return leaves(list_parts(array.drop_null())[1], wanted)
+        return leaves(list_parts(present(array))[1], wanted)
     return []
+
+
+def present(array: pa.Array) -> pa.Array:
+    """`drop_null`, which fails on some extension types."""
+    return array.filter(array.is_valid()) if array.null_count else array
+
+
+def inner_types(type: pa.DataType) -> list[pa.DataType]:
+    if isinstance(type, pa.BaseExtensionType):
+        return [type.storage_type]
+    return [type.value_type] if is_encoded(type) else [type.field(at).type for at in range(type.num_fields)]
+
+
+def tensor_order(type: pa.DataType) -> text.Ints:
+    """Where each element of a tensor is stored, in the shape in which it is seen."""
+    stored = np.arange(type.storage_type.list_size, dtype=np.int64).reshape(type.shape)
+    return stored.transpose(type.permutation) if type.permutation else stored
+
+
+def reordered(lists: pa.Array, order: text.Ints) -> pa.Array:
+    """Fixed-size lists with the items of each taken in `order`."""
+    bounds, items = list_parts(lists)
+    taken = items.take(pa.array((bounds[:-1, None] + order).ravel()))
+    return pa.FixedSizeListArray.from_arrays(taken, type=lists.type, mask=lists.is_null())

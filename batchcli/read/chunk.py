@@ -1,16 +1,15 @@
 """Columns, and the chunks of rows in which every reader hands out their cells."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.read.plain import Lines
-from batchcli.read.spelling import Spelling
-from batchcli.read.survey import Evidence
+from batchcli.read.cells.spelling import Spelling
+from batchcli.read.cells.survey import Evidence
+from batchcli.read.delimited.plain import Lines
 
 CHUNK_BYTES = 2 << 20
 # Some costs are paid once for each column of a chunk, so wide tables get larger chunks.
@@ -26,7 +25,10 @@ class Column:
     field: pa.Field  # as the input declares it, or as its text was understood
     evidence: Evidence | None = None  # for a column read from text
     categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
+    is_partly_text: bool = False  # typed in some inputs, and read from text in others
+    is_forced: bool = False  # whether --types gave it its type
     note: str | None = None  # worth saying if the column is used
+    refusal: str | None = None  # an error if the column is used
 
     @property
     def name(self) -> str:
@@ -56,7 +58,7 @@ class Unparsed:
 
     position: int
     type: pa.DataType
-    spelling: Spelling
+    spelling: Spelling | None
 
     def holding(self, array: pa.Array) -> Cells:
         return Cells(array, self.type, self.spelling)
@@ -108,16 +110,3 @@ def convert(columns: Sequence[Cells], conversion: Callable[[Cells], pa.Array]) -
         )
         converted.update({at: whole.slice(nth * rows, rows) for nth, at in enumerate(group)})
     return [converted[at] for at in range(len(columns))]
-
-
-class Part(Protocol):
-    """One scanned file."""
-
-    @property
-    def rows(self) -> int: ...
-
-    @property
-    def columns(self) -> Sequence[Column]: ...
-
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
-        """The rows of these columns, in order. The last pass may let go of what the scan kept."""

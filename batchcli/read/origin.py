@@ -16,6 +16,7 @@ import xxhash
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
+from batchcli.read.compression import decompressing
 from batchcli.report import reason
 
 STDIN = "-"
@@ -31,6 +32,7 @@ class Origin:
     content: str | bytes  # a regular file's path, or the bytes themselves
     size: int
     modified: int | None = None
+    layers: tuple[str, ...] = ()  # of compression, outermost first
 
     @property
     def name(self) -> str:
@@ -39,11 +41,22 @@ class Origin:
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedIOBase]:
-        with (
-            reading(self.name),
-            io.BytesIO(self.content) if isinstance(self.content, bytes) else open(self.content, "rb") as file,
-        ):
-            yield file
+        """The bytes, decompressed."""
+        with reading(self.name), ExitStack() as streams:
+            stream: io.BufferedIOBase = streams.enter_context(self._open_stored())
+            for codec in self.layers:
+                stream = streams.enter_context(decompressing(stream, codec, self.name))
+            yield stream
+
+    def _open_stored(self) -> io.BufferedIOBase:
+        return io.BytesIO(self.content) if isinstance(self.content, bytes) else open(self.content, "rb")
+
+    def unpacked(self, cleanup: ExitStack) -> "Origin":
+        """The same input without compression, for formats that are not read from start to end."""
+        if not self.layers:
+            return self
+        with self.open() as stream:
+            return _drain(self.path, stream, cleanup)
 
     def open_for_arrow(self) -> pa.NativeFile:
         """Arrow's threads must not read through a Python file: that can abort or hang the process."""
@@ -63,7 +76,7 @@ class Origin:
     def _digest_block(self, start: int) -> bytes:
         digest = xxhash.xxh3_128()
         buffer = np.empty(1 << 18, np.uint8).data
-        with self.open() as file:
+        with reading(self.name), self._open_stored() as file:
             file.seek(start)
             for _ in range(_FINGERPRINT_BLOCK // len(buffer)):
                 digest.update(buffer[: file.readinto(buffer)])
@@ -86,6 +99,15 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"{name}: can't read it: {reason(error)}") from error
 
 
+def identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """What is the same for all names of one regular file, a redirected stdin included."""
+    try:
+        status = os.fstat(sys.stdin.fileno()) if path == STDIN else os.stat(path)
+    except (OSError, ValueError, AttributeError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
 def locate(path: str, cleanup: ExitStack) -> Origin:
     if path == STDIN:
         if sys.stdin is None:
@@ -99,7 +121,7 @@ def locate(path: str, cleanup: ExitStack) -> Origin:
         return _drain(path, file, cleanup)
 
 
-def _drain(path: str, pipe: IO[bytes], cleanup: ExitStack) -> Origin:
+def _drain(path: str, pipe: IO[bytes] | io.BufferedIOBase, cleanup: ExitStack) -> Origin:
     head = bytearray()
     # In small reads, because Python runs signal handlers only between them.
     while len(head) <= PIPE_BYTES_IN_MEMORY and (block := _read_some(pipe)):
@@ -115,10 +137,10 @@ def _drain(path: str, pipe: IO[bytes], cleanup: ExitStack) -> Origin:
             return Origin(path, copy.name, copy.tell())
     except OSError as error:
         raise InputError(
-            f"can't copy the piped input to {tempfile.gettempdir()}: {reason(error)}; set TMPDIR to another folder"
+            f"can't copy {path} to {tempfile.gettempdir()}: {reason(error)}; set TMPDIR to another folder"
         ) from error
 
 
-def _read_some(pipe: IO[bytes]) -> bytes:
+def _read_some(pipe: IO[bytes] | io.BufferedIOBase) -> bytes:
     block: bytes = getattr(pipe, "read1", pipe.read)(1 << 20)
     return block

@@ -4,10 +4,12 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from batchcli.errors import OptionError
+from batchcli.errors import InputError, OptionError
 from batchcli.options import InputOptions
+from batchcli.read.chunk import Column
 from batchcli.report import listed, quoted
 
 
@@ -20,8 +22,8 @@ class Selection:
 
 
 class ColumnFinder:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+    def __init__(self, names: Sequence[str], noun: str = "column") -> None:
+        self._names, self._noun = names, noun
         self._exact = set(names)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
         for name in names:
@@ -47,26 +49,47 @@ class ColumnFinder:
             if -count <= int(wanted) < count:
                 return self._names[int(wanted)]
             raise OptionError(
-                f"{flag}: there is no column {int(wanted)}; positions run from 0 to {count - 1}"
+                f"{flag}: there is no {self._noun} {int(wanted)}; positions run from 0 to {count - 1}"
             )
         nearest = [
             name
             for it in difflib.get_close_matches(_loosely(wanted), self._loose)
             for name in self._loose[it]
         ]
-        hint = f"did you mean {listed(nearest)}?" if nearest else f"the columns are {listed(self._names, 10)}"
-        raise OptionError(f"{flag}: there is no column {quoted(wanted)}; {hint}")
+        hint = (
+            f"did you mean {listed(nearest)}?"
+            if nearest
+            else f"the {self._noun}s are {listed(self._names, 10)}"
+        )
+        raise OptionError(f"{flag}: there is no {self._noun} {quoted(wanted)}; {hint}")
+
+
+def find_column(columns: Sequence[Column], flag: str, wanted: str) -> Column:
+    by_name = {column.name: column for column in columns}
+    return by_name[ColumnFinder(list(by_name)).one(flag, wanted)]
 
 
 def _loosely(name: str) -> str:
     return name.strip().casefold()
 
 
-def select(names: Sequence[str], options: InputOptions) -> Selection:
+def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
+    """What --types says of these columns. A column that is not among them may be in another file."""
+    finder, found = ColumnFinder(names), {}
+    for wanted, type in options.column_types():
+        with suppress(OptionError):
+            found[finder.one("--types", wanted)] = type
+    return found
+
+
+def select(names: Sequence[str], options: InputOptions, joined: Sequence[str] = ()) -> Selection:
+    """`joined` are the labels that a labels file gave. They are the last of `names`."""
+    if not names:
+        raise InputError("the input has no columns")
     finder = ColumnFinder(names)
-    labels = finder.all("--label", options.label)
     features = finder.all("--features", options.features)
     excluded = finder.all("--exclude", options.exclude)
+    labels = [it for it in joined if it not in excluded] if joined else finder.all("--label", options.label)
     role_of: dict[str, str] = {}
     for flag, columns in (("--label", labels), ("--features", features), ("--exclude", excluded)):
         for name in columns:
@@ -76,7 +99,9 @@ def select(names: Sequence[str], options: InputOptions) -> Selection:
                 )
     if features:
         return Selection(tuple(features), tuple(labels), (*features, *labels), tuple(excluded))
-    kept = tuple(name for name in names if role_of.get(name) != "--exclude")
+    if options.on is not None:
+        role_of.setdefault(ColumnFinder(names[: len(names) - len(joined)]).one("--on", options.on), "--on")
+    kept = tuple(name for name in names if role_of.get(name, "--label") == "--label")
     if not kept:
         raise OptionError("--exclude leaves no columns")
     return Selection(

@@ -1,87 +1,202 @@
 """The scanned input: its columns in their roles, and its rows in chunks."""
 
+import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.manifest import InputRecord
+from batchcli.manifest import MANIFEST_NAME, InputRecord
 from batchcli.options import InputOptions
 from batchcli.read.chunk import Chunk, Column
-from batchcli.read.columnar import ColumnarFile
-from batchcli.read.delimited import DelimitedFile
-from batchcli.read.dialect import Dialect
+from batchcli.read.inputs import Entry, list_inputs
+from batchcli.read.labels import Labelled
+from batchcli.read.opening import open_file
 from batchcli.read.origin import Origin, locate
-from batchcli.read.selection import Selection, select
-from batchcli.report import Reporter
+from batchcli.read.part import Part
+from batchcli.read.rejects import Rejected, row_numbers
+from batchcli.read.selection import ColumnFinder, Selection, select
+from batchcli.read.typed import pandas_metadata
+from batchcli.read.union import Partition, Union
+from batchcli.report import Reporter, counted
+from batchcli.text import Ints
+
+_MOST_NOTES = 20
+_DELIMITED = ("csv", "tsv")
+_SPREADSHEETS = (*_DELIMITED, "xlsx")
+# The formats on which each override has an effect.
+_USED_BY = {
+    **dict.fromkeys(["delimiter", "quoting"], _DELIMITED),
+    **dict.fromkeys(["header", "skip_rows", "na_values", "trim"], _SPREADSHEETS),
+    "names": (*_SPREADSHEETS, "npy"),
+    "encoding": (*_DELIMITED, "json", "jsonl"),
+    "sheet": ("xlsx", "npz"),
+}
+
+
+@dataclass(frozen=True)
+class Files:
+    """The inputs, listed but not yet opened."""
+
+    features: Sequence[Entry]
+    labels: Sequence[Entry]
+
+    @classmethod
+    def of(cls, options: InputOptions, reporter: Reporter) -> "Files":
+        labels = [] if options.labels_file is None else list_inputs([options.labels_file], reporter)
+        return cls(list_inputs(options.inputs, reporter), labels)
+
+    @property
+    def paths(self) -> list[str]:
+        entries = (*self.features, *self.labels)
+        return [os.path.join(it.path, MANIFEST_NAME) if it.is_shard_folder else it.path for it in entries]
 
 
 @dataclass(frozen=True)
 class Table:
-    part: DelimitedFile | ColumnarFile
+    source: Part | Labelled
     options: InputOptions  # as settled: they name each column exactly
     selection: Selection
     columns: Sequence[Column]  # the selected ones, in the order of `selection.columns`
+    format: str
+    metadata: dict[bytes, bytes]
+    origins: Sequence[Origin]
+    rejected: Sequence[Rejected]
+    spelled: frozenset[str]  # the columns that some input holds as text, whatever their type
+    numbers: (
+        Ints | None
+    )  # each row's source row number, where rejected records make it differ from its position
 
     @property
     def rows(self) -> int:
-        return self.part.rows
+        return self.source.rows
 
-    @property
-    def format(self) -> str:
-        return self.part.format
-
-    @property
-    def metadata(self) -> dict[bytes, bytes]:
-        """The input's metadata may describe its columns, so it is kept only with all of them."""
-        return self.part.metadata if len(self.columns) == len(self.part.columns) else {}
+    def numbers_of(self, positions: Ints) -> Ints:
+        return positions if self.numbers is None else self.numbers[positions]
 
     def chunks(self, columns: Sequence[Column]) -> Iterator[Chunk]:
-        return self.part.chunks(columns, last_pass=False)
+        return self.source.chunks(columns, last_pass=False)
 
     def placed_chunks(self) -> Iterator[tuple[int, Chunk]]:
         """The selected columns, each chunk with its first row's position. No other pass may follow this one."""
         start = 0
-        for chunk in self.part.chunks(self.columns, last_pass=True):
+        for chunk in self.source.chunks(self.columns, last_pass=True):
             yield start, chunk
             start += chunk.rows
 
     def fingerprints(self, workers: Workers) -> list[InputRecord]:
-        origin = self.part.origin
-        return [InputRecord(origin.path, origin.size, origin.fingerprint(workers))]
+        return [InputRecord(it.path, it.size, it.fingerprint(workers)) for it in self.origins]
 
     def check_unchanged(self) -> None:
-        self.part.origin.check_unchanged()
+        for origin in self.origins:
+            origin.check_unchanged()
 
 
-def scan(options: InputOptions, workers: Workers, reporter: Reporter, cleanup: ExitStack) -> Table:
-    part = _open(locate(options.inputs[0], cleanup))
-    # A mistyped name should not cost a whole scan.
-    select(part.names, options)
-    part.scan(workers, reporter)
-    by_name = {column.name: column for column in part.columns}
-    selection = select(list(by_name), options)
+def scan(
+    files: Files, options: InputOptions, workers: Workers, reporter: Reporter, cleanup: ExitStack
+) -> Table:
+    origins = [locate(path, cleanup) for path in files.paths]
+    count = len(files.features)
+    features = _open(files.features, origins[:count], options, cleanup)
+    labels = _open(files.labels, origins[count:], _for_labels(options), cleanup) if files.labels else None
+    if features.names and not labels:
+        # A mistyped name should not cost a whole scan.
+        _select(features.names, options)
+    reporter.begin("reading", sum(it.size for it in origins), "B")
+    tables = [features, *([labels] if labels else [])]
+    for table in tables:
+        table.scan(workers, reporter)
+    _report([part for table in tables for part in table.parts], options, reporter)
+
+    joined = labels and Labelled(features, labels, options, workers, reporter)
+    source = joined or features
+    by_name = {column.name: column for column in source.columns}
+    selection = _select(list(by_name), options, joined.label_names if joined else (), labels)
     columns = [by_name[name] for name in selection.columns]
     for column in columns:
-        if column.note:
-            reporter.note(column.note)
+        if column.refusal:
+            raise InputError(column.refusal)
+        if note := column.note or (
+            column.evidence and not column.is_forced and column.evidence.why_text(column.name)
+        ):
+            reporter.note(note)
+
+    numbers = None
+    if features.rejected or source.rows < features.rows:
+        numbers = row_numbers(features.rows, features.rejected)[joined.has_label if joined else np.s_[:]]
+    # Other metadata may describe the columns, so it is kept only with all of them.
+    metadata = (
+        dict(features.metadata) if selection.columns == tuple(it.name for it in features.columns) else {}
+    )
+    metadata.pop(pandas_metadata.KEY, None)
+    metadata |= pandas_metadata.for_shards(features.metadata, columns)
     settled = replace(
         options,
-        label=selection.labels,
+        label=options.label if joined else selection.labels,
         features=selection.features if options.features else (),
         exclude=selection.excluded,
     )
-    return Table(part, settled, selection, columns)
+    rejected = [it for table in tables for it in table.rejected]
+    spelled = frozenset(it.name for it in source.columns if it.evidence or it.is_partly_text)
+    return Table(
+        source, settled, selection, columns, features.format, metadata, origins, rejected, spelled, numbers
+    )
 
 
-def _open(origin: Origin) -> DelimitedFile | ColumnarFile:
-    if not origin.size:
-        raise InputError(f"{origin.name}: the input is empty")
-    head = origin.head(1 << 16)
-    if head.startswith(b"PAR1\x15") or origin.path.lower().endswith(".parquet"):
-        from batchcli.read.parquet import ParquetFile
+def _select(
+    names: Sequence[str], options: InputOptions, joined: Sequence[str] = (), labels: Part | None = None
+) -> Selection:
+    finder = ColumnFinder(
+        list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
+    )
+    for column, _ in options.column_types():
+        finder.one("--types", column)
+    return select(names, options, joined)
 
-        return ParquetFile(origin)
-    header = head.splitlines()[0]
-    return DelimitedFile(origin, Dialect("\t" if header.count(b"\t") > header.count(b",") else ","))
+
+def _for_labels(options: InputOptions) -> InputOptions:
+    """The overrides that describe one particular file are for the inputs alone."""
+    types = tuple(
+        f"{name}={type}" for name, type in options.column_types() if not re.fullmatch(r"\s*-?\d+\s*", name)
+    )
+    return replace(options, input_format=None, names=(), skip_rows=None, sheet=None, types=types)
+
+
+def _open(
+    entries: Sequence[Entry], origins: Sequence[Origin], options: InputOptions, cleanup: ExitStack
+) -> Union:
+    parts: list[Part] = []
+    for entry, origin in zip(entries, origins, strict=True):
+        if entry.is_shard_folder:
+            from batchcli.read.shards.folder import ShardFolderInput
+
+            parts.append(ShardFolderInput(entry.path, options))
+        else:
+            part = open_file(origin, options, cleanup)
+            parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)
+    return Union(parts)
+
+
+def _report(parts: Sequence[Part], options: InputOptions, reporter: Reporter) -> None:
+    """What many files have in common is said once."""
+    places = defaultdict[str, list[str]](list)
+    for part in parts:
+        for note in part.notes:
+            places[note.message].append(part.name if note.line is None else f"{part.name}, line {note.line}")
+    for message, (first, *others) in list(places.items())[:_MOST_NOTES]:
+        reporter.note(
+            f"{first} and {counted(len(others), 'other file')}: {message}"
+            if others
+            else f"{first}: {message}"
+        )
+    if len(places) > _MOST_NOTES:
+        reporter.note(f"and {counted(len(places) - _MOST_NOTES, 'more such note')}")
+    formats = {part.format for part in parts}
+    for name, users in _USED_BY.items():
+        if getattr(options, name) not in (None, ()) and formats.isdisjoint(users):
+            reporter.note(f"--{name.replace('_', '-')} has no effect on {' or '.join(sorted(formats))} input")

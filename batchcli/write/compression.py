@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from batchcli.write.layout import Payload
 
-SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst", "bz2": ".bz2", "xz": ".xz"}
 # The defaults of the gzip and zstd commands.
 _LEVELS = {"gzip": 6, "zstd": 3}
 

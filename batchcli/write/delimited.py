@@ -8,11 +8,12 @@ import pyarrow.compute as pc
 
 from batchcli import text
 from batchcli.options import OutputOptions
-from batchcli.read.arrow_types import is_bytes, is_text
+from batchcli.read.arrow_types import is_bytes, is_json, is_text
 from batchcli.read.chunk import Cells, Chunk, Unparsed
-from batchcli.read.plain import Lines
+from batchcli.read.compression import SUFFIXES
+from batchcli.read.delimited.plain import Lines
 from batchcli.write.changes import Change, Changes
-from batchcli.write.compression import SUFFIXES, compressed
+from batchcli.write.compression import compressed
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Layout, Payload
 from batchcli.write.row_text import Joined, RowText
@@ -43,7 +44,7 @@ class _DelimitedCells:
             changes.count(Change.FORMULA, name, int(text.matches(scalar_text(array), _FORMULA).sum()))
 
     def encode(self, cells: Cells) -> pa.Array:
-        array = unwrapped(cells.array)
+        array = cells.spelling.standard(cells.array, cells.type) if cells.spelling else unwrapped(cells.array)
         written = self.nested.nullable(array) if pa.types.is_nested(array.type) else scalar_text(array)
         if self._escapes(cells):
             written = text.rewrite(written, _FORMULA, "^", "'")
@@ -51,8 +52,10 @@ class _DelimitedCells:
 
     def _escapes(self, cells: Cells) -> bool:
         type = cells.type if cells.spelling else unwrapped(cells.array[:0]).type
-        return self.escape_formulas and (
-            is_text(type) or is_bytes(type) or pa.types.is_fixed_size_binary(type)
+        return (
+            self.escape_formulas
+            and not is_json(cells.type)
+            and (is_text(type) or is_bytes(type) or pa.types.is_fixed_size_binary(type))
         )
 
     def _quoted(self, cells: pa.Array) -> pa.Array:
@@ -74,7 +77,7 @@ class DelimitedShards:
     def __init__(self, layout: Layout, options: OutputOptions) -> None:
         assert options.compression
         self._codec = options.compression
-        self.extension = f".{options.format}{SUFFIXES[self._codec]}"
+        self.extension = f".{options.format}{SUFFIXES.get(self._codec, '')}"
         delimiter = "\t" if options.format == "tsv" else ","
         names = layout.names()
         style = _DelimitedCells(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchcli.errors import IntegrityError, OutputError
 from batchcli.manifest import MANIFEST_NAME, Manifest, load_manifest, shard_file, unlisted_shards
+from batchcli.read.origin import identity
 from batchcli.report import Reporter, reason
 from batchcli.write.layout import Payload
 from batchcli.write.lock import Locked, locked
@@ -19,7 +20,7 @@ _STAGING = ".batchcli-staging"
 
 class ShardFolder:
     def __init__(self, path: str, overwrite: bool, inputs: Sequence[str]) -> None:
-        self._path = Path(path)
+        self._path = Path(path if os.path.lexists(path) else os.path.normpath(path))
         self._overwrite = overwrite
         self._inputs = inputs
         with self._writing():
@@ -54,9 +55,9 @@ class ShardFolder:
             raise OutputError(
                 f"{stray} looks like a shard, but no manifest lists it, so --overwrite leaves it; move it away"
             )
-        inputs = {_identity(Path(it)) for it in self._inputs} - {None}
-        for path in listed:
-            if _identity(path) in inputs:
+        inputs = set(map(identity, self._inputs)) - {None}
+        for path in (self._path / MANIFEST_NAME, *listed):
+            if identity(path) in inputs:
                 raise OutputError(
                     f"{path} is an input, and --overwrite never replaces one; choose another folder"
                 )
@@ -135,11 +136,3 @@ def _staging_beside(folder: Path) -> Path:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino

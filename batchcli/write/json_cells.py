@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,10 @@ from pyarrow import types
 
 from batchcli import text
 from batchcli.errors import OutputError
-from batchcli.read.arrow_types import is_text, leaves, list_parts
+from batchcli.read.arrow_types import is_json, is_text, leaves, list_parts
+from batchcli.read.cells.kinds import BLANK, Kind
 from batchcli.read.chunk import Cells, Unparsed
-from batchcli.read.kinds import Kind
-from batchcli.read.plain import Lines
+from batchcli.read.delimited.plain import Lines
 from batchcli.report import quoted
 from batchcli.write.changes import Change, Changes
 from batchcli.write.scalars import NON_FINITE_WORDS, is_bare, scalar_text, unwrapped
@@ -41,7 +42,7 @@ class JsonCells:
         changes.count(Change.NON_FINITE, name, count)
 
     def encode(self, cells: Cells) -> pa.Array:
-        if not cells.spelling or not is_bare(cells.type) or types.is_null(cells.type):
+        if not cells.spelling or is_text(cells.type) or not cells.spelling.kinds & ~BLANK:
             return text.filled(self.nullable(cells.values()), "null")
         numerals = cells.spelling.numerals(cells.array, cells.type)
         if cells.spelling.kinds & Kind.INFINITE:
@@ -50,6 +51,10 @@ class JsonCells:
 
     def nullable(self, array: pa.Array) -> pa.Array:
         """The JSON of each value, but a null stays a null."""
+        if is_json(array.type):
+            return pa.array(
+                [None if it is None else self._embedded(it) for it in array.storage.to_pylist()], text.TEXT
+            )
         array = unwrapped(array)
         if types.is_nested(array.type):
             return text.nulled(self._nested(array), text.as_mask(array.is_null()))
@@ -59,6 +64,16 @@ class JsonCells:
         if is_bare(array.type):
             return written
         return text.concat('"', escaped(written) if is_text(array.type) else written, '"')
+
+    def _embedded(self, document: str) -> str:
+        """A value of a JSON column, made safe to stand in a line. If it is not JSON after all, as a string."""
+        try:
+            value = json.loads(
+                document, parse_constant=lambda word: word if self.non_finite == "string" else None
+            )
+            return json.dumps(value, allow_nan=False, separators=(",", ":"))
+        except (ValueError, RecursionError):
+            return json.dumps(document)
 
     def _nested(self, array: pa.Array) -> pa.Array:
         if types.is_struct(array.type):
@@ -85,7 +100,12 @@ class JsonCells:
 
 def _non_finite_count(array: pa.Array) -> int:
     floats = (it.drop_null().to_numpy() for it in leaves(array, types.is_floating))
-    return sum(len(it) - int(np.count_nonzero(np.isfinite(it))) for it in floats)
+    words: list[str] = []
+    for documents in (it.storage for it in leaves(array, is_json)):
+        for document in documents.filter(pc.match_substring_regex(documents, "NaN|Infinity")).to_pylist():
+            with suppress(ValueError, RecursionError):
+                json.loads(document, parse_constant=words.append)
+    return len(words) + sum(len(it) - int(np.count_nonzero(np.isfinite(it))) for it in floats)
 
 
 def _first_non_finite(array: pa.Array) -> int:

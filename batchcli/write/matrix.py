@@ -11,7 +11,7 @@ from pyarrow import types
 
 from batchcli import text
 from batchcli.errors import OutputError
-from batchcli.read.arrow_types import is_list, list_parts, working_type
+from batchcli.read.arrow_types import is_list, list_parts, reordered, tensor_order, working_type
 from batchcli.read.chunk import Column
 from batchcli.report import quoted
 
@@ -28,14 +28,17 @@ class Extent:
 
 def _item_type(type: pa.DataType) -> pa.DataType:
     type = working_type(getattr(type, "storage_type", type))
-    return type.value_type if _is_vector(type) else type
+    return type.value_type if is_vector(type) else type
 
 
-def _is_vector(type: pa.DataType) -> bool:
+def is_vector(type: pa.DataType) -> bool:
+    type = getattr(type, "storage_type", type)
     return is_list(type) or types.is_fixed_size_list(type)
 
 
 def _stored(array: pa.Array) -> pa.Array:
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        return reordered(array.storage, tensor_order(array.type).ravel())
     return array.storage if isinstance(array.type, pa.BaseExtensionType) else array
 
 
@@ -45,7 +48,7 @@ def check_numeric(column: Column) -> None:
         types.is_integer(type) or types.is_floating(type) or types.is_boolean(type) or types.is_null(type)
     ):
         raise OutputError(
-            f"column {quoted(column.name)} is {column.type}, but npz holds only numbers; {_WAY_OUT}"
+            f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"
         )
 
 
@@ -61,7 +64,7 @@ def measure(columns: Sequence[Column], chunks: Iterable[list[pa.Array]]) -> dict
         for name, array in zip(widths, map(_stored, arrays), strict=True):
             if array.null_count:
                 nullable.add(name)
-            if not _is_vector(array.type):
+            if not is_vector(array.type):
                 widths[name].add(1)
                 continue
             bounds, items = list_parts(array.drop_null())
@@ -99,7 +102,7 @@ class Matrix:
         start = 0
         for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
             present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
-            items = list_parts(array.drop_null())[1] if _is_vector(array.type) else array.drop_null()
+            items = list_parts(array.drop_null())[1] if is_vector(array.type) else array.drop_null()
             if array.null_count:
                 matrix[:, start : start + width] = np.nan
             if len(items):

@@ -17,7 +17,7 @@ from batchcli.read.chunk import Chunk
 from batchcli.report import quoted
 from batchcli.write.changes import Changes
 from batchcli.write.layout import Layout, Payload, ReadValues
-from batchcli.write.matrix import Matrix, check_numeric, measure, needs_measuring
+from batchcli.write.matrix import Matrix, check_numeric, is_vector, measure, needs_measuring
 
 
 class NpzShards:
@@ -34,6 +34,7 @@ class NpzShards:
         # Every shard gets the same array type, so it is decided over the whole input.
         unsure = list(filter(needs_measuring, numeric))
         extents = measure(unsure, read_values(unsure)) if unsure else {}
+        self.widths = {it.name: extents[it.name].width for it in unsure if is_vector(it.type)}
         self._features = Matrix(features, extents)
         self._labels = None if text_labels else Matrix(labels, extents)
 

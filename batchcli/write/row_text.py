@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchcli import text
 from batchcli.read.chunk import Cells, Chunk, Unparsed, convert, filtered
-from batchcli.read.plain import Lines, PlainText
+from batchcli.read.delimited.plain import Lines, PlainText
 from batchcli.write.changes import Changes
 
 

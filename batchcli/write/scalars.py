@@ -10,7 +10,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batchcli import text
-from batchcli.read.arrow_types import is_bytes, is_text, recast, working_type
+from batchcli.read.arrow_types import (
+    is_bytes,
+    is_text,
+    list_parts,
+    recast,
+    reordered,
+    tensor_order,
+    working_type,
+)
 from batchcli.write.times import time_text
 
 NON_FINITE_WORDS = ("NaN", "Infinity", "-Infinity")
@@ -18,6 +26,8 @@ NON_FINITE_WORDS = ("NaN", "Infinity", "-Infinity")
 
 def unwrapped(array: pa.Array) -> pa.Array:
     """An extension array as the plain values that it stands for."""
+    if types.is_dictionary(array.type):
+        return recast(array, working_type(array.type))
     if not isinstance(array.type, pa.BaseExtensionType):
         return array
     type, storage = array.type, recast(array.storage, working_type(array.type.storage_type))
@@ -26,12 +36,11 @@ def unwrapped(array: pa.Array) -> pa.Array:
     if type.extension_name == "arrow.bool8":
         return storage.cast(pa.bool_())
     if type.extension_name == "arrow.fixed_shape_tensor" and len(type.shape) > 1 and all(type.shape):
-        items = storage.values.slice(
-            storage.offset * storage.type.list_size, len(array) * storage.type.list_size
-        )
-        for size in type.shape[:0:-1]:
+        order = tensor_order(type)
+        items = list_parts(reordered(storage, order.ravel()))[1]
+        for size in order.shape[:0:-1]:
             items = pa.FixedSizeListArray.from_arrays(items, size)
-        return pa.FixedSizeListArray.from_arrays(items, type.shape[0], mask=array.is_null())
+        return pa.FixedSizeListArray.from_arrays(items, order.shape[0], mask=array.is_null())
     return unwrapped(storage)
 
 

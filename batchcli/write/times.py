@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchcli import text
-from batchcli.errors import InputError
 
 _FRACTION_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _DAY = 86_400
@@ -28,10 +27,17 @@ def time_text(array: pa.Array) -> pa.Array:
         return _durations(array)
     if pa.types.is_interval(type):
         return pa.array([it and _interval(*it) for it in _interval_parts(array)], text.TEXT)
-    clock = array.cast(text.TEXT)
-    if pc.starts_with(clock, "<").true_count:
-        raise InputError("a time of day lies outside 00:00:00 to 23:59:59")
-    return clock
+    # Arrow writes a placeholder for 24:00:00, which databases allow.
+    ticks = array.view(pa.int32() if type.bit_width == 32 else pa.int64()).cast(pa.int64())
+    hours, rest = np.divmod(_numbers(ticks), 3600 * 10 ** _FRACTION_DIGITS[type.unit])
+    hour_text = pc.ascii_lpad(pa.array(hours, mask=text.as_mask(array.is_null())).cast(text.TEXT), 2, "0")
+    return text.concat(hour_text, pc.utf8_slice_codeunits(_clock(rest, type.unit), 2))
+
+
+def _clock(ticks: text.Ints, unit: str) -> pa.Array:
+    is_fine = unit in ("us", "ns")
+    clock = pa.array(ticks, pa.time64(unit)) if is_fine else pa.array(ticks.astype(np.int32), pa.time32(unit))
+    return clock.cast(text.TEXT)
 
 
 def _numbers(ticks: pa.Array) -> text.Ints:
@@ -43,12 +49,7 @@ def _timestamps(array: pa.Array) -> pa.Array:
     """An instant with a time zone is written in UTC, so the result needs no zone database."""
     unit = array.type.unit
     days, ticks = np.divmod(_numbers(array.view(pa.int64())), _DAY * 10 ** _FRACTION_DIGITS[unit])
-    clock = (
-        pa.array(ticks, pa.time64(unit))
-        if unit in ("us", "ns")
-        else pa.array(ticks.astype(np.int32), pa.time32(unit))
-    )
-    return text.concat(_dates(days, array.is_valid()), "T", clock, "Z" if array.type.tz else "")
+    return text.concat(_dates(days, array.is_valid()), "T", _clock(ticks, unit), "Z" if array.type.tz else "")
 
 
 def _dates(days: text.Ints, valid: pa.Array) -> pa.Array:

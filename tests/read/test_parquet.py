@@ -162,3 +162,21 @@ def test_a_file_with_no_rows():
     result = split({"a": pa.array([], pa.int8())})
     assert (result.code, result.stdout) == (0, b"")
     assert "no rows" in result.stderr
+
+
+def test_pandas_reads_nullable_integers_back_exactly():
+    frame = pd.DataFrame({"i": pd.array([2**53 + 1, None, 3], "Int64"), "b": pd.array([True, None, False])})
+    frame.to_parquet("data.parquet")
+    assert batchcli("split", "data.parquet", "-b", 2, "-o", "out").code == 0
+    pd.testing.assert_frame_equal(pd.read_parquet("out"), frame, check_column_type=False)
+
+
+def test_a_nested_ranking_keeps_its_order():
+    ranks = pa.DictionaryArray.from_arrays([2, 0, 1], ["low", "middle", "high"], ordered=True)
+    first = shards({"s": pa.StructArray.from_arrays([ranks], ["r"])}, "-b", 1, "-f", "arrow")[0]
+    assert pa.ipc.open_file(first).read_all()["s"].chunk(0).field("r").dictionary == ranks.dictionary
+    assert batchcli("split", "data.parquet").rows[0] == [{"r": "high"}]
+
+
+def test_midnight_as_24_hours():
+    assert split({"t": pa.array([86_400_000], pa.int32()).view(pa.time32("ms"))}).rows == [["24:00:00.000"]]

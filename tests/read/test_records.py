@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from batchcli import text
-from batchcli.read.dialect import Dialect
-from batchcli.read.records import read_records
+from batchcli.read.delimited.chunker import read_records
+from batchcli.read.delimited.dialect import Dialect
 from tests.support import batchcli, split, tuned
 
 
@@ -23,7 +23,7 @@ def test_line_ends_and_byte_order_marks(end, bom, last):
 
 
 def test_tsv_and_stdin():
-    assert batchcli("split", "-", stdin=b"a\tb\n1,5\tx\n").rows == [["1,5", "x"]]
+    assert batchcli("split", "-", stdin=b"a\tb\nu,v\tx\n").rows == [["u,v", "x"]]
 
 
 def test_a_long_pipe_goes_through_a_temporary_file_that_is_removed(tmp_path):
@@ -124,7 +124,7 @@ def test_the_first_fault_is_reported_whatever_the_workers(workers):
 
 
 def test_a_record_past_the_limit_is_refused():
-    with mock.patch("batchcli.read.records.LONGEST_RECORD", 1 << 20):
+    with mock.patch("batchcli.read.delimited.chunker.LONGEST_RECORD", 1 << 20):
         split('a,b\n1,2\n3,"' + "x\n" * 600_000).fails(1, "line 3", "1 MiB", "quote")
 
 

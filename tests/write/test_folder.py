@@ -237,3 +237,15 @@ def test_the_next_run_clears_what_a_killed_one_staged(made_by_hand):
         os.mkdir("out")
     assert split(ids(4), "-o", "out").code == 0
     assert sorted(snapshot()) == ["data.csv", "out", "out/.manifest.json", "out/batch-000000.csv"]
+
+
+def test_overwrite_leaves_another_runs_folder_inside():
+    split(ids(4), "-b", 1, "-o", "out/epoch-000")
+    split(ids(4), "-o", "out", "--epochs", 1, "--overwrite").fails(1, "no manifest lists it")
+    assert batchcli("verify", "out/epoch-000").code == 0
+
+
+@posix_only
+def test_overwrite_never_replaces_a_redirected_input():
+    with shards(ids(4))[0].open("rb") as shard:
+        process("split", "-", "-o", "out", "--overwrite", stdin=shard).fails(1, "is an input")

@@ -1,9 +1,6 @@
 """A shard's rows as they are stored, for counting and comparing them."""
 
 import io
-import lzma
-import zipfile
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +11,14 @@ from batchcli import text
 from batchcli.errors import InputError
 from batchcli.manifest import Manifest
 from batchcli.read.arrow_types import recast, working_type
-from batchcli.read.compression import decompressed
-from batchcli.read.dialect import Dialect
-from batchcli.read.records import read_records
+from batchcli.read.compression import DAMAGE, decompressed
+from batchcli.read.delimited.chunker import read_records
+from batchcli.read.delimited.dialect import LINES, Dialect
+from batchcli.read.typed.numpy_files import read_npz
 
 # What the libraries raise on bytes that are not what they should be.
-UNREADABLE = (
-    *(OSError, ValueError, KeyError, EOFError, InputError),
-    *(pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error),
-)
-_DIALECTS = {"csv": Dialect(","), "tsv": Dialect("\t"), "jsonl": Dialect(quoting=False)}
+UNREADABLE = (*DAMAGE, ValueError, KeyError, InputError, pa.ArrowException)
+DIALECTS = {"csv": Dialect(","), "tsv": Dialect("\t"), "jsonl": LINES}
 
 
 @dataclass(frozen=True)
@@ -34,9 +29,9 @@ class ShardContents:
 
 def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     format = manifest.options["format"]
-    if format in _DIALECTS:
-        plain = decompressed(data, manifest.options["compression"])
-        blocks = read_records(io.BytesIO(plain), "the shard", _DIALECTS[format], len(plain) + 1)
+    if format in DIALECTS:
+        plain = decompressed(data, manifest.options["compression"], "the shard")
+        blocks = read_records(io.BytesIO(plain), "the shard", DIALECTS[format], len(plain) + 1)
         records = pa.concat_arrays([pa.array([], text.TEXT), *(it.text for it in blocks)]).view(
             pa.large_binary()
         )
@@ -44,10 +39,7 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
         return ShardContents(records[:header_lines].to_pylist(), records[header_lines:])
     if format == "npz":
         return _npz_contents(data)
-    if format == "parquet":
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
-    else:
-        table = pa.ipc.open_file(pa.BufferReader(data)).read_all()
+    table = shard_table(data, format)
     batches = [it.to_struct_array() for it in table.to_batches()]
     working = working_type(pa.struct(table.schema))
     return ShardContents(
@@ -55,9 +47,16 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     )
 
 
+def shard_table(data: bytes, format: str) -> pa.Table:
+    if format == "parquet":
+        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
+    table = pa.ipc.open_file(pa.BufferReader(data)).read_all()
+    table.validate(full=True)
+    return table
+
+
 def _npz_contents(data: bytes) -> ShardContents:
-    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
-        arrays = {name: archive[name] for name in archive}
+    arrays = read_npz(io.BytesIO(data), "the shard")
     count = len(arrays["indices"])
     heading = arrays.pop("columns").tolist(), [(name, it.dtype, it.shape) for name, it in arrays.items()]
     raw = np.hstack(

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from batchcli import text
 
-CellKinds = NDArray[np.uint16]
+CellKinds = NDArray[np.uint32]
 
 
 class Kind(IntFlag):
-    """A cell is one of the first eight, and may have any of the marks that follow them."""
+    """A cell is one of the first eleven, and may have any of the marks that follow them."""
 
     EMPTY = auto()
     MISSING = auto()  # NA and the like
@@ -23,6 +23,9 @@ class Kind(IntFlag):
     INFINITE = auto()
     BOOLEAN = auto()
     CODE = auto()  # 12E3: no program writes a float this way, so it is one only among floats
+    FOREIGN = auto()  # 1,5: a number with the other decimal mark
+    GROUPED = auto()  # 1,234,567 or 1,234.5
+    TWO_WAYS = auto()  # 1,234: either of those
     WORD = auto()
 
     NEGATIVE = auto()  # integers only
@@ -36,7 +39,9 @@ class Kind(IntFlag):
 
 
 NO_KIND = Kind(0)
-SPACES = " \t"
+BLANK = Kind.EMPTY | Kind.MISSING | Kind.PADDED
+SEPARATED = Kind.FOREIGN | Kind.GROUPED | Kind.TWO_WAYS
+SPACES = " \t\xa0"
 
 _NATURAL = "(?:0|[1-9][0-9]{0,14})"
 _EXPONENT = "[eE][+-]?[0-9]{1,2}"
@@ -49,12 +54,31 @@ PLAIN_FORMS = {
 }
 INFINITY = "[+-]?(?i:inf|infinity)"
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_LEADING_GROUP = "[+-]?[1-9][0-9]{0,2}"
+GROUPED = rf"{_LEADING_GROUP}(?:,[0-9]{{3}})+(?:\.[0-9]+)?"
+_FOREIGN = rf"(?:[+-]?[0-9]*|{_LEADING_GROUP}(?:\.[0-9]{{3}})+),[0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING_WORDS = ("", "na", "n/a", "nan", "-nan", "null", "none", "?", "#n/a", "#na", "<na>", "\\n")
+
+
+def is_missing_word(word: str) -> bool:
+    return word.strip(SPACES).lower() in _MISSING_WORDS
 
 
 @dataclass(frozen=True)
 class Notation:
     """How a file writes its values."""
+
+    decimal: str = "."
+
+    def with_points(self, cells: pa.Array) -> pa.Array:
+        """Where the decimal mark is a comma, commas and points change places."""
+        if self.decimal == ".":
+            return cells
+        swap = np.arange(256, dtype=np.uint8)
+        swap[[ord(","), ord(".")]] = ord("."), ord(",")
+        offsets = text.offsets_of(cells)
+        swapped = text.from_offsets(swap[text.bytes_of(cells)], offsets - offsets[0])
+        return text.nulled(swapped, text.as_mask(cells.is_null()))
 
     def is_missing(self, bare: pa.Array) -> text.Mask:
         return text.as_mask(pc.is_in(pc.ascii_lower(bare), pa.array(_MISSING_WORDS, text.TEXT)))
@@ -62,9 +86,9 @@ class Notation:
 
 def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -> CellKinds:
     """Each cell's kind. `likely` only decides which form is tried first."""
-    kinds = np.full(len(cells), Kind.EMPTY, np.uint16)
+    kinds = np.full(len(cells), Kind.EMPTY, np.uint32)
     pending = np.flatnonzero(text.as_mask(cells.is_valid()))
-    rest = cells.drop_null()
+    rest = notation.with_points(cells.drop_null())
     for kind in sorted(PLAIN_FORMS, key=lambda kind: not kind & likely):
         if not len(rest):
             return kinds
@@ -77,10 +101,13 @@ def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -
 
 
 def _classify_unusual(cells: pa.Array, notation: Notation) -> CellKinds:
-    bare = pc.ascii_trim(cells, SPACES)
-    kinds = np.full(len(cells), Kind.WORD, np.uint16)
+    bare = pc.utf8_trim(cells, SPACES)
+    kinds = np.full(len(cells), Kind.WORD, np.uint32)
     kinds[text.matches(bare, PLAIN_FORMS[Kind.BOOLEAN])] = Kind.BOOLEAN
     kinds[text.matches(bare, INFINITY)] = Kind.INFINITE
+    if pc.match_substring(bare, ",").true_count:
+        foreign, grouped = text.matches(bare, _FOREIGN), text.matches(bare, GROUPED)
+        kinds[foreign], kinds[grouped], kinds[foreign & grouped] = Kind.FOREIGN, Kind.GROUPED, Kind.TWO_WAYS
     numeric = text.matches(bare, _NUMBER)
     if numeric.any():
         kinds[numeric] = _classify_numbers(bare.filter(pa.array(numeric)))
@@ -92,7 +119,7 @@ def _classify_unusual(cells: pa.Array, notation: Notation) -> CellKinds:
 def _classify_numbers(numbers: pa.Array) -> CellKinds:
     magnitudes = pc.ascii_ltrim(numbers, "+-")
     whole = text.as_mask(pc.ascii_is_decimal(magnitudes))
-    kinds = np.empty(len(numbers), np.uint16)
+    kinds = np.empty(len(numbers), np.uint32)
     kinds[whole] = _classify_integers(numbers.filter(pa.array(whole)))
     kinds[~whole] = _classify_floats(magnitudes.filter(pa.array(~whole)))
     _mark(kinds, Kind.LOOSE, text.matches(numbers, r"\+.*|-?\..*|.*\.(?:[eE].*)?"))
@@ -108,7 +135,7 @@ def _classify_integers(numbers: pa.Array) -> CellKinds:
     sizes = pc.if_else(pa.array(huge), text.literal("0"), digits).cast(pa.uint64()).to_numpy()
     lowest_bit = np.maximum(sizes & (~sizes + np.uint64(1)), np.uint64(1))
 
-    kinds = np.full(len(numbers), Kind.INTEGER, np.uint16)
+    kinds = np.full(len(numbers), Kind.INTEGER, np.uint32)
     _mark(kinds, Kind.NEGATIVE, negative)
     _mark(kinds, Kind.HUGE, huge | (negative & (sizes > 2**63)))
     _mark(kinds, Kind.UNSIGNED, ~negative & (sizes >= 2**63))
@@ -119,20 +146,25 @@ def _classify_integers(numbers: pa.Array) -> CellKinds:
 
 def _classify_floats(magnitudes: pa.Array) -> CellKinds:
     values = magnitudes.cast(pa.float64()).to_numpy()
-    kinds = np.full(len(magnitudes), Kind.FLOAT, np.uint16)
+    kinds = np.full(len(magnitudes), Kind.FLOAT, np.uint32)
     kinds[text.matches(magnitudes, "[0-9]{2,}[eE][0-9]+")] = Kind.CODE
     out_of_range = np.isinf(values) | ((values == 0) & text.matches(magnitudes, "[0.]*[1-9].*"))
     kinds[out_of_range] = Kind.WORD
+    # A long id is no safer for a .0 after it.
+    whole = text.matches(magnitudes, r"[0-9]{16,20}\.0*")
+    if whole.any():
+        digits = pc.replace_substring_regex(magnitudes.filter(pa.array(whole)), r"\..*", "")
+        kinds[whole] |= _classify_integers(digits) & np.uint32(Kind.INEXACT)
     return kinds
 
 
 def _mark(kinds: CellKinds, mark: Kind, where: text.Mask) -> None:
-    kinds[where] |= np.uint16(mark)
+    kinds[where] |= np.uint32(mark)
 
 
 def obstacles(kinds: Kind) -> Kind:
     """The kinds that force a column holding all of `kinds` to be text."""
-    found = kinds & (Kind.WORD | Kind.ZEROS | Kind.HUGE)
+    found = kinds & (Kind.WORD | SEPARATED | Kind.ZEROS | Kind.HUGE)
     if kinds & (Kind.INTEGER | Kind.FLOAT | Kind.INFINITE | Kind.CODE):
         found |= kinds & Kind.BOOLEAN
     if kinds & (Kind.FLOAT | Kind.INFINITE):

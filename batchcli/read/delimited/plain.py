@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.read.dialect import Dialect
-from batchcli.read.kinds import PLAIN_FORMS, Kind
-from batchcli.read.parse import parse_cells
-from batchcli.read.records import Records, positions_of
-from batchcli.read.survey import KINDS, Survey
+from batchcli.read.cells.kinds import PLAIN_FORMS, Kind
+from batchcli.read.cells.survey import KINDS, Survey
+from batchcli.read.delimited.dialect import Dialect
+from batchcli.read.delimited.parse import parse_cells
+from batchcli.read.delimited.records import Records, positions_of
 
 # A longer pattern outgrows RE2's memory budget, and then matches far more slowly.
 MOST_COLUMNS = 1000

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.read.kinds import NO_KIND, Kind, Notation, classify, obstacles
+from batchcli.read.cells.kinds import NO_KIND, SEPARATED, Kind, Notation, classify, obstacles
 from batchcli.report import counted, quoted
 
 KINDS = tuple(Kind)
@@ -37,22 +37,32 @@ class Evidence:
 
     def first(self, kinds: Kind) -> Example:
         examples = [example for kind, example in self.examples.items() if kind & kinds]
-        return min((it for it in examples if it.file == examples[0].file), key=lambda it: it.line)
+        return min(examples, key=lambda it: (it.file, it.line))
 
-    def nearly_typed_note(self, name: str) -> str | None:
-        """Says so when a few cells turn a column of numbers or booleans into text."""
-        if not self.counts[Kind.INTEGER] + self.counts[Kind.FLOAT] + self.counts[Kind.BOOLEAN]:
-            return None
+    def __add__(self, later: "Evidence") -> "Evidence":
+        return Evidence(self.cells + later.cells, self.counts + later.counts, later.examples | self.examples)
+
+    @property
+    def is_separated(self) -> bool:
+        """Whether only commas or points in its numbers make the column text."""
         culprits = obstacles(self.kinds)
-        strays = sum(self.counts[kind] for kind in culprits)
-        values = self.cells - self.counts[Kind.EMPTY] - self.counts[Kind.MISSING]
-        if not 0 < 3 * strays <= values:
+        return bool(culprits) and not culprits & ~SEPARATED
+
+    def why_text(self, name: str) -> str | None:
+        """A note for a column that looks like numbers or booleans, but is text."""
+        if not self.counts or not (culprits := obstacles(self.kinds)):
             return None
         first = self.first(culprits)
-        return (
-            f"{first.file}, line {first.line}: {quoted(first.cell)} makes column {quoted(name)} text "
-            f"({strays:,} of {counted(values, 'value')})"
-        )
+        place = f"{first.file}, line {first.line}: {quoted(first.cell)} makes column {quoted(name)} text"
+        if self.is_separated:
+            return (
+                f"{place}; --decimal names the decimal mark, and --types COL=float reads thousands separators"
+            )
+        strays = sum(self.counts[kind] for kind in culprits)
+        values = self.cells - self.counts[Kind.EMPTY] - self.counts[Kind.MISSING]
+        if 0 < 3 * strays <= values and self.counts.keys() & {Kind.INTEGER, Kind.FLOAT, Kind.BOOLEAN}:
+            return f"{place} ({strays:,} of {counted(values, 'value')}); --na-values or --types changes that"
+        return None
 
 
 @dataclass
@@ -120,7 +130,7 @@ class Surveyor:
             cells = text.combined([columns[column] for column in group])
             kinds = classify(cells, self.notation, likely).reshape(len(group), len(lines))
             for kind in NO_KIND | int(np.bitwise_or.reduce(kinds, axis=None)):
-                present = kinds & np.uint16(kind) != 0
+                present = kinds & np.uint32(kind) != 0
                 found.count(kind)[group] = counts = np.count_nonzero(present, axis=1)
                 for at in np.flatnonzero((counts > 0) & (self.head.count(kind)[group] == 0)):
                     row, column = int(present[at].argmax()), int(group[at])

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchcli import text
-from batchcli.read.kinds import INFINITY, SPACES, Kind, Notation
+from batchcli.read.arrow_types import is_text, working_type
+from batchcli.read.cells.kinds import BLANK, INFINITY, SPACES, Kind, Notation
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class Spelling:
 
     def numerals(self, cells: pa.Array, type: pa.DataType) -> pa.Array:
         """Numbers or booleans with their own digits, in JSON's syntax. Infinities become `[-]Infinity`."""
+        cells = self.notation.with_points(cells)
         if self.kinds & Kind.PADDED:
-            cells = pc.ascii_trim(cells, SPACES)
+            cells = pc.utf8_trim(cells, SPACES)
         if self.kinds & Kind.MISSING:
             cells = text.nulled(cells, self.notation.is_missing(cells))
         if pa.types.is_boolean(type):
@@ -35,9 +37,13 @@ class Spelling:
             cells = text.concat(cells, text.chosen(["", ".0"], text.as_mask(whole)))
         return cells
 
+    def standard(self, cells: pa.Array, type: pa.DataType) -> pa.Array:
+        """The cells as they were typed, but with decimal points."""
+        return self.notation.with_points(cells) if pa.types.is_floating(type) else cells
+
     def values(self, cells: pa.Array, type: pa.DataType) -> pa.Array:
-        if pa.types.is_string(type):
+        if is_text(type):
             return cells
-        if pa.types.is_null(type):
-            return pa.nulls(len(cells))
+        if not self.kinds & ~BLANK:
+            return pa.nulls(len(cells), working_type(type))
         return self.numerals(cells, type).cast(type)

@@ -1,14 +1,18 @@
 """Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from batchcli import text
-from batchcli.read.dialect import Dialect
-from batchcli.read.records import Fault, Records
+from batchcli.read.delimited.dialect import Dialect
+from batchcli.read.delimited.records import Fault, Records
+from batchcli.read.encodings import readable
 from batchcli.report import counted
 
+BAD_BYTE_HINT = "; --encoding names another encoding"
 _FIRST_BYTE_OF_BOM = 0xEF
 
 
@@ -21,11 +25,8 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
     guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
     if guarded:
         data = np.append(np.frombuffer(f"{dialect.delimiter * (width - 1)}\n".encode(), np.uint8), data)
-    # A copy that Arrow owns: it may let go of its input on a thread of its own, without the GIL.
-    source = pa.allocate_buffer(len(data))
-    np.frombuffer(source, np.uint8)[:] = data
     table = pyarrow.csv.read_csv(
-        pa.BufferReader(source),
+        owned_copy(data),
         # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
         pyarrow.csv.ReadOptions(
             column_names=list(map(str, range(width))), block_size=len(data) + 1, use_threads=False
@@ -45,6 +46,13 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
     return [text.combined(column.chunks)[guarded:] for column in table.columns]
 
 
+def owned_copy(data: text.Bytes) -> pa.BufferReader:
+    """Arrow's readers may let go of their input on a thread of their own, which must not need the GIL."""
+    buffer = pa.allocate_buffer(len(data))
+    np.frombuffer(buffer, np.uint8)[:] = data
+    return pa.BufferReader(buffer)
+
+
 def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
     counts = records.cell_counts(dialect)
     return {
@@ -56,8 +64,8 @@ def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
     }
 
 
-def undecodable(records: Records) -> dict[int, Fault]:
-    """The records that are not valid UTF-8."""
+def undecodable(records: Records, encoding: str) -> dict[int, Fault]:
+    """The records that were not valid in their encoding, and so are not valid UTF-8 now."""
     data = text.bytes_of(records.text)
     if data.max(initial=0) < 0x80:
         return {}
@@ -65,15 +73,16 @@ def undecodable(records: Records) -> dict[int, Fault]:
         text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
     except pa.ArrowInvalid:
         raw = records.text.view(pa.large_binary()).to_pylist()
-        faults = map(_utf8_fault, raw, records.lines.tolist())
+        faults = map(partial(_encoding_fault, encoding), raw, records.lines.tolist())
         return {at: fault for at, fault in enumerate(faults) if fault}
     return {}
 
 
-def _utf8_fault(record: bytes, line: int) -> Fault | None:
+def _encoding_fault(encoding: str, record: bytes, line: int) -> Fault | None:
     try:
         record.decode()
     except UnicodeDecodeError as error:
         line += len(record[: error.start + 1].splitlines()) - 1
-        return Fault(line, f"byte 0x{record[error.start]:02x} is not valid UTF-8")
+        byte = ord(readable(record[error.start : error.start + 3], encoding)[0]) & 0xFF
+        return Fault(line, f"byte 0x{byte:02x} is not valid {encoding.upper()}{BAD_BYTE_HINT}")
     return None

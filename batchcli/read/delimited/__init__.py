@@ -1,0 +1,1 @@
+"""CSV and its dialects: detecting the layout, cutting records, and scanning them."""

@@ -1,0 +1,131 @@
+"""Scans one block of a delimited file: checks its records, surveys its cells, and keeps its rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli import text
+from batchcli.read.cells.overrides import Cleanup, misfit, read_as
+from batchcli.read.cells.survey import Survey, Surveyor
+from batchcli.read.chunk import Cells, convert
+from batchcli.read.delimited.dialect import Dialect
+from batchcli.read.delimited.parse import parse_cells, ragged, undecodable
+from batchcli.read.delimited.plain import LineForm, Lines
+from batchcli.read.delimited.records import Fault, Records
+from batchcli.read.rejects import Rejected, set_aside
+
+
+@dataclass(frozen=True)
+class Block:
+    content: Lines | list[pa.Array]  # the rows: unparsed if most are plain, else an array for each column
+    rows: int
+    survey: Survey
+    empty_rows: text.Ints  # the positions of rows that are nothing but separators
+    empty_lines: text.Ints
+    rejected: list[Rejected]
+    suspect_quotes: bool  # whether the file may not use quoting at all
+    size: int
+
+
+@dataclass(frozen=True)
+class BlockScanner:
+    dialect: Dialect
+    encoding: str
+    names: list[str]
+    surveyor: Surveyor
+    cleanup: Cleanup
+    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
+    form: LineForm | None = None
+
+    def scan(self, raw: Records) -> Block:
+        found = undecodable(raw, self.encoding) | raw.faults
+        faults = list(found.values())
+        records = raw.without(found).tidied(self.dialect)
+        is_plain = np.zeros(len(records), np.bool_)
+        if self.form:
+            is_plain = text.matches(records.text, self.form.pattern)
+            is_plain &= 2 * is_plain.sum() > len(records)
+
+        others, cells = self._parse(records.select(~is_plain), faults)
+        is_empty = self._is_empty(others, cells)
+        if self.cleanup:
+            cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
+        typed, misfits = self._apply_types(others, cells)
+        if misfits:
+            faults += misfits.values()
+            fits = ~np.isin(np.arange(len(others)), list(misfits))
+            others, is_empty = others.select(fits), is_empty[fits]
+            cells, typed = ([it.filter(pa.array(fits)) for it in arrays] for arrays in (cells, typed))
+        survey = self.surveyor.survey(cells, others.lines)
+
+        content: Lines | list[pa.Array] = typed
+        lines, empty_lines = others.lines, others.lines[is_empty]
+        if self.form and is_plain.any():
+            survey.add(self.form.survey(int(is_plain.sum())))
+            is_row = is_plain.copy()
+            is_row[np.searchsorted(records.lines, others.lines)] = True
+            content = Lines(records, self.dialect, self.form, is_plain).select(is_row)
+            lines = content.records.lines
+        return Block(
+            content=content,
+            rows=len(lines),
+            survey=survey,
+            empty_rows=np.searchsorted(lines, empty_lines),
+            empty_lines=empty_lines,
+            rejected=self._set_aside(raw, faults, lines),
+            suspect_quotes=self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw)),
+            size=len(text.bytes_of(raw.text)),
+        )
+
+    def _set_aside(self, raw: Records, faults: list[Fault], row_lines: text.Ints) -> list[Rejected]:
+        if not faults:
+            return []
+        by_record = {int(np.searchsorted(raw.lines, it.line, side="right")) - 1: it for it in faults}
+        return set_aside(self.surveyor.file, self.encoding, raw, by_record, np.isin(raw.lines, row_lines))
+
+    def _parse(self, records: Records, faults: list[Fault]) -> tuple[Records, list[pa.Array]]:
+        width = len(self.names)
+        if width > 1:
+            records = records.select(~records.blank(self.dialect))
+        try:
+            return records, parse_cells(records, self.dialect, width)
+        except pa.ArrowInvalid:
+            found = ragged(records, self.dialect, width)
+            faults += found.values()
+            records = records.without(found)
+            return records, parse_cells(records, self.dialect, width)
+
+    def _apply_types(
+        self, records: Records, cells: list[pa.Array]
+    ) -> tuple[list[pa.Array], dict[int, Fault]]:
+        typed, misfits = list(cells), dict[int, Fault]()
+        for column, type in self.types.items():
+            typed[column], wrong = read_as(cells[column], type, self.surveyor.notation)
+            for at in np.flatnonzero(wrong).tolist():
+                cause = misfit(cells[column][at].as_py(), self.names[column], type)
+                misfits.setdefault(at, Fault(int(records.lines[at]), cause))
+        return typed, misfits
+
+    def _is_empty(self, records: Records, cells: list[pa.Array]) -> text.Mask:
+        if len(cells) == 1:
+            # There `""` is how a null is written on purpose.
+            _, starts, stops = records.layout()
+            return np.equal(starts, stops)
+        empty = np.ones(len(records), np.bool_)
+        for column in cells:
+            if not column.null_count or not empty.any():
+                return np.zeros(len(records), np.bool_)
+            empty &= text.as_mask(column.is_null())
+        return empty
+
+    def _merges_rows(self, records: Records) -> bool:
+        """Whether quotes join lines that each have a whole row's tabs."""
+        last = text.bytes_of(records.text[-1:])[:-1]
+        if records.lines[-1] - records.lines[0] == len(records) - 1 and not (last == ord("\n")).any():
+            return False
+        raw = records.text.view(pa.large_binary())
+        lines, tabs = (pc.count_substring(raw, it).to_numpy() for it in "\n\t")
+        return bool(((lines > 1) & (tabs == lines * (len(self.names) - 1))).any())

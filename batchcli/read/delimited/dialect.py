@@ -1,0 +1,18 @@
+"""How a delimited text file is written."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","  # a space stands for any run of spaces and tabs
+    quoting: bool = True  # false where a quote is a character like any other
+    padded: bool = False  # spaces around cells do not count
+
+    @property
+    def separators(self) -> bytes:
+        return b" \t" if self.delimiter == " " else self.delimiter.encode()
+
+
+# For text in which only line ends matter.
+LINES = Dialect(quoting=False)

@@ -1,0 +1,171 @@
+"""Blocks of whole records of delimited text, and where their quotes and padding are."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.read.delimited.dialect import Dialect
+from batchcli.text import Bytes, Ints, Mask
+
+LF, CR, QUOTE = b'\n\r"'
+
+
+@dataclass(frozen=True)
+class Fault:
+    line: int
+    cause: str
+
+
+def positions_of(byte: int, data: Bytes) -> Ints:
+    found = data == byte
+    return np.flatnonzero(found) if found.any() else np.empty(0, np.int64)
+
+
+def runs(positions: Ints) -> tuple[Ints, Ints]:
+    """Where each run of consecutive positions starts and stops."""
+    return positions[np.diff(positions, prepend=-2) > 1], positions[np.diff(positions, append=-1) != 1] + 1
+
+
+class Blanks:
+    """The runs of spaces and tabs in a block that are padding, not delimiters."""
+
+    def __init__(self, data: Bytes, dialect: Dialect) -> None:
+        is_blank = data == ord(" ")
+        if dialect.delimiter != "\t":
+            is_blank |= data == ord("\t")
+        self.starts, self.stops = runs(np.flatnonzero(is_blank))
+
+    def back_from(self, positions: Ints) -> Ints:
+        return _jump(positions, self.stops, self.starts)
+
+    def on_from(self, positions: Ints) -> Ints:
+        return _jump(positions, self.starts, self.stops)
+
+
+def _jump(positions: Ints, sources: Ints, targets: Ints) -> Ints:
+    if not len(sources):
+        return positions
+    nearest = np.minimum(np.searchsorted(sources, positions), len(sources) - 1)
+    return np.where(sources[nearest] == positions, targets[nearest], positions)
+
+
+class Quotes:
+    """Which bytes of a block lie inside quoted cells. The block starts at a record's start.
+
+    Quotes can't simply be counted, because one in the middle of an unquoted cell (5" disk) is literal.
+    But of the runs of adjacent quotes, an even one changes nothing, an odd one at a cell's start flips
+    the state, and any other odd one leaves us outside, whether it closes a cell or is literal.
+    """
+
+    def __init__(self, data: Bytes, dialect: Dialect) -> None:
+        quotes = positions_of(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
+        self._starts, stops = runs(quotes)
+        odd = (stops - self._starts) % 2 == 1
+        is_edge = np.zeros(256, np.bool_)
+        is_edge[[LF, CR, *dialect.separators]] = True
+        starts = self._starts
+        if dialect.padded and len(starts):
+            blanks = Blanks(data, dialect)
+            starts, stops = blanks.back_from(starts), blanks.on_from(stops)
+        at_cell_start = is_edge[data[starts - 1]] | (starts == 0)
+        at_cell_end = is_edge[data.take(stops, mode="clip")] | (stops == len(data))
+
+        flips = np.cumsum(odd & at_cell_start)
+        flips_at_reset = np.maximum.accumulate(np.where(odd & ~at_cell_start, flips, 0))
+        self._inside = np.append(False, (flips - flips_at_reset) % 2 == 1)
+        before, after = self._inside[:-1], self._inside[1:]
+        self._openings = self._starts[~before & at_cell_start]
+        self.early_closings = self._starts[~after & (before | at_cell_start) & ~at_cell_end]
+
+    @property
+    def left_open(self) -> bool:
+        return bool(self._inside[-1])
+
+    def outside(self, positions: Ints) -> Mask:
+        if not len(self._starts):
+            return np.ones(len(positions), np.bool_)
+        return ~self._inside[np.searchsorted(self._starts, positions)]
+
+    def opening_before(self, positions: Ints) -> Ints:
+        openings: Ints = self._openings[np.searchsorted(self._openings, positions, side="right") - 1]
+        return openings
+
+
+@dataclass(frozen=True)
+class Records:
+    """Whole records, each with its line end: LF or CRLF."""
+
+    text: pa.Array
+    lines: Ints  # the line on which each starts, counting from 1
+    faults: dict[int, Fault] = field(default_factory=dict)  # by position in this block
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def select(self, mask: Mask) -> "Records":
+        if mask.all():
+            return self
+        new_position = np.cumsum(mask) - 1
+        faults = {int(new_position[old]): fault for old, fault in self.faults.items() if mask[old]}
+        return Records(self.text.filter(pa.array(mask)), self.lines[mask], faults)
+
+    def between(self, start: int, stop: int | None = None) -> "Records":
+        kept = range(len(self))[start:stop]
+        faults = {old - kept.start: fault for old, fault in self.faults.items() if old in kept}
+        return Records(self.text[start:stop], self.lines[start:stop], faults)
+
+    def layout(self) -> tuple[Bytes, Ints, Ints]:
+        """The records' bytes, where each starts, and where its line end begins."""
+        data, offsets = text.bytes_of(self.text), text.offsets_of(self.text)
+        starts, line_feeds = offsets[:-1] - offsets[0], offsets[1:] - offsets[0] - 1
+        return data, starts, line_feeds - ((data[line_feeds - 1] == CR) & (line_feeds > starts))
+
+    def cell_counts(self, dialect: Dialect) -> Ints:
+        """For records that are already tidy."""
+        data, starts, _ = self.layout()
+        delimiters = positions_of(ord(dialect.delimiter), data)
+        delimiters = delimiters[Quotes(data, dialect).outside(delimiters)]
+        return np.diff(np.searchsorted(delimiters, starts), append=len(delimiters)) + 1
+
+    def tidied(self, dialect: Dialect) -> "Records":
+        """Without the padding around cells, and with one space for a run of them that separates two."""
+        if not (dialect.padded or dialect.delimiter == " ") or not len(self):
+            return self
+        data, record_starts, _ = self.layout()
+        blanks = Blanks(data, dialect)
+        outside = Quotes(data, dialect).outside(blanks.starts)
+        starts, stops = blanks.starts[outside], blanks.stops[outside]
+        edges = [LF, CR, ord(dialect.delimiter)]
+        at_edge = np.isin(data[starts - 1], edges) | np.isin(data[stops], edges)
+        if dialect.delimiter == " ":
+            data = data.copy()
+            data[starts] = ord(" ")
+            starts = starts + ~at_edge
+        else:
+            starts, stops = starts[at_edge], stops[at_edge]
+        steps = np.zeros(len(data), np.int8)
+        steps[starts] += 1
+        steps[stops] -= 1
+        kept = np.cumsum(steps, dtype=np.int8) == 0
+        offsets = np.append(0, np.cumsum(np.add.reduceat(kept, record_starts, dtype=np.int64)))
+        return Records(text.from_offsets(data[kept], offsets), self.lines, self.faults)
+
+    def blank(self, dialect: Dialect) -> Mask:
+        """The records of nothing but spaces, or DOS's end-of-file mark."""
+        data, starts, _ = self.layout()
+        blank = data[starts] <= ord(" ")
+        if blank.any():
+            spaces = " \x1a" if dialect.delimiter == "\t" else " \t\x1a"
+            blank &= text.matches(self.text.view(pa.large_binary()), f"[{spaces}]*\r?\n")
+        return blank
+
+    def without(self, faults: dict[int, Fault]) -> "Records":
+        good = np.ones(len(self), np.bool_)
+        good[list(faults)] = False
+        return self.select(good)
+
+    def raw(self, at: int) -> bytes:
+        """One record, without its line end."""
+        return text.bytes_of(self.text[at : at + 1]).tobytes().removesuffix(b"\n").removesuffix(b"\r")

@@ -1,0 +1,133 @@
+"""Turns the INPUT arguments into files: folders and globs are listed in a stable, natural order."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from batchcli.errors import InputError
+from batchcli.manifest import MANIFEST_NAME
+from batchcli.read.origin import STDIN
+from batchcli.report import Reporter, counted, listed
+
+FORMAT_OF_SUFFIX = {
+    **{f".{it}": it for it in ("csv", "tsv", "parquet", "jsonl", "arrow", "npy", "npz", "xlsx")},
+    ".tab": "tsv",
+    ".pq": "parquet",
+    ".parq": "parquet",
+    ".ndjson": "jsonl",
+    ".xlsm": "xlsx",
+    ".xls": "xlsx",
+    **dict.fromkeys([".feather", ".arrows", ".ipc"], "arrow"),
+}
+# In a folder, these are tables only where nothing else is.
+_VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat")
+_NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    is_shard_folder: bool = False
+    partition: tuple[tuple[str, str | None], ...] = ()  # from folders named KEY=VALUE
+
+
+def suffix_of(path: str) -> str:
+    """What says the format, under any that say the compression."""
+    return os.path.splitext(re.sub(r"(\.(gz|gzip|zst|zstd|bz2|xz|zip))+$", "", path.lower()))[1]
+
+
+def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
+    entries, loose = [], []
+    for argument in arguments:
+        if re.match(r"[a-z][a-z0-9+]+://", argument) and not os.path.exists(argument):
+            raise InputError(
+                f"{argument.split('://')[0]}:// inputs are not supported; download the file, or pipe it in"
+            )
+        for path in _matches(argument):
+            if path != STDIN and os.path.isdir(path):
+                entries += _in_folder(path, reporter)
+            else:
+                loose.append(len(entries))
+                entries.append(Entry(path))
+    if len(loose) > 1:
+        paths = [os.path.abspath(entries[at].path) for at in loose]
+        root = os.path.commonpath(paths) if len({Path(it).anchor for it in paths}) == 1 else None
+        for at, path in zip(loose, paths, strict=True) if root else ():
+            entries[at] = replace(entries[at], partition=_partition(os.path.relpath(path, root)))
+    times = Counter(os.path.realpath(it.path) for it in entries)
+    if repeated := dict.fromkeys(it.path for it in entries if times[os.path.realpath(it.path)] > 1):
+        reporter.note(f"{listed(repeated)}: given more than once, so the rows are repeated")
+    return entries
+
+
+def _matches(argument: str) -> list[str]:
+    if os.path.lexists(argument) or not re.search(r"[*?[]", argument):
+        return [argument]
+    found = sorted(glob.glob(argument, recursive=True), key=_natural)
+    if "**" in argument:
+        found = [it for it in found if not os.path.isdir(it)]
+    if not found:
+        raise InputError(f"{argument}: no file has that name, or matches it as a pattern")
+    return found
+
+
+def _natural(path: str) -> list[tuple[list[str | int], str]]:
+    """part-2 comes before part-10, on any system and in any locale."""
+    return [
+        ([int(it) if at % 2 else it for at, it in enumerate(re.split("([0-9]+)", name))], name)
+        for name in Path(path).parts
+    ]
+
+
+def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
+    found = sorted(_walk(folder, ()), key=lambda it: _natural(it.path))
+    tables = [it for it in found if it.is_shard_folder or suffix_of(it.path) in FORMAT_OF_SUFFIX] or [
+        it
+        for it in found
+        if suffix_of(it.path) in _VAGUE_SUFFIXES and not _NOT_DATA.match(os.path.basename(it.path))
+    ]
+    # Spark leaves empty parts behind.
+    tables = [
+        it for it in tables if it.is_shard_folder or not os.path.isfile(it.path) or os.path.getsize(it.path)
+    ]
+    if not tables:
+        raise InputError(f"{folder}: the folder holds no table")
+    kept = set(tables)
+    if others := [os.path.relpath(it.path, folder) for it in found if it not in kept]:
+        reporter.note(f"{folder}: skipping {counted(len(others), 'file')} with no table: {listed(others)}")
+    return [
+        it if it.is_shard_folder else replace(it, partition=_partition(os.path.relpath(it.path, folder)))
+        for it in tables
+    ]
+
+
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
+    """Like other table readers, passes over names that start with . or _, partition folders aside."""
+    if os.path.exists(os.path.join(folder, MANIFEST_NAME)):
+        yield Entry(folder, is_shard_folder=True)
+        return
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise InputError(f"{folder}: can't list it: {error.strerror}") from error
+    if ".batchcli-staging" in names and any(it.startswith("batch-") for it in names):
+        raise InputError(f"{folder}: a run is writing to this shard folder, or was killed while it did")
+    for name in (it for it in names if it[0] != "." and (it[0] != "_" or "=" in it)):
+        path = os.path.join(folder, name)
+        yield from _walk(path, (*above, real)) if os.path.isdir(path) else [Entry(path)]
+
+
+def _partition(relative: str) -> tuple[tuple[str, str | None], ...]:
+    levels = [name.split("=", 1) for name in Path(relative).parts[:-1] if "=" in name[1:]]
+    return tuple(
+        (unquote(key), None if value in ("", _HIVE_NULL) else unquote(value)) for key, value in levels
+    )

@@ -1,0 +1,183 @@
+"""Labels from a second table, matched by position or by key."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli import text
+from batchcli.errors import InputError, OptionError
+from batchcli.executors import Workers
+from batchcli.options import InputOptions
+from batchcli.read.arrow_types import working_type
+from batchcli.read.chunk import Cells, Chunk, Column
+from batchcli.read.names import positional_name
+from batchcli.read.part import Part, read_values
+from batchcli.read.rejects import row_numbers
+from batchcli.read.selection import ColumnFinder, find_column
+from batchcli.read.widen import common_type
+from batchcli.report import Reporter, counted, listed, quoted
+
+
+class Labelled:
+    """Two scanned tables as one. A row whose label was rejected leaves with it."""
+
+    def __init__(
+        self, features: Part, labels: Part, options: InputOptions, workers: Workers, reporter: Reporter
+    ) -> None:
+        self._features, self._labels, self._workers, self._reporter = features, labels, workers, reporter
+        self._stored = self._choose_labels(options)
+        self.label_names = list(self._stored)
+        self.columns = features.columns + [
+            replace(it, field=it.field.with_name(name)) for name, it in self._stored.items()
+        ]
+        matched = self._by_position() if options.on is None else self._by_key(options.on)
+        self.has_label = matched >= 0
+        self._label_rows = matched[self.has_label]
+        self.rows = len(self._label_rows)
+        if unlabelled := features.rows - self.rows:
+            reporter.note(
+                f"{features.name}: leaving out {counted(unlabelled, 'row')} whose label was rejected"
+            )
+
+    def _choose_labels(self, options: InputOptions) -> dict[str, Column]:
+        by_name = {column.name: column for column in self._labels.columns}
+        finder = ColumnFinder(list(by_name))
+        key = None if options.on is None else finder.one(f"--on, in {self._labels.name}", options.on)
+        wanted = finder.all(f"--label, in {self._labels.name}", options.label) or [
+            it for it in by_name if it != key
+        ]
+        if not wanted:
+            raise OptionError(f"--labels-file: {self._labels.name} has no column but the key")
+        taken = {column.name for column in self._features.columns}
+        if key is None and (
+            shared := [
+                it for it in by_name if it in taken and it not in wanted and not it.startswith("column_")
+            ]
+        ):
+            self._reporter.note(
+                f"labels are matched by position, though both files have {listed(shared)}; --on matches by key"
+            )
+        chosen = {}
+        for name in wanted:
+            # Unnamed columns go on counting where the features end.
+            is_unnamed = name in taken and name == positional_name(list(by_name).index(name))
+            new_name = positional_name(len(taken) + list(by_name).index(name)) if is_unnamed else name
+            if new_name in taken or new_name in chosen:
+                raise OptionError(
+                    f"column {quoted(new_name)} is in both {self._features.name} and {self._labels.name}; "
+                    "match rows by it with --on, or choose the labels with --label"
+                )
+            chosen[new_name] = by_name[name]
+        return chosen
+
+    def _by_position(self) -> text.Ints:
+        """For each row of the features, its row in the labels, or -1."""
+        features, labels = self._features, self._labels
+        counts = [it.rows + len(it.rejected) for it in (features, labels)]
+        if counts[0] != counts[1]:
+            hint = (
+                "check --header/--no-header"
+                if abs(counts[0] - counts[1]) == 1
+                else "match them by a key with --on"
+            )
+            raise InputError(
+                f"{features.name} has {counted(counts[0], 'row')} but {labels.name} has {counts[1]:,}, "
+                f"so labels can't be matched by position; {hint}"
+            )
+        by_number = np.full(counts[1], -1, np.int64)
+        by_number[row_numbers(labels.rows, labels.rejected)] = np.arange(labels.rows)
+        return by_number[row_numbers(features.rows, features.rejected)]
+
+    def _by_key(self, wanted: str) -> text.Ints:
+        features, labels = parts = self._features, self._labels
+        columns = [find_column(it.columns, f"--on, in {it.name}", wanted) for it in parts]
+        type = common_type(*(working_type(it.type) for it in columns))
+        if type is not None and pa.types.is_nested(type):
+            raise OptionError(f"--on: column {quoted(columns[0].name)} holds {type}, which can't be a key")
+        keys = [self._keys(part, column, type) for part, column in zip(parts, columns, strict=True)]
+        found = pc.index_in(keys[0], keys[1])
+        # The missing keys may be among the labels that were rejected.
+        if found.null_count > len(labels.rejected):
+            missing = keys[0].filter(found.is_null())
+            raise InputError(
+                f"{labels.name} has no label for {counted(len(missing), 'key')} of {features.name}, "
+                f"such as {listed(missing[:3].to_pylist())}"
+            )
+        if unused := labels.rows - (len(found) - found.null_count):
+            spare = keys[1].filter(pc.invert(pc.is_in(keys[1], keys[0])))
+            self._reporter.note(
+                f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(spare[:3].to_pylist())}"
+            )
+        matched: text.Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
+        return matched
+
+    def _keys(self, part: Part, column: Column, type: pa.DataType | None) -> pa.Array:
+        """Keys of unlike types are compared as they are written."""
+        as_written = type is None and column.evidence is not None
+        (keys,) = read_values(
+            part,
+            [replace(column, field=column.field.with_type(pa.string())) if as_written else column],
+            self._workers,
+        )
+        try:
+            keys = getattr(keys, "storage", keys).cast(
+                text.TEXT if type is None else getattr(type, "storage_type", type)
+            )
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{part.name}: the keys in {quoted(column.name)} are {column.type}, "
+                "unlike the other file's; use --types"
+            ) from error
+        if keys.null_count:
+            row = row_numbers(part.rows, part.rejected)[text.as_mask(keys.is_null()).argmax()]
+            raise InputError(
+                f"{part.name}, row {row}: the key {quoted(column.name)} is missing "
+                f"({counted(keys.null_count, 'row')} in all)"
+            )
+        counts = pc.value_counts(keys)
+        if len(counts) < len(keys):
+            repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+            raise InputError(
+                f"{part.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "
+                f"such as {listed(repeated[:3].to_pylist())}; --on needs each key once"
+            )
+        return keys
+
+    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+        names = [it.name for it in columns if it.name in self._stored]
+        labels = dict(zip(names, self._whole_labels([self._stored[name] for name in names]), strict=True))
+        own = [it for it in columns if it.name not in labels] or self._features.columns[:1]
+        seen = done = 0
+        for chunk in self._features.chunks(own, last_pass):
+            kept = self.has_label[seen : (seen := seen + chunk.rows)]
+            if not kept.any():
+                continue
+            chunk = chunk if kept.all() else chunk.select(kept)
+            rows, features = (
+                pa.array(self._label_rows[done : (done := done + chunk.rows)]),
+                iter(chunk.columns),
+            )
+            cells = [
+                replace(labels[it.name], array=labels[it.name].array.take(rows))
+                if it.name in labels
+                else next(features)
+                for it in columns
+            ]
+            yield replace(chunk, columns=cells)
+
+    def _whole_labels(self, columns: list[Column]) -> list[Cells]:
+        """Still as they were typed, unless the labels come from several files that type them differently."""
+        chunks = [chunk.cells() for chunk in self._labels.chunks(columns, last_pass=False)] if columns else []
+        whole = []
+        for column, pieces in zip(
+            columns, zip(*chunks, strict=True) if chunks else [()] * len(columns), strict=True
+        ):
+            if len({it.spelling for it in pieces}) == 1:
+                whole.append(replace(pieces[0], array=text.combined([it.array for it in pieces])))
+            else:
+                empty = pa.nulls(0, working_type(column.type))
+                whole.append(Cells(text.combined([empty, *(it.values() for it in pieces)]), column.type))
+        return whole

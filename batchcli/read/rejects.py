@@ -1,0 +1,83 @@
+"""Malformed records: they stop the run, or with --rejects are set aside whole."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from batchcli.errors import InputError, OptionError, OutputError
+from batchcli.read.delimited.records import Fault, Records
+from batchcli.read.encodings import readable
+from batchcli.read.origin import identity
+from batchcli.report import Reporter, counted, reason
+from batchcli.text import Ints, Mask
+
+
+@dataclass(frozen=True)
+class Rejected:
+    file: str
+    line: int
+    cause: str
+    record: str
+    rows_before: int  # good rows, in whatever holds this record
+
+    @property
+    def bare_cause(self) -> str:
+        """Without the flag that would read the record differently."""
+        return self.cause.split("; --")[0]
+
+    def after(self, rows: int) -> "Rejected":
+        return replace(self, rows_before=self.rows_before + rows)
+
+    def error(self) -> InputError:
+        joint = ";" if self.cause == self.bare_cause else ", and"
+        return InputError(
+            f"{self.file}, line {self.line}: {self.cause}{joint} --rejects FILE sets bad records aside"
+        )
+
+
+def set_aside(
+    file: str, encoding: str, records: Records, faults: Mapping[int, Fault], is_row: Mask
+) -> list[Rejected]:
+    """`faults` and `is_row` are by position among `records`."""
+    rows_before = np.cumsum(is_row)
+    return [
+        Rejected(file, fault.line, fault.cause, readable(records.raw(at), encoding), int(rows_before[at]))
+        for at, fault in sorted(faults.items())
+    ]
+
+
+def row_numbers(rows: int, rejected: Sequence[Rejected]) -> Ints:
+    """The good rows' source row numbers. A rejected record keeps its own."""
+    positions = np.arange(rows, dtype=np.int64)
+    return positions + np.searchsorted([it.rows_before for it in rejected], positions, side="right")
+
+
+def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> None:
+    if identity(path) in set(map(identity, inputs)) - {None}:
+        raise OptionError(f"--rejects: {path} is an input; choose another file")
+    if folder is not None and Path(path).resolve().is_relative_to(Path(folder).resolve()):
+        raise OptionError(
+            f"--rejects: {path} is inside the output folder, where readers would take it for a shard"
+        )
+
+
+def write_rejects(path: str, rejected: Sequence[Rejected], dry_run: bool, reporter: Reporter) -> None:
+    if rejected:
+        first = f"{rejected[0].file}, line {rejected[0].line}: {rejected[0].bare_cause}"
+        verb = "would set" if dry_run else "set"
+        reporter.note(
+            f"--rejects {verb} {counted(len(rejected), 'bad record')} aside in {path}; the first is {first}"
+        )
+    if dry_run:
+        return
+    try:
+        # A byte that was bad in the input survives as a \udcXX escape.
+        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            for it in rejected:
+                entry = {"file": it.file, "line": it.line, "cause": it.bare_cause, "record": it.record}
+                file.write(json.dumps(entry, ensure_ascii=False) + "\n")
+    except OSError as error:
+        raise OutputError(f"{path}: can't write the rejected records: {reason(error)}") from error

@@ -1,0 +1,1 @@
+"""Formats that declare their types: Parquet, Arrow and NumPy."""

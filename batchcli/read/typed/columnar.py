@@ -1,0 +1,181 @@
+"""What all inputs with typed columns share: working types, categories, pandas' index and --types."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli import text
+from batchcli.errors import InputError, OptionError
+from batchcli.executors import Workers
+from batchcli.options import InputOptions
+from batchcli.read.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
+from batchcli.read.cells.kinds import Notation
+from batchcli.read.cells.overrides import TYPES, misfit, read_as
+from batchcli.read.chunk import Cells, Chunk, Column, chunk_bytes
+from batchcli.read.names import unique_names
+from batchcli.read.part import DEEPEST_NESTING, Note, Part, check_width
+from batchcli.read.selection import forced_types
+from batchcli.read.typed.pandas_metadata import range_index
+from batchcli.report import Reporter, quoted, reason
+
+# An unordered dictionary larger than this is cut down to each shard's own values.
+_SHARED_DICTIONARY_BYTES = 16 << 10
+
+
+class ColumnarFile(Part):
+    def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
+        super().__init__(name)
+        self.options = options
+        self.threaded = False
+        self.declare(schema, rows)
+
+    def declare(self, schema: pa.Schema, rows: int) -> None:
+        check_width(self.name, len(schema))
+        for field in schema:
+            self._check_type(field)
+        self.schema, self.rows, self.metadata = schema, rows, schema.metadata or {}
+        index = range_index(schema, rows)
+        self._index = index[1] if index else None
+        self._names, self._renamed = unique_names(schema.names + ([index[0]] if index else []))
+        self.names = self._names
+        self._types = forced_types(self._names, self.options)
+
+    @abstractmethod
+    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        """The stored columns at these positions of `schema`, in order."""
+
+    def _check_type(self, field: pa.Field) -> None:
+        level = [field.type]
+        for _ in range(DEEPEST_NESTING + 1):
+            if any(map(pa.types.is_union, level)):
+                raise InputError(
+                    f"{self.name}: column {quoted(field.name)} is a union, which no shard format keeps"
+                )
+            if not (level := [inner for type in level for inner in inner_types(type)]):
+                return
+        raise InputError(
+            f"{self.name}: column {quoted(field.name)} nests deeper than the limit of {DEEPEST_NESTING}"
+        )
+
+    def scan(self, workers: Workers, reporter: Reporter) -> None:
+        self.threaded = workers.count > 1
+        if self._renamed:
+            self.notes.append(Note(self._renamed))
+        fields = [*self.schema, *([] if self._index is None else [pa.field("", pa.int64())])]
+        for at, (field, name) in enumerate(zip(fields, self._names, strict=True)):
+            column = Column(field.with_name(name))
+            if at == len(self.schema) or name.startswith("__index_level_"):
+                column = replace(
+                    column,
+                    note=f"column {quoted(name)} is the index that pandas saved; --exclude leaves it out",
+                )
+            if name in self._types:
+                column = Column(pa.field(name, TYPES[self._types[name]]), is_forced=True)
+            self.columns.append(column)
+        self._find_categories()
+
+    def _find_categories(self) -> None:
+        """One dictionary for all shards, so that a category keeps its code and its rank."""
+        found = {
+            at: pa.nulls(0, working_type(column.type))
+            for at, column in enumerate(self.columns)
+            if pa.types.is_dictionary(column.type)
+        }
+        for batch in self.batches(list(found)) if found else ():
+            for at, array in zip(found, batch.columns, strict=True):
+                if self.columns[at].type.ordered or found[at].nbytes <= _SHARED_DICTIONARY_BYTES:
+                    values = recast(getattr(array, "dictionary", array), found[at].type).drop_null()
+                    found[at] = pc.unique(pa.concat_arrays([found[at], values]))
+        for at, categories in found.items():
+            self.columns[at] = with_categories(self.columns[at], categories)
+
+    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+        position_of = {name: at for at, name in enumerate(self._names)}
+        positions = [position_of[column.name] for column in columns]
+        done = 0
+        for batch in self.batches([at for at in positions if at < len(self.schema)] or [0]):
+            step = max(1, len(batch) * 4 * chunk_bytes(len(columns)) // max(batch.nbytes, 1))
+            for start in range(0, len(batch), step):
+                piece = batch.slice(start, step)
+                stored = iter(piece.columns)
+                arrays = [
+                    next(stored) if at < len(self.schema) else self._index_values(done, len(piece))
+                    for at in positions
+                ]
+                yield Chunk(
+                    len(piece), [self._cells(*pair, done) for pair in zip(arrays, columns, strict=True)]
+                )
+                done += len(piece)
+        if done != self.rows:
+            raise InputError(
+                f"{self.name}: the file is damaged: it lists {self.rows:,} rows but holds {done:,}"
+            )
+
+    def _index_values(self, start: int, count: int) -> pa.Array:
+        assert self._index is not None
+        return pa.array(
+            self._index.start + self._index.step * np.arange(start, start + count, dtype=np.int64)
+        )
+
+    def _cells(self, array: pa.Array, column: Column, first_row: int) -> Cells:
+        place = f"{self.name}: column {quoted(column.name)}"
+        try:
+            if column.name in self._types:
+                array = self._retyped(recast(array, working_type(array.type)), column.name, first_row)
+            array = recast(array, working_type(column.type))
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{place} does not fit {column.type} without loss ({reason(error)})") from error
+        try:
+            for strings in leaves(array, is_text):
+                strings.validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{place} is declared as text but is not valid UTF-8") from error
+        return Cells(array, column.type)
+
+    def _retyped(self, array: pa.Array, name: str, first_row: int) -> pa.Array:
+        type = self._types[name]
+        if pa.types.is_timestamp(array.type) and type == ("timestamptz" if array.type.tz else "timestamp"):
+            return array
+        if is_json(array.type):
+            documents = array.storage.to_pylist()
+            array = pa.array([json.loads(it) if it and it[0] == '"' else it for it in documents], text.TEXT)
+        if pa.types.is_nested(array.type):
+            raise OptionError(
+                f"--types: column {quoted(name)} holds {array.type}, which can't be read as {type}"
+            )
+        cells = array.cast(text.TEXT)
+        if type == "text":
+            return cells
+        values, wrong = read_as(
+            cells, type, Notation(self.options.decimal or ".") if is_text(array.type) else Notation()
+        )
+        if wrong.any():
+            at = int(wrong.argmax())
+            raise InputError(f"{self.name}, row {first_row + at}: {misfit(cells[at].as_py(), name, type)}")
+        return values
+
+
+class ArrowTable(ColumnarFile):
+    """A table that is read whole."""
+
+    def __init__(self, name: str, format: str, table: pa.Table, options: InputOptions) -> None:
+        super().__init__(name, table.schema, len(table), options)
+        self.format = format
+        self._table = table
+
+    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        yield from self._table.select(positions).to_batches()
+
+
+def with_categories(column: Column, categories: pa.Array) -> Column:
+    type = column.type
+    shared = type.ordered or categories.nbytes <= _SHARED_DICTIONARY_BYTES
+    # Row groups may each have a dictionary that fits the index type, while their union does not.
+    if len(categories) - 1 > np.iinfo(str(type.index_type)).max:
+        type = pa.dictionary(pa.int32(), type.value_type, type.ordered)
+    return replace(column, field=column.field.with_type(type), categories=categories if shared else None)

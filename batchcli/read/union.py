@@ -1,0 +1,156 @@
+"""Many inputs as one table, matched by column name."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.errors import InputError
+from batchcli.executors import Workers
+from batchcli.options import InputOptions
+from batchcli.read.cells.kinds import Notation, type_of
+from batchcli.read.cells.overrides import TYPES, misfit, read_as
+from batchcli.read.cells.spelling import Spelling
+from batchcli.read.cells.survey import Survey, Surveyor
+from batchcli.read.chunk import Cells, Chunk, Column
+from batchcli.read.part import Note, Part
+from batchcli.read.selection import forced_types
+from batchcli.read.widen import widened, with_text
+from batchcli.report import Reporter, listed, quoted
+
+
+class Partition(Part):
+    """A file, with a column for each KEY=VALUE folder above it. Values are typed as a text file's cells are."""
+
+    def __init__(self, file: Part, values: dict[str, str | None], options: InputOptions) -> None:
+        super().__init__(file.name)
+        self._file, self._values, self._options = file, values, options
+        self._cells: dict[str, tuple[pa.Array, Spelling | None]] = {}
+        self.names = file.names and list(dict.fromkeys([*file.names, *values]))
+
+    def scan(self, workers: Workers, reporter: Reporter) -> None:
+        file = self._file
+        file.scan(workers, reporter)
+        self.format, self.rows, self.metadata, self.rejected = (
+            file.format,
+            file.rows,
+            file.metadata,
+            file.rejected,
+        )
+        own = {column.name for column in file.columns}
+        forced = forced_types(
+            [*(it.name for it in file.columns), *(it for it in self._values if it not in own)], self._options
+        )
+        added = [
+            self._column(key, value, forced.get(key)) for key, value in self._values.items() if key not in own
+        ]
+        self.columns = file.columns + added
+        self.notes = file.notes + [
+            Note(f"adding {listed(self._cells)} from the folder names; --exclude leaves columns out")
+        ] * bool(added)
+
+    def _column(self, key: str, value: str | None, forced: str | None) -> Column:
+        cell = pa.array([value and value.encode(errors="backslashreplace").decode()], text.TEXT)
+        if forced and forced != "text":
+            typed, wrong = read_as(cell, forced, Notation())
+            if wrong.any():
+                raise InputError(f"{self.name}: {misfit(value, key, forced)}")
+            self._cells[key] = typed, None
+            return Column(pa.field(key, TYPES[forced]), is_forced=True)
+        surveyor = Surveyor.after(Survey.empty(1), self.name, Notation())
+        (evidence,) = surveyor.survey([cell], np.ones(1, np.int64)).evidence()
+        self._cells[key] = cell, Spelling(evidence.kinds, Notation())
+        return Column(
+            pa.field(key, pa.string() if forced else type_of(evidence.kinds)),
+            evidence,
+            is_forced=bool(forced),
+        )
+
+    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+        stored = [it for it in columns if it.name not in self._cells] or self._file.columns[:1]
+        for chunk in self._file.chunks(stored, last_pass):
+            own, first = iter(chunk.columns), pa.array(np.zeros(chunk.rows, np.int8))
+            cells = [
+                Cells(self._cells[it.name][0].take(first), it.type, self._cells[it.name][1])
+                if it.name in self._cells
+                else next(own)
+                for it in columns
+            ]
+            yield replace(chunk, columns=cells)
+
+
+class Union(Part):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__(parts[0].name if len(parts) == 1 else f"{parts[0].name} and the other inputs")
+        self.parts = parts
+        self.names = parts[0].names
+
+    def scan(self, workers: Workers, reporter: Reporter) -> None:
+        first = self.parts[0]
+        # For each column, what the text files say of it and what the others do, each with a file to name.
+        merged: dict[str, dict[bool, tuple[Column, str]]] = {}
+        for part in self.parts:
+            part.scan(workers, reporter)
+            _check_names(first, part)
+            self.rejected += (it.after(self.rows) for it in part.rejected)
+            self.rows += part.rows
+            for column in part.columns:
+                views, is_text = merged.setdefault(column.name, {}), column.evidence is not None
+                if is_text in views:
+                    column = widened(views[is_text][0], column) or _conflict(
+                        views[is_text], (column, part.name)
+                    )
+                views[is_text] = column, views[is_text][1] if is_text in views else part.name
+        for views in merged.values():
+            if len(views) == 2:
+                self.columns.append(
+                    with_text(views[False][0], views[True][0]) or _conflict(views[False], views[True])
+                )
+            else:
+                self.columns += (column for column, _ in views.values())
+        self.format = first.format if all(it.format == first.format for it in self.parts) else "csv"
+        self.metadata = {
+            key: value
+            for key, value in first.metadata.items()
+            if all(key in it.metadata for it in self.parts)
+        }
+        types = {column.name: column.type for column in self.columns}
+        for part in self.parts:
+            for column in part.columns:
+                if not column.evidence and column.type not in (types[column.name], pa.null()):
+                    part.notes.append(
+                        Note(
+                            f"reading column {quoted(column.name)} as {types[column.name]}, "
+                            f"not {column.type}, to match the other inputs"
+                        )
+                    )
+
+    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+        for part in self.parts:
+            yield from part.chunks(columns, last_pass)
+
+
+def _check_names(first: Part, part: Part) -> None:
+    wanted, found = (dict.fromkeys(column.name for column in it.columns) for it in (first, part))
+    differences = [
+        f"{verb} {listed(names)}"
+        for verb, names in (
+            ("lacks", [it for it in wanted if it not in found]),
+            ("adds", [it for it in found if it not in wanted]),
+        )
+        if names
+    ]
+    if differences:
+        raise InputError(
+            f"{part.name}: its columns differ from those of {first.name}: it {' and '.join(differences)}"
+        )
+
+
+def _conflict(earlier: tuple[Column, str], later: tuple[Column, str]) -> Column:
+    (first, first_file), (second, second_file) = earlier, later
+    raise InputError(
+        f"{second_file}: column {quoted(second.name)} is {second.type}, but {first.type} in {first_file}, "
+        "and no type holds both; --types reads them as one"
+    )
