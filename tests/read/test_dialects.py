@@ -23,6 +23,8 @@ UNNAMED = ["column_0", "column_1", "column_2"]
         ('name, size, n\n"a b", 1.5, 1\nc, "2.25", 20\n', ["--no-trim"]),
         ("name | size |  n\na b  | 1.5  |  1\nc    | 2.25 | 20\n", ["--delimiter", "--no-trim"]),
         ("name,size, n\na b ,1.5 , 1\nc   ,2.25,20\n", ["--no-trim"]),
+        ('name, size, n\n"a b", 1.5, 1\nc,"2.25", 20\n', ["--no-trim"]),
+        ("Thing,Measures,\nname,size,n\na b,1.5,1\nc,2.25,20\n", ["--skip-rows"]),
         ("sep=:\r\nname:size:n\r\na b:1.5:1\r\nc:2.25:20\r\n", ["--delimiter"]),
         ("name,size,n\ra b,1.5,1\r\nc,2.25,20\n", []),
         ("name;size;n\na b;1,5;1\nc;2,25;20\n", ["--delimiter", "--decimal"]),

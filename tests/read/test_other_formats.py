@@ -221,6 +221,12 @@ def test_sheets():
     split(data, "--sheet", "secnd", name="t.xlsx").fails(2, "no sheet 'secnd'; did you mean 'second'")
 
 
+def test_a_cover_sheet_is_passed_over():
+    assert (
+        split(workbook(about=[["Exported"], ["today"]], data=[["n", "x"], *ROWS]), name="t.xlsx").rows == ROWS
+    )
+
+
 def test_cells_that_a_workbook_has_no_value_for_get_a_note():
     result = split(workbook(data=[["a", "b"], [1, "#DIV/0!"], [2, "=A2*2"], [3, 4]]), name="t.xlsx")
     assert result.rows == [[1, None], [2, None], [3, 4]]

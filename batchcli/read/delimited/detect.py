@@ -117,12 +117,12 @@ def _read(sample: bytes, is_whole: bool, delimiter: str, options: InputOptions) 
 
 
 def _is_padded(reading: Reading) -> bool:
-    """Either every delimiter has a space beside it, or the delimiters line up."""
+    """Either every delimiter has a space beside it or a quote after it, or the delimiters line up."""
     mark = re.escape(reading.dialect.delimiter)
-    lines = [_QUOTED.sub(lambda it: "q" * len(it[0]), row.text) for row in reading.rows]
+    lines = [_QUOTED.sub(lambda it: '"' * len(it[0]), row.text) for row in reading.rows]
     if not any(re.search(f" {mark}|{mark} ", line) for line in lines):
         return False
-    if not any(re.search(f"(?<=[^ {mark}]){mark}(?=[^ {mark}])", line) for line in lines):
+    if not any(re.search(f'(?<=[^ {mark}]){mark}(?=[^ "{mark}])', line) for line in lines):
         return True
     positions = {tuple(it.start() for it in re.finditer(mark, line)) for line in lines}
     return (
@@ -149,6 +149,8 @@ def _count_titles(rows: Sequence[Row], delimiter: str) -> int:
         for row in rows
     )
     start = next((at for at, full in enumerate(is_full) if full and at >= comments), comments)
+    if start + 2 < len(rows) and _groups_names(rows[start], rows[start + 1 :], delimiter):
+        return start + 1
     if start in (comments, len(rows) - 1):
         return comments
     verdict = _verdict(rows[start:], delimiter)
@@ -157,6 +159,14 @@ def _count_titles(rows: Sequence[Row], delimiter: str) -> int:
     ):
         return start
     return comments
+
+
+def _groups_names(row: Row, below: Sequence[Row], delimiter: str) -> bool:
+    """Merged cells above the real header leave gaps between their words."""
+    cells = [it.strip() for it in below[0].cells]
+    has_gaps = "" in (it.strip() for it in row.cells[1:]) and len(row.cells) == len(cells)
+    is_names = len(set(cells)) == len(cells) and all(shape_of(it) == "word" for it in cells)
+    return has_gaps and is_names and _verdict(below, delimiter).is_clear_header
 
 
 def _fits(row: Row, width: int) -> bool:

@@ -24,6 +24,8 @@ LARGEST_UNPACKED = 2 << 30
 # calamine sets memory aside for the whole rectangle around a sheet's values.
 MOST_CELLS = 100_000_000
 
+# Not a comma, so that decimal commas in text cells are considered.
+_DELIMITER = ";"
 _FILLED_CELL = re.compile(
     rb"""<(?:\w+:)?c\s[^<>]{0,200}?\br=["']([A-Za-z]+)([0-9]+)["'][^<>]{0,200}(?<!/)>"""
 )
@@ -48,8 +50,10 @@ def open_workbook(origin: Origin, options: InputOptions) -> DelimitedFile:
             Note.guess(f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", "--sheet")
         )
     source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
-    as_written = replace(options, delimiter=",", quoting="standard", trim=bool(options.trim), encoding=None)
-    table = DelimitedFile(source, ",", as_written)
+    as_written = replace(
+        options, delimiter=_DELIMITER, quoting="standard", trim=bool(options.trim), encoding=None
+    )
+    table = DelimitedFile(source, _DELIMITER, as_written)
     table.format = "xlsx"
     table.notes += notes
     return table
@@ -97,19 +101,25 @@ def _column_number(letters: bytes) -> int:
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
     if wanted is not None:
         return workbook.get_sheet_by_name(ColumnFinder(workbook.sheet_names, "sheet").one("--sheet", wanted))
+    fallback = None
     for it in workbook.sheets_metadata:
         if it.typ == SheetTypeEnum.WorkSheet and it.visible == SheetVisibleEnum.Visible:
             sheet = workbook.get_sheet_by_name(it.name)
-            if sheet.height:
+            # A cover sheet has a few lines of prose in one column.
+            if sheet.height > 1 and (sheet.width > 1 or sheet.height > 10):
                 return sheet
-    raise InputError(f"{name}: the workbook is empty")
+            if sheet.height and fallback is None:
+                fallback = sheet
+    if fallback is None:
+        raise InputError(f"{name}: the workbook is empty")
+    return fallback
 
 
 def _as_csv(sheet: Any) -> bytes:
     """Lines are numbered as the sheet's rows, as long as no cell holds a line break."""
     buffer = io.StringIO()
     buffer.write("\n" * (sheet.start[0] if sheet.start else 0))
-    writer = csv.writer(buffer)
+    writer = csv.writer(buffer, delimiter=_DELIMITER)
     for row in sheet.to_python():
         cells = list(map(_cell_text, row))
         if cells == [""]:
