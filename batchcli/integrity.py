@@ -15,9 +15,11 @@ import pyarrow.compute as pc
 from batchcli import text
 from batchcli.errors import InputError, IntegrityError, OptionError
 from batchcli.executors import Workers, threads
+from batchcli.job import Job
 from batchcli.manifest import MANIFEST_NAME, Manifest, ShardRecord, load_manifest, shard_file, unlisted_shards
-from batchcli.options import InputOptions, OrderOptions, OutputOptions
-from batchcli.pipeline import Job
+from batchcli.options.input import InputOptions
+from batchcli.options.order import OrderOptions
+from batchcli.options.output import OutputOptions
 from batchcli.plan.streams import ORDER_VERSION
 from batchcli.read.shards.contents import UNREADABLE, shard_contents
 from batchcli.read.table import Files, scan
@@ -97,7 +99,9 @@ def _compare_with_source(folder: Path, manifest: Manifest, workers: Workers, rep
 
     with ExitStack() as cleanup:
         try:
-            table = scan(Files.of(source, Reporter()), source, workers, _ProgressOnly(reporter), cleanup)
+            table = scan(
+                Files.of(source, Reporter()), source, order.keys, workers, _ProgressOnly(reporter), cleanup
+            )
         except (InputError, OptionError) as error:
             raise IntegrityError(
                 f"{error}; --source needs the unchanged inputs, at the paths that split was given"
@@ -119,6 +123,7 @@ def _outline(manifest: Manifest) -> object:
         manifest.features,
         manifest.labels,
         manifest.source_rows,
+        manifest.label_classes,
         shards,
     )
 

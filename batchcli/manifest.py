@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 import pyarrow as pa
 
 from batchcli.errors import IntegrityError
-from batchcli.options import CODECS
+from batchcli.options.output import CODECS
 from batchcli.report import quoted, reason
 
 MANIFEST_NAME = ".manifest.json"
@@ -38,9 +39,12 @@ class ShardRecord:
     rows: int
     bytes: int
     sha256: str
+    split: str | None
     epoch: int
+    rank: int | None
     first_batch: int
     batch_bounds: list[int]
+    batch_tokens: list[int] | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Manifest:
     schema: list[pa.Field]
     features: list[str]
     labels: list[str]
+    label_classes: dict[str, list[Any]]  # under --encode-labels, a code is a position in its column's list
+    lengths: dict[str, str]  # for each padded column, the one with its lengths
     as_typed: list[str]  # columns that CSV and TSV shards hold as a text input had them
     widths: dict[str, int]  # the places that each list column takes in an npz shard
     rejected_rows: int
@@ -75,12 +81,16 @@ class Manifest:
             "schema": [_describe(field) for field in self.schema],
             "features": self.features,
             "labels": self.labels,
+            "label_classes": self.label_classes,
+            "lengths": self.lengths,
             "as_typed": self.as_typed,
             "widths": self.widths,
             "rejected_rows": self.rejected_rows,
             "rows": self.rows,
             "batches": self.batches,
-            "shards": [vars(shard) for shard in self.shards],
+            "shards": [
+                {key: it for key, it in vars(shard).items() if it is not None} for shard in self.shards
+            ],
         }
 
     def encode(self) -> bytes:
@@ -137,6 +147,8 @@ def _parse(document: object, path: Path) -> Manifest:
         schema=[_field(it) for it in _get(document, "schema", list)],
         features=_get(document, "features", list),
         labels=_get(document, "labels", list),
+        label_classes=_get(document, "label_classes", dict),
+        lengths=_get(document, "lengths", dict),
         as_typed=_get(document, "as_typed", list),
         widths=_get(document, "widths", dict),
         rejected_rows=_get(document, "rejected_rows", int),
@@ -164,7 +176,13 @@ def _get(entry: object, key: str, kind: type[Value]) -> Value:
 
 
 def _record(kind: type[Value], entry: object) -> Value:
-    return kind(*(_get(entry, it.name, getattr(it.type, "__origin__", it.type)) for it in fields(kind)))  # type: ignore[arg-type]
+    values: list[Any] = []
+    for field in fields(kind):  # type: ignore[arg-type]
+        wanted: Any
+        wanted, *may_be_null = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+        is_null = may_be_null and isinstance(entry, dict) and entry.get(field.name) is None
+        values.append(None if is_null else _get(entry, field.name, get_origin(wanted) or wanted))
+    return kind(*values)
 
 
 def _shard(entry: object) -> ShardRecord:

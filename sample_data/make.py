@@ -1,6 +1,7 @@
 """Writes the sample tables beside this script. All of them are synthetic."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,28 @@ def features_and_labels(random):
     }
 
 
+def churn(random):
+    """Imbalanced, with several rows a user."""
+    user = np.sort(random.randint(0, 250, 1000))
+    spend = random.lognormal(3, 1, 1000).round(2)
+    churned = random.random_sample(1000) < np.where(spend < 10, 0.15, 0.02)
+    plan = np.array(["free", "basic", "pro"])[user % 3]
+    return {
+        "user": [f"u{it:03d}" for it in user],
+        "plan": plan,
+        "spend": spend,
+        "churned": churned.astype(int),
+    }
+
+
+def texts(random):
+    """Words at random, with log-normal lengths."""
+    words = ["the", "model", "learns", "from", "each", "batch", "of", "rows", "in", "a", "new", "order"]
+    for length in np.clip(random.lognormal(2, 0.6, 200), 1, 60).astype(int):
+        tokens = random.randint(1, len(words) + 1, length).tolist()
+        yield {"text": " ".join(words[it - 1] for it in tokens), "tokens": tokens, "long": bool(length > 10)}
+
+
 def main(folder):
     # RandomState is frozen, so every release of NumPy makes the same tables.
     data = regression(np.random.RandomState(0))
@@ -40,6 +63,9 @@ def main(folder):
     features, labels = features_and_labels(np.random.RandomState(1))
     write_csv(folder / "features.csv", features)
     write_csv(folder / "labels.csv", labels)
+    write_csv(folder / "churn.csv", churn(np.random.RandomState(2)))
+    lines = (json.dumps(record) + "\n" for record in texts(np.random.RandomState(3)))
+    (folder / "texts.jsonl").write_bytes("".join(lines).encode())
 
 
 if __name__ == "__main__":

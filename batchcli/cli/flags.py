@@ -8,20 +8,19 @@ from typing import Any
 import click
 
 from batchcli.cli.helptext import Option
-from batchcli.options import (
-    COLUMN_TYPES,
-    COMPRESSIONS,
-    FORMATS,
-    INPUT_FORMATS,
-    NON_FINITE,
-    ORIENTS,
-    QUOTINGS,
+from batchcli.options.input import COLUMN_TYPES, INPUT_FORMATS, QUOTINGS, InputOptions
+from batchcli.options.order import (
+    BUDGETS,
+    DEFAULT_BATCH_SIZE,
+    OVERSIZE,
+    RNGS,
     SAMPLERS,
-    InputOptions,
+    SPLIT_ORDERS,
+    UNEVEN,
     OrderOptions,
-    OutputOptions,
-    RunOptions,
 )
+from batchcli.options.output import COMPRESSIONS, FORMATS, NON_FINITE, ORIENTS, OutputOptions
+from batchcli.options.run import RunOptions
 
 Callback = Callable[..., None]
 Flag = tuple[list[str], dict[str, Any]]
@@ -114,12 +113,73 @@ order_flags = _group(
     "Order options",
     "order",
     OrderOptions,
-    _number("-b --batch-size", f"Rows in a batch. Default: {OrderOptions.batch_size}."),
-    _flag("--shuffle", "Shuffle all rows, anew in each epoch."),
+    _number(
+        "-b --batch-size", f"Rows in a batch. Default: {DEFAULT_BATCH_SIZE}, or no limit with --max-tokens."
+    ),
+    _flag("--shuffle", "Shuffle, anew in each epoch."),
     _number("--seed", "0 to 2^64-1. One seed gives one result. Default: drawn, and shown on stderr.", "S"),
     _flag("--drop-last", "Leave out the last batch if it is short."),
-    _choice("--sampler", "sequential (the default), or random, which is what --shuffle means.", SAMPLERS),
-    _number("--epochs", "Passes over the data. With -o, each gets a folder of its own. Default: 1."),
+    _choice(
+        "--sampler",
+        f"{', '.join(SAMPLERS)}. Default: sequential, random with --shuffle, or the one whose key column is given.",
+        SAMPLERS,
+    ),
+    _flag("--weights", "Draw rows in proportion to this column.", "COL"),
+    _flag(
+        "--stratify",
+        "The class column, for holdouts and the stratified and balanced samplers. Those default to the label.",
+        "COL",
+    ),
+    _flag("--group", "Keep rows that share this column's value in one split, or in one batch.", "COL"),
+    _flag("--length", "A row's length: a number column, or the length of a text or list column.", "COL"),
+    _flag(
+        "--replacement/--no-replacement",
+        "Whether a row may be drawn again. Default: for weighted and balanced, not for random.",
+    ),
+    _number(
+        "--num-samples",
+        "Rows to draw in an epoch. Default: as many as there are; for balanced, until all are seen.",
+    ),
+    _number("--max-tokens", "Cap each batch's total --length."),
+    _choice(
+        "--budget",
+        "What --max-tokens counts: sum (the default), or padded: rows times the longest.",
+        BUDGETS,
+        "RULE",
+    ),
+    _choice(
+        "--oversize",
+        "For a row or group too big for a batch: error (the default), alone or drop.",
+        OVERSIZE,
+        "RULE",
+    ),
+    _flag(
+        "--splits",
+        "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
+        "NAME=SHARE,...",
+    ),
+    _number("--folds", "Cross-validate with K folds.", "K"),
+    _number("--fold", "The fold that is validation, from 0. The rest is train.", "I"),
+    _flag("--only", "Emit just this split.", "NAME"),
+    _choice(
+        "--split-order",
+        "random (the default), or source: cut in file order, for time series.",
+        SPLIT_ORDERS,
+        "RULE",
+    ),
+    _number("--epochs", "Stop before epoch N. With -o, each epoch gets a folder. Default: one epoch."),
+    _number("--start-epoch", "Resume at this epoch, from 0.", "E"),
+    _number("--start-batch", "Resume at this batch of the first epoch, from 0.", "K"),
+    _number("--max-batches", "Stop before batch N, in each split, epoch and rank."),
+    _number("--world-size", "Deal the batches to W data-parallel ranks.", "W"),
+    _number("--rank", "Emit just this rank, from 0.", "R"),
+    _choice(
+        "--uneven",
+        "If batches don't divide among ranks: spread (cut the last ones smaller; the default), pad, drop or keep.",
+        UNEVEN,
+        "RULE",
+    ),
+    _choice("--rng", f"Whose shuffle to reproduce: {', '.join(RNGS)}. Default: native.", RNGS),
 )
 
 output_flags = _group(
@@ -143,6 +203,22 @@ output_flags = _group(
         "SHAPE",
     ),
     _flag("--index-column", "Add the source row number to shards, as their first column.", "NAME"),
+    _flag(
+        "--dtype",
+        "Cast the numeric features: float32, int16, ... COL=TYPE casts one column, a label too.",
+        "TYPE",
+        multiple=True,
+    ),
+    _flag(
+        "--encode-labels",
+        "Replace labels by 0, 1, 2, ... in sorted order. The mapping goes to stderr and the manifest.",
+    ),
+    _flag(
+        "--pad",
+        "Fill lists up to the batch's longest, and add their lengths. COL=VALUE is for one column.",
+        "VALUE",
+        multiple=True,
+    ),
     _choice(
         "--non-finite",
         "NaN and infinities in JSON: null (the default, counted on stderr), string or error.",

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -10,8 +10,14 @@ from batchcli.cli.console import Console, say
 from batchcli.cli.flags import input_flags, order_flags, output_flags, run_flags
 from batchcli.cli.helptext import Command
 from batchcli.errors import OutputError
-from batchcli.options import InputOptions, OrderOptions, OutputOptions, RunOptions
+from batchcli.options.input import InputOptions
+from batchcli.options.order import OrderOptions
+from batchcli.options.output import OutputOptions
+from batchcli.options.run import RunOptions
 from batchcli.report import counted
+
+if TYPE_CHECKING:
+    from batchcli.job import Totals
 
 
 @click.command(
@@ -22,6 +28,10 @@ batchcli split data.csv --batch-size 10 --shuffle
 batchcli split data.csv -b 10 --shuffle --seed 0 --label y | head -1
 batchcli split data.csv -b 256 --shuffle --seed 0 -o out --format parquet
 batchcli split features.csv --labels-file labels.csv --on id -b 100
+batchcli split churn.csv -l churned --sampler balanced --seed 0
+batchcli split churn.csv --splits train=.8,test=.2 --stratify churned --group user -o splits
+batchcli split texts.jsonl --max-tokens 256 --length tokens --sampler bucketed --pad 0
+batchcli split data.csv --shuffle --seed 0 --world-size 4 --rank 1 --start-epoch 3 --start-batch 2
 cat data.csv | batchcli split - --features x2,x1 --orient records
 """,
 )
@@ -46,15 +56,22 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, streams) as console, suppress(BrokenPipeError):
         totals = run_split(source, order, output, run, console, _raw_stdout() if streams else None)
-        summary = f"{counted(totals.rows, 'row')} in {counted(totals.batches, 'batch', 'batches')} to "
-        summary += (
-            "stdout" if totals.shards is None else f"{counted(totals.shards, 'shard')} in {output.output}"
-        )
+        summary = _summary(totals, output.output)
         if run.dry_run:
             console.close_bar()
             say(f"dry run: would write {summary}")
         elif not streams:
             console.note(f"wrote {summary}")
+
+
+def _summary(totals: "dict[str | None, Totals]", folder: str | None) -> str:
+    rows, batches, shards = (
+        sum(getattr(it, name) for it in totals.values()) for name in ("rows", "batches", "shards")
+    )
+    by_split = ", ".join(f"{name} {it.rows:,}" for name, it in totals.items() if name)
+    what = counted(rows, "row") + (f" ({by_split})" if by_split else "")
+    where = "stdout" if folder is None else f"{counted(shards, 'shard')} in {folder}"
+    return f"{what} in {counted(batches, 'batch', 'batches')} to {where}"
 
 
 def _raw_stdout() -> BinaryIO:

@@ -6,7 +6,7 @@ import click
 
 from batchcli.cli.console import Console
 from batchcli.cli.helptext import Command
-from batchcli.options import RunOptions
+from batchcli.options.run import RunOptions
 from batchcli.report import counted
 
 

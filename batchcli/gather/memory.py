@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from batchcli import text
 from batchcli.gather.store import Block
-from batchcli.plan.schedule import Plan
+from batchcli.plan.plan import Plan
 
 # Small enough to stay in the processor's cache while it is packed.
 BLOCK_BYTES = 2 << 20
@@ -54,8 +54,10 @@ class _Varying:
 
 
 class MemoryStore:
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, rows: int, wanted: text.Mask | None = None) -> None:
+        """With `wanted`, only those rows are put, and kept."""
+        self._rows = rows if wanted is None else int(wanted.sum())
+        self._places = None if wanted is None else np.cumsum(wanted) - 1
         self._columns: list[_Fixed | _Varying] = []
         self._rows_per_block = 1.0
         self._first_put = threading.Lock()
@@ -69,7 +71,7 @@ class MemoryStore:
                 for it in carried
             ]
         for column, array in zip(self._columns, carried, strict=True):
-            column.put(start, array)
+            column.put(start if self._places is None else int(self._places[start]), array)
 
     def seal(self) -> None:
         size = sum(column.seal() for column in self._columns)
@@ -85,4 +87,5 @@ class MemoryStore:
             yield Block(piece, partial(self._take, piece.batches.rows))
 
     def _take(self, rows: text.Ints) -> list[pa.Array]:
-        return [column.take(rows) for column in self._columns]
+        places = rows if self._places is None else self._places[rows]
+        return [column.take(places) for column in self._columns]

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from batchcli.plan.schedule import Plan
+from batchcli.plan.plan import Plan
 
 
 @dataclass(frozen=True)

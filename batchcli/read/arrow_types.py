@@ -164,3 +164,10 @@ def reordered(lists: pa.Array, order: text.Ints) -> pa.Array:
     bounds, items = list_parts(lists)
     taken = items.take(pa.array((bounds[:-1, None] + order).ravel()))
     return pa.FixedSizeListArray.from_arrays(taken, type=lists.type, mask=lists.is_null())
+
+
+def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
+    """The same lists, with other values for the items that `list_parts` gives."""
+    if types.is_fixed_size_list(lists.type):
+        return pa.FixedSizeListArray.from_arrays(items, lists.type.list_size, mask=lists.is_null())
+    return pa.LargeListArray.from_arrays(pa.array(list_parts(lists)[0]), items, mask=lists.is_null())

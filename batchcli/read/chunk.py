@@ -72,8 +72,8 @@ class Chunk:
 
     def cells(self, mask: text.Mask | None = None) -> list[Cells]:
         """Each column's cells, of all rows or of those in `mask`."""
-        needs_parsing = any(isinstance(column, Unparsed) for column in self.columns)
-        parsed = self.lines.parse(mask) if self.lines and needs_parsing else []
+        positions = {column.position for column in self.columns if isinstance(column, Unparsed)}
+        parsed = self.lines.parse(positions, mask) if self.lines and positions else {}
         return [
             column.holding(parsed[column.position])
             if isinstance(column, Unparsed)

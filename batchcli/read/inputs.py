@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from batchcli.errors import InputError
-from batchcli.manifest import MANIFEST_NAME
+from batchcli.errors import InputError, IntegrityError
+from batchcli.manifest import MANIFEST_NAME, load_manifest
 from batchcli.read.origin import STDIN
 from batchcli.report import Reporter, counted, listed
 
@@ -27,13 +27,14 @@ FORMAT_OF_SUFFIX = {
 # In a folder, these are tables only where nothing else is.
 _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat")
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
+_SHARD_FOLDER_LEVELS = 3
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class Entry:
     path: str
-    is_shard_folder: bool = False
+    shard_folder: str | None = None  # the shard folder that `path` is, or is a level of
     partition: tuple[tuple[str, str | None], ...] = ()  # from folders named KEY=VALUE
 
 
@@ -86,15 +87,19 @@ def _natural(path: str) -> list[tuple[list[str | int], str]]:
 
 
 def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
+    for depth in range(1, _SHARD_FOLDER_LEVELS + 1):
+        above = os.path.normpath(os.path.join(folder, *[os.pardir] * depth))
+        if os.path.exists(os.path.join(above, MANIFEST_NAME)) and _lists_shards_in(above, folder):
+            return [Entry(folder, shard_folder=above)]
     found = sorted(_walk(folder, ()), key=lambda it: _natural(it.path))
-    tables = [it for it in found if it.is_shard_folder or suffix_of(it.path) in FORMAT_OF_SUFFIX] or [
+    tables = [it for it in found if it.shard_folder or suffix_of(it.path) in FORMAT_OF_SUFFIX] or [
         it
         for it in found
         if suffix_of(it.path) in _VAGUE_SUFFIXES and not _NOT_DATA.match(os.path.basename(it.path))
     ]
     # Spark leaves empty parts behind.
     tables = [
-        it for it in tables if it.is_shard_folder or not os.path.isfile(it.path) or os.path.getsize(it.path)
+        it for it in tables if it.shard_folder or not os.path.isfile(it.path) or os.path.getsize(it.path)
     ]
     if not tables:
         raise InputError(f"{folder}: the folder holds no table")
@@ -102,15 +107,29 @@ def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
     if others := [os.path.relpath(it.path, folder) for it in found if it not in kept]:
         reporter.note(f"{folder}: skipping {counted(len(others), 'file')} with no table: {listed(others)}")
     return [
-        it if it.is_shard_folder else replace(it, partition=_partition(os.path.relpath(it.path, folder)))
+        it if it.shard_folder else replace(it, partition=_partition(os.path.relpath(it.path, folder)))
         for it in tables
     ]
+
+
+def level_prefix(shard_folder: str, level: str) -> str:
+    """How the manifest's paths start for the shards under `level`."""
+    relative = Path(os.path.relpath(level, shard_folder)).as_posix()
+    return "" if relative == "." else f"{relative}/"
+
+
+def _lists_shards_in(shard_folder: str, level: str) -> bool:
+    prefix = level_prefix(shard_folder, level)
+    try:
+        return any(it.path.startswith(prefix) for it in load_manifest(Path(shard_folder)).shards)
+    except IntegrityError:
+        return False
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
     """Like other table readers, passes over names that start with . or _, partition folders aside."""
     if os.path.exists(os.path.join(folder, MANIFEST_NAME)):
-        yield Entry(folder, is_shard_folder=True)
+        yield Entry(folder, shard_folder=folder)
         return
     real = os.path.realpath(folder)
     if real in above:

@@ -1,6 +1,6 @@
 """Labels from a second table, matched by position or by key."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from batchcli import text
 from batchcli.errors import InputError, OptionError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import working_type
 from batchcli.read.chunk import Cells, Chunk, Column
 from batchcli.read.names import positional_name
@@ -25,11 +25,27 @@ class Labelled:
     """Two scanned tables as one. A row whose label was rejected leaves with it."""
 
     def __init__(
-        self, features: Part, labels: Part, options: InputOptions, workers: Workers, reporter: Reporter
+        self,
+        features: Part,
+        labels: Part,
+        options: InputOptions,
+        keys: Mapping[str, str],
+        workers: Workers,
+        reporter: Reporter,
     ) -> None:
         self._features, self._labels, self._workers, self._reporter = features, labels, workers, reporter
-        self._stored = self._choose_labels(options)
+        own_keys = {
+            role: find_column(labels.columns, f"--{role}", name)
+            for role, name in keys.items()
+            if _is_only_in(labels, features, name)
+        }
+        self._stored = self._choose_labels(options, own_keys.get("weights"))
         self.label_names = list(self._stored)
+        # Columns that serve only as keys are neither labels nor features.
+        self.hidden = [it.name for it in own_keys.values() if it.name not in self._stored]
+        self._stored |= {it.name: it for it in own_keys.values()}
+        if options.on is not None:
+            self.hidden.append(find_column(features.columns, f"--on, in {features.name}", options.on).name)
         self.columns = features.columns + [
             replace(it, field=it.field.with_name(name)) for name, it in self._stored.items()
         ]
@@ -42,12 +58,12 @@ class Labelled:
                 f"{features.name}: leaving out {counted(unlabelled, 'row')} whose label was rejected"
             )
 
-    def _choose_labels(self, options: InputOptions) -> dict[str, Column]:
+    def _choose_labels(self, options: InputOptions, weights: Column | None) -> dict[str, Column]:
         by_name = {column.name: column for column in self._labels.columns}
         finder = ColumnFinder(list(by_name))
         key = None if options.on is None else finder.one(f"--on, in {self._labels.name}", options.on)
         wanted = finder.all(f"--label, in {self._labels.name}", options.label) or [
-            it for it in by_name if it != key
+            it for it in by_name if it not in (key, weights and weights.name)
         ]
         if not wanted:
             raise OptionError(f"--labels-file: {self._labels.name} has no column but the key")
@@ -181,3 +197,10 @@ class Labelled:
                 empty = pa.nulls(0, working_type(column.type))
                 whole.append(Cells(text.combined([empty, *(it.values() for it in pieces)]), column.type))
         return whole
+
+
+def _is_only_in(part: Part, other: Part, name: str) -> bool:
+    return [ColumnFinder([it.name for it in table.columns]).has(name) for table in (part, other)] == [
+        True,
+        False,
+    ]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from batchcli.errors import InputError
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE, ZIP, codec_of, zip_members
 from batchcli.read.delimited.file import DelimitedFile
 from batchcli.read.encodings import as_text

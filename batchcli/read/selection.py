@@ -3,12 +3,11 @@
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from batchcli.errors import InputError, OptionError
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.chunk import Column
 from batchcli.report import listed, quoted
 
@@ -33,6 +32,13 @@ class ColumnFinder:
         """The columns in comma-separated lists. A name that itself holds a comma is taken whole."""
         wanted = [part for it in lists for part in ([it] if _loosely(it) in self._loose else it.split(","))]
         return list(dict.fromkeys(self.one(flag, name) for name in wanted))
+
+    def has(self, wanted: str) -> bool:
+        try:
+            self.one("", wanted)
+        except OptionError:
+            return False
+        return True
 
     def one(self, flag: str, wanted: str) -> str:
         """By exact name, else ignoring case and surrounding spaces, else by position."""
@@ -75,15 +81,16 @@ def _loosely(name: str) -> str:
 
 def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
     """What --types says of these columns. A column that is not among them may be in another file."""
-    finder, found = ColumnFinder(names), {}
-    for wanted, type in options.column_types():
-        with suppress(OptionError):
-            found[finder.one("--types", wanted)] = type
-    return found
+    finder = ColumnFinder(names)
+    return {
+        finder.one("--types", wanted): type for wanted, type in options.column_types() if finder.has(wanted)
+    }
 
 
-def select(names: Sequence[str], options: InputOptions, joined: Sequence[str] = ()) -> Selection:
-    """`joined` are the labels that a labels file gave. They are the last of `names`."""
+def select(
+    names: Sequence[str], options: InputOptions, joined: Sequence[str] = (), hidden: Collection[str] = ()
+) -> Selection:
+    """`joined` are the labels that a labels file gave. `hidden` columns are features only if --features says so."""
     if not names:
         raise InputError("the input has no columns")
     finder = ColumnFinder(names)
@@ -99,8 +106,7 @@ def select(names: Sequence[str], options: InputOptions, joined: Sequence[str] = 
                 )
     if features:
         return Selection(tuple(features), tuple(labels), (*features, *labels), tuple(excluded))
-    if options.on is not None:
-        role_of.setdefault(ColumnFinder(names[: len(names) - len(joined)]).one("--on", options.on), "--on")
+    role_of = dict.fromkeys(hidden, "key") | role_of
     kept = tuple(name for name in names if role_of.get(name, "--label") == "--label")
     if not kept:
         raise OptionError("--exclude leaves no columns")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ import numpy as np
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.manifest import MANIFEST_NAME, InputRecord
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.chunk import Chunk, Column
 from batchcli.read.inputs import Entry, list_inputs
 from batchcli.read.labels import Labelled
@@ -23,7 +23,7 @@ from batchcli.read.rejects import Rejected, row_numbers
 from batchcli.read.selection import ColumnFinder, Selection, select
 from batchcli.read.typed import pandas_metadata
 from batchcli.read.union import Partition, Union
-from batchcli.report import Reporter, counted
+from batchcli.report import Reporter, counted, listed
 from batchcli.text import Ints
 
 _MOST_NOTES = 20
@@ -54,7 +54,9 @@ class Files:
     @property
     def paths(self) -> list[str]:
         entries = (*self.features, *self.labels)
-        return [os.path.join(it.path, MANIFEST_NAME) if it.is_shard_folder else it.path for it in entries]
+        return [
+            os.path.join(it.shard_folder, MANIFEST_NAME) if it.shard_folder else it.path for it in entries
+        ]
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ class Table:
     options: InputOptions  # as settled: they name each column exactly
     selection: Selection
     columns: Sequence[Column]  # the selected ones, in the order of `selection.columns`
+    keys: Mapping[str, Column]  # by role
     format: str
     metadata: dict[bytes, bytes]
     origins: Sequence[Origin]
     rejected: Sequence[Rejected]
-    spelled: frozenset[str]  # the columns that some input holds as text, whatever their type
     numbers: (
         Ints | None
     )  # each row's source row number, where rejected records make it differ from its position
@@ -98,27 +100,37 @@ class Table:
 
 
 def scan(
-    files: Files, options: InputOptions, workers: Workers, reporter: Reporter, cleanup: ExitStack
+    files: Files,
+    options: InputOptions,
+    keys: Mapping[str, str],
+    workers: Workers,
+    reporter: Reporter,
+    cleanup: ExitStack,
 ) -> Table:
+    """`keys` names the key columns, by their role."""
     origins = [locate(path, cleanup) for path in files.paths]
     count = len(files.features)
     features = _open(files.features, origins[:count], options, cleanup)
     labels = _open(files.labels, origins[count:], _for_labels(options), cleanup) if files.labels else None
     if features.names and not labels:
         # A mistyped name should not cost a whole scan.
-        _select(features.names, options)
+        _select(features.names, options, keys)
     reporter.begin("reading", sum(it.size for it in origins), "B")
     tables = [features, *([labels] if labels else [])]
     for table in tables:
         table.scan(workers, reporter)
     _report([part for table in tables for part in table.parts], options, reporter)
 
-    joined = labels and Labelled(features, labels, options, workers, reporter)
+    joined = Labelled(features, labels, options, keys, workers, reporter) if labels else None
     source = joined or features
     by_name = {column.name: column for column in source.columns}
-    selection = _select(list(by_name), options, joined.label_names if joined else (), labels)
+    selection, key_names = _select(list(by_name), options, keys, joined, labels)
     columns = [by_name[name] for name in selection.columns]
-    for column in columns:
+    if staying := [
+        it for it in dict.fromkeys(key_names.values()) if it in selection.features and not options.features
+    ]:
+        reporter.note(f"the key {listed(staying)} stays among the features; --exclude leaves it out")
+    for column in (by_name[name] for name in dict.fromkeys([*selection.columns, *key_names.values()])):
         if column.refusal:
             raise InputError(column.refusal)
         if note := column.note or (
@@ -142,21 +154,39 @@ def scan(
         exclude=selection.excluded,
     )
     rejected = [it for table in tables for it in table.rejected]
-    spelled = frozenset(it.name for it in source.columns if it.evidence or it.is_partly_text)
+    key_columns = {role: by_name[name] for role, name in key_names.items()}
     return Table(
-        source, settled, selection, columns, features.format, metadata, origins, rejected, spelled, numbers
+        source,
+        settled,
+        selection,
+        columns,
+        key_columns,
+        features.format,
+        metadata,
+        origins,
+        rejected,
+        numbers,
     )
 
 
 def _select(
-    names: Sequence[str], options: InputOptions, joined: Sequence[str] = (), labels: Part | None = None
-) -> Selection:
-    finder = ColumnFinder(
+    names: Sequence[str],
+    options: InputOptions,
+    keys: Mapping[str, str],
+    joined: Labelled | None = None,
+    labels: Part | None = None,
+) -> tuple[Selection, dict[str, str]]:
+    """Also each key's exact name."""
+    everywhere = ColumnFinder(
         list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
     )
     for column, _ in options.column_types():
-        finder.one("--types", column)
-    return select(names, options, joined)
+        everywhere.one("--types", column)
+    key_names = {role: ColumnFinder(names).one(f"--{role}", name) for role, name in keys.items()}
+    hidden = [name for role, name in key_names.items() if role == "weights"] + (
+        joined.hidden if joined else []
+    )
+    return select(names, options, joined.label_names if joined else (), hidden), key_names
 
 
 def _for_labels(options: InputOptions) -> InputOptions:
@@ -172,10 +202,10 @@ def _open(
 ) -> Union:
     parts: list[Part] = []
     for entry, origin in zip(entries, origins, strict=True):
-        if entry.is_shard_folder:
+        if entry.shard_folder:
             from batchcli.read.shards.folder import ShardFolderInput
 
-            parts.append(ShardFolderInput(entry.path, options))
+            parts.append(ShardFolderInput(entry.shard_folder, entry.path, options))
         else:
             part = open_file(origin, options, cleanup)
             parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchcli import text
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.cells.kinds import Notation, type_of
 from batchcli.read.cells.overrides import TYPES, misfit, read_as
 from batchcli.read.cells.spelling import Spelling

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.options import OutputOptions
-from batchcli.plan.schedule import Plan
+from batchcli.options.output import OutputOptions
+from batchcli.plan.plan import Plan
 from batchcli.read.chunk import Chunk
 from batchcli.write.changes import Changes
 from batchcli.write.json_cells import JsonCells, json_strings
 from batchcli.write.layout import Layout
+from batchcli.write.padding import Padding
 from batchcli.write.row_text import Joined, RowText
 
 # What opens a list of rows, what stands between two, and what closes it.
@@ -19,11 +19,11 @@ _PUNCTUATION = {"flat": ("[", ",", "]"), "values": ("[[", "],[", "]]"), "records
 
 
 class _Member:
-    """The `features` or the `labels` of a line."""
+    """The `features`, `labels` or `lengths` of a line."""
 
-    def __init__(self, key: str, layout: Layout, positions: Sequence[int], shape: str) -> None:
+    def __init__(self, key: str, names: Sequence[str], positions: Sequence[int], shape: str) -> None:
         self._key, self._shape = key, shape
-        self._keys = [f"{name}:" for name in json_strings(layout.names(positions))]
+        self._keys = [f"{name}:" for name in json_strings(names)]
         if shape == "columns":
             self.carried = [Joined([at]) for at in positions]
         else:
@@ -45,27 +45,44 @@ class _Member:
 
 
 class BatchLines:
-    def __init__(self, layout: Layout, options: OutputOptions) -> None:
-        self._members = [_Member("features", layout, layout.features, options.orient)]
+    def __init__(self, layout: Layout, options: OutputOptions, padding: Padding | None) -> None:
+        self._padding, self._refuses_non_finite = padding, options.non_finite == "error"
+        self._members = [_Member("features", layout.names(layout.features), layout.features, options.orient)]
         if layout.labels:
             shape = "flat" if len(layout.labels) == 1 else options.orient
-            self._members.append(_Member("labels", layout, layout.labels, shape))
+            self._members.append(_Member("labels", layout.names(layout.labels), layout.labels, shape))
+        if layout.lengths:
+            shape = "flat" if len(layout.lengths) == 1 else "columns"
+            self._members.append(
+                _Member("lengths", layout.names(list(layout.lengths)), list(layout.lengths.values()), shape)
+            )
         names = ",".join(json_strings(layout.names(layout.features)))
         self._columns = f',"columns":[{names}]' if options.orient == "values" else ""
         carried = [it for member in self._members for it in member.carried]
         self._text = RowText(layout.names(), carried, JsonCells(options.non_finite))
 
     def render(self, chunk: Chunk, numbers: text.Ints, changes: Changes) -> list[pa.Array]:
-        return self._text.render(chunk, numbers, changes)
+        if not self._padding:
+            return self._text.render(chunk, numbers, changes)
+        if self._refuses_non_finite:
+            # Before any line is written, not when the batch is.
+            for name, cells in zip(self._text.names, chunk.cells(), strict=False):
+                self._text.style.audit(name, cells, numbers, changes)
+        return self._padding.render(chunk, numbers, changes)
 
-    def pack(self, plan: Plan, rows: list[pa.Array], numbers: text.Ints) -> memoryview:
+    def pack(self, plan: Plan, rows: list[pa.Array], numbers: text.Ints, changes: Changes) -> memoryview:
         """The lines of all of a plan's batches."""
-        bounds, carried = plan.batches.bounds, iter(rows)
+        bounds = plan.batches.bounds
+        if self._padding:
+            rows = self._padding.rendered(rows[0], bounds, self._text, numbers, changes)
+        carried = iter(rows)
         lines = text.concat(
-            f'{{"epoch":{plan.epoch},"batch":',
-            pa.array(plan.first_batch + np.arange(len(plan.batches))),
-            ',"size":',
-            pa.array(plan.batches.sizes),
+            "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
+            f'"epoch":{plan.epoch}',
+            *_numbers("rank", plan.rank_of_each),
+            *_numbers("batch", plan.numbers),
+            *_numbers("size", plan.batches.sizes),
+            *_numbers("tokens", plan.tokens),
             ',"indices":[',
             text.join_groups(pa.array(numbers).cast(text.TEXT), bounds, ","),
             "]" + self._columns,
@@ -73,3 +90,7 @@ class BatchLines:
             "}\n",
         )
         return text.bytes_of(lines).data
+
+
+def _numbers(key: str, values: text.Ints | None) -> list[pa.Array | str]:
+    return [] if values is None else [f',"{key}":', pa.array(values)]

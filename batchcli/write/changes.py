@@ -1,10 +1,9 @@
 """Counts the values that an output format can't hold as they are, so that each change is reported."""
 
 from collections import Counter
-from collections.abc import Iterator
 from enum import Enum
 
-from batchcli.report import counted, listed
+from batchcli.report import Reporter, counted, listed
 
 
 class Change(Enum):
@@ -27,9 +26,11 @@ class Changes:
     def add(self, other: "Changes") -> None:
         self._counts.update(other._counts)
 
-    def notes(self) -> Iterator[str]:
+    def report(self, reporter: Reporter) -> None:
         for change in Change:
             by_column = {column: n for (it, column), n in self._counts.items() if it is change}
             if by_column:
                 what, outcome = change.value
-                yield f"{counted(sum(by_column.values()), what)} in {listed(sorted(by_column))}: {outcome}"
+                reporter.note(
+                    f"{counted(sum(by_column.values()), what)} in {listed(sorted(by_column))}: {outcome}"
+                )

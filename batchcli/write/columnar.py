@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchcli.options import OutputOptions
+from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import as_dictionary, recast, working_type
 from batchcli.read.chunk import Chunk, Column
 from batchcli.text import Ints

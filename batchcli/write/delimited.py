@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchcli import text
-from batchcli.options import OutputOptions
+from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import is_bytes, is_json, is_text
 from batchcli.read.chunk import Cells, Chunk, Unparsed
 from batchcli.read.compression import SUFFIXES

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from batchcli.options import CODECS, OutputOptions
+from batchcli.options.output import CODECS, OutputOptions
 from batchcli.report import Reporter
 from batchcli.write.arrow import ArrowShards
 from batchcli.write.delimited import DelimitedShards

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.options import OutputOptions
+from batchcli.options.output import OutputOptions
 from batchcli.read.chunk import Chunk
 from batchcli.read.compression import SUFFIXES
 from batchcli.write.changes import Changes

@@ -21,6 +21,8 @@ class Layout:
     features: Sequence[int]  # positions in `columns`
     labels: Sequence[int]
     metadata: dict[bytes, bytes] = field(default_factory=dict)
+    lengths: dict[int, int] = field(default_factory=dict)  # for each padded column, the one with its lengths
+    null_padded: Sequence[int] = ()
 
     def names(self, positions: Sequence[int] | None = None) -> list[str]:
         return [

@@ -1,6 +1,6 @@
 """Columns as one NumPy array of numbers, with no value changed on the way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ from pyarrow import types
 
 from batchcli import text
 from batchcli.errors import OutputError
-from batchcli.read.arrow_types import is_list, list_parts, reordered, tensor_order, working_type
+from batchcli.read.arrow_types import list_parts, reordered, tensor_order, working_type
 from batchcli.read.chunk import Column
 from batchcli.report import quoted
+from batchcli.write.dtypes import converted_exactly, is_number, is_vector
 
 _WAY_OUT = "leave it out with --exclude, or use --format parquet"
 
@@ -31,11 +32,6 @@ def _item_type(type: pa.DataType) -> pa.DataType:
     return type.value_type if is_vector(type) else type
 
 
-def is_vector(type: pa.DataType) -> bool:
-    type = getattr(type, "storage_type", type)
-    return is_list(type) or types.is_fixed_size_list(type)
-
-
 def _stored(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.FixedShapeTensorType):
         return reordered(array.storage, tensor_order(array.type).ravel())
@@ -43,10 +39,7 @@ def _stored(array: pa.Array) -> pa.Array:
 
 
 def check_numeric(column: Column) -> None:
-    type = _item_type(column.type)
-    if not (
-        types.is_integer(type) or types.is_floating(type) or types.is_boolean(type) or types.is_null(type)
-    ):
+    if not is_number(_item_type(column.type)):
         raise OutputError(
             f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"
         )
@@ -57,12 +50,14 @@ def needs_measuring(column: Column) -> bool:
     return not types.is_floating(column.type)
 
 
-def measure(columns: Sequence[Column], chunks: Iterable[list[pa.Array]]) -> dict[str, Extent]:
+def measure(
+    columns: Sequence[Column], chunks: Iterable[list[pa.Array]], padded: Collection[str]
+) -> dict[str, Extent]:
     widths: dict[str, set[int]] = {column.name: set() for column in columns}
     nullable = set()
     for arrays in chunks:
         for name, array in zip(widths, map(_stored, arrays), strict=True):
-            if array.null_count:
+            if array.null_count and name not in padded:
                 nullable.add(name)
             if not is_vector(array.type):
                 widths[name].add(1)
@@ -71,9 +66,10 @@ def measure(columns: Sequence[Column], chunks: Iterable[list[pa.Array]]) -> dict
             widths[name].update(np.unique(np.diff(bounds)).tolist())
             if items.null_count:
                 nullable.add(name)
-            if len(widths[name]) > 1:
+            if len(widths[name]) > 1 and name not in padded:
                 raise OutputError(
-                    f"column {quoted(name)} has lists of different lengths, but npz needs one; {_WAY_OUT}"
+                    f"column {quoted(name)} has lists of different lengths, but npz needs one; use --pad, "
+                    "or --format parquet"
                 )
     return {name: Extent(max(found, default=1), name in nullable) for name, found in widths.items()}
 
@@ -117,18 +113,13 @@ class Matrix:
     def _exactly(self, items: pa.Array, column: Column, numbers: text.Ints) -> NDArray[Any]:
         valid = text.as_mask(items.is_valid())
         original = items.drop_null().to_numpy(zero_copy_only=False)
-        converted: NDArray[Any] = original.astype(self.dtype)
-        if original.dtype.kind in "iu" and self.dtype.kind == "f":
-            with np.errstate(invalid="ignore"):
-                # A value that rounds up out of the integer's range may saturate back to itself.
-                beyond = converted >= np.float64(np.iinfo(original.dtype).max + 1)
-                changed = beyond | (converted.astype(original.dtype) != original)
-            if changed.any():
-                at = changed.argmax()
-                raise OutputError(
-                    f"column {quoted(column.name)}, row {numbers[valid][at]}: {original[at]} would be rounded in "
-                    f"an array of {self.dtype}; {_WAY_OUT}"
-                )
+        converted, changed = converted_exactly(original, self.dtype)
+        if changed.any():
+            at = changed.argmax()
+            raise OutputError(
+                f"column {quoted(column.name)}, row {numbers[valid][at]}: {original[at]} would be rounded in "
+                f"an array of {self.dtype}; {_WAY_OUT}"
+            )
         if valid.all():
             return converted
         with_gaps = np.full(len(items), np.nan, self.dtype)

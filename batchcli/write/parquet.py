@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchcli.errors import OutputError
-from batchcli.options import OutputOptions
+from batchcli.options.output import OutputOptions
 from batchcli.report import quoted, reason
 from batchcli.write.columnar import ColumnarShards
 from batchcli.write.layout import Layout

@@ -48,7 +48,7 @@ class RowText:
 
     def render(self, chunk: Chunk, numbers: text.Ints, changes: Changes) -> list[pa.Array]:
         lines = chunk.lines
-        if lines is None or any(it.keys for it in self.outputs):
+        if lines is None or not lines.is_plain.any() or any(it.keys for it in self.outputs):
             return self._from_cells(chunk.cells(), numbers, changes)
         pieces = [self._pieces(chunk, lines, it.positions) for it in self.outputs]
         # Cutting a piece out of a line costs about as much as parsing three cells.

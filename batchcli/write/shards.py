@@ -4,25 +4,37 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli.manifest import ShardRecord
-from batchcli.plan.schedule import Plan
+from batchcli.options.order import OrderOptions
+from batchcli.plan.plan import Plan
 from batchcli.text import Ints
+from batchcli.write.changes import Changes
 from batchcli.write.layout import Payload, ShardFormat
+from batchcli.write.padding import Padding
 
 
 @dataclass(frozen=True)
 class ShardPacker:
     format: ShardFormat
     batches_per_shard: int
-    epochs: int | None  # None where there is no folder level for epochs
+    order: OrderOptions
+    padding: Padding | None
 
-    def pack(self, plan: Plan, rows: list[pa.Array], numbers: Ints) -> Iterator[tuple[ShardRecord, Payload]]:
+    def pack(
+        self, plan: Plan, rows: list[pa.Array], numbers: Ints, changes: Changes
+    ) -> Iterator[tuple[ShardRecord, Payload]]:
         start = 0
         for shard in plan.cut(self.batches_per_shard):
             stop = start + len(shard.batches.rows)
-            payload = self.format.encode([column[start:stop] for column in rows], numbers[start:stop])
+            own_rows, own_numbers = [column[start:stop] for column in rows], numbers[start:stop]
+            if self.padding:
+                # An npz shard is one array, so its batches share one width.
+                bounds = shard.batches.bounds[[0, -1] if self.format.extension == ".npz" else np.s_[:]]
+                own_rows = self.padding.rendered(own_rows[0], bounds, self.format, own_numbers, changes)
+            payload = self.format.encode(own_rows, own_numbers)
             digest = hashlib.sha256()
             for piece in payload:
                 digest.update(piece)
@@ -31,16 +43,23 @@ class ShardPacker:
                 rows=stop - start,
                 bytes=sum(map(len, payload)),
                 sha256=digest.hexdigest(),
+                split=shard.split,
                 epoch=shard.epoch,
-                first_batch=shard.first_batch,
+                rank=shard.rank,
+                first_batch=shard.first,
                 batch_bounds=shard.batches.bounds.tolist(),
+                batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
             )
             yield record, payload
             start = stop
 
     def _path(self, shard: Plan) -> str:
-        levels = [] if self.epochs is None else [_numbered("epoch", shard.epoch, self.epochs, 3)]
-        levels.append(_numbered("batch", shard.first_batch, shard.total_batches, 6))
+        order, levels = self.order, [] if shard.split is None else [shard.split]
+        if order.epochs is not None or order.start_epoch is not None:
+            levels.append(_numbered("epoch", shard.epoch, order.epoch_range.stop, 3))
+        if shard.rank is not None:
+            levels.append(_numbered("rank", shard.rank, order.world_size or 1, 3))
+        levels.append(_numbered("batch", shard.first, shard.total_batches, 6))
         return "/".join(levels) + self.format.extension
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.delimited.chunker import read_records
 from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.header import Verdict, fitted_names, judge, shape_of

@@ -11,7 +11,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from batchcli.errors import InputError
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE
 from batchcli.read.delimited.file import DelimitedFile
 from batchcli.read.encodings import UTF8, EncodedText

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions, items
+from batchcli.options.checks import items
+from batchcli.options.input import InputOptions
 from batchcli.read.cells.decimal_mark import ambiguity, wants_other_mark
 from batchcli.read.cells.kinds import Notation, type_of
 from batchcli.read.cells.overrides import TYPES, Cleanup

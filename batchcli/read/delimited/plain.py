@@ -5,7 +5,7 @@ that the file's head has shown, so a line that matches can't change any column's
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -71,9 +71,23 @@ class Lines:
             pa.types.is_integer(type) if kind == Kind.INTEGER else kind == Kind.FLOAT and type == pa.float64()
         )
 
-    def parse(self, mask: text.Mask | None = None) -> list[pa.Array]:
+    def parse(self, positions: Collection[int], mask: text.Mask | None = None) -> dict[int, pa.Array]:
+        """The cells at these positions, of all rows or of those in `mask`."""
+        if mask is None and len(positions) <= len(self.form.kinds) // 6 and self.is_plain.any():
+            # A key or a label is cut out of the plain lines more cheaply than they are parsed.
+            plain, others = PlainText(self, self.dialect.delimiter), self.parse(positions, ~self.is_plain)
+            whole = {
+                at: text.interleave(self.is_plain, plain.run(at, at), text.filled(others[at], ""))
+                for at in positions
+            }
+            return {at: _empty_as_null(cells) for at, cells in whole.items()}
         records = self.records if mask is None else self.records.select(mask)
-        return parse_cells(records, self.dialect, len(self.form.kinds))
+        return dict(enumerate(parse_cells(records, self.dialect, len(self.form.kinds))))
+
+
+def _empty_as_null(views: pa.Array) -> pa.Array:
+    cells = views.cast(text.TEXT)
+    return text.nulled(cells, text.lengths(cells) == 0)
 
 
 class PlainText:
@@ -92,8 +106,7 @@ class PlainText:
         return text.spans(self._data if first == last else self._separated, starts, stops)
 
     def cells(self, position: int) -> pa.Array:
-        cells = self.run(position, position).cast(text.TEXT)
-        return text.nulled(cells, text.lengths(cells) == 0)
+        return _empty_as_null(self.run(position, position))
 
     def _delimiter_after(self, cell: int) -> text.Ints:
         # The first or last column is usually the label, and short. Finding all delimiters costs far more.

@@ -8,7 +8,8 @@ import numpy as np
 
 from batchcli import text
 from batchcli.errors import InputError, OptionError
-from batchcli.options import InputOptions, items
+from batchcli.options.checks import items
+from batchcli.options.input import InputOptions
 from batchcli.read.delimited.chunker import read_records
 from batchcli.read.delimited.detect import detect, without_comment_mark
 from batchcli.read.delimited.dialect import LINES, Dialect

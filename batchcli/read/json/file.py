@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import JSON, recast
 from batchcli.read.chunk import chunk_bytes
 from batchcli.read.delimited.chunker import read_records

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from batchcli import text
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.manifest import ShardRecord, load_manifest, shard_file
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import (
     is_bytes,
     is_text,
@@ -26,19 +27,22 @@ from batchcli.read.cells.spelling import Spelling
 from batchcli.read.chunk import chunk_bytes
 from batchcli.read.delimited.parse import parse_cells
 from batchcli.read.delimited.records import Records
+from batchcli.read.inputs import level_prefix
 from batchcli.read.origin import reading
 from batchcli.read.part import Note
 from batchcli.read.shards.contents import DIALECTS, UNREADABLE, shard_contents, shard_table
 from batchcli.read.shards.from_text import from_cells, from_json, parse_json
 from batchcli.read.typed.columnar import ColumnarFile
 from batchcli.read.typed.numpy_files import read_npz
-from batchcli.report import Reporter, counted, reason
+from batchcli.report import Reporter, counted, listed, reason
 
 
 class ShardFolderInput(ColumnarFile):
-    def __init__(self, path: str, options: InputOptions) -> None:
-        self._folder = Path(path)
-        self._manifest = load_manifest(self._folder)
+    def __init__(self, folder: str, path: str, options: InputOptions) -> None:
+        """`path` is the folder itself, or one of its splits, epochs or ranks."""
+        self._folder = Path(folder)
+        whole, prefix = load_manifest(self._folder), level_prefix(folder, path)
+        self._manifest = replace(whole, shards=[it for it in whole.shards if it.path.startswith(prefix)])
         super().__init__(path, pa.schema(self._manifest.schema), self._manifest.rows, options)
         self.format = self._manifest.options["format"]
         self._workers = Workers()
@@ -49,6 +53,12 @@ class ShardFolderInput(ColumnarFile):
             self.notes.append(
                 Note(
                     f"it holds {counted(epochs, 'epoch')}, so its rows repeat; name one epoch's folder to avoid that"
+                )
+            )
+        if len(splits := dict.fromkeys(shard.split for shard in self._manifest.shards)) > 1:
+            self.notes.append(
+                Note(
+                    f"the splits {listed(splits)} are read as one table; name one split's folder to avoid that"
                 )
             )
         super().scan(workers, reporter)
@@ -125,11 +135,17 @@ class ShardFolderInput(ColumnarFile):
 
     def _from_npz(self, data: bytes) -> list[pa.Array]:
         stored, arrays = read_npz(io.BytesIO(data), self.name), {}
+        widths, count = dict(self._manifest.widths), len(stored["indices"])
+        for nth, (name, own_lengths) in enumerate(self._manifest.lengths.items()):
+            lengths = stored["lengths"].reshape(count, -1)[:, nth]
+            widths[name], arrays[own_lengths] = int(lengths.max()), pa.array(lengths)
         for key, names in (("features", self._manifest.features), ("labels", self._manifest.labels)):
             start = 0
             for name in names:
-                type, width = self.schema.field(name).type, self._manifest.widths.get(name)
-                block = stored[key].reshape(len(stored["indices"]), -1)[:, start : start + (width or 1)]
+                type, width = self.schema.field(name).type, widths.get(name)
+                block = stored[key].reshape(count, stored[key].size // count)[
+                    :, start : start + (1 if width is None else width)
+                ]
                 arrays[name] = _from_matrix(block, type, width)
                 start += block.shape[1]
         return [arrays[name] for name in self.schema.names]
@@ -145,7 +161,9 @@ def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.
     )
     values = pa.nulls(len(values)) if pa.types.is_null(item) else values.cast(item)
     if width is not None:
-        values = recast(pa.FixedSizeListArray.from_arrays(values, width), stored)
+        values = recast(
+            pa.LargeListArray.from_arrays(pa.array(np.arange(len(block) + 1) * width), values), stored
+        )
     if isinstance(type, pa.FixedShapeTensorType):
         values = reordered(values, np.argsort(tensor_order(type).ravel()))
     return (

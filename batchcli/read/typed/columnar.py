@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from batchcli import text
 from batchcli.errors import InputError, OptionError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
 from batchcli.read.cells.kinds import Notation
 from batchcli.read.cells.overrides import TYPES, misfit, read_as

@@ -5,7 +5,7 @@ import warnings
 import pyarrow as pa
 
 from batchcli.errors import InputError
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.origin import Origin
 from batchcli.read.typed.columnar import ArrowTable
 from batchcli.report import reason

@@ -11,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchcli.errors import InputError, OptionError
-from batchcli.options import InputOptions, items
+from batchcli.options.checks import items
+from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE, zip_members
 from batchcli.read.origin import Origin
 from batchcli.read.part import check_width
@@ -39,7 +40,7 @@ def open_npz(origin: Origin, options: InputOptions) -> ArrowTable:
     # One of our own shards names its features, and its row numbers are not data.
     feature_names = []
     if (
-        arrays.keys() - {"labels"} == {"features", "indices", "columns"}
+        arrays.keys() - {"labels", "lengths"} == {"features", "indices", "columns"}
         and arrays["features"].shape[1:] == arrays["columns"].shape
     ):
         feature_names = list(map(str, arrays.pop("columns")))

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.options import InputOptions
+from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import leaves
 from batchcli.read.chunk import chunk_bytes
 from batchcli.read.origin import Origin

@@ -1,0 +1,165 @@
+"""Reads the key columns, checks them, and turns them into the arrays that planning needs."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from batchcli import text
+from batchcli.errors import InputError, OptionError
+from batchcli.executors import Workers
+from batchcli.options.order import OrderOptions
+from batchcli.plan.draws import Floats
+from batchcli.plan.keys import Categories, Keys
+from batchcli.read.arrow_types import is_bytes, is_list, is_text
+from batchcli.read.cells.kinds import Notation
+from batchcli.read.cells.overrides import read_as
+from batchcli.read.part import read_values
+from batchcli.read.table import Table
+from batchcli.report import Reporter, counted, listed, quoted
+from batchcli.write.json_cells import JsonCells
+from batchcli.write.scalars import scalar_text, unwrapped
+
+_LONGEST_ROW = 2**31 - 1
+
+
+def read_keys(table: Table, options: OrderOptions, workers: Workers, reporter: Reporter) -> Keys:
+    columns = dict(table.keys)
+    if options.sampler in ("balanced", "stratified") and "stratify" not in columns:
+        if len(table.selection.labels) != 1:
+            raise OptionError(
+                f"--sampler {options.sampler} needs one class column: name it with --label or --stratify"
+            )
+        columns["stratify"] = next(it for it in table.columns if it.name in table.selection.labels)
+    if not columns:
+        return Keys(table.rows, numbers=table.numbers)
+    distinct = {column.name: column for column in columns.values()}
+    arrays = dict(zip(distinct, read_values(table.source, list(distinct.values()), workers), strict=True))
+    key = {
+        role: _Key(role, column.name, unwrapped(arrays[column.name]), table, reporter)
+        for role, column in columns.items()
+    }
+    return Keys(
+        table.rows,
+        classes=key["stratify"].classes() if "stratify" in key else None,
+        groups=key["group"].groups() if "group" in key else None,
+        weights=key["weights"].numbers("weight") if "weights" in key else None,
+        lengths=key["length"].lengths() if "length" in key else None,
+        numbers=table.numbers,
+    )
+
+
+class _Key:
+    def __init__(self, role: str, name: str, values: pa.Array, table: Table, reporter: Reporter) -> None:
+        self._flag, self._name, self._values = f"--{role}", name, values
+        self._table, self._reporter = table, reporter
+
+    def classes(self) -> Categories:
+        classes, missing = self._categories(missing_apart=False)
+        if missing:
+            self._note(f"{counted(missing, 'row')} with no class count as one more class")
+        if len(classes.codes) >= 20 and 2 * classes.count > len(classes.codes):
+            self._note(
+                f"it has {classes.count:,} classes in {len(classes.codes):,} rows; is it a class column?"
+            )
+        return classes
+
+    def groups(self) -> Categories:
+        groups, missing = self._categories(missing_apart=True)
+        if missing:
+            self._note(f"{counted(missing, 'row')} with no group count as a group each")
+        return groups
+
+    def _categories(self, missing_apart: bool) -> tuple[Categories, int]:
+        values = self._values
+        if types.is_floating(values.type):
+            # NaN is missing, and -0.0 is 0.0.
+            values = pa.array(
+                values.cast(pa.float64()).to_numpy(zero_copy_only=False) + 0.0, from_pandas=True
+            )
+        elif types.is_nested(values.type) or types.is_null(values.type):
+            values = JsonCells("string").nullable(values)
+        elif is_text(values.type):
+            # As it would be in a CSV file.
+            values = text.nulled(values, text.lengths(values) == 0)
+        encoded = pc.dictionary_encode(values, null_encoding="encode")
+        codes, names = encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
+        if is_text(names.type):
+            self._note_lookalikes(names.drop_null())
+        name_codes = np.arange(len(names))
+        if missing_apart and values.null_count:
+            is_first = text.as_mask(values.is_null())
+            is_new = is_first | (codes > np.maximum.accumulate(np.append(-1, codes[:-1])))
+            name_codes, numbering = codes[is_new], np.cumsum(is_new) - 1
+            renumbered = np.zeros(len(names), np.int64)
+            renumbered[name_codes] = numbering[is_new]
+            codes = np.where(is_first, numbering, renumbered[codes])
+
+        def name_of(code: int) -> object:
+            return scalar_text(names[name_codes[code] :][:1])[0].as_py() or "(missing)"
+
+        return Categories(codes, len(name_codes), name_of), values.null_count
+
+    def _note_lookalikes(self, names: pa.Array) -> None:
+        folded = pc.utf8_lower(pc.utf8_normalize(names, "NFKD"))
+        folded = pc.binary_join(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(folded)), text.literal(" "))
+        counts = pc.value_counts(folded)
+        if len(counts) < len(names):
+            shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+            alike = names.filter(pc.equal(folded, shared[0])).to_pylist()
+            others = f" (and {counted(len(shared) - 1, 'more such set')})" if len(shared) > 1 else ""
+            self._note(
+                f"{listed(alike)} differ only by case, spaces or Unicode form, and are kept apart{others}"
+            )
+
+    def numbers(self, noun: str) -> Floats:
+        values = self._values
+        if is_text(values.type):
+            values, wrong = read_as(values, "float", Notation())
+            self._refuse(wrong, f"is not a number, so it can't be a {noun}")
+        elif not (
+            types.is_integer(values.type)
+            or types.is_floating(values.type)
+            or types.is_decimal(values.type)
+            or types.is_boolean(values.type)
+            or types.is_null(values.type)
+        ):
+            raise OptionError(
+                f"{self._flag}: column {quoted(self._name)} is {values.type}, which can't be a {noun}"
+            )
+        numbers: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        self._refuse(
+            ~(np.isfinite(numbers) & (numbers >= 0)),
+            f"can't be a {noun}, which must be a finite number, 0 or more",
+        )
+        return numbers
+
+    def lengths(self) -> text.Ints:
+        """A missing text or list has length 0."""
+        values = self._values
+        for fits, measure in (
+            (is_text, pc.utf8_length),
+            (is_bytes, pc.binary_length),
+            (is_list, pc.list_value_length),
+            (types.is_fixed_size_list, pc.list_value_length),
+        ):
+            if fits(values.type):
+                measured: text.Ints = measure(values).cast(pa.int64()).fill_null(0).to_numpy()
+                return measured
+        numbers = self.numbers("length")
+        self._refuse(
+            (numbers % 1 != 0) | (numbers > _LONGEST_ROW),
+            "can't be a length, which must be a whole number below 2^31",
+        )
+        return numbers.astype(np.int64)
+
+    def _refuse(self, wrong: text.Mask, why: str) -> None:
+        if wrong.any():
+            at = int(wrong.argmax())
+            value = self._values[at].as_py()
+            number = self._table.numbers_of(np.array([at]))[0]
+            shown = "a missing value" if value is None else quoted(value)
+            raise InputError(f"{self._flag}: column {quoted(self._name)}, row {number}: {shown} {why}")
+
+    def _note(self, message: str) -> None:
+        self._reporter.note(f"column {quoted(self._name)}: {message}")

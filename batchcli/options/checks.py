@@ -1,0 +1,45 @@
+"""The checks that all option groups share."""
+
+from collections.abc import Collection
+from dataclasses import fields
+
+from batchcli.errors import OptionError
+from batchcli.report import quoted
+
+_LARGEST_COUNT = 2**63 - 1
+
+
+def check_range(flag: str, value: int | None, least: int, most: int = _LARGEST_COUNT) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise OptionError(f"{flag} must be a whole number, not {quoted(value)}")
+    if value < least:
+        raise OptionError(f"{flag} must be at least {least}, not {value}")
+    if value > most:
+        raise OptionError(f"{flag} must be at most {most}, not {value}")
+
+
+def check_text(options: object) -> None:
+    """Options also come from manifests, where a name may have been replaced by anything."""
+    for field in fields(options):  # type: ignore[arg-type]
+        value = getattr(options, field.name)
+        texts = (
+            value
+            if field.type == tuple[str, ...]
+            else [value]
+            if field.type == str | None and value is not None
+            else ()
+        )
+        if not isinstance(texts, tuple | list) or not all(isinstance(it, str) for it in texts):
+            raise OptionError(f"--{field.name.replace('_', '-')} takes text, not {quoted(value)}")
+
+
+def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise OptionError(f"{flag} must be one of {', '.join(choices)}, not {quoted(value)}")
+
+
+def items(lists: tuple[str, ...]) -> list[str]:
+    """The entries of a flag that is comma-separated or repeated."""
+    return [item for entries in lists for item in entries.split(",")]

@@ -1,0 +1,49 @@
+"""The random and weighted samplers, in the native order."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchcli.plan.streams import Chance, Purpose, Words, stable_argsort, units
+from batchcli.text import Ints
+
+Floats = NDArray[np.float64]
+
+
+def random_rows(count: int, draws: int, replacement: bool, chance: Chance) -> Ints:
+    """Without replacement: the start of the epoch's shuffle, and of further ones if that is not enough."""
+    if replacement:
+        return (chance.words(Purpose.DRAW, draws) % np.uint64(count)).astype(np.int64)
+    passes = -(-draws // count)
+    words = chance.words(Purpose.SHUFFLE, passes * count)
+    if passes == 1:
+        return stable_argsort(words)[:draws]
+    return np.argsort(words.reshape(passes, count), axis=1, kind="stable").ravel()[:draws]
+
+
+def weighted_rows(weights: Floats, draws: int, replacement: bool, chance: Chance) -> Ints:
+    candidates = np.flatnonzero(weights)
+    if replacement:
+        # Scaled, so that huge weights do not overflow their sum.
+        running = np.cumsum(weights[candidates] / weights.max())
+        found = locate(running, units(chance.words(Purpose.DRAW, draws)) * running[-1], "right")
+        return candidates[np.minimum(found, len(candidates) - 1)]
+    # Each row runs an exponential race at the speed of its weight.
+    with np.errstate(divide="ignore"):
+        times = np.log(-np.log1p(-units(chance.words(Purpose.DRAW, len(candidates))))) - np.log(
+            weights[candidates]
+        )
+    return candidates[stable_argsort(ordered_bits(times))[:draws]]
+
+
+def locate(running: Floats, points: Floats, side: str) -> Ints:
+    """`searchsorted`, on sorted points: random ones would miss the cache at every step."""
+    order = stable_argsort(ordered_bits(points))
+    found = np.empty(len(points), np.int64)
+    found[order] = running.searchsorted(points[order], "right" if side == "right" else "left")
+    return found
+
+
+def ordered_bits(values: Floats) -> Words:
+    """Integers that sort as the floats do."""
+    bits = values.view(np.int64)
+    return (bits ^ ((bits >> 63) | np.int64(-(2**63)))).view(np.uint64)

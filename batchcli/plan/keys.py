@@ -1,0 +1,53 @@
+"""The key columns, as the arrays that planning needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchcli.text import Ints
+
+
+@dataclass(frozen=True)
+class Categories:
+    """Classes or groups, numbered in order of first appearance, so that no type's sort order matters."""
+
+    codes: Ints
+    count: int
+    name_of: Callable[[int], object]
+
+    @property
+    def sizes(self) -> Ints:
+        return np.bincount(self.codes, minlength=self.count)
+
+    def take(self, rows: Ints) -> "Categories":
+        codes = self.codes[rows]
+        is_present = np.bincount(codes, minlength=self.count) > 0
+        present = np.flatnonzero(is_present)
+        return Categories(
+            (np.cumsum(is_present) - 1)[codes], len(present), lambda it: self.name_of(int(present[it]))
+        )
+
+
+@dataclass(frozen=True)
+class Keys:
+    rows: int
+    classes: Categories | None = None
+    groups: Categories | None = None
+    weights: NDArray[np.float64] | None = None
+    lengths: Ints | None = None
+    numbers: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
+
+    def take(self, rows: Ints) -> "Keys":
+        return Keys(
+            len(rows),
+            self.classes and self.classes.take(rows),
+            self.groups and self.groups.take(rows),
+            None if self.weights is None else self.weights[rows],
+            None if self.lengths is None else self.lengths[rows],
+            rows if self.numbers is None else self.numbers[rows],
+        )
+
+    def number_of(self, row: int) -> int:
+        return row if self.numbers is None else int(self.numbers[row])

@@ -1,0 +1,70 @@
+"""A run of batches, with everything that names them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchcli.plan.batches import Batches
+from batchcli.text import Ints
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Consecutive batches of one split and epoch: of one rank, or with `ranks`, of each of so many in turn."""
+
+    batches: Batches
+    epoch: int
+    total_batches: int  # the most that a rank has in the whole epoch
+    first: int = 0  # how many batches of this sequence come before
+    split: str | None = None
+    rank: int | None = None
+    ranks: int | None = None
+    tokens: Ints | None = None  # of each batch
+
+    @property
+    def numbers(self) -> Ints:
+        return (self.first + np.arange(len(self.batches))) // (self.ranks or 1)
+
+    @property
+    def rank_of_each(self) -> Ints | None:
+        if self.ranks is not None:
+            return (self.first + np.arange(len(self.batches))) % self.ranks
+        return None if self.rank is None else np.full(len(self.batches), self.rank)
+
+    def between(self, start: int, stop: int) -> "Plan":
+        tokens = None if self.tokens is None else self.tokens[start:stop]
+        return replace(
+            self, batches=self.batches.between(start, stop), first=self.first + start, tokens=tokens
+        )
+
+    def _starts(self, batches_each: int) -> range:
+        """At multiples of `batches_each`, so that a resumed run cuts where the unbroken one does."""
+        return (
+            range(-(self.first % batches_each), len(self.batches), batches_each)
+            if len(self.batches)
+            else range(0)
+        )
+
+    def pieces(self, batches_each: int) -> int:
+        return len(self._starts(batches_each))
+
+    def cut(self, batches_each: int) -> Iterator["Plan"]:
+        for start in self._starts(batches_each):
+            yield self.between(max(start, 0), min(start + batches_each, len(self.batches)))
+
+    def of_rank(self, rank: int) -> "Plan":
+        assert self.ranks
+        own = np.arange(rank, len(self.batches), self.ranks)
+        tokens = None if self.tokens is None else self.tokens[own]
+        batches = self.batches.take(own)
+        return replace(
+            self, batches=batches, first=self.first // self.ranks, rank=rank, ranks=None, tokens=tokens
+        )
+
+    def by_rank(self) -> list["Plan"]:
+        return (
+            [self]
+            if self.ranks is None
+            else [self.of_rank(it) for it in range(min(self.ranks, len(self.batches)))]
+        )

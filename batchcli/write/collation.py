@@ -1,0 +1,145 @@
+"""--index-column, --encode-labels and --dtype: what happens to a chunk's values before they are rendered."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli import text
+from batchcli.errors import OptionError
+from batchcli.executors import Workers
+from batchcli.options.output import OutputOptions
+from batchcli.read.arrow_types import list_parts, recast, with_items, working_type
+from batchcli.read.chunk import Cells, Chunk, Column, Unparsed
+from batchcli.read.selection import ColumnFinder
+from batchcli.read.table import Table
+from batchcli.report import Reporter, listed, quoted
+from batchcli.write.dtypes import cast, cast_type, is_vector
+from batchcli.write.json_cells import JsonCells
+from batchcli.write.layout import Layout
+from batchcli.write.scalars import unwrapped
+
+_CLASSES_SHOWN = 20
+
+Step = Callable[[pa.Array, text.Ints], pa.Array]
+
+
+class Collation:
+    def __init__(self, table: Table, options: OutputOptions, workers: Workers, reporter: Reporter) -> None:
+        self._table, self._workers = table, workers
+        self._has_index = options.index_column is not None
+        if options.index_column in table.selection.columns:
+            raise OptionError(
+                f"--index-column: there is already a column {quoted(options.index_column)}; choose another name"
+            )
+        self._columns = [Column(pa.field(options.index_column, pa.int64()))] if self._has_index else []
+        self._columns += table.columns
+        self._position_of = {column.name: at for at, column in enumerate(self._columns)}
+        features, labels = (
+            [self._position_of[name] for name in it]
+            for it in (table.selection.features, table.selection.labels)
+        )
+
+        self._steps: dict[int, list[Step]] = {}
+        self.classes: dict[str, list[Any]] = {}  # a label's code is its position here
+        if options.encode_labels and not labels:
+            raise OptionError("--encode-labels needs --label or --labels-file")
+        for at in labels if options.encode_labels else ():
+            self._encode(at, reporter)
+        self._cast(features, options, reporter)
+        self.layout = Layout(self._columns, features, labels, {} if self._steps else table.metadata)
+
+    def _add(self, at: int, type: pa.DataType, step: Step) -> None:
+        self._columns[at] = Column(pa.field(self._columns[at].name, type))
+        self._steps.setdefault(at, []).append(step)
+
+    def _encode(self, at: int, reporter: Reporter) -> None:
+        """Codes follow the sorted values of the whole input, so every split, rank and run has the same."""
+        column = self._columns[at]
+        item = _labels_in(pa.nulls(0, working_type(column.type)))
+        if pa.types.is_nested(item.type):
+            raise OptionError(
+                f"--encode-labels: column {quoted(column.name)} holds {column.type}, not classes"
+            )
+        found = [pc.unique(_labels_in(values)) for (values,) in self.read_values([column])]
+        classes = pc.unique(pa.concat_arrays([item, *found])).drop_null().sort()
+        written = JsonCells("string").nullable(classes).to_pylist()
+        self.classes[column.name] = list(map(json.loads, written))
+        shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
+        more = (
+            f" and {len(written) - _CLASSES_SHOWN:,} more, in sorted order"
+            if len(written) > _CLASSES_SHOWN
+            else ""
+        )
+        reporter.note(f"--encode-labels codes {quoted(column.name)} as {shown}{more}")
+
+        def encode(values: pa.Array, numbers: text.Ints) -> pa.Array:
+            codes = pc.index_in(_labels_in(values), classes).cast(pa.int64())
+            return with_items(unwrapped(values), codes) if is_vector(values.type) else codes
+
+        size = getattr(getattr(column.type, "storage_type", column.type), "list_size", -1)
+        self._add(at, pa.list_(pa.int64(), size) if is_vector(column.type) else pa.int64(), encode)
+
+    def _cast(self, features: list[int], options: OutputOptions, reporter: Reporter) -> None:
+        names = list(self._position_of)
+        general, named = options.dtypes()
+        wanted = dict.fromkeys(features, general) if general else {}
+        chosen = {names.index(ColumnFinder(names).one("--dtype", column)): dtype for column, dtype in named}
+        passed_over = []
+        for at, dtype in (wanted | chosen).items():
+            target = pa.type_for_alias(dtype)
+            type = cast_type(self._columns[at].type, target)
+            if type is not None:
+                self._add(at, type, partial(_cast_step, target, names[at]))
+            elif at in chosen:
+                raise OptionError(
+                    f"--dtype: column {quoted(names[at])} is {self._columns[at].type}, not numbers; "
+                    "--types reads text as numbers"
+                )
+            else:
+                passed_over.append(names[at])
+        if passed_over:
+            reporter.note(f"--dtype leaves {listed(passed_over)} unchanged: it casts only numbers")
+
+    def apply(self, chunk: Chunk, numbers: text.Ints) -> Chunk:
+        """A chunk of the table's columns, as one of the layout's."""
+        columns = [Cells(pa.array(numbers), pa.int64())] if self._has_index else []
+        changed: list[Cells | Unparsed] = [*columns, *chunk.columns]
+        originals = replace(chunk, columns=[changed[at] for at in self._steps]).values()
+        for at, values in zip(self._steps, originals, strict=True):
+            changed[at] = Cells(self._collated(at, values, numbers), self._columns[at].type)
+        return replace(chunk, columns=changed)
+
+    def read_values(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+        """One more pass over some columns, as they are after the steps so far."""
+        positions, start = [self._position_of[it.name] for it in columns], 0
+        originals = [self._table.columns[at - self._has_index] for at in positions]
+        for arrays in self._workers.map(Chunk.values, self._table.chunks(originals)):
+            numbers = self._table.numbers_of(
+                np.arange(start, start := start + len(arrays[0]), dtype=np.int64)
+            )
+            yield [self._collated(at, values, numbers) for at, values in zip(positions, arrays, strict=True)]
+
+    def _collated(self, at: int, values: pa.Array, numbers: text.Ints) -> pa.Array:
+        for step in self._steps.get(at, ()):
+            values = step(values, numbers)
+        return recast(values, working_type(self._columns[at].type))
+
+
+def _cast_step(target: pa.DataType, name: str, values: pa.Array, numbers: text.Ints) -> pa.Array:
+    return cast(values, target, name, numbers)
+
+
+def _labels_in(values: pa.Array) -> pa.Array:
+    """A row's label, or each of its list of labels. NaN is missing, and -0.0 is 0.0."""
+    values = unwrapped(values)
+    values = unwrapped(list_parts(values)[1]) if is_vector(values.type) else values
+    if pa.types.is_floating(values.type):
+        floats = values.cast(pa.float32()) if values.type == pa.float16() else values
+        return pa.array(floats.to_numpy(zero_copy_only=False) + 0, from_pandas=True)
+    return values.cast(text.TEXT) if pa.types.is_null(values.type) else values

@@ -1,0 +1,115 @@
+"""--pad: fills lists up to their batch's longest. That is known only after gathering, so rendering waits till then."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.errors import OptionError
+from batchcli.plan.batches import bounds_of, positions_within
+from batchcli.read.arrow_types import is_list, is_text, list_parts, recast, working_type
+from batchcli.read.chunk import Cells, Chunk, Column
+from batchcli.read.selection import ColumnFinder
+from batchcli.report import Reporter, listed, quoted
+from batchcli.write.changes import Changes
+from batchcli.write.layout import Layout, Renderer
+
+
+class Padding:
+    """Its `layout` has one more column for each padded one, with the lengths before padding."""
+
+    @classmethod
+    def of(cls, layout: Layout, values: tuple[str, ...], reporter: Reporter) -> "Padding | None":
+        padding = cls(layout, values) if values else None
+        if padding and not padding.fillers:
+            reporter.note("--pad has no effect: no column holds lists of varying length")
+        return padding if padding and padding.fillers else None
+
+    def __init__(self, layout: Layout, values: tuple[str, ...]) -> None:
+        names, self._types = layout.names(), [column.type for column in layout.columns]
+        lists = [at for at, type in enumerate(self._types) if is_list(type)]
+        finder, general, named = ColumnFinder(names), None, {}
+        for value in values:
+            column, equals, own = value.partition("=")
+            if equals and finder.has(column):
+                named[names.index(finder.one("--pad", column))] = own
+            else:
+                general = value
+        if others := [names[at] for at in named if at not in lists]:
+            raise OptionError(f"--pad: {listed(others)} is not a column of lists")
+        chosen = {at: named.get(at, general) for at in lists}
+        self.fillers = {
+            at: _filler(value, layout.columns[at]) for at, value in chosen.items() if value is not None
+        }
+
+        length_names = (
+            ["lengths"] if len(self.fillers) == 1 else [f"lengths_{names[at]}" for at in self.fillers]
+        )
+        # A name that is taken, as in shards that were padded before, gets underscores until it is free.
+        length_names = [
+            next(it + "_" * n for n in range(len(names) + 1) if it + "_" * n not in names)
+            for it in length_names
+        ]
+        columns = [
+            replace(column, field=column.field.with_type(pa.list_(column.type.value_type)))
+            if at in self.fillers
+            else column
+            for at, column in enumerate(layout.columns)
+        ]
+        columns += (Column(pa.field(name, pa.int64())) for name in length_names)
+        self.layout = replace(
+            layout,
+            columns=columns,
+            lengths={at: len(names) + nth for nth, at in enumerate(self.fillers)},
+            null_padded=[at for at, it in self.fillers.items() if it.null_count],
+        )
+
+    def render(self, chunk: Chunk, numbers: text.Ints, changes: Changes) -> list[pa.Array]:
+        values = chunk.values()
+        return [pa.StructArray.from_arrays(values, list(map(str, range(len(values)))))]
+
+    def rendered(
+        self, carried: pa.Array, bounds: text.Ints, renderer: Renderer, numbers: text.Ints, changes: Changes
+    ) -> list[pa.Array]:
+        """What gathering would have given, had the rows been padded from the start."""
+        arrays = carried.flatten()
+        for at, filler in self.fillers.items():
+            arrays[at], lengths = _padded(arrays[at], bounds, filler)
+            arrays.append(pa.array(lengths))
+        cells = [
+            Cells(recast(array, working_type(it.type)), it.type)
+            for array, it in zip(arrays, self.layout.columns, strict=True)
+        ]
+        rows = renderer.render(Chunk(len(carried), cells), numbers, changes)
+        return [it.cast(text.TEXT) if it.type == text.VIEW else it for it in rows]
+
+
+def _filler(value: str, column: Column) -> pa.Array:
+    item = working_type(column.type).value_type
+    if value == "null" and not is_text(item):
+        return pa.nulls(1, item)
+    try:
+        if value.lower().startswith("0x"):
+            raise pa.ArrowInvalid
+        filler = pa.array([value], text.TEXT)
+        return recast(filler.cast(pa.float32()) if item == pa.float16() else filler, item)
+    except (pa.ArrowException, UnicodeError, TypeError):
+        raise OptionError(
+            f"--pad: {quoted(value)} is not a value of {column.type.value_type}, "
+            f"which column {quoted(column.name)} holds; "
+            "give that column its own as COL=VALUE, or use null"
+        ) from None
+
+
+def _padded(lists: pa.Array, bounds: text.Ints, filler: pa.Array) -> tuple[pa.Array, text.Ints]:
+    """A missing list counts as an empty one."""
+    starts, items = list_parts(lists)
+    lengths = np.where(text.as_mask(lists.is_valid()), np.diff(starts), 0)
+    widths = np.repeat(np.maximum.reduceat(lengths, bounds[:-1]), np.diff(bounds))
+    places = positions_within(widths)
+    sources = np.where(
+        places < np.repeat(lengths, widths), np.repeat(starts[:-1], widths) + places, len(items)
+    )
+    padded = pa.concat_arrays([items, filler]).take(pa.array(sources))
+    return pa.LargeListArray.from_arrays(pa.array(bounds_of(widths)), padded), lengths
