@@ -190,7 +190,8 @@ class Sampling:
         if caps.rows and rows > caps.rows:
             example = f"{name} has {counted(rows, 'row')}, more than --batch-size {caps.rows}"
         else:
-            example = f"{name} has {counted(int(caps.tokens_in(oversize)[0]), 'token')}, more than --max-tokens {caps.tokens}"
+            tokens = int(caps.tokens_in(oversize)[0])
+            example = f"{name} has {counted(tokens, 'token')}, more than --max-tokens {caps.tokens}"
         how_many = counted(len(oversize), "group" if groups else "row")
         if rule == "error":
             raise InputError(

@@ -1,4 +1,4 @@
-"""Recognises and undoes compression. Python's own decoders check each stream's checksum."""
+"""Recognises and undoes compression."""
 
 import bz2
 import gzip
@@ -7,7 +7,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,11 +47,42 @@ def decompressing(stream: Any, codec: str, name: str) -> Iterator[io.BufferedIOB
             raise InputError(f"{name}: the {codec} data is cut short or damaged ({reason(error)})") from error
 
 
+class _Streams(io.RawIOBase):
+    """Stream after stream. `bz2.open` and `lzma.open` take a damaged later one for the end of the file."""
+
+    def __init__(self, source: Any, start: Callable[[], Any]) -> None:
+        self._source, self._start, self._decoder = source, start, start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            block = b""
+            if self._decoder.eof:
+                # xz allows NULs between streams.
+                block = self._decoder.unused_data.lstrip(b"\0")
+                while not block and (more := self._source.read(1 << 16)):
+                    block = more.lstrip(b"\0")
+                if not block:
+                    return 0
+                self._decoder = self._start()
+            elif self._decoder.needs_input and not (block := self._source.read(1 << 16)):
+                raise EOFError("it ends in the middle of a stream")
+            if plain := self._decoder.decompress(block, len(buffer)):
+                buffer[: len(plain)] = plain
+                return len(plain)
+
+
 def _open(stream: Any, codec: str, name: str, opened: ExitStack) -> Any:
     if codec == "zstd":
         return io.BufferedReader(pa.CompressedInputStream(stream, codec))
+    if codec == "gzip":
+        return gzip.open(stream)
     if codec != ZIP:
-        return {"gzip": gzip, "bz2": bz2, "xz": lzma}[codec].open(stream)
+        return io.BufferedReader(
+            _Streams(stream, bz2.BZ2Decompressor if codec == "bz2" else lzma.LZMADecompressor)
+        )
     archive = opened.enter_context(zipfile.ZipFile(stream))
     members = zip_members(archive)
     if len(members) != 1:

@@ -44,23 +44,20 @@ def suffix_of(path: str) -> str:
 
 
 def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
-    entries, loose = [], []
+    entries: list[Entry] = []
     for argument in arguments:
         if re.match(r"[a-z][a-z0-9+]+://", argument) and not os.path.exists(argument):
             raise InputError(
                 f"{argument.split('://')[0]}:// inputs are not supported; download the file, or pipe it in"
             )
         for path in _matches(argument):
-            if path != STDIN and os.path.isdir(path):
-                entries += _in_folder(path, reporter)
-            else:
-                loose.append(len(entries))
-                entries.append(Entry(path))
-    if len(loose) > 1:
-        paths = [os.path.abspath(entries[at].path) for at in loose]
-        root = os.path.commonpath(paths) if len({Path(it).anchor for it in paths}) == 1 else None
-        for at, path in zip(loose, paths, strict=True) if root else ():
-            entries[at] = replace(entries[at], partition=_partition(os.path.relpath(path, root)))
+            found = _in_folder(path, reporter) if path != STDIN and os.path.isdir(path) else [Entry(path)]
+            # What is named alone is the table itself, so only the folders inside it are partitions.
+            root = len(Path(path).parts) if list(arguments) == [path] else 0
+            entries += (
+                replace(it, partition=_partition(Path(it.path).parts[root : None if it.shard_folder else -1]))
+                for it in found
+            )
     times = Counter(os.path.realpath(it.path) for it in entries)
     if repeated := dict.fromkeys(it.path for it in entries if times[os.path.realpath(it.path)] > 1):
         reporter.note(f"{listed(repeated)}: given more than once, so the rows are repeated")
@@ -71,6 +68,7 @@ def _matches(argument: str) -> list[str]:
     if os.path.lexists(argument) or not re.search(r"[*?[]", argument):
         return [argument]
     found = sorted(glob.glob(argument, recursive=True), key=_natural)
+    found = [it for it in found if os.path.basename(it) != "_SUCCESS"]
     if "**" in argument:
         found = [it for it in found if not os.path.isdir(it)]
     if not found:
@@ -106,10 +104,7 @@ def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
     kept = set(tables)
     if others := [os.path.relpath(it.path, folder) for it in found if it not in kept]:
         reporter.note(f"{folder}: skipping {counted(len(others), 'file')} with no table: {listed(others)}")
-    return [
-        it if it.shard_folder else replace(it, partition=_partition(os.path.relpath(it.path, folder)))
-        for it in tables
-    ]
+    return tables
 
 
 def level_prefix(shard_folder: str, level: str) -> str:
@@ -145,8 +140,8 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
         yield from _walk(path, (*above, real)) if os.path.isdir(path) else [Entry(path)]
 
 
-def _partition(relative: str) -> tuple[tuple[str, str | None], ...]:
-    levels = [name.split("=", 1) for name in Path(relative).parts[:-1] if "=" in name[1:]]
+def _partition(folders: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
+    levels = [name.split("=", 1) for name in folders if "=" in name[1:]]
     return tuple(
         (unquote(key), None if value in ("", _HIVE_NULL) else unquote(value)) for key, value in levels
     )

@@ -1,5 +1,6 @@
 """Labels from a second table, matched by position or by key."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -62,16 +63,20 @@ class Labelled:
         by_name = {column.name: column for column in self._labels.columns}
         finder = ColumnFinder(list(by_name))
         key = None if options.on is None else finder.one(f"--on, in {self._labels.name}", options.on)
+        taken = {column.name for column in self._features.columns}
+        # Beside named columns, an unnamed first one in both files is the index that pandas wrote.
+        is_named = not all(it.startswith("column_") for it in by_name)
+        index = positional_name(0) if is_named and positional_name(0) in taken else None
+        passed_over = (key, index, weights and weights.name)
         wanted = finder.all(f"--label, in {self._labels.name}", options.label) or [
-            it for it in by_name if it not in (key, weights and weights.name)
+            it for it in by_name if it not in passed_over
         ]
         if not wanted:
             raise OptionError(f"--labels-file: {self._labels.name} has no column but the key")
-        taken = {column.name for column in self._features.columns}
-        if key is None and (
-            shared := [
-                it for it in by_name if it in taken and it not in wanted and not it.startswith("column_")
-            ]
+        if (
+            key is None
+            and is_named
+            and (shared := [it for it in by_name if it in taken and it not in wanted])
         ):
             self._reporter.note(
                 f"labels are matched by position, though both files have {listed(shared)}; --on matches by key"
@@ -95,7 +100,7 @@ class Labelled:
         counts = [it.rows + len(it.rejected) for it in (features, labels)]
         if counts[0] != counts[1]:
             hint = (
-                "check --header/--no-header"
+                "check that each has a header line, or neither"
                 if abs(counts[0] - counts[1]) == 1
                 else "match them by a key with --on"
             )
@@ -115,9 +120,14 @@ class Labelled:
             raise OptionError(f"--on: column {quoted(columns[0].name)} holds {type}, which can't be a key")
         keys = [self._keys(part, column, type) for part, column in zip(parts, columns, strict=True)]
         found = pc.index_in(keys[0], keys[1])
-        # The missing keys may be among the labels that were rejected.
-        if found.null_count > len(labels.rejected):
-            missing = keys[0].filter(found.is_null())
+        missing = keys[0].filter(found.is_null())
+        if len(missing) <= len(labels.rejected):
+            # Those that appear in a rejected label record are accounted for.
+            words = {word for it in labels.rejected for word in _words(it.record)}
+            missing = missing.filter(
+                pa.array([not words.issuperset(_words(str(it))) for it in missing.to_pylist()], pa.bool_())
+            )
+        if len(missing):
             raise InputError(
                 f"{labels.name} has no label for {counted(len(missing), 'key')} of {features.name}, "
                 f"such as {listed(missing[:3].to_pylist())}"
@@ -204,3 +214,7 @@ def _is_only_in(part: Part, other: Part, name: str) -> bool:
         True,
         False,
     ]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)

@@ -29,7 +29,7 @@ def _double_byte(
     for character in re.findall(_FOREIGN, text):
         lead, *trail = character.encode(encoding)
         if len(trail) != 1 or trail[0] < least_trail:
-            odd += 0.5 if "ｦ" <= character <= "ﾟ" else 1
+            odd += 0.25 if "ｦ" <= character <= "ﾟ" else 1
         elif not any(lead in leads for leads in common):
             odd += 0.4 if lead in rarer else 1
     # An accent and the Latin letter after it may pair up into one character, in the middle of a word.
@@ -41,17 +41,18 @@ def _alphabet(letters: str, is_latin: bool, text: str) -> float:
     odd += len(re.findall(r"(?<=[^\W\d_])[£¥¢§©±³¼½¾×÷¡¿º«»‰ƒ](?=[^\W\d_])", text))
     odd += len(re.findall(r"(?<![^\W\d_])[”‰…•][^\W\d_]", text))
     odd += sum(len(it) for it in re.findall(f"[{_SIGNS.replace(chr(0xA0), '')}]{{2,}}", text))
-    if not is_latin and not re.search(f"[{letters}]", text.lower()):
-        return len(text)
+    if not is_latin:
+        # Capitals in one Cyrillic code page are other, rarer, small letters in the next.
+        odd += 0.3 * len(re.findall("[цщъэюфшжх]|\\b[ыьй]|[бвгджзклмнпрстфхцчшщ]й", text.lower()))
+        if not re.search(f"[{letters}]{{2}}", text.lower()):
+            odd += len(re.findall(_FOREIGN, text))
     for word in re.findall(r"[^\W\d_]+", text):
         foreign = sum(it.lower() in letters for it in word)
         if not (word.islower() or word.istitle()):
-            odd += foreign * (0.1 if word.isupper() else 0.5)
+            odd += foreign * (0.02 if word.isupper() else 0.5)
         # Accents sit among plain Latin letters. Other alphabets do not mix with them.
         if foreign == len(word) > 1 if is_latin else foreign < len(word):
             odd += foreign
-        elif foreign == len(word) == 1 and not is_latin:
-            odd += 0.7
     return odd
 
 

@@ -108,7 +108,7 @@ def _open_text(origin: Origin, format: str | None, suffix: str, options: InputOp
         if re.match(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]\s*")', head) and format not in ("csv", "tsv"):
             format = "json"
         elif re.match(rb'\s*\{\s*(?:"(?:[^"\\]|\\.)*"\s*:|\}\s*[\r\n])', head) and format != "jsonl":
-            is_one_line = b"\n" not in head.strip() and suffix == ".json"
+            is_one_line = b"\n" not in (head.strip() if suffix == ".json" else head)
             format = (
                 "json"
                 if is_one_line

@@ -44,6 +44,11 @@ class Part(ABC):
         self.rows = 0
         self.columns: list[Column] = []
         self.metadata: dict[bytes, bytes] = {}
+        self.fillers: set[str] = (
+            set()
+        )  # unnamed, empty columns at the right edge, as trailing separators make
+        # The delimiter, and the decimal mark that was guessed with it.
+        self.guessed_decimal: tuple[str, str] | None = None
         self.notes: list[Note] = []
         self.rejected: list[Rejected] = []
 

@@ -205,10 +205,10 @@ def _open(
         if entry.shard_folder:
             from batchcli.read.shards.folder import ShardFolderInput
 
-            parts.append(ShardFolderInput(entry.shard_folder, entry.path, options))
+            part: Part = ShardFolderInput(entry.shard_folder, entry.path, options)
         else:
             part = open_file(origin, options, cleanup)
-            parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)
+        parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)
     return Union(parts)
 
 

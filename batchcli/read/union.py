@@ -39,6 +39,7 @@ class Partition(Part):
             file.metadata,
             file.rejected,
         )
+        self.fillers, self.guessed_decimal = file.fillers, file.guessed_decimal
         own = {column.name for column in file.columns}
         forced = forced_types(
             [*(it.name for it in file.columns), *(it for it in self._values if it not in own)], self._options
@@ -93,10 +94,16 @@ class Union(Part):
         merged: dict[str, dict[bool, tuple[Column, str]]] = {}
         for part in self.parts:
             part.scan(workers, reporter)
-            _check_names(first, part)
+        _check_decimal_marks(self.parts)
+        real = {
+            column.name for part in self.parts for column in part.columns if column.name not in part.fillers
+        }
+        columns_of = {part: [it for it in part.columns if it.name in real] for part in self.parts}
+        for part in self.parts:
+            _check_names(first.name, columns_of[first], part.name, columns_of[part])
             self.rejected += (it.after(self.rows) for it in part.rejected)
             self.rows += part.rows
-            for column in part.columns:
+            for column in columns_of[part]:
                 views, is_text = merged.setdefault(column.name, {}), column.evidence is not None
                 if is_text in views:
                     column = widened(views[is_text][0], column) or _conflict(
@@ -118,7 +125,7 @@ class Union(Part):
         }
         types = {column.name: column.type for column in self.columns}
         for part in self.parts:
-            for column in part.columns:
+            for column in columns_of[part]:
                 if not column.evidence and column.type not in (types[column.name], pa.null()):
                     part.notes.append(
                         Note(
@@ -132,8 +139,22 @@ class Union(Part):
             yield from part.chunks(columns, last_pass)
 
 
-def _check_names(first: Part, part: Part) -> None:
-    wanted, found = (dict.fromkeys(column.name for column in it.columns) for it in (first, part))
+def _check_decimal_marks(parts: Sequence[Part]) -> None:
+    """Among files that are written alike, a point may be a thousands separator if the others have commas."""
+    with_floats = {
+        it.guessed_decimal: it
+        for it in parts
+        if it.guessed_decimal and any(c.type == pa.float64() for c in it.columns)
+    }
+    for (delimiter, mark), part in with_floats.items():
+        if mark == "," and (other := with_floats.get((delimiter, "."))):
+            raise InputError(
+                f"{other.name} has decimal points, but {part.name} has decimal commas; pass --decimal"
+            )
+
+
+def _check_names(first: str, first_columns: Sequence[Column], name: str, columns: Sequence[Column]) -> None:
+    wanted, found = (dict.fromkeys(column.name for column in it) for it in (first_columns, columns))
     differences = [
         f"{verb} {listed(names)}"
         for verb, names in (
@@ -143,8 +164,13 @@ def _check_names(first: Part, part: Part) -> None:
         if names
     ]
     if differences:
+        hint = (
+            "; --header or --no-header reads them alike"
+            if ("column_0" in wanted) != ("column_0" in found)
+            else ""
+        )
         raise InputError(
-            f"{part.name}: its columns differ from those of {first.name}: it {' and '.join(differences)}"
+            f"{name}: its columns differ from those of {first}: it {' and '.join(differences)}{hint}"
         )
 
 

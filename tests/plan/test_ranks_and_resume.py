@@ -117,6 +117,7 @@ def test_resuming_gives_the_tail_of_the_unbroken_run(sampler, extra, epoch, batc
     start = [(it.get("split", "train"), it["epoch"], it["batch"]) for it in whole].index(
         ("train", epoch, batch)
     )
+    start = start if batch else [it["epoch"] for it in whole].index(epoch)
     with tuned(chunk_bytes=16):
         assert split(*arguments, "--start-epoch", epoch, "--start-batch", batch).batches == whole[start:]
 

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -29,24 +30,24 @@ def chi_squared_is_plausible(counts, expected):
 
 
 PINNED = {
-    "--replacement": "PIN",
-    "--num-samples 13": "PIN",
-    "--weights w": "PIN",
-    "--weights w --no-replacement": "PIN",
-    "--sampler balanced --stratify c": "PIN",
-    "--stratify c": "PIN",
-    "--stratify c --shuffle": "PIN",
-    "--group g": "PIN",
-    "--group g --shuffle": "PIN",
-    "--length n": "PIN",
-    "--length n --shuffle": "PIN",
-    "--length n --shuffle --max-tokens 15": "PIN",
-    "--length n --shuffle --max-tokens 15 --sampler bucketed --budget padded": "PIN",
-    "--shuffle --world-size 2": "PIN",
-    "--splits a=.6,b=.4 -b 10": "PIN",
-    "--splits a=.6,b=.4 -b 10 --stratify c": "PIN",
-    "--splits a=.6,b=.4 -b 10 --stratify c --group g": "PIN",
-    "--folds 3 --fold 1 -b 10": "PIN",
+    "--replacement": "0522 3612 36",
+    "--num-samples 13": "8634 1520 9720 5",
+    "--weights w": "6608 1219 78",
+    "--weights w --no-replacement": "7256 1904 8",
+    "--sampler balanced --stratify c": "5947 2416 4864 3940 24",
+    "--stratify c": "0123 4567 89",
+    "--stratify c --shuffle": "8120 6345 97",
+    "--group g": "029 143 5678",
+    "--group g --shuffle": "567 1483 029",
+    "--length n": "5290 7834 61",
+    "--length n --shuffle": "5290 7834 61",
+    "--length n --shuffle --max-tokens 15": "86 34 1520 97",
+    "--length n --shuffle --max-tokens 15 --sampler bucketed --budget padded": "34 5290 6 78 1",
+    "--shuffle --world-size 2": "8634 1520 9 7",
+    "--splits a=.6,b=.4 -b 10": "035679 1248",
+    "--splits a=.6,b=.4 -b 10 --stratify c": "034679 1258",
+    "--splits a=.6,b=.4 -b 10 --stratify c --group g": "012479 3568",
+    "--folds 3 --fold 1 -b 10": "0134578 269",
 }
 
 
@@ -180,9 +181,7 @@ def test_grouped(groups, size, seed, shuffle):
     assert sorted(result.flat("indices")) == list(range(len(groups)))
     assert sum(len(set(batch)) for batch in batches) == len(set(groups))
     assert all(len(batch) <= size or len(set(batch)) == 1 for batch in batches)
-    assert all(
-        len(batch) + groups.count(after[0]) > size for batch, after in zip(batches, batches[1:], strict=False)
-    )
+    assert all(len(batch) + groups.count(after[0]) > size for batch, after in pairwise(batches))
 
 
 def test_oversize():
@@ -240,10 +239,7 @@ def test_max_tokens_is_never_exceeded_and_batches_are_full(lengths, sampler, bud
     assert result.each("tokens") == list(map(cost, batches))
     assert all(cost(batch) <= cap and len(batch) <= (size or 99) for batch in batches)
     if len(sampler) < 3 and "g" not in sampler:
-        assert all(
-            len(it) == size or cost([*it, after[0]]) > cap
-            for it, after in zip(batches, batches[1:], strict=False)
-        )
+        assert all(len(it) == size or cost([*it, after[0]]) > cap for it, after in pairwise(batches))
 
 
 def test_bucketing_keeps_padding_under_a_tenth():

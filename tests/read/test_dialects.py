@@ -25,6 +25,10 @@ UNNAMED = ["column_0", "column_1", "column_2"]
         ("name,size, n\na b ,1.5 , 1\nc   ,2.25,20\n", ["--no-trim"]),
         ('name, size, n\n"a b", 1.5, 1\nc,"2.25", 20\n', ["--no-trim"]),
         ("Thing,Measures,\nname,size,n\na b,1.5,1\nc,2.25,20\n", ["--skip-rows"]),
+        ("name  size  n\na b   1.5   1\nc     2.25  20\n", ["--delimiter"]),
+        ('name   size\tn\n"a b"  1.5\t1\nc      2.25\t20\n', ["--delimiter"]),
+        ("# name,size,n\na b,1.5,1\nc,2.25,20\n", []),
+        ("Sizes, all, final\n\nname,size,n\na b,1.5,1\nc,2.25,20\n", ["--skip-rows"]),
         ("sep=:\r\nname:size:n\r\na b:1.5:1\r\nc:2.25:20\r\n", ["--delimiter"]),
         ("name,size,n\ra b,1.5,1\r\nc,2.25,20\n", []),
         ("name;size;n\na b;1,5;1\nc;2,25;20\n", ["--delimiter", "--decimal"]),
@@ -65,6 +69,14 @@ def test_one_table_in_many_dialects(content, flags):
         ("a,b,c\n1,,\n2,3,4\n5,6,7\n", ["a", "b", "c"], [1, None, None]),
         ("word,kind\ncat,noun\nword,noun\n", ["word", "kind"], ["cat", "noun"]),
         ("a,b\nx,y\na,b\nz,w\na,b\n", ["a", "b"], ["x", "y"]),
+        (
+            "id,,score\nA1,x,pending\nA2,y,3\nA3,z,4\nA4,w,5\n",
+            ["id", "column_1", "score"],
+            ["A1", "x", "pending"],
+        ),
+        ("t,\nhi there,\nhow now,\nwell, so\nfine,\nbye,\n", ["t", "column_1"], ["hi there", None]),
+        ("a\tb\n27\tx\n3\ty\n8,20\tz\n", ["a", "b"], ["27", "x"]),
+        ("w\tl\n1.125\t8,20\n2.375\t1,4\n", ["w", "l"], [1.125, "8,20"]),
         ("place,1/22/20\nA,1\nB,2\n", ["place", "1/22/20"], ["A", 1]),
     ],
 )
@@ -88,6 +100,8 @@ def test_a_tsv_file_is_not_split_at_commas():
         ("0,1,2\n3,4,5\n", [0, 1, 2]),
         ("1,10,100\n2,20,200\n", [1, 10, 100]),
         ("?,1,a\n2,3,b\n", [None, 1, "a"]),
+        ("7,A/5,0.25\n2,17599,1.5\n3,3101,7.9\n", [7, "A/5", 0.25]),
+        ("1,20,300\n1.5,20.5,301.5\n", [1.0, 20.0, 300.0]),
         ("7,8,9\n", [7, 8, 9]),
         ("1,5;2,5;3\n4,5;5,5;6\n", [1.5, 2.5, 3]),
     ],
@@ -104,12 +118,16 @@ def test_no_header(content, first_row):
         ("0,1,2\n0.5,1.5,2.5\n", ["0", "1", "2"]),
         ("0,1,2\n7,3,9\n", ["0", "1", "2"]),
         (",0,1\n0,0.5,1.5\n1,2.5,3.5\n", ["column_0", "0", "1"]),
+        (",0\n0,1\n1,0\n2,1\n", ["column_0", "0"]),
+        ("0,1\na b,1\nc d,0\n", ["0", "1"]),
+        ("id,400.5,401.5\n1,0.1,0.2\n", ["id", "400.5", "401.5"]),
+        ("Go.,Va !\nHi.,Salut !\n", ["Go.", "Va !"]),
         ("0\n0.5\n1.0\n", ["0"]),
         ("country,2019,2020\nA,5,7\nB,6,8\n", ["country", "2019", "2020"]),
         ("sample,400,410\nA,0.1,0.2\n", ["sample", "400", "410"]),
     ],
 )
-def test_numbers_as_names(content, columns):
+def test_a_header_that_could_be_data_gets_a_note(content, columns):
     result = split(content)
     assert result.columns == columns
     assert "--no-header" in result.stderr
@@ -131,6 +149,8 @@ def test_a_header_that_is_one_name_short(content):
         ("a,b\n1,2,3\n1,4,5\n", 2),
         ("a;b\n1;2\n3;4;5\n", 3),
         ("x\n1,5\n2,5\n", 2),
+        ("a,b\n1,2\n3,4\nx,y,z\n5,6,7\n8,9,1\n1,2,3\n", 4),
+        ("x y z\n" + "1 2 3\n" * 7 + "1 2\n", 9),
         ("text\nhello\nfoo, bar\n", 3),
     ],
 )
@@ -227,6 +247,18 @@ def test_bad_overrides(arguments):
     split("a,b\n1,2\n", *arguments).fails(
         2, arguments[0].replace("-d", "--delimiter") if arguments[0] == "-d" else arguments[0]
     )
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "columns"),
+    [
+        ("#\nx\n", ["-d", "space"], ["#"]),
+        ("sep=1\na1b\nx1y\n", [], ["a", "b"]),
+        ('a},  ""}2\nx,y\n', [], ["a}", '  ""}2']),
+    ],
+)
+def test_what_fuzzing_found(content, arguments, columns):
+    assert split(content, *arguments).columns == columns
 
 
 def test_an_idle_override_gets_a_note():

@@ -153,3 +153,15 @@ def test_where_rejects_may_not_go():
     split("a\n1\n", "--rejects", "no/folder").fails(1, "can't write")
     assert split("a,b\n1,2\n3\n", "--rejects", "bad", "--dry-run").code == 0
     assert os.listdir() == ["data.csv"]
+
+
+def test_a_rejected_label_does_not_hide_another_missing_key():
+    joined("id,x\n1,a\n3,c\n", "id,y\n1,0\n9,1,1\n", "--on", "id", "--rejects", "bad.jsonl").fails(
+        1, "such as '3'"
+    )
+
+
+def test_pandas_index_is_no_label():
+    result = joined(",x\n5,a\n2,b\n", ",y\n5,0\n2,1\n")
+    assert result.flat("labels") == [0, 1]
+    assert "--on matches by key" in result.stderr

@@ -161,3 +161,21 @@ def test_a_shard_folder_of_several_epochs_gets_a_note_and_is_never_overwritten_b
     shards("a\n1\n", "--epochs", 2)
     assert "2 epochs" in batchcli("split", "out").stderr
     batchcli("split", "out", "-o", "out", "--overwrite").fails(1, "is an input")
+
+
+def test_partitions_do_not_depend_on_how_the_files_are_named():
+    for year in (2020, 2021):
+        save("x\n1\n", f"h/year={year}/month=1/p.csv")
+    for arguments in (["h/*"], ["h/year=2020", "h/year=2021"], ["h/year=2020/*/*.csv"]):
+        assert batchcli("split", *arguments).columns == ["x", "year", "month"]
+    assert batchcli("split", "h/year=2020").columns == ["x", "month"]
+
+
+def test_an_empty_last_column_in_one_part():
+    assert together("1,2,\n3,4,\n", "1,2,5\n").rows == [[1, 2, None], [3, 4, None], [1, 2, 5]]
+    assert together("a,b,\n1,2,\n", "a,b\n3,4\n").rows == [[1, 2], [3, 4]]
+
+
+def test_files_that_disagree_on_the_decimal_mark():
+    together("a;b\n1,5;x\n", "a;b\n1.234;x\n").fails(1, "--decimal")
+    assert together("a;b\n1,5;x\n", "a,b\n2.5,x\n").rows == [[1.5, "x"], [2.5, "x"]]

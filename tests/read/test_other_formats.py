@@ -251,3 +251,23 @@ def test_20000_columns_and_a_50_mb_cell():
     assert split(f"{header}\n" + (",".join(["1.5"] * 20_000) + "\n") * 3).rows == [[1.5] * 20_000] * 3
     cell = ("x" * 994 + '"b",\n') * 50_000
     assert split('n,t\n1,"' + cell.replace('"', '""') + '"\n2,x\n').rows == [[1, cell], [2, "x"]]
+
+
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz"])
+def test_a_damaged_later_stream_is_not_the_end(codec):
+    damaged = bytearray(CODECS[codec](b"5\n6\n"))
+    damaged[len(damaged) // 2] ^= 0x55
+    split(CODECS[codec](b"a\n1\n") + damaged, name="t").fails(1, "damaged")
+
+
+def test_what_follows_a_first_stream_or_array_is_not_lost():
+    assert split(lzma.compress(b"a\n1\n") + bytes(4) + lzma.compress(b"2\n"), name="t").rows == [[1], [2]]
+    assert split(FORMATS["arrows"] * 2, name="t").rows == ROWS * 2
+    split(FORMATS["npy"] * 2, name="t").fails(1, "more data follows")
+
+
+@pytest.mark.parametrize(("arguments", "text"), [([], "1,2"), (["--decimal", ","], 1.2)])
+def test_number_cells_are_never_reinterpreted(arguments, text):
+    assert split(workbook(data=[["w", "t"], [1.125, "1,2"]]), *arguments, name="t.xlsx").rows == [
+        [1.125, text]
+    ]

@@ -7,15 +7,22 @@ from batchcli.read.cells.survey import Evidence
 from batchcli.report import quoted
 
 
-def wants_other_mark(columns: Sequence[Evidence], unopposed: bool = False) -> bool:
-    """Whether some column of numbers surely uses the mark that the survey did not assume."""
+def wants_other_mark(columns: Sequence[Evidence], is_usual: bool, unopposed: bool = False) -> bool:
+    """Whether some column of numbers surely uses the mark that the survey did not assume.
+
+    Where that mark is not `is_usual`, most of the column must have it: a few cells such as 8,20 are lists.
+    """
     if unopposed and _confirms_mark(columns):
         return False
-    return any(column.kinds & Kind.FOREIGN and _is_mostly_numbers(column) for column in columns)
+    return any(
+        _has_other_mark(it) and (is_usual or it.counts[Kind.FOREIGN] >= it.counts[Kind.INTEGER])
+        for it in columns
+    )
 
 
-def _is_mostly_numbers(column: Evidence) -> bool:
-    return column.is_separated or column.counts[Kind.FOREIGN] > 2 * column.counts[Kind.WORD] > 0
+def _has_other_mark(column: Evidence) -> bool:
+    is_numbers = column.is_separated or column.counts[Kind.FOREIGN] > 2 * column.counts[Kind.WORD] > 0
+    return bool(column.kinds & Kind.FOREIGN) and is_numbers
 
 
 def _confirms_mark(columns: Sequence[Evidence]) -> bool:

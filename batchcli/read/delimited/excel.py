@@ -42,16 +42,23 @@ def open_workbook(origin: Origin, options: InputOptions) -> DelimitedFile:
             notes.append(Note(f"the workbook has {counted(lost, 'cell')} with {cause}; such cells are null"))
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
         sheet = _choose_sheet(workbook, options.sheet, origin.name)
-        content = _as_csv(sheet)
+        content, has_fractions = _as_csv(sheet, options.decimal or ".")
     except (*DAMAGE, CalamineError, RuntimeError) as error:
         raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
     if options.sheet is None and len(workbook.sheet_names) > 1:
         notes.append(
             Note.guess(f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", "--sheet")
         )
+    # Number cells settle the mark: no guess from text cells may change what they mean.
+    decimal = options.decimal or ("." if has_fractions else None)
     source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
     as_written = replace(
-        options, delimiter=_DELIMITER, quoting="standard", trim=bool(options.trim), encoding=None
+        options,
+        delimiter=_DELIMITER,
+        quoting="standard",
+        trim=bool(options.trim),
+        decimal=decimal,
+        encoding=None,
     )
     table = DelimitedFile(source, _DELIMITER, as_written)
     table.format = "xlsx"
@@ -115,26 +122,32 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> 
     return fallback
 
 
-def _as_csv(sheet: Any) -> bytes:
-    """Lines are numbered as the sheet's rows, as long as no cell holds a line break."""
+def _as_csv(sheet: Any, decimal: str) -> tuple[bytes, bool]:
+    """Also whether any number cell has a fraction. Each row is a line, unless a cell holds a line break."""
     buffer = io.StringIO()
     buffer.write("\n" * (sheet.start[0] if sheet.start else 0))
     writer = csv.writer(buffer, delimiter=_DELIMITER)
+    has_fractions = False
     for row in sheet.to_python():
-        cells = list(map(_cell_text, row))
+        has_fractions = has_fractions or any(isinstance(it, float) and not it.is_integer() for it in row)
+        cells = [_cell_text(it, decimal) for it in row]
         if cells == [""]:
             buffer.write("\n")
         else:
             writer.writerow(cells)
-    return buffer.getvalue().encode()
+    return buffer.getvalue().encode(), has_fractions
 
 
-def _cell_text(value: Any) -> str:
+def _cell_text(value: Any, decimal: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
         # A workbook has only floats.
-        return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else repr(value)
+        return (
+            str(int(value))
+            if value.is_integer() and abs(value) <= 2**53
+            else repr(value).replace(".", decimal)
+        )
     if hasattr(value, "total_seconds"):
         return f"{'-' * (value.days < 0)}PT{abs(value).total_seconds():.3f}S"
     return str(value.isoformat() if hasattr(value, "isoformat") else value)

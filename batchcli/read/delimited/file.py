@@ -53,7 +53,7 @@ class DelimitedFile(Part):
 
     def _adopt(self, table: TextTable) -> None:
         self._table = table
-        self.format = "tsv" if table.dialect.delimiter == "\t" else "csv"
+        self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
         self._names, self._renamed = unique_names(table.names)
         self.names = self._names
         self._types = forced_types(self._names, self._options)
@@ -61,14 +61,18 @@ class DelimitedFile(Part):
     def scan(self, workers: Workers, reporter: Reporter) -> None:
         # In a comma-separated file, "1,5" is as likely a list as a number.
         guess_decimal = self._options.decimal is None and self._table.dialect.delimiter != ","
-        comma = Notation(",")
-        if guess_decimal and wants_other_mark(self._head(self._notation).evidence()):
-            self._notation = self._notation if wants_other_mark(self._head(comma).evidence()) else comma
+        comma, is_usual = Notation(","), self._table.dialect.delimiter == ";"
+        if guess_decimal and wants_other_mark(
+            self._head(self._notation).evidence(), is_usual, unopposed=not is_usual
+        ):
+            self._notation = self._notation if wants_other_mark(self._head(comma).evidence(), True) else comma
         evidence = self._scan_with_second_thoughts(workers, reporter)
-        if guess_decimal and self._notation != comma and wants_other_mark(evidence, unopposed=True):
+        if guess_decimal and self._notation != comma and wants_other_mark(evidence, is_usual, unopposed=True):
             self._notation = comma
             evidence = self._scan_with_second_thoughts(workers, reporter)
 
+        if guess_decimal:
+            self.guessed_decimal = self._table.dialect.delimiter, self._notation.decimal
         self._note_guesses()
         self._count_rows()
         refusals = ambiguity(self._names, evidence) if guess_decimal and self._notation != comma else {}
@@ -78,11 +82,10 @@ class DelimitedFile(Part):
             refusal = None if forced == "text" else refusals.get(name)
             kept = None if forced and forced != "text" else found
             self.columns.append(Column(field, kept, is_forced=bool(forced), refusal=refusal))
-        # Unnamed and empty, as trailing separators make them.
-        while len(self.columns) > 1 and self.columns[-1].type == pa.null():
-            if self._table.names[len(self.columns) - 1].strip():
+        for at in range(len(self.columns) - 1, 0, -1):
+            if self._table.names[at].strip() or self.columns[at].type != pa.null():
                 break
-            self.columns.pop()
+            self.fillers.add(self._names[at])
 
     def _scan_with_second_thoughts(
         self, workers: Workers, reporter: Reporter, trust_quotes: bool = False
@@ -152,7 +155,7 @@ class DelimitedFile(Part):
         if table.source.encoding != UTF8 and not options.encoding:
             self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", "--encoding"))
         self.notes += table.notes
-        if not table.dialect.quoting and not options.quoting:
+        if not (table.dialect.quoting or table.dialect.aligned or options.quoting):
             self.notes.append(
                 Note.guess("reading quotes as they stand, since they don't pair up in a line", "--quoting")
             )

@@ -33,7 +33,7 @@ class Blanks:
 
     def __init__(self, data: Bytes, dialect: Dialect) -> None:
         is_blank = data == ord(" ")
-        if dialect.delimiter != "\t":
+        if dialect.delimiter != "\t" or dialect.aligned:
             is_blank |= data == ord("\t")
         self.starts, self.stops = runs(np.flatnonzero(is_blank))
 
@@ -125,13 +125,16 @@ class Records:
     def cell_counts(self, dialect: Dialect) -> Ints:
         """For records that are already tidy."""
         data, starts, _ = self.layout()
+        if len(self) == 1 and not (data == QUOTE).any():
+            # The header may be millions of delimiters, whose positions would take eight times its size.
+            return np.array([np.count_nonzero(data == ord(dialect.delimiter)) + 1])
         delimiters = positions_of(ord(dialect.delimiter), data)
         delimiters = delimiters[Quotes(data, dialect).outside(delimiters)]
         return np.diff(np.searchsorted(delimiters, starts), append=len(delimiters)) + 1
 
     def tidied(self, dialect: Dialect) -> "Records":
-        """Without the padding around cells, and with one space for a run of them that separates two."""
-        if not (dialect.padded or dialect.delimiter == " ") or not len(self):
+        """Without the padding around cells, and with one delimiter for a run of blanks that separates two."""
+        if not (dialect.padded or dialect.aligned or dialect.delimiter == " ") or not len(self):
             return self
         data, record_starts, _ = self.layout()
         blanks = Blanks(data, dialect)
@@ -139,12 +142,12 @@ class Records:
         starts, stops = blanks.starts[outside], blanks.stops[outside]
         edges = [LF, CR, ord(dialect.delimiter)]
         at_edge = np.isin(data[starts - 1], edges) | np.isin(data[stops], edges)
-        if dialect.delimiter == " ":
-            data = data.copy()
-            data[starts] = ord(" ")
-            starts = starts + ~at_edge
-        else:
-            starts, stops = starts[at_edge], stops[at_edge]
+        separates = np.full(len(starts), dialect.delimiter == " ")
+        if dialect.aligned:
+            separates = (stops - starts > 1) | (data[starts] == ord("\t"))
+        data = data.copy()
+        data[starts[separates]] = ord(dialect.delimiter)
+        starts, stops = (starts + ~at_edge)[separates | at_edge], stops[separates | at_edge]
         steps = np.zeros(len(data), np.int8)
         steps[starts] += 1
         steps[stops] -= 1

@@ -31,7 +31,11 @@ def sample_rows(records: Records, dialect: Dialect) -> list[Row]:
     rows: list[Row] = []
     cell_count = 0
     for at, (raw, tidy) in enumerate(zip(_strings(records), _strings(records.tidied(dialect)), strict=True)):
-        rows.append(Row(int(records.lines[at]), raw, _split(tidy, dialect), at in records.faults))
+        cells = _split(tidy, dialect)
+        # Between spaces, a header's comment mark would count as a name.
+        is_marked = dialect.delimiter == " " and cells[0] == "#" and len(cells) > 1
+        cells = [f"# {cells[1]}", *cells[2:]] if is_marked else cells
+        rows.append(Row(int(records.lines[at]), raw, cells, at in records.faults))
         cell_count += len(rows[-1].cells)
         if cell_count > _MOST_CELLS and len(rows) > 5:
             break

@@ -11,9 +11,9 @@ from batchcli.errors import InputError, OptionError
 from batchcli.options.checks import items
 from batchcli.options.input import InputOptions
 from batchcli.read.delimited.chunker import read_records
-from batchcli.read.delimited.detect import detect, without_comment_mark
+from batchcli.read.delimited.detect import detect
 from batchcli.read.delimited.dialect import LINES, Dialect
-from batchcli.read.delimited.header import Verdict, fitted_names, judge, shape_of
+from batchcli.read.delimited.header import Header, Verdict, shape_of
 from batchcli.read.delimited.parse import undecodable
 from batchcli.read.delimited.records import Records
 from batchcli.read.delimited.sample import Row, sample_rows
@@ -60,7 +60,9 @@ def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTa
         sample, skipped = sample[named.end() :], skipped + 1
     dialect, titles = detect(sample, is_whole, usual, options)
 
-    if (
+    if dialect.aligned:
+        notes.append(Note.guess("reading cells as separated by two or more spaces", "--delimiter"))
+    elif (
         dialect.delimiter != usual
         and not options.delimiter_character
         and dialect.delimiter.encode() in sample
@@ -99,14 +101,12 @@ def _bytes_in_lines(source: EncodedText, lines: int) -> int:
 
 
 def _with_names(table: TextTable, options: InputOptions) -> TextTable:
-    name, dialect = table.source.origin.name, table.dialect
+    name = table.source.origin.name
     first, rows = _first_rows(table)
     given = items(options.names)
     body = [row.cells for row in rows[1:]]
-    written, has_row_names = fitted_names(
-        without_comment_mark(rows[0].cells, dialect.delimiter), body, rows[0].text.startswith('"')
-    )
-    verdict = judge(written, body)
+    header = Header.of(rows)
+    written, verdict = header.names, header.verdict
     has_header = options.header
     if has_header is None:
         is_data = verdict is Verdict.DATA or (bool(given) and verdict is Verdict.NO_SIGN)
@@ -116,7 +116,7 @@ def _with_names(table: TextTable, options: InputOptions) -> TextTable:
     if has_header:
         for fault in (undecodable(first, table.source.encoding) | first.faults).values():
             raise InputError(f"{name}, line {fault.line}: {fault.cause}")
-        if has_row_names:
+        if header.has_row_names:
             notes.append(
                 Note.guess(
                     "the header is one name short, as R writes it: the row names are column_0", "--names"
@@ -124,9 +124,13 @@ def _with_names(table: TextTable, options: InputOptions) -> TextTable:
             )
         if options.header is None and given and written != given:
             notes.append(Note("--names replaces the header; --no-header reads that line as a row"))
-        elif options.header is None and verdict is not Verdict.DATA and "number" in map(shape_of, written):
+        elif (
+            options.header is None
+            and header.looks_like_content
+            and (not verdict.is_clear_header or "number" in map(shape_of, written))
+        ):
             notes.append(
-                Note.guess("taking the first row as the header, though it holds numbers", "--no-header")
+                Note.guess("taking the first row as the header, though it could be data", "--no-header")
             )
     else:
         written = [""] * len(rows[0].cells)

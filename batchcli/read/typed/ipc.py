@@ -17,8 +17,12 @@ def open_arrow(origin: Origin, options: InputOptions) -> ArrowTable:
         with origin.open_for_arrow() as source:
             if head.startswith(b"FEA1"):
                 table = _read_feather_1(source)
+            elif head == b"ARROW1":
+                table = pa.ipc.open_file(source).read_all()
             else:
-                table = (pa.ipc.open_file if head == b"ARROW1" else pa.ipc.open_stream)(source).read_all()
+                table = pa.ipc.open_stream(source).read_all()
+                while source.tell() < origin.size:
+                    table = pa.concat_tables([table, pa.ipc.open_stream(source).read_all()])
         # The format is Arrow's memory as it stands, so a bad offset would crash a kernel.
         table.validate(full=True)
     except (OSError, ValueError, pa.ArrowException) as error:

@@ -96,6 +96,8 @@ def _read_array(file: IO[bytes], size: int, name: str) -> NDArray[Any]:
         raise ValueError(f"it is too small for an array of shape {shape}")
     file.seek(0)
     array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):
+        raise InputError(f"{name}: more data follows its first array; save each array to a file of its own")
     return array
 
 
