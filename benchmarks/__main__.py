@@ -88,7 +88,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=5, help="timed runs of each tool; the best counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
-    parser.add_argument("--only", default="", help="run the jobs whose name holds this text")
+    parser.add_argument("--only", default="", help="run the jobs whose name holds this text, or planning")
     parser.add_argument("--tables", type=Path, help="keep the tables in this folder, for the next run")
     arguments = parser.parse_args()
     # Installed packages have their bytecode cached, so a checkout gets the same.
@@ -103,6 +103,9 @@ def main():
             if not table.exists():
                 subprocess.check_call(python("benchmarks.tables", table, arguments.scale), cwd=ROOT)
             race(job, table, Path(scratch), arguments.runs)
+    if arguments.only in "planning":
+        print(flush=True)
+        subprocess.check_call(python("benchmarks.planning", arguments.scale), cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def _double_byte(
     """These encodings put punctuation and their commonest characters under known lead bytes."""
     odd = 0.0
     for character in re.findall(_FOREIGN, text):
-        lead, *trail = character.encode(encoding)
+        lead, *trail = character.encode(encoding, errors="replace")
         if len(trail) != 1 or trail[0] < least_trail:
             odd += 0.25 if "ｦ" <= character <= "ﾟ" else 1
         elif not any(lead in leads for leads in common):
