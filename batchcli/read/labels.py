@@ -125,17 +125,17 @@ class Labelled:
             # Those that appear in a rejected label record are accounted for.
             words = {word for it in labels.rejected for word in _words(it.record)}
             missing = missing.filter(
-                pa.array([not words.issuperset(_words(str(it))) for it in missing.to_pylist()], pa.bool_())
+                pa.array([not words.issuperset(_words(str(it))) for it in _shown(missing)], pa.bool_())
             )
         if len(missing):
             raise InputError(
                 f"{labels.name} has no label for {counted(len(missing), 'key')} of {features.name}, "
-                f"such as {listed(missing[:3].to_pylist())}"
+                f"such as {listed(_shown(missing[:3]))}"
             )
         if unused := labels.rows - (len(found) - found.null_count):
             spare = keys[1].filter(pc.invert(pc.is_in(keys[1], keys[0])))
             self._reporter.note(
-                f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(spare[:3].to_pylist())}"
+                f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(_shown(spare[:3]))}"
             )
         matched: text.Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
         return matched
@@ -168,7 +168,7 @@ class Labelled:
             repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
             raise InputError(
                 f"{part.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "
-                f"such as {listed(repeated[:3].to_pylist())}; --on needs each key once"
+                f"such as {listed(_shown(repeated[:3]))}; --on needs each key once"
             )
         return keys
 
@@ -214,6 +214,11 @@ def _is_only_in(part: Part, other: Part, name: str) -> bool:
         True,
         False,
     ]
+
+
+def _shown(keys: pa.Array) -> list[object]:
+    """Python's own times have no nanoseconds."""
+    return list((keys.cast(text.TEXT) if pa.types.is_temporal(keys.type) else keys).to_pylist())
 
 
 def _words(text: str) -> list[str]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from batchcli.errors import InputError
 from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE, ZIP, codec_of, zip_members
-from batchcli.read.delimited.file import DelimitedFile
 from batchcli.read.encodings import as_text
 from batchcli.read.inputs import FORMAT_OF_SUFFIX, suffix_of
 from batchcli.read.origin import Origin
@@ -122,4 +121,6 @@ def _open_text(origin: Origin, format: str | None, suffix: str, options: InputOp
         from batchcli.read.json.file import JsonFile
 
         return JsonFile(source, format, options)
+    from batchcli.read.delimited.file import DelimitedFile
+
     return DelimitedFile(source, "\t" if format == "tsv" else ",", options)

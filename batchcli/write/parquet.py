@@ -21,6 +21,8 @@ class ParquetShards(ColumnarShards):
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
         leaves = _parquet_leaves(self._schema)
         self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
+        self._leaves = [it.path for it in leaves]
+        self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
         self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 
     def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
@@ -28,12 +30,25 @@ class ParquetShards(ColumnarShards):
         pq.write_table(
             table,
             sink,
-            compression=self._codec or "none",
+            compression=self._codecs(table),
             use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
             write_statistics=self._exact_leaves,
             write_batch_size=1 << 14,
             write_page_checksum=True,
         )
+
+    def _codecs(self, table: pa.Table) -> str | dict[str, str]:
+        """Snappy finds nothing in noisy floats, so a long column whose start it can't shrink is stored as it is."""
+        if self._codec != "snappy" or len(table) <= 4 * _SAMPLE:
+            return self._codec or "none"
+        noisy = {self._schema[at].name: "none" for at in self._floats if _is_noise(table.column(at).chunk(0))}
+        return dict.fromkeys(self._leaves, "snappy") | noisy
+
+
+def _is_noise(floats: pa.Array) -> bool:
+    width = floats.type.byte_width
+    sample = floats.buffers()[1][floats.offset * width : (floats.offset + 2 * _SAMPLE) * width]
+    return len(pa.compress(sample, "snappy")) >= 0.98 * len(sample)
 
 
 def _is_distinct(column: pa.ChunkedArray) -> bool:

@@ -193,3 +193,15 @@ def test_npz_with_labels_alone():
 def test_npz_refuses_what_it_cannot_hold(table, message, tmp_path):
     split(table, "-o", "out", "-f", "npz", "-l", "y").fails(1, message, "--format parquet")
     assert not (tmp_path / "out").exists()
+
+
+def test_snappy_is_skipped_only_where_it_finds_nothing():
+    table = {
+        "noise": np.random.default_rng(0).random(2000),
+        "steps": np.arange(2000) // 100 / 2,
+        "l": [[1.5]] * 2000,
+    }
+    (shard,) = shards(table, "-b", 2000)
+    group = pq.read_metadata(shard).row_group(0)
+    assert [group.column(at).compression for at in range(3)] == ["UNCOMPRESSED", "SNAPPY", "SNAPPY"]
+    assert pq.read_table(shard).equals(pq.read_table("data.parquet"))

@@ -46,10 +46,10 @@ def read_records(
             # After a block that a stray quote cut short, a small one keeps the cost of many such linear.
             pending, line, window = pending[taken:], line + lines_taken, min(block_size, 4 * taken + 4096)
             yield records
-        elif window > LONGEST_RECORD:
+        elif window >= LONGEST_RECORD:
             raise too_long(name, line, "; a quote in it is still open" * Quotes(pending, dialect).left_open)
         else:
-            window = min(2 * window, LONGEST_RECORD + 1)
+            window = min(2 * window, LONGEST_RECORD)
 
 
 def _fill(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes, bool]:
