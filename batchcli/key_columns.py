@@ -14,6 +14,7 @@ from batchcli.plan.keys import Categories, Keys
 from batchcli.read.arrow_types import is_bytes, is_list, is_text
 from batchcli.read.cells.kinds import Notation
 from batchcli.read.cells.overrides import read_as
+from batchcli.read.chunk import Column
 from batchcli.read.part import read_values
 from batchcli.read.table import Table
 from batchcli.report import Reporter, counted, listed, quoted
@@ -44,7 +45,7 @@ def read_keys(table: Table, options: OrderOptions, workers: Workers, reporter: R
         classes=key["stratify"].classes() if "stratify" in key else None,
         groups=key["group"].groups() if "group" in key else None,
         weights=key["weights"].numbers("weight") if "weights" in key else None,
-        lengths=key["length"].lengths() if "length" in key else None,
+        lengths=key["length"].lengths(columns["length"]) if "length" in key else None,
         numbers=table.numbers,
     )
 
@@ -134,16 +135,18 @@ class _Key:
         )
         return numbers
 
-    def lengths(self) -> text.Ints:
+    def lengths(self, column: Column) -> text.Ints:
         """A missing text or list has length 0."""
         values = self._values
+        # Counting the characters of numbers with a stray word among them would void any cap.
+        is_nearly_numeric = column.evidence and not column.is_forced and column.evidence.why_text(column.name)
         for fits, measure in (
             (is_text, pc.utf8_length),
             (is_bytes, pc.binary_length),
             (is_list, pc.list_value_length),
             (types.is_fixed_size_list, pc.list_value_length),
         ):
-            if fits(values.type):
+            if fits(values.type) and not is_nearly_numeric:
                 measured: text.Ints = measure(values).cast(pa.int64()).fill_null(0).to_numpy()
                 return measured
         numbers = self.numbers("length")

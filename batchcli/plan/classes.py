@@ -10,8 +10,8 @@ from batchcli.plan.streams import Chance, Purpose, in_order, sorted_by
 from batchcli.text import Ints
 
 
-def balanced_rows(classes: Categories, draws: int, chance: Chance) -> Ints:
-    """The classes take turns, so any run of rows is balanced. Each class goes through shuffle after shuffle."""
+def balanced_rows(classes: Categories, draws: int, size: int, chance: Chance) -> Ints:
+    """The classes take turns, so each batch of `size` is balanced. Each class goes through shuffle after shuffle."""
     sizes = classes.sizes
     turns = -(-draws // classes.count)
     passes = -(-turns // sizes)
@@ -21,8 +21,12 @@ def balanced_rows(classes: Categories, draws: int, chance: Chance) -> Ints:
     shuffles = sorted_by(classes.codes)[
         slots[sorted_by(pass_of, chance.permutation(Purpose.SHUFFLE, len(slots)))]
     ]
-    starts = bounds_of(passes * sizes)[chance.permutation(Purpose.CLASSES, classes.count)]
-    rows: Ints = shuffles[(np.arange(turns)[:, None] + starts).ravel()[:draws]]
+    # The order of the turns is drawn anew wherever a round of them ends with a batch.
+    period = size // math.gcd(size, classes.count)
+    orders = chance.words(Purpose.CLASSES, -(-turns // period) * classes.count).reshape(-1, classes.count)
+    starts = bounds_of(passes * sizes)[np.argsort(orders, axis=1, kind="stable")]
+    rounds = np.arange(turns)
+    rows: Ints = shuffles[(rounds[:, None] + starts[rounds // period]).ravel()[:draws]]
     return rows
 
 

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchcli.plan.batches import Batches, bounds_of
+from batchcli.plan.batches import Batches, bounds_of, positions_within
 from batchcli.plan.keys import Categories
 from batchcli.plan.streams import Chance, Purpose, in_order, sorted_by
 from batchcli.text import Ints, Mask
+
+# In tokens. A smaller saving is not worth one more batch.
+_LEAST_SAVING = 64
+_MOST_EXTRA_CUTS = 64
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,23 @@ def bucketed_batches(rows: Ints, caps: Caps, chance: Chance | None) -> Batches:
     rows = sorted_by(caps.lengths, rows)
     if caps.tokens is not None:
         batches = packed(Batches.of_size(rows, 1), caps)
+        batches = _with_less_padding(batches, caps) if caps.padded else batches
         return batches.take(in_order(chance, len(batches), Purpose.BATCHES))
     assert caps.rows is not None
     batches, full = Batches.of_size(rows, caps.rows), len(rows) // caps.rows
     return batches.take(np.append(in_order(chance, full, Purpose.BATCHES), np.arange(full, len(batches))))
+
+
+def _with_less_padding(batches: Batches, caps: Caps) -> Batches:
+    """Few, large batches span unlike lengths. While a tenth of all is padding, the cut that saves most is made."""
+    assert caps.lengths is not None
+    lengths = caps.lengths[batches.rows]
+    for _ in range(_MOST_EXTRA_CUTS):
+        if 10 * lengths.sum() > 9 * caps.tokens_in(batches).sum() or not len(batches):
+            break
+        longest = np.repeat(lengths[batches.bounds[1:] - 1], batches.sizes)
+        savings = (positions_within(batches.sizes) + 1) * (longest - lengths)
+        if savings.max() < _LEAST_SAVING:
+            break
+        batches = Batches(batches.rows, np.sort(np.append(batches.bounds, savings.argmax() + 1)))
+    return batches

@@ -84,10 +84,8 @@ class Sampling:
 
     def orders(self) -> Iterator[Ints]:
         """Each epoch's rows, for the samplers that draw rows and leave the cutting to others."""
-        for nth, rows in enumerate(self._drawn()):
-            if nth == 0 and (
-                self._draws != self._keys.rows or (self._sampler in RESAMPLERS and self._replacement)
-            ):
+        for rows in self._drawn():
+            if self._draws != self._keys.rows or (self._sampler in RESAMPLERS and self._replacement):
                 self._report_draws(rows)
             yield rows
 
@@ -100,7 +98,7 @@ class Sampling:
         if options.rng == "native":
             chances = (Chance(options.seed, epoch) for epoch in itertools.count(first))
             if self._sampler == "balanced" and keys.classes:
-                return (balanced_rows(keys.classes, self._draws, it) for it in chances)
+                return (balanced_rows(keys.classes, self._draws, self.caps.rows or 1, it) for it in chances)
             return (
                 random_rows(count, *how, it) if weights is None else weighted_rows(weights, *how, it)
                 for it in chances

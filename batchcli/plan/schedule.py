@@ -1,10 +1,12 @@
 """Everything a run emits, in order: epoch by epoch, split by split, with the ranks taking turns."""
 
+import re
 import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from batchcli.errors import OptionError
+from batchcli.errors import InputError, OptionError
 from batchcli.options.order import RESAMPLERS, OrderOptions
 from batchcli.plan.batches import Batches
 from batchcli.plan.holdout import holdout
@@ -29,7 +31,8 @@ def settle_order(options: OrderOptions, reporter: Reporter) -> OrderOptions:
     }
     for name, is_used in has_effect.items():
         if not is_used and getattr(options, name) != getattr(OrderOptions, name):
-            reporter.note(f"--{name.replace('_', '-')} has no effect with these options")
+            flag = "no-replacement" if name == "replacement" else name.replace("_", "-")
+            reporter.note(f"--{flag} has no effect with these options")
             options = replace(options, **{name: getattr(OrderOptions, name)})
     seed = options.seed if options.is_random else None
     if options.is_random and seed is None:
@@ -97,27 +100,40 @@ class _SplitPlans:
     ) -> None:
         self._name, self._rows, self._options, self._reporter = name, rows, options, reporter
         self._keys = keys if rows is None else keys.take(rows)
-        self._is_first_epoch = True
-        self._sampling = Sampling(self._keys, options, self._say)
+        self._epoch = options.epoch_range.start
+        self._said: set[str] = set()
+        with self._placed():
+            self._sampling = Sampling(self._keys, options, self._say)
         self._epochs = (
             self._dealt_by_row() if options.rng == "torch" and options.world_size else self._dealt_by_batch()
         )
 
+    def _place(self, *epoch_suffix: str) -> str:
+        epochs = [" ".join((f"epoch {self._epoch}", *epoch_suffix))] * (len(self._options.epoch_range) > 1)
+        place = ", ".join([f"split {self._name}"] * bool(self._name) + epochs)
+        return f" ({place})" if place else ""
+
     def _say(self, message: str) -> None:
-        """Later epochs would only say the like again."""
-        if self._is_first_epoch:
-            place = [self._name] * bool(self._name) + [
-                f"epoch {self._options.epoch_range.start}, and the like in later ones"
-            ] * (len(self._options.epoch_range) > 1)
-            self._reporter.note(f"{message} ({', '.join(map(str, place))})" if place else message)
+        """Each kind of note is given once, in the first epoch that calls for it."""
+        if (kind := re.sub(r"[0-9,]+|s\b", "", message)) not in self._said:
+            self._said.add(kind)
+            self._reporter.note(message + self._place("and perhaps later ones"))
+
+    @contextmanager
+    def _placed(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OptionError) as error:
+            raise type(error)(f"{error}{self._place()}") from None
 
     def next_plan(self, epoch: int) -> Plan:
-        options, batches = self._options, next(self._epochs)
+        options, self._epoch = self._options, epoch
+        with self._placed():
+            batches = next(self._epochs)
         ranks = options.world_size or 1
         if options.max_batches and len(batches) > options.max_batches * ranks:
             whole, batches = batches, batches.between(0, options.max_batches * ranks)
             self._say(f"--max-batches leaves out {counted(len(whole.rows) - len(batches.rows), 'row')}")
-        self._is_first_epoch = False
         tokens = None if options.max_tokens is None else self._sampling.caps.tokens_in(batches)
         if self._rows is not None:
             batches = replace(batches, rows=self._rows[batches.rows])
@@ -136,10 +152,7 @@ class _SplitPlans:
         groups = self._keys.groups if options.sampler == "grouped" else None
         classes = self._keys.classes if options.sampler == "stratified" else None
         for batches in self._sampling.epochs():
-            try:
-                even = evened(batches, options.world_size or 1, rule, groups, classes)
-            except OptionError as error:
-                raise OptionError(f"split {self._name}: {error}") if self._name else error from None
+            even = evened(batches, options.world_size or 1, rule, groups, classes)
             self._report_evening(rule, len(even.rows) - len(batches.rows))
             yield even
 

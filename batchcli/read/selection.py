@@ -109,7 +109,11 @@ def select(
     role_of = dict.fromkeys(hidden, "key") | role_of
     kept = tuple(name for name in names if role_of.get(name, "--label") == "--label")
     if not kept:
-        raise OptionError("--exclude leaves no columns")
+        raise OptionError(
+            "--exclude leaves no columns"
+            if excluded
+            else "no column is left but the keys; name some with --features"
+        )
     return Selection(
         tuple(name for name in kept if name not in role_of), tuple(labels), kept, tuple(excluded)
     )

@@ -14,7 +14,7 @@ from batchcli import text
 from batchcli.errors import OptionError
 from batchcli.executors import Workers
 from batchcli.options.output import OutputOptions
-from batchcli.read.arrow_types import list_parts, recast, with_items, working_type
+from batchcli.read.arrow_types import is_text, list_parts, recast, with_items, working_type
 from batchcli.read.chunk import Cells, Chunk, Column, Unparsed
 from batchcli.read.selection import ColumnFinder
 from batchcli.read.table import Table
@@ -136,10 +136,13 @@ def _cast_step(target: pa.DataType, name: str, values: pa.Array, numbers: text.I
 
 
 def _labels_in(values: pa.Array) -> pa.Array:
-    """A row's label, or each of its list of labels. NaN is missing, and -0.0 is 0.0."""
+    """A row's label, or each of its list of labels. NaN and empty text are missing, and -0.0 is 0.0."""
     values = unwrapped(values)
     values = unwrapped(list_parts(values)[1]) if is_vector(values.type) else values
     if pa.types.is_floating(values.type):
         floats = values.cast(pa.float32()) if values.type == pa.float16() else values
         return pa.array(floats.to_numpy(zero_copy_only=False) + 0, from_pandas=True)
-    return values.cast(text.TEXT) if pa.types.is_null(values.type) else values
+    if is_text(values.type) or pa.types.is_null(values.type):
+        words = values.cast(text.TEXT)
+        return text.nulled(words, text.lengths(words) == 0)
+    return values

@@ -10,7 +10,9 @@ from pyarrow import types
 from batchcli import text
 from batchcli.errors import OutputError
 from batchcli.read.arrow_types import is_list, list_parts, with_items
+from batchcli.read.cells.overrides import cast_where_possible
 from batchcli.report import quoted
+from batchcli.write.scalars import scalar_text, unwrapped
 
 
 def is_vector(type: pa.DataType) -> bool:
@@ -49,22 +51,31 @@ def cast(array: pa.Array, target: pa.DataType, name: str, numbers: text.Ints) ->
         return pa.nulls(len(array), target)
     valid = text.as_mask(array.is_valid())
     source = array.drop_null()
+    dtype = np.dtype(target.to_pandas_dtype())
     if types.is_decimal(array.type):
-        # Through text, which rounds correctly, and is exact for whole numbers.
-        digits = text.rewrite(source.cast(text.TEXT), r"-?[0-9]+\.0*", r"\..*", "")
-        is_whole = text.matches(digits, "-?[0-9]{1,18}").all()
-        source = digits.cast(pa.int64() if is_whole else pa.float64())
-    original = source.to_numpy(zero_copy_only=False)
-    converted, changed = converted_exactly(original, np.dtype(target.to_pandas_dtype()))
+        converted, changed = _from_decimals(source, dtype)
+    else:
+        converted, changed = converted_exactly(source.to_numpy(zero_copy_only=False), dtype)
     if changed.any():
         at = changed.argmax()
         raise OutputError(
-            f"column {quoted(name)}, row {numbers[valid][at]}: {converted.dtype} can't hold {original[at]}; "
+            f"column {quoted(name)}, row {numbers[valid][at]}: {dtype} can't hold {source[int(at)].as_py()}; "
             "choose a wider --dtype, for this column as COL=TYPE"
         )
     values = np.zeros(len(array), converted.dtype)
     values[valid] = converted
     return pa.array(values, mask=~valid if array.null_count else None)
+
+
+def _from_decimals(decimals: pa.Array, dtype: np.dtype[Any]) -> tuple[NDArray[Any], text.Mask]:
+    """Through their text, which Arrow rounds correctly. With no scale, they count as integers."""
+    digits = scalar_text(unwrapped(decimals))
+    if dtype.kind == "f" and decimals.type.scale > 0:
+        return converted_exactly(digits.cast(pa.float64()).to_numpy(), dtype)
+    digits = text.rewrite(digits, r"-?[0-9]+\.0*", r"\..*", "")
+    wholes = cast_where_possible(digits, pa.uint64() if dtype.kind == "u" else pa.int64())
+    converted, changed = converted_exactly(wholes.fill_null(0).to_numpy(), dtype)
+    return converted, changed | text.as_mask(wholes.is_null())
 
 
 def converted_exactly(original: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], text.Mask]:

@@ -39,6 +39,10 @@ def _stored(array: pa.Array) -> pa.Array:
 
 
 def check_numeric(column: Column) -> None:
+    if types.is_decimal(_item_type(column.type)):
+        raise OutputError(
+            f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with --dtype"
+        )
     if not is_number(_item_type(column.type)):
         raise OutputError(
             f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"

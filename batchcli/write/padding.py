@@ -1,18 +1,21 @@
 """--pad: fills lists up to their batch's longest. That is known only after gathering, so rendering waits till then."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.errors import OptionError
+from batchcli.errors import OptionError, OutputError
 from batchcli.plan.batches import bounds_of, positions_within
-from batchcli.read.arrow_types import is_list, is_text, list_parts, recast, working_type
+from batchcli.read.arrow_types import is_list, list_parts, recast, working_type
 from batchcli.read.chunk import Cells, Chunk, Column
 from batchcli.read.selection import ColumnFinder
 from batchcli.report import Reporter, listed, quoted
 from batchcli.write.changes import Changes
+from batchcli.write.dtypes import cast
 from batchcli.write.layout import Layout, Renderer
 
 
@@ -32,10 +35,12 @@ class Padding:
         finder, general, named = ColumnFinder(names), None, {}
         for value in values:
             column, equals, own = value.partition("=")
-            if equals and finder.has(column):
+            if column and equals:
                 named[names.index(finder.one("--pad", column))] = own
-            else:
+            elif general is None:
                 general = value
+            else:
+                raise OptionError("--pad takes one value for all lists, and COL=VALUE for single columns")
         if others := [names[at] for at in named if at not in lists]:
             raise OptionError(f"--pad: {listed(others)} is not a column of lists")
         chosen = {at: named.get(at, general) for at in lists}
@@ -87,19 +92,20 @@ class Padding:
 
 def _filler(value: str, column: Column) -> pa.Array:
     item = working_type(column.type).value_type
-    if value == "null" and not is_text(item):
+    if value == "null":
         return pa.nulls(1, item)
-    try:
-        if value.lower().startswith("0x"):
-            raise pa.ArrowInvalid
+    with suppress(pa.ArrowException, UnicodeError, OutputError):
         filler = pa.array([value], text.TEXT)
-        return recast(filler.cast(pa.float32()) if item == pa.float16() else filler, item)
-    except (pa.ArrowException, UnicodeError, TypeError):
-        raise OptionError(
-            f"--pad: {quoted(value)} is not a value of {column.type.value_type}, "
-            f"which column {quoted(column.name)} holds; "
-            "give that column its own as COL=VALUE, or use null"
-        ) from None
+        if pa.types.is_integer(item) or pa.types.is_floating(item):
+            # Held to the rules of --dtype.
+            number = filler.cast(pa.int64() if re.fullmatch("-?[0-9]+", value) else pa.float64())
+            return cast(number, item, column.name, np.zeros(1, np.int64))
+        if not pa.types.is_nested(item):
+            return filler.cast(item)
+    raise OptionError(
+        f"--pad: {quoted(value)} is not a value of {column.type.value_type}, which column {quoted(column.name)} holds; "
+        "give that column its own as COL=VALUE, or use null"
+    )
 
 
 def _padded(lists: pa.Array, bounds: text.Ints, filler: pa.Array) -> tuple[pa.Array, text.Ints]:

@@ -25,7 +25,10 @@ NON_FINITE_WORDS = ("NaN", "Infinity", "-Infinity")
 
 
 def unwrapped(array: pa.Array) -> pa.Array:
-    """An extension array as the plain values that it stands for."""
+    """An extension or encoded array as the plain values that it stands for."""
+    if types.is_decimal(array.type) and array.type.bit_width < 128:
+        # Few kernels take the narrow ones.
+        return array.cast(pa.decimal128(array.type.precision, array.type.scale))
     if types.is_dictionary(array.type):
         return recast(array, working_type(array.type))
     if not isinstance(array.type, pa.BaseExtensionType):

@@ -169,3 +169,14 @@ def test_resumed_shards_are_those_of_the_unbroken_run(format):
     assert [it.stem for it in paths] == ["batch-000003", "batch-000004", "batch-000008"]
     assert all(it.read_bytes() == whole[f"rank-001/{it.name}"] for it in paths[1:])
     assert batchcli("verify", "out", "--source").code == 0
+
+
+def test_rows_that_only_a_later_epoch_drops_get_a_note():
+    result = split(
+        {"g": list("aabbcd")}, "--group", "g", "-b", 3, "--shuffle", "--seed", 0, "--drop-last", "--epochs", 9
+    )
+    rows = Counter(it["epoch"] for it in result.batches for _ in it["indices"])
+    first = min(epoch for epoch in rows if rows[epoch] < 6)
+    (note,) = [it for it in result.stderr.splitlines() if "--drop-last" in it]
+    assert first > 0
+    assert f"(epoch {first} and" in note

@@ -1,13 +1,15 @@
 import math
 from collections import Counter
+from decimal import Decimal
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import ids, save, split
+from tests.support import batchcli, ids, save, split
 
 SEEDS = st.integers(0, 2**64 - 1)
 CLASSES = st.lists(st.sampled_from("aaaabbcde"), min_size=1, max_size=60)
@@ -34,7 +36,7 @@ PINNED = {
     "--num-samples 13": "8634 1520 9720 5",
     "--weights w": "6608 1219 78",
     "--weights w --no-replacement": "7256 1904 8",
-    "--sampler balanced --stratify c": "5947 2416 4864 3940 24",
+    "--sampler balanced --stratify c": "5947 2416 4864 3490 42",
     "--stratify c": "0123 4567 89",
     "--stratify c --shuffle": "8120 6345 97",
     "--group g": "029 143 5678",
@@ -142,6 +144,24 @@ def test_balanced(classes, size, seed):
         )
 
 
+def test_every_rank_meets_every_class():
+    table = {"y": [n % 10 for n in range(200)]}
+    result = split(
+        table, "-l", "y", "--sampler", "balanced", "-b", 5, "--seed", 0, "--world-size", 2, "--rank", 0
+    )
+    assert set(result.flat("labels")) == set(range(10))
+
+
+def test_narrow_decimals_as_keys():
+    table = pa.table({"y": pa.array([Decimal("1.5"), Decimal("2.5")], pa.decimal32(4, 1))})
+    with pa.ipc.new_file("t.arrow", table.schema) as writer:
+        writer.write_table(table)
+    assert batchcli("split", "t.arrow", "-l", "y", "--stratify", "y", "--encode-labels").flat("labels") == [
+        0,
+        1,
+    ]
+
+
 def test_balancing_needs_repeats():
     table, arguments = {"y": list("aaaaaaaaab")}, ["-l", "y", "--sampler", "balanced"]
     split(table, *arguments, "--no-replacement", "--num-samples", 10).fails(2, "can't balance")
@@ -242,8 +262,9 @@ def test_max_tokens_is_never_exceeded_and_batches_are_full(lengths, sampler, bud
         assert all(len(it) == size or cost([*it, after[0]]) > cap for it, after in pairwise(batches))
 
 
-def test_bucketing_keeps_padding_under_a_tenth():
-    lengths = np.random.default_rng(0).lognormal(4, 0.8, 5000).astype(int).tolist()
+@pytest.mark.parametrize(("rows", "cap"), [(5000, 4096), (500, 16_384)])
+def test_bucketing_keeps_padding_under_a_tenth(rows, cap):
+    lengths = np.random.default_rng(0).lognormal(4, 0.8, rows).astype(int).tolist()
     result = split(
         {"n": lengths},
         "--length",
@@ -251,10 +272,12 @@ def test_bucketing_keeps_padding_under_a_tenth():
         "--sampler",
         "bucketed",
         "--max-tokens",
-        4096,
+        cap,
         "--budget",
         "padded",
         "--shuffle",
+        "--seed",
+        0,
     )
     assert sum(lengths) > 0.9 * sum(result.each("tokens"))
     longest = list(map(max, values(result, lengths)))
@@ -273,9 +296,9 @@ def test_what_counts_as_a_length(column):
     assert split({"v": column}, "--length", "v", "--max-tokens", 9, "-b", 1).each("tokens") == [3, 0, 1]
 
 
-@pytest.mark.parametrize("length", ["-1", "1.5", ""])
+@pytest.mark.parametrize("length", ["-1", "1.5", "", "unknown"])
 def test_a_bad_length_names_its_row(length):
-    split(f"x,n\n0,1\n1,{length}\n", "--length", "n").fails(1, "row 1")
+    split(f"x,n\n0,1\n1,{length}\n2,3\n", "--length", "n").fails(1, "row 1")
 
 
 def test_lookalike_and_missing_keys():

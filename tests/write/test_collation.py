@@ -40,7 +40,8 @@ def test_dtype_casts_the_numeric_features():
             (1e39, "float32"),
             ([0, 300], "uint8"),
         ],
-        (Decimal("0.5"), "int8"),
+        *[(Decimal(it), "int64") for it in ("0.5", "1.000000000000000001", 2**63)],
+        (Decimal(2**53 + 1), "float64"),
     ],
     ids=str,
 )
@@ -59,6 +60,28 @@ def test_an_integer_is_cast_exactly_or_not_at_all(value, dtype):
         else np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
     )
     assert split({"v": [value]}, "--dtype", dtype).code == (0 if fits else 1)
+
+
+def test_long_decimals_are_cast_exactly():
+    assert split({"v": [Decimal(2**64 - 1)]}, "--dtype", "uint64").rows == [[2**64 - 1]]
+
+
+@pytest.mark.parametrize(
+    ("lists", "arguments"),
+    [
+        ([[[1]]], "--pad 0"),
+        ([[0.5]], "--pad 1e6 --dtype float16"),
+        ([["a"]], "--pad tt=0"),
+        ([[1]], "--pad 0 --pad 1"),
+        ([[1]], "--pad 0x10"),
+    ],
+)
+def test_fillers_that_do_not_fit(lists, arguments):
+    split({"v": lists}, *arguments.split()).fails(2, "--pad")
+
+
+def test_null_pads_any_list():
+    assert split({"v": [["a"], []]}, "--pad", "null").rows == [[["a"]], [[None]]]
 
 
 def test_dtype_in_npz():
@@ -99,6 +122,7 @@ def test_labels_get_one_mapping_for_all_splits():
     [
         ([10, 9, -1], [2, 1, 0]),
         ([True, False], [1, 0]),
+        (["a", "", "b"], [0, None, 1]),
         ([["b", "a"], []], [[1, 0], []]),
         ([0.5, float("nan")], [0, None]),
     ],

@@ -62,7 +62,7 @@ def read_as(cells: pa.Array, type: str, notation: Notation) -> tuple[pa.Array, t
         found = pc.index_in(pc.ascii_lower(bare), pa.array(_BOOLEANS, text.TEXT))
         values = pc.bit_wise_and(found, 1).cast(pa.bool_())
     else:
-        values = _cast_where_possible(
+        values = cast_where_possible(
             _numerals(bare, type, notation) if type in ("int", "float") else bare, TYPES[type]
         )
     return values, given & text.as_mask(values.is_null())
@@ -83,16 +83,17 @@ def _numerals(cells: pa.Array, type: str, notation: Notation) -> pa.Array:
         return text.nulled(cells, ~text.matches(cells, "-?[0-9]+"))
     long = text.matches(cells, r".*[eE][+-]?[0-9]{3,}|[+-]?[0-9]{300,}.*")
     sizes = np.abs(
-        _cast_where_possible(text.nulled(cells, ~long), pa.float64()).to_numpy(zero_copy_only=False)
+        cast_where_possible(text.nulled(cells, ~long), pa.float64()).to_numpy(zero_copy_only=False)
     )
     return text.nulled(cells, np.isinf(sizes) | ((sizes == 0) & text.matches(cells, "[-+0.]*[1-9].*")))
 
 
-def _cast_where_possible(cells: pa.Array, type: pa.DataType) -> pa.Array:
+def cast_where_possible(cells: pa.Array, type: pa.DataType) -> pa.Array:
+    """Null where it is not. Arrow fails a whole array for one cell, so that cell is found by halving."""
     try:
         return cells.cast(type)
     except pa.ArrowInvalid:
         if len(cells) == 1:
             return pa.nulls(1, type)
     middle = len(cells) // 2
-    return pa.concat_arrays([_cast_where_possible(half, type) for half in (cells[:middle], cells[middle:])])
+    return pa.concat_arrays([cast_where_possible(half, type) for half in (cells[:middle], cells[middle:])])

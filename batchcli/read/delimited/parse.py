@@ -25,12 +25,11 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
     guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
     if guarded:
         data = np.append(np.frombuffer(f"{dialect.delimiter * (width - 1)}\n".encode(), np.uint8), data)
+    names = list(map(str, range(width)))
     table = pyarrow.csv.read_csv(
         owned_copy(data),
         # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
-        pyarrow.csv.ReadOptions(
-            column_names=list(map(str, range(width))), block_size=len(data) + 1, use_threads=False
-        ),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char='"' if dialect.quoting else False,
@@ -38,7 +37,10 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(
-            default_column_type=text.TEXT, null_values=[""], strings_can_be_null=True, check_utf8=False
+            column_types=dict.fromkeys(names, text.TEXT),
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
         ),
     )
     if len(table) != len(records) + guarded:
