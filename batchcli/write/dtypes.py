@@ -26,6 +26,12 @@ def is_number(type: pa.DataType) -> bool:
     )
 
 
+def numpy_type(type: pa.DataType) -> np.dtype[Any]:
+    """Arrow's own `to_pandas_dtype` imports pandas in some releases."""
+    dtype: np.dtype[Any] = pa.array([], type).to_numpy(zero_copy_only=False).dtype
+    return dtype
+
+
 def cast_type(type: pa.DataType, target: pa.DataType) -> pa.DataType | None:
     """What a column of numbers, or of lists of them, becomes. None for any other."""
     if types.is_dictionary(type):
@@ -51,7 +57,7 @@ def cast(array: pa.Array, target: pa.DataType, name: str, numbers: text.Ints) ->
         return pa.nulls(len(array), target)
     valid = text.as_mask(array.is_valid())
     source = array.drop_null()
-    dtype = np.dtype(target.to_pandas_dtype())
+    dtype = numpy_type(target)
     if types.is_decimal(array.type):
         converted, changed = _from_decimals(source, dtype)
     else:

@@ -14,7 +14,7 @@ from batchcli.errors import OutputError
 from batchcli.read.arrow_types import list_parts, reordered, tensor_order, working_type
 from batchcli.read.chunk import Column
 from batchcli.report import quoted
-from batchcli.write.dtypes import converted_exactly, is_number, is_vector
+from batchcli.write.dtypes import converted_exactly, is_number, is_vector, numpy_type
 
 _WAY_OUT = "leave it out with --exclude, or use --format parquet"
 
@@ -85,7 +85,7 @@ class Matrix:
         self._columns = columns
         self._widths = [extents.get(column.name, Extent()).width for column in columns]
         item_types = [_item_type(column.type) for column in columns]
-        dtypes = {np.dtype(it.to_pandas_dtype()) for it in item_types if not types.is_null(it)}
+        dtypes = {numpy_type(it) for it in item_types if not types.is_null(it)}
         if not dtypes or any(extents.get(column.name, Extent()).has_nulls for column in columns):
             dtypes.add(np.dtype(np.float32 if dtypes else np.float64))
         self.dtype = np.result_type(*dtypes)

@@ -104,7 +104,7 @@ class NpzShards:
                 entry.create_system, entry.compress_type = 3, self._method
                 with archive.open(entry, "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
-        return [sink.getbuffer()]
+        return [sink.getvalue()]
 
 
 def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:
