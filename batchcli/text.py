@@ -16,6 +16,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 TEXT = pa.large_string()
 # Text that stays where it was read: moving a value moves only a 16-byte view of it.
 VIEW = pa.string_view()
+_LONGEST_INLINE = 12
 _VIEW_RECORD = np.dtype("V16")
 
 
@@ -107,6 +108,13 @@ def bytes_of(values: pa.Array) -> Bytes:
 
 def spans(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:
     """Views of `data[starts[i]:stops[i]]`. The spans ascend and do not overlap."""
+    sizes = stops - starts
+    if len(sizes) and sizes.min() > _LONGEST_INLINE:
+        # Such a view is its size, its first four bytes, its buffer and its offset.
+        views = np.zeros((len(sizes), 4), np.int32)
+        views[:, 0], views[:, 3] = sizes, starts
+        views[:, 1] = np.ndarray((len(data) - 3,), np.int32, data, strides=(1,))[starts]
+        return pa.Array.from_buffers(VIEW, len(sizes), [None, pa.py_buffer(views), pa.py_buffer(data)])
     offsets = np.zeros(2 * len(starts) + 1, np.int64)
     offsets[1::2], offsets[2::2] = starts, stops
     gaps_and_spans = from_offsets(data, offsets).cast(VIEW)

@@ -72,11 +72,16 @@ def measure(tool, job, table, scratch, check):
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def race(job, table, scratch, runs):
+def race(job, table, scratch, rounds):
     tools = [it for it in ("batchcli", *job.peers) if it != "shuf + split" or shutil.which("shuf")]
-    # The first round is checked and warms the caches. The tools take turns, so they share the machine's moods.
-    rounds = [[measure(tool, job, table, scratch, nth == 0) for tool in tools] for nth in range(runs + 1)]
-    by_tool = list(zip(*rounds[1:], strict=True))
+    for tool in tools:
+        measure(tool, job, table, scratch, check=True)
+    # The tools take turns, so they share the machine's moods. Each turn is two runs, because the first
+    # pays for the state in which the previous tool left the memory.
+    by_tool = [[] for _ in tools]
+    for _ in range(rounds):
+        for tool, results in zip(tools, by_tool, strict=True):
+            results += (measure(tool, job, table, scratch, check=False) for _ in range(2))
     ours = min(by_tool[0])[0]
     for tool, results in zip(tools, by_tool, strict=True):
         seconds, peak = min(results)[0], max(peak for _, peak in results)
@@ -86,7 +91,9 @@ def race(job, table, scratch, runs):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=5, help="timed runs of each tool; the best counts")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="each tool runs twice a round; its best time counts"
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
     parser.add_argument("--only", default="", help="run the jobs whose name holds this text, or planning")
     parser.add_argument("--tables", type=Path, help="keep the tables in this folder, for the next run")
@@ -102,7 +109,7 @@ def main():
             table = tables / job.table
             if not table.exists():
                 subprocess.check_call(python("benchmarks.tables", table, arguments.scale), cwd=ROOT)
-            race(job, table, Path(scratch), arguments.runs)
+            race(job, table, Path(scratch), arguments.rounds)
     if arguments.only in "planning":
         print(flush=True)
         subprocess.check_call(python("benchmarks.planning", arguments.scale), cwd=ROOT)
