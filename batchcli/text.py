@@ -1,5 +1,6 @@
 """Whole-array operations on text, and the bridges between Arrow's buffers and NumPy."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -124,6 +125,28 @@ def spans(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:
 def take_views(values: pa.Array, positions: Ints) -> pa.Array:
     """`take` for views without nulls, for which Arrow has no kernel."""
     return _with_views(values, _views(values).take(positions))
+
+
+class ViewCollector:
+    """Many arrays of views as one. Each is placed by the thread that made it, unlike in `concat_arrays`."""
+
+    def __init__(self, count: int) -> None:
+        self._views = np.empty((count, 4), np.int32)
+        self._buffers: list[pa.Buffer] = []
+        self._lock = threading.Lock()
+
+    def put(self, start: int, values: pa.Array) -> None:
+        with self._lock:
+            first_buffer = len(self._buffers)
+            self._buffers += values.buffers()[2:]
+        placed = self._views[start : start + len(values)]
+        placed[:] = _views(values).view(np.int32).reshape(-1, 4)
+        placed[:, 2] += np.int32(first_buffer) * (placed[:, 0] > _LONGEST_INLINE)
+
+    def whole(self) -> pa.Array:
+        return pa.Array.from_buffers(
+            VIEW, len(self._views), [None, pa.py_buffer(self._views), *self._buffers]
+        )
 
 
 def interleave(mask: Mask, where_true: pa.Array, where_false: pa.Array) -> pa.Array:

@@ -1,9 +1,10 @@
 """The entry point: the commands, and the one place where errors become exit codes."""
 
-import gc
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -69,6 +70,8 @@ def main() -> NoReturn:
         if signal.getsignal(stop_signal) != signal.SIG_IGN:
             signal.signal(stop_signal, _stop)
     code = run(sys.argv[1:])
-    # Spares the interpreter a last sweep through every imported object.
-    gc.freeze()
-    sys.exit(code)
+    # All cleanup is done. Taking the interpreter apart would add a tenth to a short run.
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)

@@ -34,6 +34,21 @@ class _Fixed:
         return text.from_matrix(self._rows.take(rows, axis=0))
 
 
+class _Text:
+    """Rendered text, which stays where it is."""
+
+    def __init__(self, rows: int) -> None:
+        self._collector = text.ViewCollector(rows)
+        self.put = self._collector.put
+
+    def seal(self) -> int:
+        self._whole = self._collector.whole()
+        return int(self._whole.get_total_buffer_size())
+
+    def take(self, rows: text.Ints) -> pa.Array:
+        return text.take_views(self._whole, rows).cast(text.TEXT)
+
+
 class _Varying:
     """Any other column. Its pieces are joined once, because a chunked array is slow to take from."""
 
@@ -48,8 +63,6 @@ class _Varying:
         return int(self._whole.get_total_buffer_size())
 
     def take(self, rows: text.Ints) -> pa.Array:
-        if self._whole.type == text.VIEW:
-            return text.take_views(self._whole, rows).cast(text.TEXT)
         return self._whole.take(pa.array(rows))
 
 
@@ -58,20 +71,20 @@ class MemoryStore:
         """With `wanted`, only those rows are put, and kept."""
         self._rows = rows if wanted is None else int(wanted.sum())
         self._places = None if wanted is None else np.cumsum(wanted) - 1
-        self._columns: list[_Fixed | _Varying] = []
+        self._columns: list[_Fixed | _Text | _Varying] = []
         self._rows_per_block = 1.0
         self._first_put = threading.Lock()
 
     def put(self, start: int, carried: list[pa.Array]) -> None:
         with self._first_put:
-            self._columns = self._columns or [
-                _Fixed(self._rows, it.type.byte_width)
-                if pa.types.is_fixed_size_binary(it.type)
-                else _Varying()
-                for it in carried
-            ]
+            self._columns = self._columns or [self._column_for(it.type) for it in carried]
         for column, array in zip(self._columns, carried, strict=True):
             column.put(start if self._places is None else int(self._places[start]), array)
+
+    def _column_for(self, type: pa.DataType) -> _Fixed | _Text | _Varying:
+        if pa.types.is_fixed_size_binary(type):
+            return _Fixed(self._rows, type.byte_width)
+        return _Text(self._rows) if type == text.VIEW else _Varying()
 
     def seal(self) -> None:
         size = sum(column.seal() for column in self._columns)
