@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from batchcli.errors import OptionError
-from batchcli.options.checks import check_choice, check_range, check_text, items
+from batchcli.options.checks import check_choice, check_range, check_text, is_url, items
 from batchcli.report import quoted
 
 DTYPES = (
@@ -55,6 +55,10 @@ class OutputOptions:
         check_range("--batches-per-shard", self.batches_per_shard, 1)
         if self.output in ("", "-"):
             raise OptionError("--output needs a folder; leave it out to stream JSON lines to stdout")
+        if is_url(self.output or ""):
+            raise OptionError(
+                "--output must be a local folder, not a URL; write the shards here and upload them"
+            )
         if self.index_column is not None and not (self.index_column and self.index_column.isprintable()):
             raise OptionError(f"--index-column needs a name, not {quoted(self.index_column)}")
         if self.output is None and self.format not in (None, "jsonl"):

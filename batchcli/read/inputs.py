@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from batchcli.errors import InputError, IntegrityError
 from batchcli.manifest import MANIFEST_NAME, load_manifest
+from batchcli.options.checks import is_url
 from batchcli.read.origin import STDIN
 from batchcli.report import Reporter, counted, listed
 
@@ -46,7 +47,7 @@ def suffix_of(path: str) -> str:
 def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
     entries: list[Entry] = []
     for argument in arguments:
-        if re.match(r"[a-z][a-z0-9+]+://", argument) and not os.path.exists(argument):
+        if is_url(argument) and not os.path.exists(argument):
             raise InputError(
                 f"{argument.split('://')[0]}:// inputs are not supported; download the file, or pipe it in"
             )

@@ -18,6 +18,7 @@ from tests.support import batchcli, ids, split
         (["--shuffle", "--sampler", "sequential"], "conflicts"),
         (["-f", "parquet"], "needs -o"),
         (["-o", "-"], "needs a folder"),
+        (["-o", "s3://bucket/out"], "not a URL"),
         (["-o", "out", "--batches-per-shard", 0], "--batches-per-shard"),
         (["-o", "out", "--compression", "snappy"], "for csv shards"),
         (["-o", "out", "-f", "arrow", "--compression", "xz"], "for arrow shards"),
