@@ -19,7 +19,7 @@ from batchcli.read.part import read_values
 from batchcli.read.table import Table
 from batchcli.report import Reporter, counted, listed, quoted
 from batchcli.write.json_cells import JsonCells
-from batchcli.write.scalars import scalar_text, unwrapped
+from batchcli.write.scalars import as_categories, scalar_text, unwrapped
 
 _LONGEST_ROW = 2**31 - 1
 
@@ -72,17 +72,8 @@ class _Key:
         return groups
 
     def _categories(self, missing_apart: bool) -> tuple[Categories, int]:
-        values = self._values
-        if types.is_floating(values.type):
-            # NaN is missing, and -0.0 is 0.0.
-            values = pa.array(
-                values.cast(pa.float64()).to_numpy(zero_copy_only=False) + 0.0, from_pandas=True
-            )
-        elif types.is_nested(values.type) or types.is_null(values.type):
-            values = JsonCells("string").nullable(values)
-        elif is_text(values.type):
-            # As it would be in a CSV file.
-            values = text.nulled(values, text.lengths(values) == 0)
+        is_nested = types.is_nested(self._values.type)
+        values = JsonCells("string").nullable(self._values) if is_nested else as_categories(self._values)
         encoded = pc.dictionary_encode(values, null_encoding="encode")
         codes, names = encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
         if is_text(names.type):

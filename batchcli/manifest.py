@@ -19,6 +19,7 @@ from batchcli.options.output import CODECS
 from batchcli.report import quoted, reason
 
 MANIFEST_NAME = ".manifest.json"
+STAGING_NAME = ".batchcli-staging"
 FORMAT_VERSION = 1
 
 _SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")

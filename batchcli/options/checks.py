@@ -33,7 +33,7 @@ def check_text(options: object) -> None:
             else ()
         )
         if not isinstance(texts, tuple | list) or not all(isinstance(it, str) for it in texts):
-            raise OptionError(f"--{field.name.replace('_', '-')} takes text, not {quoted(value)}")
+            raise OptionError(f"{flag_of(field.name)} takes text, not {quoted(value)}")
 
 
 def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:
@@ -48,3 +48,7 @@ def items(lists: tuple[str, ...]) -> list[str]:
 
 def is_url(path: str) -> bool:
     return bool(re.match(r"[a-z][a-z0-9+]+://", path))
+
+
+def flag_of(option: str) -> str:
+    return "--" + option.replace("_", "-")

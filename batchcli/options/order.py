@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from batchcli.errors import OptionError
-from batchcli.options.checks import check_choice, check_range, check_text
+from batchcli.options.checks import check_choice, check_range, check_text, flag_of
 from batchcli.options.splits import parse_splits
 
 DEFAULT_BATCH_SIZE = 32
@@ -65,7 +65,7 @@ class OrderOptions:
             for name in ("rank", "only", "fold", "start_epoch", "start_batch"):
                 _refuse(
                     getattr(self, name) is not None,
-                    f"--{name.replace('_', '-')} needs --seed: separate runs must agree on what is random",
+                    f"{flag_of(name)} needs --seed: separate runs must agree on what is random",
                 )
 
     @property
@@ -121,7 +121,7 @@ class OrderOptions:
     def _check_values(self) -> None:
         check_text(self)
         for name in ("batch_size", "epochs", "max_batches"):
-            check_range(f"--{name.replace('_', '-')}", getattr(self, name), 1)
+            check_range(flag_of(name), getattr(self, name), 1)
         check_range("--seed", self.seed, 0, 2**32 - 1 if self.rng == "sklearn" else 2**64 - 1)
         check_range("--num-samples", self.num_samples, 1, 2**40)
         check_range("--max-tokens", self.max_tokens, 1, 2**40)
@@ -137,7 +137,7 @@ class OrderOptions:
         check_range("--rank", self.rank, 0, (self.world_size or 1) - 1)
         choices = {"sampler": SAMPLERS, "budget": BUDGETS, "oversize": OVERSIZE, "split_order": SPLIT_ORDERS}
         for name, allowed in (choices | {"uneven": UNEVEN, "rng": RNGS}).items():
-            check_choice(f"--{name.replace('_', '-')}", getattr(self, name), allowed)
+            check_choice(flag_of(name), getattr(self, name), allowed)
 
     def _check_sampler(self) -> None:
         sampler = self.sampler_name

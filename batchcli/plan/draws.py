@@ -1,5 +1,7 @@
 """The random and weighted samplers, in the native order."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,11 +37,11 @@ def weighted_rows(weights: Floats, draws: int, replacement: bool, chance: Chance
     return candidates[stable_argsort(ordered_bits(times))[:draws]]
 
 
-def locate(running: Floats, points: Floats, side: str) -> Ints:
+def locate(running: Floats, points: Floats, side: Literal["left", "right"]) -> Ints:
     """`searchsorted`, on sorted points: random ones would miss the cache at every step."""
     order = stable_argsort(ordered_bits(points))
     found = np.empty(len(points), np.int64)
-    found[order] = running.searchsorted(points[order], "right" if side == "right" else "left")
+    found[order] = running.searchsorted(points[order], side)
     return found
 
 

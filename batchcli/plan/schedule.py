@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from batchcli.errors import InputError, OptionError
+from batchcli.options.checks import flag_of
 from batchcli.options.order import RESAMPLERS, OrderOptions
 from batchcli.plan.batches import Batches
 from batchcli.plan.holdout import holdout
@@ -31,8 +32,8 @@ def settle_order(options: OrderOptions, reporter: Reporter) -> OrderOptions:
     }
     for name, is_used in has_effect.items():
         if not is_used and getattr(options, name) != getattr(OrderOptions, name):
-            flag = "no-replacement" if name == "replacement" else name.replace("_", "-")
-            reporter.note(f"--{flag} has no effect with these options")
+            flag = "--no-replacement" if name == "replacement" else flag_of(name)
+            reporter.note(f"{flag} has no effect with these options")
             options = replace(options, **{name: getattr(OrderOptions, name)})
     seed = options.seed if options.is_random else None
     if options.is_random and seed is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from batchcli.errors import InputError, IntegrityError
-from batchcli.manifest import MANIFEST_NAME, load_manifest
+from batchcli.manifest import MANIFEST_NAME, STAGING_NAME, load_manifest
 from batchcli.options.checks import is_url
 from batchcli.read.origin import STDIN
 from batchcli.report import Reporter, counted, listed
@@ -134,7 +134,7 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
         names = os.listdir(folder)
     except OSError as error:
         raise InputError(f"{folder}: can't list it: {error.strerror}") from error
-    if ".batchcli-staging" in names and any(it.startswith("batch-") for it in names):
+    if STAGING_NAME in names and any(it.startswith("batch-") for it in names):
         raise InputError(f"{folder}: a run is writing to this shard folder, or was killed while it did")
     for name in (it for it in names if it[0] != "." and (it[0] != "_" or "=" in it)):
         path = os.path.join(folder, name)

@@ -12,6 +12,7 @@ import numpy as np
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.manifest import MANIFEST_NAME, InputRecord
+from batchcli.options.checks import flag_of
 from batchcli.options.input import InputOptions
 from batchcli.read.chunk import Chunk, Column
 from batchcli.read.inputs import Entry, list_inputs
@@ -229,4 +230,4 @@ def _report(parts: Sequence[Part], options: InputOptions, reporter: Reporter) ->
     formats = {part.format for part in parts}
     for name, users in _USED_BY.items():
         if getattr(options, name) not in (None, ()) and formats.isdisjoint(users):
-            reporter.note(f"--{name.replace('_', '-')} has no effect on {' or '.join(sorted(formats))} input")
+            reporter.note(f"{flag_of(name)} has no effect on {' or '.join(sorted(formats))} input")

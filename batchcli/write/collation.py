@@ -14,7 +14,7 @@ from batchcli import text
 from batchcli.errors import OptionError
 from batchcli.executors import Workers
 from batchcli.options.output import OutputOptions
-from batchcli.read.arrow_types import is_text, list_parts, recast, with_items, working_type
+from batchcli.read.arrow_types import list_parts, recast, with_items, working_type
 from batchcli.read.chunk import Cells, Chunk, Column, Unparsed
 from batchcli.read.selection import ColumnFinder
 from batchcli.read.table import Table
@@ -22,7 +22,7 @@ from batchcli.report import Reporter, listed, quoted
 from batchcli.write.dtypes import cast, cast_type, is_vector
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Layout
-from batchcli.write.scalars import unwrapped
+from batchcli.write.scalars import as_categories, unwrapped
 
 _CLASSES_SHOWN = 20
 
@@ -136,13 +136,6 @@ def _cast_step(target: pa.DataType, name: str, values: pa.Array, numbers: text.I
 
 
 def _labels_in(values: pa.Array) -> pa.Array:
-    """A row's label, or each of its list of labels. NaN and empty text are missing, and -0.0 is 0.0."""
+    """A row's label, or each of its list of labels."""
     values = unwrapped(values)
-    values = unwrapped(list_parts(values)[1]) if is_vector(values.type) else values
-    if pa.types.is_floating(values.type):
-        floats = values.cast(pa.float32()) if values.type == pa.float16() else values
-        return pa.array(floats.to_numpy(zero_copy_only=False) + 0, from_pandas=True)
-    if is_text(values.type) or pa.types.is_null(values.type):
-        words = values.cast(text.TEXT)
-        return text.nulled(words, text.lengths(words) == 0)
-    return values
+    return as_categories(unwrapped(list_parts(values)[1]) if is_vector(values.type) else values)

@@ -12,15 +12,13 @@ from batchcli.read.arrow_types import is_bytes, is_json, is_text
 from batchcli.read.chunk import Cells, Chunk, Unparsed
 from batchcli.read.compression import SUFFIXES
 from batchcli.read.delimited.plain import Lines
+from batchcli.read.shards.formulas import FORMULA, escape, is_escapable
 from batchcli.write.changes import Change, Changes
 from batchcli.write.compression import compressed
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Layout, Payload
 from batchcli.write.row_text import Joined, RowText
 from batchcli.write.scalars import scalar_text, unwrapped
-
-# A cell that already starts with apostrophes gets one more, so that the escape can be undone.
-_FORMULA = "(?s)'*[-=+@\t\r].*"
 
 
 @dataclass(frozen=True)
@@ -41,22 +39,18 @@ class _DelimitedCells:
         if not cells.spelling and (is_text(array.type) or is_bytes(array.type)):
             changes.count(Change.EMPTY_STRING, name, pc.equal(pc.binary_length(array), 0).true_count)
         if self._escapes(cells):
-            changes.count(Change.FORMULA, name, int(text.matches(scalar_text(array), _FORMULA).sum()))
+            changes.count(Change.FORMULA, name, int(text.matches(scalar_text(array), FORMULA).sum()))
 
     def encode(self, cells: Cells) -> pa.Array:
         array = cells.spelling.standard(cells.array, cells.type) if cells.spelling else unwrapped(cells.array)
         written = self.nested.nullable(array) if pa.types.is_nested(array.type) else scalar_text(array)
         if self._escapes(cells):
-            written = text.rewrite(written, _FORMULA, "^", "'")
+            written = escape(written)
         return self._quoted(text.filled(written, ""))
 
     def _escapes(self, cells: Cells) -> bool:
         type = cells.type if cells.spelling else unwrapped(cells.array[:0]).type
-        return (
-            self.escape_formulas
-            and not is_json(cells.type)
-            and (is_text(type) or is_bytes(type) or pa.types.is_fixed_size_binary(type))
-        )
+        return self.escape_formulas and not is_json(cells.type) and is_escapable(type)
 
     def _quoted(self, cells: pa.Array) -> pa.Array:
         data, offsets = text.bytes_of(cells), text.offsets_of(cells)

@@ -8,14 +8,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from batchcli.errors import IntegrityError, OutputError
-from batchcli.manifest import MANIFEST_NAME, Manifest, load_manifest, shard_file, unlisted_shards
+from batchcli.manifest import (
+    MANIFEST_NAME,
+    STAGING_NAME,
+    Manifest,
+    load_manifest,
+    shard_file,
+    unlisted_shards,
+)
 from batchcli.read.origin import identity
 from batchcli.report import Reporter, reason
 from batchcli.write.layout import Payload
 from batchcli.write.lock import Locked, locked
 from batchcli.write.swap import Swap
-
-_STAGING = ".batchcli-staging"
 
 
 class ShardFolder:
@@ -26,7 +31,7 @@ class ShardFolder:
         with self._writing():
             self._is_new = not self._path.is_dir()
         # Beside a new folder, so that one rename makes it appear. An existing one may be a mount point.
-        self._staging = _staging_beside(self._path) if self._is_new else self._path / _STAGING
+        self._staging = _staging_beside(self._path) if self._is_new else self._path / STAGING_NAME
         self._swap = Swap(self._path, self._staging / "new", self._staging / "old")
 
     def check(self) -> Manifest | None:
@@ -38,7 +43,9 @@ class ShardFolder:
             if not os.access(nearest, os.W_OK | os.X_OK):
                 raise OutputError(f"{self._path}: can't write shards there: {nearest} is not writable")
             # A mount point has a lost+found of its own.
-            entries = set(os.listdir(self._path)) - {_STAGING, "lost+found"} if self._path.is_dir() else set()
+            entries = (
+                set(os.listdir(self._path)) - {STAGING_NAME, "lost+found"} if self._path.is_dir() else set()
+            )
             if entries and not self._overwrite:
                 raise OutputError(f"{self._path} is not empty; choose another folder, or pass --overwrite")
             return self._replaceable(MANIFEST_NAME in entries) if entries else None
@@ -130,7 +137,7 @@ class ShardFolder:
 def _staging_beside(folder: Path) -> Path:
     folder = Path(os.path.abspath(folder))
     # A hash, since the folder's own name may already be as long as a name can be.
-    return folder.parent / f"{_STAGING}-{hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]}"
+    return folder.parent / f"{STAGING_NAME}-{hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]}"
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from batchcli.options.checks import flag_of
 from batchcli.options.output import CODECS, OutputOptions
 from batchcli.report import Reporter
 from batchcli.write.arrow import ArrowShards
@@ -31,7 +32,7 @@ def settle_output(options: OutputOptions, input_format: str, reporter: Reporter)
         default = getattr(OutputOptions, name)
         if target not in targets and getattr(options, name) != default:
             where = "without -o" if target == _STREAM else f"on {target} shards"
-            reporter.note(f"--{name.replace('_', '-')} has no effect {where}")
+            reporter.note(f"{flag_of(name)} has no effect {where}")
             options = replace(options, **{name: default})
     return options
 

@@ -115,3 +115,14 @@ def _uuids(array: pa.Array) -> pa.Array:
     dashed = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
     written = text.from_offsets(dashed.ravel(), np.arange(len(array) + 1, dtype=np.int64) * 36)
     return text.nulled(written, text.as_mask(array.is_null()))
+
+
+def as_categories(values: pa.Array) -> pa.Array:
+    """Classes, groups or labels as a CSV file would give them: NaN and empty text are missing, and -0.0 is 0.0."""
+    if types.is_floating(values.type):
+        floats = values.cast(pa.float32()) if values.type == pa.float16() else values
+        return pa.array(floats.to_numpy(zero_copy_only=False) + 0, from_pandas=True)
+    if is_text(values.type) or types.is_null(values.type):
+        words = values.cast(text.TEXT)
+        return text.nulled(words, text.lengths(words) == 0)
+    return values

@@ -31,16 +31,12 @@ from batchcli.read.selection import forced_types
 from batchcli.report import Reporter, counted
 
 
-class _Reconsider(Exception):
-    """The scan has met something that the head did not show."""
+class _NotUtf8(Exception):
+    """A file whose head was valid UTF-8 has a byte that is not."""
 
 
-class _NotUtf8(_Reconsider):
-    pass
-
-
-class _SuspectQuotes(_Reconsider):
-    pass
+class _SuspectQuotes(Exception):
+    """A TSV's quotes may be literal, though its head did not show that."""
 
 
 class DelimitedFile(Part):

@@ -15,7 +15,6 @@ from batchcli.executors import Workers
 from batchcli.manifest import ShardRecord, load_manifest, shard_file
 from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import (
-    is_bytes,
     is_text,
     recast,
     reordered,
@@ -31,6 +30,7 @@ from batchcli.read.inputs import level_prefix
 from batchcli.read.origin import reading
 from batchcli.read.part import Note
 from batchcli.read.shards.contents import DIALECTS, UNREADABLE, shard_contents, shard_table
+from batchcli.read.shards.formulas import is_escapable, unescape
 from batchcli.read.shards.from_text import from_cells, from_json, parse_json
 from batchcli.read.typed.columnar import ColumnarFile
 from batchcli.read.typed.numpy_files import read_npz
@@ -116,10 +116,8 @@ class ShardFolderInput(ColumnarFile):
             parse_cells(records, DIALECTS[self.format], len(self.schema)), self.schema, strict=True
         ):
             type = working_type(field.type)
-            if self._manifest.options.get("escape_formulas") and (
-                is_text(type) or is_bytes(type) or pa.types.is_fixed_size_binary(type)
-            ):
-                cells = text.rewrite(cells, "(?s)'+[-=+@\t\r].*", "^'", "")
+            if self._manifest.options.get("escape_formulas") and is_escapable(type):
+                cells = unescape(cells)
             if field.name in self._manifest.as_typed and not is_text(type):
                 kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
                 arrays.append(Spelling(kinds, Notation()).values(cells, type))
