@@ -1,8 +1,13 @@
 """The errors that batchcli raises. Each message names the place, the cause and the way out."""
 
+from batchcli.urls import without_credentials
+
 
 class BatchcliError(Exception):
     """Base of every error that batchcli raises on purpose."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_credentials(message))
 
 
 class OptionError(BatchcliError, ValueError):
@@ -19,3 +24,7 @@ class OutputError(BatchcliError):
 
 class IntegrityError(BatchcliError):
     """A shard folder does not match its manifest or its source."""
+
+
+class ClusterError(BatchcliError):
+    """A Dask cluster can't be reached, or can't do the work."""

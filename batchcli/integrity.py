@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -14,56 +13,78 @@ import pyarrow.compute as pc
 
 from batchcli import text
 from batchcli.errors import InputError, IntegrityError, OptionError
-from batchcli.executors import Workers, threads
+from batchcli.executors import Workers
 from batchcli.job import Job
-from batchcli.manifest import MANIFEST_NAME, Manifest, ShardRecord, load_manifest, shard_file, unlisted_shards
+from batchcli.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    ShardRecord,
+    load_manifest,
+    shard_place,
+    unlisted_shards,
+    visible_files,
+)
 from batchcli.options.input import InputOptions
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
+from batchcli.options.run import RunOptions
 from batchcli.plan.streams import ORDER_VERSION
+from batchcli.read.locator import Locator
 from batchcli.read.shards.contents import UNREADABLE, shard_contents
 from batchcli.read.table import Files, scan
 from batchcli.report import Reporter, counted, reason
+from batchcli.resources import resources
+from batchcli.storage import files
+from batchcli.storage.scratch import Scratch
+from batchcli.urls import joined, shown
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Payload
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 
 
-def verify_folder(folder: Path, source: bool, num_workers: int | None, reporter: Reporter) -> Manifest:
+def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
     manifest = load_manifest(folder)
-    with threads(num_workers) as workers:
+    inputs = [it.path for it in manifest.inputs if source]
+    with resources(run, [folder, *inputs]) as (workers, scratch):
         problems = list(_problems(folder, manifest, workers, reporter))
         if problems:
             others = f" (and {counted(len(problems) - 1, 'more problem')})" if problems[1:] else ""
             raise IntegrityError(problems[0] + others)
         if source:
-            _compare_with_source(folder, manifest, workers, reporter)
+            _compare_with_source(folder, manifest, workers, scratch, reporter)
     return manifest
 
 
-def _problems(folder: Path, manifest: Manifest, workers: Workers, reporter: Reporter) -> Iterator[str]:
+def _problems(folder: str, manifest: Manifest, workers: Workers, reporter: Reporter) -> Iterator[str]:
     reporter.begin("checking", len(manifest.shards), "shards")
-    for problem in workers.map(partial(_shard_problem, folder, manifest), manifest.shards):
+    check, name = partial(_shard_problem, folder, manifest), shown(folder)
+    for problem in workers.map(check, manifest.shards, lambda it: it.bytes, workers.budget.room // 16):
         reporter.advance(1)
         if problem:
             yield problem
-    for path in unlisted_shards(folder, manifest):
-        yield f"{path}: the manifest does not list this shard"
-    suffixes = {"".join(Path(shard.path).suffixes) for shard in manifest.shards}
-    for path in sorted(folder.rglob("[!._]*")):
-        if path.name.endswith(tuple(suffixes)) and not path.name.startswith("batch-"):
-            reporter.note(f"{path} is no shard, but a program that reads the folder may take it for one")
-
-
-def _shard_problem(folder: Path, manifest: Manifest, shard: ShardRecord) -> str | None:
-    path = shard_file(folder, shard)
     try:
-        if not path.is_file():
+        paths = visible_files(folder)
+    except OSError as error:
+        raise IntegrityError(f"{name}: can't list it: {reason(error)}") from error
+    for path in unlisted_shards(paths, manifest):
+        yield f"{joined(name, path)}: the manifest does not list this shard"
+    suffixes = tuple({"".join(Path(shard.path).suffixes) for shard in manifest.shards})
+    for path in paths:
+        if path.endswith(suffixes) and not Path(path).name.startswith(("batch-", ".", "_")):
+            reporter.note(
+                f"{joined(name, path)} is no shard, but a program that reads the folder may take it for one"
+            )
+
+
+def _shard_problem(folder: str, manifest: Manifest, shard: ShardRecord) -> str | None:
+    place, path = shard_place(folder, shard), joined(shown(folder), shard.path)
+    try:
+        if (size := files.size_of(place)) is None:
             return f"{path}: the shard is missing"
-        if (size := path.stat().st_size) != shard.bytes:
+        if size != shard.bytes:
             return f"{path}: it has {counted(size, 'byte')}, but the manifest says {shard.bytes:,}"
-        data = path.read_bytes()
+        data = files.read(place)
         if hashlib.sha256(data).hexdigest() != shard.sha256:
             return f"{path}: its SHA-256 checksum differs from the manifest's"
         rows = len(shard_contents(data, manifest).rows)
@@ -83,36 +104,38 @@ class _ProgressOnly(Reporter):
         self.begin, self.advance = reporter.begin, reporter.advance  # type: ignore[method-assign]
 
 
-def _compare_with_source(folder: Path, manifest: Manifest, workers: Workers, reporter: Reporter) -> None:
+def _compare_with_source(
+    folder: str, manifest: Manifest, workers: Workers, scratch: Scratch, reporter: Reporter
+) -> None:
     """Does the run again, and compares each shard that it would write with the one that is there."""
-    source, order, output = _recorded_call(folder, manifest)
+    name, quiet = shown(folder), _ProgressOnly(reporter)
+    source, order, output = _recorded_call(name, manifest)
     listed = {shard.path: shard for shard in manifest.shards}
 
     def compare(wanted: ShardRecord, payload: Payload) -> None:
         if wanted.path not in listed:
             raise IntegrityError(
-                f"{folder / wanted.path}: the source gives this shard, but the folder lacks it"
+                f"{joined(name, wanted.path)}: the source gives this shard, but the folder lacks it"
             )
         # Another release of a library may write the same rows as other bytes.
         if wanted.sha256 != listed[wanted.path].sha256:
-            _compare_rows(shard_file(folder, wanted), b"".join(payload), manifest)
+            _compare_rows(shard_place(folder, wanted), b"".join(payload), manifest)
 
-    with ExitStack() as cleanup:
-        try:
-            table = scan(
-                Files.of(source, Reporter()), source, order.keys, workers, _ProgressOnly(reporter), cleanup
-            )
-        except (InputError, OptionError) as error:
-            raise IntegrityError(
-                f"{error}; --source needs the unchanged inputs, at the paths that split was given"
-            ) from error
-        found = table.fingerprints(workers)
-        for changed in (it for it in (*manifest.inputs, *found) if (it in found) != (it in manifest.inputs)):
-            raise IntegrityError(f"{changed.path}: the input has changed since {folder} was written")
-        redone = Job(table, order, output, workers, _ProgressOnly(reporter)).shards(compare)
+    try:
+        table = scan(
+            Files.of(source, Reporter()), source, order.keys, workers, quiet, Locator(scratch, workers)
+        )
+    except (InputError, OptionError) as error:
+        raise IntegrityError(
+            f"{error}; --source needs the unchanged inputs, at the paths that split was given"
+        ) from error
+    job = Job(table, order, output, workers, scratch, quiet, {})
+    for changed in set(job.inputs) ^ set(manifest.inputs):
+        raise IntegrityError(f"{changed.path}: the input has changed since {name} was written")
+    redone = job.shards(compare)
     if _outline(redone) != _outline(manifest):
         raise IntegrityError(
-            f"{folder / MANIFEST_NAME}: its columns or batches are not those that the source gives"
+            f"{joined(name, MANIFEST_NAME)}: its columns or batches are not those that the source gives"
         )
 
 
@@ -128,11 +151,11 @@ def _outline(manifest: Manifest) -> object:
     )
 
 
-def _recorded_call(folder: Path, manifest: Manifest) -> tuple[InputOptions, OrderOptions, OutputOptions]:
+def _recorded_call(folder: str, manifest: Manifest) -> tuple[InputOptions, OrderOptions, OutputOptions]:
     values: dict[str, Any] = {
         name: tuple(it) if isinstance(it, list) else it for name, it in manifest.options.items()
     }
-    values |= {"output": str(folder), "rejects": os.devnull if values.get("rejects") else None}
+    values |= {"output": "shards", "rejects": os.devnull if values.get("rejects") else None}
 
     def group(kind: type[Group]) -> Group:
         return kind(**{it.name: values.pop(it.name) for it in fields(kind) if it.name in values})
@@ -141,15 +164,16 @@ def _recorded_call(folder: Path, manifest: Manifest) -> tuple[InputOptions, Orde
         call = group(InputOptions), group(OrderOptions), group(OutputOptions)
     except (OptionError, TypeError) as error:
         raise IntegrityError(
-            f"{folder / MANIFEST_NAME}: the manifest's options are damaged: {error}"
+            f"{joined(folder, MANIFEST_NAME)}: the manifest's options are damaged: {error}"
         ) from error
     if values or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{folder}: a newer batchcli wrote it; upgrade to check it against its source")
     return call
 
 
-def _compare_rows(path: Path, wanted_data: bytes, manifest: Manifest) -> None:
-    found, wanted = shard_contents(path.read_bytes(), manifest), shard_contents(wanted_data, manifest)
+def _compare_rows(place: str, wanted_data: bytes, manifest: Manifest) -> None:
+    path = shown(place)
+    found, wanted = shard_contents(files.read(place), manifest), shard_contents(wanted_data, manifest)
     if found.heading != wanted.heading or len(found.rows) != len(wanted.rows):
         raise IntegrityError(f"{path}: its columns or its row count are not those that the source gives")
     # As JSON, since a NaN does not equal itself.

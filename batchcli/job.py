@@ -1,28 +1,34 @@
 """One run over a scanned input: plan, render, gather and pack."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, partial
-from itertools import chain
+from functools import cache, cached_property, partial
+from itertools import chain, groupby, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from batchcli.budget import Budget
 from batchcli.executors import Workers
-from batchcli.gather.memory import MemoryStore
-from batchcli.gather.store import Block, Store
+from batchcli.gather.blocks import Cutting
+from batchcli.gathering import Gathering, Pack, Packing
 from batchcli.key_columns import read_keys
-from batchcli.manifest import Manifest, ShardRecord
+from batchcli.manifest import InputRecord, Manifest, ShardRecord
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
+from batchcli.plan.cost import balanced_draws, manifest_bytes, plan_bytes
 from batchcli.plan.plan import Plan
 from batchcli.plan.schedule import schedule, settle_order
 from batchcli.plan.streams import ORDER_VERSION
-from batchcli.read.chunk import Chunk
+from batchcli.read.origin import fingerprints
 from batchcli.read.table import Table
+from batchcli.rendering import Rendering
 from batchcli.report import Reporter, counted
+from batchcli.storage.scratch import Scratch
 from batchcli.text import Ints, Mask
+from batchcli.urls import shown
 from batchcli.write.batch_lines import BatchLines
 from batchcli.write.changes import Changes
 from batchcli.write.collation import Collation
@@ -34,7 +40,7 @@ from batchcli.write.shards import ShardPacker
 MANY_SHARDS = 10_000
 
 Result = TypeVar("Result")
-Pack = Callable[[Plan, list[pa.Array], Ints, Changes], Result]
+Sink = Callable[[ShardRecord, Payload], None]
 
 
 @dataclass
@@ -48,44 +54,66 @@ class Job:
     """It can be run once."""
 
     def __init__(
-        self, table: Table, order: OrderOptions, output: OutputOptions, workers: Workers, reporter: Reporter
+        self,
+        table: Table,
+        order: OrderOptions,
+        output: OutputOptions,
+        workers: Workers,
+        scratch: Scratch,
+        reporter: Reporter,
+        totals: dict[str | None, Totals],
     ) -> None:
-        self.table, self._workers, self._reporter = table, workers, reporter
+        self.table, self._workers, self._scratch, self._reporter = table, workers, scratch, reporter
         self.output = settle_output(output, table.format, reporter)
         self.order = settle_order(order, reporter)
+        hold_plan(table.rows, self.order, workers.budget)
         self._keys = read_keys(table, self.order, workers, reporter)
+        if self.order.sampler == "balanced" and self._keys.classes and table.rows:
+            hold_plan(table.rows, self.order, workers.budget, balanced_draws(self._keys.classes, self.order))
         self._collation = Collation(table, self.output, workers, reporter)
         self._padding = Padding.of(self._collation.layout, self.output.pad, reporter)
         self.layout = (self._padding or self._collation).layout
-        self.totals: dict[str | None, Totals] = {}  # of what is emitted, by split
+        self.totals = totals
+        self._finished: set[tuple[str | None, int, int | None, int]] = set()
         if not table.rows:
             reporter.note("the input has no rows, so there are no batches")
 
     def lines(self, dry_run: bool = False) -> Iterator[memoryview]:
         """The JSON lines, many at a time."""
         packer = BatchLines(self.layout, self.output, self._padding)
-        return self._packed(packer, packer.pack, dry_run)
+        return self._packed(
+            packer, packer.pack, Cutting(1, False, packer.line_bytes, bool(self._padding)), dry_run
+        )
 
-    def shards(self, sink: Callable[[ShardRecord, Payload], None], dry_run: bool = False) -> Manifest:
-        """Hands each shard to `sink`, on a worker, and returns the manifest of them all."""
-        format = shard_format(self.layout, self.output, self._collation.read_values)
+    @cached_property
+    def inputs(self) -> list[InputRecord]:
+        return fingerprints(self.table.origins, self._workers)
+
+    def shards(
+        self,
+        sink: Sink,
+        dry_run: bool = False,
+        finished: Sequence[ShardRecord] = (),
+        written: Callable[[list[ShardRecord]], None] | None = None,
+    ) -> Manifest:
+        """Hands each shard but the `finished` to `sink`, on a worker, and returns the manifest of them all."""
+        format = shard_format(self.layout, self.output, self._collation.summarise)
         packer = ShardPacker(format, self.output.batches_per_shard, self.order, self._padding)
-
-        def pack(plan: Plan, rows: list[pa.Array], numbers: Ints, changes: Changes) -> list[ShardRecord]:
-            records = []
-            for record, payload in packer.pack(plan, rows, numbers, changes):
-                sink(record, payload)
-                records.append(record)
-            return records
-
-        inputs = [] if dry_run else self.table.fingerprints(self._workers)
-        shards = [
-            record for records in self._packed(self._padding or format, pack, dry_run) for record in records
-        ]
+        cutting = Cutting(self.output.batches_per_shard, True, is_padded=bool(self._padding))
+        inputs, shards = [] if dry_run else self.inputs, list(finished)
+        self._finished = {(it.split, it.epoch, it.rank, it.first_batch) for it in finished}
+        for records in self._packed(
+            self._padding or format, partial(_pack_into, packer, sink), cutting, dry_run
+        ):
+            shards += records
+            if written:
+                written(records)
+        splits = [None, *self.order.split_names]
+        shards.sort(key=lambda it: (it.epoch, splits.index(it.split), it.rank or 0, it.first_batch))
         layout, is_text = self.layout, self.output.format in ("csv", "tsv") and not self._padding
         return Manifest(
             order_version=ORDER_VERSION,
-            options=self._recorded_options(),
+            options=self.recorded_options,
             inputs=inputs,
             source_rows=self.table.rows,
             schema=[column.field for column in layout.columns],
@@ -105,34 +133,49 @@ class Job:
             shards=shards,
         )
 
-    def _recorded_options(self) -> dict[str, Any]:
-        options = asdict(self.table.options) | asdict(self.order) | asdict(self.output)
-        del options["output"]
-        return options | {"rejects": options["rejects"] is not None}
+    @property
+    def recorded_options(self) -> dict[str, Any]:
+        source = self.table.options
+        options = asdict(source) | asdict(self.order) | asdict(self.output)
+        for name in ("output", "stream", "buffer_size"):
+            del options[name]
+        return options | {
+            "inputs": tuple(map(shown, source.inputs)),
+            "labels_file": source.labels_file and shown(source.labels_file),
+            "rejects": source.rejects is not None,
+        }
 
-    def _packed(self, renderer: Renderer, pack: Pack[Result], dry_run: bool) -> Iterator[Result]:
+    def _packed(
+        self, renderer: Renderer, pack: Pack[Result], cutting: Cutting, dry_run: bool
+    ) -> Iterator[Result]:
         """A dry run renders and plans, which raises what a real run would, but packs nothing."""
-
-        def task(block: Block) -> tuple[int, Result, Changes]:
-            rows, found = block.plan.batches.rows, Changes()
-            return len(rows), pack(block.plan, block.fetch(), self.table.numbers_of(rows), found), found
-
-        later = schedule(self._keys, self.order, self._reporter)
+        table, later = self.table, map(self._still_to_do, schedule(self._keys, self.order, self._reporter))
+        rendering = Rendering(table.source, table.columns, table.numbers, self._collation.steps, renderer)
+        packing = Packing(pack, cutting, table.numbers)
+        gathering = Gathering(table, rendering, packing, self._workers, self._scratch, self._reporter)
         # A plain order has nothing to say or to refuse, so it can be planned while the rows are rendered.
-        first = (
-            self._workers.start(partial(next, later)) if self.order.is_plain else cache(partial(next, later))
-        )
-        wanted = None if self.order.is_plain else self._wanted(first())
-        store: Store = MemoryStore(self.table.rows, wanted)
-        self._render(renderer, wanted, None if dry_run else store)
-        plans_in_order = self._counted(chain([first()], later))
-        together = self.output.batches_per_shard
-        blocks = (block for plan in plans_in_order if not dry_run for block in store.blocks(plan, together))
-        changes = Changes()
-        for rows, result, found in self._workers.map(task, blocks):
-            yield result
-            changes.add(found)
-            self._reporter.advance(rows)
+        is_plain = self.order.is_plain and not self._finished
+        first = [self._workers.start(partial(next, later)) if is_plain else cache(partial(next, later))]
+        wanted = None if is_plain else self._wanted(first[0]())
+
+        def epochs() -> Iterator[list[Plan]]:
+            yield self._announced(first.pop()())
+            yield from later
+
+        if dry_run:
+            gathering.check(wanted)
+            deque(epochs(), maxlen=0)
+            return
+        changes, done, epoch = Changes(), 0, None
+        for packed in gathering.packed(wanted, epochs):
+            yield packed.result
+            changes.add(packed.changes)
+            # Beyond memory, each epoch's spilling comes between.
+            if epoch != (epoch := packed.epoch):
+                self._reporter.begin("writing", self._rows_to_write, "rows")
+                self._reporter.advance(done)
+            self._reporter.advance(packed.rows)
+            done += packed.rows
         changes.report(self._reporter)
 
     def _wanted(self, first_epoch: Sequence[Plan]) -> Mask | None:
@@ -144,47 +187,56 @@ class Job:
             wanted[plan.batches.rows] = True
         return None if wanted.all() else wanted
 
-    def _render(self, renderer: Renderer, wanted: Mask | None, store: Store | None) -> None:
-        def task(placed: tuple[int, Chunk]) -> tuple[int, Changes]:
-            start, whole = placed
-            chunk, positions, found = whole, np.arange(start, start + whole.rows, dtype=np.int64), Changes()
-            if wanted is not None and not (kept := wanted[positions]).all():
-                chunk, positions = whole.select(kept), positions[kept]
-            if chunk.rows:
-                numbers = self.table.numbers_of(positions)
-                carried = renderer.render(self._collation.apply(chunk, numbers), numbers, found)
-                if store:
-                    store.put(int(positions[0]), carried)
-            return whole.rows, found
+    def _still_to_do(self, epoch: list[Plan]) -> list[Plan]:
+        """It also adds the epoch to the totals."""
+        together, plans = self.output.batches_per_shard, list[Plan]()
+        for plan in (
+            epoch if self.output.output is None else chain.from_iterable(it.by_rank() for it in epoch)
+        ):
+            totals = self.totals.setdefault(plan.split, Totals())
+            totals.rows += len(plan.batches.rows)
+            totals.batches += len(plan.batches)
+            totals.shards += plan.pieces(together)
+            plans += self._unfinished(plan) if self._finished and len(plan.batches) else [plan]
+        return plans
 
-        changes = Changes()
-        self._reporter.begin("encoding", self.table.rows, "rows")
-        for rows, found in self._workers.map(task, self.table.placed_chunks()):
-            changes.add(found)
-            self._reporter.advance(rows)
-        self.table.check_unchanged()
-        changes.report(self._reporter)
-        if store:
-            store.seal()
+    def _unfinished(self, plan: Plan) -> Iterator[Plan]:
+        shards = pairwise(plan.edges(self.output.batches_per_shard).tolist())
+        for is_finished, group in groupby(
+            shards, lambda it: (plan.split, plan.epoch, plan.rank, plan.first + it[0]) in self._finished
+        ):
+            if not is_finished and (own := list(group)):
+                yield plan.between(own[0][0], own[-1][1])
 
-    def _counted(self, epochs: Iterator[list[Plan]]) -> Iterator[Plan]:
-        together, epoch_count = self.output.batches_per_shard, len(self.order.epoch_range)
-        for nth, plans in enumerate(epochs):
-            if self.output.output is not None:
-                plans = [it for plan in plans for it in plan.by_rank()]
-            if nth == 0:
-                shards = epoch_count * sum(plan.pieces(together) for plan in plans)
-                if self.output.output is not None and shards > MANY_SHARDS:
-                    self._reporter.note(
-                        f"warning: this makes {counted(shards, 'shard')}, and so many files are slow to write and "
-                        "read; a larger -b or --batches-per-shard makes fewer"
-                    )
-                self._reporter.begin(
-                    "writing", epoch_count * sum(len(it.batches.rows) for it in plans), "rows"
+    def _announced(self, first_epoch: list[Plan]) -> list[Plan]:
+        epoch_count = len(self.order.epoch_range)
+        rows, batches, shards = (
+            epoch_count * sum(getattr(it, name) for it in self.totals.values())
+            for name in ("rows", "batches", "shards")
+        )
+        self._rows_to_write = rows
+        if self.output.output is not None:
+            fewer = "a larger -b or --batches-per-shard makes fewer"
+            if shards > MANY_SHARDS:
+                self._reporter.note(
+                    f"warning: this makes {counted(shards, 'shard')}, and so many files are slow to write "
+                    f"and read; {fewer}"
                 )
-            for plan in plans:
-                totals = self.totals.setdefault(plan.split, Totals())
-                totals.rows += len(plan.batches.rows)
-                totals.batches += len(plan.batches)
-                totals.shards += plan.pieces(together)
-                yield plan
+            self._workers.budget.hold(
+                manifest_bytes(batches, shards), f"the list of {counted(shards, 'shard')}", fewer
+            )
+        return first_epoch
+
+
+def hold_plan(rows: int, order: OrderOptions, budget: Budget, draws: int | None = None) -> None:
+    budget.hold_once("plan", plan_bytes(rows, order, draws), f"the plan for {counted(rows, 'row')}")
+
+
+def _pack_into(
+    packer: ShardPacker, sink: Sink, plan: Plan, rows: list[pa.Array], numbers: Ints, changes: Changes
+) -> list[ShardRecord]:
+    records = []
+    for record, payload in packer.pack(plan, rows, numbers, changes):
+        sink(record, payload)
+        records.append(record)
+    return records

@@ -1,5 +1,7 @@
 """Reads the key columns, checks them, and turns them into the arrays that planning needs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,11 +13,11 @@ from batchcli.executors import Workers
 from batchcli.options.order import OrderOptions
 from batchcli.plan.draws import Floats
 from batchcli.plan.keys import Categories, Keys
-from batchcli.read.arrow_types import is_bytes, is_list, is_text
+from batchcli.read.arrow_types import is_bytes, is_list, is_text, working_type
 from batchcli.read.cells.kinds import Notation
 from batchcli.read.cells.overrides import read_as
 from batchcli.read.chunk import Column
-from batchcli.read.part import read_values
+from batchcli.read.passes import read_values
 from batchcli.read.table import Table
 from batchcli.report import Reporter, counted, listed, quoted
 from batchcli.write.json_cells import JsonCells
@@ -34,26 +36,61 @@ def read_keys(table: Table, options: OrderOptions, workers: Workers, reporter: R
         columns["stratify"] = next(it for it in table.columns if it.name in table.selection.labels)
     if not columns:
         return Keys(table.rows, numbers=table.numbers)
-    distinct = {column.name: column for column in columns.values()}
-    arrays = dict(zip(distinct, read_values(table.source, list(distinct.values()), workers), strict=True))
+    # The text of a --length column may be most of the table, so it is measured chunk by chunk.
+    measures = [_measure_of(column) if role == "length" else None for role, column in columns.items()]
+    distinct = list({column.name: column for column in columns.values()}.values())
+    positions = [[it.name for it in distinct].index(column.name) for column in columns.values()]
+
+    def reduced(arrays: list[pa.Array]) -> list[pa.Array]:
+        own = (unwrapped(arrays[at]) for at in positions)
+        return [
+            measure(it).fill_null(0) if measure else it for it, measure in zip(own, measures, strict=True)
+        ]
+
+    arrays = read_values(
+        table.source, distinct, workers, f"the key {listed(it.name for it in distinct)}", reduced
+    )
     key = {
-        role: _Key(role, column.name, unwrapped(arrays[column.name]), table, reporter)
-        for role, column in columns.items()
+        role: _Key(role, column.name, values, table.numbers, reporter)
+        for (role, column), values in zip(columns.items(), arrays, strict=True)
     }
     return Keys(
         table.rows,
         classes=key["stratify"].classes() if "stratify" in key else None,
         groups=key["group"].groups() if "group" in key else None,
         weights=key["weights"].numbers("weight") if "weights" in key else None,
-        lengths=key["length"].lengths(columns["length"]) if "length" in key else None,
+        lengths=key["length"].lengths() if "length" in key else None,
         numbers=table.numbers,
     )
 
 
+def lengths_of(values: pa.Array, column: Column, numbers: text.Ints) -> text.Ints:
+    """For some rows of a --length column."""
+    measure, values = _measure_of(column), unwrapped(values)
+    return _Key(
+        "length", column.name, measure(values).fill_null(0) if measure else values, numbers, Reporter()
+    ).lengths()
+
+
+def _measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
+    """For a column of text or lists. A missing one has length 0."""
+    # Counting the characters of numbers with a stray word among them would void any cap.
+    if column.evidence and not column.is_forced and column.evidence.why_text(column.name):
+        return None
+    type = unwrapped(pa.nulls(0, working_type(column.type))).type
+    if is_list(type) or types.is_fixed_size_list(type):
+        return lambda lists: pc.list_value_length(lists)
+    if is_text(type) or is_bytes(type):
+        return lambda values: (pc.utf8_length if is_text(type) else pc.binary_length)(values)
+    return None
+
+
 class _Key:
-    def __init__(self, role: str, name: str, values: pa.Array, table: Table, reporter: Reporter) -> None:
+    def __init__(
+        self, role: str, name: str, values: pa.Array, numbers: text.Ints | None, reporter: Reporter
+    ) -> None:
         self._flag, self._name, self._values = f"--{role}", name, values
-        self._table, self._reporter = table, reporter
+        self._numbers, self._reporter = numbers, reporter
 
     def classes(self) -> Categories:
         classes, missing = self._categories(missing_apart=False)
@@ -126,20 +163,7 @@ class _Key:
         )
         return numbers
 
-    def lengths(self, column: Column) -> text.Ints:
-        """A missing text or list has length 0."""
-        values = self._values
-        # Counting the characters of numbers with a stray word among them would void any cap.
-        is_nearly_numeric = column.evidence and not column.is_forced and column.evidence.why_text(column.name)
-        for fits, measure in (
-            (is_text, pc.utf8_length),
-            (is_bytes, pc.binary_length),
-            (is_list, pc.list_value_length),
-            (types.is_fixed_size_list, pc.list_value_length),
-        ):
-            if fits(values.type) and not is_nearly_numeric:
-                measured: text.Ints = measure(values).cast(pa.int64()).fill_null(0).to_numpy()
-                return measured
+    def lengths(self) -> text.Ints:
         numbers = self.numbers("length")
         self._refuse(
             (numbers % 1 != 0) | (numbers > _LONGEST_ROW),
@@ -151,7 +175,7 @@ class _Key:
         if wrong.any():
             at = int(wrong.argmax())
             value = self._values[at].as_py()
-            number = self._table.numbers_of(np.array([at]))[0]
+            number = at if self._numbers is None else self._numbers[at]
             shown = "a missing value" if value is None else quoted(value)
             raise InputError(f"{self._flag}: column {quoted(self._name)}, row {number}: {shown} {why}")
 

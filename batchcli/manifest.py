@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import pairwise
@@ -17,12 +17,14 @@ import pyarrow as pa
 from batchcli.errors import IntegrityError
 from batchcli.options.output import CODECS
 from batchcli.report import quoted, reason
+from batchcli.storage import files
+from batchcli.urls import is_url, joined, shown
 
 MANIFEST_NAME = ".manifest.json"
 STAGING_NAME = ".batchcli-staging"
 FORMAT_VERSION = 1
 
-_SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")
+SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")
 
 Value = TypeVar("Value")
 
@@ -46,6 +48,9 @@ class ShardRecord:
     first_batch: int
     batch_bounds: list[int]
     batch_tokens: list[int] | None
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: it for key, it in vars(self).items() if it is not None}
 
 
 @dataclass(frozen=True)
@@ -89,9 +94,7 @@ class Manifest:
             "rejected_rows": self.rejected_rows,
             "rows": self.rows,
             "batches": self.batches,
-            "shards": [
-                {key: it for key, it in vars(shard).items() if it is not None} for shard in self.shards
-            ],
+            "shards": [shard.as_dict() for shard in self.shards],
         }
 
     def encode(self) -> bytes:
@@ -119,22 +122,26 @@ def _describe(field: pa.Field) -> dict[str, str]:
     return described | {"arrow": base64.b64encode(pa.schema([("", field.type)]).serialize()).decode()}
 
 
-def load_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST_NAME
+def load_manifest(folder: str | Path) -> Manifest:
+    path, name = joined(str(folder), MANIFEST_NAME), shown(str(folder))
     try:
-        return _parse(json.loads(path.read_bytes()), path)
+        data = files.read(path)
     except (FileNotFoundError, NotADirectoryError) as error:
-        if not folder.is_dir():
-            raise IntegrityError(f"{folder}: there is no such folder") from error
+        if not (is_url(path) or os.path.isdir(folder)):
+            raise IntegrityError(f"{name}: there is no such folder") from error
         raise IntegrityError(
-            f"{folder}: there is no {MANIFEST_NAME}, so it is not a finished shard folder "
+            f"{name}: there is no {MANIFEST_NAME}, so it is not a finished shard folder "
             "(the file is hidden, and `cp DIR/*` leaves it behind)"
         ) from error
+    except OSError as error:
+        raise IntegrityError(f"{shown(path)}: can't read the manifest: {reason(error)}") from error
+    try:
+        return _parse(json.loads(data), shown(path))
     except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
-        raise IntegrityError(f"{path}: the manifest is damaged: {reason(error)}") from error
+        raise IntegrityError(f"{shown(path)}: the manifest is damaged: {reason(error)}") from error
 
 
-def _parse(document: object, path: Path) -> Manifest:
+def _parse(document: object, path: str) -> Manifest:
     version = _get(document, "format_version", int)
     if version > FORMAT_VERSION:
         raise IntegrityError(
@@ -153,7 +160,7 @@ def _parse(document: object, path: Path) -> Manifest:
         as_typed=_get(document, "as_typed", list),
         widths=_get(document, "widths", dict),
         rejected_rows=_get(document, "rejected_rows", int),
-        shards=[_shard(it) for it in _get(document, "shards", list)],
+        shards=[parse_shard(it) for it in _get(document, "shards", list)],
     )
     names = {field.name for field in manifest.schema}
     if not all(isinstance(name, str) and name in names for name in manifest.features + manifest.labels):
@@ -186,9 +193,9 @@ def _record(kind: type[Value], entry: object) -> Value:
     return kind(*values)
 
 
-def _shard(entry: object) -> ShardRecord:
+def parse_shard(entry: object) -> ShardRecord:
     shard = _record(ShardRecord, entry)
-    if not _SHARD_PATH.fullmatch(shard.path):
+    if not SHARD_PATH.fullmatch(shard.path):
         raise ValueError(f"{quoted(shard.path)} is not the path of a shard inside the folder")
     bounds = shard.batch_bounds
     ascending = all(isinstance(it, int) for it in bounds) and all(a < b for a, b in pairwise(bounds))
@@ -214,11 +221,26 @@ def shard_file(folder: Path, shard: ShardRecord) -> Path:
     return path
 
 
-def unlisted_shards(folder: Path, manifest: Manifest | None) -> Iterator[Path]:
-    """Files that a reader of the folder would take for shards, though the manifest does not list them."""
-    listed = {folder / shard.path for shard in manifest.shards} if manifest else set()
-    for parent, folders, files in os.walk(folder):
-        # Readers skip hidden folders.
-        folders[:] = sorted(it for it in folders if it[0] != ".")
-        paths = (Path(parent, name) for name in sorted(files) if re.match("batch-[0-9]", name))
-        yield from (path for path in paths if path not in listed)
+def shard_place(folder: str, shard: ShardRecord) -> str:
+    """`shard_file`, for a folder that may be a URL."""
+    return joined(folder, shard.path) if is_url(folder) else str(shard_file(Path(folder), shard))
+
+
+def visible_files(folder: str) -> list[str]:
+    """Relative paths, sorted. Like readers of tables, this skips hidden folders."""
+    if is_url(folder):
+        from batchcli.storage import remote
+
+        return sorted(it for it in remote.listing(folder) if not re.search(r"(?:^|/)\.[^/]*/", it))
+    found: list[str] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = (it for it in folders if it[0] != ".")
+        prefix = Path(parent).relative_to(folder).as_posix()
+        found += (name if prefix == "." else f"{prefix}/{name}" for name in names)
+    return sorted(found)
+
+
+def unlisted_shards(paths: Iterable[str], manifest: Manifest | None) -> list[str]:
+    """Those that a reader of the folder would take for shards, though the manifest does not list them."""
+    listed = {shard.path for shard in manifest.shards} if manifest else set()
+    return [it for it in paths if re.search("(?:^|/)batch-[0-9][^/]*$", it) and it not in listed]

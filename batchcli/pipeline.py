@@ -1,67 +1,121 @@
 """`split` from end to end: the only module that sees all four groups of options."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import BinaryIO
+from dataclasses import dataclass, field
 
-from batchcli.executors import Workers, threads
-from batchcli.job import Job, Totals
+from batchcli.errors import OptionError
+from batchcli.executors import Workers
+from batchcli.job import Job, Totals, hold_plan
+from batchcli.manifest import Manifest
 from batchcli.options.input import InputOptions
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.options.run import RunOptions
+from batchcli.read.locator import Locator
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.table import Files, Table, scan
 from batchcli.report import Reporter
-from batchcli.write.folder import ShardFolder
-from batchcli.write.stdout import widen_pipe, write_all
+from batchcli.resources import resources
+from batchcli.storage.scratch import Scratch
+from batchcli.urls import is_url
+
+
+@dataclass(frozen=True)
+class Split:
+    """One call of `split`. It can be run once."""
+
+    source: InputOptions
+    order: OrderOptions
+    output: OutputOptions
+    run: RunOptions
+    reporter: Reporter
+    totals: dict[str | None, Totals] = field(default_factory=dict)  # of what is emitted, by split
+
+    def __post_init__(self) -> None:
+        if self.output.output is None and self.run.cluster:
+            raise OptionError(
+                "--cluster needs -o DIR: its workers write the shards, and no row comes back here"
+            )
+        if self.order.stream:
+            from batchcli.stream.rules import check_streamable
+
+            check_streamable(self.source, self.output, self.run)
+
+    def lines(self) -> Generator[memoryview, None, None]:
+        """The JSON lines, many at a time. A dry run has none."""
+        files = _listed(self.source, None, self.reporter)
+        with resources(self.run, files.paths) as (workers, scratch):
+            if self.order.stream:
+                from batchcli.stream.lines import streamed_lines
+
+                yield from streamed_lines(
+                    files, self.source, self.order, self.output, workers, scratch, self.reporter
+                )
+            else:
+                yield from self._job(files, self.order, workers, scratch).lines(self.run.dry_run)
+
+    def shards(self) -> tuple[Manifest, bool]:
+        """Also says whether anything was written."""
+        from batchcli.folder.base import ShardFolder
+        from batchcli.folder.local import LocalFolder
+        from batchcli.resume import Resumption
+
+        path, run = self.output.output, self.run
+        assert path is not None
+        files = _listed(self.source, path, self.reporter)
+        folder: ShardFolder
+        if is_url(path):
+            from batchcli.folder.remote import RemoteFolder
+
+            folder = RemoteFolder(path, run)
+        else:
+            folder = LocalFolder(path, run, files.paths)
+        with ExitStack() as cleanup:
+            if run.dry_run:
+                folder.check()
+            else:
+                cleanup.enter_context(folder.staged(self.reporter))
+            resumption = Resumption(folder, run)
+            # After the folder, so that the workers have stopped by the time it is cleaned up.
+            shared = None if run.dry_run else folder.spill_folder
+            workers, scratch = cleanup.enter_context(resources(run, [*files.paths, path], shared))
+            job = self._job(files, resumption.seeded(self.order), workers, scratch)
+            if run.dry_run:
+                return job.shards(lambda *shard: None, dry_run=True), False
+            return resumption.write(job, workers, self.reporter)
+
+    def _job(self, files: Files, order: OrderOptions, workers: Workers, scratch: Scratch) -> Job:
+        table = scan(
+            files,
+            self.source,
+            order.keys,
+            workers,
+            self.reporter,
+            Locator(scratch, workers),
+            lambda rows: hold_plan(rows, order, workers.budget),
+        )
+        _set_rejects_aside(table, self.run, self.reporter)
+        return Job(table, order, self.output, workers, scratch, self.reporter, self.totals)
 
 
 @contextmanager
 def scanned(source: InputOptions, run: RunOptions, reporter: Reporter) -> Iterator[tuple[Table, Workers]]:
     """The input as `split` would read it, for those who only want to look at it."""
-    with ExitStack() as cleanup:
-        files = Files.of(source, reporter)
-        if source.rejects is not None:
-            check_rejects_path(source.rejects, files.paths, None)
-        workers = cleanup.enter_context(threads(run.num_workers))
-        table = scan(files, source, {}, workers, reporter, cleanup)
-        if source.rejects is not None:
-            write_rejects(source.rejects, table.rejected, run.dry_run, reporter)
+    files = _listed(source, None, reporter)
+    with resources(run, files.paths) as (workers, scratch):
+        table = scan(files, source, {}, workers, reporter, Locator(scratch, workers))
+        _set_rejects_aside(table, run, reporter)
         yield table, workers
 
 
-def run_split(
-    source: InputOptions,
-    order: OrderOptions,
-    output: OutputOptions,
-    run: RunOptions,
-    reporter: Reporter,
-    stdout: BinaryIO | None,
-) -> dict[str | None, Totals]:
-    with ExitStack() as cleanup:
-        files = Files.of(source, reporter)
-        if source.rejects is not None:
-            check_rejects_path(source.rejects, files.paths, output.output)
-        folder = None if output.output is None else ShardFolder(output.output, run.overwrite, files.paths)
-        if folder and run.dry_run:
-            folder.check()
-        elif folder:
-            cleanup.enter_context(folder.staged(reporter))
-        # After the folder, so that the workers have stopped by the time it is cleaned up.
-        workers = cleanup.enter_context(threads(run.num_workers))
-        table = scan(files, source, order.keys, workers, reporter, cleanup)
-        if source.rejects is not None:
-            write_rejects(source.rejects, table.rejected, run.dry_run, reporter)
-        job = Job(table, order, output, workers, reporter)
-        if folder:
-            manifest = job.shards(lambda record, payload: folder.write(record.path, payload), run.dry_run)
-            if not run.dry_run:
-                folder.commit(manifest)
-        else:
-            if stdout:
-                widen_pipe(stdout)
-            for lines in job.lines(run.dry_run):
-                assert stdout
-                write_all(stdout, lines)
-        return job.totals
+def _listed(source: InputOptions, folder: str | None, reporter: Reporter) -> Files:
+    files = Files.of(source, reporter)
+    if source.rejects is not None:
+        check_rejects_path(source.rejects, files.paths, folder)
+    return files
+
+
+def _set_rejects_aside(table: Table, run: RunOptions, reporter: Reporter) -> None:
+    if table.options.rejects is not None:
+        write_rejects(table.options.rejects, table.rejected, run.dry_run, reporter)

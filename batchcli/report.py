@@ -38,3 +38,14 @@ def reason(error: BaseException) -> str:
     """The cause given by the system or a library, on one line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return text.strip().split("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
+def in_bytes(size: int) -> str:
+    """Rounded up, and written as --memory-limit takes it."""
+    if size > 10**9:
+        return f"{-(-size // 10**8) / 10:.1f}".removesuffix(".0") + "GB"
+    return f"{-(-size // 10**6)}MB" if size > 10**6 else f"{-(-size // 10**3)}kB"
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> str:
+    return f"{purpose} needs {package}: run pip install '.[{extra}]' in a clone of batchcli, or pip install {package}"

@@ -122,6 +122,14 @@ def spans(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:
     return _with_views(gaps_and_spans, _views(gaps_and_spans)[1::2].copy())
 
 
+def view_lengths(values: pa.Array) -> Ints:
+    return _views(values).view(np.int32)[::4].astype(np.int64)
+
+
+def viewed(arrays: Sequence[pa.Array], which: Sequence[bool]) -> list[pa.Array]:
+    return [array.cast(VIEW) if wanted else array for array, wanted in zip(arrays, which, strict=True)]
+
+
 def take_views(values: pa.Array, positions: Ints) -> pa.Array:
     """`take` for views without nulls, for which Arrow has no kernel."""
     return _with_views(values, _views(values).take(positions))

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,3 +19,27 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_this_machine_only(tmp_path_factory):
+    """Left to their defaults, the S3 libraries ask a metadata address for credentials, and then go to AWS."""
+    empty = tmp_path_factory.mktemp("aws") / "empty"
+    empty.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [it for it in os.environ if it.startswith(("AWS_", "FSSPEC_")) or "proxy" in it.lower()]:
+            patch.delenv(name)
+        settings = {
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+            "AWS_ACCESS_KEY_ID": "made-up-key",
+            "AWS_SECRET_ACCESS_KEY": "made-up-secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_MAX_ATTEMPTS": "1",
+            "AWS_CONFIG_FILE": str(empty),
+            "AWS_SHARED_CREDENTIALS_FILE": str(empty),
+            "TMPDIR": str(tmp_path_factory.mktemp("temp")),
+        }
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield

@@ -3,11 +3,14 @@
 import io
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, Popen
 from unittest import mock
 
 import pyarrow as pa
@@ -128,16 +131,36 @@ def same(found, wanted):
 
 
 @contextmanager
-def tuned(chunk_bytes=None, block_bytes=None, fast_path=True):
+def tuned(chunk_bytes=None, block_bytes=None, fast_path=True, spill_bytes=None):
     """Changes the sizes and paths that must never show in the output."""
     settings = {}
     if chunk_bytes:
         settings |= {"read.chunk.CHUNK_BYTES": chunk_bytes, "read.chunk.CHUNK_BYTES_PER_COLUMN": 0}
     if block_bytes:
-        settings |= {"gather.memory.BLOCK_BYTES": block_bytes, "gather.memory._BLOCK_BYTES_PER_COLUMN": 0}
+        settings |= {"gather.blocks.BLOCK_BYTES": block_bytes, "gather.blocks._BLOCK_BYTES_PER_COLUMN": 0}
+    if spill_bytes:
+        settings |= {"budget.KEPT_SHARE": 0, "read.locator.PIPE_BYTES_IN_MEMORY": 0}
+        settings |= {f"gather.{it}": spill_bytes for it in ("spill.PIECE_BYTES", "in_order.STEP_BYTES")}
+        settings |= {"gather.spill.LEAST_FRAME_BYTES": spill_bytes // 8}
     if not fast_path:
         settings |= {"read.delimited.plain.MOST_COLUMNS": 0, "read.json.file.HEAD_RECORDS": 0}
     with ExitStack() as patches:
         for name, value in settings.items():
             patches.enter_context(mock.patch(f"batchcli.{name}", value))
         yield
+
+
+def start(*arguments, **settings):
+    # A test run in the background would hand down an ignored SIGINT.
+    return Popen(
+        [*COMMAND, "split", *map(str, arguments)],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **{"stderr": PIPE, **settings},
+    )
+
+
+def wait_for(pattern):
+    deadline = time.monotonic() + 30
+    while not any(Path().glob(pattern)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

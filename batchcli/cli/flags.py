@@ -12,6 +12,7 @@ from batchcli.options.input import COLUMN_TYPES, INPUT_FORMATS, QUOTINGS, InputO
 from batchcli.options.order import (
     BUDGETS,
     DEFAULT_BATCH_SIZE,
+    DEFAULT_BUFFER_SIZE,
     OVERSIZE,
     RNGS,
     SAMPLERS,
@@ -180,13 +181,23 @@ order_flags = _group(
         "RULE",
     ),
     _choice("--rng", f"Whose shuffle to reproduce: {', '.join(RNGS)}. Default: native.", RNGS),
+    _flag(
+        "--stream",
+        "One pass over endless input, to stdout: each batch leaves as soon as its rows have arrived.",
+    ),
+    _number(
+        "--buffer-size",
+        f"With --stream, --shuffle is approximate: it draws from a buffer of N rows. Default: {DEFAULT_BUFFER_SIZE}.",
+    ),
 )
 
 output_flags = _group(
     "Output options",
     "output",
     OutputOptions,
-    _path("-o --output", "Write numbered shards to this folder. Default: JSON lines on stdout.", "DIR"),
+    _path(
+        "-o --output", "Write numbered shards to this folder or URL. Default: JSON lines on stdout.", "DIR"
+    ),
     _choice("-f --format", f"Of the shards: {', '.join(FORMATS)}. Default: the input's, else csv.", FORMATS),
     _choice(
         "--compression",
@@ -233,7 +244,18 @@ run_flags = _group(
     "run",
     RunOptions,
     _number("-j --num-workers", "Threads to use. Default: the cores available."),
+    _flag(
+        "--memory-limit",
+        "Such as 512MB or 4GiB. Rows that don't fit go through spill files. Default: half of what the process may use.",
+        "SIZE",
+    ),
+    _path(
+        "--temp-dir", "Where spill files go. Default: TMPDIR, or with --cluster, beside the shards.", "DIR"
+    ),
+    _flag("--cluster", "Run on Dask: a scheduler's tcp://HOST:PORT, or local. Needs -o.", "ADDRESS"),
     _flag("--overwrite", "Replace the shards that an earlier run's manifest lists. Other files stay."),
+    _flag("--resume", "Keep the shards that an interrupted run has finished, and write the rest."),
+    _flag("--fsync", "Wait until the shards are on the disk, so that they survive a power loss."),
     _flag("--dry-run", "Check the input and say what would be written, but write nothing."),
     _flag("-q --quiet", "Show errors only."),
     _flag(

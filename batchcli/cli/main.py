@@ -52,7 +52,7 @@ def run(arguments: Sequence[str]) -> int:
         say(f"error: {error}")
         return 2 if isinstance(error, OptionError) else 1
     except MemoryError:
-        say("error: out of memory: the input is held in memory while it is split")
+        say("error: out of memory; a --memory-limit below what is free makes rows go through spill files")
         return 1
 
 

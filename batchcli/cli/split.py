@@ -1,7 +1,7 @@
 """`batchcli split`."""
 
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
@@ -15,6 +15,7 @@ from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.options.run import RunOptions
 from batchcli.report import counted
+from batchcli.urls import shown
 
 if TYPE_CHECKING:
     from batchcli.job import Totals
@@ -43,25 +44,34 @@ cat data.csv | batchcli split - --features x2,x1 --orient records
 def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions) -> None:
     """Cut a table into batches: one JSON line each on stdout, or numbered shards with -o.
 
-    INPUT is a file, a folder, a glob, or - for stdin; several are one table. CSV and its dialects, JSON
-    Lines, JSON, Parquet, Arrow, NumPy and Excel are recognised, compressed or not. The input is read and
-    checked whole, in memory, before the first batch is written.
+    INPUT is a file, a folder, a glob, a URL, or - for stdin; several are one table. CSV and its dialects, JSON
+    Lines, JSON, Parquet, Arrow, NumPy and Excel are recognised, compressed or not. The input is checked
+    whole before the first batch is written, and may be larger than memory.
 
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
-    from batchcli.pipeline import run_split
+    from batchcli.pipeline import Split
+    from batchcli.write.stdout import widen_pipe, write_all
 
     streams = output.output is None and not run.dry_run
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, streams) as console, suppress(BrokenPipeError):
-        totals = run_split(source, order, output, run, console, _raw_stdout() if streams else None)
-        summary = _summary(totals, output.output)
+        call, is_written = Split(source, order, output, run, console), False
+        if output.output is not None:
+            is_written = call.shards()[1]
+        else:
+            stdout = _raw_stdout()
+            widen_pipe(stdout)
+            with closing(call.lines()) as lines:
+                for some in lines:
+                    write_all(stdout, some)
+        summary = _summary(call.totals, output.output and shown(output.output))
         if run.dry_run:
             console.close_bar()
             say(f"dry run: would write {summary}")
-        elif not streams:
-            console.note(f"wrote {summary}")
+        elif output.output is not None:
+            console.note(f"wrote {summary}" if is_written else f"{shown(output.output)} is already finished")
 
 
 def _summary(totals: "dict[str | None, Totals]", folder: str | None) -> str:

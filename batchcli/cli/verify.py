@@ -1,6 +1,6 @@
 """`batchcli verify`."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -8,6 +8,7 @@ from batchcli.cli.console import Console
 from batchcli.cli.helptext import Command
 from batchcli.options.run import RunOptions
 from batchcli.report import counted
+from batchcli.urls import shown
 
 
 @click.command(
@@ -18,7 +19,7 @@ batchcli verify out
 batchcli verify out --source
 """,
 )
-@click.argument("folder", metavar="DIR", type=click.Path(readable=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=click.Path(readable=False))
 @click.option(
     "--source",
     is_flag=True,
@@ -27,13 +28,17 @@ batchcli verify out --source
 @click.option(
     "-j", "--num-workers", metavar="N", type=int, help="Threads to use. Default: the cores available."
 )
+@click.option(
+    "--memory-limit", metavar="SIZE", help="As for split. Default: half of what the process may use."
+)
+@click.option("--temp-dir", metavar="DIR", help="Where --source puts spill files. Default: TMPDIR.")
 @click.option("-q", "--quiet", is_flag=True, help="Show errors only.")
 @click.option(
     "--progress/--no-progress",
     default=None,
     help="Show a progress bar on stderr. Default: on a terminal, for long work.",
 )
-def verify(folder: Path, source: bool, num_workers: int | None, quiet: bool, progress: bool | None) -> None:
+def verify(folder: str, source: bool, **settings: Any) -> None:
     """Check that a shard folder holds exactly what its manifest lists.
 
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
@@ -41,9 +46,9 @@ def verify(folder: Path, source: bool, num_workers: int | None, quiet: bool, pro
     """
     from batchcli.integrity import verify_folder
 
-    run = RunOptions(num_workers=num_workers, quiet=quiet, progress=progress)
+    run = RunOptions(**settings)
     with Console(run.quiet, run.progress) as console:
-        manifest = verify_folder(folder, source, run.num_workers, console)
+        manifest = verify_folder(folder, source, run, console)
         against = "the manifest and the source" if source else "the manifest"
         contents = f"{counted(manifest.rows, 'row')} in {counted(len(manifest.shards), 'shard')}"
-        console.note(f"{folder} is OK: {contents}, checked against {against}")
+        console.note(f"{shown(folder)} is OK: {contents}, checked against {against}")

@@ -1,21 +1,30 @@
 """Rows kept in memory, and gathered with `take`."""
 
 import threading
-from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli import text
-from batchcli.gather.store import Block
-from batchcli.plan.plan import Plan
+from batchcli.plan.batches import bounds_of
+from batchcli.sizes import held_bytes, total_row_bytes
 
-# Small enough to stay in the processor's cache while it is packed.
-BLOCK_BYTES = 2 << 20
-# A block pays a fixed cost for each column and each buffer, so it grows with both.
-_BLOCK_BYTES_PER_COLUMN = 16 << 10
-_MOST_BLOCKS = 1000
+_EVEN = 2
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """Some rows of a chunk, in the form in which they are carried. A fixed-size binary column holds no nulls."""
+
+    rows: text.Ints  # their positions in the source, ascending
+    carried: list[pa.Array]
+
+    @cached_property
+    def size(self) -> int:
+        return held_bytes(self.carried)
 
 
 class _Fixed:
@@ -27,8 +36,8 @@ class _Fixed:
     def put(self, start: int, array: pa.Array) -> None:
         self._rows[start : start + len(array)] = text.as_matrix(array)
 
-    def seal(self) -> int:
-        return self._rows.nbytes
+    def seal(self) -> text.Ints | int:
+        return self._rows.shape[1]
 
     def take(self, rows: text.Ints) -> pa.Array:
         return text.from_matrix(self._rows.take(rows, axis=0))
@@ -41,9 +50,9 @@ class _Text:
         self._collector = text.ViewCollector(rows)
         self.put = self._collector.put
 
-    def seal(self) -> int:
+    def seal(self) -> text.Ints | int:
         self._whole = self._collector.whole()
-        return int(self._whole.get_total_buffer_size())
+        return text.view_lengths(self._whole)
 
     def take(self, rows: text.Ints) -> pa.Array:
         return text.take_views(self._whole, rows).cast(text.TEXT)
@@ -58,47 +67,69 @@ class _Varying:
     def put(self, start: int, array: pa.Array) -> None:
         self._pieces[start] = array
 
-    def seal(self) -> int:
+    def seal(self) -> text.Ints | int:
         self._whole = text.combined([self._pieces.pop(start) for start in sorted(self._pieces)])
-        return int(self._whole.get_total_buffer_size())
+        return total_row_bytes([self._whole])
 
     def take(self, rows: text.Ints) -> pa.Array:
         return self._whole.take(pa.array(rows))
 
 
 class MemoryStore:
-    def __init__(self, rows: int, wanted: text.Mask | None = None) -> None:
-        """With `wanted`, only those rows are put, and kept."""
-        self._rows = rows if wanted is None else int(wanted.sum())
-        self._places = None if wanted is None else np.cumsum(wanted) - 1
+    """So many rows, put in any order and by any thread, then sealed, then taken."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.row_bytes: text.Ints | int = (
+            0  # once it is sealed. One number, where no row is far above the mean
+        )
+        self.size = 0
         self._columns: list[_Fixed | _Text | _Varying] = []
-        self._rows_per_block = 1.0
         self._first_put = threading.Lock()
+
+    @classmethod
+    def of(cls, pieces: list[Rendered]) -> tuple[Self, text.Ints]:
+        """Also their rows. It empties the list as it goes, so that no row is held twice."""
+        rows = np.concatenate([it.rows for it in pieces])
+        store, stop = cls(len(rows)), len(rows)
+        while pieces:
+            piece = pieces.pop()
+            store.put(stop := stop - len(piece.rows), piece.carried)
+        store.seal()
+        return store, rows
+
+    @property
+    def width(self) -> int:
+        return len(self._columns)
 
     def put(self, start: int, carried: list[pa.Array]) -> None:
         with self._first_put:
             self._columns = self._columns or [self._column_for(it.type) for it in carried]
         for column, array in zip(self._columns, carried, strict=True):
-            column.put(start if self._places is None else int(self._places[start]), array)
+            column.put(start, array)
 
     def _column_for(self, type: pa.DataType) -> _Fixed | _Text | _Varying:
         if pa.types.is_fixed_size_binary(type):
-            return _Fixed(self._rows, type.byte_width)
-        return _Text(self._rows) if type == text.VIEW else _Varying()
+            return _Fixed(self.rows, type.byte_width)
+        return _Text(self.rows) if type == text.VIEW else _Varying()
 
     def seal(self) -> None:
-        size = sum(column.seal() for column in self._columns)
-        wanted = max(BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * len(self._columns), size // _MOST_BLOCKS)
-        # A row's number takes room too, even where its cells take none.
-        self._rows_per_block = wanted / (size / max(self._rows, 1) + 8)
-
-    def blocks(self, plan: Plan, together: int) -> Iterator[Block]:
-        if not len(plan.batches):
+        for column in self._columns:
+            self.row_bytes += column.seal()
+        # Each value has an offset once it is taken, and each row a number.
+        self.row_bytes += 8 * (self.width + 1)
+        if isinstance(self.row_bytes, int):
+            self.size = self.row_bytes * self.rows
             return
-        rows_together = together * len(plan.batches.rows) / len(plan.batches)
-        for piece in plan.cut(together * max(1, int(self._rows_per_block / rows_together))):
-            yield Block(piece, partial(self._take, piece.batches.rows))
+        self.size = int(self.row_bytes.sum())
+        if self.row_bytes.max() * self.rows <= _EVEN * self.size:
+            self.row_bytes = self.size // self.rows + 1
 
-    def _take(self, rows: text.Ints) -> list[pa.Array]:
-        places = rows if self._places is None else self._places[rows]
+    def running_bytes(self, places: text.Ints, bounds: text.Ints) -> text.Ints:
+        """The bytes of `places[:bound]` for each bound."""
+        if isinstance(self.row_bytes, int):
+            return bounds * self.row_bytes
+        return bounds_of(np.add.reduceat(self.row_bytes[places], bounds[:-1]))
+
+    def take(self, places: text.Ints) -> list[pa.Array]:
         return [column.take(places) for column in self._columns]

@@ -1,6 +1,5 @@
 """The checks that all option groups share."""
 
-import re
 from collections.abc import Collection
 from dataclasses import fields
 
@@ -44,10 +43,6 @@ def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None
 def items(lists: tuple[str, ...]) -> list[str]:
     """The entries of a flag that is comma-separated or repeated."""
     return [item for entries in lists for item in entries.split(",")]
-
-
-def is_url(path: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9+]+://", path))
 
 
 def flag_of(option: str) -> str:

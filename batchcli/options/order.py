@@ -7,6 +7,7 @@ from batchcli.options.checks import check_choice, check_range, check_text, flag_
 from batchcli.options.splits import parse_splits
 
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_BUFFER_SIZE = 10_000
 SAMPLERS = ("sequential", "random", "weighted", "balanced", "stratified", "grouped", "bucketed")
 RESAMPLERS = ("random", "weighted", "balanced")
 BUDGETS = ("sum", "padded")
@@ -55,9 +56,12 @@ class OrderOptions:
     rank: int | None = None
     uneven: str | None = None
     rng: str = "native"
+    stream: bool = False
+    buffer_size: int | None = None
 
     def __post_init__(self) -> None:
         self._check_values()
+        self._check_stream()
         self._check_sampler()
         self._check_holdout()
         self._check_rng()
@@ -120,7 +124,7 @@ class OrderOptions:
 
     def _check_values(self) -> None:
         check_text(self)
-        for name in ("batch_size", "epochs", "max_batches"):
+        for name in ("batch_size", "epochs", "max_batches", "buffer_size"):
             check_range(flag_of(name), getattr(self, name), 1)
         check_range("--seed", self.seed, 0, 2**32 - 1 if self.rng == "sklearn" else 2**64 - 1)
         check_range("--num-samples", self.num_samples, 1, 2**40)
@@ -138,6 +142,22 @@ class OrderOptions:
         choices = {"sampler": SAMPLERS, "budget": BUDGETS, "oversize": OVERSIZE, "split_order": SPLIT_ORDERS}
         for name, allowed in (choices | {"uneven": UNEVEN, "rng": RNGS}).items():
             check_choice(flag_of(name), getattr(self, name), allowed)
+
+    def _check_stream(self) -> None:
+        if not self.stream:
+            return
+        needs_all_rows = {
+            **{flag_of(it): getattr(self, it) for it in ("splits", "folds", "weights", "stratify", "group")},
+            **{flag_of(it): getattr(self, it) for it in ("replacement", "num_samples", "start_epoch")},
+            "--epochs": (self.epochs or 1) > 1,
+            f"--sampler {self.sampler_name}": self.sampler_name not in ("sequential", "random"),
+            f"--rng {self.rng}": self.rng != "native",
+            f"--uneven {self.uneven}": self.uneven in ("spread", "pad"),
+        }
+        for flag, is_given in needs_all_rows.items():
+            _refuse(
+                bool(is_given), f"{flag} needs the whole input, and --stream makes one pass as rows arrive"
+            )
 
     def _check_sampler(self) -> None:
         sampler = self.sampler_name

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from batchcli.errors import OptionError
-from batchcli.options.checks import check_choice, check_range, check_text, is_url, items
+from batchcli.options.checks import check_choice, check_range, check_text, items
 from batchcli.report import quoted
+from batchcli.urls import is_web
 
 DTYPES = (
     "float16",
@@ -55,9 +56,9 @@ class OutputOptions:
         check_range("--batches-per-shard", self.batches_per_shard, 1)
         if self.output in ("", "-"):
             raise OptionError("--output needs a folder; leave it out to stream JSON lines to stdout")
-        if is_url(self.output or ""):
+        if is_web(self.output or ""):
             raise OptionError(
-                "--output must be a local folder, not a URL; write the shards here and upload them"
+                "--output can't be a web address; give a folder, or a URL such as s3://bucket/folder"
             )
         if self.index_column is not None and not (self.index_column and self.index_column.isprintable()):
             raise OptionError(f"--index-column needs a name, not {quoted(self.index_column)}")

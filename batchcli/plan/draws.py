@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.plan.streams import Chance, Purpose, Words, stable_argsort, units
+from batchcli.plan.streams import Chance, Purpose, Words, narrowed, stable_argsort, units
 from batchcli.text import Ints
 
 Floats = NDArray[np.float64]
@@ -16,9 +16,9 @@ def random_rows(count: int, draws: int, replacement: bool, chance: Chance) -> In
     if replacement:
         return (chance.words(Purpose.DRAW, draws) % np.uint64(count)).astype(np.int64)
     passes = -(-draws // count)
-    words = chance.words(Purpose.SHUFFLE, passes * count)
     if passes == 1:
-        return stable_argsort(words)[:draws]
+        return narrowed(chance.permutation(Purpose.SHUFFLE, count))[:draws]
+    words = chance.words(Purpose.SHUFFLE, passes * count)
     return np.argsort(words.reshape(passes, count), axis=1, kind="stable").ravel()[:draws]
 
 

@@ -46,6 +46,18 @@ class Plan:
             else range(0)
         )
 
+    def edges(self, batches_each: int) -> Ints:
+        """The bounds of `cut`'s pieces, in batches."""
+        starts = self._starts(batches_each)
+        edges = np.arange(len(starts) + 1, dtype=np.int64) * min(batches_each, 2**62) + starts.start
+        edges[0], edges[-1] = 0, len(self.batches)
+        return edges
+
+    def edge_before(self, row: int, batches_each: int) -> int:
+        """The last of the `edges` that comes after no more than so many rows."""
+        batch = int(self.batches.bounds.searchsorted(row, "right")) - 1
+        return batch if batch == len(self.batches) else max(0, batch - (self.first + batch) % batches_each)
+
     def pieces(self, batches_each: int) -> int:
         return len(self._starts(batches_each))
 
@@ -55,11 +67,17 @@ class Plan:
 
     def of_rank(self, rank: int) -> "Plan":
         assert self.ranks
-        own = np.arange(rank, len(self.batches), self.ranks)
+        start = (rank - self.first) % self.ranks
+        own = np.arange(start, len(self.batches), self.ranks)
         tokens = None if self.tokens is None else self.tokens[own]
         batches = self.batches.take(own)
         return replace(
-            self, batches=batches, first=self.first // self.ranks, rank=rank, ranks=None, tokens=tokens
+            self,
+            batches=batches,
+            first=(self.first + start) // self.ranks,
+            rank=rank,
+            ranks=None,
+            tokens=tokens,
         )
 
     def by_rank(self) -> list["Plan"]:

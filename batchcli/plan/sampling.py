@@ -25,6 +25,10 @@ _LONGEST_BALANCED = 10_000_000
 _MOST_BALANCED_PASSES = 100
 
 
+def longest_balanced(rows: int) -> int:
+    return max(_LONGEST_BALANCED, _MOST_BALANCED_PASSES * rows)
+
+
 class Sampling:
     """`say` gets a note for each row that is left out or repeated."""
 
@@ -162,7 +166,7 @@ class Sampling:
                 )
             return wanted or most
         everything = len(sizes) * int(sizes.max())
-        if not wanted and everything > max(_LONGEST_BALANCED, _MOST_BALANCED_PASSES * self._keys.rows):
+        if not wanted and everything > longest_balanced(self._keys.rows):
             raise OptionError(
                 f"balancing {counted(len(sizes), 'class', 'classes')} takes {everything:,} draws to see every row; "
                 "check the class column, or set the epoch's length with --num-samples"

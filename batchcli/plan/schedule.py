@@ -28,6 +28,7 @@ def settle_order(options: OrderOptions, reporter: Reporter) -> OrderOptions:
         "oversize": options.max_tokens is not None or sampler == "grouped",
         "split_order": bool(options.split_names),
         "uneven": options.world_size is not None,
+        "buffer_size": options.stream and options.is_random,
         "rng": options.is_random or (options.rng == "torch" and options.world_size is not None),
     }
     for name, is_used in has_effect.items():

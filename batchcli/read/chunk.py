@@ -1,12 +1,14 @@
 """Columns, and the chunks of rows in which every reader hands out their cells."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli import text
+from batchcli.budget import Budget
 from batchcli.read.cells.spelling import Spelling
 from batchcli.read.cells.survey import Evidence
 from batchcli.read.delimited.plain import Lines
@@ -16,8 +18,9 @@ CHUNK_BYTES = 2 << 20
 CHUNK_BYTES_PER_COLUMN = 2 << 10
 
 
-def chunk_bytes(width: int) -> int:
-    return max(CHUNK_BYTES, CHUNK_BYTES_PER_COLUMN * width)
+def chunk_bytes(width: int, budget: Budget | None = None) -> int:
+    wanted = max(CHUNK_BYTES, CHUNK_BYTES_PER_COLUMN * width)
+    return min(wanted, budget.chunk_bytes) if budget else wanted
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,33 @@ class Chunk:
     def select(self, mask: text.Mask) -> "Chunk":
         columns = [it if isinstance(it, Unparsed) else filtered(it, mask) for it in self.columns]
         return Chunk(int(mask.sum()), columns, self.lines and self.lines.select(mask))
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A chunk whose costly part is left to the worker that loads it."""
+
+    rows: int
+    size: int  # roughly, in bytes
+    load: Callable[[], Chunk]
+
+    def then(self, change: Callable[[Chunk], Chunk]) -> "Unread":
+        return replace(self, load=lambda: change(self.load()))
+
+    def select(self, mask: text.Mask) -> "Unread":
+        if mask.all():
+            return self
+        return replace(self.then(lambda chunk: chunk.select(mask)), rows=int(mask.sum()))
+
+
+def within(span: range, placed: Iterable[tuple[int, Unread]]) -> Iterator[Unread]:
+    """The rows in `span`, of consecutive chunks that each come with their first row's position."""
+    for start, unread in placed:
+        if start < span.start or start + unread.rows > span.stop:
+            positions = np.arange(start, start + unread.rows)
+            unread = unread.select((positions >= span.start) & (positions < span.stop))
+        if unread.rows:
+            yield unread
 
 
 def filtered(cells: Cells, mask: text.Mask | None) -> Cells:

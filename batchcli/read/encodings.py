@@ -3,9 +3,11 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from batchcli.read.origin import Origin
@@ -37,21 +39,25 @@ def readable(data: bytes, encoding: str) -> str:
     return data.decode(errors="surrogateescape" if encoding == UTF8 else "surrogatepass")
 
 
-class _Transcoder(io.RawIOBase):
-    def __init__(self, source: io.BufferedIOBase, encoding: str) -> None:
-        self._source = source
-        self._decoder = codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
-        self._ready = memoryview(b"")
-        self._ended = False
+def transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """In UTF-8. No block of the result is empty."""
+    decoder = codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
+    for block in chain(blocks, [b""]):
+        if decoded := decoder.decode(block, not block):
+            yield decoded.encode(errors="surrogatepass")
+
+
+class BlockFile(io.RawIOBase):
+    """Blocks of bytes as a file. A read returns no more than the next block."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._ready = blocks, memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not self._ready and not self._ended:
-            block = self._source.read(1 << 18)
-            self._ended = not block
-            self._ready = memoryview(self._decoder.decode(block, self._ended).encode(errors="surrogatepass"))
+        self._ready = self._ready or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(self._ready))
         buffer[:size], self._ready = self._ready[:size], self._ready[size:]
         return size
@@ -63,20 +69,41 @@ class EncodedText:
     encoding: str
     is_settled: bool = True  # false while nothing but ASCII has been seen
 
+    @property
+    def is_seekable(self) -> bool:
+        return self.encoding == UTF8 and not self.origin.layers
+
+    @cached_property
+    def _mark_bytes(self) -> int:
+        with self._transcoded() as stream:
+            return 3 * (stream.read(3) == codecs.BOM_UTF8)
+
+    @property
+    def size(self) -> int:
+        """Of the text, if it is seekable."""
+        return self.origin.size - self._mark_bytes
+
     @contextmanager
     def open(self, skip_bytes: int = 0) -> Iterator[io.BufferedIOBase]:
         """The text in UTF-8, without a byte order mark."""
+        skip_bytes += self._mark_bytes
         with self._transcoded() as stream:
-            skip_bytes += 3 * (stream.read(3) == codecs.BOM_UTF8)
-        with self._transcoded() as stream:
-            while skip_bytes and (skipped := stream.read(min(skip_bytes, 1 << 20))):
-                skip_bytes -= len(skipped)
+            if self.is_seekable:
+                stream.seek(skip_bytes)
+            else:
+                while skip_bytes and (skipped := stream.read(min(skip_bytes, 1 << 20))):
+                    skip_bytes -= len(skipped)
             yield stream
 
     @contextmanager
     def _transcoded(self) -> Iterator[io.BufferedIOBase]:
         with self.origin.open() as stream:
-            yield stream if self.encoding == UTF8 else io.BufferedReader(_Transcoder(stream, self.encoding))
+            blocks = iter(lambda: stream.read(1 << 18), b"")
+            yield (
+                stream
+                if self.encoding == UTF8
+                else io.BufferedReader(BlockFile(transcoded(blocks, self.encoding)))
+            )
 
     def head(self, size: int, skip_bytes: int = 0) -> bytes:
         with self.open(skip_bytes) as stream:

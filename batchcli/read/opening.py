@@ -2,14 +2,15 @@
 
 import re
 import zipfile
-from contextlib import ExitStack
 from dataclasses import replace
 
+from batchcli.budget import Budget
 from batchcli.errors import InputError
 from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE, ZIP, codec_of, zip_members
 from batchcli.read.encodings import as_text
 from batchcli.read.inputs import FORMAT_OF_SUFFIX, suffix_of
+from batchcli.read.locator import Locator
 from batchcli.read.origin import Origin
 from batchcli.read.part import Part
 from batchcli.report import reason
@@ -31,8 +32,8 @@ _NOT_TABLES = {
 }
 
 
-def open_file(origin: Origin, options: InputOptions, cleanup: ExitStack) -> Part:
-    origin, suffix, format = _unwrap(origin, cleanup)
+def open_file(origin: Origin, options: InputOptions, locator: Locator, budget: Budget) -> Part:
+    origin, suffix, format = _unwrap(origin, locator)
     head = origin.head(512)
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
@@ -46,23 +47,43 @@ def open_file(origin: Origin, options: InputOptions, cleanup: ExitStack) -> Part
         case "parquet":
             from batchcli.read.typed.parquet import ParquetFile
 
-            return ParquetFile(origin.unpacked(cleanup), options)
+            return ParquetFile(locator.unpacked(origin), options)
         case "arrow":
             from batchcli.read.typed.ipc import open_arrow
 
-            return open_arrow(origin.unpacked(cleanup), options)
+            return open_arrow(locator.unpacked(origin), options, budget)
         case "npy" | "npz":
             from batchcli.read.typed.numpy_files import open_npy, open_npz
 
-            return (open_npy if format == "npy" else open_npz)(origin.unpacked(cleanup), options)
+            return (open_npy if format == "npy" else open_npz)(locator.unpacked(origin), options, budget)
         case "xlsx" if by_content or options.input_format:
             from batchcli.read.delimited.excel import open_workbook
 
-            return open_workbook(origin.unpacked(cleanup), options)
+            return open_workbook(locator.unpacked(origin), options, budget)
     return _open_text(origin, format, suffix, options)
 
 
-def _unwrap(origin: Origin, cleanup: ExitStack) -> tuple[Origin, str, str | None]:
+def is_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
+    """Whether these first bytes, and the name, leave it possible."""
+    is_binary = codec_of(head) or any(re.match(it, head) for it in (*_MAGIC.values(), *_NOT_TABLES))
+    return not is_binary and (options.input_format or FORMAT_OF_SUFFIX.get(suffix_of(path))) in (
+        None,
+        "csv",
+        "tsv",
+        "jsonl",
+    )
+
+
+def open_text(origin: Origin, options: InputOptions, may_be_one_document: bool) -> Part:
+    """For the first lines of a stream, which `is_line_by_line`."""
+    suffix = suffix_of(origin.path)
+    format = options.input_format or FORMAT_OF_SUFFIX.get(suffix)
+    return _open_text(
+        origin, format, "" if suffix == ".json" and not may_be_one_document else suffix, options
+    )
+
+
+def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, str | None]:
     """The input under its compression, its suffix, and its format if it is one that lives in a zip archive."""
     suffix = suffix_of(origin.path)
     for _ in range(_MOST_LAYERS + 1):
@@ -70,7 +91,7 @@ def _unwrap(origin: Origin, cleanup: ExitStack) -> tuple[Origin, str, str | None
         if codec is None:
             return origin, suffix, None
         if codec == ZIP:
-            origin = origin.unpacked(cleanup)
+            origin = locator.unpacked(origin)
             members = _members(origin)
             if any(it.startswith("xl/workbook.") for it in members):
                 return origin, suffix, "xlsx"

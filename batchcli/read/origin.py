@@ -1,14 +1,13 @@
-"""Where an input's bytes are. They can be read again, even when they came through a pipe."""
+"""Where an input's bytes are, so that they can be read again and again."""
 
 import io
 import os
 import stat
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import IO
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -16,28 +15,32 @@ import xxhash
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
+from batchcli.manifest import InputRecord
 from batchcli.read.compression import decompressing
 from batchcli.report import reason
+from batchcli.urls import is_url
 
 STDIN = "-"
-# A longer pipe is copied to a temporary file.
-PIPE_BYTES_IN_MEMORY = 64 << 20
 # Part of the manifest's format: changing it changes every fingerprint.
 _FINGERPRINT_BLOCK = 16 << 20
 
 
 @dataclass(frozen=True)
 class Origin:
-    path: str  # as the user gave it
-    content: str | bytes  # a regular file's path, or the bytes themselves
+    path: str  # as the user gave it, less any credentials
+    content: str | bytes  # a regular file's absolute path or its URL, or the bytes themselves
     size: int
-    modified: int | None = None
+    version: str | None = None  # changes with the content. Our own copies need none
     layers: tuple[str, ...] = ()  # of compression, outermost first
 
     @property
     def name(self) -> str:
         """What messages call it."""
         return "stdin" if self.path == STDIN else self.path
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.content, str) and is_url(self.content)
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedIOBase]:
@@ -48,47 +51,73 @@ class Origin:
                 stream = streams.enter_context(decompressing(stream, codec, self.name))
             yield stream
 
-    def _open_stored(self) -> io.BufferedIOBase:
-        return io.BytesIO(self.content) if isinstance(self.content, bytes) else open(self.content, "rb")
+    def _open_stored(self, reads_ahead: bool = True) -> io.BufferedIOBase:
+        if isinstance(self.content, bytes):
+            return io.BytesIO(self.content)
+        if self.is_remote:
+            from batchcli.storage.remote import RemoteFile, Status
 
-    def unpacked(self, cleanup: ExitStack) -> "Origin":
-        """The same input without compression, for formats that are not read from start to end."""
-        if not self.layers:
-            return self
-        with self.open() as stream:
-            return _drain(self.path, stream, cleanup)
+            return RemoteFile(self.content, Status(self.size, self.version or ""), reads_ahead)
+        return open(self.content, "rb")
 
     def open_for_arrow(self) -> pa.NativeFile:
-        """Arrow's threads must not read through a Python file: that can abort or hang the process."""
+        """If it `is_remote`, Arrow's own threads must not read it: through a Python file, they can abort or hang."""
         if isinstance(self.content, bytes):
             return pa.BufferReader(self.content)
+        if self.is_remote:
+            return pa.PythonFile(self._open_stored(reads_ahead=False), "r")
         return pa.OSFile(os.fsencode(self.content))
 
     def head(self, size: int) -> bytes:
         with self.open() as file:
             return file.read(size)
 
-    def fingerprint(self, workers: Workers) -> str:
-        """A hash of the blocks' hashes, so that many workers can compute it."""
-        digests = workers.map(self._digest_block, range(0, self.size, _FINGERPRINT_BLOCK))
-        return xxhash.xxh3_128_hexdigest(b"".join(digests))
-
-    def _digest_block(self, start: int) -> bytes:
+    def digest_block(self, start: int) -> bytes:
         digest = xxhash.xxh3_128()
-        buffer = np.empty(1 << 18, np.uint8).data
-        with reading(self.name), self._open_stored() as file:
+        buffer = np.empty(4 << 20 if self.is_remote else 1 << 18, np.uint8).data
+        with reading(self.name), self._open_stored(reads_ahead=False) as file:
             file.seek(start)
             for _ in range(_FINGERPRINT_BLOCK // len(buffer)):
                 digest.update(buffer[: file.readinto(buffer)])
         return digest.digest()
 
     def check_unchanged(self) -> None:
-        if self.modified is None:
+        if self.version is None or isinstance(self.content, bytes):
             return
         with reading(self.name):
-            now = os.stat(self.path)
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified):
-            raise InputError(f"{self.name}: the file changed while it was read; run again once it is whole")
+            if self.is_remote:
+                from batchcli.storage import remote
+
+                is_same = remote.status(self.content) == remote.Status(self.size, self.version)
+            else:
+                status = os.stat(self.content)
+                is_same = (status.st_size, version_of(status)) == (self.size, self.version)
+        if not is_same:
+            raise changed(self.name)
+
+
+def changed(name: str) -> InputError:
+    return InputError(f"{name}: the file changed while it was read; run again once it is whole")
+
+
+def version_of(status: os.stat_result) -> str:
+    return f"{status.st_mtime_ns} {status.st_ino}"
+
+
+def fingerprints(origins: Sequence[Origin], workers: Workers) -> list[InputRecord]:
+    """Each is a hash of its blocks' hashes, so that many workers can compute it."""
+    starts = [range(0, it.size, _FINGERPRINT_BLOCK) for it in origins]
+    digests = workers.spread(
+        _digest, ((it, at) for it, own in zip(origins, starts, strict=True) for at in own)
+    )
+    return [
+        InputRecord(it.path, it.size, xxhash.xxh3_128_hexdigest(b"".join(islice(digests, len(own)))))
+        for it, own in zip(origins, starts, strict=True)
+    ]
+
+
+def _digest(block: tuple[Origin, int], workers: Workers) -> bytes:
+    return block[0].digest_block(block[1])
 
 
 @contextmanager
@@ -106,41 +135,3 @@ def identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     except (OSError, ValueError, AttributeError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
-
-
-def locate(path: str, cleanup: ExitStack) -> Origin:
-    if path == STDIN:
-        if sys.stdin is None:
-            raise InputError("stdin is closed")
-        with reading("stdin"):
-            return _drain(path, sys.stdin.buffer, cleanup)
-    with reading(path), open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_size:
-            return Origin(path, path, status.st_size, status.st_mtime_ns)
-        return _drain(path, file, cleanup)
-
-
-def _drain(path: str, pipe: IO[bytes] | io.BufferedIOBase, cleanup: ExitStack) -> Origin:
-    head = bytearray()
-    # In small reads, because Python runs signal handlers only between them.
-    while len(head) <= PIPE_BYTES_IN_MEMORY and (block := _read_some(pipe)):
-        head += block
-    if len(head) <= PIPE_BYTES_IN_MEMORY:
-        return Origin(path, bytes(head), len(head))
-    try:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="batchcli-"))
-        with open(os.path.join(folder, "input"), "wb") as copy:
-            copy.write(head)
-            while block := _read_some(pipe):
-                copy.write(block)
-            return Origin(path, copy.name, copy.tell())
-    except OSError as error:
-        raise InputError(
-            f"can't copy {path} to {tempfile.gettempdir()}: {reason(error)}; set TMPDIR to another folder"
-        ) from error
-
-
-def _read_some(pipe: IO[bytes] | io.BufferedIOBase) -> bytes:
-    block: bytes = getattr(pipe, "read1", pipe.read)(1 << 20)
-    return block

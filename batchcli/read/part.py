@@ -5,13 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import pyarrow as pa
-
-from batchcli import text
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.read.arrow_types import working_type
-from batchcli.read.chunk import Chunk, Column
+from batchcli.read.chunk import Column, Unread
 from batchcli.read.rejects import Rejected
 from batchcli.report import Reporter
 
@@ -30,7 +26,11 @@ class Note:
 
 
 class Rows(Protocol):
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]: ...
+    rows: int
+
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]: ...
+
+    def stretches(self) -> Iterator[tuple[int, int]]: ...
 
 
 class Part(ABC):
@@ -56,20 +56,19 @@ class Part(ABC):
     def scan(self, workers: Workers, reporter: Reporter) -> None: ...
 
     @abstractmethod
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
-        """The rows of these columns, as their types, which may be wider than this part's own.
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+        """The rows in `span` of these columns, as their types, which may be wider than this part's own."""
 
-        The last pass may let go of what the scan kept.
-        """
+    @abstractmethod
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """The rows and rough bytes of each stretch that can be read without those before it."""
+
+    @property
+    def shares_its_scan(self) -> bool:
+        """Whether it is large, and its scan makes tasks for a cluster. Any other is one task."""
+        return False
 
 
 def check_width(name: str, width: int) -> None:
     if width > MOST_COLUMNS:
         raise InputError(f"{name}: {width:,} columns are more than the limit of {MOST_COLUMNS:,}")
-
-
-def read_values(part: Rows, columns: Sequence[Column], workers: Workers) -> list[pa.Array]:
-    """Whole columns, in their working types."""
-    chunks = list(workers.map(Chunk.values, part.chunks(columns, last_pass=False)))
-    empty = [pa.nulls(0, working_type(column.type)) for column in columns]
-    return [text.combined(pieces) for pieces in zip(*chunks or [empty], strict=True)]

@@ -1,18 +1,23 @@
 """Malformed records: they stop the run, or with --rejects are set aside whole."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from batchcli.budget import Budget
 from batchcli.errors import InputError, OptionError, OutputError
 from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.encodings import readable
 from batchcli.read.origin import identity
 from batchcli.report import Reporter, counted, reason
 from batchcli.text import Ints, Mask
+from batchcli.urls import is_url
+
+_BYTES_EACH = 800
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Rejected:
     def bare_cause(self) -> str:
         """Without the flag that would read the record differently."""
         return self.cause.split("; --")[0]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.file}, line {self.line}: {self.bare_cause}"
 
     def after(self, rows: int) -> "Rejected":
         return replace(self, rows_before=self.rows_before + rows)
@@ -49,6 +58,16 @@ def set_aside(
     ]
 
 
+def held(rejected: list[Rejected], budget: Budget) -> list[Rejected]:
+    """They stay in memory until the scan is over."""
+    if rejected:
+        size = sum(sys.getsizeof(it.record) + _BYTES_EACH for it in rejected)
+        budget.hold(
+            size, f"{rejected[0].file}: the bad records up to line {rejected[-1].line}", "mend their cause"
+        )
+    return rejected
+
+
 def row_numbers(rows: int, rejected: Sequence[Rejected]) -> Ints:
     """The good rows' source row numbers. A rejected record keeps its own."""
     positions = np.arange(rows, dtype=np.int64)
@@ -56,6 +75,8 @@ def row_numbers(rows: int, rejected: Sequence[Rejected]) -> Ints:
 
 
 def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> None:
+    if is_url(path):
+        raise OptionError("--rejects needs a local file, not a URL")
     if identity(path) in set(map(identity, inputs)) - {None}:
         raise OptionError(f"--rejects: {path} is an input; choose another file")
     if folder is not None and Path(path).resolve().is_relative_to(Path(folder).resolve()):
@@ -66,16 +87,19 @@ def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> 
 
 def write_rejects(path: str, rejected: Sequence[Rejected], dry_run: bool, reporter: Reporter) -> None:
     if rejected:
-        first = f"{rejected[0].file}, line {rejected[0].line}: {rejected[0].bare_cause}"
         verb = "would set" if dry_run else "set"
         reporter.note(
-            f"--rejects {verb} {counted(len(rejected), 'bad record')} aside in {path}; the first is {first}"
+            f"--rejects {verb} {counted(len(rejected), 'bad record')} aside in {path}; the first is "
+            f"{rejected[0].summary}"
         )
-    if dry_run:
-        return
+    if not dry_run:
+        save_rejects(path, rejected, "w")
+
+
+def save_rejects(path: str, rejected: Sequence[Rejected], mode: str) -> None:
     try:
         # A byte that was bad in the input survives as a \udcXX escape.
-        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        with open(path, mode, encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             for it in rejected:
                 entry = {"file": it.file, "line": it.line, "cause": it.bare_cause, "record": it.record}
                 file.write(json.dumps(entry, ensure_ascii=False) + "\n")

@@ -1,25 +1,25 @@
 """The scanned input: its columns in their roles, and its rows in chunks."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
-from batchcli.manifest import MANIFEST_NAME, InputRecord
 from batchcli.options.checks import flag_of
 from batchcli.options.input import InputOptions
 from batchcli.read.chunk import Chunk, Column
 from batchcli.read.inputs import Entry, list_inputs
 from batchcli.read.labels import Labelled
+from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
-from batchcli.read.origin import Origin, locate
+from batchcli.read.origin import Origin
 from batchcli.read.part import Part
+from batchcli.read.passes import each_chunk
 from batchcli.read.rejects import Rejected, row_numbers
 from batchcli.read.selection import ColumnFinder, Selection, select
 from batchcli.read.typed import pandas_metadata
@@ -28,6 +28,7 @@ from batchcli.report import Reporter, counted, listed
 from batchcli.text import Ints
 
 _MOST_NOTES = 20
+_NUMBER_BYTES = 24
 _DELIMITED = ("csv", "tsv")
 _SPREADSHEETS = (*_DELIMITED, "xlsx")
 # The formats on which each override has an effect.
@@ -54,10 +55,7 @@ class Files:
 
     @property
     def paths(self) -> list[str]:
-        entries = (*self.features, *self.labels)
-        return [
-            os.path.join(it.shard_folder, MANIFEST_NAME) if it.shard_folder else it.path for it in entries
-        ]
+        return [it.file for it in (*self.features, *self.labels)]
 
 
 @dataclass(frozen=True)
@@ -80,24 +78,18 @@ class Table:
         return self.source.rows
 
     def numbers_of(self, positions: Ints) -> Ints:
-        return positions if self.numbers is None else self.numbers[positions]
+        return numbers_of(self.numbers, positions)
 
-    def chunks(self, columns: Sequence[Column]) -> Iterator[Chunk]:
-        return self.source.chunks(columns, last_pass=False)
-
-    def placed_chunks(self) -> Iterator[tuple[int, Chunk]]:
-        """The selected columns, each chunk with its first row's position. No other pass may follow this one."""
-        start = 0
-        for chunk in self.source.chunks(self.columns, last_pass=True):
-            yield start, chunk
-            start += chunk.rows
-
-    def fingerprints(self, workers: Workers) -> list[InputRecord]:
-        return [InputRecord(it.path, it.size, it.fingerprint(workers)) for it in self.origins]
+    def chunks(self, columns: Sequence[Column], workers: Workers) -> Iterator[Chunk]:
+        return each_chunk(self.source, columns, lambda _, chunk: chunk, workers)
 
     def check_unchanged(self) -> None:
         for origin in self.origins:
             origin.check_unchanged()
+
+
+def numbers_of(numbers: Ints | None, positions: Ints) -> Ints:
+    return positions.astype(np.int64, copy=False) if numbers is None else numbers[positions]
 
 
 def scan(
@@ -106,13 +98,43 @@ def scan(
     keys: Mapping[str, str],
     workers: Workers,
     reporter: Reporter,
-    cleanup: ExitStack,
+    locator: Locator,
+    counted_rows: Callable[[int], None] | None = None,
 ) -> Table:
-    """`keys` names the key columns, by their role."""
-    origins = [locate(path, cleanup) for path in files.paths]
-    count = len(files.features)
-    features = _open(files.features, origins[:count], options, cleanup)
-    labels = _open(files.labels, origins[count:], _for_labels(options), cleanup) if files.labels else None
+    """`keys` names the key columns, by their role. `counted_rows` hears of the row count as soon as it is known."""
+    origins = locator.locate([*files.features, *files.labels])
+    with blaming_changes(origins):
+        count = len(files.features)
+        features = _open(files.features, origins[:count], options, locator, workers)
+        labels = (
+            _open(files.labels, origins[count:], _for_labels(options), locator, workers)
+            if files.labels
+            else None
+        )
+        return scan_parts(features, labels, origins, options, keys, workers, reporter, counted_rows)
+
+
+@contextmanager
+def blaming_changes(origins: Sequence[Origin]) -> Iterator[None]:
+    """A file that changes while it is read can look malformed, and that is not the cause to report."""
+    try:
+        yield
+    except InputError:
+        for origin in origins:
+            origin.check_unchanged()
+        raise
+
+
+def scan_parts(
+    features: Union,
+    labels: Union | None,
+    origins: Sequence[Origin],
+    options: InputOptions,
+    keys: Mapping[str, str],
+    workers: Workers,
+    reporter: Reporter,
+    counted_rows: Callable[[int], None] | None = None,
+) -> Table:
     if features.names and not labels:
         # A mistyped name should not cost a whole scan.
         _select(features.names, options, keys)
@@ -121,6 +143,8 @@ def scan(
     for table in tables:
         table.scan(workers, reporter)
     _report([part for table in tables for part in table.parts], options, reporter)
+    if counted_rows:
+        counted_rows(features.rows)
 
     joined = Labelled(features, labels, options, keys, workers, reporter) if labels else None
     source = joined or features
@@ -141,7 +165,9 @@ def scan(
 
     numbers = None
     if features.rejected or source.rows < features.rows:
-        numbers = row_numbers(features.rows, features.rejected)[joined.has_label if joined else np.s_[:]]
+        workers.budget.hold(_NUMBER_BYTES * features.rows, f"numbering {counted(features.rows, 'row')}")
+        numbers = row_numbers(features.rows, features.rejected)
+        numbers = numbers[joined.feature_rows] if joined and joined.feature_rows is not None else numbers
     # Other metadata may describe the columns, so it is kept only with all of them.
     metadata = (
         dict(features.metadata) if selection.columns == tuple(it.name for it in features.columns) else {}
@@ -199,7 +225,11 @@ def _for_labels(options: InputOptions) -> InputOptions:
 
 
 def _open(
-    entries: Sequence[Entry], origins: Sequence[Origin], options: InputOptions, cleanup: ExitStack
+    entries: Sequence[Entry],
+    origins: Sequence[Origin],
+    options: InputOptions,
+    locator: Locator,
+    workers: Workers,
 ) -> Union:
     parts: list[Part] = []
     for entry, origin in zip(entries, origins, strict=True):
@@ -208,7 +238,7 @@ def _open(
 
             part: Part = ShardFolderInput(entry.shard_folder, entry.path, options)
         else:
-            part = open_file(origin, options, cleanup)
+            part = open_file(origin, options, locator, workers.budget)
         parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)
     return Union(parts)
 

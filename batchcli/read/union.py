@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from batchcli.read.cells.kinds import Notation, type_of
 from batchcli.read.cells.overrides import TYPES, misfit, read_as
 from batchcli.read.cells.spelling import Spelling
 from batchcli.read.cells.survey import Survey, Surveyor
-from batchcli.read.chunk import Cells, Chunk, Column
+from batchcli.read.chunk import Cells, Chunk, Column, Unread
 from batchcli.read.part import Note, Part
 from batchcli.read.selection import forced_types
 from batchcli.read.widen import widened, with_text
@@ -69,9 +70,15 @@ class Partition(Part):
             is_forced=bool(forced),
         )
 
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
-        stored = [it for it in columns if it.name not in self._cells] or self._file.columns[:1]
-        for chunk in self._file.chunks(stored, last_pass):
+    @property
+    def shares_its_scan(self) -> bool:
+        return self._file.shares_its_scan
+
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        return self._file.stretches()
+
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+        def completed(chunk: Chunk) -> Chunk:
             own, first = iter(chunk.columns), pa.array(np.zeros(chunk.rows, np.int8))
             cells = [
                 Cells(self._cells[it.name][0].take(first), it.type, self._cells[it.name][1])
@@ -79,7 +86,10 @@ class Partition(Part):
                 else next(own)
                 for it in columns
             ]
-            yield replace(chunk, columns=cells)
+            return replace(chunk, columns=cells)
+
+        stored = [it for it in columns if it.name not in self._cells] or self._file.columns[:1]
+        return (it.then(completed) for it in self._file.chunks(stored, span, workers))
 
 
 class Union(Part):
@@ -89,11 +99,10 @@ class Union(Part):
         self.names = parts[0].names
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
+        self._scan_parts(workers, reporter)
         first = self.parts[0]
         # For each column, what the text files say of it and what the others do, each with a file to name.
         merged: dict[str, dict[bool, tuple[Column, str]]] = {}
-        for part in self.parts:
-            part.scan(workers, reporter)
         _check_decimal_marks(self.parts)
         real = {
             column.name for part in self.parts for column in part.columns if column.name not in part.fillers
@@ -134,9 +143,28 @@ class Union(Part):
                         )
                     )
 
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+    def _scan_parts(self, workers: Workers, reporter: Reporter) -> None:
+        is_sent = [bool(workers.cluster) and not it.shares_its_scan for it in self.parts]
+        sent = workers.spread(_scanned, compress(self.parts, is_sent))
+        self.parts = [
+            next(sent) if elsewhere else _scanned(part, workers, reporter)
+            for part, elsewhere in zip(self.parts, is_sent, strict=True)
+        ]
+
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        return (it for part in self.parts for it in part.stretches())
+
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+        start = 0
         for part in self.parts:
-            yield from part.chunks(columns, last_pass)
+            if own := range(max(span.start - start, 0), min(span.stop - start, part.rows)):
+                yield from part.chunks(columns, own, workers)
+            start += part.rows
+
+
+def _scanned(part: Part, workers: Workers, reporter: Reporter | None = None) -> Part:
+    part.scan(workers, reporter or Reporter())
+    return part
 
 
 def _check_decimal_marks(parts: Sequence[Part]) -> None:

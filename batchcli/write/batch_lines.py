@@ -58,6 +58,7 @@ class BatchLines:
             )
         names = ",".join(json_strings(layout.names(layout.features)))
         self._columns = f',"columns":[{names}]' if options.orient == "values" else ""
+        self.line_bytes = len(self._columns) + 100
         carried = [it for member in self._members for it in member.carried]
         self._text = RowText(layout.names(), carried, JsonCells(options.non_finite))
 

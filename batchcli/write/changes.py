@@ -26,9 +26,15 @@ class Changes:
     def add(self, other: "Changes") -> None:
         self._counts.update(other._counts)
 
-    def report(self, reporter: Reporter) -> None:
+    def report(self, reporter: Reporter, said: "Changes | None" = None) -> None:
+        """Leaves out what was `said` of an earlier pass."""
+        known = said._counts if said else {}
         for change in Change:
-            by_column = {column: n for (it, column), n in self._counts.items() if it is change}
+            by_column = {
+                column: n
+                for (it, column), n in self._counts.items()
+                if it is change and (it, column) not in known
+            }
             if by_column:
                 what, outcome = change.value
                 reporter.note(

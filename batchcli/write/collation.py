@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,9 @@ from batchcli.executors import Workers
 from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import list_parts, recast, with_items, working_type
 from batchcli.read.chunk import Cells, Chunk, Column, Unparsed
+from batchcli.read.passes import each_chunk
 from batchcli.read.selection import ColumnFinder
-from batchcli.read.table import Table
+from batchcli.read.table import Table, numbers_of
 from batchcli.report import Reporter, listed, quoted
 from batchcli.write.dtypes import cast, cast_type, is_vector
 from batchcli.write.json_cells import JsonCells
@@ -25,8 +26,31 @@ from batchcli.write.layout import Layout
 from batchcli.write.scalars import as_categories, unwrapped
 
 _CLASSES_SHOWN = 20
+_CLASS_BYTES = 400
 
+Summary = TypeVar("Summary")
 Step = Callable[[pa.Array, text.Ints], pa.Array]
+
+
+@dataclass(frozen=True)
+class Steps:
+    columns: list[Column]  # the layout's
+    by_position: dict[int, list[Step]]
+    has_index: bool
+
+    def apply(self, chunk: Chunk, numbers: text.Ints) -> Chunk:
+        """A chunk of the table's columns, as one of the layout's."""
+        columns = [Cells(pa.array(numbers), pa.int64())] if self.has_index else []
+        changed: list[Cells | Unparsed] = [*columns, *chunk.columns]
+        originals = replace(chunk, columns=[changed[at] for at in self.by_position]).values()
+        for at, values in zip(self.by_position, originals, strict=True):
+            changed[at] = Cells(self.collated(at, values, numbers), self.columns[at].type)
+        return replace(chunk, columns=changed)
+
+    def collated(self, at: int, values: pa.Array, numbers: text.Ints) -> pa.Array:
+        for step in self.by_position.get(at, ()):
+            values = step(values, numbers)
+        return recast(values, working_type(self.columns[at].type))
 
 
 class Collation:
@@ -46,6 +70,7 @@ class Collation:
         )
 
         self._steps: dict[int, list[Step]] = {}
+        self.steps = Steps(self._columns, self._steps, self._has_index)
         self.classes: dict[str, list[Any]] = {}  # a label's code is its position here
         if options.encode_labels and not labels:
             raise OptionError("--encode-labels needs --label or --labels-file")
@@ -66,8 +91,14 @@ class Collation:
             raise OptionError(
                 f"--encode-labels: column {quoted(column.name)} holds {column.type}, not classes"
             )
-        found = [pc.unique(_labels_in(values)) for (values,) in self.read_values([column])]
-        classes = pc.unique(pa.concat_arrays([item, *found])).drop_null().sort()
+        classes, found = item, list[pa.Array]()
+        for own in self.summarise([column], lambda values: pc.unique(_labels_in(values[0]))):
+            found.append(own)
+            if sum(map(len, found)) > len(classes):
+                classes, found = pc.unique(pa.concat_arrays([classes, *found])), []
+                size = _CLASS_BYTES * len(classes) + 8 * classes.nbytes
+                self._workers.budget.hold_once(column.name, size, f"the classes of {quoted(column.name)}")
+        classes = pc.unique(pa.concat_arrays([classes, *found])).drop_null().sort()
         written = JsonCells("string").nullable(classes).to_pylist()
         self.classes[column.name] = list(map(json.loads, written))
         shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
@@ -106,29 +137,24 @@ class Collation:
         if passed_over:
             reporter.note(f"--dtype leaves {listed(passed_over)} unchanged: it casts only numbers")
 
-    def apply(self, chunk: Chunk, numbers: text.Ints) -> Chunk:
-        """A chunk of the table's columns, as one of the layout's."""
-        columns = [Cells(pa.array(numbers), pa.int64())] if self._has_index else []
-        changed: list[Cells | Unparsed] = [*columns, *chunk.columns]
-        originals = replace(chunk, columns=[changed[at] for at in self._steps]).values()
-        for at, values in zip(self._steps, originals, strict=True):
-            changed[at] = Cells(self._collated(at, values, numbers), self._columns[at].type)
-        return replace(chunk, columns=changed)
+    def summarise(
+        self, columns: Sequence[Column], summary: Callable[[list[pa.Array]], Summary]
+    ) -> Iterator[Summary]:
+        """One more pass over some columns, as they are after the steps so far, with a summary of each chunk."""
+        positions, steps, all_numbers = (
+            [self._position_of[it.name] for it in columns],
+            self.steps,
+            self._table.numbers,
+        )
 
-    def read_values(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
-        """One more pass over some columns, as they are after the steps so far."""
-        positions, start = [self._position_of[it.name] for it in columns], 0
-        originals = [self._table.columns[at - self._has_index] for at in positions]
-        for arrays in self._workers.map(Chunk.values, self._table.chunks(originals)):
-            numbers = self._table.numbers_of(
-                np.arange(start, start := start + len(arrays[0]), dtype=np.int64)
+        def task(start: int, chunk: Chunk) -> Summary:
+            numbers = numbers_of(all_numbers, np.arange(start, start + chunk.rows))
+            return summary(
+                [steps.collated(at, it, numbers) for at, it in zip(positions, chunk.values(), strict=True)]
             )
-            yield [self._collated(at, values, numbers) for at, values in zip(positions, arrays, strict=True)]
 
-    def _collated(self, at: int, values: pa.Array, numbers: text.Ints) -> pa.Array:
-        for step in self._steps.get(at, ()):
-            values = step(values, numbers)
-        return recast(values, working_type(self._columns[at].type))
+        originals = [self._table.columns[at - self._has_index] for at in positions]
+        return each_chunk(self._table.source, originals, task, self._workers)
 
 
 def _cast_step(target: pa.DataType, name: str, values: pa.Array, numbers: text.Ints) -> pa.Array:

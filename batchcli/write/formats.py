@@ -8,7 +8,7 @@ from batchcli.report import Reporter
 from batchcli.write.arrow import ArrowShards
 from batchcli.write.delimited import DelimitedShards
 from batchcli.write.jsonl import JsonlShards
-from batchcli.write.layout import Layout, ReadValues, ShardFormat
+from batchcli.write.layout import Layout, ShardFormat, Summarise
 
 _STREAM = "stdout"
 # The outputs on which each option has an effect.
@@ -37,7 +37,7 @@ def settle_output(options: OutputOptions, input_format: str, reporter: Reporter)
     return options
 
 
-def shard_format(layout: Layout, options: OutputOptions, read_values: ReadValues) -> ShardFormat:
+def shard_format(layout: Layout, options: OutputOptions, summarise: Summarise) -> ShardFormat:
     # Two formats are imported late, because their libraries would slow every start.
     match options.format:
         case "parquet":
@@ -51,6 +51,6 @@ def shard_format(layout: Layout, options: OutputOptions, read_values: ReadValues
         case "npz":
             from batchcli.write.npz import NpzShards
 
-            return NpzShards(layout, options, read_values)
+            return NpzShards(layout, options, summarise)
         case _:
             return DelimitedShards(layout, options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -11,8 +11,8 @@ from batchcli.text import Ints
 from batchcli.write.changes import Changes
 
 Payload: TypeAlias = Sequence[bytes | memoryview]
-# One more pass over some columns of the input.
-ReadValues: TypeAlias = Callable[[Sequence[Column]], Iterable[list[pa.Array]]]
+# One more pass over some columns of the input, with a summary of each chunk.
+Summarise: TypeAlias = Callable[[Sequence[Column], Callable[[list[pa.Array]], Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)

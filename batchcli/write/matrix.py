@@ -1,6 +1,6 @@
 """Columns as one NumPy array of numbers, with no value changed on the way."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from batchcli.read.arrow_types import list_parts, reordered, tensor_order, worki
 from batchcli.read.chunk import Column
 from batchcli.report import quoted
 from batchcli.write.dtypes import converted_exactly, is_number, is_vector, numpy_type
+from batchcli.write.layout import Summarise
 
 _WAY_OUT = "leave it out with --exclude, or use --format parquet"
 
@@ -54,21 +55,13 @@ def needs_measuring(column: Column) -> bool:
     return not types.is_floating(column.type)
 
 
-def measure(
-    columns: Sequence[Column], chunks: Iterable[list[pa.Array]], padded: Collection[str]
-) -> dict[str, Extent]:
+def measure(columns: Sequence[Column], summarise: Summarise, padded: Collection[str]) -> dict[str, Extent]:
     widths: dict[str, set[int]] = {column.name: set() for column in columns}
     nullable = set()
-    for arrays in chunks:
-        for name, array in zip(widths, map(_stored, arrays), strict=True):
-            if array.null_count and name not in padded:
-                nullable.add(name)
-            if not is_vector(array.type):
-                widths[name].add(1)
-                continue
-            bounds, items = list_parts(array.drop_null())
-            widths[name].update(np.unique(np.diff(bounds)).tolist())
-            if items.null_count:
+    for summaries in summarise(columns, lambda arrays: list(map(_summary, arrays))):
+        for name, (own_widths, has_null_rows, has_null_items) in zip(widths, summaries, strict=True):
+            widths[name].update(own_widths)
+            if has_null_items or (has_null_rows and name not in padded):
                 nullable.add(name)
             if len(widths[name]) > 1 and name not in padded:
                 raise OutputError(
@@ -76,6 +69,14 @@ def measure(
                     "or --format parquet"
                 )
     return {name: Extent(max(found, default=1), name in nullable) for name, found in widths.items()}
+
+
+def _summary(values: pa.Array) -> tuple[list[int], bool, bool]:
+    array = _stored(values)
+    if not is_vector(array.type):
+        return [1], bool(array.null_count), False
+    bounds, items = list_parts(array.drop_null())
+    return np.unique(np.diff(bounds)).tolist(), bool(array.null_count), bool(items.null_count)
 
 
 class Matrix:

@@ -18,14 +18,14 @@ from batchcli.read.chunk import Chunk, Column
 from batchcli.report import listed, quoted
 from batchcli.write.changes import Changes
 from batchcli.write.dtypes import is_vector
-from batchcli.write.layout import Layout, Payload, ReadValues
+from batchcli.write.layout import Layout, Payload, Summarise
 from batchcli.write.matrix import Extent, Matrix, check_numeric, measure, needs_measuring
 
 
 class NpzShards:
     extension = ".npz"
 
-    def __init__(self, layout: Layout, options: OutputOptions, read_values: ReadValues) -> None:
+    def __init__(self, layout: Layout, options: OutputOptions, summarise: Summarise) -> None:
         self._layout = layout
         self._method = zipfile.ZIP_DEFLATED if options.compression == "deflate" else zipfile.ZIP_STORED
         features, labels = ([layout.columns[at] for at in it] for it in (layout.features, layout.labels))
@@ -36,7 +36,7 @@ class NpzShards:
         # Every shard gets the same array type, so it is decided over the whole input.
         unsure = list(filter(needs_measuring, numeric))
         padded = layout.names(list(layout.lengths))
-        self._extents = measure(unsure, read_values(unsure), padded) if unsure else {}
+        self._extents = measure(unsure, summarise, padded) if unsure else {}
         self._extents |= {name: Extent(has_nulls=True) for name in layout.names(layout.null_padded)}
         self.widths = {
             it.name: self._extents[it.name].width

@@ -8,29 +8,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
+from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from tests.support import COMMAND, SAMPLES, ids, process, save, split, strict_json
+from tests.support import SAMPLES, ids, process, save, split, start, strict_json, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
-
-
-def start(*arguments, **settings):
-    # A test run in the background would hand down an ignored SIGINT.
-    return Popen(
-        [*COMMAND, "split", *map(str, arguments)],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        **{"stderr": PIPE, **settings},
-    )
-
-
-def wait_for(pattern):
-    deadline = time.monotonic() + 60
-    while not any(Path().glob(pattern)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_the_main_job():
@@ -71,14 +55,14 @@ def test_a_signal_cleans_up(number, code, stage):
     save(ids(100_000))
     arguments = {
         "waiting for stdin": ["-", "-o", "out"],
-        "writing shards": ["data.csv", "-b", 100, "--epochs", 10**6, "-o", "out"],
+        "writing shards": ["data.csv", "-b", 100, "--epochs", 10**3, "-o", "out"],
         "blocked on stdout": ["data.csv", "--epochs", 10**6],
     }[stage]
     with start(*arguments, "-q", stdin=PIPE, stdout=PIPE) as run:
         if stage == "blocked on stdout":
             run.stdout.readline()
         else:
-            wait_for(".batchcli*/new" + ("/*/batch-*" if stage == "writing shards" else ""))
+            wait_for(".batchcli*/" + ("new/*/batch-*" if stage == "writing shards" else "lock"))
         run.send_signal(number)
         assert (run.wait(60), run.stderr.read()) == (code, b"")
     assert os.listdir() == ["data.csv"]
@@ -86,7 +70,7 @@ def test_a_signal_cleans_up(number, code, stage):
 
 def test_a_second_run_on_the_same_folder_is_refused():
     with start("-", "-o", "out", stdin=PIPE) as first:
-        wait_for(".batchcli*/new")
+        wait_for(".batchcli*/lock")
         split(ids(3), "-o", "out").fails(1, "another batchcli run")
         first.communicate(b"a\n1\n", 60)
     assert Path("out/batch-000000.csv").read_text() == "a\n1\n"
@@ -105,7 +89,7 @@ def on_a_terminal(*arguments, delay):
     termios.tcsetwinsize(terminal, (24, 80))
     with start("-", "-o", "out", *arguments, stdin=PIPE, stdout=DEVNULL, stderr=terminal) as run:
         os.close(terminal)
-        wait_for(".batchcli*/new")
+        wait_for(".batchcli*/lock")
         time.sleep(delay)
         run.communicate(b"a\n1\n", 60)
     shown = b""

@@ -27,11 +27,8 @@ def test_tsv_and_stdin():
 
 
 def test_a_long_pipe_goes_through_a_temporary_file_that_is_removed(tmp_path):
-    with (
-        mock.patch("batchcli.read.origin.PIPE_BYTES_IN_MEMORY", 3),
-        mock.patch("tempfile.tempdir", str(tmp_path)),
-    ):
-        assert batchcli("split", "-", stdin=b"a\n1\n2\n").rows == [[1], [2]]
+    with mock.patch("batchcli.read.locator.PIPE_BYTES_IN_MEMORY", 3):
+        assert batchcli("split", "-", "--temp-dir", tmp_path, stdin=b"a\n1\n2\n").rows == [[1], [2]]
     assert not list(tmp_path.iterdir())
 
 

@@ -225,7 +225,8 @@ def test_the_next_run_undoes_a_swap_that_was_killed(step):
     die_at_rename(step, "-b", "3", "-o", "out", "--overwrite")
     assert Path("out/.manifest.json").exists() == (step == 0)
     split(ids(4), "-o", "out").fails(1, "not empty")
-    assert snapshot() == before
+    # What the killed run staged is still there for --resume.
+    assert {path: it for path, it in snapshot().items() if "staging" not in path} == before
 
 
 @pytest.mark.parametrize("made_by_hand", [False, True])

@@ -1,7 +1,8 @@
 """Scans one block of a delimited file: checks its records, surveys its cells, and keeps its rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +13,33 @@ from batchcli.read.cells.overrides import Cleanup, misfit, read_as
 from batchcli.read.cells.survey import Survey, Surveyor
 from batchcli.read.chunk import Cells, convert
 from batchcli.read.delimited.dialect import Dialect
+from batchcli.read.delimited.extents import Extent
 from batchcli.read.delimited.parse import parse_cells, ragged, undecodable
 from batchcli.read.delimited.plain import LineForm, Lines
 from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.rejects import Rejected, set_aside
 
+# A block's rows: unparsed if most are plain, else an array for each column.
+Content: TypeAlias = Lines | list[pa.Array]
+_ARRAY_BYTES = 1000
+_MOST_ODD_LINES = 64
+
 
 @dataclass(frozen=True)
 class Block:
-    content: Lines | list[pa.Array]  # the rows: unparsed if most are plain, else an array for each column
-    rows: int
+    content: Content
+    extent: Extent
     survey: Survey
     empty_rows: text.Ints  # the positions of rows that are nothing but separators
     empty_lines: text.Ints
     rejected: list[Rejected]
     suspect_quotes: bool  # whether the file may not use quoting at all
-    size: int
+
+    @property
+    def held_bytes(self) -> int:
+        if isinstance(self.content, Lines):
+            return int(self.content.records.text.get_total_buffer_size()) + 9 * self.extent.rows
+        return sum(it.get_total_buffer_size() + _ARRAY_BYTES for it in self.content)
 
 
 @dataclass(frozen=True)
@@ -40,14 +52,25 @@ class BlockScanner:
     types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
     form: LineForm | None = None
 
-    def scan(self, raw: Records) -> Block:
+    def again(self, raw: Records, extent: Extent) -> Content:
+        """The content of a block that is known to be the same as when it was scanned."""
+        if self.form and extent.hint == ():
+            return Lines(raw.tidied(self.dialect), self.dialect, self.form, np.ones(len(raw), np.bool_))
+        return replace(self, surveyor=replace(self.surveyor, groups={})).scan(raw, extent.hint).content
+
+    def scan(self, raw: Records, odd_lines: tuple[int, ...] | None = None) -> Block:
+        """`odd_lines` are the few records that are not plain, where an earlier scan has found them."""
         found = undecodable(raw, self.encoding) | raw.faults
         faults = list(found.values())
         records = raw.without(found).tidied(self.dialect)
         is_plain = np.zeros(len(records), np.bool_)
-        if self.form:
+        if odd_lines is not None:
+            is_plain = ~np.isin(np.arange(len(records)), odd_lines)
+        elif self.form:
             is_plain = text.matches(records.text, self.form.pattern)
             is_plain &= 2 * is_plain.sum() > len(records)
+            if not found and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES:
+                odd_lines = tuple(odd.tolist())
 
         others, cells = self._parse(records.select(~is_plain), faults)
         is_empty = self._is_empty(others, cells)
@@ -61,7 +84,7 @@ class BlockScanner:
             cells, typed = ([it.filter(pa.array(fits)) for it in arrays] for arrays in (cells, typed))
         survey = self.surveyor.survey(cells, others.lines)
 
-        content: Lines | list[pa.Array] = typed
+        content: Content = typed
         lines, empty_lines = others.lines, others.lines[is_empty]
         if self.form and is_plain.any():
             survey.add(self.form.survey(int(is_plain.sum())))
@@ -71,13 +94,12 @@ class BlockScanner:
             lines = content.records.lines
         return Block(
             content=content,
-            rows=len(lines),
+            extent=Extent.of(raw, len(lines), odd_lines),
             survey=survey,
             empty_rows=np.searchsorted(lines, empty_lines),
             empty_lines=empty_lines,
             rejected=self._set_aside(raw, faults, lines),
             suspect_quotes=self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw)),
-            size=len(text.bytes_of(raw.text)),
         )
 
     def _set_aside(self, raw: Records, faults: list[Fault], row_lines: text.Ints) -> list[Rejected]:

@@ -2,22 +2,31 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from batchcli import text
+from batchcli.budget import RECORD_COPIES, Budget
 from batchcli.errors import InputError
 from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.records import CR, LF, QUOTE, Fault, Quotes, Records, positions_of
+from batchcli.report import in_bytes
 from batchcli.text import Bytes, Ints
 
 LONGEST_RECORD = 128 << 20
 
 
-def too_long(name: str, line: int, detail: str = "") -> InputError:
-    return InputError(
-        f"{name}, line {line}: the record is longer than the limit of {LONGEST_RECORD >> 20} MiB{detail}"
-    )
+def longest_record(budget: Budget | None) -> int:
+    return min(LONGEST_RECORD, budget.longest_record) if budget else LONGEST_RECORD
+
+
+def too_long(name: str, line: int, budget: Budget | None, detail: str = "") -> InputError:
+    limit = f"the limit of {LONGEST_RECORD >> 20} MiB"
+    if budget and longest_record(budget) < LONGEST_RECORD:
+        enough = in_bytes(budget.limit_for(2 * RECORD_COPIES * LONGEST_RECORD))
+        limit = f"the {in_bytes(budget.longest_record)} that --memory-limit has room for ({enough} would do for any)"
+    return InputError(f"{name}, line {line}: the record is longer than {limit}{detail}")
 
 
 def read_records(
@@ -27,29 +36,34 @@ def read_records(
     block_size: int,
     line: int = 1,
     width: int | None = None,
+    offset: int = 0,
+    budget: Budget | None = None,
 ) -> Iterator[Records]:
     """The stream as blocks of whole records. A block grows past `block_size` only to fit one record.
 
     Given the table's `width`, a stray opening quote spoils its own line and not those that follow.
     """
     pending: Bytes = np.empty(0, np.uint8)
-    window, exhausted = block_size, False
+    window, exhausted, longest = block_size, False, longest_record(budget)
     while True:
         if len(pending) < window and not exhausted:
             pending, exhausted = _fill(pending, stream, window)
         if not len(pending):
             return
         at_end = exhausted and len(pending) <= window
-        records, lines_taken = _whole_records(pending[:window], dialect, line, at_end, width)
+        records, lines_taken = whole_records(pending[:window], dialect, line, at_end, width)
         if len(records):
-            taken = len(text.bytes_of(records.text))
+            taken = records.size
             # After a block that a stray quote cut short, a small one keeps the cost of many such linear.
             pending, line, window = pending[taken:], line + lines_taken, min(block_size, 4 * taken + 4096)
-            yield records
-        elif window >= LONGEST_RECORD:
-            raise too_long(name, line, "; a quote in it is still open" * Quotes(pending, dialect).left_open)
+            yield replace(records, offset=offset)
+            offset += taken
+        elif window >= longest:
+            raise too_long(
+                name, line, budget, "; a quote in it is still open" * Quotes(pending, dialect).left_open
+            )
         else:
-            window = min(2 * window, LONGEST_RECORD)
+            window = min(2 * window, longest)
 
 
 def _fill(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes, bool]:
@@ -66,7 +80,7 @@ def _fill(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes
     return buffer[:size].copy(), True
 
 
-def _whole_records(
+def whole_records(
     data: Bytes, dialect: Dialect, first_line: int, at_end: bool, width: int | None
 ) -> tuple[Records, int]:
     """The whole records at the start of `data`, and how many lines they take."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from batchcli.budget import Budget
 from batchcli.errors import InputError
 from batchcli.options.input import InputOptions
 from batchcli.read.compression import DAMAGE
@@ -23,6 +24,7 @@ from batchcli.report import counted, listed, quoted, reason
 LARGEST_UNPACKED = 2 << 30
 # calamine sets memory aside for the whole rectangle around a sheet's values.
 MOST_CELLS = 100_000_000
+_MEMORY_PER_BYTE = 5
 
 # Not a comma, so that decimal commas in text cells are considered.
 _DELIMITER = ";"
@@ -32,9 +34,11 @@ _FILLED_CELL = re.compile(
 _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>""")
 
 
-def open_workbook(origin: Origin, options: InputOptions) -> DelimitedFile:
+def open_workbook(origin: Origin, options: InputOptions, budget: Budget) -> DelimitedFile:
     notes = []
+    what, other_way = f"{origin.name}, a workbook that must be read whole,", "save it as CSV"
     try:
+        budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin), what, other_way)
         with origin.open() as file:
             data = file.read()
         if zipfile.is_zipfile(io.BytesIO(data)) and (lost := _check_limits(data, origin.name)):
@@ -51,6 +55,7 @@ def open_workbook(origin: Origin, options: InputOptions) -> DelimitedFile:
         )
     # Number cells settle the mark: no guess from text cells may change what they mean.
     decimal = options.decimal or ("." if has_fractions else None)
+    budget.hold(len(content), what, other_way)
     source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
     as_written = replace(
         options,
@@ -64,6 +69,16 @@ def open_workbook(origin: Origin, options: InputOptions) -> DelimitedFile:
     table.format = "xlsx"
     table.notes += notes
     return table
+
+
+def _unpacked_size(origin: Origin) -> int:
+    """As it is claimed. One beyond the limit is refused for that."""
+    with origin.open() as file:
+        if not zipfile.is_zipfile(file):
+            return 4 * origin.size
+        with zipfile.ZipFile(file) as archive:
+            size = sum(it.file_size for it in archive.infolist())
+    return size if size <= LARGEST_UNPACKED else 0
 
 
 def _check_limits(data: bytes, name: str) -> int:

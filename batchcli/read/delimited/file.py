@@ -3,11 +3,12 @@
 The head of a file decides how it is read. If the rest proves that wrong, the file is scanned again.
 """
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from batchcli.errors import InputError
@@ -19,16 +20,21 @@ from batchcli.read.cells.kinds import Notation, type_of
 from batchcli.read.cells.overrides import TYPES, Cleanup
 from batchcli.read.cells.spelling import Spelling
 from batchcli.read.cells.survey import Evidence, Survey, Surveyor
-from batchcli.read.chunk import Chunk, Column, Unparsed, chunk_bytes
-from batchcli.read.delimited.blocks import Block, BlockScanner
+from batchcli.read.chunk import Chunk, Column, Unparsed, Unread, chunk_bytes, within
+from batchcli.read.delimited.blocks import Block, BlockScanner, Content
+from batchcli.read.delimited.empty_rows import EmptyRows
+from batchcli.read.delimited.extents import Extent, Rereader
 from batchcli.read.delimited.parse import BAD_BYTE_HINT
 from batchcli.read.delimited.plain import LineForm, Lines
+from batchcli.read.delimited.sections import Section, find_sections
 from batchcli.read.delimited.text_table import HEAD_BYTES, TextTable, find_table
 from batchcli.read.encodings import UTF8, EncodedText, settled
 from batchcli.read.names import unique_names
 from batchcli.read.part import Note, Part
+from batchcli.read.passes import section_bytes
+from batchcli.read.rejects import held
 from batchcli.read.selection import forced_types
-from batchcli.report import Reporter, counted
+from batchcli.report import Reporter
 
 
 class _NotUtf8(Exception):
@@ -44,11 +50,10 @@ class DelimitedFile(Part):
         super().__init__(source.origin.name)
         self._options, self._usual = options, usual_delimiter
         self._notation = Notation(options.decimal or ".")
-        self._blocks: deque[Block] = deque()
         self._adopt(find_table(source, usual_delimiter, options))
 
     def _adopt(self, table: TextTable) -> None:
-        self._table = table
+        self.table = table
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
         self._names, self._renamed = unique_names(table.names)
         self.names = self._names
@@ -56,8 +61,8 @@ class DelimitedFile(Part):
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
         # In a comma-separated file, "1,5" is as likely a list as a number.
-        guess_decimal = self._options.decimal is None and self._table.dialect.delimiter != ","
-        comma, is_usual = Notation(","), self._table.dialect.delimiter == ";"
+        guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
+        comma, is_usual = Notation(","), self.table.dialect.delimiter == ";"
         if guess_decimal and wants_other_mark(
             self._head(self._notation).evidence(), is_usual, unopposed=not is_usual
         ):
@@ -68,9 +73,9 @@ class DelimitedFile(Part):
             evidence = self._scan_with_second_thoughts(workers, reporter)
 
         if guess_decimal:
-            self.guessed_decimal = self._table.dialect.delimiter, self._notation.decimal
+            self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
         self._note_guesses()
-        self._count_rows()
+        self.notes += self._empty.notes()
         refusals = ambiguity(self._names, evidence) if guess_decimal and self._notation != comma else {}
         for name, found in zip(self._names, evidence, strict=True):
             forced = self._types.get(name)
@@ -79,14 +84,14 @@ class DelimitedFile(Part):
             kept = None if forced and forced != "text" else found
             self.columns.append(Column(field, kept, is_forced=bool(forced), refusal=refusal))
         for at in range(len(self.columns) - 1, 0, -1):
-            if self._table.names[at].strip() or self.columns[at].type != pa.null():
+            if self.table.names[at].strip() or self.columns[at].type != pa.null():
                 break
             self.fillers.add(self._names[at])
 
     def _scan_with_second_thoughts(
         self, workers: Workers, reporter: Reporter, trust_quotes: bool = False
     ) -> list[Evidence]:
-        table = self._table
+        table = self.table
         try:
             return self._scan(
                 workers,
@@ -117,37 +122,65 @@ class DelimitedFile(Part):
         }
         is_untouched = not (types or scanner.cleanup) and self._notation.decimal == "."
         scanner = replace(
-            scanner, types=types, form=LineForm.of(head, self._table.dialect) if is_untouched else None
+            scanner, types=types, form=LineForm.of(head, self.table.dialect) if is_untouched else None
         )
 
         survey = replace(Survey.empty(len(self._names)), examples=dict(head.examples))
-        self._blocks.clear()
-        self.rejected = []
-        for block in workers.map(scanner.scan, self._table.records(chunk_bytes(len(self._names)))):
-            if not self._table.source.is_settled and any(BAD_BYTE_HINT in it.cause for it in block.rejected):
+        self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
+        budget, key, extents = workers.budget, os.urandom(8), list[Extent]()
+        size = chunk_bytes(len(self._names), budget)
+        if self.table.source.origin.size > budget.kept_room:
+            budget.forget()
+        for block in self._blocks(size, workers, is_strict):
+            if not self.table.source.is_settled and any(BAD_BYTE_HINT in it.cause for it in block.rejected):
                 raise _NotUtf8
-            if block.suspect_quotes and self._table.dialect.quoting and not trust_quotes:
+            if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
                 raise _SuspectQuotes
             if block.rejected and is_strict:
                 raise block.rejected[0].error()
-            self.rejected += (it.after(survey.rows) for it in block.rejected)
+            self.rejected += (it.after(survey.rows) for it in held(block.rejected, budget))
             survey.add(block.survey)
-            self._blocks.append(block)
-            reporter.advance(block.size)
+            self._empty.add(block)
+            if not workers.cluster:
+                budget.keep((key, len(extents)), block.content, block.held_bytes)
+            extents.append(block.extent)
+            reporter.advance(block.extent.size)
+        self.rows, table = survey.rows - self._empty.trailing, self.table
+        self._rereader = Rereader(
+            table.source,
+            table.dialect,
+            len(self._names),
+            extents,
+            key,
+            partial(table.records, size),
+            scanner.again,
+        )
         return survey.evidence()
+
+    @property
+    def shares_its_scan(self) -> bool:
+        return self.table.source.is_seekable and self.table.source.size > 2 * chunk_bytes(len(self._names))
+
+    def _blocks(self, size: int, workers: Workers, is_strict: bool) -> Iterator[Block]:
+        table = self.table
+        if not (workers.cluster and table.source.is_seekable):
+            return workers.map(self.scanner.scan, table.records(size, workers.budget), lambda it: it.size)
+        sections = find_sections(table, max(size, section_bytes(table.source.size, workers)), size, workers)
+        task = partial(_scan_section, table, self.scanner, size, is_strict)
+        return chain.from_iterable(workers.spread(task, sections))
 
     def _scanner(self, head: Survey, notation: Notation) -> BlockScanner:
         cleanup = Cleanup(bool(self._options.trim), items(self._options.na_values))
         surveyor = Surveyor.after(head, self.name, notation)
-        return BlockScanner(self._table.dialect, self._table.source.encoding, self._names, surveyor, cleanup)
+        return BlockScanner(self.table.dialect, self.table.source.encoding, self._names, surveyor, cleanup)
 
     def _head(self, notation: Notation) -> Survey:
         empty = Survey.empty(len(self._names))
-        first = next(self._table.records(4 * HEAD_BYTES), None)
+        first = next(self.table.records(4 * HEAD_BYTES), None)
         return self._scanner(empty, notation).scan(first.between(0, 1000)).survey if first else empty
 
     def _note_guesses(self) -> None:
-        options, table = self._options, self._table
+        options, table = self._options, self.table
         if table.source.encoding != UTF8 and not options.encoding:
             self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", "--encoding"))
         self.notes += table.notes
@@ -160,40 +193,37 @@ class DelimitedFile(Part):
         if self._renamed:
             self.notes.append(Note(self._renamed))
 
-    def _count_rows(self) -> None:
-        """Lines that hold no value are rows of nulls inside a file, and not rows at its end."""
-        starts = np.cumsum([0, *(block.rows for block in self._blocks)])
-        empty = np.concatenate([starts[:0], *map(np.add, (it.empty_rows for it in self._blocks), starts)])
-        lines = np.concatenate([starts[:0], *(block.empty_lines for block in self._blocks)])
-        is_trailing = empty == np.arange(starts[-1] - len(empty), starts[-1])
-        if self.rejected:
-            is_trailing &= lines > self.rejected[-1].line
-        trailing = int(np.count_nonzero(is_trailing))
-        self.rows = int(starts[-1]) - trailing
-        what = "blank line" if len(self._names) == 1 else "line of bare separators"
-        plural = what.replace("line", "lines")
-        if inside := len(empty) - trailing:
-            self.notes.append(Note(f"reading {counted(inside, what, plural)} as null", lines[0]))
-        if trailing:
-            self.notes.append(Note(f"ignoring {counted(trailing, what, plural)} at the end", lines[inside]))
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        return self._rereader.stretches(self.rows)
 
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
         own = {column.name: (at, column) for at, column in enumerate(self.columns)}
         wanted = []
         for column in columns:
             position, found = own[column.name]
             spelling = Spelling(found.evidence.kinds, self._notation) if found.evidence else None
             wanted.append(Unparsed(position, column.type, spelling))
-        blocks = self._blocks if last_pass else self._blocks.copy()
-        remaining = self.rows
-        while remaining:
-            block = blocks.popleft()
-            if isinstance(block.content, Lines):
-                chunk = Chunk(block.rows, wanted, block.content)
-            else:
-                chunk = Chunk(block.rows, [it.holding(block.content[it.position]) for it in wanted])
-            if chunk.rows > remaining:
-                chunk = chunk.select(np.arange(chunk.rows) < remaining)
-            remaining -= chunk.rows
-            if chunk.rows:
-                yield chunk
+
+        def unread(extent: Extent, load: Callable[[], Content]) -> Unread:
+            return Unread(extent.rows, extent.size, lambda: as_chunk(load(), extent.rows, wanted))
+
+        blocks = self._rereader.blocks(span, workers.budget)
+        return within(span, ((start, unread(extent, load)) for start, extent, load in blocks))
+
+
+def as_chunk(content: Content, rows: int, wanted: Sequence[Unparsed]) -> Chunk:
+    if isinstance(content, Lines):
+        return Chunk(rows, wanted, content)
+    return Chunk(rows, [it.holding(content[it.position]) for it in wanted])
+
+
+def _scan_section(
+    table: TextTable, scanner: BlockScanner, size: int, is_strict: bool, section: Section, workers: Workers
+) -> list[Block]:
+    """What the scan found, without the rows."""
+    blocks = []
+    for records in section.records(table, size, workers):
+        blocks.append(replace(scanner.scan(records), content=[]))
+        if is_strict and blocks[-1].rejected:
+            break
+    return blocks

@@ -106,6 +106,7 @@ class Records:
     text: pa.Array
     lines: Ints  # the line on which each starts, counting from 1
     faults: dict[int, Fault] = field(default_factory=dict)  # by position in this block
+    offset: int = 0  # where a block of consecutive records starts in its text
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -120,7 +121,18 @@ class Records:
     def between(self, start: int, stop: int | None = None) -> "Records":
         kept = range(len(self))[start:stop]
         faults = {old - kept.start: fault for old, fault in self.faults.items() if old in kept}
-        return Records(self.text[start:stop], self.lines[start:stop], faults)
+        offsets = text.offsets_of(self.text)
+        skipped = int(offsets[kept.start] - offsets[0])
+        return Records(self.text[start:stop], self.lines[start:stop], faults, self.offset + skipped)
+
+    @property
+    def size(self) -> int:
+        return len(text.bytes_of(self.text))
+
+    def count_before(self, offset: int) -> int:
+        """How many of them start before an offset of the text."""
+        offsets = text.offsets_of(self.text)
+        return int(np.searchsorted(offsets[:-1], offset - self.offset + offsets[0]))
 
     def layout(self) -> tuple[Bytes, Ints, Ints]:
         """The records' bytes, where each starts, and where its line end begins."""

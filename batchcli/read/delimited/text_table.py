@@ -1,12 +1,13 @@
 """Where a delimited file's table starts, how it is written, and what its columns are called."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from batchcli import text
+from batchcli.budget import Budget
 from batchcli.errors import InputError, OptionError
 from batchcli.options.checks import items
 from batchcli.options.input import InputOptions
@@ -37,13 +38,20 @@ class TextTable:
     names: tuple[str, ...] = ()  # as written: some may be empty or repeated
     notes: tuple[Note, ...] = ()
 
-    def records(self, block_size: int) -> Iterator[Records]:
-        """The records after the header."""
-        name, first_line, width = self.source.origin.name, self.skipped_lines + 1, len(self.names) or None
-        with self.source.open(self.skipped_bytes) as stream:
-            for records in read_records(stream, name, self.dialect, block_size, first_line, width):
-                if records.lines[-1] > self.header_line:
-                    yield records.between(int(np.searchsorted(records.lines, self.header_line, side="right")))
+    def records(
+        self, block_size: int, budget: Budget | None = None, start: tuple[int, int] | None = None
+    ) -> Iterator[Records]:
+        """The records after the header, or from the one at an offset and line."""
+        offset, line = start or (self.skipped_bytes, self.skipped_lines + 1)
+        name, width = self.source.origin.name, len(self.names) or None
+        with self.source.open(offset) as stream:
+            blocks = read_records(stream, name, self.dialect, block_size, line, width, offset, budget)
+            yield from blocks if start else self.after_header(blocks)
+
+    def after_header(self, blocks: Iterable[Records]) -> Iterator[Records]:
+        for records in blocks:
+            if records.lines[-1] > self.header_line:
+                yield records.between(int(np.searchsorted(records.lines, self.header_line, side="right")))
 
 
 def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTable:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchcli import text
+from batchcli.budget import Budget
 from batchcli.errors import InputError
 from batchcli.read.delimited import chunker
 from batchcli.read.delimited.records import Records
@@ -19,8 +20,8 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class _Cursor:
-    def __init__(self, stream: io.BufferedIOBase, name: str, block_size: int) -> None:
-        self._stream, self._name, self._block_size = stream, name, block_size
+    def __init__(self, stream: io.BufferedIOBase, name: str, block_size: int, budget: Budget | None) -> None:
+        self._stream, self._name, self._block_size, self._budget = stream, name, block_size, budget
         self._text, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
@@ -60,10 +61,10 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
-        if held > chunker.LONGEST_RECORD:
-            raise chunker.too_long(self._name, self.line)
+        if held > (longest := chunker.longest_record(self._budget)):
+            raise chunker.too_long(self._name, self.line, self._budget)
         # Latin-1 keeps one character a byte, and JSON's syntax is all ASCII.
-        if block := self._stream.read(min(max(self._block_size, held), chunker.LONGEST_RECORD + 1 - held)):
+        if block := self._stream.read(min(max(self._block_size, held), longest + 1 - held)):
             self._text, self._at = self._text[self._at :] + block.decode("latin-1"), 0
         return bool(block)
 
@@ -86,9 +87,11 @@ def _values(cursor: _Cursor) -> Iterator[tuple[int, bytes]]:
         raise cursor.error("not valid JSON: more follows the array")
 
 
-def read_json_records(stream: io.BufferedIOBase, name: str, block_size: int) -> Iterator[Records]:
+def read_json_records(
+    stream: io.BufferedIOBase, name: str, block_size: int, budget: Budget | None = None
+) -> Iterator[Records]:
     lines, values, size = list[int](), list[bytes](), 0
-    for line, value in _values(_Cursor(stream, name, block_size)):
+    for line, value in _values(_Cursor(stream, name, block_size, budget)):
         lines.append(line)
         values.append(value + b"\n")
         if (size := size + len(value)) >= block_size:

@@ -14,6 +14,7 @@ import pyarrow.json
 
 from batchcli import text
 from batchcli.read.delimited.dialect import LINES
+from batchcli.read.delimited.extents import Extent
 from batchcli.read.delimited.parse import owned_copy, undecodable
 from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.json.shapes import Shape
@@ -29,12 +30,11 @@ _NOT_FOR_ARROW = rf"[^.0-9][0-9]{{16}}|-0[,\]}}\s]|{_SURROGATE_OR_HUGE}"
 
 @dataclass(frozen=True)
 class JsonBlock:
-    rows: int
+    extent: Extent
     shapes: dict[str, Shape]
     arrays: dict[str, pa.Array]
     absent: frozenset[str]  # the keys that some of its records lack
     rejected: list[Rejected]
-    size: int
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -106,8 +106,8 @@ class JsonScanner:
         faults = undecodable(raw, self.encoding)
         is_row = ~raw.blank(LINES)
         is_row[list(faults)] = False
-        records, size = raw.select(is_row), len(text.bytes_of(raw.text))
-        if self.head and not faults and len(records) and (block := _by_arrow(records, self.head, size)):
+        records = raw.select(is_row)
+        if self.head and not faults and len(records) and (block := _by_arrow(records, self.head, raw)):
             return block
 
         needs_care = text.as_mask(pc.match_substring_regex(records.text, _SURROGATE_OR_HUGE))
@@ -136,7 +136,7 @@ class JsonScanner:
             arrays[key] = shapes[key].build(values)
         absent = frozenset(keys).difference(set(keys).intersection(*parsed))
         rejected = set_aside(self.file, self.encoding, raw, faults, is_row)
-        return JsonBlock(len(parsed), shapes, arrays, absent, rejected, size)
+        return JsonBlock(Extent.of(raw, len(parsed)), shapes, arrays, absent, rejected)
 
 
 def _is_simple(shape: Shape) -> bool:
@@ -147,7 +147,7 @@ def _is_simple(shape: Shape) -> bool:
     return is_numeric or shape.kinds == {bool} or (shape.kinds == {str} and shape.has_words)
 
 
-def _by_arrow(records: Records, head: JsonBlock, size: int) -> JsonBlock | None:
+def _by_arrow(records: Records, head: JsonBlock, raw: Records) -> JsonBlock | None:
     """The fast path, for a block with nothing that the head did not have."""
     schema = pa.schema({key: shape.column_type for key, shape in head.shapes.items()})
     if not all(map(_is_simple, head.shapes.values())) or any("json" in str(it) for it in schema.types):
@@ -177,4 +177,4 @@ def _by_arrow(records: Records, head: JsonBlock, size: int) -> JsonBlock | None:
             if spelled.false_count:
                 return None
     shapes = {key: shape.seen_in(arrays[key]) for key, shape in head.shapes.items()}
-    return JsonBlock(len(records), shapes, arrays, head.absent, [], size)
+    return JsonBlock(Extent.of(raw, len(records)), shapes, arrays, head.absent, [])

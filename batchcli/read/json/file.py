@@ -1,10 +1,13 @@
 """Reads JSON Lines, and a JSON array of records."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
+from batchcli.budget import Budget
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.options.input import InputOptions
@@ -12,13 +15,15 @@ from batchcli.read.arrow_types import JSON, recast
 from batchcli.read.chunk import chunk_bytes
 from batchcli.read.delimited.chunker import read_records
 from batchcli.read.delimited.dialect import LINES
+from batchcli.read.delimited.extents import Extent, Rereader
 from batchcli.read.delimited.records import Records
 from batchcli.read.encodings import UTF8, EncodedText
 from batchcli.read.json.array import read_json_records
 from batchcli.read.json.blocks import JsonBlock, JsonScanner
 from batchcli.read.json.shapes import Shape
 from batchcli.read.part import Note
-from batchcli.read.typed.columnar import ColumnarFile
+from batchcli.read.rejects import held
+from batchcli.read.typed.columnar import ColumnarFile, Placed
 from batchcli.report import Reporter, listed, quoted
 
 HEAD_RECORDS = 200
@@ -31,25 +36,21 @@ class JsonFile(ColumnarFile):
         self.names = None
         self.format = format
         self._source = source
-        self._blocks: list[JsonBlock] = []
 
-    def _records(self, block_size: int) -> Iterator[Records]:
+    def _records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
         with self._source.open() as stream:
             if self.format == "json":
-                yield from read_json_records(stream, self.name, block_size)
+                yield from read_json_records(stream, self.name, block_size, budget)
             else:
-                yield from read_records(stream, self.name, LINES, block_size)
+                yield from read_records(stream, self.name, LINES, block_size, budget=budget)
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
         scanner = JsonScanner(self.name, self._source.encoding)
-        first = next(self._records(1 << 16), None)
+        first = next(self._records(1 << 16, workers.budget), None)
         head = scanner.scan(first.between(0, HEAD_RECORDS)) if first and HEAD_RECORDS else None
-        shapes = self._scan(replace(scanner, head=head if head and head.shapes else None), workers, reporter)
-        if not all(
-            own.can_be_cast_to(shapes[key]) for block in self._blocks for key, own in block.shapes.items()
-        ):
-            self._scan(replace(scanner, final=shapes), workers, reporter)
-        rows = sum(block.rows for block in self._blocks)
+        self.scanner = replace(scanner, head=replace(head, arrays={}) if head and head.shapes else None)
+        shapes = self.shapes = self._scan(workers, reporter)
+        rows = sum(it.rows for it in self._rereader.extents)
         if not shapes:
             raise InputError(f"{self.name}: the input is empty: no record in it has a key")
         if rows == 1 and self.format == "json" and not self.options.input_format:
@@ -58,19 +59,50 @@ class JsonFile(ColumnarFile):
         super().scan(workers, reporter)
         self._add_notes(shapes)
 
-    def _scan(self, scanner: JsonScanner, workers: Workers, reporter: Reporter) -> dict[str, Shape]:
-        self._blocks, self.rejected = [], []
-        shapes, rows = dict[str, Shape](), 0
-        for block in workers.map(scanner.scan, self._records(chunk_bytes(1))):
+    def _scan(self, workers: Workers, reporter: Reporter) -> dict[str, Shape]:
+        budget, key, extents = workers.budget, os.urandom(8), list[Extent]()
+        # Python's objects take several times the room of Arrow's arrays.
+        size = min(chunk_bytes(1), budget.chunk_bytes // 2)
+        shapes, rows, in_all = dict[str, Shape](), 0, None
+        for block in workers.map(self.scanner.scan, self._records(size, budget), lambda it: 2 * it.size):
             if block.rejected and self.options.rejects is None:
                 raise block.rejected[0].error()
-            self.rejected += (it.after(rows) for it in block.rejected)
-            for key, shape in block.shapes.items():
-                shapes[key] = shapes[key] | shape if key in shapes else shape
-            rows += block.rows
-            self._blocks.append(block)
-            reporter.advance(block.size)
+            self.rejected += (it.after(rows) for it in held(block.rejected, budget))
+            for name, shape in block.shapes.items():
+                shapes[name] = shapes[name] | shape if name in shapes else shape
+            if block.extent.rows:
+                in_all = (set(block.shapes) if in_all is None else in_all & set(block.shapes)) - block.absent
+            rows += block.extent.rows
+            budget.keep(
+                (key, len(extents)), block, sum(it.get_total_buffer_size() for it in block.arrays.values())
+            )
+            extents.append(block.extent)
+            reporter.advance(block.extent.size)
+        self._absent = [name for name in shapes if name not in (in_all or ())]
+        dialect = LINES if self.format == "jsonl" else None
+        self._rereader = Rereader(
+            self._source, dialect, None, extents, key, partial(self._records, size), self._again
+        )
         return shapes
+
+    def _again(self, records: Records, extent: Extent) -> JsonBlock:
+        return self.in_final_shapes(records, self.scanner.scan(records))
+
+    def in_final_shapes(self, records: Records, block: JsonBlock) -> JsonBlock:
+        """A block's own types may have lost what those of the whole file keep."""
+        return (
+            block
+            if self._can_be_cast(block)
+            else replace(self.scanner, head=None, final=self.shapes).scan(records)
+        )
+
+    def reshape(self, shapes: dict[str, Shape]) -> None:
+        """For a stream, whose later records may widen what the scan found."""
+        self.shapes = shapes
+        self.schema = pa.schema({name: shape.column_type for name, shape in shapes.items()})
+
+    def _can_be_cast(self, block: JsonBlock) -> bool:
+        return all(own.can_be_cast_to(self.shapes.get(name, own)) for name, own in block.shapes.items())
 
     def _refuse_a_document(self, shapes: dict[str, Shape]) -> None:
         """{"data": [{...}, ...]} and {"x": [1, 2], "y": [3, 4]} are tables, but not of one row."""
@@ -86,11 +118,8 @@ class JsonFile(ColumnarFile):
     def _add_notes(self, shapes: dict[str, Shape]) -> None:
         if self._source.encoding != UTF8 and not self.options.encoding:
             self.notes.append(Note.guess(f"reading the text as {self._source.encoding}", "--encoding"))
-        filled = [block for block in self._blocks if block.rows]
-        if absent := [
-            key for key in shapes if any(key in it.absent or key not in it.shapes for it in filled)
-        ]:
-            self.notes.append(Note(f"some records lack {listed(absent)}; that is read as null"))
+        if self._absent:
+            self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
         for at, column in enumerate(self.columns):
             if column.type == JSON:
                 note = (
@@ -99,8 +128,17 @@ class JsonFile(ColumnarFile):
                 )
                 self.columns[at] = replace(column, note=note)
 
-    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        return self._rereader.stretches(self.rows)
+
+    def batches(self, positions: Sequence[int], span: range, workers: Workers) -> Iterator[Placed]:
+        def load(found: tuple[int, Extent, Callable[[], JsonBlock]]) -> Placed:
+            return found[0], self.as_batch(found[2](), positions)
+
+        blocks = self._rereader.blocks(span, workers.budget, self._can_be_cast)
+        return workers.map(load, blocks, lambda it: 2 * it[1].size)
+
+    def as_batch(self, block: JsonBlock, positions: Sequence[int]) -> pa.RecordBatch:
         fields = [self.schema[at] for at in positions]
-        for block in self._blocks:
-            arrays = [recast(block.arrays.get(it.name, pa.nulls(block.rows)), it.type) for it in fields]
-            yield pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+        arrays = [recast(block.arrays.get(it.name, pa.nulls(block.extent.rows)), it.type) for it in fields]
+        return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))

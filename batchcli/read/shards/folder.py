@@ -1,7 +1,9 @@
 """Reads one of our own shard folders as a table: whole, checked, and with its manifest's types."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import pyarrow as pa
 
@@ -10,8 +12,11 @@ from batchcli.options.input import InputOptions
 from batchcli.read.inputs import level_prefix
 from batchcli.read.part import Note
 from batchcli.read.shards.reader import ShardReader
-from batchcli.read.typed.columnar import ColumnarFile
+from batchcli.read.typed.columnar import ColumnarFile, Placed, in_sequence
 from batchcli.report import Reporter, counted, listed
+from batchcli.urls import shown
+
+_SHARD_EXPANSION = 8
 
 
 class ShardFolderInput(ColumnarFile):
@@ -20,12 +25,15 @@ class ShardFolderInput(ColumnarFile):
         self._reader = ShardReader(folder)
         whole, prefix = self._reader.manifest, level_prefix(folder, path)
         self._manifest = replace(whole, shards=[it for it in whole.shards if it.path.startswith(prefix)])
-        super().__init__(path, pa.schema(self._manifest.schema), self._manifest.rows, options)
+        super().__init__(shown(path), pa.schema(self._manifest.schema), self._manifest.rows, options)
         self.format = self._manifest.options["format"]
-        self._workers = Workers()
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
-        self._workers = workers
+        largest = max((shard.bytes for shard in self._manifest.shards), default=0)
+        if largest > workers.budget.chunk_bytes:
+            workers.budget.require(
+                _SHARD_EXPANSION * largest, f"{self.name}: its largest shard, which is read whole,"
+            )
         if (epochs := len({shard.epoch for shard in self._manifest.shards})) > 1:
             self.notes.append(
                 Note(
@@ -40,8 +48,18 @@ class ShardFolderInput(ColumnarFile):
             )
         super().scan(workers, reporter)
 
-    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        names = [self.schema[at].name for at in positions]
-        for columns in self._workers.map(self._reader.read, self._reader.groups(self._manifest.shards)):
-            for arrays in columns:
-                yield pa.RecordBatch.from_arrays([arrays[at] for at in positions], names)
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        return ((shard.rows, shard.bytes) for shard in self._manifest.shards)
+
+    def batches(self, positions: Sequence[int], span: range, workers: Workers) -> Iterator[Placed]:
+        shards, names = self._manifest.shards, [self.schema[at].name for at in positions]
+        starts = [0, *accumulate(shard.rows for shard in shards)]
+        first, stop = bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop)
+        groups = workers.map(
+            self._reader.read,
+            self._reader.groups(shards[first:stop]),
+            lambda group: sum(it.bytes for it in group),
+            workers.budget.room // (2 * _SHARD_EXPANSION),
+        )
+        pieces = ([arrays[at] for at in positions] for group in groups for arrays in group)
+        return in_sequence((pa.RecordBatch.from_arrays(it, names) for it in pieces), starts[first])

@@ -2,15 +2,15 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli import text
 from batchcli.errors import InputError
-from batchcli.manifest import ShardRecord, load_manifest, shard_file
+from batchcli.manifest import ShardRecord, load_manifest, shard_place
 from batchcli.read.arrow_types import (
     is_text,
     recast,
@@ -29,12 +29,14 @@ from batchcli.read.shards.formulas import is_escapable, unescape
 from batchcli.read.shards.from_text import from_cells, from_json, parse_json
 from batchcli.read.typed.numpy_files import read_npz
 from batchcli.report import reason
+from batchcli.storage import files
+from batchcli.urls import is_url, joined, shown
 
 
 class ShardReader:
     def __init__(self, folder: str) -> None:
-        self._name, self._folder = folder, Path(folder)
-        self.manifest = load_manifest(self._folder)
+        self._name, self._folder = shown(folder), files.absolute(folder)
+        self.manifest = load_manifest(folder)
         self.schema = pa.schema(self.manifest.schema)
         self._format = self.manifest.options["format"]
 
@@ -72,9 +74,11 @@ class ShardReader:
             ) from error
 
     def checked_bytes(self, shard: ShardRecord) -> bytes:
-        path = shard_file(self._folder, shard)
-        with reading(str(path)):
-            data = path.read_bytes() if path.stat().st_size == shard.bytes else b""
+        place, path = shard_place(self._folder, shard), joined(self._name, shard.path)
+        with reading(path):
+            # One byte more shows a longer file, and a local one may be a pipe or a device.
+            is_readable = is_url(place) or os.stat(place).st_size == shard.bytes > 0
+            data = files.read(place, 0, shard.bytes + 1) if is_readable else b""
         if hashlib.sha256(data).hexdigest() != shard.sha256:
             raise InputError(f"{path}: the shard differs from what the manifest lists; see 'batchcli verify'")
         return data

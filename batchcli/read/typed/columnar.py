@@ -2,8 +2,11 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,22 +19,25 @@ from batchcli.options.input import InputOptions
 from batchcli.read.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
 from batchcli.read.cells.kinds import Notation
 from batchcli.read.cells.overrides import TYPES, misfit, read_as
-from batchcli.read.chunk import Cells, Chunk, Column, chunk_bytes
+from batchcli.read.chunk import Cells, Chunk, Column, Unread, chunk_bytes
 from batchcli.read.names import unique_names
 from batchcli.read.part import DEEPEST_NESTING, Note, Part, check_width
 from batchcli.read.selection import forced_types
 from batchcli.read.typed.pandas_metadata import range_index
 from batchcli.report import Reporter, quoted, reason
+from batchcli.sizes import cuts_by, total_row_bytes
 
 # An unordered dictionary larger than this is cut down to each shard's own values.
 _SHARED_DICTIONARY_BYTES = 16 << 10
+
+# A batch, after its first row's position.
+Placed: TypeAlias = tuple[int, pa.RecordBatch]
 
 
 class ColumnarFile(Part):
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
         self.options = options
-        self.threaded = False
         self.declare(schema, rows)
 
     def declare(self, schema: pa.Schema, rows: int) -> None:
@@ -46,8 +52,8 @@ class ColumnarFile(Part):
         self._types = forced_types(self._names, self.options)
 
     @abstractmethod
-    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        """The stored columns at these positions of `schema`, in order."""
+    def batches(self, positions: Sequence[int], span: range, workers: Workers) -> Iterator[Placed]:
+        """The stored columns at these positions of `schema`, in order, from the start of `span` or earlier."""
 
     def _check_type(self, field: pa.Field) -> None:
         level = [field.type]
@@ -63,7 +69,6 @@ class ColumnarFile(Part):
         )
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
-        self.threaded = workers.count > 1
         if self._renamed:
             self.notes.append(Note(self._renamed))
         fields = [*self.schema, *([] if self._index is None else [pa.field("", pa.int64())])]
@@ -77,16 +82,16 @@ class ColumnarFile(Part):
             if name in self._types:
                 column = Column(pa.field(name, TYPES[self._types[name]]), is_forced=True)
             self.columns.append(column)
-        self._find_categories()
+        self._find_categories(workers)
 
-    def _find_categories(self) -> None:
+    def _find_categories(self, workers: Workers) -> None:
         """One dictionary for all shards, so that a category keeps its code and its rank."""
         found = {
             at: pa.nulls(0, working_type(column.type))
             for at, column in enumerate(self.columns)
             if pa.types.is_dictionary(column.type)
         }
-        for batch in self.batches(list(found)) if found else ():
+        for _, batch in self.batches(list(found), range(self.rows), workers) if found else ():
             for at, array in zip(found, batch.columns, strict=True):
                 if self.columns[at].type.ordered or found[at].nbytes <= _SHARED_DICTIONARY_BYTES:
                     values = recast(getattr(array, "dictionary", array), found[at].type).drop_null()
@@ -94,27 +99,42 @@ class ColumnarFile(Part):
         for at, categories in found.items():
             self.columns[at] = with_categories(self.columns[at], categories)
 
-    def chunks(self, columns: Sequence[Column], last_pass: bool) -> Iterator[Chunk]:
-        position_of = {name: at for at, name in enumerate(self._names)}
-        positions = [position_of[column.name] for column in columns]
-        done = 0
-        for batch in self.batches([at for at in positions if at < len(self.schema)] or [0]):
-            step = max(1, len(batch) * 4 * chunk_bytes(len(columns)) // max(batch.nbytes, 1))
-            for start in range(0, len(batch), step):
-                piece = batch.slice(start, step)
-                stored = iter(piece.columns)
-                arrays = [
-                    next(stored) if at < len(self.schema) else self._index_values(done, len(piece))
-                    for at in positions
-                ]
-                yield Chunk(
-                    len(piece), [self._cells(*pair, done) for pair in zip(arrays, columns, strict=True)]
-                )
+    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+        positions, done = self.positions_of(columns), span.start
+        step_bytes = min(4 * chunk_bytes(len(columns)), workers.budget.chunk_bytes)
+        for first, batch in self.batches(
+            [at for at in positions if at < len(self.schema)] or [0], span, workers
+        ):
+            end = first + len(batch)
+            for start, stop, size in _steps(
+                batch[max(done - first, 0) : max(span.stop - first, 0)], step_bytes
+            ):
+                piece = batch[done - first : done - first + stop - start]
+                yield Unread(len(piece), size, partial(self.as_chunk, piece, columns, positions, done))
                 done += len(piece)
-        if done != self.rows:
+            if end > self.rows:
+                done = end
+                break
+            if done == span.stop < self.rows:
+                break
+        if done != span.stop:
             raise InputError(
                 f"{self.name}: the file is damaged: it lists {self.rows:,} rows but holds {done:,}"
             )
+
+    def positions_of(self, columns: Sequence[Column]) -> list[int]:
+        position_of = {name: at for at, name in enumerate(self._names)}
+        return [position_of[column.name] for column in columns]
+
+    def as_chunk(
+        self, batch: pa.RecordBatch, columns: Sequence[Column], positions: list[int], start: int
+    ) -> Chunk:
+        stored = iter(batch.columns)
+        arrays = [
+            next(stored) if at < len(self.schema) else self._index_values(start, len(batch))
+            for at in positions
+        ]
+        return Chunk(len(batch), [self._cells(*pair, start) for pair in zip(arrays, columns, strict=True)])
 
     def _index_values(self, start: int, count: int) -> pa.Array:
         assert self._index is not None
@@ -160,6 +180,20 @@ class ColumnarFile(Part):
         return values
 
 
+def _steps(batch: pa.RecordBatch, most_bytes: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts it by the bytes that its rows will take once they are decoded."""
+    sizes = total_row_bytes(batch.columns)
+    if isinstance(sizes, int):
+        step = max(1, most_bytes // sizes)
+        cuts = [*range(0, len(batch), step), len(batch)]
+        return ((start, stop, (stop - start) * sizes) for start, stop in pairwise(cuts))
+    running = np.append(0, np.cumsum(sizes))
+    return (
+        (start, stop, int(running[stop] - running[start]))
+        for start, stop in pairwise(cuts_by(running, most_bytes))
+    )
+
+
 class ArrowTable(ColumnarFile):
     """A table that is read whole."""
 
@@ -168,8 +202,17 @@ class ArrowTable(ColumnarFile):
         self.format = format
         self._table = table
 
-    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        yield from self._table.select(positions).to_batches()
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        yield self.rows, self._table.nbytes
+
+    def batches(self, positions: Sequence[int], span: range, workers: Workers) -> Iterator[Placed]:
+        return in_sequence(self._table.select(positions).to_batches())
+
+
+def in_sequence(batches: Iterable[pa.RecordBatch], start: int = 0) -> Iterator[Placed]:
+    for batch in batches:
+        yield start, batch
+        start += len(batch)
 
 
 def with_categories(column: Column, categories: pa.Array) -> Column:

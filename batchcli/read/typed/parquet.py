@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchcli.budget import Budget
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.options.input import InputOptions
@@ -14,8 +16,13 @@ from batchcli.read.arrow_types import leaves
 from batchcli.read.chunk import chunk_bytes
 from batchcli.read.origin import Origin
 from batchcli.read.part import Note
-from batchcli.read.typed.columnar import ColumnarFile
+from batchcli.read.typed.columnar import ColumnarFile, Placed, in_sequence
 from batchcli.report import Reporter, quoted, reason
+
+_MOST_PAGE_BYTES = 3 << 20
+_SUDDEN_ROW_BYTES = 1 << 20
+_LARGEST_REMOTE_READ = 4 << 20
+_MOST_READERS = 8
 
 
 class ParquetFile(ColumnarFile):
@@ -29,11 +36,14 @@ class ParquetFile(ColumnarFile):
             groups = [self._footer.row_group(at) for at in range(self._footer.num_row_groups)]
             # Some writers leave the footer's own row count at 0.
             super().__init__(origin.name, file.schema_arrow, sum(group.num_rows for group in groups), options)
-        self._bytes = sum(group.total_byte_size for group in groups)
+        # Encoded pages can be far smaller than the values in them.
+        least = 8 * self._footer.num_columns
+        self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
 
     def scan(self, workers: Workers, reporter: Reporter) -> None:
+        self._check_pages_fit(workers.budget)
         if any(column.physical_type == "INT96" for column in self._footer.schema):
-            self._choose_int96_unit()
+            self._choose_int96_unit(workers)
         for column in self._footer.schema:
             if column.logical_type.type == "INTERVAL":
                 message = (
@@ -42,30 +52,60 @@ class ParquetFile(ColumnarFile):
                 self.notes.append(Note(f"column {quoted(column.path)}: {message}"))
         super().scan(workers, reporter)
 
-    def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        # Encoded pages can be far smaller than the values in them.
-        row_bytes = max(self._bytes // max(self.rows, 1), 8 * self._footer.num_columns, 1)
-        batch_size = max(1, 2 * chunk_bytes(len(positions)) // row_bytes)
-        with self._open() as file:
-            # By leaf number, because a name may be repeated, or be the path of another column's field.
-            owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
-            stored = sorted(set(positions))
-            order = np.searchsorted(stored, positions).tolist()
-            for batch in file.reader.iter_batches(
-                batch_size,
-                range(file.num_row_groups),
-                column_indices=np.flatnonzero(np.isin(owners, stored)).tolist(),
-                use_threads=self.threaded,
-            ):
-                yield batch.select(order)
+    def _check_pages_fit(self, budget: Budget) -> None:
+        """The reader holds a page of every column, stored and decoded, and its dictionary."""
+        width = self._footer.num_columns
+        if not self._groups or width * _MOST_PAGE_BYTES <= budget.work // 4:
+            return
+        group = self._footer.row_group(max(range(len(self._groups)), key=lambda at: self._groups[at][1]))
+        size = sum(min(3 * group.column(at).total_uncompressed_size, _MOST_PAGE_BYTES) for at in range(width))
+        budget.hold_once("pages", size, f"{self.name}: a page of each column")
 
-    def _choose_int96_unit(self) -> None:
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """A row group can't be entered midway, but decoding its start again is less than the rest of the work."""
+        for rows, size in self._groups:
+            count = (
+                min(_MOST_READERS, size // chunk_bytes(len(self.schema)) + 1)
+                if len(self._groups) < _MOST_READERS
+                else 1
+            )
+            yield from (
+                (own, size // count) for own in np.diff(np.arange(count + 1) * rows // count).tolist()
+            )
+
+    def batches(self, positions: Sequence[int], span: range, workers: Workers) -> Iterator[Placed]:
+        starts = np.cumsum([0, *(rows for rows, _ in self._groups)])
+        first = int(starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
+        # By leaf number, because a name may be repeated, or be the path of another column's field.
+        owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
+        stored = sorted(set(positions))
+        order, leaves = (
+            np.searchsorted(stored, positions).tolist(),
+            np.flatnonzero(np.isin(owners, stored)).tolist(),
+        )
+        wanted_bytes = min(2 * chunk_bytes(len(positions)), workers.budget.chunk_bytes)
+        row_bytes = max((size // rows + 1 for rows, size in self._groups if rows), default=1)
+        batch_rows = max(1, wanted_bytes // row_bytes)
+        is_even = all(pa.types.is_primitive(self.schema[at].type) for at in stored)
+        with self._open(min(_LARGEST_REMOTE_READ, workers.budget.work // (4 * max(len(leaves), 1)))) as file:
+            batches = file.reader.iter_batches(
+                batch_rows if is_even else 1,
+                range(first, file.num_row_groups),
+                column_indices=leaves,
+                use_threads=workers.count > 1 and not self._origin.is_remote,
+            )
+            if not is_even:
+                batches = _feeling_the_way(batches, file.reader, batch_rows, wanted_bytes, workers.budget)
+            yield from in_sequence((batch.select(order) for batch in batches), int(starts[first]))
+
+    def _choose_int96_unit(self, workers: Workers) -> None:
         """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""
         positions = [at for at, field in enumerate(self.schema) if "timestamp" in str(field.type)]
         coarse = ParquetFile(self._origin, self._options)
         coarse._int96_unit = "us"
         wraps, finer = False, set()
-        for in_nanos, in_micros in zip(self.batches(positions), coarse.batches(positions), strict=True):
+        both = (it.batches(positions, range(self.rows), workers) for it in (self, coarse))
+        for (_, in_nanos), (_, in_micros) in zip(*both, strict=True):
             for name, *pair in zip(in_nanos.schema.names, in_nanos.columns, in_micros.columns, strict=True):
                 for fine, rough in zip(*(leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
                     if fine.type != rough.type:
@@ -83,27 +123,52 @@ class ParquetFile(ColumnarFile):
                 )
 
     @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, remote_read: int = 0) -> Iterator[pq.ParquetFile]:
         try:
             with self._origin.open_for_arrow() as source:
                 yield pq.ParquetFile(
                     source,
                     # The defaults hold a whole row group in memory, and ignore the pages' checksums.
                     pre_buffer=False,
-                    buffer_size=1 << 16,
+                    buffer_size=max(1 << 16, remote_read * self._origin.is_remote),
                     page_checksum_verification=True,
                     coerce_int96_timestamp_unit=self._int96_unit,
                 )
         except MemoryError:
             raise
         except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
-            if "magic bytes" in str(error) or "file size is" in str(error):
+            if isinstance(error, OSError) and error.errno:
+                problem = f"can't read it: {reason(error)}"
+            elif "magic bytes" in str(error) or "file size is" in str(error):
                 problem = "the Parquet file is cut short: its footer is missing; copy or write it again"
             else:
                 problem = (
                     f"the Parquet file is damaged, or uses something that Arrow can't read ({reason(error)})"
                 )
             raise InputError(f"{self._origin.name}: {problem}") from error
+
+
+def _feeling_the_way(
+    batches: Iterator[pa.RecordBatch], reader: Any, most_rows: int, wanted_bytes: int, budget: Budget
+) -> Iterator[pa.RecordBatch]:
+    """The footer does not say how long text and lists are, or where the long ones lie.
+
+    So each read is sized by the one before, and stays short enough to bear a run of far longer rows.
+    """
+    most_rows = min(most_rows, max(1, budget.room // _SUDDEN_ROW_BYTES))
+    pending, size = [], 0
+    for batch in batches:
+        own = batch.get_total_buffer_size()
+        reader.set_batch_size(
+            max(1, min(most_rows, 16 * len(batch), len(batch) * wanted_bytes // max(own, 1)))
+        )
+        pending.append(batch)
+        # Differing dictionaries can't always be joined.
+        if (size := size + own) >= wanted_bytes // 2 or "dictionary<" in str(batch.schema.types):
+            yield pending[0] if len(pending) == 1 else pa.concat_batches(pending)
+            pending, size = [], 0
+    if pending:
+        yield pa.concat_batches(pending)
 
 
 def _leaf_count(type: pa.DataType) -> int:

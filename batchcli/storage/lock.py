@@ -13,12 +13,12 @@ class Locked(Exception):
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Holds a lock file, and removes it afterwards."""
+def locked(path: Path, for_certain: bool = False) -> Iterator[None]:
+    """Holds a lock file, and removes it afterwards. `for_certain` fails on a file system that has no locks."""
     # Windows can't unlink an open file, but deletes one opened with O_TEMPORARY when it is closed.
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_TEMPORARY", 0), 0o600)
     try:
-        _acquire(descriptor)
+        _acquire(descriptor, for_certain)
         # The last holder may have removed the file between our opening it and locking it.
         if not (path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())):
             raise Locked
@@ -31,7 +31,7 @@ def locked(path: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _acquire(descriptor: int) -> None:
+def _acquire(descriptor: int, for_certain: bool) -> None:
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -43,5 +43,5 @@ def _acquire(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         # Any other error means a file system with no locks, where we can only go on.
-        if error.errno in (errno.EAGAIN, errno.EACCES):
+        if for_certain or error.errno in (errno.EAGAIN, errno.EACCES):
             raise Locked from error

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchcli.manifest import MANIFEST_NAME, Manifest, load_manifest, shard_file
+from batchcli.storage.files import sync_folder
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,30 @@ class Swap:
     folder: Path
     new: Path
     old: Path
+    fsync: bool
 
     def run(self, earlier: Manifest | None, staged: Manifest) -> None:
+        self.sync(self.new, staged)
         self.old.mkdir()
         if earlier:
             _move(self.folder / MANIFEST_NAME, self.old / MANIFEST_NAME)
+            for folder in (self.old, self.old.parent, self.folder):
+                self.sync(folder)
             self._move_out(earlier, self.old)
+            self.sync(self.old, earlier)
         for shard in staged.shards:
             _move(self.new / shard.path, shard_file(self.folder, shard))
+        self.sync(self.folder, staged)
         _move(self.new / MANIFEST_NAME, self.folder / MANIFEST_NAME)
+        self.sync(self.folder)
+        self.sync(self.new)
+
+    def sync(self, folder: Path, manifest: Manifest | None = None) -> None:
+        """Under --fsync, each step is on the disk before the next begins."""
+        if self.fsync:
+            for level in (*_levels(it.path for it in (manifest.shards if manifest else ())), Path()):
+                with suppress(FileNotFoundError):
+                    sync_folder(folder / level)
 
     @property
     def is_cut_short(self) -> bool:
@@ -49,10 +65,15 @@ class Swap:
         self._prune(shard.path for shard in manifest.shards)
 
     def _prune(self, paths: Iterable[str]) -> None:
-        levels = {level for path in paths for level in Path(path).parents[:-1]}
-        for level in sorted(levels, reverse=True):
+        for level in _levels(paths):
             with suppress(OSError):
                 (self.folder / level).rmdir()
+
+
+def _levels(paths: Iterable[str]) -> list[Path]:
+    """The folders above them, the deepest first."""
+    parents = {path.rpartition("/")[0] for path in paths}
+    return sorted({level for it in parents for level in Path(it, "shard").parents[:-1]}, reverse=True)
 
 
 def _is_there(path: Path) -> bool:

@@ -1,0 +1,93 @@
+"""Reads spilled rows back, a window at a time: a stretch of the output that fits in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchcli.budget import Budget
+from batchcli.gather.blocks import Block, Cutting
+from batchcli.gather.memory import MemoryStore
+from batchcli.gather.runs import Run
+from batchcli.plan.batches import bounds_of
+from batchcli.plan.plan import Plan
+
+# In memory, a row also has its views, its place and its size.
+_ROW_BYTES = 48
+
+
+@dataclass(frozen=True)
+class Window:
+    plans: Sequence[Plan]
+    positions: range
+    runs: Sequence[Run]
+
+    def blocks(self, cutting: Cutting, budget: Budget) -> list[Block]:
+        store, places, filled = MemoryStore(len(self.positions)), np.full(len(self.positions), -1), 0
+        for run in self.runs:
+            positions, carried = run.read(self.positions)
+            if len(positions):
+                store.put(filled, carried)
+                places[positions - self.positions.start] = np.arange(
+                    filled, filled := filled + len(positions)
+                )
+        if filled != store.rows or places.min() < 0:
+            raise AssertionError(f"{filled} spilled rows were read back for {store.rows} positions")
+        store.seal()
+        blocks: list[Block] = []
+        for plan in self.plans:
+            blocks += cutting.blocks(plan, store, places[: len(plan.batches.rows)], budget)
+            places = places[len(plan.batches.rows) :]
+        return blocks
+
+
+class Windows:
+    """Cuts by the frames' sizes, so that long rows make short windows wherever they gather."""
+
+    def __init__(self, plans: Sequence[Plan], runs: Sequence[Run], batches_per_unit: int) -> None:
+        self._plans, self._runs, self._batches_per_unit = plans, runs, batches_per_unit
+        middles = np.concatenate([(it.frames["first"] + it.frames["last"]) // 2 for it in runs])
+        order = np.argsort(middles)
+        self._positions = np.append(0, middles[order] + 1)
+        self._running = bounds_of(np.concatenate([it.frames["size"] for it in runs])[order])
+        self._running += _ROW_BYTES * self._positions
+
+    def _bytes_before(self, position: int) -> int:
+        return int(self._running[self._positions.searchsorted(position, "right") - 1])
+
+    def largest_unit(self) -> int:
+        """As far as frames can tell. Small units are not worth telling apart."""
+        largest, start, mean = 0, 0, int(self._running[-1] // self._positions[-1])
+        for plan in self._plans:
+            if plan.pieces(self._batches_per_unit) < len(self._positions):
+                bounds = start + plan.batches.bounds[plan.edges(self._batches_per_unit)]
+                running = self._running[self._positions.searchsorted(bounds, "right") - 1]
+                largest = max(largest, int(np.diff(running).max()), mean * int(np.diff(bounds).max()))
+            start += len(plan.batches.rows)
+        return largest
+
+    def of_size(self, size: int) -> Iterator[Window]:
+        pieces, first, offset = list[Plan](), 0, 0
+        for plan in self._plans:
+            done = 0
+            while done < len(plan.batches):
+                beyond = self._running.searchsorted(self._bytes_before(first) + size, "right")
+                reach = self._positions[beyond] - 1 if beyond < len(self._running) else 2**62
+                stop = plan.edge_before(max(int(reach) - offset, 0), self._batches_per_unit)
+                if stop <= done and not pieces:
+                    unit = self._batches_per_unit
+                    stop = min(done + unit - (plan.first + done) % unit, len(plan.batches))
+                if stop > done:
+                    pieces.append(plan.between(done, stop))
+                    done = stop
+                if done < len(plan.batches):
+                    yield self._window(pieces, first)
+                    pieces, first = [], offset + int(plan.batches.bounds[done])
+            offset += len(plan.batches.rows)
+        if pieces:
+            yield self._window(pieces, first)
+
+    def _window(self, plans: list[Plan], first: int) -> Window:
+        positions = range(first, first + sum(len(it.batches.rows) for it in plans))
+        runs = (it.overlapping(positions) for it in self._runs)
+        return Window(plans, positions, [it for it in runs if len(it.frames)])

@@ -1,0 +1,65 @@
+"""What this process may use of the machine, within a container's limits."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for setting in _cgroup_settings("", "cpu.max"):
+        with suppress(ValueError):
+            quota, period = map(int, setting.split())
+            cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def available_memory() -> int:
+    settings = [*_cgroup_settings("", "memory.max"), *_cgroup_settings("memory", "memory.limit_in_bytes")]
+    return min([_physical_memory(), *(int(it) for it in settings if it.isdecimal())])
+
+
+def _cgroup_settings(controller: str, name: str) -> Iterator[str]:
+    """Of our own group and each one above it. Version 2 has no name for its controller."""
+    groups = {Path()}
+    with suppress(OSError, ValueError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    for group in groups:
+        with suppress(OSError):
+            yield (CGROUPS / controller / group / name).read_text().strip()
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        import ctypes
+
+        kibibytes = ctypes.c_ulonglong()
+        # Some virtual machines don't say.
+        is_known = ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
+        return kibibytes.value << 10 if is_known else 4 << 30
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def is_in_memory(folder: str) -> bool:
+    """Whether its file system is held in RAM, as /tmp is on many systems."""
+    with suppress(OSError, ValueError):
+        mounts = {
+            point: type
+            for _, point, type, *_ in map(str.split, Path("/proc/mounts").read_text().splitlines())
+        }
+        path = Path(folder).resolve()
+        return next((mounts[str(it)] for it in (path, *path.parents) if str(it) in mounts), "") in (
+            "tmpfs",
+            "ramfs",
+        )
+    return False

@@ -1,0 +1,130 @@
+"""Finds each input's bytes. What can be read only once, such as a pipe, is copied."""
+
+import io
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO
+
+from batchcli.errors import InputError
+from batchcli.executors import Workers
+from batchcli.read.inputs import Entry
+from batchcli.read.origin import STDIN, Origin, reading, version_of
+from batchcli.storage import files
+from batchcli.storage.scratch import Scratch, spilling
+from batchcli.urls import is_url, is_web, shown
+
+# For all copies together. Beyond it, they go to temporary files.
+PIPE_BYTES_IN_MEMORY = 64 << 20
+
+
+class Locator:
+    def __init__(self, scratch: Scratch, workers: Workers) -> None:
+        self._scratch, self._workers = scratch, workers
+        # A cluster's workers can't see our memory.
+        self._memory_left = 0 if workers.cluster else min(PIPE_BYTES_IN_MEMORY, workers.budget.room // 8)
+        self._counting = threading.Lock()
+
+    def locate(self, entries: Sequence[Entry]) -> list[Origin]:
+        # Signals reach only this thread, so it is the one that waits on pipes.
+        fetched = self._workers.map(self._remote, (it for it in entries if is_url(it.file)))
+        origins = [next(fetched) if is_url(it.file) else self._local(it.file) for it in entries]
+        if self._workers.cluster:
+            shared = {str(it.content): it.size for it in origins if it.version is not None}
+            self._workers.cluster.check_sees(shared, "put the inputs on storage that they share")
+        return origins
+
+    def unpacked(self, origin: Origin) -> Origin:
+        """The same input without compression, for formats that are not read from start to end."""
+        if not origin.layers:
+            return origin
+        return self.copied(origin.path, _decompressed(origin))
+
+    def _local(self, path: str) -> Origin:
+        with opened(path) as file:
+            status = None if path == STDIN else os.fstat(file.fileno())
+            if status and stat.S_ISREG(status.st_mode) and status.st_size:
+                return Origin(path, files.absolute(path), status.st_size, version_of(status))
+            return self.copied(path, blocks_of(file, "stdin" if path == STDIN else path))
+
+    def _remote(self, entry: Entry) -> Origin:
+        from batchcli.storage import remote
+
+        url, name = entry.file, shown(entry.file)
+        if is_web(url) and self._workers.cluster:
+            return next(self._workers.spread(_download_to, [(url, self._scratch.new_path())]))
+        if is_web(url):
+            return self.copied(name, downloaded(url))
+        with reading(name):
+            status = entry.status or remote.status(url)
+            if status is None:
+                raise InputError(f"{name}: there is no such object")
+            if status.size <= remote.HEAD_BYTES and self._take_memory(status.size):
+                content = remote.read(url)
+                return Origin(name, content, len(content))
+        return Origin(name, url, status.size, status.version)
+
+    def copied(self, path: str, blocks: Iterator[bytes]) -> Origin:
+        head = []
+        for block in blocks:
+            head.append(block)
+            if not self._take_memory(len(block)):
+                return _copy(path, chain(head, blocks), self._scratch.new_path())
+        return Origin(path, b"".join(head), sum(map(len, head)))
+
+    def _take_memory(self, size: int) -> bool:
+        with self._counting:
+            if size > self._memory_left or not self._workers.budget.fits(size):
+                return False
+            self._memory_left -= size
+            self._workers.budget.hold(size, "the input")
+            return True
+
+
+def _copy(path: str, blocks: Iterator[bytes], target: str) -> Origin:
+    with spilling(target):
+        files.write_private(target, blocks)
+        return Origin(path, target, files.size_of(target) or 0)
+
+
+def _download_to(request: tuple[str, str], workers: Workers) -> Origin:
+    # A task may run twice, and each attempt needs a file of its own.
+    return _copy(shown(request[0]), downloaded(request[0]), f"{request[1]}-{os.urandom(4).hex()}")
+
+
+def downloaded(url: str) -> Iterator[bytes]:
+    from batchcli.storage import remote
+
+    with reading(shown(url)):
+        yield from remote.download(url)
+
+
+def _decompressed(origin: Origin) -> Iterator[bytes]:
+    with origin.open() as stream:
+        while block := stream.read(1 << 20):
+            yield block
+
+
+@contextmanager
+def opened(path: str) -> Iterator[IO[bytes]]:
+    """A local file, or stdin."""
+    if path == STDIN:
+        if sys.stdin is None:
+            raise InputError("stdin is closed")
+        yield sys.stdin.buffer
+        return
+    with reading(path):
+        file = open(path, "rb")  # noqa: SIM115
+    with file:
+        yield file
+
+
+def blocks_of(pipe: IO[bytes] | io.BufferedIOBase, name: str) -> Iterator[bytes]:
+    """Whatever has arrived, in small reads: Python runs signal handlers only between them."""
+    with reading(name):
+        while block := getattr(pipe, "read1", pipe.read)(1 << 20):
+            yield block

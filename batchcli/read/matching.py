@@ -1,0 +1,118 @@
+"""Finds each row's label: by position, or by key."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli import text
+from batchcli.errors import InputError, OptionError
+from batchcli.executors import Workers
+from batchcli.read.arrow_types import working_type
+from batchcli.read.chunk import Column
+from batchcli.read.part import Part
+from batchcli.read.passes import read_values
+from batchcli.read.rejects import row_numbers
+from batchcli.read.selection import find_column
+from batchcli.read.widen import common_type
+from batchcli.report import Reporter, counted, listed, quoted
+
+# Of memory, for each row.
+_POSITION_BYTES, _HASH_BYTES = 48, 160
+
+
+def by_position(features: Part, labels: Part, workers: Workers) -> text.Ints | None:
+    """For each row of the features, its row in the labels, or -1. None where each has the same number."""
+    counts = [it.rows + len(it.rejected) for it in (features, labels)]
+    if counts[0] != counts[1]:
+        hint = (
+            "check that each has a header line, or neither"
+            if abs(counts[0] - counts[1]) == 1
+            else "match them by a key with --on"
+        )
+        raise InputError(
+            f"{features.name} has {counted(counts[0], 'row')} but {labels.name} has {counts[1]:,}, "
+            f"so labels can't be matched by position; {hint}"
+        )
+    if not (features.rejected or labels.rejected):
+        return None
+    workers.budget.hold(_POSITION_BYTES * counts[0], f"matching {counted(counts[0], 'label')}")
+    by_number = np.full(counts[1], -1, np.int64)
+    by_number[row_numbers(labels.rows, labels.rejected)] = np.arange(labels.rows)
+    return by_number[row_numbers(features.rows, features.rejected)]
+
+
+def by_key(features: Part, labels: Part, wanted: str, workers: Workers, reporter: Reporter) -> text.Ints:
+    parts = features, labels
+    columns = [find_column(it.columns, f"--on, in {it.name}", wanted) for it in parts]
+    type = common_type(*(working_type(it.type) for it in columns))
+    if type is not None and pa.types.is_nested(type):
+        raise OptionError(f"--on: column {quoted(columns[0].name)} holds {type}, which can't be a key")
+    most = max(features.rows, labels.rows)
+    workers.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
+    keys = [_keys(part, column, type, workers) for part, column in zip(parts, columns, strict=True)]
+    found = pc.index_in(keys[0], keys[1])
+    missing = keys[0].filter(found.is_null())
+    if len(missing) <= len(labels.rejected):
+        # Those that appear in a rejected label record are accounted for.
+        words = {word for it in labels.rejected for word in _words(it.record)}
+        missing = missing.filter(
+            pa.array([not words.issuperset(_words(str(it))) for it in _shown(missing)], pa.bool_())
+        )
+    if len(missing):
+        raise InputError(
+            f"{labels.name} has no label for {counted(len(missing), 'key')} of {features.name}, "
+            f"such as {listed(_shown(missing[:3]))}"
+        )
+    if unused := labels.rows - (len(found) - found.null_count):
+        spare = keys[1].filter(pc.invert(pc.is_in(keys[1], keys[0])))
+        reporter.note(
+            f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(_shown(spare[:3]))}"
+        )
+    matched: text.Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
+    return matched
+
+
+def _keys(part: Part, column: Column, type: pa.DataType | None, workers: Workers) -> pa.Array:
+    """Keys of unlike types are compared as they are written."""
+    as_written = type is None and column.evidence is not None
+    (keys,) = read_values(
+        part,
+        [replace(column, field=column.field.with_type(pa.string())) if as_written else column],
+        workers,
+        f"{part.name}: the keys",
+    )
+    try:
+        keys = getattr(keys, "storage", keys).cast(
+            text.TEXT if type is None else getattr(type, "storage_type", type)
+        )
+    except pa.ArrowException as error:
+        raise InputError(
+            f"{part.name}: the keys in {quoted(column.name)} are {column.type}, "
+            "unlike the other file's; use --types"
+        ) from error
+    if keys.null_count:
+        row = row_numbers(part.rows, part.rejected)[text.as_mask(keys.is_null()).argmax()]
+        raise InputError(
+            f"{part.name}, row {row}: the key {quoted(column.name)} is missing "
+            f"({counted(keys.null_count, 'row')} in all)"
+        )
+    counts = pc.value_counts(keys)
+    if len(counts) < len(keys):
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+        raise InputError(
+            f"{part.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "
+            f"such as {listed(_shown(repeated[:3]))}; --on needs each key once"
+        )
+    return keys
+
+
+def _shown(keys: pa.Array) -> list[object]:
+    """Python's own times have no nanoseconds."""
+    return list((keys.cast(text.TEXT) if pa.types.is_temporal(keys.type) else keys).to_pylist())
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)

@@ -1,0 +1,114 @@
+"""Writes a job's shards into a folder, keeping under --resume what an interrupted run has finished."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from batchcli import __version__
+from batchcli.errors import InputError, OptionError, OutputError
+from batchcli.executors import Workers
+from batchcli.folder.base import ShardFolder, writing
+from batchcli.job import Job
+from batchcli.manifest import Manifest, ShardRecord
+from batchcli.options.checks import flag_of
+from batchcli.options.order import OrderOptions
+from batchcli.options.run import RunOptions
+from batchcli.report import Reporter, counted
+
+# Other releases may write the same rows as other bytes.
+_WRITERS = f"batchcli {__version__} and pyarrow {pa.__version__}"
+
+Call = dict[str, Any]
+
+
+class Resumption:
+    def __init__(self, folder: ShardFolder, run: RunOptions) -> None:
+        self._folder, self._overwrite = folder, run.overwrite
+        with writing(folder.name):
+            self._interrupted = folder.journal.call() if run.resume else None
+            self._finished = folder.finished() if run.resume else None
+
+    def seeded(self, order: OrderOptions) -> OrderOptions:
+        """With the earlier run's seed, where none is given."""
+        options = (
+            self._interrupted["options"]
+            if self._interrupted
+            else self._finished.options
+            if self._finished
+            else {}
+        )
+        return replace(order, seed=options.get("seed")) if order.seed is None else order
+
+    def write(self, job: Job, workers: Workers, reporter: Reporter) -> tuple[Manifest, bool]:
+        """Also says whether there was anything to do."""
+        folder, kept = self._folder, list[ShardRecord]()
+        call = json.loads(
+            json.dumps({"options": job.recorded_options, "inputs": list(map(vars, job.inputs))})
+        )
+        if self._finished:
+            refusal = _difference(self._finished.as_dict(), call, f"{folder.name} is finished, but")
+            if not refusal:
+                folder.settle()
+                return self._finished, False
+            if not self._overwrite and not self._interrupted:
+                raise type(refusal)(f"{refusal}; choose another folder, or pass --overwrite")
+        if self._interrupted:
+            self._check_same(self._interrupted, call)
+            with writing(folder.name):
+                kept = folder.intact(folder.journal.shards(), workers)
+            reporter.note(f"{folder.name}: resuming, with {counted(len(kept), 'shard')} already finished")
+        sink = folder.begin({it.path for it in kept}, workers)
+        if not self._interrupted:
+            with writing(folder.name):
+                folder.journal.begin(call | {"writers": _WRITERS})
+
+        def written(shards: list[ShardRecord]) -> None:
+            with writing(folder.name):
+                folder.journal.add(shards)
+
+        manifest = job.shards(sink, finished=kept, written=written)
+        folder.commit(manifest)
+        return manifest, True
+
+    def _check_same(self, earlier: Call, call: Call) -> None:
+        start, way_out = f"can't resume {self._folder.name}:", "leave out --resume to start afresh"
+        if refusal := _difference(earlier, call, start):
+            raise type(refusal)(f"{refusal}; {way_out}")
+        if earlier.get("writers") != _WRITERS:
+            raise OutputError(
+                f"{start} it was begun with {earlier.get('writers')}, and this is {_WRITERS}; {way_out}"
+            )
+
+
+def _difference(earlier: Call, call: Call, start: str) -> InputError | OptionError | None:
+    before, now = earlier["options"], call["options"]
+    for name in sorted(before.keys() | now.keys(), key=lambda it: (it in ("sampler", "seed"), it)):
+        if before.get(name) != now.get(name):
+            flag = "INPUT" if name == "inputs" else flag_of(name)
+            return OptionError(
+                f"{start} its {flag} was {_spelled(before.get(name))}, not {_spelled(now.get(name))}"
+            )
+    inputs = earlier["inputs"], call["inputs"]
+    for record in (
+        it
+        for it in (*inputs[1], *inputs[0])
+        if inputs[0] != inputs[1] and (it in inputs[0]) != (it in inputs[1])
+    ):
+        return InputError(
+            f"{start} the input {record.get('path') if isinstance(record, dict) else ''} has changed since"
+        )
+    return None
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))[:200] or "not given"
+    return (
+        "not given"
+        if value is None
+        else ("off", "on")[value]
+        if isinstance(value, bool)
+        else str(value)[:200]
+    )
