@@ -1,0 +1,85 @@
+"""`split`, `batches` and `verify`."""
+
+import json
+import os
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
+from batchcli.api.lines import LineParser
+from batchcli.api.notes import Notes, naming_keywords
+from batchcli.errors import OptionError
+from batchcli.integrity import verify_folder
+from batchcli.manifest import Manifest
+from batchcli.options.input import InputOptions
+from batchcli.options.order import OrderOptions
+from batchcli.options.output import OutputOptions
+from batchcli.options.run import RunOptions
+from batchcli.pipeline import run_split, streamed
+
+Location = str | os.PathLike[str]
+
+
+def split(*inputs: Location | Iterable[Location], **options: Any) -> dict[str, Any]:
+    """Writes shards to the folder `output`, as `batchcli split -o` does, and returns their manifest.
+
+    Each long flag is a keyword: `split("data.csv", batch_size=10, shuffle=True, output="out")`.
+    """
+    with naming_keywords():
+        if options.get("output") is None:
+            raise OptionError("split() needs output=FOLDER; batches() yields the batches instead")
+        source, order, output, run = _groups("split", inputs, options)
+        _, manifest = run_split(source, order, output, run, Notes(run.quiet), None)
+    assert manifest
+    return _as_stored(manifest)
+
+
+def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator[dict[str, Any], None, None]:
+    """Yields, as dicts, the JSON lines of `batchcli split`. Each long flag is a keyword.
+
+    The options are checked at once, and the input is read when the first batch is asked for.
+    """
+    with naming_keywords():
+        if options.get("output") is not None:
+            raise OptionError("batches() writes nothing, so it takes no output; split() writes shards")
+        return _batches(*_groups("batches", inputs, options))
+
+
+def verify(
+    folder: Location, source: bool = False, *, num_workers: int | None = None, quiet: bool = False
+) -> dict[str, Any]:
+    """Returns a shard folder's manifest if the folder matches it, and raises IntegrityError if not.
+
+    With `source`, the inputs are read again and every row is checked.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise WrongTypeError(f"folder must be a path, not a {type(folder).__name__}")
+    if not isinstance(source, bool):
+        raise WrongTypeError(f"source must be True or False, not {source!r}: the manifest names the inputs")
+    with naming_keywords():
+        run = build(RunOptions, {"num_workers": num_workers, "quiet": quiet})
+        return _as_stored(verify_folder(Path(folder), source, run.num_workers, Notes(run.quiet)))
+
+
+def _groups(
+    function: str, inputs: Iterable[object], options: Mapping[str, object]
+) -> tuple[InputOptions, OrderOptions, OutputOptions, RunOptions]:
+    refuse_unknown(function, options, names_of(InputOptions, OrderOptions, OutputOptions, RunOptions))
+    source = build(InputOptions, {**options, "inputs": paths(inputs)})
+    return source, build(OrderOptions, options), build(OutputOptions, options), build(RunOptions, options)
+
+
+def _batches(
+    source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions
+) -> Generator[dict[str, Any], None, None]:
+    with naming_keywords(), streamed(source, order, output, run, Notes(run.quiet)) as job:
+        parser = LineParser(job.layout)
+        with closing(it for block in job.lines(run.dry_run) for it in bytes(block).splitlines()) as lines:
+            yield from map(parser.parse, lines)
+
+
+def _as_stored(manifest: Manifest) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(manifest.encode())
+    return stored

@@ -1,0 +1,1 @@
+"""Datasets, samplers and the DataLoader, under the names that `torch.utils.data` gives them."""

@@ -1,0 +1,45 @@
+"""Argument checks. An error is one of ours, and also of the type that torch raises in its place."""
+
+import operator
+from typing import Any
+
+from batchcli.errors import InputError, OptionError
+
+
+class MisuseError(OptionError, AssertionError):
+    pass
+
+
+class SampleError(InputError, RuntimeError):
+    pass
+
+
+def check_size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise OptionError(f"{name} must be a positive int, not {value!r}")
+
+
+def check_switch(name: str, value: object, error: type[OptionError] = OptionError) -> None:
+    if not isinstance(value, bool):
+        raise error(f"{name} must be True or False, not {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -> int:
+    """NumPy's integers count too."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        span = (
+            f"from {least} to {most}"
+            if most < 2**62 or (number is not None and number > 0)
+            else f"{least} or more"
+        )
+        raise OptionError(f"{name} must be a whole number, {span}, not {value!r}")
+    return number
+
+
+def refuse(is_wrong: object, message: str) -> None:
+    if is_wrong:
+        raise OptionError(message)

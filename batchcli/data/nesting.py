@@ -1,0 +1,75 @@
+"""Samples and batches as trees: containers, with arrays and other values as leaves."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def is_tensor(value: object) -> bool:
+    """Never imports torch: if nobody has, nothing is a tensor."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_namedtuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """`items` in the type of `model`, where that can be built."""
+    if type(model) is dict:
+        return items
+    try:
+        if not isinstance(model, MutableMapping):
+            return type(model)(items)  # type: ignore[call-arg]
+        # A copy keeps what a constructor would not take, such as a default factory. That of a wrapper
+        # may share its inner dict with the sample, which the update would then overwrite.
+        result = copy.copy(model) if isinstance(model, dict) else copy.deepcopy(model)
+        result.update(items)
+    except TypeError:
+        return items
+    return result
+
+
+def mapped(change: Callable[[Any], Any], tree: Any, sequence: type | None = None) -> Any:
+    """New containers, with each array or object changed. Plain tuples become `sequence`, if one is given."""
+    if type(tree) in _SCALARS:
+        return tree
+    if isinstance(tree, list | tuple):
+        items = (
+            list(tree)
+            if _SCALARS.issuperset(map(type, tree))
+            else [mapped(change, it, sequence) for it in tree]
+        )
+        if is_namedtuple(tree):
+            return type(tree)(*items)
+        return items if isinstance(tree, list) else (sequence or tuple)(items)
+    if isinstance(tree, Mapping):
+        return like_mapping(tree, {key: mapped(change, it, sequence) for key, it in tree.items()})
+    return change(tree)
+
+
+def holds_tensor(tree: Any) -> bool:
+    if isinstance(tree, list | tuple):
+        return not _SCALARS.issuperset(map(type, tree)) and any(map(holds_tensor, tree))
+    return any(map(holds_tensor, tree.values())) if isinstance(tree, Mapping) else is_tensor(tree)
+
+
+def copied(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.void):
+        return leaf.copy()
+    return leaf.clone() if is_tensor(leaf) else leaf
+
+
+def viewed_as_array(tensor: Any) -> Any:
+    """A tensor's memory as an array, or None if an array can't stand for it."""
+    if type(tensor) is not sys.modules["torch"].Tensor or tensor.requires_grad:
+        return None
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
