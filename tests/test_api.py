@@ -167,7 +167,7 @@ def test_messages_name_keywords_and_leave_the_users_text_alone():
         ({"label": 1.5}, "label must be text or a whole number"),
         ({"label": {"a": 1}}, "label must be text or a list"),
         ({"features": {"a", "b"}}, "its order matters"),
-        ({"weights": [1, 2]}, "weights must be text or a whole number, not a list"),
+        ({"weights": [1, 2]}, "weights must be text or a whole number, not list"),
         ({"shuffle": True, "sampler": "sequential"}, 'shuffle conflicts with sampler="sequential"'),
         ({"output": "out"}, "split() writes shards"),
     ],

@@ -12,10 +12,18 @@ from batchcli.report import quoted
 
 Group = TypeVar("Group")
 
-# Besides text, these take whole numbers: a column's or a sheet's position, or a size in bytes.
+# Besides text, these take whole numbers: mostly a column's or a sheet's position.
 _TAKE_INTEGERS = {
-    *("label", "features", "exclude", "on", "weights", "stratify", "group", "length", "sheet", "names"),
-    "memory_limit",
+    "label",
+    "features",
+    "exclude",
+    "on",
+    "weights",
+    "stratify",
+    "group",
+    "length",
+    "sheet",
+    "names",
 }
 _TAKE_NUMBERS = {"pad", "na_values", "splits"}
 _TAKE_MAPPINGS = {"types", "dtype", "pad", "splits"}
@@ -89,14 +97,14 @@ def _text(name: str, value: Any) -> str:
         # float, numpy.float32, numpy.dtype("float32") and torch.float32 all name a type.
         return str(getattr(value, "__name__", value)).removeprefix("torch.")
     if name == "splits" and isinstance(value, float):
-        return f"{value:.15f}"
+        return f"{value:.15f}".rstrip("0")
     if name == "pad" and isinstance(value, bool):
         return str(value).lower()
     is_allowed = isinstance(value, int) if name in _TAKE_INTEGERS else name in _TAKE_NUMBERS
     if is_allowed and isinstance(value, numbers.Real) and not isinstance(value, bool):
         return str(value)
     if name == "inputs":
-        raise _wrong("an input", "a path (TableDataset and data_iter take tables in memory)", value)
+        raise _wrong("an input", "a path (TableDataset takes a DataFrame, and TensorDataset arrays)", value)
     raise _wrong(name, "text or a whole number" if name in _TAKE_INTEGERS else "text", value)
 
 
@@ -115,5 +123,5 @@ def _is_table(value: object) -> bool:
 
 
 def _wrong(name: str, wanted: str, value: object) -> WrongTypeError:
-    shown = repr(value)[:60] if isinstance(value, str | numbers.Real) else f"a {type(value).__name__}"
+    shown = repr(value)[:60] if isinstance(value, str | numbers.Real) else type(value).__name__
     return WrongTypeError(f"{name} must be {wanted}, not {shown}")

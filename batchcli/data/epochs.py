@@ -1,7 +1,8 @@
 """A loader's place in its sequence of epochs: the keys of each pass, and the state from which to resume one."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any
@@ -138,7 +139,10 @@ class Epochs:
 
     def _described(self) -> dict[str, Any]:
         """What must be the same for a batch number to mean the same rows."""
-        described = {"sampler": type(self._core).__name__, "generators": len(self._generators)}
+        described: dict[str, Any] = {
+            "sampler": type(self._core).__name__,
+            "generators": len(self._generators),
+        }
         for name in (
             "batch_size",
             "drop_last",
@@ -156,8 +160,10 @@ class Epochs:
             described |= {
                 key: it for key, it in options.items() if it is not None and key not in ("rank", "seed")
             }
-        is_countable = self._source is not None and isinstance(self._dataset, Sized)
-        return self._outline | described | {"rows": len(self._dataset) if is_countable else None}
+        if self._source is not None:
+            with suppress(TypeError, NotImplementedError):
+                described["rows"] = len(self._dataset)
+        return self._outline | described
 
     def state(self) -> dict[str, Any]:
         place = self._place

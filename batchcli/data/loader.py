@@ -12,7 +12,6 @@ from typing import Any, Generic
 
 import numpy as np
 
-from batchcli.api.keywords import WrongTypeError
 from batchcli.data.batch_keys import each_batch
 from batchcli.data.checks import MisuseError, check_size, refuse, whole_number
 from batchcli.data.collate import default_collate, default_convert
@@ -20,6 +19,7 @@ from batchcli.data.datasets import Sample, is_stream
 from batchcli.data.epochs import Epochs, Place
 from batchcli.data.fetching import Fetcher, Recipe
 from batchcli.data.forms import OUTPUTS, Finish, converter, import_torch, pinner
+from batchcli.data.loader_checks import catch_mix_ups, context_of
 from batchcli.data.passes import InProcess, Pass
 from batchcli.data.pool import Pool, Prefetched
 from batchcli.data.samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count
@@ -73,7 +73,7 @@ class DataLoader(Generic[Sample]):
             if prefetch_factor is None
             else whole_number("prefetch_factor", prefetch_factor)
         )
-        self.multiprocessing_context = _context(multiprocessing_context)
+        self.multiprocessing_context = context_of(multiprocessing_context)
         refuse(output not in (None, *OUTPUTS), f"output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         refuse(
             pin_memory and output not in (None, "torch"), f"pin_memory gives tensors, not output={output!r}"
@@ -99,6 +99,7 @@ class DataLoader(Generic[Sample]):
             )
             batch_size = None
         refuse(drop_last and batch_size is None, "drop_last needs a batch_size")
+        catch_mix_ups(dataset, sampler, batch_size, collate_fn)
         if not is_stream(dataset):
             if shuffle:
                 sampler = RandomSampler(
@@ -218,30 +219,13 @@ class DataLoader(Generic[Sample]):
             return secrets.randbits(63)
         # A resumed stream is read again from its start, and must make the same random choices.
         batch = 0 if self._keys is None else place.batch
-        return (
-            int(np.random.SeedSequence(entropy, spawn_key=(epoch, batch, 0)).generate_state(1, np.uint64)[0])
-            >> 1
-        )
+        sequence = np.random.SeedSequence(entropy, spawn_key=(epoch, batch, 0))
+        return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
     def _workers(self, recipe: Recipe, seed: int, finish: Finish | None) -> Pool:
         if self._pool is not None and self._pool.close.alive:
             return self._pool
-        context = _context(self.multiprocessing_context) or multiprocessing.get_context()
+        context = context_of(self.multiprocessing_context) or multiprocessing.get_context()
         pool = Pool(context, self.num_workers, recipe, self.worker_init_fn, seed, finish)
         self._pool = pool if self.persistent_workers else None
         return pool
-
-
-def _context(context: object) -> BaseContext | None:
-    if isinstance(context, str):
-        methods = multiprocessing.get_all_start_methods()
-        refuse(
-            context not in methods,
-            f"multiprocessing_context must be one of {', '.join(methods)}, not {context!r}",
-        )
-        return multiprocessing.get_context(context)
-    if context is None or isinstance(context, BaseContext):
-        return context
-    raise WrongTypeError(
-        f"multiprocessing_context must be a context or a start method's name, not {context!r}"
-    )

@@ -166,18 +166,16 @@ class DistributedSampler(RowSampler):
         self.num_replicas = whole_number("num_replicas", num_replicas, 1)
         self.rank = whole_number("rank", rank, 0, self.num_replicas - 1)
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
+        self.num_samples = batch_count(len(dataset), self.num_replicas, drop_last)
+        self.total_size = self.num_samples * self.num_replicas
 
     @property
     def epoch(self) -> int:
         return self._epoch
 
-    @property
-    def num_samples(self) -> int:
-        return (len(self.dataset) + (0 if self.drop_last else self.num_replicas - 1)) // self.num_replicas
-
-    @property
-    def total_size(self) -> int:
-        return self.num_samples * self.num_replicas
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch = whole_number("epoch", epoch)
 
     def __len__(self) -> int:
         return self.num_samples

@@ -15,11 +15,21 @@ from batchcli import text
 from batchcli.api.notes import Notes
 from batchcli.data.checks import refuse
 from batchcli.data.datasets import Dataset, inherits
-from batchcli.data.table_arrays import Columns, column_array, framed, holds_numbers, matrix, objects, plain
+from batchcli.data.table_arrays import (
+    Columns,
+    column_array,
+    framed,
+    holds_numbers,
+    is_block,
+    matrix,
+    objects,
+    plain,
+)
 from batchcli.errors import InputError, OutputError
 from batchcli.read.arrow_types import is_list
 from batchcli.read.shards.reader import ShardReader
 from batchcli.report import listed
+from batchcli.write.dtypes import is_number
 
 
 @dataclass
@@ -113,11 +123,7 @@ class ShardDataset(Dataset[Any]):
         """One array for all of the decoded batches, if each batch alone would get the same type and width."""
         columns = self._part(decoded, nth, 0, decoded.bounds[-1])
         is_even = all(
-            holds_numbers(it.type)
-            and (
-                pa.types.is_floating(it.type)
-                or not (it.null_count or it.type.num_fields or isinstance(it.type, pa.BaseExtensionType))
-            )
+            pa.types.is_floating(it.type) or (is_number(it.type) and not it.null_count)
             for it in columns.values()
         )
         try:
@@ -128,9 +134,11 @@ class ShardDataset(Dataset[Any]):
     def _arrays(self, columns: Columns, rows: int, is_labels: bool, index: int) -> Any:
         """The schema alone decides between an array and a dict, so that all batches are alike."""
         padded = self._reader.manifest.lengths
-        if all(holds_numbers(it.type) for it in columns.values()) and (
-            len(columns) == 1 or not padded.keys() & columns
-        ):
+        if len(columns) == 1:
+            is_array = all(holds_numbers(it.type) or is_block(it.type) for it in columns.values())
+        else:
+            is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
+        if is_array:
             try:
                 return matrix(columns, rows, is_labels, self._say)[0]
             except OutputError as error:

@@ -14,6 +14,7 @@ from batchcli.read.chunk import Column
 from batchcli.report import listed, quoted
 from batchcli.write.dtypes import is_number, is_vector, numpy_type
 from batchcli.write.matrix import Matrix, measure
+from batchcli.write.scalars import unwrapped
 
 Say = Callable[[str], None]
 Columns = dict[str, pa.Array]
@@ -37,7 +38,9 @@ def holds_numbers(type: pa.DataType) -> bool:
 
 
 def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any, list[str]]:
-    """The array of an npz shard, and its columns' names. Raises OutputError where there is none."""
+    """The columns side by side, as in an npz shard, and their names. Raises OutputError where they can't be."""
+    if len(columns) == 1 and (block := _block(*columns.values())) is not None:
+        return block, list(columns)
     described = [Column(pa.field(name, it.type)) for name, it in columns.items()]
     for name, values in columns.items():
         if not holds_numbers(values.type):
@@ -60,6 +63,26 @@ def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any,
         gaps = ", with NaN where one is missing" * any(extents[it].has_nulls for it in retyped)
         say(f"the values of {listed(retyped)} are given as {array.dtype}{gaps}; none is rounded")
     return array[:, 0] if is_labels and layout.is_flat else array, layout.names
+
+
+def is_block(type: pa.DataType) -> bool:
+    """Whether each row is an array of numbers with two or more dimensions, such as an image."""
+    depth = 0
+    if isinstance(type, pa.FixedShapeTensorType):
+        type, depth = type.value_type, len(type.shape)
+    while types.is_fixed_size_list(type):
+        type, depth = type.value_type, depth + 1
+    return depth > 1 and is_number(type)
+
+
+def _block(values: pa.Array) -> Any:
+    if not is_block(values.type):
+        return None
+    values, shape = unwrapped(values), [len(values)]
+    while types.is_fixed_size_list(values.type) and not values.null_count:
+        shape.append(values.type.list_size)
+        values = list_parts(values)[1]
+    return None if values.null_count else values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
 
 
 def _changes_kind(type: pa.DataType, dtype: np.dtype[Any]) -> bool:

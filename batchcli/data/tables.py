@@ -16,7 +16,7 @@ from batchcli.api.notes import Notes, naming_keywords
 from batchcli.data.datasets import Columnar, inherits
 from batchcli.data.forms import FRAME_OUTPUTS
 from batchcli.data.table_arrays import Columns, Say, column_array, framed, holds_numbers, matrix, objects
-from batchcli.errors import InputError, OutputError
+from batchcli.errors import BatchcliError, InputError, OutputError
 from batchcli.options.input import InputOptions
 from batchcli.options.output import OutputOptions
 from batchcli.options.run import RunOptions
@@ -108,7 +108,7 @@ def _arrays(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any
             return objects(values), [name]
         say(
             f"{error}, so the {'labels' if is_labels else 'features'} are a dict by column and not one array; "
-            f"{'encode_labels' if is_labels else 'exclude'} or dtype can change that"
+            f"{'encode_labels or dtype' if is_labels else 'features, exclude or dtype'} can change that"
         )
     return {name: column_array(name, values, say) for name, values in columns.items()}, list(columns)
 
@@ -116,7 +116,7 @@ def _arrays(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any
 @contextmanager
 def _as_paths(source: Any) -> Iterator[list[object]]:
     """A table in memory goes through a file, so that it is read by the very rules that files are."""
-    if not hasattr(source, "columns"):
+    if not (hasattr(source, "columns") or isinstance(source, dict)):
         yield paths([source])
         return
     try:
@@ -131,4 +131,8 @@ def _as_paths(source: Any) -> Iterator[list[object]]:
         path = os.path.join(folder, "table.arrow")
         with pa.ipc.new_stream(path, table.schema) as writer:
             writer.write_table(table)
-        yield [path]
+        try:
+            yield [path]
+        except BatchcliError as error:
+            error.args = (str(error).replace(path, f"the {type(source).__name__}"),)
+            raise

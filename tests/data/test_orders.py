@@ -206,6 +206,8 @@ def test_random_split_rounds_shares_as_torch_does():
         (lambda: bc.DataLoader(DATA, generator=5), "seed="),
         (lambda: bc.DataLoader(DATA, rng="jax"), "rng must be one of"),
         (lambda: bc.DataLoader(DATA, sampler=[0], rng="torch"), "give it to the sampler"),
+        (lambda: bc.DataLoader(DATA, sampler=bc.GroupedBatchSampler("ab", 2)), "as batch_sampler"),
+        (lambda: bc.DataLoader(pd.DataFrame(TABLE)), "TableDataset"),
         (lambda: bc.DataLoader(DATA, output="list"), "output must be one of"),
     ],
 )

@@ -131,6 +131,7 @@ def test_a_dataset_does_not_share_its_frames_memory():
         (lambda: bc.TableDataset("absent.csv"), bc.InputError, "absent.csv"),
         (lambda: bc.TableDataset(pd.DataFrame({"a": [1, "b"]})), bc.InputError, "column a"),
         (lambda: bc.TableDataset(save("a\n300\n"), dtype="int8"), bc.OutputError, "int8 can't hold 300"),
+        (lambda: bc.TableDataset({"a": ["x"]}, types={"a": int}), bc.InputError, "^the dict, row 0"),
         (lambda: bc.TensorDataset(pd.DataFrame({"a": [1]})), TypeError, "TableDataset"),
         (lambda: bc.ShardDataset("absent"), bc.IntegrityError, "no such folder"),
     ],
@@ -191,6 +192,19 @@ def test_a_batch_of_shards_is_the_same_however_it_is_reached():
 def test_padded_shards_come_with_their_lengths(format):
     shards({"ids": [[1, 2], [3], [4, 5, 6]], "y": [0, 1, 0]}, "-l", "y", "-b", 2, "--pad", 0, "-f", format)
     assert values(bc.ShardDataset("out")) == [[[[1, 2], [3, 0]], [0, 1], [2, 1]], [[[4, 5, 6]], [0], [3]]]
+
+
+def test_images_keep_their_shape():
+    images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+    np.savez("images.npz", x=images, y=np.arange(2))
+    turned = images.transpose(0, 2, 1)
+    tensors = save({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(turned), "y": [0, 1]})
+    for source, wanted in (("images.npz", images), (tensors, turned)):
+        bc.split(source, label="y", output="out", format="arrow", overwrite=True)
+        for features, _ in (bc.TableDataset(source, "y")[:], bc.ShardDataset("out")[0]):
+            assert described(features) == described(wanted)
+    with pytest.raises(bc.OptionError, match="batch_size=None"):
+        bc.DataLoader(bc.ShardDataset("out"))
 
 
 def test_shards_that_no_array_holds():

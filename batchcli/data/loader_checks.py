@@ -1,0 +1,34 @@
+"""Checks on a loader's arguments that need more than one line."""
+
+import multiprocessing
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from batchcli.api.keywords import WrongTypeError
+from batchcli.data.batch_samplers import PlannedBatchSampler
+from batchcli.data.checks import refuse
+
+
+def catch_mix_ups(dataset: Any, sampler: Any, batch_size: int | None, collate_fn: Any) -> None:
+    """These would give batches of the wrong shape, or an error that does not say why."""
+    refuse(hasattr(dataset, "iloc") and hasattr(dataset, "columns"), "wrap a DataFrame in a TableDataset")
+    if batch_size is not None and collate_fn is None:
+        refuse(isinstance(sampler, PlannedBatchSampler), f"give a {type(sampler).__name__} as batch_sampler")
+        refuse(
+            hasattr(dataset, "_as_frames"), "a ShardDataset's items are batches already: pass batch_size=None"
+        )
+
+
+def context_of(context: object) -> BaseContext | None:
+    if isinstance(context, str):
+        methods = multiprocessing.get_all_start_methods()
+        refuse(
+            context not in methods,
+            f"multiprocessing_context must be one of {', '.join(methods)}, not {context!r}",
+        )
+        return multiprocessing.get_context(context)
+    if context is None or isinstance(context, BaseContext):
+        return context
+    raise WrongTypeError(
+        f"multiprocessing_context must be a context or a start method's name, not {context!r}"
+    )
