@@ -71,7 +71,9 @@ class BatchLines:
                 self._text.style.audit(name, cells, numbers, changes)
         return self._padding.render(chunk, numbers, changes)
 
-    def pack(self, plan: Plan, rows: list[pa.Array], numbers: text.Ints, changes: Changes) -> memoryview:
+    def pack(
+        self, plan: Plan, rows: list[pa.Array], numbers: text.Ints, changes: Changes, has_indices: bool = True
+    ) -> memoryview:
         """The lines of all of a plan's batches."""
         bounds = plan.batches.bounds
         if self._padding:
@@ -84,9 +86,8 @@ class BatchLines:
             *_numbers("batch", plan.numbers),
             *_numbers("size", plan.batches.sizes),
             *_numbers("tokens", plan.tokens),
-            ',"indices":[',
-            text.join_groups(pa.array(numbers).cast(text.TEXT), bounds, ","),
-            "]" + self._columns,
+            *(_indices(numbers, bounds) if has_indices else ()),
+            self._columns,
             *(part for member in self._members for part in member.parts(carried, bounds)),
             "}\n",
         )
@@ -95,3 +96,7 @@ class BatchLines:
 
 def _numbers(key: str, values: text.Ints | None) -> list[pa.Array | str]:
     return [] if values is None else [f',"{key}":', pa.array(values)]
+
+
+def _indices(numbers: text.Ints, bounds: text.Ints) -> list[pa.Array | str]:
+    return [',"indices":[', text.join_groups(pa.array(numbers).cast(text.TEXT), bounds, ","), "]"]
