@@ -1,6 +1,7 @@
 """A shard's rows as they are stored, for counting and comparing them."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,10 +32,7 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     format = manifest.options["format"]
     if format in DIALECTS:
         plain = decompressed(data, manifest.options["compression"], "the shard")
-        blocks = read_records(io.BytesIO(plain), "the shard", DIALECTS[format], len(plain) + 1)
-        records = pa.concat_arrays([pa.array([], text.TEXT), *(it.text for it in blocks)]).view(
-            pa.large_binary()
-        )
+        records = _records(plain, format).view(pa.large_binary())
         header_lines = int(format != "jsonl")
         return ShardContents(records[:header_lines].to_pylist(), records[header_lines:])
     if format == "npz":
@@ -45,6 +43,32 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     return ShardContents(
         table.schema, pa.concat_arrays([pa.nulls(0, working), *(recast(it, working) for it in batches)])
     )
+
+
+def shard_lines(contents: Sequence[bytes], rows: Sequence[int], manifest: Manifest) -> pa.Array:
+    """The rows of text shards, which should have so many each. Small ones cost little, as all are cut at once."""
+    format = manifest.options["format"]
+    plain = [decompressed(it, manifest.options["compression"], "the shard") for it in contents]
+    records, header_lines = _records(b"".join(plain), format), int(format != "jsonl")
+    firsts = np.cumsum([0, *(it + header_lines for it in rows)])
+    starts = np.cumsum([0, *map(len, plain)])
+    if firsts[-1] != len(records) or (text.offsets_of(records)[firsts] != starts).any():
+        raise ValueError("they have other rows than it lists")
+    if header_lines and len(contents) > 1:
+        is_row = np.ones(len(records), np.bool_)
+        is_row[firsts[:-1]] = False
+        records = records.filter(pa.array(is_row))
+    else:
+        records = records[header_lines:]
+    # As one value, which is checked far faster than many.
+    data = text.bytes_of(records)
+    text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
+    return records
+
+
+def _records(plain: bytes, format: str) -> pa.Array:
+    blocks = read_records(io.BytesIO(plain), "the shard", DIALECTS[format], len(plain) + 1)
+    return text.combined([it.text for it in blocks] or [pa.array([], text.TEXT)])
 
 
 def shard_table(data: bytes, format: str) -> pa.Table:

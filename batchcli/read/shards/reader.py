@@ -24,9 +24,10 @@ from batchcli.read.chunk import chunk_bytes
 from batchcli.read.delimited.parse import parse_cells
 from batchcli.read.delimited.records import Records
 from batchcli.read.origin import reading
-from batchcli.read.shards.contents import DIALECTS, UNREADABLE, shard_contents, shard_table
+from batchcli.read.shards.contents import DIALECTS, UNREADABLE, shard_lines, shard_table
 from batchcli.read.shards.formulas import is_escapable, unescape
-from batchcli.read.shards.from_text import from_cells, from_json, parse_json
+from batchcli.read.shards.from_text import from_cells
+from batchcli.read.shards.json_records import from_records
 from batchcli.read.typed.numpy_files import read_npz
 from batchcli.report import reason
 from batchcli.storage import files
@@ -53,22 +54,54 @@ class ShardReader:
 
     def read(self, shards: Sequence[ShardRecord]) -> list[list[pa.Array]]:
         """The shards' rows in order, in pieces. Each piece has an array for each column of `schema`."""
-        contents = list(map(self.checked_bytes, shards))
-        try:
-            if self._format in DIALECTS:
-                lines = text.combined([shard_contents(it, self.manifest).rows for it in contents]).view(
-                    text.TEXT
-                )
-                lines.validate(full=True)
-                return [self._from_jsonl(lines) if self._format == "jsonl" else self._from_delimited(lines)]
-            if self._format == "npz":
-                return list(map(self._from_npz, contents))
+        if self._format in DIALECTS:
+            return [self.values(self.stored(shards), range(len(self.schema)))]
+        return [piece[: len(self.schema)] for shard in shards for piece in self._pieces(shard)]
+
+    def stored(self, shards: Sequence[ShardRecord]) -> list[pa.Array]:
+        """The shards' rows, decoded only so far that they can be sliced and reordered.
+
+        Text shards give one array of lines. Others give their columns, and npz its row numbers after them.
+        """
+        if self._format in DIALECTS:
+            contents = list(map(self.checked_bytes, shards))
+            with self.decoding():
+                return [shard_lines(contents, [it.rows for it in shards], self.manifest)]
+        pieces = [piece for shard in shards for piece in self._pieces(shard)]
+        types = [*map(working_type, self.schema.types), pa.int64()]
+        with self.decoding():
             return [
-                batch.columns
-                for it in contents
-                for batch in shard_table(it, self._format).select(self.schema.names).to_batches()
+                text.combined([recast(it, type) for it in arrays])
+                for arrays, type in zip(zip(*pieces, strict=True), types, strict=False)
             ]
-        except (*UNREADABLE, TypeError, IndexError) as error:
+
+    def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
+        """Some columns of what `stored` gave, in their working types."""
+        if self._format not in DIALECTS:
+            return [stored[at] for at in positions]
+        with self.decoding():
+            if self._format == "jsonl":
+                return from_records(stored[0], self.schema, positions)
+            records = Records(stored[0], np.zeros(len(stored[0]), np.int64))
+            cells = parse_cells(records, DIALECTS[self._format], len(self.schema))
+            return [self.cell_values(cells[at], self.schema[at]) for at in positions]
+
+    def cell_values(self, cells: pa.Array, field: pa.Field) -> pa.Array:
+        """One column of a CSV or TSV shard, in its working type."""
+        type = working_type(field.type)
+        if self.manifest.options.get("escape_formulas") and is_escapable(type):
+            cells = unescape(cells)
+        if field.name in self.manifest.as_typed and not is_text(type):
+            kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
+            return Spelling(kinds, Notation()).values(cells, type)
+        return from_cells(cells, type)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Around work on bytes whose checksum was right, so that only the manifest can be at fault."""
+        try:
+            yield
+        except (*UNREADABLE, TypeError, IndexError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{self._name}: its shards do not match its manifest's schema ({reason(error)})"
             ) from error
@@ -83,27 +116,17 @@ class ShardReader:
             raise InputError(f"{path}: the shard differs from what the manifest lists; see 'batchcli verify'")
         return data
 
-    def _from_delimited(self, lines: pa.Array) -> list[pa.Array]:
-        records = Records(lines, np.zeros(len(lines), np.int64))
-        arrays = []
-        for cells, field in zip(
-            parse_cells(records, DIALECTS[self._format], len(self.schema)), self.schema, strict=True
-        ):
-            type = working_type(field.type)
-            if self.manifest.options.get("escape_formulas") and is_escapable(type):
-                cells = unescape(cells)
-            if field.name in self.manifest.as_typed and not is_text(type):
-                kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
-                arrays.append(Spelling(kinds, Notation()).values(cells, type))
+    def _pieces(self, shard: ShardRecord) -> list[list[pa.Array]]:
+        data = self.checked_bytes(shard)
+        with self.decoding():
+            if self._format == "npz":
+                pieces = [self._from_npz(data)]
             else:
-                arrays.append(from_cells(cells, type))
-        return arrays
-
-    def _from_jsonl(self, lines: pa.Array) -> list[pa.Array]:
-        records = list(map(parse_json, lines.to_pylist()))
-        return [
-            from_json([it[field.name] for it in records], working_type(field.type)) for field in self.schema
-        ]
+                table = shard_table(data, self._format).select(self.schema.names)
+                pieces = [batch.columns for batch in table.to_batches()]
+            if sum(len(piece[0]) for piece in pieces) != shard.rows:
+                raise ValueError(f"{shard.path} has other rows than it lists")
+            return pieces
 
     def _from_npz(self, data: bytes) -> list[pa.Array]:
         stored, arrays = read_npz(io.BytesIO(data), self._name), {}
@@ -120,7 +143,7 @@ class ShardReader:
                 ]
                 arrays[name] = _from_matrix(block, type, width)
                 start += block.shape[1]
-        return [arrays[name] for name in self.schema.names]
+        return [*(arrays[name] for name in self.schema.names), pa.array(stored["indices"])]
 
 
 def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.Array:
