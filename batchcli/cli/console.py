@@ -1,11 +1,14 @@
-"""Notes and the progress bar, on stderr."""
+"""Notes and the progress bar on stderr, and what the commands need to know of stdout."""
 
+import os
 import re
 import sys
 import time
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, Self
 
+from batchcli.errors import OutputError
 from batchcli.report import Reporter
 
 # Work that ends sooner than this shows no bar.
@@ -67,6 +70,22 @@ class Console(Reporter):
 
             self._bar = tqdm(**self._stage, unit_scale=True, leave=False, dynamic_ncols=True, file=sys.stderr)
 
+    @contextmanager
+    def hinting(self, hint: str | None) -> Iterator[None]:
+        """Follows batches that went to a terminal with a hint, which they would scroll away if it came first."""
+        if hint is None or not _is_terminal(sys.stdout):
+            yield
+            return
+        try:
+            yield
+        except SystemExit:
+            # Ctrl-C is how a flood usually ends, and it leaves a line unfinished.
+            with suppress(OSError):
+                raw_stdout().write(b"\n")
+            self.note(hint)
+            raise
+        self.note(hint)
+
     def close_bar(self) -> None:
         if self._bar is not None:
             self._bar.close()
@@ -75,3 +94,16 @@ class Console(Reporter):
 
 def _is_terminal(stream: Any) -> bool:
     return stream is not None and bool(stream.isatty())
+
+
+def wants_color() -> bool:
+    """Only stdout is ever coloured."""
+    return _is_terminal(sys.stdout) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def raw_stdout() -> BinaryIO:
+    """Unbuffered, so that nothing is left for the interpreter to flush into a closed pipe."""
+    if sys.stdout is None:
+        raise OutputError("can't write to stdout: it is closed")
+    raw: BinaryIO = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    return raw

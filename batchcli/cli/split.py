@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from batchcli.cli.console import Console, say
+from batchcli.cli.console import Console, raw_stdout, say
 from batchcli.cli.flags import input_flags, order_flags, output_flags, run_flags
 from batchcli.cli.helptext import Command
-from batchcli.errors import OutputError
 from batchcli.options.input import InputOptions
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
@@ -19,6 +18,10 @@ from batchcli.urls import shown
 
 if TYPE_CHECKING:
     from batchcli.job import Totals
+
+_TERMINAL_HINT = (
+    "these batches went to the terminal; -o DIR writes them as shards, and | hands them to a program"
+)
 
 
 @click.command(
@@ -82,11 +85,3 @@ def _summary(totals: "dict[str | None, Totals]", folder: str | None) -> str:
     what = counted(rows, "row") + (f" ({by_split})" if by_split else "")
     where = "stdout" if folder is None else f"{counted(shards, 'shard')} in {folder}"
     return f"{what} in {counted(batches, 'batch', 'batches')} to {where}"
-
-
-def _raw_stdout() -> BinaryIO:
-    """Unbuffered, so that nothing is left for the interpreter to flush into a closed pipe."""
-    if sys.stdout is None:
-        raise OutputError("can't write to stdout: it is closed")
-    raw: BinaryIO = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
-    return raw
