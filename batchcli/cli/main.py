@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 from batchcli import __version__
+from batchcli.cli.cat import cat
 from batchcli.cli.console import say
 from batchcli.cli.helptext import Group
 from batchcli.cli.split import split
@@ -23,7 +24,7 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 @click.group(
     cls=Group,
-    commands=[split, verify],
+    commands=[split, verify, cat],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle

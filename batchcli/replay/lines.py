@@ -1,0 +1,104 @@
+"""`cat`: a shard folder as the JSON lines that `split` would have streamed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli import text
+from batchcli.executors import Workers
+from batchcli.options.output import OutputOptions
+from batchcli.plan.batches import Batches, bounds_of, positions_within
+from batchcli.plan.plan import Plan
+from batchcli.read.arrow_types import list_parts
+from batchcli.read.chunk import Cells, Chunk, Column
+from batchcli.replay.folder import Folder, Wanted
+from batchcli.replay.pieces import map_pieces
+from batchcli.replay.text_cells import DelimitedChunks, JsonlChunks
+from batchcli.report import Reporter
+from batchcli.write.batch_lines import BatchLines
+from batchcli.write.changes import Changes
+from batchcli.write.layout import Layout
+
+
+def replayed_lines(
+    folder: Folder,
+    wanted: Wanted,
+    orient: str,
+    non_finite: str | None,
+    workers: Workers,
+    reporter: Reporter,
+) -> Iterator[memoryview]:
+    """The lines, many at a time. Without `non_finite`, the rule is the one that the shards were written with."""
+    runs = folder.runs(wanted)
+    with folder.reader.decoding():
+        packer = _Packer(
+            folder, OutputOptions(orient=orient, non_finite=non_finite or folder.call.output.non_finite)
+        )
+    changes = Changes()
+    for _, (lines, found) in map_pieces(folder.reader, runs, packer.pack, workers, reporter):
+        yield lines
+        changes.add(found)
+    changes.report(reporter)
+
+
+class _Packer:
+    def __init__(self, folder: Folder, options: OutputOptions) -> None:
+        manifest, written = folder.manifest, folder.call.output
+        self._reader, self._index, self._format = folder.reader, folder.index_position, written.format
+        place = {field.name: at for at, field in enumerate(manifest.schema)}
+        self._layout = Layout(
+            [Column(field) for field in manifest.schema],
+            [place[name] for name in manifest.features],
+            [place[name] for name in manifest.labels],
+            lengths={place[name]: place[own] for name, own in manifest.lengths.items()},
+        )
+        # The shards' lists are padded already.
+        self._lines = BatchLines(self._layout, options, None)
+        copies_json = written.non_finite != "string" or options.non_finite == "string"
+        self._text: DelimitedChunks | JsonlChunks | None = None
+        if written.format in ("csv", "tsv"):
+            self._text = DelimitedChunks(self._reader, copies_json)
+        elif written.format == "jsonl" and copies_json:
+            self._text = JsonlChunks(self._reader, self._index)
+
+    def pack(self, plan: Plan, stored: list[pa.Array]) -> tuple[memoryview, Changes]:
+        changes = Changes()
+        chunk = (self._text and self._cut(stored[0])) or self._chunk(plan.batches, stored)
+        with self._reader.decoding():
+            numbers = self._numbers(chunk, stored) if self._index is not None else plan.batches.rows
+            rows = [it.cast(text.TEXT) for it in self._lines.render(chunk, numbers, changes)]
+        return self._lines.pack(plan, rows, numbers, changes, self._index is not None), changes
+
+    def _cut(self, lines: pa.Array) -> Chunk | None:
+        assert self._text
+        with self._reader.decoding():
+            return self._text.chunk(lines)
+
+    def _chunk(self, batches: Batches, stored: list[pa.Array]) -> Chunk:
+        columns = self._layout.columns
+        arrays = self._reader.values(stored, range(len(columns)))
+        # An npz shard is one array, so its batches were padded to one width.
+        for at, own in self._layout.lengths.items() if self._format == "npz" else ():
+            arrays[at] = _narrowed(arrays[at], arrays[own].to_numpy(), batches)
+        return Chunk(
+            len(batches.rows), [Cells(it, column.type) for it, column in zip(arrays, columns, strict=True)]
+        )
+
+    def _numbers(self, chunk: Chunk, stored: list[pa.Array]) -> text.Ints:
+        assert self._index is not None
+        if self._format == "npz":
+            column = stored[self._index]
+        else:
+            (column,) = replace(chunk, columns=[chunk.columns[self._index]]).values()
+        numbers: text.Ints = column.to_numpy()
+        return numbers
+
+
+def _narrowed(lists: pa.Array, lengths: text.Ints, batches: Batches) -> pa.Array:
+    """Lists cut back to the longest of their own batch."""
+    starts, items = list_parts(lists)
+    widths = np.repeat(np.maximum.reduceat(lengths, batches.bounds[:-1]), batches.sizes)
+    kept = items.take(pa.array(np.repeat(starts[:-1], widths) + positions_within(widths)))
+    return pa.LargeListArray.from_arrays(pa.array(bounds_of(widths)), kept)

@@ -1,0 +1,99 @@
+"""Cuts runs of shards into tasks of a few megabytes, with the ranks taking turns batch by batch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.executors import Workers
+from batchcli.manifest import ShardRecord
+from batchcli.plan.batches import Batches, bounds_of, positions_within
+from batchcli.plan.plan import Plan
+from batchcli.read.chunk import chunk_bytes
+from batchcli.read.shards.reader import ShardReader
+from batchcli.read.shards.recorded import stop_batch
+from batchcli.replay.folder import Run
+from batchcli.report import Reporter
+from batchcli.text import Ints
+
+Result = TypeVar("Result")
+# It is given some batches, and their rows in order, as `ShardReader.stored` gives them.
+Task = Callable[[Plan, list[pa.Array]], Result]
+
+# Up to so many chunks, a task reads its own shards. Larger ones are not read ahead by every task in flight.
+_CHUNKS_IN_A_TASK = 4
+# What a cell is taken to need once it is decoded, however well its shard is compressed.
+_CELL_BYTES = 4
+
+
+def map_pieces(
+    reader: ShardReader, runs: Sequence[Run], task: Task[Result], workers: Workers, reporter: Reporter
+) -> Iterator[tuple[Plan, Result]]:
+    """Each piece's batches and the task's result, in order. No task sees a row before its shard is checked."""
+    reporter.begin("reading", sum(run.rows for run in runs), "rows")
+    pieces = (piece for run in runs for piece in _pieces(reader, run, task))
+    for plan, result in workers.map(lambda piece: piece(), pieces):
+        yield plan, result
+        reporter.advance(len(plan.batches.rows))
+
+
+def _pieces(reader: ShardReader, run: Run, task: Task[Result]) -> Iterator[Callable[[], tuple[Plan, Result]]]:
+    ranks, width = len({it.rank for it in run.shards}), len(reader.schema)
+
+    def whole(shards: Sequence[ShardRecord]) -> tuple[Plan, Result]:
+        stored = reader.stored(shards)
+        return part(_plan(run, shards, ranks), stored)
+
+    def part(plan: Plan, stored: list[pa.Array]) -> tuple[Plan, Result]:
+        rows = plan.batches.rows
+        if ranks == 1:
+            return plan, task(plan, [it.slice(rows[0], len(rows)) for it in stored])
+        return plan, task(plan, [it.take(pa.array(rows)) for it in stored])
+
+    for shards, size in _windows(run.shards, width):
+        chunks = size // chunk_bytes(width)
+        if chunks <= _CHUNKS_IN_A_TASK:
+            yield partial(whole, shards)
+            continue
+        stored, plan = reader.stored(shards), _plan(run, shards, ranks)
+        yield from (partial(part, it, stored) for it in plan.cut(max(1, len(plan.batches) // chunks)))
+        del stored
+
+
+def _windows(shards: Iterable[ShardRecord], width: int) -> Iterator[tuple[list[ShardRecord], int]]:
+    """Shards that are read together, and their size. Those that share a batch number are never parted."""
+    window, size, stop = list[ShardRecord](), 0, 0
+    for shard in sorted(shards, key=lambda it: it.first_batch):
+        if size >= chunk_bytes(width) and shard.first_batch >= stop:
+            yield window, size
+            window, size = [], 0
+        window.append(shard)
+        size += max(shard.bytes, shard.rows * width * _CELL_BYTES)
+        stop = max(stop, stop_batch(shard))
+    yield window, size
+
+
+def _plan(run: Run, shards: Sequence[ShardRecord], ranks: int) -> Plan:
+    """A window's batches. Its rows are positions among the window's own."""
+    counts = np.array([len(it.batch_bounds) - 1 for it in shards])
+    steps: Ints = np.diff(np.fromiter(chain.from_iterable(it.batch_bounds for it in shards), np.int64))
+    # The bounds of each shard rise from 0, so a step down lies between two shards.
+    bounds = bounds_of(steps[steps > 0])
+    tokens = None
+    if shards[0].batch_tokens is not None:
+        tokens = np.fromiter(chain.from_iterable(it.batch_tokens or () for it in shards), np.int64)
+    first, stop = shards[0].first_batch, max(map(stop_batch, shards))
+    batches = Batches(np.arange(bounds[-1]), bounds)
+    plan = Plan(batches, run.epoch, stop, first, run.split, shards[0].rank, tokens=tokens)
+    if ranks > 1:
+        numbers = np.repeat([it.first_batch for it in shards], counts) + positions_within(counts)
+        turns = np.lexsort((np.repeat([it.rank or 0 for it in shards], counts), numbers))
+        tokens = None if tokens is None else tokens[turns]
+        plan = replace(
+            plan, batches=batches.take(turns), first=first * ranks, rank=None, ranks=ranks, tokens=tokens
+        )
+    return plan.between(max(run.start - first, 0) * ranks, len(batches))
