@@ -52,6 +52,10 @@ class Part(ABC):
         self.notes: list[Note] = []
         self.rejected: list[Rejected] = []
 
+    def dialect(self) -> dict[str, object] | None:
+        """How delimited text was read, whether given or detected, by the names of the Input options."""
+        return None
+
     @abstractmethod
     def scan(self, workers: Workers, reporter: Reporter) -> None: ...
 

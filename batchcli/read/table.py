@@ -72,6 +72,7 @@ class Table:
     numbers: (
         Ints | None
     )  # each row's source row number, where rejected records make it differ from its position
+    parts: Sequence[Part]  # one for each of `origins`
 
     @property
     def rows(self) -> int:
@@ -193,6 +194,7 @@ def scan_parts(
         origins,
         rejected,
         numbers,
+        [part for table in tables for part in table.parts],
     )
 
 

@@ -31,6 +31,9 @@ class Partition(Part):
         self._cells: dict[str, tuple[pa.Array, Spelling | None]] = {}
         self.names = file.names and list(dict.fromkeys([*file.names, *values]))
 
+    def dialect(self) -> dict[str, object] | None:
+        return self._file.dialect()
+
     def scan(self, workers: Workers, reporter: Reporter) -> None:
         file = self._file
         file.scan(workers, reporter)

@@ -59,6 +59,18 @@ class DelimitedFile(Part):
         self.names = self._names
         self._types = forced_types(self._names, self._options)
 
+    def dialect(self) -> dict[str, object]:
+        table = self._table
+        return {
+            "encoding": table.source.encoding,
+            "delimiter": "  " if table.dialect.aligned else table.dialect.delimiter,
+            "quoting": "standard" if table.dialect.quoting else "none",
+            "header": bool(table.header_line),
+            "skip_rows": table.skipped_lines,
+            "decimal": self._notation.decimal,
+            "trim": table.dialect.padded or bool(self._options.trim),
+        }
+
     def scan(self, workers: Workers, reporter: Reporter) -> None:
         # In a comma-separated file, "1,5" is as likely a list as a number.
         guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
