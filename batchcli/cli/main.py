@@ -12,8 +12,10 @@ import click
 
 from batchcli import __version__
 from batchcli.cli.cat import cat
+from batchcli.cli.completion import VARIABLE, answer, completion
 from batchcli.cli.console import say
 from batchcli.cli.helptext import Group
+from batchcli.cli.inspect import inspect
 from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
@@ -24,12 +26,14 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 @click.group(
     cls=Group,
-    commands=[split, verify, cat],
+    commands=[split, verify, cat, inspect, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle
 batchcli split data.csv -b 1000 --shuffle --seed 0 -o out
 batchcli verify out --source
+batchcli inspect out
+batchcli cat out | head -1
 """,
 )
 @click.version_option(__version__, "-V", "--version", prog_name="batchcli", message="%(prog)s %(version)s")
@@ -39,6 +43,9 @@ def batchcli() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code."""
+    if (shell := os.environ.get(VARIABLE)) and len(arguments) == 2:
+        click.echo(os.fsencode(answer(batchcli, shell, *arguments)), nl=False)
+        return 0
     try:
         return int(batchcli.main(arguments, "batchcli", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

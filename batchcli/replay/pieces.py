@@ -79,10 +79,7 @@ def _windows(shards: Iterable[ShardRecord], width: int) -> Iterator[tuple[list[S
 
 def _plan(run: Run, shards: Sequence[ShardRecord], ranks: int) -> Plan:
     """A window's batches. Its rows are positions among the window's own."""
-    counts = np.array([len(it.batch_bounds) - 1 for it in shards])
-    steps: Ints = np.diff(np.fromiter(chain.from_iterable(it.batch_bounds for it in shards), np.int64))
-    # The bounds of each shard rise from 0, so a step down lies between two shards.
-    bounds = bounds_of(steps[steps > 0])
+    bounds = bounds_of(batch_sizes(shards))
     tokens = None
     if shards[0].batch_tokens is not None:
         tokens = np.fromiter(chain.from_iterable(it.batch_tokens or () for it in shards), np.int64)
@@ -90,10 +87,23 @@ def _plan(run: Run, shards: Sequence[ShardRecord], ranks: int) -> Plan:
     batches = Batches(np.arange(bounds[-1]), bounds)
     plan = Plan(batches, run.epoch, stop, first, run.split, shards[0].rank, tokens=tokens)
     if ranks > 1:
-        numbers = np.repeat([it.first_batch for it in shards], counts) + positions_within(counts)
-        turns = np.lexsort((np.repeat([it.rank or 0 for it in shards], counts), numbers))
+        turns = in_turn(shards)
         tokens = None if tokens is None else tokens[turns]
         plan = replace(
             plan, batches=batches.take(turns), first=first * ranks, rank=None, ranks=ranks, tokens=tokens
         )
     return plan.between(max(run.start - first, 0) * ranks, len(batches))
+
+
+def batch_sizes(shards: Sequence[ShardRecord]) -> Ints:
+    bounds: Ints = np.fromiter(chain.from_iterable(it.batch_bounds for it in shards), np.int64)
+    steps = bounds[1:] - bounds[:-1]
+    # The bounds of each shard rise from 0, so a step down lies between two shards.
+    return steps[steps > 0]
+
+
+def in_turn(shards: Sequence[ShardRecord]) -> Ints:
+    """The order in which the batches of one run's shards are streamed."""
+    counts = np.array([len(it.batch_bounds) - 1 for it in shards])
+    numbers = np.repeat([it.first_batch for it in shards], counts) + positions_within(counts)
+    return np.lexsort((np.repeat([it.rank or 0 for it in shards], counts), numbers))

@@ -1,0 +1,119 @@
+"""`batchcli completion`, and the answers that its scripts ask for.
+
+click finds the candidates. The scripts are our own, because click's do not quote a name for bash, and cut
+one short at a comma for fish.
+"""
+
+import re
+import shlex
+from contextlib import suppress
+
+import click
+from click.shell_completion import ShellComplete, split_arg_string
+
+from batchcli.cli.helptext import Command
+
+# It holds the shell's name when a script asks. The arguments are then the line up to the cursor, and its last word.
+VARIABLE = "_BATCHCLI_COMPLETING"
+_CURSOR = "\0"
+
+# An answer's first line says what to offer: files, or the words on the other lines.
+_SCRIPTS = {
+    "bash": r"""
+_batchcli() {
+    local kind word
+    COMPREPLY=()
+    {
+        read -r kind
+        while IFS= read -r word; do COMPREPLY+=("$word"); done
+    } < <(_BATCHCLI_COMPLETING=bash batchcli "${COMP_LINE:0:COMP_POINT}" "$2" 2>/dev/null)
+    if [[ $kind == files ]]; then compopt -o default 2>/dev/null; fi
+    if [[ ${COMPREPLY[0]} == *= ]]; then compopt -o nospace 2>/dev/null; fi
+}
+complete -F _batchcli batchcli
+""",
+    "zsh": r"""
+#compdef batchcli
+_batchcli() {
+    local -a answer
+    local typed="${words[1,CURRENT-1]} $QIPREFIX$PREFIX"
+    answer=("${(@f)$(_BATCHCLI_COMPLETING=zsh batchcli "$typed" '' 2>/dev/null)}")
+    compset -P 1 '--[a-z-]##='
+    if [[ $answer[1] == files ]]; then
+        _files
+    else
+        compadd -S '' -- ${(M)answer[2,-1]:#*=}
+        compadd -- ${answer[2,-1]:#*=}
+    fi
+}
+if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _batchcli "$@"; else compdef _batchcli batchcli; fi
+""",
+    "fish": r"""
+function _batchcli
+    set -l typed (commandline -cp | string collect)
+    set -l answer (_BATCHCLI_COMPLETING=fish batchcli "$typed" '' 2>/dev/null)
+    if test "$answer[1]" = files
+        __fish_complete_path (commandline -ct)
+    else
+        string join \n -- $answer[2..]
+    end
+end
+complete --command batchcli --no-files --arguments '(_batchcli)'
+""",
+}
+
+
+@click.command(
+    cls=Command,
+    short_help="Print the script for Tab completion in bash, zsh or fish.",
+    epilog="""
+eval "$(batchcli completion bash)"
+batchcli completion zsh > _batchcli
+batchcli completion fish > batchcli.fish
+""",
+)
+@click.argument("shell", metavar="SHELL", type=click.Choice(list(_SCRIPTS)))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, options, their values and column names.
+
+    SHELL is bash, zsh or fish. Load the script from the shell's start-up file, or save it where the shell
+    looks for completions.
+    """
+    with suppress(BrokenPipeError):
+        click.echo(_SCRIPTS[shell].strip().encode())
+
+
+def answer(commands: click.Group, shell: str, line: str, last_word: str) -> str:
+    """`last_word` is what bash will replace: the end of the line, from its last =, : or opening quote."""
+    _, *arguments, typed = split_arg_string(line + _CURSOR)
+    typed, flag = typed.removesuffix(_CURSOR), ""
+    found = ShellComplete(commands, {}, "batchcli", VARIABLE).get_completions(arguments, typed)
+    if any(it.type != "plain" for it in found):
+        return "files\n"
+    if typed.startswith("-") and "=" in typed:
+        flag, typed = typed[: typed.index("=") + 1], typed.partition("=")[2]
+    # A name that a terminal would obey is better not offered.
+    offered = [it for it in found if it.value.isprintable()]
+    if shell == "bash":
+        ends = (_for_bash(it.value[len(typed) :], _is_in_quotes(line)) for it in offered)
+        words = [last_word + it for it in ends if it is not None]
+    elif shell == "fish":
+        words = [f"{flag}{it.value}\t{(it.help or '').partition('. ')[0]}" for it in offered]
+    else:
+        words = [it.value for it in offered]
+    return "".join(f"{it}\n" for it in ["words", *words])
+
+
+def _is_in_quotes(line: str) -> bool:
+    try:
+        shlex.split(line + _CURSOR)
+    except ValueError:
+        return True
+    return False
+
+
+def _for_bash(text: str, is_in_quotes: bool) -> str | None:
+    """Bash inserts a candidate as it stands."""
+    if is_in_quotes:
+        return None if re.search(r"""['"\\$`!]""", text) else text
+    return re.sub(r"[^\w,=./+\-\x80-\U0010ffff]", r"\\\g<0>", text)

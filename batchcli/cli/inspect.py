@@ -1,0 +1,87 @@
+"""`batchcli inspect`."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+
+import click
+
+from batchcli.cli.console import Console, raw_stdout, wants_color
+from batchcli.cli.flags import input_flags
+from batchcli.cli.helptext import Command
+from batchcli.cli.reading_flags import reading_flags
+from batchcli.errors import OptionError
+from batchcli.options.input import InputOptions
+from batchcli.options.run import RunOptions
+from batchcli.report import quoted
+
+_PLOT_FORMATS = ("png", "svg", "pdf")
+
+
+@click.command(
+    cls=Command,
+    short_help="Show how a table is read, or what a shard folder holds.",
+    epilog="""
+batchcli inspect churn.csv --label churned
+batchcli inspect features.csv --labels-file labels.csv --on id --json
+batchcli split churn.csv -l churned --shuffle --index-column row -o shuffled
+batchcli inspect shuffled --plot shuffled.png
+""",
+)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the facts as one JSON object, with no list cut short."
+)
+@click.option(
+    "--plot",
+    metavar="FILE.png",
+    type=click.Path(readable=False),
+    help="Draw the class mix, the batch sizes and each row's place in the source. Also .svg or .pdf. "
+    "Needs matplotlib.",
+)
+@input_flags
+@reading_flags
+def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptions) -> None:
+    """Show how a table is read, or what a shard folder holds.
+
+    For a table, given as to split: its dialect, rows, column types, missing values and first rows, and
+    with --label its class mix. Nothing is written, not even the file of --rejects.
+
+    For a shard folder: the command that remakes it, its splits, ranks, epochs and batch sizes, the rows
+    that are repeated or dropped, and the class mix of its labels or of --label. With any other Input
+    option, the folder is shown as a table.
+    """
+    plot_format = None if plot is None else _plot_format(plot)
+
+    from batchcli.inspection import facts
+    from batchcli.inspection.inspector import inspect_input
+    from batchcli.inspection.screen import Screen
+    from batchcli.write.stdout import write_all
+
+    stdout = raw_stdout()
+    with Console(run.quiet, run.progress) as console:
+        found = inspect_input(source, run, plot is not None, console)
+        if plot and plot_format:
+            found.plot(plot, plot_format, console)
+    if as_json:
+        report = f"{facts.as_json(found.facts)}\n".encode()
+    else:
+        screen = Screen(shutil.get_terminal_size().columns, wants_color(), sys.stdout.encoding)
+        found.show(screen)
+        report = "".join(f"{line}\n" for line in screen.lines).encode(screen.encoding)
+    with suppress(BrokenPipeError):
+        write_all(stdout, memoryview(report))
+
+
+def _plot_format(path: str) -> str:
+    """Whatever would stop the plot is found before the input is read."""
+    format = os.path.splitext(path)[1][1:].lower()
+    if format not in _PLOT_FORMATS:
+        raise OptionError(f"--plot needs a file that ends in .png, .svg or .pdf, not {quoted(path)}")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise OptionError(f"--plot: there is no folder {quoted(folder)}")
+    if not find_spec("matplotlib"):
+        raise OptionError("--plot needs matplotlib: run 'pip install matplotlib'")
+    return format
