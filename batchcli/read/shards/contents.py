@@ -32,7 +32,7 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     format = manifest.options["format"]
     if format in DIALECTS:
         plain = decompressed(data, manifest.options["compression"], "the shard")
-        records = _records(plain, format).view(pa.large_binary())
+        records = _records(plain, format, "the shard").view(pa.large_binary())
         header_lines = int(format != "jsonl")
         return ShardContents(records[:header_lines].to_pylist(), records[header_lines:])
     if format == "npz":
@@ -45,11 +45,11 @@ def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
     )
 
 
-def shard_lines(contents: Sequence[bytes], rows: Sequence[int], manifest: Manifest) -> pa.Array:
+def shard_lines(contents: Sequence[bytes], rows: Sequence[int], manifest: Manifest, name: str) -> pa.Array:
     """The rows of text shards, which should have so many each. Small ones cost little, as all are cut at once."""
     format = manifest.options["format"]
-    plain = [decompressed(it, manifest.options["compression"], "the shard") for it in contents]
-    records, header_lines = _records(b"".join(plain), format), int(format != "jsonl")
+    plain = [decompressed(it, manifest.options["compression"], name) for it in contents]
+    records, header_lines = _records(b"".join(plain), format, name), int(format != "jsonl")
     firsts = np.cumsum([0, *(it + header_lines for it in rows)])
     starts = np.cumsum([0, *map(len, plain)])
     if firsts[-1] != len(records) or (text.offsets_of(records)[firsts] != starts).any():
@@ -66,8 +66,8 @@ def shard_lines(contents: Sequence[bytes], rows: Sequence[int], manifest: Manife
     return records
 
 
-def _records(plain: bytes, format: str) -> pa.Array:
-    blocks = read_records(io.BytesIO(plain), "the shard", DIALECTS[format], len(plain) + 1)
+def _records(plain: bytes, format: str, name: str) -> pa.Array:
+    blocks = read_records(io.BytesIO(plain), name, DIALECTS[format], len(plain))
     return text.combined([it.text for it in blocks] or [pa.array([], text.TEXT)])
 
 

@@ -43,9 +43,8 @@ def cut_cells(lines: pa.Array, names: Sequence[str], positions: Sequence[int]) -
     offsets = offsets - offsets[0]
     if not len(lines) or np.count_nonzero(data < ord(" ")) != len(lines):
         return None
-    quotes = _quotes(data)
-    commas = _outer_commas(data, quotes, offsets)
-    if commas is None or len(commas) != len(lines) * (len(names) - 1) or len(quotes) < 2 * len(names):
+    commas, quotes = _outer_commas(data, offsets, len(names)), _quotes(data[: offsets[1]])
+    if commas is None or len(quotes) < 2 * len(names):
         return None
     # A record is a key and a value in turn, then its end. The punctuation counts with the keys.
     cuts = np.empty((len(lines), 2 * len(names) + 1), np.int64)
@@ -70,19 +69,16 @@ def _quotes(data: Bytes) -> Ints:
     return np.flatnonzero(is_quote)
 
 
-def _outer_commas(data: Bytes, quotes: Ints, offsets: Ints) -> Ints | None:
-    """Those between a record's own members. None unless each line closes what it opens."""
-
-    def unquoted(positions: Ints) -> Ints:
-        return np.compress(np.searchsorted(quotes, positions) & 1 == 0, positions)
-
-    curled = data | _CURLY
-    brackets = unquoted(np.flatnonzero((curled == ord("{")) | (curled == ord("}"))))
-    depths = np.append(0, np.cumsum(np.where(curled[brackets] == ord("{"), 1, -1)))
-    if len(unquoted(offsets)) < len(offsets) or depths[np.searchsorted(brackets, offsets)].any():
-        return None
-    commas = unquoted(positions_of(ord(","), data))
-    return commas if depths.max() == 1 else commas[depths[np.searchsorted(brackets, commas)] == 1]
+def _outer_commas(data: Bytes, offsets: Ints, members: int) -> Ints | None:
+    """Those between a record's own members, if there are as many as there should be."""
+    commas, wanted = positions_of(ord(","), data), (len(offsets) - 1) * (members - 1)
+    if len(commas) > wanted:
+        quotes, curled = _quotes(data), data | _CURLY
+        brackets = np.flatnonzero((curled == ord("{")) | (curled == ord("}")))
+        commas, brackets = (it[np.searchsorted(quotes, it) & 1 == 0] for it in (commas, brackets))
+        depths = np.append(0, np.cumsum(np.where(curled[brackets] == ord("{"), 1, -1)))
+        commas = commas[depths[np.searchsorted(brackets, commas)] == 1]
+    return commas if len(commas) == wanted else None
 
 
 def _has_keys(keys: pa.Array, names: Sequence[str], count: int) -> bool:

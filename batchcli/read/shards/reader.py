@@ -66,7 +66,7 @@ class ShardReader:
         if self._format in DIALECTS:
             contents = list(map(self.checked_bytes, shards))
             with self.decoding():
-                return [shard_lines(contents, [it.rows for it in shards], self.manifest)]
+                return [shard_lines(contents, [it.rows for it in shards], self.manifest, self._name)]
         pieces = [piece for shard in shards for piece in self._pieces(shard)]
         types = [*map(working_type, self.schema.types), pa.int64()]
         with self.decoding():
@@ -98,9 +98,11 @@ class ShardReader:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Around work on bytes whose checksum was right, so that only the manifest can be at fault."""
+        """Around work on shards. Where their checksums are right, a library's error is the manifest's fault."""
         try:
             yield
+        except InputError:
+            raise
         except (*UNREADABLE, TypeError, IndexError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{self._name}: its shards do not match its manifest's schema ({reason(error)})"
