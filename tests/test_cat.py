@@ -223,6 +223,13 @@ def test_the_rule_for_non_finite_values_is_the_folders(format, shown):
     assert batchcli("cat", "out").rows[1] == [shown, [shown]]
 
 
+@pytest.mark.parametrize("format", ["csv", "npz", "parquet"])
+def test_a_refused_value_is_placed(format):
+    write([save({"x": [0.5] * 15 + [float("inf")] * 5}), "-b", 2, "--world-size", 2], "-f", format)
+    place = "column 'x', row 15" if format == "npz" else "epoch 0, rank 1, batch 3, column 'x', row 1"
+    batchcli("cat", "out", "--non-finite", "error").fails(1, f"error: {place}: ")
+
+
 CHOICES = [
     "--only test",
     "--rank 2",

@@ -49,8 +49,8 @@ def cat(folder: str, orient: str, non_finite: str | None, run: RunOptions, **cho
     """Replay a shard folder as the JSON lines that split would have streamed.
 
     DIR holds shards of any format, or is one of their splits, epochs or ranks. Each shard's SHA-256 is
-    checked before any of its rows is printed. The lines have indices only where the shards hold them:
-    in npz, or with --index-column.
+    checked before any of its rows is printed. Only npz shards, and those with an --index-column,
+    give indices.
     """
     from batchcli.executors import threads
     from batchcli.replay.folder import Folder, Wanted

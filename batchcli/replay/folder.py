@@ -145,9 +145,10 @@ class Folder:
             ("--start-epoch", "epoch", wanted.start_epoch, self.epochs),
         ):
             if number is not None and number not in numbers:
-                held = f"only {spanned(noun, numbers)}" if numbers else f"no {noun}s"
-                raise OptionError(f"{flag} {number}: {self.path} holds {held}")
+                raise OptionError(f"{flag} {number}: {self.path} holds {_held(noun, numbers)}")
 
 
-def spanned(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun} {numbers[0]}" if len(numbers) == 1 else f"{noun}s {numbers[0]} to {numbers[-1]}"
+def _held(noun: str, numbers: range) -> str:
+    if len(numbers) > 1:
+        return f"only {noun}s {numbers[0]} to {numbers[-1]}"
+    return f"only {noun} {numbers[0]}" if numbers else f"no {noun}s"

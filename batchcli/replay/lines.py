@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli import text
+from batchcli.errors import OutputError
 from batchcli.executors import Workers
 from batchcli.options.output import OutputOptions
 from batchcli.plan.batches import Batches, bounds_of, positions_within
@@ -64,19 +65,30 @@ class _Packer:
             self._text = JsonlChunks(self._reader, self._index)
 
     def pack(self, plan: Plan, stored: list[pa.Array]) -> tuple[memoryview, Changes]:
+        try:
+            return self._pack(plan, stored)
+        except OutputError as error:
+            if self._index is not None:
+                raise
+            # Without source row numbers, a refused value is placed by its batch, which halving finds.
+            if (half := len(plan.batches) // 2) > 0:
+                middle = plan.batches.bounds[half]
+                self.pack(plan.between(0, half), [it[:middle] for it in stored])
+                self.pack(plan.between(half, len(plan.batches)), [it[middle:] for it in stored])
+            ranks = plan.rank_of_each
+            place = f"split {plan.split}, " * bool(plan.split) + f"epoch {plan.epoch}, "
+            place += "" if ranks is None else f"rank {ranks[0]}, "
+            raise OutputError(f"{place}batch {plan.numbers[0]}, {error}") from None
+
+    def _pack(self, plan: Plan, stored: list[pa.Array]) -> tuple[memoryview, Changes]:
         changes = Changes()
-        chunk = (self._text and self._cut(stored[0])) or self._chunk(plan.batches, stored)
         with self._reader.decoding():
-            numbers = self._numbers(chunk, stored) if self._index is not None else plan.batches.rows
+            chunk = (self._text and self._text.chunk(stored[0])) or self._typed(plan.batches, stored)
+            numbers = self._numbers(chunk, stored)
             rows = [it.cast(text.TEXT) for it in self._lines.render(chunk, numbers, changes)]
-        return self._lines.pack(plan, rows, numbers, changes, self._index is not None), changes
+            return self._lines.pack(plan, rows, numbers, changes, self._index is not None), changes
 
-    def _cut(self, lines: pa.Array) -> Chunk | None:
-        assert self._text
-        with self._reader.decoding():
-            return self._text.chunk(lines)
-
-    def _chunk(self, batches: Batches, stored: list[pa.Array]) -> Chunk:
+    def _typed(self, batches: Batches, stored: list[pa.Array]) -> Chunk:
         columns = self._layout.columns
         arrays = self._reader.values(stored, range(len(columns)))
         # An npz shard is one array, so its batches were padded to one width.
@@ -87,7 +99,8 @@ class _Packer:
         )
 
     def _numbers(self, chunk: Chunk, stored: list[pa.Array]) -> text.Ints:
-        assert self._index is not None
+        if self._index is None:
+            return np.arange(chunk.rows)
         if self._format == "npz":
             column = stored[self._index]
         else:
