@@ -53,7 +53,8 @@ function _batchcli
     set -l typed (commandline -cp | string collect)
     set -l answer (_BATCHCLI_COMPLETING=fish batchcli "$typed" '' 2>/dev/null)
     if test "$answer[1]" = files
-        __fish_complete_path (commandline -ct)
+        set -l parts (string match -r -- '^(--[a-z-]+=|)(.*)' (commandline -ct))
+        string join \n -- "$parts[2]"(__fish_complete_path "$parts[3]")
     else
         string join \n -- $answer[2..]
     end
@@ -95,7 +96,7 @@ def answer(commands: click.Group, shell: str, line: str, last_word: str) -> str:
     # A name that a terminal would obey is better not offered.
     offered = [it for it in found if it.value.isprintable()]
     if shell == "bash":
-        ends = (_for_bash(it.value[len(typed) :], _is_in_quotes(line)) for it in offered)
+        ends = (_for_bash(it.value[len(typed) :], line) for it in offered)
         words = [last_word + it for it in ends if it is not None]
     elif shell == "fish":
         words = [f"{flag}{it.value}\t{(it.help or '').partition('. ')[0]}" for it in offered]
@@ -104,16 +105,11 @@ def answer(commands: click.Group, shell: str, line: str, last_word: str) -> str:
     return "".join(f"{it}\n" for it in ["words", *words])
 
 
-def _is_in_quotes(line: str) -> bool:
+def _for_bash(text: str, line: str) -> str | None:
+    """Bash inserts a candidate as it stands. None where that can't be made safe."""
     try:
-        shlex.split(line + _CURSOR)
+        shlex.split(line)
     except ValueError:
-        return True
-    return False
-
-
-def _for_bash(text: str, is_in_quotes: bool) -> str | None:
-    """Bash inserts a candidate as it stands."""
-    if is_in_quotes:
-        return None if re.search(r"""['"\\$`!]""", text) else text
+        # A quote is open, or a backslash waits for its character.
+        return None if line.endswith("\\") or re.search(r"""['"\\$`!]""", text) else text
     return re.sub(r"[^\w,=./+\-\x80-\U0010ffff]", r"\\\g<0>", text)
