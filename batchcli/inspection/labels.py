@@ -55,7 +55,7 @@ def class_mix(
     originals: Mapping[str, list[Any]] | None = None,
 ) -> tuple[list[LabelFacts], Sample]:
     """Goes through the pieces once, or twice if a label is counted in ranges, whose ends the first pass finds."""
-    tallies = [_Tally(it, splits) for it in fields]
+    tallies = [_Tally(it, splits, (originals or {}).get(it.name)) for it in fields]
     # At random, since every n-th row could fall in step with the batches or the ranks.
     random, places, numbers = np.random.default_rng(0), [np.zeros(0)], []
     for piece in pieces():
@@ -74,12 +74,12 @@ def class_mix(
                 tally.add_to_ranges(values, piece.split)
     sample = Sample(np.concatenate(places), np.concatenate(numbers) if numbers else None)
     sample.labels = {it.name: it.sampled() for it in tallies if it.has_groups}
-    return [it.facts((originals or {}).get(it.name)) for it in tallies], sample
+    return [it.facts() for it in tallies], sample
 
 
 class _Tally:
-    def __init__(self, field: pa.Field, splits: Sequence[str]) -> None:
-        self.name, self._splits = field.name, splits
+    def __init__(self, field: pa.Field, splits: Sequence[str], originals: list[Any] | None) -> None:
+        self.name, self._splits, self._originals = field.name, splits, originals
         empty = pa.nulls(0, working_type(field.type))
         self._is_list = not is_json(field.type) and is_vector(unwrapped(empty).type)
         item = list_parts(unwrapped(empty))[1] if self._is_list else empty
@@ -140,6 +140,8 @@ class _Tally:
         """Fractions, or whole numbers most of which are rare."""
         if self._classes is None:
             return True
+        if self._originals is not None:
+            return False
         numbers = _floats(self._classes)
         return bool((numbers != np.floor(numbers)).any() or 2 * self._distinct > self._counts.sum())
 
@@ -159,7 +161,7 @@ class _Tally:
     def sampled(self) -> tuple[Floats, Ints]:
         return np.concatenate(self._places), self._groups(text.combined(self._kept))
 
-    def facts(self, originals: list[Any] | None) -> LabelFacts:
+    def facts(self) -> LabelFacts:
         counts = [(sum(it), dict(zip(self._splits, it, strict=False))) for it in self._counts.tolist()]
         classes, ranges = None, None
         if self._edges is not None:
@@ -167,7 +169,7 @@ class _Tally:
             ranges = [RangeFacts(ends[at], ends[at + 1], *it) for at, it in enumerate(counts)]
         elif self._classes is not None:
             written = self._classes if self._as_json else JsonCells("string").nullable(self._classes)
-            by_code = {str(code): _as_json(it) for code, it in enumerate(originals or ())}
+            by_code = {str(code): _as_json(it) for code, it in enumerate(self._originals or ())}
             classes = [
                 ClassFacts(Json(value), by_code.get(value), *it)
                 for value, it in zip(written.to_pylist(), counts, strict=True)

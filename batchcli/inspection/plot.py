@@ -64,7 +64,7 @@ def draw(
         panel(axes)
         for start in list(epoch.split_starts.values())[1:_MOST_SPLITS] if epoch else ():
             axes.axvline(start, color="black", linewidth=0.8, linestyle="--")
-    pooled = f" ({step:,} to a step)" * (step > 1)
+    pooled = f" ({step:,} pooled in each step)" * (step > 1)
     rows[-1].set(xlim=(0, max(count, 1)), xlabel=f"{unit}{pooled}")
     _count_along(rows[-1].xaxis)
     if epoch and epoch.split_starts:
@@ -112,7 +112,7 @@ class _Lettering:
             with suppress(OSError, RuntimeError, ValueError):
                 if self._lacking or not families:
                     path = font_manager.findfont(
-                        font_manager.FontProperties([family]), fallback_to_default=False
+                        font_manager.FontProperties(family=[family]), fallback_to_default=False
                     )
                     font = font_manager.get_font(path)
                     held = {it for it in self._lacking if font.scalable and font.get_char_index(ord(it))}

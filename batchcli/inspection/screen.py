@@ -84,7 +84,8 @@ class Screen:
         self.lines += (self.styled(it, "dim") for it in self._wrapped(text, self.width))
 
     def _wrapped(self, text: str, most: int) -> list[str]:
-        return filled((self.fitted(it, most) for it in text.split(" ")), most)
+        """A long path runs over the edge rather than lose its end."""
+        return filled(escaped(text, self.can_show).split(" "), most)
 
     def table(self, strips: Iterable[Strip]) -> int:
         """Draws as many of the columns as fit, and returns their number."""

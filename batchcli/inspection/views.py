@@ -16,11 +16,10 @@ from batchcli.inspection.facts import (
 from batchcli.inspection.labels import Sample
 from batchcli.inspection.mix_view import percent, show_mix, slice_means
 from batchcli.inspection.screen import GAP, Screen, Strip, filled
-from batchcli.replay.folder import spanned
 from batchcli.report import counted
 
 _MOST_INPUTS, _MOST_LABELS, _MOST_SPLITS, _MOST_SIZES = 4, 4, 12, 3
-_MOST_COLUMNS = 30
+_MOST_COLUMNS, _MOST_NAMES = 30, 8
 _TYPE_WORDS = {
     **dict.fromkeys(["string", "large_string", "string_view"], "text"),
     "double": "float64",
@@ -75,9 +74,9 @@ def _type(column: ColumnFacts) -> str:
     return _TYPE_WORDS.get(column.type, column.type)
 
 
-def _type_counts(columns: Sequence[ColumnFacts]) -> str:
+def _type_counts(screen: Screen, columns: Sequence[ColumnFacts]) -> str:
     types = Counter(map(_type, columns))
-    words = [f"{count:,} {type}" for type, count in types.most_common(5)]
+    words = [f"{count:,} {screen.fitted(type, 30)}" for type, count in types.most_common(5)]
     others = len(columns) - sum(count for _, count in types.most_common(5))
     return ", ".join(words + [counted(others, "other")] * bool(others))
 
@@ -96,7 +95,7 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
     rows: list[TableColumnFacts | None] = []
     for before, at in zip([-1, *positions], positions, strict=False):
         rows += [*[None] * (at > before + 1), facts.columns[at]]
-    screen.heading(f"Columns: {_type_counts(facts.columns)}")
+    screen.heading(f"Columns: {_type_counts(screen, facts.columns)}")
     screen.table(
         [
             Strip("name", [it.name if it else screen.more for it in rows], most=28),
@@ -125,13 +124,16 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
     screen.heading(f"{facts.path}: {counted(facts.rows, 'row')} in {batches}")
     codec = f" ({facts.compression})" * (facts.compression != "none")
     screen.fact("shards", f"{facts.shards:,} {facts.format}{codec}, {_size(facts.bytes)}")
-    screen.fact("columns", _type_counts(facts.columns))
+    names = [screen.fitted(it.name, 20) for it in facts.columns[:_MOST_NAMES]]
+    others = len(facts.columns[_MOST_NAMES:])
+    screen.fact("columns", ", ".join(names) + f" and {others:,} more" * bool(others))
+    screen.fact("types", _type_counts(screen, facts.columns))
     rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" * bool(facts.rejected_rows)
     screen.fact("source", counted(facts.source_rows, "row") + rejected)
     if facts.epochs:
-        screen.fact("epochs", _shares(facts.epochs, spanned("epoch", [it.epoch for it in facts.epochs])))
+        screen.fact("epochs", _shares(facts.epochs, [it.epoch for it in facts.epochs]))
         if facts.ranks:
-            screen.fact("ranks", _shares(facts.ranks, spanned("rank", sorted(it.rank for it in facts.ranks))))
+            screen.fact("ranks", _shares(facts.ranks, [it.rank for it in facts.ranks]))
         screen.fact("batches", _batch_sizes(facts))
         _show_coverage(screen, facts, sample)
     if splits := facts.splits[:_MOST_SPLITS]:
@@ -175,12 +177,14 @@ def _between(counts: Sequence[int], noun: str, plural: str | None = None) -> str
     return f"{least:,} to " * (least < most) + counted(most, noun, plural)
 
 
-def _shares(parts: Sequence[EpochFacts | RankFacts], names: str) -> str:
+def _shares(parts: Sequence[EpochFacts | RankFacts], numbers: Sequence[int]) -> str:
     rows, batches = (
         _between([it.rows for it in parts], "row"),
         _between([it.batches for it in parts], "batch", "batches"),
     )
-    return names if len(parts) == 1 else f"{names}, each with {rows} in {batches}"
+    if len(parts) == 1:
+        return f"one, number {numbers[0]}"
+    return f"{min(numbers)} to {max(numbers)}, each with {rows} in {batches}"
 
 
 def _batch_sizes(facts: FolderFacts) -> str:
