@@ -58,7 +58,9 @@ def cut_cells(lines: pa.Array, names: Sequence[str], positions: Sequence[int]) -
     keys = pieces.take(pa.array((firsts[:, None] + np.arange(0, cuts.shape[1], 2)).ravel()))
     if not _has_keys(keys, names, len(lines)):
         return None
-    return [pieces.take(pa.array(firsts + 2 * at + 1)) for at in positions]
+    # In one call, which keeps wide tables fast.
+    cells = pieces.take(pa.array((2 * np.array(positions, np.int64)[:, None] + 1 + firsts).ravel()))
+    return [cells.slice(nth * len(lines), len(lines)) for nth in range(len(positions))]
 
 
 def _quotes(data: Bytes) -> Ints:
