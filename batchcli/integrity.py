@@ -1,12 +1,9 @@
 """Checks a shard folder against its manifest, and against its source."""
 
 import hashlib
-import os
 from collections.abc import Iterator
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow.compute as pc
@@ -24,13 +21,11 @@ from batchcli.manifest import (
     unlisted_shards,
     visible_files,
 )
-from batchcli.options.input import InputOptions
-from batchcli.options.order import OrderOptions
-from batchcli.options.output import OutputOptions
 from batchcli.options.run import RunOptions
 from batchcli.plan.streams import ORDER_VERSION
 from batchcli.read.locator import Locator
 from batchcli.read.shards.contents import UNREADABLE, shard_contents
+from batchcli.read.shards.recorded import recorded_call
 from batchcli.read.table import Files, scan
 from batchcli.report import Reporter, counted, reason
 from batchcli.resources import resources
@@ -39,8 +34,6 @@ from batchcli.storage.scratch import Scratch
 from batchcli.urls import joined, shown
 from batchcli.write.json_cells import JsonCells
 from batchcli.write.layout import Payload
-
-Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 
 
 def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
@@ -109,7 +102,10 @@ def _compare_with_source(
 ) -> None:
     """Does the run again, and compares each shard that it would write with the one that is there."""
     name, quiet = shown(folder), _ProgressOnly(reporter)
-    source, order, output = _recorded_call(name, manifest)
+    call = recorded_call(name, manifest)
+    if call.unknown or manifest.order_version > ORDER_VERSION:
+        raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
+    source, order, output = call.source, call.order, call.output
     listed = {shard.path: shard for shard in manifest.shards}
 
     def compare(wanted: ShardRecord, payload: Payload) -> None:
@@ -149,26 +145,6 @@ def _outline(manifest: Manifest) -> object:
         manifest.label_classes,
         shards,
     )
-
-
-def _recorded_call(folder: str, manifest: Manifest) -> tuple[InputOptions, OrderOptions, OutputOptions]:
-    values: dict[str, Any] = {
-        name: tuple(it) if isinstance(it, list) else it for name, it in manifest.options.items()
-    }
-    values |= {"output": "shards", "rejects": os.devnull if values.get("rejects") else None}
-
-    def group(kind: type[Group]) -> Group:
-        return kind(**{it.name: values.pop(it.name) for it in fields(kind) if it.name in values})
-
-    try:
-        call = group(InputOptions), group(OrderOptions), group(OutputOptions)
-    except (OptionError, TypeError) as error:
-        raise IntegrityError(
-            f"{joined(folder, MANIFEST_NAME)}: the manifest's options are damaged: {error}"
-        ) from error
-    if values or manifest.order_version > ORDER_VERSION:
-        raise IntegrityError(f"{folder}: a newer batchcli wrote it; upgrade to check it against its source")
-    return call
 
 
 def _compare_rows(place: str, wanted_data: bytes, manifest: Manifest) -> None:

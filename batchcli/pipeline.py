@@ -19,6 +19,7 @@ from batchcli.report import Reporter
 from batchcli.resources import resources
 from batchcli.storage.scratch import Scratch
 from batchcli.urls import is_url
+from batchcli.write.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Split:
 
             check_streamable(self.source, self.output, self.run)
 
-    def lines(self) -> Generator[memoryview, None, None]:
-        """The JSON lines, many at a time. A dry run has none."""
+    def lines(self) -> Generator[tuple[Layout, memoryview], None, None]:
+        """The JSON lines, many at a time, with the columns that they hold. A dry run has none."""
         files = _listed(self.source, None, self.reporter)
         with resources(self.run, files.paths) as (workers, scratch):
             if self.order.stream:
@@ -53,7 +54,8 @@ class Split:
                     files, self.source, self.order, self.output, workers, scratch, self.reporter
                 )
             else:
-                yield from self._job(files, self.order, workers, scratch).lines(self.run.dry_run)
+                job = self._job(files, self.order, workers, scratch)
+                yield from ((job.layout, it) for it in job.lines(self.run.dry_run))
 
     def shards(self) -> tuple[Manifest, bool]:
         """Also says whether anything was written."""

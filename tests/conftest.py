@@ -43,3 +43,15 @@ def on_this_machine_only(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name, value)
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--spill", action="store_true", help="make every in-process run go beyond memory")
+
+
+@pytest.fixture(autouse=True)
+def beyond_memory_if_asked(request):
+    from tests.support import tuned
+
+    with tuned(spill_bytes=1 << 16 if request.config.getoption("spill") else None):
+        yield

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
@@ -17,7 +16,7 @@ from batchcli.options.input import InputOptions
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.options.run import RunOptions
-from batchcli.pipeline import run_split, streamed
+from batchcli.pipeline import Split
 
 Location = str | os.PathLike[str]
 
@@ -30,10 +29,7 @@ def split(*inputs: Location | Iterable[Location], **options: Any) -> dict[str, A
     with naming_keywords():
         if options.get("output") is None:
             raise OptionError("split() needs output=FOLDER; batches() yields the batches instead")
-        source, order, output, run = _groups("split", inputs, options)
-        _, manifest = run_split(source, order, output, run, Notes(run.quiet), None)
-    assert manifest
-    return _as_stored(manifest)
+        return _as_stored(_call("split", inputs, options).shards()[0])
 
 
 def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator[dict[str, Any], None, None]:
@@ -44,11 +40,17 @@ def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator
     with naming_keywords():
         if options.get("output") is not None:
             raise OptionError("batches() writes nothing, so it takes no output; split() writes shards")
-        return _batches(*_groups("batches", inputs, options))
+        return _batches(_call("batches", inputs, options))
 
 
 def verify(
-    folder: Location, source: bool = False, *, num_workers: int | None = None, quiet: bool = False
+    folder: Location,
+    source: bool = False,
+    *,
+    num_workers: int | None = None,
+    memory_limit: str | int | None = None,
+    temp_dir: Location | None = None,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     """Returns a shard folder's manifest if the folder matches it, and raises IntegrityError if not.
 
@@ -59,25 +61,23 @@ def verify(
     if not isinstance(source, bool):
         raise WrongTypeError(f"source must be True or False, not {source!r}: the manifest names the inputs")
     with naming_keywords():
-        run = build(RunOptions, {"num_workers": num_workers, "quiet": quiet})
-        return _as_stored(verify_folder(Path(folder), source, run.num_workers, Notes(run.quiet)))
+        run = build(
+            RunOptions,
+            {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet},
+        )
+        return _as_stored(verify_folder(os.fspath(folder), source, run, Notes(run.quiet)))
 
 
-def _groups(
-    function: str, inputs: Iterable[object], options: Mapping[str, object]
-) -> tuple[InputOptions, OrderOptions, OutputOptions, RunOptions]:
+def _call(function: str, inputs: Iterable[object], options: Mapping[str, object]) -> Split:
     refuse_unknown(function, options, names_of(InputOptions, OrderOptions, OutputOptions, RunOptions))
-    source = build(InputOptions, {**options, "inputs": paths(inputs)})
-    return source, build(OrderOptions, options), build(OutputOptions, options), build(RunOptions, options)
+    source, run = build(InputOptions, {**options, "inputs": paths(inputs)}), build(RunOptions, options)
+    return Split(source, build(OrderOptions, options), build(OutputOptions, options), run, Notes(run.quiet))
 
 
-def _batches(
-    source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions
-) -> Generator[dict[str, Any], None, None]:
-    with naming_keywords(), streamed(source, order, output, run, Notes(run.quiet)) as job:
-        parser = LineParser(job.layout)
-        with closing(it for block in job.lines(run.dry_run) for it in bytes(block).splitlines()) as lines:
-            yield from map(parser.parse, lines)
+def _batches(call: Split) -> Generator[dict[str, Any], None, None]:
+    with naming_keywords(), closing(call.lines()) as blocks:
+        for layout, lines in blocks:
+            yield from map(LineParser(layout).parse, bytes(lines).splitlines())
 
 
 def _as_stored(manifest: Manifest) -> dict[str, Any]:

@@ -55,16 +55,14 @@ def cat(folder: str, orient: str, non_finite: str | None, run: RunOptions, **cho
     from batchcli.executors import threads
     from batchcli.replay.folder import Folder, Wanted
     from batchcli.replay.lines import replayed_lines
-    from batchcli.write.stdout import widen_pipe, write_all
+    from batchcli.write.stdout import write_lines
 
     wanted, stdout = Wanted(**choices), raw_stdout()
-    widen_pipe(stdout)
     with (
         Console(run.quiet, run.progress, uses_stdout=True) as console,
         # A reader that closes the pipe has all that it wants.
         suppress(BrokenPipeError),
         console.hinting(_TERMINAL_HINT),
-        threads(run.num_workers) as workers,
+        threads(run.num_workers, run.memory_bytes()) as workers,
     ):
-        for lines in replayed_lines(Folder.at(folder), wanted, orient, non_finite, workers, console):
-            write_all(stdout, lines)
+        write_lines(stdout, replayed_lines(Folder.at(folder), wanted, orient, non_finite, workers, console))

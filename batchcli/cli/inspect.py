@@ -15,7 +15,7 @@ from batchcli.cli.reading_flags import reading_flags
 from batchcli.errors import OptionError
 from batchcli.options.input import InputOptions
 from batchcli.options.run import RunOptions
-from batchcli.report import quoted
+from batchcli.report import missing_extra, quoted
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 
@@ -83,5 +83,5 @@ def _plot_format(path: str) -> str:
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise OptionError(f"--plot: there is no folder {quoted(folder)}")
     if not find_spec("matplotlib"):
-        raise OptionError("--plot needs matplotlib: run 'pip install matplotlib'")
+        raise OptionError(missing_extra("--plot", "matplotlib", "plot"))
     return format

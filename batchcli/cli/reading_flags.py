@@ -1,6 +1,7 @@
 """The Run options of the commands that only read."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Any
 
@@ -18,6 +19,8 @@ def reading_flags(callback: Callback) -> Callback:
         return click.option(*names, cls=Option, group="Run options", **settings)
 
     @flag("-j", "--num-workers", metavar="N", type=int, help="Threads to use. Default: the cores available.")
+    @flag("--memory-limit", metavar="SIZE", help="Such as 512MB. Default: half of what the process may use.")
+    @flag("--temp-dir", metavar="DIR", help="Where any temporary files go. Default: TMPDIR.")
     @flag("-q", "--quiet", is_flag=True, help="Hide the notes on stderr.")
     @flag(
         "--progress/--no-progress",
@@ -25,7 +28,8 @@ def reading_flags(callback: Callback) -> Callback:
         help="Show a progress bar on stderr. Default: on a terminal, for long work.",
     )
     @wraps(callback)
-    def with_options(num_workers: int | None, quiet: bool, progress: bool | None, **values: Any) -> None:
-        callback(**values, run=RunOptions(num_workers=num_workers, quiet=quiet, progress=progress))
+    def with_options(**values: Any) -> None:
+        run = RunOptions(**{it.name: values.pop(it.name) for it in fields(RunOptions) if it.name in values})
+        callback(**values, run=run)
 
     return with_options

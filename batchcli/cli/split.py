@@ -1,8 +1,7 @@
 """`batchcli split`."""
 
-import sys
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import click
 
@@ -55,7 +54,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
     from batchcli.pipeline import Split
-    from batchcli.write.stdout import widen_pipe, write_all
+    from batchcli.write.stdout import write_lines
 
     streams = output.output is None and not run.dry_run
     # A reader that closes the pipe has all that it wants.
@@ -64,11 +63,9 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
         if output.output is not None:
             is_written = call.shards()[1]
         else:
-            stdout = _raw_stdout()
-            widen_pipe(stdout)
-            with closing(call.lines()) as lines:
-                for some in lines:
-                    write_all(stdout, some)
+            stdout = None if run.dry_run else raw_stdout()
+            with console.hinting(_TERMINAL_HINT if streams else None), closing(call.lines()) as lines:
+                write_lines(stdout, (some for _, some in lines))
         summary = _summary(call.totals, output.output and shown(output.output))
         if run.dry_run:
             console.close_bar()

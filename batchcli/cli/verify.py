@@ -1,11 +1,10 @@
 """`batchcli verify`."""
 
-from typing import Any
-
 import click
 
 from batchcli.cli.console import Console
 from batchcli.cli.helptext import Command
+from batchcli.cli.reading_flags import reading_flags
 from batchcli.options.run import RunOptions
 from batchcli.report import counted
 from batchcli.urls import shown
@@ -25,20 +24,8 @@ batchcli verify out --source
     is_flag=True,
     help="Also read the inputs again, at the paths that split was given, and check every row.",
 )
-@click.option(
-    "-j", "--num-workers", metavar="N", type=int, help="Threads to use. Default: the cores available."
-)
-@click.option(
-    "--memory-limit", metavar="SIZE", help="As for split. Default: half of what the process may use."
-)
-@click.option("--temp-dir", metavar="DIR", help="Where --source puts spill files. Default: TMPDIR.")
-@click.option("-q", "--quiet", is_flag=True, help="Show errors only.")
-@click.option(
-    "--progress/--no-progress",
-    default=None,
-    help="Show a progress bar on stderr. Default: on a terminal, for long work.",
-)
-def verify(folder: str, source: bool, **settings: Any) -> None:
+@reading_flags
+def verify(folder: str, source: bool, run: RunOptions) -> None:
     """Check that a shard folder holds exactly what its manifest lists.
 
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
@@ -46,7 +33,6 @@ def verify(folder: str, source: bool, **settings: Any) -> None:
     """
     from batchcli.integrity import verify_folder
 
-    run = RunOptions(**settings)
     with Console(run.quiet, run.progress) as console:
         manifest = verify_folder(folder, source, run, console)
         against = "the manifest and the source" if source else "the manifest"

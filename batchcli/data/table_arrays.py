@@ -47,7 +47,7 @@ def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any,
             raise OutputError(f"column {quoted(name)} is {str(values.type).removeprefix('large_')}")
         if is_list(values.type) and len(np.unique(np.diff(list_parts(values.drop_null())[0]))) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
-    extents = measure(described, [list(columns.values())], ())
+    extents = measure(described, lambda _, summary: [summary(list(columns.values()))], ())
     layout = Matrix(described, extents)
     array = np.empty((rows, len(layout.names)), layout.dtype)
     # In pieces that stay in the cache while one column after another is written across them.

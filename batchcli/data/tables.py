@@ -45,7 +45,7 @@ class TableDataset(Columnar):
             with scanned(reading, run, notes) as (table, workers):
                 collation = Collation(table, collating, workers, notes)
                 layout = collation.layout
-                chunks = list(collation.read_values(layout.columns))
+                chunks = list(collation.summarise(layout.columns, list))
                 table.check_unchanged()
         pieces = zip(*chunks or [[pa.nulls(0, working_type(it.type)) for it in layout.columns]], strict=True)
         whole = dict(zip(layout.names(), map(text.combined, pieces), strict=True))

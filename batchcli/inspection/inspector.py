@@ -46,7 +46,7 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
     if replace(source, label=()) == InputOptions(source.inputs) and (
         folder := Folder.among(list_inputs(source.inputs, Reporter()))
     ):
-        with threads(run.num_workers) as workers:
+        with threads(run.num_workers, run.memory_bytes()) as workers:
             return Inspection(*inspect_folder(folder, source.label, workers, reporter))
     if will_plot and not (source.label or source.labels_file):
         raise OptionError("--plot draws a table's class mix, so it needs --label")

@@ -1,7 +1,6 @@
 """The facts about a table, as `split` would read it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from batchcli.read.chunk import Cells, Chunk, Column, convert
 from batchcli.read.compression import ZIP, codec_of
 from batchcli.read.origin import Origin
 from batchcli.read.part import Part
+from batchcli.read.passes import each_chunk
 from batchcli.read.table import Table
 from batchcli.report import Reporter
 from batchcli.write.json_cells import JsonCells
@@ -30,7 +30,7 @@ def inspect_table(table: Table, workers: Workers, reporter: Reporter) -> tuple[T
     def pieces() -> Iterator[Piece]:
         start = 0
         reporter.begin("counting classes", table.rows, "rows")
-        for values in workers.map(Chunk.values, table.chunks(labels)) if labels else ():
+        for values in each_chunk(table.source, labels, lambda _, it: it.values(), workers) if labels else ():
             yield Piece(values, np.arange(start, start := start + len(values[0]), dtype=np.float64))
             reporter.advance(len(values[0]))
 
@@ -49,7 +49,7 @@ def inspect_table(table: Table, workers: Workers, reporter: Reporter) -> tuple[T
             )
             for it in table.columns
         ],
-        first_rows=_first_rows(table),
+        first_rows=_first_rows(table, workers),
         labels=mixes,
     )
     table.check_unchanged()
@@ -69,12 +69,12 @@ def _input(part: Part, origin: Origin) -> InputFacts:
 def _missing(table: Table, workers: Workers, reporter: Reporter) -> dict[str, int]:
     columns = list(filter(_may_lack_values, table.columns))
 
-    def count(chunk: Chunk) -> tuple[int, list[int]]:
+    def count(start: int, chunk: Chunk) -> tuple[int, list[int]]:
         return chunk.rows, list(map(_missing_in, chunk.cells()))
 
     totals = np.zeros(len(columns), np.int64)
     reporter.begin("counting missing values", table.rows, "rows")
-    for rows, counts in workers.map(count, table.chunks(columns)) if columns else ():
+    for rows, counts in each_chunk(table.source, columns, count, workers) if columns else ():
         totals += counts
         reporter.advance(rows)
     return {column.name: count for column, count in zip(columns, totals.tolist(), strict=True)}
@@ -95,11 +95,11 @@ def _missing_in(cells: Cells) -> int:
     )
 
 
-def _first_rows(table: Table) -> list[list[Json]]:
+def _first_rows(table: Table, workers: Workers) -> list[list[Json]]:
     rows: list[Sequence[str]] = []
-    for chunk in table.chunks(table.columns):
-        cells = [replace(it, array=it.array[: FIRST_ROWS - len(rows)]) for it in chunk.cells()]
-        rows += zip(*(it.to_pylist() for it in convert(cells, JsonCells("string").encode)), strict=True)
-        if len(rows) == FIRST_ROWS:
-            break
+    for unread in table.source.chunks(table.columns, range(min(table.rows, FIRST_ROWS)), workers):
+        rows += zip(
+            *(it.to_pylist() for it in convert(unread.load().cells(), JsonCells("string").encode)),
+            strict=True,
+        )
     return [list(map(Json, row)) for row in rows]

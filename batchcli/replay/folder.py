@@ -12,6 +12,7 @@ from batchcli.read.inputs import FORMAT_OF_SUFFIX, Entry, level_prefix, list_inp
 from batchcli.read.shards.reader import ShardReader
 from batchcli.read.shards.recorded import recorded_call, stop_batch
 from batchcli.report import Reporter, counted, listed, quoted
+from batchcli.urls import shown
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Run:
 class Folder:
     def __init__(self, path: str, root: str) -> None:
         """`path` is the shard folder `root` itself, or one of its splits, epochs or ranks."""
-        self.path, self.root, self.reader = path, root, ShardReader(root)
+        self.path, self.root, self.reader = shown(path), shown(root), ShardReader(root)
         self.manifest = self.reader.manifest
-        self.call = recorded_call(root, self.manifest)
+        self.call = recorded_call(self.root, self.manifest)
         order, prefix = self.call.order, level_prefix(root, path)
         self.shards = [it for it in self.manifest.shards if it.path.startswith(prefix)]
         self.splits = order.split_names if order.only is None else [order.only]

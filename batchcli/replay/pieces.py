@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from batchcli.budget import SHARD_COPIES, Budget
 from batchcli.executors import Workers
 from batchcli.manifest import ShardRecord
 from batchcli.plan.batches import Batches, bounds_of, positions_within
@@ -35,13 +36,15 @@ def map_pieces(
 ) -> Iterator[tuple[Plan, Result]]:
     """Each piece's batches and the task's result, in order. No task sees a row before its shard is checked."""
     reporter.begin("reading", sum(run.rows for run in runs), "rows")
-    pieces = (piece for run in runs for piece in _pieces(reader, run, task))
+    pieces = (piece for run in runs for piece in _pieces(reader, run, task, workers.budget))
     for plan, result in workers.map(lambda piece: piece(), pieces):
         yield plan, result
         reporter.advance(len(plan.batches.rows))
 
 
-def _pieces(reader: ShardReader, run: Run, task: Task[Result]) -> Iterator[Callable[[], tuple[Plan, Result]]]:
+def _pieces(
+    reader: ShardReader, run: Run, task: Task[Result], budget: Budget
+) -> Iterator[Callable[[], tuple[Plan, Result]]]:
     ranks, width = len({it.rank for it in run.shards}), len(reader.schema)
 
     def whole(shards: Sequence[ShardRecord]) -> tuple[Plan, Result]:
@@ -59,6 +62,7 @@ def _pieces(reader: ShardReader, run: Run, task: Task[Result]) -> Iterator[Calla
         if chunks <= _CHUNKS_IN_A_TASK:
             yield partial(whole, shards)
             continue
+        budget.require(SHARD_COPIES * size, f"{shards[0].path}, which is checked whole,")
         stored, plan = reader.stored(shards), _plan(run, shards, ranks)
         yield from (partial(part, it, stored) for it in plan.cut(max(1, len(plan.batches) // chunks)))
         del stored

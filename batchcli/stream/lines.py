@@ -30,6 +30,7 @@ from batchcli.write.batch_lines import BatchLines
 from batchcli.write.changes import Changes
 from batchcli.write.collation import Collation
 from batchcli.write.formats import settle_output
+from batchcli.write.layout import Layout
 from batchcli.write.padding import Padding
 
 # A merge copies the pool, which may hold as many rows that have left as rows that wait.
@@ -45,7 +46,7 @@ def streamed_lines(
     workers: Workers,
     scratch: Scratch,
     reporter: Reporter,
-) -> Iterator[memoryview]:
+) -> Iterator[tuple[Layout, memoryview]]:
     order, rejected = settle_order(order, reporter), 0
     buffer_size = (order.buffer_size or DEFAULT_BUFFER_SIZE) * order.shuffle
     with ExitStack() as cleanup:
@@ -100,7 +101,7 @@ class _Stream:
         self._padding = Padding.of(self._collation.layout, self._output.pad, reporter)
         self._packer = BatchLines((self._padding or self._collation).layout, self._output, self._padding)
 
-    def add(self, arrival: Arrival) -> Iterator[memoryview]:
+    def add(self, arrival: Arrival) -> Iterator[tuple[Layout, memoryview]]:
         width, chunk, numbers = len(self._types), arrival.chunk, arrival.numbers
         if [it.type for it in arrival.columns[:width]] != self._types:
             if self._output.pad:
@@ -130,7 +131,7 @@ class _Stream:
         self._workers.budget.require(_POOL_COPIES * self._pool.size, what, "lower --buffer-size or -b")
         yield from self._emit(self._buffer.exchange(numbers) if self._buffer else numbers)
 
-    def end(self) -> Iterator[memoryview]:
+    def end(self) -> Iterator[tuple[Layout, memoryview]]:
         rest = self._buffer.rest() if self._buffer else np.empty(0, np.int64)
         for start in range(0, len(rest), _LAST_ROWS_AT_A_TIME):
             yield from self._emit(rest[start : start + _LAST_ROWS_AT_A_TIME])
@@ -139,12 +140,12 @@ class _Stream:
             self._reporter.note("the input has no rows, so there are no batches")
         self.batcher.report_end()
 
-    def _emit(self, rows: Ints, is_last: bool = False) -> Iterator[memoryview]:
+    def _emit(self, rows: Ints, is_last: bool = False) -> Iterator[tuple[Layout, memoryview]]:
         lengths = self._lengths.remove(rows)[0].to_numpy() if len(rows) else rows
         whole, plan = self.batcher.add(rows, lengths, is_last)
         if len(plan.batches):
             found, numbers = Changes(), plan.batches.rows
-            yield self._packer.pack(plan, self._pool.remove(numbers), numbers, found)
+            yield self._collation.layout, self._packer.pack(plan, self._pool.remove(numbers), numbers, found)
             self._report(found)
         if len(whole.batches) > len(plan.batches):
             self._pool.remove(whole.batches.rows)

@@ -2,6 +2,7 @@
 
 import select
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -9,7 +10,16 @@ from batchcli.errors import OutputError
 from batchcli.report import reason
 
 
-def widen_pipe(stream: BinaryIO) -> None:
+def write_lines(stream: BinaryIO | None, lines: Iterable[memoryview]) -> None:
+    """A dry run has no lines, and needs no stream."""
+    if stream:
+        _widen_pipe(stream)
+    for some in lines:
+        assert stream
+        write_all(stream, some)
+
+
+def _widen_pipe(stream: BinaryIO) -> None:
     """A larger pipe buffer means far fewer switches between us and the reader."""
     if sys.platform == "linux":
         import fcntl

@@ -60,7 +60,7 @@ class DelimitedFile(Part):
         self._types = forced_types(self._names, self._options)
 
     def dialect(self) -> dict[str, object]:
-        table = self._table
+        table = self.table
         return {
             "encoding": table.source.encoding,
             "delimiter": "  " if table.dialect.aligned else table.dialect.delimiter,

@@ -16,6 +16,7 @@ from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import is_list
 from batchcli.report import quoted, reason
+from batchcli.urls import is_web
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 
@@ -46,7 +47,10 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
 
 def _call(folder: str, options: dict[str, Any]) -> Call:
     values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
-    values |= {"output": folder, "rejects": os.devnull if values.get("rejects") else None}
+    values |= {
+        "output": "shards" if is_web(folder) else folder,
+        "rejects": os.devnull if values.get("rejects") else None,
+    }
 
     def group(kind: type[Group]) -> Group:
         given: dict[str, Any] = {}

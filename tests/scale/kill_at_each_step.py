@@ -1,0 +1,37 @@
+"""Runs a command again and again in copies of the folder `start`, killing it one change to the disk later each time."""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+import batchcli.pipeline
+import batchcli.resume  # noqa: F401
+from batchcli.cli.main import run
+from tests.support import tuned
+
+CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir"}
+
+
+def die_at(step):
+    steps = itertools.count()
+
+    def hook(event, arguments):
+        is_change = event in CHANGES or (event == "open" and arguments[2] & os.O_CREAT)
+        if is_change and next(steps) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+if __name__ == "__main__":
+    for step in itertools.count():
+        shutil.copytree("start", f"step-{step}")
+        if not (child := os.fork()):
+            os.chdir(f"step-{step}")
+            with tuned(100, 100, spill_bytes=3000):
+                die_at(step)
+                os._exit(run(sys.argv[1:]))
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(code)
