@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,22 @@ from tests.support import ROOT, SAMPLES, process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-ENVIRONMENT = os.environ | {
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    "COLUMNS": "100",
-    "LC_ALL": "C",
+# A block that needs one of these is passed over where it is missing, but never in CI.
+TOOLS = {
+    "jq": (r"\bjq ", shutil.which("jq")),
+    "GNU parallel": (r"\bparallel ", shutil.which("parallel")),
+    "torch": ("import torch", find_spec("torch")),
+    "Dask": ("--cluster", find_spec("distributed")),
 }
 needs_a_shell = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+
+
+def environment():
+    return os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "COLUMNS": "100",
+        "LC_ALL": "C",
+    }
 
 
 def shell(command):
@@ -28,7 +39,7 @@ def shell(command):
         ["bash", "-o", "pipefail", "-c", command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=ENVIRONMENT,
+        env=environment(),
         timeout=120,
     )
     assert done.returncode == 0, f"{command}\n{done.stdout.decode()}"
@@ -37,6 +48,11 @@ def shell(command):
 
 def rerun(block):
     language, body = block.groups()
+    if lacking := [
+        name for name, (word, is_there) in TOOLS.items() if re.search(word, body) and not is_there
+    ]:
+        assert not os.environ.get("DOCS_NEED_ALL_TOOLS"), f"the docs need {lacking}"
+        return block[0]
     if language == "python":
         subprocess.run([sys.executable, "-c", body], check=True)
         return block[0]
@@ -51,7 +67,7 @@ def assert_current(page, text):
 
 
 def helps():
-    return {name: process(name, "--help", env=ENVIRONMENT).stdout.decode() for name in commands.commands}
+    return {name: process(name, "--help", env=environment()).stdout.decode() for name in commands.commands}
 
 
 @needs_a_shell

@@ -1,14 +1,14 @@
 """Runs a command again and again in copies of the folder `start`, killing it one change to the disk later each time."""
 
+import importlib
 import itertools
 import os
 import shutil
 import signal
 import sys
 
-import batchcli.pipeline
-import batchcli.resume  # noqa: F401
 from batchcli.cli.main import run
+from batchcli.cli.startup import prepare_process
 from tests.support import tuned
 
 CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir"}
@@ -26,6 +26,16 @@ def die_at(step):
 
 
 if __name__ == "__main__":
+    prepare_process()
+    # Once for all, since imports take most of a short run.
+    for name in (
+        "numpy.ma",
+        "numpy.random",
+        "batchcli.pipeline",
+        "batchcli.resume",
+        "batchcli.read.delimited.file",
+    ):
+        importlib.import_module(name)
     for step in itertools.count():
         shutil.copytree("start", f"step-{step}")
         if not (child := os.fork()):

@@ -143,10 +143,10 @@ def test_every_type(output):
 @pytest.mark.parametrize("match", [[], ["--on", "id"]], ids=str)
 @pytest.mark.parametrize("bad_records", [False, True])
 def test_each_label_stays_with_its_row(match, bad_records):
-    order = np.random.default_rng(0).permutation(500) if match else range(500)
+    order = np.random.default_rng(0).permutation(500).tolist() if match else range(500)
     save("id,x\n" + "".join(f"{n},{n}{',' * (bad_records and n % 90 == 1)}\n" for n in range(500)), "x.csv")
     save("id,y\n" + "".join(f"{n},{100 + n}{',' * (bad_records and n == 250)}\n" for n in order), "y.csv")
-    arguments = ["x.csv", "--labels-file", "y.csv", *match, "--shuffle", "--rejects", "bad"]
+    arguments = ["x.csv", "--labels-file", "y.csv", "-l", "y", *match, "--shuffle", "--rejects", "bad"]
     assert_same_beyond_memory(*arguments)
     with spilling(chunk_bytes=100), mock.patch("batchcli.budget._EXPANSION", 10**6):
         result = batchcli("split", *arguments, "--features", "x")

@@ -220,7 +220,7 @@ def test_fsync_saves_each_file_and_folder_before_the_manifest_appears(exists):
 
     def watched(descriptor):
         fsync(descriptor)
-        is_finished = Path("out/.manifest.json").exists() and manifest()["rows"] == 9
+        is_finished = Path("out/.manifest.json").exists() and manifest()["rows"] == 18
         synced.setdefault(os.fstat(descriptor).st_ino, set()).add(is_finished)
 
     with mock.patch("os.fsync", watched):

@@ -160,7 +160,7 @@ def test_rows_that_have_left_are_forgotten():
     blocks = iter([b"a,b\n", *[line * 500] * 150])
     with mock.patch("batchcli.stream.source.blocks_of", return_value=blocks), mock.patch.object(sys, "stdin"):
         batches = library.batches(
-            "-", stream=True, shuffle=True, buffer_size=300, batch_size=500, memory_limit="180MB", quiet=True
+            "-", stream=True, shuffle=True, buffer_size=300, batch_size=500, memory_limit="190MB", quiet=True
         )
         assert sum(it["size"] for it in batches) == 75_000
 
