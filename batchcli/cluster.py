@@ -1,5 +1,6 @@
 """Runs tasks on Dask. Tasks and their small results pass through here; rows never do."""
 
+import io
 import logging
 import pickle
 import time
@@ -85,16 +86,14 @@ class DaskCluster:
                 raise ClusterError(f"the Dask worker at {worker} {problem}; {way_out}")
 
     def map(self, task: Callable[[Item, Workers], Result], items: Iterable[Item]) -> Iterator[Result]:
-        import cloudpickle
-
         # As bytes, since Dask would take apart any list or dataclass that it could see.
         with self._talking():
-            shipped = self._client.submit(pickle.loads, cloudpickle.dumps(task), pure=False)
+            shipped = self._client.submit(pickle.loads, _pickled(task), pure=False)
         pending: deque[Any] = deque()
         for item in items:
             with self._talking():
                 pending.append(
-                    self._client.submit(_run, shipped, cloudpickle.dumps(item), self.task_memory, pure=False)
+                    self._client.submit(_run, shipped, _pickled(item), self.task_memory, pure=False)
                 )
             self._in_flight.add(pending[-1])
             if len(pending) > 2 * self.slots:
@@ -153,6 +152,25 @@ class DaskCluster:
             raise
 
 
+def _pickled(value: object) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: object) -> Any:
+            # Arrow's own pickles rename the fields inside maps and fixed-size lists, which shards would show.
+            if isinstance(part, pa.DataType) and "<" in str(part):
+                return _type_in, (pa.schema([("", part)]).serialize().to_pybytes(),)
+            return super().reducer_override(part)
+
+    sink = io.BytesIO()
+    Pickler(sink).dump(value)
+    return sink.getvalue()
+
+
+def _type_in(schema: bytes) -> pa.DataType:
+    return pa.ipc.read_schema(pa.py_buffer(schema)).types[0]
+
+
 _running_tasks: list[None] = []
 
 
@@ -161,8 +179,6 @@ def _running() -> int:
 
 
 def _run(task: Callable[[Any, Workers], Any], item: bytes, memory: int) -> bytes:
-    import cloudpickle
-
     budget = Budget(memory)
     budget.forget()
     _running_tasks.append(None)
@@ -173,7 +189,7 @@ def _run(task: Callable[[Any, Workers], Any], item: bytes, memory: int) -> bytes
         outcome = None, type(error)(str(error))
     finally:
         _running_tasks.pop()
-    return bytes(cloudpickle.dumps(outcome))
+    return _pickled(outcome)
 
 
 def _first_unseen(sizes: dict[str, int]) -> str | None:

@@ -13,11 +13,12 @@ import pyarrow as pa
 from batchcli.budget import Budget
 from batchcli.executors import Workers
 from batchcli.gather.blocks import Cutting
-from batchcli.gathering import Gathering, Pack, Packing
+from batchcli.gathering import Gathering
 from batchcli.key_columns import read_keys
 from batchcli.manifest import InputRecord, Manifest, ShardRecord
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
+from batchcli.packing import Pack, Packing
 from batchcli.plan.cost import balanced_draws, manifest_bytes, plan_bytes
 from batchcli.plan.plan import Plan
 from batchcli.plan.schedule import schedule, settle_order
@@ -38,6 +39,7 @@ from batchcli.write.padding import Padding
 from batchcli.write.shards import ShardPacker
 
 MANY_SHARDS = 10_000
+_FEWER = "a larger -b or --batches-per-shard makes fewer"
 
 Result = TypeVar("Result")
 Sink = Callable[[ShardRecord, Payload], None]
@@ -100,6 +102,10 @@ class Job:
         format = shard_format(self.layout, self.output, self._collation.summarise)
         packer = ShardPacker(format, self.output.batches_per_shard, self.order, self._padding)
         cutting = Cutting(self.output.batches_per_shard, True, is_padded=bool(self._padding))
+        if self.order.is_plain:
+            # Its plan comes only once the rows have taken their room.
+            batches = len(self.order.epoch_range) * -(-self.table.rows // (self.order.row_cap or 1))
+            self._hold_manifest(batches, -(-batches // self.output.batches_per_shard))
         inputs, shards = [] if dry_run else self.inputs, list(finished)
         self._finished = {(it.split, it.epoch, it.rank, it.first_batch) for it in finished}
         for records in self._packed(
@@ -167,7 +173,10 @@ class Job:
             deque(epochs(), maxlen=0)
             return
         changes, done, epoch = Changes(), 0, None
-        for packed in gathering.packed(wanted, epochs):
+        may_refuse = (
+            bool(self.output.dtype) or self.output.non_finite == "error" or self.output.format == "npz"
+        )
+        for packed in gathering.packed(wanted, epochs, may_refuse, len(self.order.epoch_range) > 1):
             yield packed.result
             changes.add(packed.changes)
             # Beyond memory, each epoch's spilling comes between.
@@ -208,6 +217,10 @@ class Job:
             if not is_finished and (own := list(group)):
                 yield plan.between(own[0][0], own[-1][1])
 
+    def _hold_manifest(self, batches: int, shards: int) -> None:
+        what = f"the list of {counted(shards, 'shard')}"
+        self._workers.budget.hold_once("manifest", manifest_bytes(batches, shards), what, _FEWER)
+
     def _announced(self, first_epoch: list[Plan]) -> list[Plan]:
         epoch_count = len(self.order.epoch_range)
         rows, batches, shards = (
@@ -216,11 +229,10 @@ class Job:
         )
         self._rows_to_write = rows
         if self.output.output is not None:
-            fewer = "a larger -b or --batches-per-shard makes fewer"
             if shards > MANY_SHARDS:
                 self._reporter.note(
                     f"warning: this makes {counted(shards, 'shard')}, and so many files are slow to write "
-                    f"and read; {fewer}"
+                    f"and read; {_FEWER}"
                 )
             self._workers.budget.hold(
                 manifest_bytes(batches, shards), f"the list of {counted(shards, 'shard')}", fewer

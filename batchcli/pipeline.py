@@ -1,8 +1,10 @@
 """`split` from end to end: the only module that sees all four groups of options."""
 
+import os
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from batchcli.errors import OptionError
 from batchcli.executors import Workers
@@ -38,6 +40,8 @@ class Split:
             raise OptionError(
                 "--cluster needs -o DIR: its workers write the shards, and no row comes back here"
             )
+        if self.output.output and self.run.temp_dir and _is_inside(self.run.temp_dir, self.output.output):
+            raise OptionError("--temp-dir can't be inside the output folder, which holds only shards")
         if self.order.stream:
             from batchcli.stream.rules import check_streamable
 
@@ -109,6 +113,11 @@ def scanned(source: InputOptions, run: RunOptions, reporter: Reporter) -> Iterat
         table = scan(files, source, {}, workers, reporter, Locator(scratch, workers))
         _set_rejects_aside(table, run, reporter)
         yield table, workers
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    inner, outer = (Path(it if is_url(it) else os.path.realpath(it)) for it in (path, folder))
+    return inner.is_relative_to(outer)
 
 
 def _listed(source: InputOptions, folder: str | None, reporter: Reporter) -> Files:

@@ -48,6 +48,19 @@ def as_mask(flags: pa.Array) -> Mask:
     return mask
 
 
+def where(flags: Mask) -> Ints:
+    """`np.flatnonzero`, which is quicker on packed bits if few are set."""
+    if not flags.any():
+        return np.empty(0, np.int64)
+    if np.count_nonzero(flags[:4096]) > 64:
+        return np.flatnonzero(flags)
+    packed = np.packbits(flags, bitorder="little")
+    filled = np.flatnonzero(packed != 0)
+    inside = np.flatnonzero(np.unpackbits(packed[filled], bitorder="little").view(np.bool_))
+    positions: Ints = filled[inside >> 3] << 3 | inside & 7
+    return positions
+
+
 def matches(values: pa.Array, pattern: str) -> Mask:
     """Which values match an RE2 pattern from end to end."""
     return as_mask(pc.match_substring_regex(values, f"^(?:{pattern})$"))

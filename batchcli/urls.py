@@ -6,7 +6,7 @@ import re
 _SCHEME = r"[a-z][a-z0-9+]+://"
 _USER = re.compile(rf"({_SCHEME})[^/\s]*:[^/\s]*@|((?:https?|ftp)://)[^/\s]*@", re.IGNORECASE)
 # A question mark with no = after it is a wildcard.
-_QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s=]*=\S*?(?=[:;,'\")]*(?:\s|$))", re.IGNORECASE)
+_QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s=/]*=\S*?(?=[:;,'\")]*(?:\s|$))", re.IGNORECASE)
 
 
 def is_url(path: str) -> bool:
@@ -15,6 +15,16 @@ def is_url(path: str) -> bool:
 
 def is_web(path: str) -> bool:
     return path.lower().startswith(("http://", "https://"))
+
+
+def as_place(path: str | None) -> str | None:
+    """A file:// URL as its path, which has locks, renames and permissions."""
+    if path is None or not path.lower().startswith("file://") or not is_url(path):
+        return path
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    return url2pathname(urlsplit(path).path)
 
 
 def joined(folder: str, *names: str) -> str:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 class _NoPandas:
     """pyarrow imports pandas just to ask whether its arguments are pandas objects, which doubles start-up."""
@@ -21,3 +23,14 @@ def prepare_process() -> None:
     sys.meta_path.insert(0, _NoPandas())
     # Imports make many objects and no garbage; the default threshold would sweep them again and again.
     gc.set_threshold(200_000)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default, glibc hands each task's arrays back to the system, and the next task pays to fault them in."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+            set_option(_M_TRIM_THRESHOLD, 24 << 20)
+            set_option(_M_MMAP_THRESHOLD, 16 << 20)

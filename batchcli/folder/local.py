@@ -134,15 +134,24 @@ class LocalFolder(ShardFolder):
                 self._tidy()
                 self.check()
                 if not self._run.resume:
-                    if self._swap.new.is_dir() and any(self._swap.new.iterdir()):
+                    if _has_files(self._swap.new):
                         note_fresh_start(self.name, reporter)
                     _discard(self._staging)
                 cleanup.callback(self._leave)
                 if not self._is_new and _staging_beside(self._path).is_dir():
-                    with ExitStack() as stale:
-                        self._claim(_staging_beside(self._path), stale)
-                        _discard(_staging_beside(self._path))
+                    self._adopt(_staging_beside(self._path), reporter)
             yield
+
+    def _adopt(self, staging: Path, reporter: Reporter) -> None:
+        """For what a run staged before the folder was there."""
+        with ExitStack() as cleanup:
+            self._claim(staging, cleanup)
+            with suppress(OSError):
+                for name in (_NEW, _JOURNAL) if self._run.resume and not self._swap.new.exists() else ():
+                    (staging / name).rename(self._staging / name)
+            if _has_files(staging / _NEW):
+                note_fresh_start(self.name, reporter)
+            _discard(staging)
 
     def _claim(self, staging: Path, cleanup: ExitStack) -> None:
         missing = [it for it in staging.absolute().parents if not it.exists()]
@@ -166,9 +175,7 @@ class LocalFolder(ShardFolder):
 
     def _leave(self) -> None:
         self._tidy()
-        if self._is_committed or not (
-            self._run.resume and self._swap.new.is_dir() and any(self._swap.new.iterdir())
-        ):
+        if self._is_committed or not (self._run.resume and _has_files(self._swap.new)):
             _discard(self._staging)
 
     def finished(self) -> Manifest | None:
@@ -224,6 +231,10 @@ def _is_intact(root: Path, shard: ShardRecord, workers: Workers) -> bool:
     with suppress(OSError), (root / shard.path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == shard.sha256
     return False
+
+
+def _has_files(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
 
 
 def _discard(staging: Path) -> None:

@@ -17,6 +17,8 @@ from batchcli.storage.lock import Locked
 from batchcli.urls import joined, shown
 from batchcli.write.layout import Payload
 
+_TAKEN_OVER = "another run took this folder over while this one was suspended"
+
 
 class RemoteFolder(ShardFolder):
     def __init__(self, url: str, run: RunOptions) -> None:
@@ -96,12 +98,13 @@ class RemoteFolder(ShardFolder):
             if workers.cluster:
                 remote.write(probe := joined(self.journal.folder, "probe"), b"?")
                 workers.cluster.check_sees({probe: 1}, "give them the same credentials and endpoint")
-        return partial(_write, self._url)
+        # A cluster gets no new tasks from a client that has stalled.
+        return partial(_write, self._url, None if workers.cluster else self._lease)
 
     def commit(self, manifest: Manifest) -> None:
         with writing(self.name):
             if not self._lease.is_ours():
-                raise OutputError(f"{self.name}: another run has taken this folder over")
+                raise OutputError(f"{self.name}: {_TAKEN_OVER}")
             if self._sizes() != {it.path: it.bytes for it in manifest.shards}:
                 raise OutputError(
                     f"{self.name}: something else has added or removed objects there during the run"
@@ -112,6 +115,8 @@ class RemoteFolder(ShardFolder):
         self._has_begun = True
 
 
-def _write(url: str, shard: ShardRecord, payload: Payload) -> None:
+def _write(url: str, lease: Lease | None, shard: ShardRecord, payload: Payload) -> None:
     with writing(shown(url)):
+        if lease and not lease.is_safe():
+            raise OutputError(f"{shown(url)}: {_TAKEN_OVER}")
         remote.write(joined(url, shard.path), b"".join(payload))

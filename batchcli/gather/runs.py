@@ -1,8 +1,10 @@
 """Spill files. Each is a run: a stretch of the source, sorted into the order of the output.
 
-A run is cut into frames, so that any stretch of the output can be read from it without the rest.
+A run is cut into frames, so that any stretch of the output can be read from it without the rest. The last frame
+comes first in the file, so that the file can shrink as it is read, and the shards take the room that it frees.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -21,7 +23,7 @@ from batchcli.gather.places import Places
 from batchcli.sizes import cuts_by
 from batchcli.storage import files
 from batchcli.storage.scratch import spilling, unique_name
-from batchcli.urls import joined, shown
+from batchcli.urls import is_url, joined, shown
 
 # `first` and `last` are positions in the output.
 FRAME = np.dtype([("first", "i8"), ("last", "i8"), ("offset", "i8"), ("size", "i8"), ("checksum", "u8")])
@@ -42,11 +44,11 @@ class Run:
 
     def read(self, positions: range) -> tuple[text.Ints, list[pa.Array]]:
         """Its rows at these positions, which all of its frames overlap."""
-        start = int(self.frames["offset"][0])
+        start = int(self.frames["offset"][-1])
         with spilling(self.path):
             data = memoryview(files.read(self.path, start, int(self.frames["size"].sum())))
         batches = []
-        for _, _, offset, size, checksum in self.frames.tolist():
+        for first, last, offset, size, checksum in self.frames.tolist():
             frame = data[offset - start : offset - start + size]
             if xxhash.xxh3_64_intdigest(frame) != checksum:
                 raise OutputError(
@@ -54,11 +56,20 @@ class Run:
                     "check that disk, or name another with --temp-dir"
                 )
             batch = pa.ipc.open_stream(pa.py_buffer(frame)).read_next_batch()
-            inside = batch.column(0).to_numpy().searchsorted([positions.start, positions.stop])
-            batches.append(batch[inside[0] : inside[1]])
+            if first < positions.start or last >= positions.stop:
+                batch = batch[
+                    slice(*batch.column(0).to_numpy().searchsorted([positions.start, positions.stop]))
+                ]
+            batches.append(batch)
         # A copy, which lets go of the rows at the edges that other windows want.
         found, *carried = pa.concat_batches(batches).columns
         return found.to_numpy(), text.viewed(carried, self.are_views)
+
+    def drop_before(self, position: int) -> None:
+        """No later read may go below it."""
+        if not is_url(self.path) and len(done := self.frames[: self.frames["last"].searchsorted(position)]):
+            with spilling(self.path):
+                os.truncate(self.path, int(done["offset"][-1]))
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class Scatter:
 
         def encoded() -> Iterator[pa.Buffer]:
             offset = 0
-            for nth, (start, stop) in enumerate(pairwise(cuts)):
+            for nth, (start, stop) in reversed(list(enumerate(pairwise(cuts)))):
                 frame = _encoded([pa.array(positions[start:stop]), *store.take(order[start:stop])])
                 checksum = xxhash.xxh3_64_intdigest(frame)
                 frames[nth] = positions[start], positions[stop - 1], offset, len(frame), checksum

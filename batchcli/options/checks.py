@@ -1,10 +1,12 @@
 """The checks that all option groups share."""
 
+import re
 from collections.abc import Collection
 from dataclasses import fields
 
 from batchcli.errors import OptionError
 from batchcli.report import quoted
+from batchcli.urls import as_place, is_url, is_web, shown
 
 _LARGEST_COUNT = 2**63 - 1
 
@@ -47,3 +49,16 @@ def items(lists: tuple[str, ...]) -> list[str]:
 
 def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def settle_folder(options: object, name: str) -> None:
+    """For a folder that is written to."""
+    path, flag = as_place(getattr(options, name)), flag_of(name)
+    object.__setattr__(options, name, path)
+    if path and is_web(path):
+        raise OptionError(
+            f"{flag} can't be a web address; give a folder, or a URL such as s3://bucket/folder"
+        )
+    # fsspec would take it for a pattern when it removes files.
+    if path and is_url(path) and re.search(r"[*?[]", shown(path)):
+        raise OptionError(f"{flag}: a URL to write to can't hold *, ? or [")

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from batchcli.errors import OptionError
-from batchcli.options.checks import check_choice, check_range, check_text, items
+from batchcli.options.checks import check_choice, check_range, check_text, items, settle_folder
 from batchcli.report import quoted
-from batchcli.urls import is_web
 
 DTYPES = (
     "float16",
@@ -56,10 +55,7 @@ class OutputOptions:
         check_range("--batches-per-shard", self.batches_per_shard, 1)
         if self.output in ("", "-"):
             raise OptionError("--output needs a folder; leave it out to stream JSON lines to stdout")
-        if is_web(self.output or ""):
-            raise OptionError(
-                "--output can't be a web address; give a folder, or a URL such as s3://bucket/folder"
-            )
+        settle_folder(self, "output")
         if self.index_column is not None and not (self.index_column and self.index_column.isprintable()):
             raise OptionError(f"--index-column needs a name, not {quoted(self.index_column)}")
         if self.output is None and self.format not in (None, "jsonl"):

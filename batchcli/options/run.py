@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from batchcli.errors import OptionError
-from batchcli.options.checks import check_range, check_text
+from batchcli.options.checks import check_range, check_text, settle_folder
 from batchcli.report import quoted
-from batchcli.urls import is_web
 
 LOCAL_CLUSTER = "local"
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -33,7 +32,8 @@ class RunOptions:
         # As in PyTorch, 0 means that the main thread does the work.
         check_range("--num-workers", self.num_workers, 0, 1024)
         self.memory_bytes()
-        if self.temp_dir == "" or is_web(self.temp_dir or ""):
+        settle_folder(self, "temp_dir")
+        if self.temp_dir == "":
             raise OptionError("--temp-dir needs a folder, or a URL such as s3://bucket/folder")
         if self.cluster not in (None, LOCAL_CLUSTER) and not re.fullmatch(
             r"(?:[a-z]+://)?[^/\s]+:[0-9]{1,5}/?", self.cluster or ""

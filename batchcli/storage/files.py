@@ -57,7 +57,7 @@ def remove_tree(folder: str) -> None:
 
 
 def absolute(path: str) -> str:
-    return path if is_url(path) else os.path.join(os.getcwd(), path)
+    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def sync_file(descriptor: int) -> None:

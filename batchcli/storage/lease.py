@@ -19,6 +19,7 @@ _RENEWALS = 8
 class Lease:
     def __init__(self, url: str) -> None:
         self._url, self._token = url, secrets.token_hex(16)
+        self._renewed_at = 0.0
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="batchcli-lease", daemon=True)
 
@@ -45,6 +46,14 @@ class Lease:
         """A run that was suspended for long may have lost it."""
         return bool(_holder(self._url).get("token") == self._token)
 
+    def is_safe(self) -> bool:
+        """Whether no other run can have taken over. It asks the store only if the last renewal is old."""
+        if time.time() - self._renewed_at > LEASE_SECONDS / 2:
+            if not self.is_ours():
+                return False
+            self._write()
+        return True
+
     def _renew(self) -> None:
         while not self._released.wait(LEASE_SECONDS / _RENEWALS):
             with suppress(OSError):
@@ -52,8 +61,10 @@ class Lease:
                     self._write()
 
     def _write(self, only_if_new: bool = False) -> None:
-        holder = {"token": self._token, "system": _system(), "process": os.getpid(), "time": time.time()}
+        now = time.time()
+        holder = {"token": self._token, "system": _system(), "process": os.getpid(), "time": now}
         remote.write(self._url, json.dumps(holder).encode(), only_if_new)
+        self._renewed_at = now
 
     def _remove(self) -> None:
         folder, _, name = self._url.rpartition("/")

@@ -32,6 +32,9 @@ class _DelimitedCells:
         untouched = lines.dialect.delimiter == self.delimiter and not self.escape_formulas
         return untouched or lines.holds_numerals(column.position, column.type)
 
+    def inside_quotes(self, cells: Cells) -> None:
+        return None
+
     def audit(self, name: str, cells: Cells, numbers: text.Ints, changes: Changes) -> None:
         array = unwrapped(cells.array)
         if pa.types.is_nested(array.type):

@@ -13,6 +13,7 @@ from pyarrow import types
 
 from batchcli import text
 from batchcli.errors import OutputError
+from batchcli.plan.batches import bounds_of
 from batchcli.read.arrow_types import is_json, is_text, leaves, list_parts
 from batchcli.read.cells.kinds import BLANK, Kind
 from batchcli.read.chunk import Cells, Unparsed
@@ -28,6 +29,9 @@ class JsonCells:
 
     def is_verbatim(self, column: Unparsed, lines: Lines) -> bool:
         return lines.holds_numerals(column.position, column.type)
+
+    def inside_quotes(self, cells: Cells) -> pa.Array | None:
+        return escaped(cells.array) if is_text(cells.type) and not cells.array.null_count else None
 
     def audit(self, name: str, cells: Cells, numbers: text.Ints, changes: Changes) -> None:
         if self.non_finite == "string" or (cells.spelling and not cells.spelling.kinds & Kind.INFINITE):
@@ -99,6 +103,10 @@ class JsonCells:
 
 
 def _non_finite_count(array: pa.Array) -> int:
+    if not (
+        types.is_floating(array.type) or array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)
+    ):
+        return 0
     floats = (it.drop_null().to_numpy() for it in leaves(array, types.is_floating))
     words: list[str] = []
     for documents in (it.storage for it in leaves(array, is_json)):
@@ -114,19 +122,34 @@ def _first_non_finite(array: pa.Array) -> int:
 
 def escaped(strings: pa.Array) -> pa.Array:
     """The inside of each JSON string. Arrow has no kernel for it, so each character present is replaced."""
-    data = text.bytes_of(strings)
-    present = np.bincount(data[(data < 0x20) | (data == ord('"')) | (data == ord("\\")) | (data == 0x7F)])
-    characters = sorted(map(chr, np.flatnonzero(present)), key=lambda it: it != "\\")
+    data, offsets = text.bytes_of(strings), text.offsets_of(strings)
+    found = text.where((data < 0x20) | (data == ord('"')) | (data == ord("\\")) | (data == 0x7F))
+    if len(found):
+        # All values at once, since Python's own search is several times faster than Arrow's.
+        whole, special = data.tobytes(), data[found]
+        for character in sorted(map(chr, np.flatnonzero(np.bincount(special))), key=lambda it: it != "\\"):
+            whole = whole.replace(character.encode(), _escape(character).encode())
+        offsets = offsets - offsets[0]
+        offsets += bounds_of(_GROWTH[special])[found.searchsorted(offsets)]
+        strings = text.nulled(text.from_offsets(whole, offsets), text.as_mask(strings.is_null()))
+    characters: list[str] = []
     if data.max(initial=0) >= 0xC2:
         # JSON allows U+0080 to U+009F (C2 80 to C2 9F) and U+2028 and U+2029 (E2 80 A8 and A9) as they
         # are, but terminals obey the first and some readers end a line at the others.
-        after_c2, e2 = data[np.flatnonzero(data == 0xC2) + 1], np.flatnonzero(data == 0xE2)
+        after_c2, e2 = data[text.where(data == 0xC2) + 1], text.where(data == 0xE2)
         after_e2_80 = data[e2[data[e2 + 1] == 0x80] + 2]
         characters += map(chr, set(after_c2[after_c2 < 0xA0].tolist()))
         characters += (chr(0x2028 + at) for at in (0, 1) if (after_e2_80 == 0xA8 + at).any())
     for character in characters:
-        strings = pc.replace_substring(strings, character, json.dumps(character)[1:-1])
+        strings = pc.replace_substring(strings, character, _escape(character))
     return strings
+
+
+def _escape(character: str) -> str:
+    return json.dumps(character)[1:-1]
+
+
+_GROWTH = np.array([len(_escape(chr(it))) - 1 for it in range(0x80)])
 
 
 def json_strings(values: Sequence[str]) -> list[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import chain, groupby
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -10,11 +11,17 @@ from batchcli import text
 from batchcli.read.chunk import Cells, Chunk, Unparsed, convert, filtered
 from batchcli.read.delimited.plain import Lines, PlainText
 from batchcli.write.changes import Changes
+from batchcli.write.scalars import number_rows
+
+LEAST_ROWS_FOR_SHORTCUTS = 64
 
 
 class CellStyle(Protocol):
     def is_verbatim(self, column: Unparsed, lines: Lines) -> bool:
         """Whether `encode` would leave the column's plain cells as they are, with nothing to audit."""
+
+    def inside_quotes(self, cells: Cells) -> pa.Array | None:
+        """Where `encode` would put every cell in quotes with nothing to audit, what it would put between them."""
 
     def audit(self, name: str, cells: Cells, numbers: text.Ints, changes: Changes) -> None:
         """Counts what `encode` will change, or refuses it."""
@@ -61,9 +68,22 @@ class RowText:
         return [text.interleave(lines.is_plain, *pair) for pair in zip(plain, others, strict=True)]
 
     def _from_cells(self, cells: list[Cells], numbers: text.Ints, changes: Changes) -> list[pa.Array]:
-        encoded = self._encode(dict(enumerate(cells)), numbers, changes)
+        groups = [_grouped(cells, it) for it in self.outputs]
+        # Two shortcuts each save a copy of the text: numbers that come joined, and quotes left to the join.
+        parts: dict[int, Sequence[pa.Array | str]] = {}
+        for group in chain.from_iterable(groups) if len(numbers) >= LEAST_ROWS_FOR_SHORTCUTS else ():
+            if (
+                group[1:]
+                and (joined := number_rows([cells[at].array for at in group], self.separator)) is not None
+            ):
+                parts |= dict.fromkeys(group, ()) | {group[0]: [joined]}
+            elif (inside := self.style.inside_quotes(cells[group[0]])) is not None:
+                parts[group[0]] = ['"', inside, '"']
+        others = {at: it for at, it in enumerate(cells) if at not in parts}
+        parts |= {at: [it] for at, it in self._encode(others, numbers, changes).items()}
         return [
-            self._join([encoded[at] for at in it.positions], it.keys, len(numbers)) for it in self.outputs
+            self._join([parts[at] for at in it.positions if parts[at]], it.keys, len(numbers))
+            for it in self.outputs
         ]
 
     def _pieces(self, chunk: Chunk, lines: Lines, positions: Sequence[int]) -> list[_Run | int]:
@@ -91,7 +111,7 @@ class RowText:
         }
         encoded = self._encode(cells, numbers, changes)
         parts = [
-            [plain.run(it.first, it.last) if isinstance(it, _Run) else encoded[it] for it in output]
+            [[plain.run(it.first, it.last) if isinstance(it, _Run) else encoded[it]] for it in output]
             for output in pieces
         ]
         return [self._join(output, None, len(numbers)) for output in parts]
@@ -101,12 +121,33 @@ class RowText:
             self.style.audit(self.names[at], column, numbers, changes)
         return dict(zip(cells, convert(list(cells.values()), self.style.encode), strict=True))
 
-    def _join(self, parts: list[pa.Array], keys: Sequence[str] | None, rows: int) -> pa.Array:
+    def _join(
+        self, parts: Sequence[Sequence[pa.Array | str]], keys: Sequence[str] | None, rows: int
+    ) -> pa.Array:
         if not parts:
-            joined = pa.repeat(text.literal(""), rows)
-        elif keys:
-            prefixes = [keys[0], *(self.separator + key for key in keys[1:])]
-            joined = text.concat(*(it for pair in zip(prefixes, parts, strict=True) for it in pair))
-        else:
-            joined = parts[0] if len(parts) == 1 else text.concat(*parts, separator=self.separator)
-        return joined.cast(text.VIEW)
+            return pa.repeat(text.literal(""), rows).cast(text.VIEW)
+        if not keys and all(len(it) == 1 for it in parts):
+            arrays: list[Any] = [it[0] for it in parts]
+            return (text.concat(*arrays, separator=self.separator) if arrays[1:] else arrays[0]).cast(
+                text.VIEW
+            )
+        # Neighbouring punctuation is joined first, since the kernel pays for each part of each row.
+        merged: list[pa.Array | str] = []
+        for nth, own in enumerate(parts):
+            for part in (self.separator * bool(nth) + (keys[nth] if keys else ""), *own):
+                if isinstance(part, str) and merged and isinstance(merged[-1], str):
+                    merged[-1] += part
+                elif not isinstance(part, str) or part:
+                    merged.append(part)
+        return text.concat(*merged).cast(text.VIEW)
+
+
+def _grouped(cells: Sequence[Cells], output: Joined) -> list[list[int]]:
+    """Its positions, with neighbouring columns of one type of number together."""
+
+    def kind(at: int) -> object:
+        type = cells[at].array.type
+        is_number = pa.types.is_integer(type) or type in (pa.float32(), pa.float64())
+        return str(type) if is_number and not output.keys else at
+
+    return [list(group) for _, group in groupby(output.positions, kind)]

@@ -339,3 +339,25 @@ def test_a_containers_limits_count(monkeypatch):
     monkeypatch.setattr(machine, "OWN_CGROUPS", Path("own"))
     assert machine.available_cores() == 1
     split(ids(3)).fails(2, "can't fit in --memory-limit 62MB")
+
+
+def test_blank_lines_among_lone_carriage_returns():
+    with spilling(200, 16):
+        assert split(b"a,b\r" + b"1,2\r\r" * 40, "--shuffle").rows == [[1, 2]] * 40
+
+
+def test_missing_objects_give_the_same_arrow_bytes():
+    lines = ['{"a":{"b":[{"c":1},null]}}', *['{"a":null}'] * 300, '{"a":{"b":[null]}}'] * 3
+    assert_same_beyond_memory(save("\n".join(lines), "data.jsonl"), "--shuffle", "-o", "out", "-f", "arrow")
+
+
+@pytest.mark.parametrize("arguments", ["", "--max-batches 1 --epochs 2 --shuffle"])
+def test_a_refused_value_comes_before_any_line(arguments):
+    with spilling():
+        split(
+            "x\n" + "0.5\n" * 5000 + "inf\n", "--non-finite", "error", "--seed", 0, *arguments.split()
+        ).fails(1, "row 5000")
+
+
+def test_the_temp_dir_is_not_among_the_shards():
+    split(ids(3), "-o", "out", "--temp-dir", "out/temp").fails(2, "inside the output")

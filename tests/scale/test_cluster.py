@@ -6,11 +6,13 @@ import socket
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from batchcli.read.chunk import Chunk
 from batchcli.read.delimited import sections
+from tests.arrow_samples import SAMPLES
 from tests.scale.servers import dask_cluster
 from tests.scale.tables import ORDERS, csv_of, outcome, table
 from tests.support import batchcli, ids, process, save, snapshot, split, start, tuned, wait_for
@@ -130,3 +132,8 @@ def test_a_local_cluster():
     result = process(*call, "-o", "out", "--cluster", "local", "-j", 2)
     assert result.stderr == "batchcli: wrote 400 rows in 13 batches to 13 shards in out\n"
     assert snapshot("out") == snapshot("threads")
+
+
+def test_every_type(address):
+    columns = {name: pa.concat_arrays([array] * 30) for name, (array, _) in SAMPLES.items()}
+    assert_same_on_cluster(address, save(columns), "--shuffle", "-b", 50)

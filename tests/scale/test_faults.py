@@ -9,8 +9,10 @@ from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from batchcli.folder.local import _Writer as LocalWriter
 from batchcli.job import Job
 from batchcli.read.delimited.file import DelimitedFile
 from tests.support import (
@@ -227,3 +229,26 @@ def test_fsync_saves_each_file_and_folder_before_the_manifest_appears(exists):
         assert split(ids(9), "-b", 2, "--epochs", 2, "-o", "out", "--overwrite", "--fsync").code == 0
     assert all(False in synced[it.stat().st_ino] for it in (Path("out"), *Path("out").rglob("*")))
     assert True in synced[os.stat("out" if exists else ".").st_ino]
+
+
+def test_resume_finds_its_shards_once_the_folder_has_been_made():
+    interrupted()
+    os.mkdir("out")
+    assert "resuming" in process("split", *LONG[:-1], "--resume").stderr
+    assert sorted(os.listdir()) == ["data.csv", "out"]
+
+
+def test_resume_keeps_no_shard_of_an_input_that_changed_and_was_restored():
+    np.save("data.npy", numbers := np.arange(20_000))
+    arguments, write = ["split", "data.npy", "-b", 500, "-o", "out", "--resume", "-j", 1], LocalWriter.write
+
+    def changing(writer, path, payload):
+        if path == "batch-000003.csv":
+            np.save("data.npy", -numbers)
+        write(writer, path, payload)
+
+    with tuned(1000, 1, spill_bytes=4000), mock.patch.object(LocalWriter, "write", changing):
+        batchcli(*arguments).fails(1, "the file changed")
+    np.save("data.npy", numbers)
+    assert "resuming" in batchcli(*arguments).stderr
+    assert batchcli("verify", "out", "--source").code == 0

@@ -115,7 +115,7 @@ def test_more_than_a_thousand_objects_in_a_listing(store, bucket):
     )
     store.pipe({f"{bucket}/in/_SUCCESS": b"", f"{bucket}/input-too.csv": b"id\n-1\n"})
     assert batchcli("split", f"{bucket}/in").rows == [[n, n // 600] for n in range(1010)]
-    assert batchcli("split", f"{bucket}/in/*/part-100?.csv", "--features", "id").rows == [
+    assert batchcli("split", f"{bucket}/in/k=?/part-100?.csv", "--features", "id").rows == [
         [n] for n in range(1000, 1010)
     ]
 
@@ -195,6 +195,9 @@ def test_other_kinds_of_url():
     wanted = local_files(save(ids(400)), *CALL)
     assert batchcli("split", "data.csv", *CALL, "-o", Path("out").absolute().as_uri()).code == 0
     assert {path: it for path, it in snapshot("out").items() if it is not None} == wanted
+    assert batchcli("split", "data.csv", *CALL, "-o", "memory://out").code == 0
+    assert batchcli("cat", "memory://out").batches == batchcli("cat", "out").batches
+    batchcli("split", "data.csv", "-o", "memory://out[1]").fails(2, "can't hold")
     batchcli("split", "nonesuch://a/b.csv").fails(2, "knows no such kind of URL")
 
 
@@ -229,3 +232,19 @@ def test_credentials_reach_no_manifest_and_no_message(bucket):
     assert [it.code for it in results] == [0, 1, 1, 0, 0, 1, 2, 2, 2]
     assert manifest()["options"]["inputs"] == [f"{address}/data.csv"]
     assert "hunter" not in f"{results}{snapshot()}"
+
+
+def test_a_run_that_has_lost_its_lease_writes_no_more(store, bucket, objects):
+    theirs, clock = json.dumps({"token": "another", "time": time.time()}).encode(), [time.time()]
+
+    def suspend(method, path):
+        if path.endswith("batch-000002.csv"):
+            store.pipe(f"{bucket}/out/.batchcli-staging/lock", theirs)
+            clock[0] += 200
+
+    REFUSED.append(suspend)
+    with mock.patch("batchcli.storage.lease.time", mock.Mock(time=lambda: clock[0])):
+        result = split(ids(9), "-b", 1, "-j", 1, "-o", f"{bucket}/out")
+    REFUSED.clear()
+    result.fails(1, "took this folder over")
+    assert max(objects(f"{bucket}/out")) == "batch-000002.csv"

@@ -43,14 +43,16 @@ BLANK = Kind.EMPTY | Kind.MISSING | Kind.PADDED
 SEPARATED = Kind.FOREIGN | Kind.GROUPED | Kind.TWO_WAYS
 SPACES = " \t\xa0"
 
-_NATURAL = "(?:0|[1-9][0-9]{0,14})"
+# Any float holds an integer of so many digits.
+MOST_PLAIN_DIGITS = 15
+_NATURAL = f"(?:0|[1-9][0-9]{{0,{MOST_PLAIN_DIGITS - 1}}})"
 _EXPONENT = "[eE][+-]?[0-9]{1,2}"
 # Nearly every cell has one of these forms. Each is valid JSON as it stands, and fits its type.
 PLAIN_FORMS = {
     Kind.INTEGER: _NATURAL,
     Kind.INTEGER | Kind.NEGATIVE: f"-{_NATURAL}",
     Kind.FLOAT: rf"-?(?:{_NATURAL}\.[0-9]+(?:{_EXPONENT})?|[0-9]{_EXPONENT})",
-    Kind.BOOLEAN: "(?i:true|false)",
+    Kind.BOOLEAN: "(?:[Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])",
 }
 INFINITY = "[+-]?(?i:inf|infinity)"
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -89,10 +91,17 @@ def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -
     kinds = np.full(len(cells), Kind.EMPTY, np.uint32)
     pending = np.flatnonzero(text.as_mask(cells.is_valid()))
     rest = notation.with_points(cells.drop_null())
+    if likely == Kind.INTEGER and len(rest):
+        # Bare digits need no pattern, which costs more for each cell than it does for each byte.
+        offsets, sizes = text.offsets_of(rest), text.lengths(rest)
+        found = text.as_mask(pc.ascii_is_decimal(rest)) & (sizes <= MOST_PLAIN_DIGITS)
+        has_zeros = (text.bytes_of(rest)[offsets[:-1][found] - offsets[0]] == ord("0")) & (sizes[found] > 1)
+        kinds[pending[found]] = np.where(has_zeros, int(Kind.INTEGER | Kind.ZEROS), int(Kind.INTEGER))
+        pending, rest = pending[~found], rest.filter(pa.array(~found))
     for kind in sorted(PLAIN_FORMS, key=lambda kind: not kind & likely):
         if not len(rest):
             return kinds
-        found = text.matches(rest, PLAIN_FORMS[kind])
+        found = _are_booleans(rest) if kind == Kind.BOOLEAN else text.matches(rest, PLAIN_FORMS[kind])
         kinds[pending[found]] = kind
         pending, rest = pending[~found], rest.filter(pa.array(~found))
     if len(rest):
@@ -100,10 +109,14 @@ def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -
     return kinds
 
 
+def _are_booleans(cells: pa.Array) -> text.Mask:
+    return text.as_mask(pc.is_in(pc.ascii_lower(cells), pa.array(["true", "false"], text.TEXT)))
+
+
 def _classify_unusual(cells: pa.Array, notation: Notation) -> CellKinds:
     bare = pc.utf8_trim(cells, SPACES)
     kinds = np.full(len(cells), Kind.WORD, np.uint32)
-    kinds[text.matches(bare, PLAIN_FORMS[Kind.BOOLEAN])] = Kind.BOOLEAN
+    kinds[_are_booleans(bare)] = Kind.BOOLEAN
     kinds[text.matches(bare, INFINITY)] = Kind.INFINITE
     if pc.match_substring(bare, ",").true_count:
         foreign, grouped = text.matches(bare, _FOREIGN), text.matches(bare, GROUPED)

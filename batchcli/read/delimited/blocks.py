@@ -67,10 +67,17 @@ class BlockScanner:
         if odd_lines is not None:
             is_plain = ~np.isin(np.arange(len(records)), odd_lines)
         elif self.form:
-            is_plain = text.matches(records.text, self.form.pattern)
+            is_plain = self.form.matching(records, self.dialect)
             is_plain &= 2 * is_plain.sum() > len(records)
             if not found and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES:
                 odd_lines = tuple(odd.tolist())
+
+        if self.form and odd_lines == () and len(records):
+            nothing = records.lines[:0]
+            whole = Lines(records, self.dialect, self.form, is_plain)
+            return Block(
+                whole, Extent.of(raw, len(raw), ()), self.form.survey(len(raw)), nothing, nothing, [], False
+            )
 
         others, cells = self._parse(records.select(~is_plain), faults)
         is_empty = self._is_empty(others, cells)

@@ -12,7 +12,7 @@ from batchcli import text
 from batchcli.budget import Budget
 from batchcli.read.delimited.chunker import whole_records
 from batchcli.read.delimited.dialect import Dialect
-from batchcli.read.delimited.records import LF, Records
+from batchcli.read.delimited.records import CR, LF, Records
 from batchcli.read.encodings import EncodedText
 from batchcli.read.origin import changed
 
@@ -85,11 +85,14 @@ class Rereader(Generic[Content]):
         assert self.dialect
         data = np.empty(extent.size, np.uint8)
         with self.source.open(extent.offset) as stream:
-            size = stream.readinto(data[:-1].data)
-        # The scan made each record end so, the file's last one too.
-        data[-1] = LF
+            size = stream.readinto(data.data)
+        # The scan made each record end in LF: the file's last one, and those that ended in a lone CR.
+        stop = min(size, extent.size - 1)
+        while size == extent.size and stop and data[stop] == data[stop - 1] == CR:
+            stop -= 1
+        data[stop:] = LF
         records = whole_records(data, self.dialect, extent.line, True, self.width)[0]
-        return self._parsed(records if size == extent.size - 1 else None, extent)
+        return self._parsed(records if size >= extent.size - 1 else None, extent)
 
     def _parsed(self, records: Records | None, extent: Extent) -> Content:
         if records is None or _checksum(records) != extent.checksum:

@@ -33,7 +33,8 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char='"' if dialect.quoting else False,
-            newlines_in_values=True,
+            # The parser keeps quoted line breaks either way. This only spares a search for where to cut blocks.
+            newlines_in_values=False,
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(

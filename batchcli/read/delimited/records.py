@@ -9,7 +9,8 @@ from batchcli import text
 from batchcli.read.delimited.dialect import Dialect
 from batchcli.text import Bytes, Ints, Mask
 
-_STEP = 8 << 20
+# The flags of so many bytes stay in the processor's cache.
+_STEP = 512 << 10
 LF, CR, QUOTE = b'\n\r"'
 
 
@@ -21,12 +22,10 @@ class Fault:
 
 def positions_of(byte: int, data: Bytes) -> Ints:
     if len(data) > _STEP:
-        # A very long record must not cost its size again in flags.
         return np.concatenate(
             [at + positions_of(byte, data[at : at + _STEP]) for at in range(0, len(data), _STEP)]
         )
-    found = data == byte
-    return np.flatnonzero(found) if found.any() else np.empty(0, np.int64)
+    return text.where(data == byte)
 
 
 def runs(positions: Ints) -> tuple[Ints, Ints]:

@@ -99,7 +99,7 @@ class Shape:
             )
         if self.has_missing_words:
             values = [None if isinstance(it, str) else it for it in values]
-        return pa.array(values, type)
+        return _with_nulls_pushed_down(pa.array(values, type))
 
     def can_be_cast_to(self, wider: "Shape") -> bool:
         """Whether what `build` made of these values can become what the wider shape would make."""
@@ -115,3 +115,17 @@ class Shape:
             extremes = pc.min_max(array).as_py()
             return Shape(self.kinds, extremes["min"], extremes["max"])
         return self
+
+
+def _with_nulls_pushed_down(array: pa.Array) -> pa.Array:
+    """A missing object's members are null, as in a block that has none of it. Arrow shards would show a difference."""
+    if "struct<" not in str(array.type):
+        return array
+    nulls = array.is_null() if array.null_count else None
+    if pa.types.is_list(array.type):
+        return pa.ListArray.from_arrays(
+            array.offsets, _with_nulls_pushed_down(array.values), array.type, mask=nulls
+        )
+    return pa.StructArray.from_arrays(
+        list(map(_with_nulls_pushed_down, array.flatten())), fields=list(array.type), mask=nulls
+    )

@@ -16,7 +16,6 @@ from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import is_list
 from batchcli.report import quoted, reason
-from batchcli.urls import is_web
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 
@@ -48,7 +47,7 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
 def _call(folder: str, options: dict[str, Any]) -> Call:
     values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
     values |= {
-        "output": "shards" if is_web(folder) else folder,
+        "output": _as_output(folder),
         "rejects": os.devnull if values.get("rejects") else None,
     }
 
@@ -62,6 +61,14 @@ def _call(folder: str, options: dict[str, Any]) -> Call:
         return kind(**given)
 
     return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), list(values))
+
+
+def _as_output(folder: str) -> str:
+    """Some places can be read but not written."""
+    try:
+        return OutputOptions(folder).output or folder
+    except OptionError:
+        return "shards"
 
 
 def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
