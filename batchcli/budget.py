@@ -37,7 +37,11 @@ class Budget:
         self._kept_bytes = 0
         self._is_keeping = True
         self._lock = threading.Lock()
-        self.require(0, "a run")
+        if not self.fits(0):
+            raise OptionError(
+                f"no run can fit in --memory-limit {in_bytes(limit)}; {in_bytes(self.limit_for(0))} would "
+                f"do for a small one"
+            )
 
     @property
     def room(self) -> int:
@@ -54,25 +58,28 @@ class Budget:
     def fits(self, size: int) -> bool:
         return size + _LEAST_ROOM <= self.room
 
-    def require(self, size: int, what: str, other_way: str = "") -> None:
-        """Refuses what can't fit beside all that is held. It makes room, but does not set it aside."""
+    def require(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
+        """Refuses what can't fit beside all that is held. It makes room, but does not set it aside.
+
+        The limit that a refusal names has room for `later` too.
+        """
         if not self.fits(size):
             raise OptionError(
                 f"{what} can't fit in --memory-limit {in_bytes(self.limit)}; "
-                f"{in_bytes(self.limit_for(size))} would do{other_way and ', or '}{other_way}"
+                f"{in_bytes(self.limit_for(size + later))} would do{other_way and ', or '}{other_way}"
             )
         if self._kept_bytes > (self.room - size) * KEPT_SHARE:
             self.forget()
 
-    def hold(self, size: int, what: str, other_way: str = "") -> None:
-        self.require(size, what, other_way)
+    def hold(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
+        self.require(size, what, other_way, later)
         with self._lock:
             self._held += size
 
-    def hold_once(self, purpose: str, size: int, what: str, other_way: str = "") -> None:
+    def hold_once(self, purpose: str, size: int, what: str, other_way: str = "", later: int = 0) -> None:
         """For what each input needs in its turn: only the largest counts."""
         if size > (earlier := self._largest.get(purpose, 0)):
-            self.hold(size - earlier, what, other_way)
+            self.hold(size - earlier, what, other_way, later)
             self._largest[purpose] = size
 
     def limit_for(self, size: int) -> int:

@@ -221,17 +221,22 @@ def connected(
         if address == LOCAL_CLUSTER:
             count = run.num_workers or available_cores()
             memory_limit = memory_limit or max(default_memory_limit() // (count + 1), 512 << 20)
-            target = distributed.LocalCluster(
-                n_workers=count,
-                threads_per_worker=1,
-                memory_limit=0,
-                host=_LOOPBACK,
-                protocol="tcp://",
-                dashboard_address=f"{_LOOPBACK}:0",
-                scheduler_kwargs={"dashboard": False},
-                local_directory=own_folder(),
-                silence_logs=logging.CRITICAL,
-            )
+            try:
+                target = distributed.LocalCluster(
+                    n_workers=count,
+                    threads_per_worker=1,
+                    memory_limit=0,
+                    host=_LOOPBACK,
+                    protocol="tcp://",
+                    dashboard_address=f"{_LOOPBACK}:0",
+                    scheduler_kwargs={"dashboard": False},
+                    local_directory=own_folder(),
+                    silence_logs=logging.CRITICAL,
+                )
+            except RuntimeError as error:
+                raise ClusterError(
+                    "the local cluster did not start; a script must start it under if __name__ == '__main__'"
+                ) from error
             cleanup.enter_context(target)
         try:
             client = distributed.Client(target, timeout=CONNECT_SECONDS, set_as_default=False)

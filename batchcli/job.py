@@ -39,6 +39,7 @@ from batchcli.write.padding import Padding
 from batchcli.write.shards import ShardPacker
 
 MANY_SHARDS = 10_000
+_KEY_BYTES, _PAGE_BYTES = 64, 64 << 20
 _FEWER = "a larger -b or --batches-per-shard makes fewer"
 
 Result = TypeVar("Result")
@@ -234,14 +235,16 @@ class Job:
                     f"warning: this makes {counted(shards, 'shard')}, and so many files are slow to write "
                     f"and read; {_FEWER}"
                 )
-            self._workers.budget.hold(
-                manifest_bytes(batches, shards), f"the list of {counted(shards, 'shard')}", fewer
-            )
+            self._hold_manifest(batches, shards)
         return first_epoch
 
 
 def hold_plan(rows: int, order: OrderOptions, budget: Budget, draws: int | None = None) -> None:
-    budget.hold_once("plan", plan_bytes(rows, order, draws), f"the plan for {counted(rows, 'row')}")
+    size = plan_bytes(rows, order, draws)
+    # A refusal names a limit that also has room for what is known only later.
+    later = _KEY_BYTES * rows * bool(order.keys or order.sampler in ("balanced", "stratified")) + _PAGE_BYTES
+    later += size * (order.sampler == "balanced" and not draws)
+    budget.hold_once("plan", size, f"the plan for {counted(rows, 'row')}", later=later)
 
 
 def _pack_into(

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli import __version__
-from batchcli.errors import InputError, OptionError, OutputError
+from batchcli.errors import BatchcliError, InputError, IntegrityError, OptionError, OutputError
 from batchcli.executors import Workers
-from batchcli.folder.base import ShardFolder, writing
+from batchcli.folder.base import ShardFolder, note_fresh_start, writing
 from batchcli.job import Job
 from batchcli.manifest import Manifest, ShardRecord
 from batchcli.options.checks import flag_of
@@ -27,7 +27,8 @@ class Resumption:
     def __init__(self, folder: ShardFolder, run: RunOptions) -> None:
         self._folder, self._overwrite = folder, run.overwrite
         with writing(folder.name):
-            self._interrupted = folder.journal.call() if run.resume else None
+            call = folder.journal.call()
+            self._interrupted, self._discards = (call, False) if run.resume else (None, bool(call))
             self._finished = folder.finished() if run.resume else None
 
     def seeded(self, order: OrderOptions) -> OrderOptions:
@@ -48,17 +49,23 @@ class Resumption:
             json.dumps({"options": job.recorded_options, "inputs": list(map(vars, job.inputs))})
         )
         if self._finished:
-            refusal = _difference(self._finished.as_dict(), call, f"{folder.name} is finished, but")
+            refusal: BatchcliError | None = _difference(
+                self._finished.as_dict(), call, f"{folder.name} is finished, but"
+            )
+            with writing(folder.name):
+                refusal = refusal or _damage(self._finished, folder)
             if not refusal:
                 folder.settle()
                 return self._finished, False
             if not self._overwrite and not self._interrupted:
-                raise type(refusal)(f"{refusal}; choose another folder, or pass --overwrite")
+                raise type(refusal)(f"{refusal}; {folder.way_to_replace}")
         if self._interrupted:
             self._check_same(self._interrupted, call)
             with writing(folder.name):
                 kept = folder.intact(folder.journal.shards(), workers)
             reporter.note(f"{folder.name}: resuming, with {counted(len(kept), 'shard')} already finished")
+        elif self._discards:
+            note_fresh_start(folder.name, reporter)
         sink = folder.begin({it.path for it in kept}, workers)
         if not self._interrupted:
             with writing(folder.name):
@@ -80,6 +87,13 @@ class Resumption:
             raise OutputError(
                 f"{start} it was begun with {earlier.get('writers')}, and this is {_WRITERS}; {way_out}"
             )
+
+
+def _damage(manifest: Manifest, folder: ShardFolder) -> IntegrityError | None:
+    sizes = folder.sizes()
+    for shard in (it for it in manifest.shards if sizes.get(it.path) != it.bytes):
+        return IntegrityError(f"{folder.name} was finished, but {shard.path} is now missing or changed")
+    return None
 
 
 def _difference(earlier: Call, call: Call, start: str) -> InputError | OptionError | None:

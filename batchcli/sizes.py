@@ -62,9 +62,10 @@ def held_bytes(arrays: Sequence[pa.Array]) -> int:
     return int(pa.table(list(arrays), [""] * len(arrays)).get_total_buffer_size()) if arrays else 0
 
 
-def cuts_by(running: Ints, most: int) -> list[int]:
+def cuts_by(running: Ints, most: int, most_items: int | None = None) -> list[int]:
     """Bounds of the longest stretches whose share of a running total is within `most`, or that are one item."""
     cuts = [0]
     while (start := cuts[-1]) < len(running) - 1:
-        cuts.append(max(start + 1, int(running.searchsorted(running[start] + most, "right")) - 1))
+        stop = max(start + 1, int(running.searchsorted(running[start] + most, "right")) - 1)
+        cuts.append(min(stop, start + most_items) if most_items else stop)
     return cuts

@@ -18,6 +18,7 @@ IN_USE = "another batchcli run is writing to this folder"
 class ShardFolder(ABC):
     name: str
     journal: Journal
+    way_to_replace: str
     spill_folder: str  # for a cluster, which must see the output anyway
 
     @abstractmethod
@@ -28,12 +29,16 @@ class ShardFolder(ABC):
     def staged(self, reporter: Reporter) -> AbstractContextManager[None]:
         """Ours alone inside this. Unless `commit` is reached, it is left as it was.
 
-        Under --resume, finished shards outlast a failure, out of sight.
+        An interrupted run's shards stay until `begin`. Under --resume, finished ones outlast a failure too.
         """
 
     @abstractmethod
     def finished(self) -> Manifest | None:
         """The output that is there already."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """Of the files in it, by their relative paths."""
 
     @abstractmethod
     def intact(self, shards: list[ShardRecord], workers: Workers) -> list[ShardRecord]:

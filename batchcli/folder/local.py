@@ -70,12 +70,14 @@ class _Writer:
 
 
 class LocalFolder(ShardFolder):
+    way_to_replace = "choose another folder, or pass --overwrite"
+
     def __init__(self, path: str, run: RunOptions, inputs: Sequence[str]) -> None:
         self._path = Path(path if os.path.lexists(path) else os.path.normpath(path))
         self.name, self._run, self._inputs = str(self._path), run, inputs
         # Under --resume, an output that is there may be the very one that is asked for.
         self._may_be_finished = run.resume
-        self._is_committed = False
+        self._has_begun = self._is_committed = False
         with self._writing():
             self._is_new = not self._path.is_dir()
         # Beside a new folder, so that one rename makes it appear. An existing one may be a mount point.
@@ -133,10 +135,6 @@ class LocalFolder(ShardFolder):
                     reporter.note(f"{self._path}: undoing the half-finished swap of an interrupted run")
                 self._tidy()
                 self.check()
-                if not self._run.resume:
-                    if _has_files(self._swap.new):
-                        note_fresh_start(self.name, reporter)
-                    _discard(self._staging)
                 cleanup.callback(self._leave)
                 if not self._is_new and _staging_beside(self._path).is_dir():
                     self._adopt(_staging_beside(self._path), reporter)
@@ -147,7 +145,7 @@ class LocalFolder(ShardFolder):
         with ExitStack() as cleanup:
             self._claim(staging, cleanup)
             with suppress(OSError):
-                for name in (_NEW, _JOURNAL) if self._run.resume and not self._swap.new.exists() else ():
+                for name in (_NEW, _JOURNAL) if not self._swap.new.exists() else ():
                     (staging / name).rename(self._staging / name)
             if _has_files(staging / _NEW):
                 note_fresh_start(self.name, reporter)
@@ -175,8 +173,12 @@ class LocalFolder(ShardFolder):
 
     def _leave(self) -> None:
         self._tidy()
-        if self._is_committed or not (self._run.resume and _has_files(self._swap.new)):
+        is_ours_to_discard = self._has_begun and not self._run.resume
+        if self._is_committed or is_ours_to_discard or not _has_files(self._swap.new):
             _discard(self._staging)
+
+    def sizes(self) -> dict[str, int]:
+        return {path: files.size_of(str(self._path / path)) or 0 for path in visible_files(self.name)}
 
     def finished(self) -> Manifest | None:
         return load_manifest(self._path) if (self._path / MANIFEST_NAME).exists() else None
@@ -187,6 +189,7 @@ class LocalFolder(ShardFolder):
     def begin(self, kept: Collection[str], workers: Workers) -> _Writer:
         self._may_be_finished = False
         self.check()
+        self._has_begun = True
         new, own = self._swap.new.absolute(), self._staging.absolute() / _PARTIAL / unique_name()
         with self._writing():
             if not kept:

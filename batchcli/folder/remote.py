@@ -6,7 +6,7 @@ from functools import partial
 
 from batchcli.errors import OptionError, OutputError
 from batchcli.executors import Workers
-from batchcli.folder.base import IN_USE, NOT_EMPTY, ShardFolder, note_fresh_start, writing
+from batchcli.folder.base import IN_USE, NOT_EMPTY, ShardFolder, writing
 from batchcli.folder.journal import Journal
 from batchcli.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, Manifest, ShardRecord, load_manifest
 from batchcli.options.run import RunOptions
@@ -21,6 +21,8 @@ _TAKEN_OVER = "another run took this folder over while this one was suspended"
 
 
 class RemoteFolder(ShardFolder):
+    way_to_replace = "choose another folder"
+
     def __init__(self, url: str, run: RunOptions) -> None:
         if run.overwrite:
             raise OptionError(
@@ -32,14 +34,14 @@ class RemoteFolder(ShardFolder):
         self._lease = Lease(joined(url, STAGING_NAME, "lock"))
         self._has_begun = False
 
-    def _sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, int]:
         listing = remote.listing(self._url).items()
         return {name: it.size for name, it in listing if not name.startswith(f"{STAGING_NAME}/")}
 
     def check(self) -> list[str]:
         """Returns the shards of an interrupted run: the only objects that are ours to remove."""
         with writing(self.name):
-            names = list(self._sizes())
+            names = list(self.sizes())
             if self._resumes and MANIFEST_NAME in names and not self._has_begun:
                 return []
             if remote.status(self._url) or (
@@ -59,11 +61,6 @@ class RemoteFolder(ShardFolder):
                     raise OutputError(
                         f"{self.name}: {IN_USE}, or was killed on another machine in the last {LEASE_SECONDS} seconds"
                     ) from None
-                if not self._resumes:
-                    if leftovers := self.check():
-                        note_fresh_start(self.name, reporter)
-                        remote.remove(self._url, leftovers)
-                    self.journal.remove()
                 remote.remove_tree(self.spill_folder)
             cleanup.callback(self._leave)
             yield
@@ -73,7 +70,7 @@ class RemoteFolder(ShardFolder):
         with suppress(OSError):
             if not (self._has_begun and self._lease.is_ours()):
                 return
-            names = self._sizes()
+            names = self.sizes()
             if MANIFEST_NAME not in names:
                 if self._resumes and names:
                     self.journal.save()
@@ -88,7 +85,7 @@ class RemoteFolder(ShardFolder):
     def intact(self, shards: list[ShardRecord], workers: Workers) -> list[ShardRecord]:
         # An object appears whole or not at all.
         with writing(self.name):
-            sizes = self._sizes()
+            sizes = self.sizes()
         return [it for it in shards if sizes.get(it.path) == it.bytes]
 
     def begin(self, kept: Collection[str], workers: Workers) -> Callable[[ShardRecord, Payload], None]:
@@ -105,7 +102,7 @@ class RemoteFolder(ShardFolder):
         with writing(self.name):
             if not self._lease.is_ours():
                 raise OutputError(f"{self.name}: {_TAKEN_OVER}")
-            if self._sizes() != {it.path: it.bytes for it in manifest.shards}:
+            if self.sizes() != {it.path: it.bytes for it in manifest.shards}:
                 raise OutputError(
                     f"{self.name}: something else has added or removed objects there during the run"
                 )

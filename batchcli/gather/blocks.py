@@ -20,6 +20,8 @@ BLOCK_BYTES = 2 << 20
 # A block pays a fixed cost for each column and each buffer, so it grows with both.
 _BLOCK_BYTES_PER_COLUMN = 16 << 10
 _MOST_BLOCKS = 1000
+# Shards count as finished a block at a time, and Ctrl-C waits for the blocks at work.
+_MOST_SHARDS = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Cutting:
         running += edges * self.batch_bytes
         self.check_unit(int(np.diff(running).max()), store.size, budget)
         wanted = max(BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * store.width, store.size // _MOST_BLOCKS)
-        for start, stop in pairwise(cuts_by(running, min(wanted, 2 * budget.chunk_bytes))):
+        cuts = cuts_by(running, min(wanted, 2 * budget.chunk_bytes), _MOST_SHARDS if self.to_shards else None)
+        for start, stop in pairwise(cuts):
             piece = plan.between(int(edges[start]), int(edges[stop]))
             yield Block(
                 piece, int(running[stop] - running[start]), store, places[bounds[start] : bounds[stop]]

@@ -136,6 +136,9 @@ def _open_text(origin: Origin, format: str | None, suffix: str, options: InputOp
                 if format is None or head.splitlines()[0].endswith(b"}")
                 else format
             )
+        elif format is None and re.match(rb'\s*\[\s*[-0-9"][^\r\n]*,[^\r\n]*\]\s*\[', head):
+            # Lists are no records, and that is worth an error. As CSV, they would be cut at their commas.
+            format = "jsonl"
         elif suffix == ".json" or (format is None and re.match(rb"\s*\[\s*\[", head)):
             format = "json"
     if format in ("json", "jsonl"):

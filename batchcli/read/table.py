@@ -139,6 +139,9 @@ def scan_parts(
     if features.names and not labels:
         # A mistyped name should not cost a whole scan.
         _select(features.names, options, keys)
+    if counted_rows:
+        # Some formats say it before they are read.
+        counted_rows(sum(part.rows for part in features.parts))
     reporter.begin("reading", sum(it.size for it in origins), "B")
     tables = [features, *([labels] if labels else [])]
     for table in tables:

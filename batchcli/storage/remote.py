@@ -84,6 +84,8 @@ def _file_system(url: str) -> tuple[Any, str]:
 def _as_os_error(error: Exception, url: str) -> OSError:
     if status := getattr(error, "status", None):
         return OSError(errno.EIO, f"the server answered {status} {getattr(error, 'message', '')}"[:100])
+    if type(error).__name__ == "ClientPayloadError":
+        return OSError(errno.EIO, "the download broke off")
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(
             errno.ENOENT, "no such bucket" if "bucket does not" in str(error) else "no such object"

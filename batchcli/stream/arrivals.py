@@ -13,6 +13,8 @@ from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.records import CR, LF, Records
 from batchcli.read.encodings import UTF8, BlockFile, transcoded
 
+_HEAD_COPIES = 8
+
 
 class Arrivals:
     """What has been looked at can be looked at again. Nothing here waits for more than it is asked for."""
@@ -48,9 +50,8 @@ class Arrivals:
             found, searched = found + len(ends), searched + (int(ends[-1]) + 1 if len(ends) else 0)
             if len(self._seen) - searched > longest_record(self._budget):
                 raise too_long(self.name, found + 1, self._budget)
-            self._budget.require(
-                8 * len(self._seen), f"{self.name}: its first {count:,} lines", "lower -b or --buffer-size"
-            )
+            size, what = _HEAD_COPIES * len(self._seen), f"{self.name}: its first {count:,} lines"
+            self._budget.require(size, what, "lower -b or --buffer-size", later=size * count // (found + 1))
             self._wait()
 
     def blocks(self) -> Iterator[bytes]:

@@ -44,15 +44,23 @@ class Follower(ABC):
         else:
             yield from found
 
-    def _settle(self, at: int, type: pa.DataType, place: str, value: str, is_alone: bool) -> None:
+    def _settle(
+        self, at: int, type: pa.DataType, place: str, value: str, is_alone: bool, has_comma: bool = False
+    ) -> None:
+        """Only a column, or a list in it, that has held nothing yet may change its type."""
         column = self.columns[at]
         if not is_alone:
             raise _Surprise
-        if column.type != pa.null():
-            wider = "float" if pa.types.is_floating(type) else "text"
+        if not _only_fills_in(column.type, type):
+            name = "float" if pa.types.is_floating(type) else "int" if pa.types.is_integer(type) else "text"
+            way_out = f"name its type, as in --types {quoted(f'{column.name}={name}')}"
+            if pa.types.is_nested(column.type):
+                way_out = (
+                    "--types can't name nested types, so raise -b to see more rows first, or use --exclude"
+                )
             raise InputError(
                 f"{place}: {value} does not fit column {quoted(column.name)}, which the stream's first rows made "
-                f"{column.type}; name its type, as in --types {quoted(f'{column.name}={wider}')}"
+                f"{column.type}; {way_out}{', or pass --decimal , and make it float' * has_comma}"
             )
         self.columns[at] = replace(column, field=column.field.with_type(type))
 
@@ -67,6 +75,14 @@ class Follower(ABC):
     @abstractmethod
     def _read(self, records: Records) -> list[Chunk | Rejected]:
         """It changes nothing before it raises `_Surprise`."""
+
+
+def _only_fills_in(before: pa.DataType, after: pa.DataType) -> bool:
+    if before.num_fields and before.id == after.id and before.num_fields == after.num_fields:
+        return all(
+            _only_fills_in(before.field(at).type, after.field(at).type) for at in range(before.num_fields)
+        )
+    return before in (pa.null(), after)
 
 
 class DelimitedFollower(Follower):
@@ -96,7 +112,8 @@ class DelimitedFollower(Follower):
                 if not is_alone:
                     raise _Surprise
                 raise InputError(
-                    f"{place}: a value in a column that the first rows left unnamed and empty; use --names"
+                    f"{place}: a value in a column that the first rows left unnamed and empty; name it "
+                    f"with --header --names"
                 )
             if position in self._positions:
                 kinds[self._positions.index(position)] |= kind
@@ -105,7 +122,9 @@ class DelimitedFollower(Follower):
                 cell = next(
                     it.cell for (own, _), it in block.survey.examples.items() if own == self._positions[at]
                 )
-                self._settle(at, type_of(kinds[at]), place, quoted(cell), is_alone)
+                self._settle(
+                    at, type_of(kinds[at]), place, quoted(cell), is_alone, bool(kinds[at] & Kind.FOREIGN)
+                )
         self._kinds, notation = kinds, self._head.scanner.surveyor.notation
         wanted = [
             Unparsed(position, column.type, Spelling(own, notation) if column.evidence else None)

@@ -128,7 +128,8 @@ class _Stream:
         self._lengths.add(numbers, [pa.array(lengths)])
         self._report(found)
         what = "the rows that wait for their batch"
-        self._workers.budget.require(_POOL_COPIES * self._pool.size, what, "lower --buffer-size or -b")
+        size = _POOL_COPIES * self._pool.size
+        self._workers.budget.require(size, what, "lower --buffer-size or -b", later=2 * size)
         yield from self._emit(self._buffer.exchange(numbers) if self._buffer else numbers)
 
     def end(self) -> Iterator[tuple[Layout, memoryview]]:

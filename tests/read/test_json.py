@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import same, shards, split, tuned
+from tests.support import batchcli, same, shards, split, tuned
 
 RECORDS = [{"n": 1, "t": "007", "l": [1.5], "o": {"a": "2024-01-01"}}, {"n": 2, "t": "é", "l": [], "o": None}]
 
@@ -200,3 +200,7 @@ def test_arrows_parser_gives_the_bytes_and_notes_of_pythons(changes):
         assert arrow.called
     with tuned(fast_path=False):
         assert read(content, "--rejects", "bad") == fast
+
+
+def test_piped_lists_are_not_cut_at_their_commas():
+    batchcli("split", "-", stdin=b"[1,2]\n[3,4]\n").fails(1, "line 1", "must be a JSON object")

@@ -237,7 +237,7 @@ def test_an_unusable_temp_dir_is_named():
 @pytest.mark.parametrize(
     ("content", "arguments", "what"),
     [
-        (ids(3), "", "a run"),
+        (ids(3), "", "no run"),
         (ids(10), "--num-samples 1000000 --replacement -b 100000", "the plan"),
         ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000 --shuffle", "a shard of"),
         ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000", "a shard of"),
@@ -246,7 +246,7 @@ def test_an_unusable_temp_dir_is_named():
 )
 def test_a_refusal_names_a_limit_that_does(content, arguments, what):
     arguments = [*arguments.split(), "-o", "out", "--memory-limit"]
-    refused = split(content, *arguments, "100MB" if what == "a run" else "180MB")
+    refused = split(content, *arguments, "100MB" if what == "no run" else "180MB")
     refused.fails(2, what)
     assert os.listdir() == ["data.csv"]
     assert split(content, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0

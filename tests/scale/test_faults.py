@@ -93,7 +93,8 @@ def test_a_kill_at_any_step_of_an_overwrite(flag):
         if flag == "--fsync":
             # A run that fails leaves one of the two outputs, whole.
             batchcli("split", "data.csv", *CALL, "--overwrite", "-l", "nothing").fails(2)
-            assert snapshot("out") == earlier or without_temp() == wanted
+            left = {path: it for path, it in snapshot("out").items() if "staging" not in path}
+            assert left == earlier or without_temp() == wanted
         assert batchcli("split", "data.csv", *CALL, "--seed", 1, "--overwrite", flag).code == 0
         assert without_temp() == wanted
 
@@ -130,6 +131,7 @@ def test_resume_refuses_other_options_and_changed_inputs_and_loses_nothing():
     save(ids(30_000).replace("\n5\n", "\n6\n"))
     batchcli("split", *LONG, "--resume").fails(1, "data.csv has changed")
     save(ids(30_000))
+    batchcli("split", "mistyped.csv", "-o", "out").fails(1, "mistyped.csv")
     assert snapshot() == staged
     assert "removing the shards of an interrupted run" in split(ids(3), "-o", "out").stderr
     assert sorted(os.listdir()) == ["data.csv", "out"]
@@ -252,3 +254,12 @@ def test_resume_keeps_no_shard_of_an_input_that_changed_and_was_restored():
     np.save("data.npy", numbers)
     assert "resuming" in batchcli(*arguments).stderr
     assert batchcli("verify", "out", "--source").code == 0
+
+
+def test_resume_does_not_call_a_damaged_folder_finished():
+    split(ids(9), "-b", 2, "-o", "out")
+    whole = snapshot()
+    os.remove("out/batch-000001.csv")
+    split(ids(9), "-b", 2, "-o", "out", "--resume").fails(1, "batch-000001.csv is now missing", "--overwrite")
+    assert split(ids(9), "-b", 2, "-o", "out", "--resume", "--overwrite").code == 0
+    assert snapshot() == whole

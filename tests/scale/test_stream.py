@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import select
 import sys
 import zlib
@@ -91,6 +92,7 @@ def test_the_lines_are_those_of_a_whole_run(arguments, step):
         "a,b\n1,café\n2,naïve\n3,fiancé\n".encode("cp1252"),
         gzip.compress(b"a,b\n1,x\n2,y\n3,z\n"),
         '{"a":1.5,"b":[1]}\n{"a":2,"b":[]}\n\n{"b":[3,4]}\n{"a":3,"b":null}',
+        '{"a":[]}\n{"a":[]}\n{"a":[{"b":null}]}\n{"a":[{"b":1}]}',
         '[{"a":1},\n{"a":2},\n{"a":3}]',
     ],
     ids=repr,
@@ -184,3 +186,18 @@ def test_what_needs_the_whole_input_is_refused(arguments):
 def test_the_buffer_is_idle_without_a_stream_and_called_approximate():
     assert "--buffer-size has no effect" in split(ids(3), "--buffer-size", 2).stderr
     assert b"approximate" in batchcli("split", "--help").stdout
+
+
+def test_the_type_that_a_conflict_suggests():
+    assert "--types 'a=int'" in trickled("a,b\nNA,1\n5,2\n", 99, "-b", 1).stderr
+    assert "--decimal" in trickled("a;b\n1;1\n2,5;2\n", 99, "-b", 1).stderr
+    assert "nested" in trickled('{"a":[1]}\n{"a":["x"]}\n', 99, "-b", 1).stderr
+
+
+def test_a_refusal_names_a_limit_that_does():
+    content, arguments = "t\n" + ("x" * 999 + "\n") * 20_000, ["--shuffle", "-b", 1000, "--memory-limit"]
+    refused = trickled(content, 1 << 16, *arguments, "180MB")
+    assert (
+        len(trickled(content, 1 << 16, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).batches)
+        == 20
+    )
