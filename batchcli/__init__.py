@@ -35,17 +35,24 @@ if TYPE_CHECKING:
     from batchcli.data.splitting import random_split
     from batchcli.data.tables import TableDataset
     from batchcli.data.worker import get_worker_info
-    from batchcli.errors import BatchcliError, InputError, IntegrityError, OptionError, OutputError
+    from batchcli.errors import (
+        BatchcliError,
+        ClusterError,
+        InputError,
+        IntegrityError,
+        OptionError,
+        OutputError,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BalancedBatchSampler", "BatchSampler", "BatchcliError", "BucketedBatchSampler", "ChainDataset",
-    "ConcatDataset", "DataLoader", "Dataset", "DistributedSampler", "GroupedBatchSampler", "InputError",
-    "IntegrityError", "IterableDataset", "OptionError", "OutputError", "RandomSampler", "Sampler",
-    "SequentialSampler", "ShardDataset", "StratifiedBatchSampler", "Subset", "SubsetRandomSampler",
-    "TableDataset", "TensorDataset", "WeightedRandomSampler", "__version__", "batches", "data_iter",
-    "default_collate", "get_worker_info", "random_split", "split", "verify",
+    "ClusterError", "ConcatDataset", "DataLoader", "Dataset", "DistributedSampler", "GroupedBatchSampler",
+    "InputError", "IntegrityError", "IterableDataset", "OptionError", "OutputError", "RandomSampler",
+    "Sampler", "SequentialSampler", "ShardDataset", "StratifiedBatchSampler", "Subset",
+    "SubsetRandomSampler", "TableDataset", "TensorDataset", "WeightedRandomSampler", "__version__",
+    "batches", "data_iter", "default_collate", "get_worker_info", "random_split", "split", "verify",
 ]  # fmt: skip
 
 # A module is loaded when one of its names is first used, so that the command starts without NumPy.
@@ -63,7 +70,7 @@ _NAMES_IN = {
     "data.splitting": "random_split",
     "data.tables": "TableDataset",
     "data.worker": "get_worker_info",
-    "errors": "BatchcliError InputError IntegrityError OptionError OutputError",
+    "errors": "BatchcliError ClusterError InputError IntegrityError OptionError OutputError",
 }
 
 

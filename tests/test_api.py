@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 import batchcli as bc
+from batchcli import errors
 from tests.support import ROOT, SAMPLES, batchcli, manifest, same, save, snapshot
 
 DATA, CHURN, TEXTS = (SAMPLES / it for it in ("data.csv", "churn.csv", "texts.jsonl"))
@@ -40,10 +41,20 @@ def test_each_public_name_is_there_is_typed_and_is_documented():
     assert not hasattr(bc, "Dataloader")
 
 
+def test_every_error_class_is_public():
+    classes = {name for name, it in vars(errors).items() if isinstance(it, type)}
+    assert classes == {name for name in bc.__all__ if name.endswith("Error")}
+
+
 @pytest.mark.parametrize(
     ("source", "keywords", "flags"),
     [
         (DATA, {}, ""),
+        (
+            DATA,
+            {"stream": True, "shuffle": True, "buffer_size": 50, "seed": 0, "memory_limit": 2**30},
+            "--stream --shuffle --buffer-size 50 --seed 0",
+        ),
         (
             DATA,
             {
@@ -129,6 +140,7 @@ def test_split_writes_the_commands_folder_and_verify_checks_it(capsys):
     options = {"batch_size": 300, "shuffle": True, "seed": 0, "output": Path("out"), "format": "parquet"}
     assert bc.split(DATA, **options, dry_run=True)["shards"] == []
     assert bc.split(DATA, **options) == manifest() == bc.verify("out") == bc.verify(Path("out"), source=True)
+    assert bc.split(DATA, **options, resume=True) == manifest()
     assert snapshot("out") == snapshot("theirs")
     with pytest.raises(bc.OutputError, match=" overwrite"):
         bc.split(DATA, **options)
@@ -169,6 +181,8 @@ def test_messages_name_keywords_and_leave_the_users_text_alone():
         ({"features": {"a", "b"}}, "its order matters"),
         ({"weights": [1, 2]}, "weights must be text or a whole number, not list"),
         ({"shuffle": True, "sampler": "sequential"}, 'shuffle conflicts with sampler="sequential"'),
+        ({"memory_limit": 1e9}, "memory_limit must be text or a whole number"),
+        ({"cluster": "local"}, "cluster needs output"),
         ({"output": "out"}, "split() writes shards"),
     ],
 )

@@ -105,7 +105,8 @@ def _text(name: str, value: Any) -> str:
         return str(value)
     if name == "inputs":
         raise _wrong("an input", "a path (TableDataset takes a DataFrame, and TensorDataset arrays)", value)
-    raise _wrong(name, "text or a whole number" if name in _TAKE_INTEGERS else "text", value)
+    takes_integers = name in _TAKE_INTEGERS or name == "memory_limit"
+    raise _wrong(name, "text or a whole number" if takes_integers else "text", value)
 
 
 def _plain(value: Any) -> Any:

@@ -25,15 +25,15 @@ from batchcli.read.arrow_types import working_type
 from batchcli.report import reason
 from batchcli.write.collation import Collation
 
-_OTHER_OPTIONS = ("dtype", "encode_labels", "num_workers", "quiet")
+_OTHER_OPTIONS = ("dtype", "encode_labels", "num_workers", "memory_limit", "temp_dir", "quiet")
 
 
 class TableDataset(Columnar):
     """A table in memory, whose samples are `(features, labels)`, or just the features if there is no label.
 
     `source` is what the command reads, a list of such paths, a DataFrame or an Arrow table. The keywords are the
-    command's Input options, and `dtype`, `encode_labels`, `num_workers` and `quiet`. The features are one array,
-    or a dict by column if no array could hold them unchanged.
+    command's Input options, and `dtype`, `encode_labels`, `num_workers`, `memory_limit`, `temp_dir` and `quiet`.
+    The features are one array, or a dict by column if no array could hold them unchanged.
     """
 
     def __init__(self, source: Any, label: Any = None, features: Any = None, **options: Any) -> None:

@@ -215,3 +215,9 @@ def test_shards_that_no_array_holds():
     shards(f"id,x\n{BIG},0.5\n")
     with pytest.raises(bc.OutputError, match=f"batch 0: column 'id', row 0: {BIG} would be rounded"):
         list(bc.ShardDataset("out"))
+
+
+def test_a_table_takes_the_memory_limit_that_its_errors_name():
+    with pytest.raises(bc.OptionError, match=r"memory_limit.* would do"):
+        bc.TableDataset(SAMPLES / "data.csv", memory_limit="1MB")
+    assert len(bc.TableDataset(SAMPLES / "data.csv", memory_limit="1GB", temp_dir=Path())) == 1000
