@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 from batchcli.errors import InputError, OptionError
 
 
@@ -38,6 +40,19 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -
         )
         raise OptionError(f"{name} must be a whole number, {span}, not {value!r}")
     return number
+
+
+def as_list(values: Any) -> list[Any]:
+    return list(getattr(values, "to_pylist", getattr(values, "tolist", lambda: values))())
+
+
+def check_exact(values: Any, array: Any, way_out: str) -> None:
+    """`array` was made of `values`. It holds floats if any of them is one, or is missing."""
+    if array.dtype.kind != "f" or not (abs(array) >= 2 ** (np.finfo(array.dtype).nmant + 1)).any():
+        return
+    for value, held in zip(np.array(as_list(values), object).flat, array.flat, strict=False):
+        if isinstance(value, int | np.integer) and int(value) != held.item():
+            raise SampleError(f"{value} would be rounded in an array of {array.dtype}; {way_out}")
 
 
 def refuse(is_wrong: object, message: str) -> None:

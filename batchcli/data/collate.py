@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchcli.api.keywords import WrongTypeError
-from batchcli.data.checks import SampleError
+from batchcli.data.checks import SampleError, check_exact
 from batchcli.data.forms import as_tensors
 from batchcli.data.nesting import copied, holds_tensor, is_namedtuple, is_tensor, like_mapping, mapped
 from batchcli.errors import OptionError
@@ -74,7 +74,15 @@ def _stacked(samples: Sequence[Any]) -> Any:
 
 
 def _numbers(samples: Sequence[Any]) -> Any:
-    first, types = samples[0], set(map(type, samples))
+    types = set(map(type, samples))
+    numbers = _promoted(samples, types)
+    if len(types) > 1:
+        check_exact(samples, numbers, "give the samples one type, or pass a collate_fn")
+    return numbers
+
+
+def _promoted(samples: Sequence[Any], types: set[type]) -> Any:
+    first = samples[0]
     if isinstance(first, _NUMPY_SCALARS) or not all(issubclass(it, int | float) for it in types):
         return _stacked(samples)
     if types == {bool}:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from batchcli.api.keywords import WrongTypeError
-from batchcli.data.checks import MisuseError
+from batchcli.data.checks import MisuseError, check_exact
 from batchcli.data.nesting import copied, is_tensor, mapped
 
 Sample = TypeVar("Sample", covariant=True)
@@ -85,10 +85,7 @@ class TensorDataset(Dataset[Any]):
     def __init__(self, *tensors: Any) -> None:
         if any(hasattr(it, "columns") for it in tensors):
             raise WrongTypeError("TensorDataset takes arrays and tensors; TableDataset takes a table")
-        # A Series would be indexed by its labels.
-        self.tensors = tuple(
-            it if hasattr(it, "shape") and not hasattr(it, "iloc") else np.asarray(it) for it in tensors
-        )
+        self.tensors = tuple(map(_indexable, tensors))
         if len(set(lengths := [len(it) for it in self.tensors])) > 1:
             raise MisuseError(f"the arrays must have equally many rows, but have {lengths}")
 
@@ -104,6 +101,16 @@ class TensorDataset(Dataset[Any]):
 
     def __len__(self) -> int:
         return len(self.tensors[0])
+
+
+def _indexable(column: Any) -> Any:
+    # A Series would be indexed by its labels.
+    if hasattr(column, "shape") and not hasattr(column, "iloc"):
+        return column
+    array = np.asarray(column)
+    check_exact(column, array, "a TableDataset keeps it exact")
+    # NumPy turns the numbers in a list into text if there is any text beside them.
+    return np.array(column, object) if array.dtype.kind in "SU" else array
 
 
 class Subset(Dataset[Sample]):

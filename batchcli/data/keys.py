@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchcli.api.notes import LOGGER
+from batchcli.data.checks import as_list
 from batchcli.errors import InputError
 from batchcli.plan.keys import Categories
 from batchcli.report import counted
@@ -48,7 +49,7 @@ def lengths_of(values: Any) -> Ints:
 def _listed(values: Any) -> list[Any]:
     if hasattr(values, "columns"):
         raise InputError("a sampler's keys are one column, not a table")
-    return list(getattr(values, "to_pylist", getattr(values, "tolist", lambda: values))())
+    return as_list(values)
 
 
 def _hashable(value: Any) -> Any:

@@ -260,3 +260,25 @@ def test_a_loader_can_be_pickled_in_the_middle_of_an_epoch():
     batches = iter(loader)
     next(batches)
     assert listed(pickle.loads(pickle.dumps(loader))) == listed(loader)
+
+
+@pytest.mark.parametrize(
+    "samples", [[2**24 + 1, 0.5], [0.5, 2**53 + 1], [np.uint64(2**63 + 1), np.int64(1)]], ids=repr
+)
+def test_collation_rounds_no_integer(samples):
+    with pytest.raises(bc.InputError, match="would be rounded"):
+        bc.default_collate(samples)
+    assert bc.default_collate([2**40, 0.5]).tolist() == [2**40, 0.5]
+
+
+@pytest.mark.parametrize(
+    "kind", [lambda it: pd.Series(it, dtype="Int64"), pa.array, lambda it: [[it[0], 0.5]]]
+)
+def test_a_tensor_dataset_rounds_no_integer(kind):
+    with pytest.raises(bc.InputError, match=f"{2**53 + 1} would be rounded"):
+        bc.TensorDataset(kind([2**53 + 1, None]))
+    assert bc.TensorDataset(kind([2**53, None])).tensors[0].flat[0] == 2**53
+
+
+def test_a_tensor_dataset_keeps_numbers_beside_text():
+    assert list(bc.TensorDataset([1, "a"])) == [(1,), ("a",)]
