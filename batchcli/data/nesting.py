@@ -60,9 +60,14 @@ def holds_tensor(tree: Any) -> bool:
 
 
 def copied(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.void):
+    if isinstance(leaf, np.ndarray | np.void | bytearray | set) or _is_pandas(leaf):
         return leaf.copy()
     return leaf.clone() if is_tensor(leaf) else leaf
+
+
+def _is_pandas(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def viewed_as_array(tensor: Any) -> Any:

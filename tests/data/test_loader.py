@@ -282,3 +282,10 @@ def test_a_tensor_dataset_rounds_no_integer(kind):
 
 def test_a_tensor_dataset_keeps_numbers_beside_text():
     assert list(bc.TensorDataset([1, "a"])) == [(1,), ("a",)]
+
+
+def test_frames_and_bytearrays_that_are_batches_already_are_copied():
+    dataset = [(pd.DataFrame({"a": [1]}), pd.Series([1]), bytearray([1]))]
+    ((frame, series, raw),) = bc.DataLoader(dataset, None)
+    frame.iloc[0, 0] = series.iloc[0] = raw[0] = 2
+    assert [np.array(it).item() for it in dataset[0]] == [1, 1, 1]
