@@ -27,6 +27,13 @@ class Place:
     is_over: bool = False
     # The keys of recent batches, by how many batches the caller has had with them. Only where they can't be planned.
     recent: dict[int, Any] = field(default_factory=dict)
+    plan: Batches | None = None
+
+    def last_keys(self) -> str | None:
+        """A digest of the keys of the caller's latest batch."""
+        if self.plan is not None and self.batch:
+            return digest(self.plan.between(self.batch - 1, self.batch).rows)
+        return digest(self.recent[self.batch]) if self.batch in self.recent else None
 
 
 class Epochs:
@@ -44,6 +51,7 @@ class Epochs:
             self._ours.seed = seed
         generators = (generator, getattr(self._core, "generator", None))
         self._generators = [TorchDraws(it) for it in generators if is_torch_generator(it)]
+        self._has_generator = any(it is not None for it in generators)
         self._epoch = 0
         self._place: Place | None = None
         self._loaded: dict[str, Any] | None = None
@@ -80,6 +88,8 @@ class Epochs:
             refuse(
                 place.batch > len(keys), f"the state is at batch {place.batch}, but the epoch has {len(keys)}"
             )
+            place.plan = keys
+            self._check_order(place, "its weights, keys or indices have changed")
             keys = keys.between(place.batch, len(keys))
         elif self._source is None:
             keys = repeat(None)
@@ -93,18 +103,8 @@ class Epochs:
     def _drawn(self, place: Place, ahead: int) -> Iterator[Any]:
         keys = iter(self._source)
         if place.batch:
-            last = deque(enumerate(islice(keys, place.batch), 1), maxlen=1)
-            place.recent.update(last)
-            # One rank's state may resume them all.
-            is_comparable = (
-                place.start["rank"] == getattr(self._core, "rank", None) and place.start["last_keys"]
-            )
-            refuse(
-                place.batch not in place.recent
-                or (is_comparable and digest(last[0][1]) != place.start["last_keys"]),
-                f"can't resume: {type(self._core).__name__} does not repeat the order in which the state was saved; "
-                "give it a generator, or use one of batchcli's samplers",
-            )
+            place.recent.update(deque(enumerate(islice(keys, place.batch), 1), maxlen=1))
+            self._check_order(place, "give it a generator, or use one of batchcli's samplers")
         elif self._ours is not None:
             # It must read its epoch before that moves on.
             keys = chain(list(islice(keys, 1)), keys)
@@ -119,12 +119,26 @@ class Epochs:
 
         return map(noted, keys)
 
+    def _check_order(self, place: Place, hint: str) -> None:
+        found, saved = place.last_keys(), place.start["last_keys"]
+        # One rank's state may resume them all.
+        is_comparable = saved and place.start["rank"] == self._rank
+        refuse(
+            place.batch and (found is None or (is_comparable and found != saved)),
+            f"can't resume: {type(self._core).__name__} does not repeat the order in which the state was saved; {hint}",
+        )
+
+    @property
+    def _rank(self) -> int | None:
+        holder = self._core._options if isinstance(self._core, PlannedBatchSampler) else self._core
+        return rank if isinstance(rank := getattr(holder, "rank", None), int) else None
+
     def _pending(self) -> dict[str, Any]:
         """A loaded state holds until another epoch is chosen."""
         return self._loaded if self._loaded and self._loaded["epoch"] == self.epoch else {}
 
     def _at_start(self) -> dict[str, Any]:
-        sampler_epoch, rank = (getattr(self._core, it, None) for it in ("epoch", "rank"))
+        sampler_epoch = getattr(self._core, "epoch", None)
         return {
             "version": STATE_VERSION,
             "epoch": self.epoch,
@@ -133,7 +147,7 @@ class Epochs:
             "loader": self._described(),
             "generators": [it.state() for it in self._generators],
             "sampler_epoch": sampler_epoch if isinstance(sampler_epoch, int) else None,
-            "rank": rank if isinstance(rank, int) else None,
+            "rank": self._rank,
             "last_keys": None,
         }
 
@@ -169,8 +183,7 @@ class Epochs:
         place = self._place
         if place is None or place.is_over:
             return self._at_start() | self._pending()
-        last = digest(place.recent[place.batch]) if place.batch in place.recent else None
-        return place.start | {"batch": place.batch, "last_keys": last}
+        return place.start | {"batch": place.batch, "rank": self._rank, "last_keys": place.last_keys()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         refuse(
@@ -189,7 +202,7 @@ class Epochs:
         ours = self._ours
         if ours is not None and ours._is_random:
             refuse(
-                ours._is_seed_given and ours.generator is None and ours.seed != state["seed"],
+                ours._is_seed_given and not self._has_generator and ours.seed != state["seed"],
                 f"the state was saved with seed={state['seed']}, but this loader has {ours._seed}",
             )
             ours._seed = whole_number("seed", state["seed"], 0, 2**64 - 1)
