@@ -47,8 +47,8 @@ class Epochs:
             self._samplers.append(inner)
         self._core = self._samplers[-1]
         self._ours = self._core if isinstance(self._core, Seeded) else None
-        if self._ours is not None and seed is not None and not self._ours._is_seed_given:
-            self._ours.seed = seed
+        if self._ours is not None and seed is not None:
+            self._ours._borrow(seed)
         generators = (generator, getattr(self._core, "generator", None))
         self._generators = [TorchDraws(it) for it in generators if is_torch_generator(it)]
         self._has_generator = any(it is not None for it in generators)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from batchcli.api.notes import Notes, naming_keywords
+from batchcli.api.notes import LOGGER, Notes, naming_keywords
 from batchcli.data.checks import whole_number
 from batchcli.data.seeding import drawn_seed, given_seed
 from batchcli.options.order import OrderOptions
@@ -30,7 +30,7 @@ class Seeded(Sampler[Key]):
     """A sampler whose order depends on a seed and an epoch. Each pass is the next epoch."""
 
     # Defaults, for a subclass that never calls `__init__`.
-    _epoch, _is_seed_given, _is_random = 0, False, True
+    _epoch, _is_seed_given, _is_seed_borrowed, _is_random = 0, False, False, True
     _seed: int | None = None
 
     def __init__(self, seed: int | None, generator: Any, rng: str = "native") -> None:
@@ -47,7 +47,19 @@ class Seeded(Sampler[Key]):
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._seed, self._is_seed_given = given_seed(seed, None), True
+        self._seed, self._is_seed_given, self._is_seed_borrowed = given_seed(seed, None), True, False
+
+    def _borrow(self, seed: int) -> None:
+        """Takes the seed of its first loader, whose order a later one must not change."""
+        if not self._is_seed_given:
+            self.seed, self._is_seed_borrowed = seed, True
+        elif self._is_seed_borrowed and self._is_random and seed != self._seed:
+            LOGGER.warning(
+                "this %s keeps seed %d from an earlier DataLoader; make a new one for seed %d",
+                type(self).__name__,
+                self._seed,
+                seed,
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of this epoch."""

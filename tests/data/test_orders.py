@@ -214,3 +214,11 @@ def test_random_split_rounds_shares_as_torch_does():
 def test_refusals(call, phrase):
     with pytest.raises(bc.BatchcliError, match=re.escape(phrase)):
         call()
+
+
+def test_a_seed_that_a_used_sampler_cannot_take_gets_a_warning(caplog):
+    sampler = bc.RandomSampler(range(9))
+    assert [bc.DataLoader(range(9), sampler=sampler, seed=it).seed for it in (1, 1, 2)] == [1, 1, 1]
+    assert caplog.messages == [
+        "this RandomSampler keeps seed 1 from an earlier DataLoader; make a new one for seed 2"
+    ]
