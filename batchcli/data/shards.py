@@ -27,7 +27,7 @@ from batchcli.data.table_arrays import (
 )
 from batchcli.errors import InputError, OutputError
 from batchcli.read.arrow_types import is_list
-from batchcli.read.shards.reader import ShardReader
+from batchcli.replay.folder import Folder
 from batchcli.report import listed
 from batchcli.write.dtypes import is_number
 
@@ -58,12 +58,12 @@ class ShardDataset(Dataset[Any]):
         rank: int | None = None,
         quiet: bool = False,
     ) -> None:
-        self._reader, self._notes = ShardReader(os.fspath(folder)), Notes(quiet)
-        manifest = self._reader.manifest
-        self._shards = manifest.shards
+        opened = Folder.at(os.fspath(folder))
+        self._reader, self._shards, self._notes = opened.reader, opened.shards, Notes(quiet)
+        manifest = opened.manifest
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
             found = list(
-                dict.fromkeys(it for shard in manifest.shards if (it := getattr(shard, level)) is not None)
+                dict.fromkeys(it for shard in opened.shards if (it := getattr(shard, level)) is not None)
             )
             if wanted is not None:
                 has = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"

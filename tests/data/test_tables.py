@@ -221,3 +221,12 @@ def test_a_table_takes_the_memory_limit_that_its_errors_name():
     with pytest.raises(bc.OptionError, match=r"memory_limit.* would do"):
         bc.TableDataset(SAMPLES / "data.csv", memory_limit="1MB")
     assert len(bc.TableDataset(SAMPLES / "data.csv", memory_limit="1GB", temp_dir=Path())) == 1000
+
+
+def test_one_level_of_a_shard_folder_is_a_dataset():
+    batchcli("split", SAMPLES / "data.csv", "--splits", "a=.9,b=.1", "--epochs", 2, "--shuffle", "-o", "out")
+    wanted = described(list(bc.ShardDataset("out", split="b", epoch=1)))
+    assert described(list(bc.ShardDataset("out/b", epoch=1))) == wanted
+    assert described(list(bc.ShardDataset(Path("out/b/epoch-001")))) == wanted
+    with pytest.raises(bc.OptionError, match="its splits are 'b'"):
+        bc.ShardDataset("out/b", split="a")
