@@ -1,8 +1,11 @@
 """Checks on a loader's arguments that need more than one line."""
 
 import multiprocessing
+import os
 from multiprocessing.context import BaseContext
 from typing import Any
+
+import pyarrow as pa
 
 from batchcli.api.keywords import WrongTypeError
 from batchcli.data.batch_samplers import PlannedBatchSampler
@@ -12,6 +15,8 @@ from batchcli.data.checks import refuse
 def catch_mix_ups(dataset: Any, sampler: Any, batch_size: int | None, collate_fn: Any) -> None:
     """These would give batches of the wrong shape, or an error that does not say why."""
     refuse(hasattr(dataset, "iloc") and hasattr(dataset, "columns"), "wrap a DataFrame in a TableDataset")
+    refuse(isinstance(dataset, pa.Table | pa.RecordBatch), "wrap an Arrow table in a TableDataset")
+    refuse(isinstance(dataset, str | os.PathLike), "wrap a path in a TableDataset or a ShardDataset")
     if batch_size is not None and collate_fn is None:
         refuse(isinstance(sampler, PlannedBatchSampler), f"give a {type(sampler).__name__} as batch_sampler")
         refuse(

@@ -289,3 +289,9 @@ def test_frames_and_bytearrays_that_are_batches_already_are_copied():
     ((frame, series, raw),) = bc.DataLoader(dataset, None)
     frame.iloc[0, 0] = series.iloc[0] = raw[0] = 2
     assert [np.array(it).item() for it in dataset[0]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dataset", ["data.csv", pa.table({"a": [1]})])
+def test_a_path_or_a_table_is_not_a_dataset(dataset):
+    with pytest.raises(bc.OptionError, match="in a TableDataset"):
+        bc.DataLoader(dataset)
