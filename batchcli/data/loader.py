@@ -19,7 +19,7 @@ from batchcli.data.datasets import Sample, is_stream
 from batchcli.data.epochs import Epochs, Place
 from batchcli.data.fetching import Fetcher, Recipe
 from batchcli.data.forms import OUTPUTS, Finish, converter, import_torch, pinner
-from batchcli.data.loader_checks import catch_mix_ups, context_of
+from batchcli.data.loader_checks import catch_mix_ups, context_of, note_unreached_rows
 from batchcli.data.passes import InProcess, Pass
 from batchcli.data.pool import Pool, Prefetched
 from batchcli.data.samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count
@@ -100,6 +100,7 @@ class DataLoader(Generic[Sample]):
             batch_size = None
         refuse(drop_last and batch_size is None, "drop_last needs a batch_size")
         catch_mix_ups(dataset, sampler, batch_size, collate_fn)
+        note_unreached_rows(dataset, batch_sampler)
         if not is_stream(dataset):
             if shuffle:
                 sampler = RandomSampler(

@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+from collections.abc import Sized
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import pyarrow as pa
 
 from batchcli.api.keywords import WrongTypeError
+from batchcli.api.notes import LOGGER
 from batchcli.data.batch_samplers import PlannedBatchSampler
 from batchcli.data.checks import refuse
 
@@ -21,6 +23,17 @@ def catch_mix_ups(dataset: Any, sampler: Any, batch_size: int | None, collate_fn
         refuse(isinstance(sampler, PlannedBatchSampler), f"give a {type(sampler).__name__} as batch_sampler")
         refuse(
             hasattr(dataset, "_as_frames"), "a ShardDataset's items are batches already: pass batch_size=None"
+        )
+
+
+def note_unreached_rows(dataset: Any, batch_sampler: Any) -> None:
+    is_known = isinstance(batch_sampler, PlannedBatchSampler) and isinstance(dataset, Sized)
+    if is_known and (rows := batch_sampler._keys.rows) < len(dataset):
+        LOGGER.warning(
+            "the %s was made for %d rows, so the rest of the dataset's %d are left out",
+            type(batch_sampler).__name__,
+            rows,
+            len(dataset),
         )
 
 

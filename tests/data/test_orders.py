@@ -222,3 +222,11 @@ def test_a_seed_that_a_used_sampler_cannot_take_gets_a_warning(caplog):
     assert caplog.messages == [
         "this RandomSampler keeps seed 1 from an earlier DataLoader; make a new one for seed 2"
     ]
+
+
+def test_a_sampler_made_for_fewer_rows_gets_a_warning(caplog):
+    for rows in (4, 10):
+        bc.DataLoader(range(rows), batch_sampler=bc.StratifiedBatchSampler([0, 1, 0, 1], 2))
+    assert caplog.messages == [
+        "the StratifiedBatchSampler was made for 4 rows, so the rest of the dataset's 10 are left out"
+    ]
