@@ -21,7 +21,7 @@ def column_names(path: str, options: Mapping[str, Any]) -> list[str]:
     """`options` are those typed so far. A pipe or a URL is never opened."""
     path = os.path.expanduser(path)
     try:
-        if os.path.isfile(manifest := os.path.join(path, _MANIFEST_NAME)):
+        if os.path.isdir(path) and (manifest := _manifest_of(path)):
             names = _in_manifest(manifest)
         else:
             names = _in_file(path, options) if os.path.isfile(path) else []
@@ -29,6 +29,12 @@ def column_names(path: str, options: Mapping[str, Any]) -> list[str]:
     except Exception:
         return []
     return [it for it in names if isinstance(it, str) and it.strip()]
+
+
+def _manifest_of(folder: str) -> str | None:
+    """The folder may be a split, an epoch or a rank, up to three levels below the manifest."""
+    places = (os.path.join(folder, *[os.pardir] * depth, _MANIFEST_NAME) for depth in range(4))
+    return next(filter(os.path.isfile, places), None)
 
 
 def _in_manifest(path: str) -> list[str]:

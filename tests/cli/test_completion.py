@@ -76,8 +76,9 @@ def test_names_are_those_that_split_reads(content, options):
 
 def test_names_in_arrow_and_in_a_shard_folder():
     pyarrow.feather.write_feather(pa.table({"a": [1], 'say "b"': [[2]]}), "data.arrow")
-    batchcli("split", "data.arrow", "-o", "out")
+    batchcli("split", "data.arrow", "--epochs", 2, "-o", "out")
     assert offered("split data.arrow -l ") == offered("inspect out -l ") == ["a", 'say "b"']
+    assert offered("inspect out/epoch-001 -l ") == ["a", 'say "b"']
 
 
 @pytest.mark.parametrize(
