@@ -3,6 +3,8 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from batchcli.version import VERSION as _VERSION
+
 if TYPE_CHECKING:
     from batchcli.api.commands import batches, split, verify
     from batchcli.data.batch_samplers import (
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
         OutputError,
     )
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "BalancedBatchSampler", "BatchSampler", "BatchcliError", "BucketedBatchSampler", "ChainDataset",

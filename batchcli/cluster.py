@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from batchcli import __version__
 from batchcli.budget import BASELINE, Budget
 from batchcli.errors import BatchcliError, ClusterError, OptionError
 from batchcli.executors import Workers, default_memory_limit
@@ -21,6 +20,7 @@ from batchcli.options.run import LOCAL_CLUSTER, RunOptions
 from batchcli.report import counted, in_bytes, missing_extra, reason
 from batchcli.storage.files import size_of
 from batchcli.urls import shown
+from batchcli.version import VERSION
 
 CONNECT_SECONDS = 5
 # How long a cluster may be without workers, as when its only one is restarted.
@@ -71,7 +71,7 @@ class DaskCluster:
             except (ImportError, AttributeError):
                 return "no batchcli"
 
-        ours = f"batchcli {__version__} and pyarrow {pa.__version__}"
+        ours = f"batchcli {VERSION} and pyarrow {pa.__version__}"
         for worker, theirs in self._client.run(versions).items():
             if theirs != ours:
                 raise ClusterError(

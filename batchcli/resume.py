@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchcli import __version__
 from batchcli.errors import BatchcliError, InputError, IntegrityError, OptionError, OutputError
 from batchcli.executors import Workers
 from batchcli.folder.base import ShardFolder, note_fresh_start, writing
@@ -16,9 +15,10 @@ from batchcli.options.checks import flag_of
 from batchcli.options.order import OrderOptions
 from batchcli.options.run import RunOptions
 from batchcli.report import Reporter, counted
+from batchcli.version import VERSION
 
 # Other releases may write the same rows as other bytes.
-_WRITERS = f"batchcli {__version__} and pyarrow {pa.__version__}"
+_WRITERS = f"batchcli {VERSION} and pyarrow {pa.__version__}"
 
 Call = dict[str, Any]
 

@@ -36,6 +36,8 @@ def from_lines(path, source):
 
 
 def from_shards(folder, source):
+    if (folder / "whole.csv").exists():
+        return None, read(folder / "whole.csv", source)
     shards = [read(path, source) for path in sorted(folder.glob("batch-*"))]
     return set(map(len, shards)), pl.concat(shards)
 
@@ -43,7 +45,7 @@ def from_shards(folder, source):
 def main(path, output, size):
     source = read(path)
     sizes, rows = from_shards(output, source) if output.is_dir() else from_lines(output, source)
-    if not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
+    if sizes and not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
         sys.exit(f"{output}: batches of {sorted(sizes)} rows, not {size}")
     if rows["id"].is_sorted():
         sys.exit(f"{output}: the rows are not shuffled")

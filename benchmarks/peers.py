@@ -1,4 +1,4 @@
-"""The scripts that people would write instead: `python -m benchmarks.peers NAME INPUT BATCH_SIZE [FOLDER]`.
+"""The scripts that people would write instead: `python -m benchmarks.peers NAME INPUT SIZE FORM FOLDER`.
 
 Each is the fastest way that we found with its library, and imports only that library.
 """
@@ -17,21 +17,20 @@ def _shuffled_by_polars(path):
     return table.with_row_index("indices").sample(fraction=1, shuffle=True, seed=0)
 
 
-def polars(path, size, folder):
+def polars(path, size, form, folder):
     import polars as pl
 
     table = _shuffled_by_polars(path)
-    if folder:
+    if form in ("csv", "parquet"):
         for nth, shard in enumerate(table.drop("indices").iter_slices(size)):
-            target = folder / f"batch-{nth:06d}{path.suffix}"
-            shard.write_csv(target) if path.suffix == ".csv" else shard.write_parquet(
-                target, compression="snappy"
-            )
+            target = folder / f"batch-{nth:06d}.{form}"
+            shard.write_csv(target) if form == "csv" else shard.write_parquet(target, compression="snappy")
         return
     names = [name for name in table.columns if name not in ("indices", "label")]
     # A polars list has one type, so rows of mixed types must be objects.
-    numbers = all(table.schema[name].is_numeric() for name in names)
-    row = pl.concat_arr(pl.col(names).cast(pl.Float64)) if numbers else pl.struct(names)
+    numbers = form == "values" and all(table.schema[name].is_numeric() for name in names)
+    common = pl.Float64 if any(table.schema[name].is_float() for name in names) else pl.Int64
+    row = pl.concat_arr(pl.col(names).cast(common)) if numbers else pl.struct(names)
     table.select(
         pl.col("indices").reshape((-1, size)),
         features=row.reshape((-1, size, len(names)) if numbers else (-1, size)),
@@ -39,7 +38,7 @@ def polars(path, size, folder):
     ).write_ndjson(sys.stdout.buffer)
 
 
-def duckdb(path, size, folder):
+def duckdb(path, size, form, folder):
     import duckdb
 
     duckdb.sql("SET enable_progress_bar = false")
@@ -53,7 +52,16 @@ def duckdb(path, size, folder):
     )
 
 
-def pandas(path, size, folder):
+def duckdb_limited(path, megabytes, form, folder):
+    """Into one file, which is quicker for it than shards."""
+    import duckdb
+
+    duckdb.sql(f"SET enable_progress_bar = false; SET memory_limit = '{megabytes}MB'")
+    duckdb.execute("SET temp_directory = ?", [str(folder / "spill")])
+    duckdb.read_csv(str(path)).order("random()").write_csv(str(folder / "whole.csv"))
+
+
+def pandas(path, size, form, folder):
     import pandas as pd
 
     table = pd.read_parquet(path).sample(frac=1, random_state=0)
@@ -62,6 +70,6 @@ def pandas(path, size, folder):
 
 
 if __name__ == "__main__":
-    name, path, size, *folder = sys.argv[1:]
-    peer = {"polars": polars, "duckdb": duckdb, "pandas": pandas}[name]
-    peer(Path(path), int(size), Path(folder[0]) if folder else None)
+    name, path, size, form, folder = sys.argv[1:]
+    peer = {"polars": polars, "duckdb": duckdb, "duckdb-limited": duckdb_limited, "pandas": pandas}[name]
+    peer(Path(path), int(size), form, Path(folder))

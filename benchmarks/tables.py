@@ -1,5 +1,6 @@
 """Makes a benchmark table: `python -m benchmarks.tables PATH SCALE`. The file's name says which."""
 
+import gzip
 import sys
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import polars as pl
 import pyarrow.parquet as pq
 
 
-def numeric(rows, random):
-    floats = {f"x{nth}": random.standard_normal(rows).round(6) for nth in range(16)}
+def numeric(rows, random, digits=6):
+    floats = {f"x{nth}": random.standard_normal(rows).round(digits) for nth in range(16)}
     return pl.DataFrame({"id": np.arange(rows), **floats, "label": random.integers(0, 10, rows)})
 
 
@@ -37,23 +38,62 @@ def mixed(rows, random):
     )
 
 
-# Each table's maker, and its rows at scale 1.
+def wide(rows, random):
+    """Like MNIST's pixels, four in five are 0."""
+    pixels = random.integers(0, 256, (783, rows)) * (random.random((783, rows)) < 0.2)
+    columns = {f"pixel{nth}": it for nth, it in enumerate(pixels)}
+    return pl.DataFrame({"id": np.arange(rows), **columns, "label": random.integers(0, 10, rows)})
+
+
+def texts(lengths, random):
+    letters = random.integers(ord("a"), ord("z"), 2 * max(lengths), np.uint8).tobytes().decode()
+    starts = random.integers(0, max(lengths), len(lengths)).tolist()
+    return pl.DataFrame(
+        {"text": [letters[at : at + it] for at, it in zip(starts, lengths, strict=True)]}
+    ).with_row_index("id")
+
+
+def skewed(rows, random):
+    return texts([200] * (rows - rows // 100) + [200_000] * (rows // 100), random)
+
+
+# Each table's maker, its rows at scale 1, and how it is saved.
 TABLES = {
-    "numeric": (numeric, 2_000_000),
-    "label-first": (label_first, 2_000_000),
-    "mixed": (mixed, 1_000_000),
-    "tiny": (numeric, 1000),
+    "numeric": (numeric, 2_000_000, {}),
+    "tenfold": (numeric, 20_000_000, {}),
+    "short": (numeric, 200_000, {}),
+    "tiny": (numeric, 1000, {}),
+    "label-first": (label_first, 2_000_000, {}),
+    "precise": (lambda *it: numeric(*it, digits=18), 1_000_000, {}),
+    "exponents": (numeric, 2_000_000, {"float_scientific": True, "float_precision": 6}),
+    "crlf": (numeric, 2_000_000, {"line_terminator": "\r\n"}),
+    "quoted": (numeric, 2_000_000, {"quote_style": "always"}),
+    "one-group": (numeric, 5_000_000, {"row_group_size": 10**9}),
+    "long-labels": (lambda rows, random: texts([150] * rows, random).drop("id"), 2_000_000, {}),
+    "mixed": (mixed, 1_000_000, {}),
+    "wide": (wide, 140_000, {}),
+    "long-rows": (lambda rows, random: texts([2_000_000] * (rows // 1000), random), 400_000, {}),
+    "skewed": (skewed, 400_000, {}),
 }
 
 
 def main(path, scale):
-    make, rows = TABLES[path.stem]
+    name, format = path.name.split(".", 1)
+    make, rows, settings = TABLES[name]
     table = make(max(1000, round(rows * scale / 1000) * 1000), np.random.default_rng(0))
     unfinished = path.with_suffix(".part")
-    if path.suffix == ".csv":
-        table.write_csv(unfinished)
+    if format == "parquet":
+        # A page holds whole groups of so many values, and must fit in memory.
+        pq.write_table(
+            table.to_arrow(), unfinished, **settings, **{"write_batch_size": 16} if name == "skewed" else {}
+        )
+    elif format == "jsonl":
+        table.write_ndjson(unfinished)
     else:
-        pq.write_table(table.to_arrow(), unfinished)
+        with gzip.open(unfinished, "wb", 1) if format == "csv.gz" else unfinished.open("wb") as file:
+            file.write(table.write_csv().encode()) if format == "csv.gz" else table.write_csv(
+                file, **settings
+            )
     unfinished.rename(path)
 
 

@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import click
 
-from batchcli import __version__
 from batchcli.cli.cat import cat
 from batchcli.cli.completion import VARIABLE, answer, completion
 from batchcli.cli.console import say
@@ -20,6 +19,7 @@ from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
 from batchcli.errors import BatchcliError, OptionError
+from batchcli.version import VERSION
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -36,7 +36,7 @@ batchcli inspect out
 batchcli cat out | head -1
 """,
 )
-@click.version_option(__version__, "-V", "--version", prog_name="batchcli", message="%(prog)s %(version)s")
+@click.version_option(VERSION, "-V", "--version", prog_name="batchcli", message="%(prog)s %(version)s")
 def batchcli() -> None:
     """PyTorch's DataLoader as a Unix tool: rows in, batches out."""
 

@@ -237,7 +237,7 @@ def _is_intact(root: Path, shard: ShardRecord, workers: Workers) -> bool:
 
 
 def _has_files(folder: Path) -> bool:
-    return folder.is_dir() and any(folder.iterdir())
+    return any(names for _, _, names in os.walk(folder))
 
 
 def _discard(staging: Path) -> None:

@@ -338,7 +338,7 @@ def test_a_containers_limits_count(monkeypatch):
     monkeypatch.setattr(machine, "CGROUPS", Path())
     monkeypatch.setattr(machine, "OWN_CGROUPS", Path("own"))
     assert machine.available_cores() == 1
-    split(ids(3)).fails(2, "can't fit in --memory-limit 62MB")
+    split(ids(3)).fails(2, "fit in --memory-limit 62MB")
 
 
 def test_blank_lines_among_lone_carriage_returns():

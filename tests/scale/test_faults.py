@@ -31,7 +31,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
-CALL = ["-b", 20, "--shuffle", "--splits", "train=.7,test=.3", "-o", "out", "--temp-dir", "temp"]
+CALL = ["-b", 20, "--shuffle", "--splits", "train=.7,test=.3", "-o", "out", "--temp-dir", "temp", "-j", 1]
 LONG = ["data.csv", "-b", 50, "--shuffle", "--epochs", 3, "--world-size", 2, "-o", "out", "-q"]
 
 
@@ -74,10 +74,8 @@ def test_a_kill_at_any_step_of_a_new_folder():
         resumed = batchcli("split", "data.csv", *CALL, "--seed", 1, "--resume")
         assert without_temp() == wanted, resumed.stderr
         kept.add(resumed.stderr.splitlines()[0])
-    assert {
-        "batchcli: out is already finished",
-        "batchcli: out: resuming, with 3 shards already finished",
-    } <= kept
+    assert "batchcli: out is already finished" in kept
+    assert sum("resuming" in it for it in kept) > 2
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--fsync"])

@@ -35,7 +35,7 @@ class ParquetFile(ColumnarFile):
             self._footer = file.metadata
             groups = [self._footer.row_group(at) for at in range(self._footer.num_row_groups)]
             # Some writers leave the footer's own row count at 0.
-            super().__init__(origin.name, file.schema_arrow, sum(group.num_rows for group in groups), options)
+            super().__init__(origin.name, _schema_of(file), sum(group.num_rows for group in groups), options)
         # Encoded pages can be far smaller than the values in them.
         least = 8 * self._footer.num_columns
         self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
@@ -115,7 +115,7 @@ class ParquetFile(ColumnarFile):
         if wraps:
             self._int96_unit = "us"
             with self._open() as file:
-                self.schema = file.schema_arrow
+                self.schema = _schema_of(file)
             for name in sorted(finer):
                 cause = "the file has dates that nanoseconds can't reach"
                 self.notes.append(
@@ -169,6 +169,12 @@ def _feeling_the_way(
             pending, size = [], 0
     if pending:
         yield pa.concat_batches(pending)
+
+
+def _schema_of(file: pq.ParquetFile) -> pa.Schema:
+    """As a cluster's workers will see it: on the way there, the entries of a map lose their name."""
+    schema = file.schema_arrow
+    return pa.ipc.read_schema(schema.serialize()) if any(it.num_fields for it in schema.types) else schema
 
 
 def _leaf_count(type: pa.DataType) -> int:
