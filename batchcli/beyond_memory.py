@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
@@ -19,6 +18,7 @@ from batchcli.packing import Packed, Packing
 from batchcli.plan.plan import Plan
 from batchcli.read.passes import section_bytes, sections, size_of
 from batchcli.read.table import Table
+from batchcli.record import record
 from batchcli.rendering import Rendering, Tally
 from batchcli.report import Reporter
 from batchcli.storage import files
@@ -32,7 +32,7 @@ _CHECKING_SHARE = 20
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@record
 class BeyondMemory(Generic[Result]):
     table: Table
     rendering: Rendering

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from batchcli.budget import Budget
 from batchcli.machine import available_cores, available_memory
+from batchcli.record import record
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,7 +32,7 @@ def default_memory_limit() -> int:
     return available_memory() // 2
 
 
-@dataclass(frozen=True)
+@record
 class Workers:
     """`count` threads behind an executor, and their memory. Without an executor, the caller does the work."""
 

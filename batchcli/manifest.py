@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from batchcli.errors import IntegrityError
 from batchcli.options.output import CODECS
+from batchcli.record import record
 from batchcli.report import quoted, reason
 from batchcli.storage import files
 from batchcli.urls import is_url, joined, shown
@@ -36,7 +37,7 @@ class InputRecord:
     fingerprint: str
 
 
-@dataclass(frozen=True)
+@record
 class ShardRecord:
     path: str
     rows: int
@@ -53,7 +54,7 @@ class ShardRecord:
         return {key: it for key, it in vars(self).items() if it is not None}
 
 
-@dataclass(frozen=True)
+@record
 class Manifest:
     order_version: int
     options: dict[str, Any]

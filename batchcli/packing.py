@@ -1,7 +1,6 @@
 """Packs blocks of gathered rows. Like rendering, it can run on a cluster's workers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ from batchcli.executors import Workers
 from batchcli.gather.blocks import Block, Cutting
 from batchcli.plan.plan import Plan
 from batchcli.read.table import numbers_of
+from batchcli.record import record
 from batchcli.text import Ints
 from batchcli.write.changes import Changes
 
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 Pack = Callable[[Plan, list[pa.Array], Ints, Changes], Result]
 
 
-@dataclass(frozen=True)
+@record
 class Packed(Generic[Result]):
     epoch: int
     rows: int
@@ -26,7 +26,7 @@ class Packed(Generic[Result]):
     changes: Changes
 
 
-@dataclass(frozen=True)
+@record
 class Packing(Generic[Result]):
     pack: Pack[Result]
     cutting: Cutting

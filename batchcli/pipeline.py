@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from batchcli.errors import OptionError
@@ -17,6 +17,7 @@ from batchcli.options.run import RunOptions
 from batchcli.read.locator import Locator
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.table import Files, Table, scan
+from batchcli.record import record
 from batchcli.report import Reporter
 from batchcli.resources import resources
 from batchcli.storage.scratch import Scratch
@@ -24,7 +25,7 @@ from batchcli.urls import is_url
 from batchcli.write.layout import Layout
 
 
-@dataclass(frozen=True)
+@record
 class Split:
     """One call of `split`. It can be run once."""
 

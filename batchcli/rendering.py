@@ -11,6 +11,7 @@ from batchcli.read.chunk import Column, Unread
 from batchcli.read.part import Rows
 from batchcli.read.passes import placed
 from batchcli.read.table import numbers_of
+from batchcli.record import record
 from batchcli.report import Reporter
 from batchcli.text import Ints, Mask
 from batchcli.write.changes import Changes
@@ -29,7 +30,7 @@ class Tally:
     changes: Changes = field(default_factory=Changes)
 
 
-@dataclass(frozen=True)
+@record
 class Rendering:
     source: Rows
     columns: Sequence[Column]

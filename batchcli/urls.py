@@ -4,13 +4,17 @@ import os
 import re
 
 _SCHEME = r"[a-z][a-z0-9+]+://"
-_USER = re.compile(rf"({_SCHEME})[^/\s]*:[^/\s]*@|((?:https?|ftp)://)[^/\s]*@", re.IGNORECASE)
+_USER = rf"({_SCHEME})[^/\s]*:[^/\s]*@|((?:https?|ftp)://)[^/\s]*@"
 # A question mark with no = after it is a wildcard.
-_QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s=/]*=\S*?(?=[:;,'\")]*(?:\s|$))", re.IGNORECASE)
+_QUERY = rf"({_SCHEME}[^\s?]*)\?[^\s=/]*=\S*?(?=[:;,'\")]*(?:\s|$))"
 
 
 def is_url(path: str) -> bool:
-    return bool(re.match(rf"(?:[a-z]+::)*{_SCHEME}", path, re.IGNORECASE)) and not os.path.lexists(path)
+    return (
+        "://" in path
+        and bool(re.match(rf"(?:[a-z]+::)*{_SCHEME}", path, re.IGNORECASE))
+        and not os.path.lexists(path)
+    )
 
 
 def is_web(path: str) -> bool:
@@ -33,7 +37,7 @@ def joined(folder: str, *names: str) -> str:
 
 def without_credentials(message: str) -> str:
     """Each URL in it loses its user, password and query, where signed links keep their signature."""
-    return _QUERY.sub(r"\1", _USER.sub(r"\1\2", message))
+    return re.sub(_QUERY, r"\1", re.sub(_USER, r"\1\2", message, flags=re.IGNORECASE), flags=re.IGNORECASE)
 
 
 def shown(path: str) -> str:

@@ -1,4 +1,7 @@
-"""Runs a tool as a whole process. This imports nothing heavy, because a child's peak memory starts from its parent's."""
+"""Runs a tool as a whole process.
+
+This imports nothing heavy, because a child's peak memory starts from its parent's.
+"""
 
 import os
 import shutil

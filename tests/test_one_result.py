@@ -1,21 +1,16 @@
 """Workers, chunk sizes, fast paths and the input's format never show in the output."""
 
 import random
-import re
 import shutil
 from unittest import mock
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.read.cells.kinds import PLAIN_FORMS, Kind
-from batchcli.read.delimited.bitwise import are_plain_numbers
 from batchcli.read.delimited.plain import PlainText
-from batchcli.read.delimited.records import Records
 from tests.support import SAMPLES, batchcli, same, save, shards, snapshot, split, tuned
 
 ORDER = ["--shuffle", "--seed", 5, "-b", 7]
@@ -133,64 +128,6 @@ def test_a_table_saved_again_gives_the_same_batches(format):
     wanted = split(as_csv(mostly_numbers(100, random.Random(2))), *ORDER).batches
     (saved,) = shards(as_csv(mostly_numbers(100, random.Random(2))), "-b", 100, "-f", format)
     assert same(batchcli("split", saved, *ORDER).batches, wanted)
-
-
-NUMBER_CELLS = st.sampled_from(
-    [
-        *[
-            "0",
-            "7",
-            "-3",
-            "-0",
-            "1.5",
-            "-0.25",
-            "00",
-            "01.5",
-            "1.",
-            ".5",
-            "-",
-            "--1",
-            "1-",
-            "1.2.3",
-            "",
-            " 1",
-            "1e3",
-        ],
-        *["1/2", "1\r2", "1,2", "1;2", ":", "9" * 15, "9" * 16, "-" + "1" * 15 + ".5", "1" * 16 + ".5"],
-        *["0." + "3" * 40, "0." + "3" * 200],
-    ]
-)
-
-
-@settings(max_examples=600)
-@given(
-    st.lists(st.sampled_from(["whole", "signed", "float"]), min_size=1, max_size=5),
-    st.lists(st.tuples(st.integers(0, 39), st.integers(0, 4), NUMBER_CELLS), max_size=2),
-    st.sampled_from([",", ";", "\t"]),
-    st.sampled_from(["\n", "\r\n"]),
-    st.integers(0, 99),
-)
-def test_the_bitwise_check_agrees_with_the_line_pattern(kinds, odd_cells, delimiter, end, seed):
-    chance = random.Random(seed)
-    forms = {"whole": "{}", "signed": "-{}", "float": chance.choice(["{}.5", "-{}.0625"])}
-    rows = [
-        [forms[it].format(chance.randrange(10 ** chance.randint(1, 15))) for it in kinds] for _ in range(40)
-    ]
-    for row, position, cell in odd_cells:
-        rows[row][position % len(kinds)] = cell
-    lines = [delimiter.join(row) + end for row in rows]
-    patterns = {
-        "whole": PLAIN_FORMS[Kind.INTEGER],
-        "signed": "-?" + PLAIN_FORMS[Kind.INTEGER],
-        "float": PLAIN_FORMS[Kind.FLOAT],
-    }
-    matches = all(re.fullmatch(delimiter.join(map(patterns.get, kinds)) + end, it) for it in lines)
-    records = Records(pa.array(["skipped", *lines], pa.large_string())[1:], np.arange(40))
-    found = are_plain_numbers(
-        records, ord(delimiter), [it == "float" for it in kinds], [it == "signed" for it in kinds]
-    )
-    # It leaves exponents and very long fractions to the pattern.
-    assert found == (matches and not re.search("e|3{200}", "".join(lines)))
 
 
 @pytest.mark.parametrize("output", OUTPUTS[:5] + OUTPUTS[6:7], ids=str)

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -26,6 +25,7 @@ from batchcli.manifest import (
 )
 from batchcli.options.run import RunOptions
 from batchcli.read.origin import identity
+from batchcli.record import record
 from batchcli.report import Reporter
 from batchcli.storage import files
 from batchcli.storage.lock import Locked, locked
@@ -35,7 +35,7 @@ from batchcli.write.layout import Payload
 _OLD, _NEW, _JOURNAL, _PARTIAL, _SPILL = "old", "new", "journal", "partial", "spill"
 
 
-@dataclass(frozen=True)
+@record
 class _Writer:
     name: str
     root: str

@@ -6,14 +6,14 @@ While the new manifest is still in `new/`, the swap has not happened, and `undo`
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from batchcli.manifest import MANIFEST_NAME, Manifest, load_manifest, shard_file
+from batchcli.record import record
 from batchcli.storage.files import sync_folder
 
 
-@dataclass(frozen=True)
+@record
 class Swap:
     folder: Path
     new: Path

@@ -1,7 +1,6 @@
 """Cuts a plan into blocks: one task's share of gathering and packing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +10,7 @@ from batchcli.budget import SHARD_COPIES, Budget
 from batchcli.gather.memory import MemoryStore
 from batchcli.plan.batches import bounds_of
 from batchcli.plan.plan import Plan
+from batchcli.record import record
 from batchcli.report import in_bytes
 from batchcli.sizes import cuts_by
 from batchcli.text import Ints
@@ -24,7 +24,7 @@ _MOST_BLOCKS = 1000
 _MOST_SHARDS = 32
 
 
-@dataclass(frozen=True)
+@record
 class Block:
     plan: Plan
     size: int
@@ -36,7 +36,7 @@ class Block:
         return self.store.take(self.places)
 
 
-@dataclass(frozen=True)
+@record
 class Cutting:
     """A unit is what must be packed in one piece: a shard, or the line of one batch."""
 

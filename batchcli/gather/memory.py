@@ -1,7 +1,6 @@
 """Rows kept in memory, and gathered with `take`."""
 
 import threading
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -10,12 +9,13 @@ import pyarrow as pa
 
 from batchcli import text
 from batchcli.plan.batches import bounds_of
+from batchcli.record import record
 from batchcli.sizes import held_bytes, total_row_bytes
 
 _EVEN = 2
 
 
-@dataclass(frozen=True)
+@record
 class Rendered:
     """Some rows of a chunk, in the form in which they are carried. A fixed-size binary column holds no nulls."""
 

@@ -1,7 +1,6 @@
 """A plan turned round: for each row of the source, its positions in the output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +8,13 @@ from numpy.typing import NDArray
 
 from batchcli.plan.plan import Plan
 from batchcli.plan.streams import sorted_by
+from batchcli.record import record
 from batchcli.text import Ints, Mask
 
 _STEP = 1 << 18
 
 
-@dataclass(frozen=True)
+@record
 class Places:
     """Positions count through all of an epoch's plans."""
 

@@ -6,7 +6,7 @@ comes first in the file, so that the file can shrink as it is read, and the shar
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +20,7 @@ from batchcli.errors import OutputError
 from batchcli.executors import Workers
 from batchcli.gather.memory import MemoryStore, Rendered
 from batchcli.gather.places import Places
+from batchcli.record import record
 from batchcli.sizes import cuts_by
 from batchcli.storage import files
 from batchcli.storage.scratch import spilling, unique_name
@@ -32,7 +33,7 @@ _INDEX_BYTES = 56
 _ALONE = pa.ipc.IpcWriteOptions(use_threads=False, allow_64bit=True)
 
 
-@dataclass(frozen=True)
+@record
 class Run:
     path: str
     frames: NDArray[Any]
@@ -72,7 +73,7 @@ class Run:
                 os.truncate(self.path, int(done["offset"][-1]))
 
 
-@dataclass(frozen=True)
+@record
 class Scatter:
     folder: str
     run_bytes: int

@@ -4,11 +4,11 @@ Every window reads from every run, so the frames grow as the square of the data,
 """
 
 import math
-from dataclasses import dataclass
 
 from batchcli.budget import SHARD_COPIES, Budget
 from batchcli.gather.blocks import Cutting
 from batchcli.gather.runs import Scatter
+from batchcli.record import record
 from batchcli.report import in_bytes
 
 # Larger runs and windows gain nothing until the frames get small.
@@ -20,7 +20,7 @@ _MOST_FRAMES_PER_WINDOW = 3
 _FRAME_INDEX_BYTES = 80
 
 
-@dataclass(frozen=True)
+@record
 class SpillSizes:
     piece: int
     ahead: int  # how many runs are written, or windows read, beside the one at hand

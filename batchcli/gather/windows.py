@@ -1,7 +1,6 @@
 """Reads spilled rows back, a window at a time: a stretch of the output that fits in memory."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,12 +10,13 @@ from batchcli.gather.memory import MemoryStore
 from batchcli.gather.runs import Run
 from batchcli.plan.batches import bounds_of
 from batchcli.plan.plan import Plan
+from batchcli.record import record
 
 # In memory, a row also has its views, its place and its size.
 _ROW_BYTES = 48
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     plans: Sequence[Plan]
     positions: range

@@ -1,10 +1,10 @@
 """Rows cut into batches: what every sampler returns."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from batchcli.record import record
 from batchcli.text import Ints
 
 
@@ -21,7 +21,7 @@ def positions_within(sizes: Ints) -> Ints:
     return positions
 
 
-@dataclass(frozen=True)
+@record
 class Batches:
     """Batch i is `rows[bounds[i]:bounds[i + 1]]`. A row may appear twice, or not at all."""
 

@@ -1,15 +1,15 @@
 """The key columns, as the arrays that planning needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchcli.record import record
 from batchcli.text import Ints
 
 
-@dataclass(frozen=True)
+@record
 class Categories:
     """Classes or groups, numbered in order of first appearance, so that no type's sort order matters."""
 
@@ -30,7 +30,7 @@ class Categories:
         )
 
 
-@dataclass(frozen=True)
+@record
 class Keys:
     rows: int
     classes: Categories | None = None

@@ -1,12 +1,11 @@
 """Batches under a cap on rows or tokens: the grouped and bucketed samplers, and --max-tokens."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from batchcli.plan.batches import Batches, bounds_of, positions_within
 from batchcli.plan.keys import Categories
 from batchcli.plan.streams import Chance, Purpose, in_order, sorted_by
+from batchcli.record import record
 from batchcli.text import Ints, Mask
 
 # In tokens. A smaller saving is not worth one more batch.
@@ -14,7 +13,7 @@ _LEAST_SAVING = 64
 _MOST_EXTRA_CUTS = 64
 
 
-@dataclass(frozen=True)
+@record
 class Caps:
     rows: int | None = None
     tokens: int | None = None

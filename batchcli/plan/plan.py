@@ -1,15 +1,16 @@
 """A run of batches, with everything that names them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from batchcli.plan.batches import Batches
+from batchcli.record import record
 from batchcli.text import Ints
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     """Consecutive batches of one split and epoch: of one rank, or with `ranks`, of each of so many in turn."""
 

@@ -5,13 +5,13 @@ for `Generator` methods. Any change of result here breaks every published seed.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchcli.record import record
 from batchcli.text import Ints
 
 ORDER_VERSION = 1
@@ -32,7 +32,7 @@ class Purpose(IntEnum):
     BUFFER = 6
 
 
-@dataclass(frozen=True)
+@record
 class Chance:
     """The randomness of one epoch."""
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from batchcli.budget import Budget
 from batchcli.read.cells.spelling import Spelling
 from batchcli.read.cells.survey import Evidence
 from batchcli.read.delimited.plain import Lines
+from batchcli.record import record
 
 CHUNK_BYTES = 2 << 20
 # Some costs are paid once for each column of a chunk, so wide tables get larger chunks.
@@ -23,7 +24,7 @@ def chunk_bytes(width: int, budget: Budget | None = None) -> int:
     return min(wanted, budget.chunk_bytes) if budget else wanted
 
 
-@dataclass(frozen=True)
+@record
 class Column:
     field: pa.Field  # as the input declares it, or as its text was understood
     evidence: Evidence | None = None  # for a column read from text
@@ -43,7 +44,7 @@ class Column:
         return self.field.type
 
 
-@dataclass(frozen=True)
+@record
 class Cells:
     """A chunk's share of one column: values in their working type, or with a `spelling`, text as typed."""
 
@@ -55,7 +56,7 @@ class Cells:
         return self.spelling.values(self.array, self.type) if self.spelling else self.array
 
 
-@dataclass(frozen=True)
+@record
 class Unparsed:
     """Stands for the cells at one position of a chunk's lines."""
 
@@ -67,7 +68,7 @@ class Unparsed:
         return Cells(array, self.type, self.spelling)
 
 
-@dataclass(frozen=True)
+@record
 class Chunk:
     rows: int
     columns: Sequence[Cells | Unparsed]
@@ -94,7 +95,7 @@ class Chunk:
         return Chunk(int(mask.sum()), columns, self.lines and self.lines.select(mask))
 
 
-@dataclass(frozen=True)
+@record
 class Unread:
     """A chunk whose costly part is left to the worker that loads it."""
 

@@ -5,12 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from batchcli.read.origin import Origin
+from batchcli.record import record
 
 UTF8 = "utf-8"
 _MARKS = {
@@ -63,7 +63,7 @@ class BlockFile(io.RawIOBase):
         return size
 
 
-@dataclass(frozen=True)
+@record
 class EncodedText:
     origin: Origin
     encoding: str

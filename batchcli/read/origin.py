@@ -6,7 +6,6 @@ import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -17,6 +16,7 @@ from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.manifest import InputRecord
 from batchcli.read.compression import decompressing
+from batchcli.record import record
 from batchcli.report import reason
 from batchcli.urls import is_url
 
@@ -25,7 +25,7 @@ STDIN = "-"
 _FINGERPRINT_BLOCK = 16 << 20
 
 
-@dataclass(frozen=True)
+@record
 class Origin:
     path: str  # as the user gave it, less any credentials
     content: str | bytes  # a regular file's absolute path or its URL, or the bytes themselves

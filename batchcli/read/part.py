@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from batchcli.errors import InputError
 from batchcli.executors import Workers
 from batchcli.read.chunk import Column, Unread
 from batchcli.read.rejects import Rejected
+from batchcli.record import record
 from batchcli.report import Reporter
 
 MOST_COLUMNS = 200_000
 DEEPEST_NESTING = 64
 
 
-@dataclass(frozen=True)
+@record
 class Note:
     message: str
     line: int | None = None

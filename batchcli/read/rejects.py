@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from batchcli.errors import InputError, OptionError, OutputError
 from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.encodings import readable
 from batchcli.read.origin import identity
+from batchcli.record import record
 from batchcli.report import Reporter, counted, reason
 from batchcli.text import Ints, Mask
 from batchcli.urls import is_url
@@ -20,7 +21,7 @@ from batchcli.urls import is_url
 _BYTES_EACH = 800
 
 
-@dataclass(frozen=True)
+@record
 class Rejected:
     file: str
     line: int

@@ -4,15 +4,15 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from batchcli.errors import InputError, OptionError
 from batchcli.options.input import InputOptions
 from batchcli.read.chunk import Column
+from batchcli.record import record
 from batchcli.report import listed, quoted
 
 
-@dataclass(frozen=True)
+@record
 class Selection:
     features: tuple[str, ...]
     labels: tuple[str, ...]

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from batchcli.read.rejects import Rejected, row_numbers
 from batchcli.read.selection import ColumnFinder, Selection, select
 from batchcli.read.typed import pandas_metadata
 from batchcli.read.union import Partition, Union
+from batchcli.record import record
 from batchcli.report import Reporter, counted, listed
 from batchcli.text import Ints
 
@@ -41,7 +42,7 @@ _USED_BY = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Files:
     """The inputs, listed but not yet opened."""
 
@@ -58,7 +59,7 @@ class Files:
         return [it.file for it in (*self.features, *self.labels)]
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     source: Part | Labelled
     options: InputOptions  # as settled: they name each column exactly

@@ -1,15 +1,14 @@
 """The rendered rows that have arrived and not yet left."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
 
 from batchcli import text
 from batchcli.plan.streams import sorted_by
+from batchcli.record import record
 
 
-@dataclass(frozen=True)
+@record
 class _Piece:
     rows: text.Ints  # ascending
     carried: list[pa.Array]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from batchcli.read.part import Note
 from batchcli.read.rejects import Rejected
 from batchcli.read.table import Files, Table, scan, scan_parts
 from batchcli.read.union import Union
+from batchcli.record import record
 from batchcli.report import Reporter
 from batchcli.stream.arrivals import Arrivals
 from batchcli.stream.followers import DelimitedFollower, Follower, JsonFollower
@@ -33,7 +34,7 @@ FIRST_ROWS_OF_A_FILE = 1000
 _MOST_LAYERS = 3
 
 
-@dataclass(frozen=True)
+@record
 class Arrival:
     chunk: Chunk
     numbers: np.ndarray

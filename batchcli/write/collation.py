@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from batchcli.read.chunk import Cells, Chunk, Column, Unparsed
 from batchcli.read.passes import each_chunk
 from batchcli.read.selection import ColumnFinder
 from batchcli.read.table import Table, numbers_of
+from batchcli.record import record
 from batchcli.report import Reporter, listed, quoted
 from batchcli.write.dtypes import cast, cast_type, is_vector
 from batchcli.write.json_cells import JsonCells
@@ -32,7 +33,7 @@ Summary = TypeVar("Summary")
 Step = Callable[[pa.Array, text.Ints], pa.Array]
 
 
-@dataclass(frozen=True)
+@record
 class Steps:
     columns: list[Column]  # the layout's
     by_position: dict[int, list[Step]]

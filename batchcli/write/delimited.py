@@ -1,7 +1,5 @@
 """CSV and TSV shards: UTF-8, LF, a header in each, and quotes only where they are needed."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +11,7 @@ from batchcli.read.chunk import Cells, Chunk, Unparsed
 from batchcli.read.compression import SUFFIXES
 from batchcli.read.delimited.plain import Lines
 from batchcli.read.shards.formulas import FORMULA, escape, is_escapable
+from batchcli.record import record
 from batchcli.write.changes import Change, Changes
 from batchcli.write.compression import compressed
 from batchcli.write.json_cells import JsonCells
@@ -21,7 +20,7 @@ from batchcli.write.row_text import Joined, RowText
 from batchcli.write.scalars import scalar_text, unwrapped
 
 
-@dataclass(frozen=True)
+@record
 class _DelimitedCells:
     delimiter: str
     escape_formulas: bool

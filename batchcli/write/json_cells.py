@@ -4,7 +4,6 @@ import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +17,13 @@ from batchcli.read.arrow_types import is_json, is_text, leaves, list_parts
 from batchcli.read.cells.kinds import BLANK, Kind
 from batchcli.read.chunk import Cells, Unparsed
 from batchcli.read.delimited.plain import Lines
+from batchcli.record import record
 from batchcli.report import quoted
 from batchcli.write.changes import Change, Changes
 from batchcli.write.scalars import NON_FINITE_WORDS, is_bare, scalar_text, unwrapped
 
 
-@dataclass(frozen=True)
+@record
 class JsonCells:
     non_finite: str
 

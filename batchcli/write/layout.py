@@ -1,12 +1,13 @@
 """The columns that every output format is given, and what a format must do."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
 from batchcli.read.chunk import Chunk, Column
+from batchcli.record import record
 from batchcli.text import Ints
 from batchcli.write.changes import Changes
 
@@ -15,7 +16,7 @@ Payload: TypeAlias = Sequence[bytes | memoryview]
 Summarise: TypeAlias = Callable[[Sequence[Column], Callable[[list[pa.Array]], Any]], Iterable[Any]]
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     columns: Sequence[Column]  # in the order of a chunk's columns, and of a shard's
     features: Sequence[int]  # positions in `columns`

@@ -1,7 +1,6 @@
 """Columns as one NumPy array of numbers, with no value changed on the way."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from batchcli import text
 from batchcli.errors import OutputError
 from batchcli.read.arrow_types import list_parts, reordered, tensor_order, working_type
 from batchcli.read.chunk import Column
+from batchcli.record import record
 from batchcli.report import quoted
 from batchcli.write.dtypes import converted_exactly, is_number, is_vector, numpy_type
 from batchcli.write.layout import Summarise
@@ -20,7 +20,7 @@ from batchcli.write.layout import Summarise
 _WAY_OUT = "leave it out with --exclude, or use --format parquet"
 
 
-@dataclass(frozen=True)
+@record
 class Extent:
     """What a column needs from the array: so many places a row, and perhaps a NaN."""
 

@@ -1,7 +1,6 @@
 """Renders each row as text, so that a shuffle costs one random access a row, not one a cell."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 from batchcli import text
 from batchcli.read.chunk import Cells, Chunk, Unparsed, convert, filtered
 from batchcli.read.delimited.plain import Lines, PlainText
+from batchcli.record import record
 from batchcli.write.changes import Changes
 from batchcli.write.scalars import number_rows
 
@@ -30,7 +30,7 @@ class CellStyle(Protocol):
         """Each cell's text, with no nulls."""
 
 
-@dataclass(frozen=True)
+@record
 class Joined:
     """One carried column: some columns' cells with separators between them, each after its key if any."""
 
@@ -38,7 +38,7 @@ class Joined:
     keys: Sequence[str] | None = None
 
 
-@dataclass(frozen=True)
+@record
 class _Run:
     """Neighbouring cells of a plain line that can be copied as they stand."""
 
@@ -46,7 +46,7 @@ class _Run:
     last: int
 
 
-@dataclass(frozen=True)
+@record
 class RowText:
     names: Sequence[str]
     outputs: Sequence[Joined]

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +9,14 @@ import pyarrow as pa
 from batchcli.manifest import ShardRecord
 from batchcli.options.order import OrderOptions
 from batchcli.plan.plan import Plan
+from batchcli.record import record
 from batchcli.text import Ints
 from batchcli.write.changes import Changes
 from batchcli.write.layout import Payload, ShardFormat
 from batchcli.write.padding import Padding
 
 
-@dataclass(frozen=True)
+@record
 class ShardPacker:
     format: ShardFormat
     batches_per_shard: int

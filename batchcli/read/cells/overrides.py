@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 
 from batchcli import text
 from batchcli.read.cells.kinds import GROUPED, SPACES, Notation
+from batchcli.record import record
 from batchcli.report import quoted
 
 TYPES = {
@@ -32,7 +32,7 @@ _WANTED = {
 _BOOLEANS = ["false", "true", "0", "1", "no", "yes", "f", "t", "n", "y"]
 
 
-@dataclass(frozen=True)
+@record
 class Cleanup:
     trim: bool
     na_values: Sequence[str]

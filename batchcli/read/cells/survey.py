@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchcli import text
 from batchcli.read.cells.kinds import NO_KIND, SEPARATED, Kind, Notation, classify, obstacles
+from batchcli.record import record
 from batchcli.report import counted, quoted
 
 KINDS = tuple(Kind)
@@ -16,14 +17,14 @@ KINDS = tuple(Kind)
 _WORDS_THAT_SETTLE = 20
 
 
-@dataclass(frozen=True)
+@record
 class Example:
     file: str
     line: int
     cell: str
 
 
-@dataclass(frozen=True)
+@record
 class Evidence:
     """What one column's cells look like."""
 
@@ -107,7 +108,7 @@ class Survey:
         ]
 
 
-@dataclass(frozen=True)
+@record
 class Surveyor:
     """Surveys blocks of one file, skipping what its head has already shown."""
 

@@ -1,7 +1,7 @@
 """Scans one block of a delimited file: checks its records, surveys its cells, and keeps its rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from batchcli.read.delimited.parse import parse_cells, ragged, undecodable
 from batchcli.read.delimited.plain import LineForm, Lines
 from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.rejects import Rejected, set_aside
+from batchcli.record import record
 
 # A block's rows: unparsed if most are plain, else an array for each column.
 Content: TypeAlias = Lines | list[pa.Array]
@@ -25,7 +26,7 @@ _ARRAY_BYTES = 1000
 _MOST_ODD_LINES = 64
 
 
-@dataclass(frozen=True)
+@record
 class Block:
     content: Content
     extent: Extent
@@ -42,7 +43,7 @@ class Block:
         return sum(it.get_total_buffer_size() + _ARRAY_BYTES for it in self.content)
 
 
-@dataclass(frozen=True)
+@record
 class BlockScanner:
     dialect: Dialect
     encoding: str
@@ -67,7 +68,7 @@ class BlockScanner:
         if odd_lines is not None:
             is_plain = ~np.isin(np.arange(len(records)), odd_lines)
         elif self.form:
-            is_plain = self.form.matching(records, self.dialect)
+            is_plain = text.matches(records.text, self.form.pattern)
             is_plain &= 2 * is_plain.sum() > len(records)
             if not found and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES:
                 odd_lines = tuple(odd.tolist())

@@ -6,7 +6,7 @@ Each candidate dialect reads the same sample, and the one whose rows agree best 
 import io
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from batchcli.options.input import InputOptions
@@ -15,13 +15,14 @@ from batchcli.read.delimited.dialect import ALIGNED, Dialect
 from batchcli.read.delimited.header import Header, shape_of
 from batchcli.read.delimited.sample import Row, sample_rows
 from batchcli.read.delimited.titles import count_titles
+from batchcli.record import record
 
 # Between equally good readings, the delimiter that is rarer in text wins.
 _DELIMITERS = "\t;|,"
 _QUOTED = re.compile('"[^"]*"')
 
 
-@dataclass(frozen=True)
+@record
 class Reading:
     dialect: Dialect
     rows: Sequence[Row]  # the table's, from its first
@@ -54,7 +55,7 @@ class Reading:
         return self.agreement, not self.titles and self.width == len(self.rows[0].cells), self.numbers
 
 
-@dataclass(frozen=True)
+@record
 class _Sample:
     data: bytes
     is_whole: bool

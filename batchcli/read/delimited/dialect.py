@@ -1,9 +1,9 @@
 """How a delimited text file is written."""
 
-from dataclasses import dataclass
+from batchcli.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Dialect:
     delimiter: str = ","  # a space stands for any run of spaces and tabs
     quoting: bool = True  # false where a quote is a character like any other

@@ -1,7 +1,6 @@
 """Where a scan found each block of a text file, so that a later pass can read it again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -15,11 +14,12 @@ from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.records import CR, LF, Records
 from batchcli.read.encodings import EncodedText
 from batchcli.read.origin import changed
+from batchcli.record import record
 
 Content = TypeVar("Content")
 
 
-@dataclass(frozen=True)
+@record
 class Extent:
     offset: int
     size: int
@@ -37,7 +37,7 @@ def _checksum(records: Records) -> int:
     return xxhash.xxh3_64_intdigest(text.bytes_of(records.text).data)
 
 
-@dataclass(frozen=True)
+@record
 class Rereader(Generic[Content]):
     """Gives each block's content: as the scan kept it, or else from the file, checked to be the same."""
 

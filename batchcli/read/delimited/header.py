@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from batchcli.read.delimited.sample import Row
+from batchcli.record import record
 
 Cells = Sequence[str]
 
@@ -32,12 +33,13 @@ class Verdict(Enum):
         return self in (Verdict.WORDS_ABOVE_VALUES, Verdict.NUMBERS_AS_NAMES)
 
 
+@lru_cache(maxsize=8192)
 def shape_of(cell: str) -> str:
     found = _SHAPES.fullmatch(cell.strip())
     return found.lastgroup or "word" if found else "word"
 
 
-@dataclass(frozen=True)
+@record
 class Header:
     """A table's first row, taken as its header."""
 
@@ -64,7 +66,7 @@ class Header:
                 return cls(["", *names], body, has_row_names=True)
         return cls(names, [it.cells for it in rows[1:] if len(it.cells) == len(names)])
 
-    @property
+    @cached_property
     def typed(self) -> list[tuple[str, str]]:
         """For each column of numbers, dates or booleans, the shape of its name and of its cells."""
         pairs = zip(map(shape_of, self.names), map(_usual_shape, zip(*self.body, strict=True)), strict=False)

@@ -6,7 +6,6 @@ that the file's head has shown, so a line that matches can't change any column's
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,22 +14,20 @@ import pyarrow as pa
 from batchcli import text
 from batchcli.read.cells.kinds import PLAIN_FORMS, Kind
 from batchcli.read.cells.survey import KINDS, Survey
-from batchcli.read.delimited.bitwise import are_plain_numbers
 from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.parse import parse_cells
 from batchcli.read.delimited.records import Records, positions_of
+from batchcli.record import record
 
 # A longer pattern outgrows RE2's memory budget, and then matches far more slowly.
 MOST_COLUMNS = 1000
 _SHORT_CELL = 26
-LEAST_BYTES_FOR_BITS = 1 << 14
 
 
-@dataclass(frozen=True)
+@record
 class LineForm:
     kinds: Sequence[Kind]  # of each cell
     pattern: str
-    may_be_negative: Sequence[bool]
 
     @classmethod
     def of(cls, head: Survey, dialect: Dialect) -> "LineForm | None":
@@ -44,17 +41,7 @@ class LineForm:
             ("-?" if kind == Kind.INTEGER and negatives else "") + forms[kind]
             for kind, negatives in zip(kinds, head.count(Kind.NEGATIVE), strict=True)
         ]
-        return cls(kinds, delimiter.join(cells) + r"\r?\n", (head.count(Kind.NEGATIVE) > 0).tolist())
-
-    def matching(self, records: Records, dialect: Dialect) -> text.Mask:
-        is_float = [kind == Kind.FLOAT for kind in self.kinds]
-        if (
-            records.size >= LEAST_BYTES_FOR_BITS
-            and set(self.kinds) <= {Kind.INTEGER, Kind.FLOAT}
-            and are_plain_numbers(records, ord(dialect.delimiter), is_float, self.may_be_negative)
-        ):
-            return np.ones(len(records), np.bool_)
-        return text.matches(records.text, self.pattern)
+        return cls(kinds, delimiter.join(cells) + r"\r?\n")
 
     def survey(self, lines: int) -> Survey:
         """What a survey of so many matching lines would find."""
@@ -65,7 +52,7 @@ class LineForm:
         return found
 
 
-@dataclass(frozen=True)
+@record
 class Lines:
     """Valid rows that have not been parsed, and which of them match the form."""
 

@@ -1,12 +1,13 @@
 """Blocks of whole records of delimited text, and where their quotes and padding are."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli import text
 from batchcli.read.delimited.dialect import Dialect
+from batchcli.record import record
 from batchcli.text import Bytes, Ints, Mask
 
 # The flags of so many bytes stay in the processor's cache.
@@ -14,7 +15,7 @@ _STEP = 512 << 10
 LF, CR, QUOTE = b'\n\r"'
 
 
-@dataclass(frozen=True)
+@record
 class Fault:
     line: int
     cause: str
@@ -98,7 +99,7 @@ class Quotes:
         return openings
 
 
-@dataclass(frozen=True)
+@record
 class Records:
     """Whole records, each with its line end: LF or CRLF."""
 

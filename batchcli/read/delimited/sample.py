@@ -1,18 +1,18 @@
 """The first rows of a text file as Python strings, for the rules that detect its layout."""
 
 import csv
-from dataclasses import dataclass
 
 import pyarrow as pa
 
 from batchcli.read.delimited.dialect import Dialect
 from batchcli.read.delimited.records import Records
+from batchcli.record import record
 
 MOST_ROWS = 200
 _MOST_CELLS = 100_000
 
 
-@dataclass(frozen=True)
+@record
 class Row:
     line: int
     text: str  # with its padding

@@ -6,7 +6,6 @@ section before it ends at the truth, and one that guessed wrong is measured agai
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,12 +15,13 @@ from batchcli.executors import Workers
 from batchcli.read.delimited.chunker import whole_records
 from batchcli.read.delimited.records import LF, Records, positions_of
 from batchcli.read.delimited.text_table import TextTable
+from batchcli.record import record
 
 _SAMPLE_BYTES = 1 << 16
 _MOST_GUESSES = 50
 
 
-@dataclass(frozen=True)
+@record
 class Section:
     start: int
     stop: int

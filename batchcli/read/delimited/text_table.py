@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from batchcli.read.delimited.records import Records
 from batchcli.read.delimited.sample import Row, sample_rows
 from batchcli.read.encodings import EncodedText
 from batchcli.read.part import Note, check_width
+from batchcli.record import record
 from batchcli.report import counted, quoted
 
 HEAD_BYTES = 1 << 16
@@ -28,7 +29,7 @@ _ENOUGH_LINES = 30
 _DELIMITER_WORDS = {"\t": "tabs", " ": "whitespace", ";": "semicolons", "|": "pipes", ",": "commas"}
 
 
-@dataclass(frozen=True)
+@record
 class TextTable:
     source: EncodedText
     dialect: Dialect

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from batchcli.read.delimited.records import Fault, Records
 from batchcli.read.json.shapes import Shape
 from batchcli.read.part import DEEPEST_NESTING, check_width
 from batchcli.read.rejects import Rejected, set_aside
+from batchcli.record import record
 from batchcli.report import quoted
 
 TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}"
@@ -28,7 +29,7 @@ _SURROGATE_OR_HUGE = r"\\u[dD][89a-fA-F]|[0-9][eE][+-]?[0-9]{3}|[0-9]{300}"
 _NOT_FOR_ARROW = rf"[^.0-9][0-9]{{16}}|-0[,\]}}\s]|{_SURROGATE_OR_HUGE}"
 
 
-@dataclass(frozen=True)
+@record
 class JsonBlock:
     extent: Extent
     shapes: dict[str, Shape]
@@ -95,7 +96,7 @@ def _fault(error: Exception, line: int) -> Fault:
     return Fault(line, TOO_DEEP if isinstance(error, RecursionError) else str(error).split(";")[0])
 
 
-@dataclass(frozen=True)
+@record
 class JsonScanner:
     file: str
     encoding: str

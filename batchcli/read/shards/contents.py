@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +15,14 @@ from batchcli.read.compression import DAMAGE, decompressed
 from batchcli.read.delimited.chunker import read_records
 from batchcli.read.delimited.dialect import LINES, Dialect
 from batchcli.read.typed.numpy_files import read_npz
+from batchcli.record import record
 
 # What the libraries raise on bytes that are not what they should be.
 UNREADABLE = (*DAMAGE, ValueError, KeyError, InputError, pa.ArrowException)
 DIALECTS = {"csv": Dialect(","), "tsv": Dialect("\t"), "jsonl": LINES}
 
 
-@dataclass(frozen=True)
+@record
 class ShardContents:
     heading: object  # whatever names and types the columns
     rows: pa.Array

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from batchcli.options.input import InputOptions
 from batchcli.options.order import OrderOptions
 from batchcli.options.output import OutputOptions
 from batchcli.read.arrow_types import is_list
+from batchcli.record import record
 from batchcli.report import quoted, reason
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
@@ -23,7 +24,7 @@ Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 _LARGEST_COUNT = 2**42
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     source: InputOptions
     order: OrderOptions

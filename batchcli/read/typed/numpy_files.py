@@ -5,7 +5,6 @@ import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -24,12 +23,13 @@ from batchcli.read.part import check_width
 from batchcli.read.passes import size_of
 from batchcli.read.selection import ColumnFinder
 from batchcli.read.typed.columnar import ColumnarFile, Placed
+from batchcli.record import record
 from batchcli.report import counted, quoted, reason
 
 _VERSION_3_HEADER_AT = 8
 
 
-@dataclass(frozen=True)
+@record
 class _Stored:
     """An array in a file, or in a member of it."""
 
