@@ -112,7 +112,7 @@ class Gathering(Generic[Result]):
 
     def _stored(self, wanted: Mask | None) -> MemoryStore:
         count = self._table.rows if wanted is None else int(wanted.sum())
-        room, size = self._budget.kept_room, 0
+        room, size, done = self._budget.kept_room, 0, 0
         if self._workers.cluster or self._size * count > 2 * room * self._table.rows:
             raise _TooLarge
         store, tally = MemoryStore(count), Tally(self._reporter)
@@ -130,7 +130,9 @@ class Gathering(Generic[Result]):
             self._rendering.rows(range(self._table.rows), _by_mask(wanted), self._workers, tally, keep)
         ) as pieces:
             for piece in pieces:
-                if (size := size + piece.size + 24 * len(piece.rows)) > room:
+                size, done = size + piece.size + 24 * len(piece.rows), done + len(piece.rows)
+                # Once a fair sample is in, its mean tells whether the rest will fit.
+                if size > room or (8 * size > room and 2 * size * count > 3 * room * done):
                     raise _TooLarge
         self._end_pass(tally)
         self._budget.forget()

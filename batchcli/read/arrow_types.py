@@ -43,6 +43,10 @@ def is_encoded(type: pa.DataType) -> bool:
 
 
 def working_type(type: pa.DataType) -> pa.DataType:
+    # First, since a wide table asks for each column of each chunk.
+    if types.is_primitive(type):
+        return type
+
     def inner(field: pa.Field) -> pa.Field:
         # Only a whole column's categories are kept aside, so a nested ranking travels with its values.
         is_ranked = types.is_dictionary(field.type) and field.type.ordered
@@ -133,6 +137,8 @@ def leaves(array: pa.Array, wanted: Callable[[pa.DataType], bool]) -> list[pa.Ar
     """The innermost arrays of a wanted type, at any depth of nesting."""
     if wanted(array.type):
         return [array]
+    if types.is_primitive(array.type):
+        return []
     if isinstance(array.type, pa.BaseExtensionType):
         return leaves(array.storage, wanted)
     if types.is_struct(array.type):

@@ -17,7 +17,7 @@ from batchcli.write.scalars import scalar_text, unwrapped
 
 def is_vector(type: pa.DataType) -> bool:
     type = getattr(type, "storage_type", type)
-    return is_list(type) or types.is_fixed_size_list(type)
+    return not types.is_primitive(type) and bool(is_list(type) or types.is_fixed_size_list(type))
 
 
 def is_number(type: pa.DataType) -> bool:

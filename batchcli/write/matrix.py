@@ -11,6 +11,7 @@ from pyarrow import types
 from batchcli import text
 from batchcli.errors import OutputError
 from batchcli.read.arrow_types import list_parts, reordered, tensor_order, working_type
+from batchcli.read.cells.kinds import Kind
 from batchcli.read.chunk import Column
 from batchcli.record import record
 from batchcli.report import quoted
@@ -51,8 +52,11 @@ def check_numeric(column: Column) -> None:
 
 
 def needs_measuring(column: Column) -> bool:
-    """Floats have a NaN for their nulls already."""
-    return not types.is_floating(column.type)
+    """Floats have a NaN for their nulls already, and the scan of a text file has seen any."""
+    is_known_whole = (
+        column.evidence and column.evidence.cells and not column.evidence.kinds & (Kind.EMPTY | Kind.MISSING)
+    )
+    return not (types.is_floating(column.type) or is_known_whole)
 
 
 def measure(columns: Sequence[Column], summarise: Summarise, padded: Collection[str]) -> dict[str, Extent]:
@@ -99,9 +103,13 @@ class Matrix:
 
     def render(self, arrays: Sequence[pa.Array], numbers: text.Ints) -> pa.Array:
         """One value a row: its bytes in the array."""
-        matrix = np.empty((len(numbers), len(self.names)), self.dtype)
-        start = 0
+        # Column by column, which keeps each one's cells together until all are there.
+        matrix = np.empty((len(numbers), len(self.names)), self.dtype, order="F")
+        start, own_type = 0, pa.from_numpy_dtype(self.dtype)
         for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
+            if array.type == own_type and not array.null_count:
+                matrix[:, start], start = array.to_numpy(zero_copy_only=False), start + 1
+                continue
             present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
             items = list_parts(array.drop_null())[1] if is_vector(array.type) else array.drop_null()
             if array.null_count:
@@ -110,7 +118,7 @@ class Matrix:
                 values = self._exactly(items, column, np.repeat(numbers[present], width))
                 matrix[present, start : start + width] = values.reshape(-1, width)
             start += width
-        return text.from_matrix(matrix.view(np.uint8))
+        return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8))
 
     def gathered(self, rows: pa.Array) -> NDArray[Any]:
         return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntFlag, auto
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -175,6 +176,7 @@ def _mark(kinds: CellKinds, mark: Kind, where: text.Mask) -> None:
     kinds[where] |= np.uint32(mark)
 
 
+@cache
 def obstacles(kinds: Kind) -> Kind:
     """The kinds that force a column holding all of `kinds` to be text."""
     found = kinds & (Kind.WORD | SEPARATED | Kind.ZEROS | Kind.HUGE)

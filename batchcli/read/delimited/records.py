@@ -10,8 +10,8 @@ from batchcli.read.delimited.dialect import Dialect
 from batchcli.record import record
 from batchcli.text import Bytes, Ints, Mask
 
-# The flags of so many bytes stay in the processor's cache.
-_STEP = 512 << 10
+# A very long record must not cost its size again in flags.
+_STEP = 8 << 20
 LF, CR, QUOTE = b'\n\r"'
 
 

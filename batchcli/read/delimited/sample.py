@@ -1,6 +1,7 @@
 """The first rows of a text file as Python strings, for the rules that detect its layout."""
 
 import csv
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -19,7 +20,7 @@ class Row:
     cells: list[str]
     is_misquoted: bool
 
-    @property
+    @cached_property
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
