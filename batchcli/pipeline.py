@@ -1,4 +1,4 @@
-"""`split` from end to end: the only module that sees all four groups of options."""
+"""`split` from end to end: it wires the four groups of options to the parts that need them."""
 
 import os
 from collections.abc import Generator, Iterator

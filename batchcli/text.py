@@ -25,6 +25,14 @@ def literal(value: str | None) -> pa.Scalar:
     return pa.scalar(value, TEXT)
 
 
+def from_numpy(values: NDArray[Any]) -> pa.Array:
+    """`pa.array` for numbers and flags. That one imports `numpy.ma`, which a short run notices."""
+    data = (
+        np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
+    )
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
 def concat(*parts: pa.Array | str, separator: str = "") -> pa.Array:
     """Joins the parts row by row. A null in any part makes the row null."""
     arrays = [literal(part) if isinstance(part, str) else part.cast(TEXT) for part in parts]
@@ -33,7 +41,7 @@ def concat(*parts: pa.Array | str, separator: str = "") -> pa.Array:
 
 def join_groups(values: pa.Array, bounds: Ints, separator: str) -> pa.Array:
     """Joins `values[bounds[i]:bounds[i + 1]]` for each i. The values hold no null."""
-    return pc.binary_join(pa.LargeListArray.from_arrays(pa.array(bounds), values), literal(separator))
+    return pc.binary_join(pa.LargeListArray.from_arrays(from_numpy(bounds), values), literal(separator))
 
 
 def join_all(values: pa.Array, separator: str) -> memoryview:
@@ -76,7 +84,7 @@ def rewrite(values: pa.Array, whole: str, part: str, replacement: str) -> pa.Arr
 
 
 def nulled(values: pa.Array, where: Mask) -> pa.Array:
-    return pc.if_else(pa.array(where), literal(None), values) if where.any() else values
+    return pc.if_else(from_numpy(where), literal(None), values) if where.any() else values
 
 
 def filled(values: pa.Array, stand_in: str) -> pa.Array:
@@ -84,7 +92,7 @@ def filled(values: pa.Array, stand_in: str) -> pa.Array:
 
 
 def chosen(choices: Sequence[str], picks: Mask | Ints) -> pa.Array:
-    return pa.array(choices, TEXT).take(pa.array(picks.astype(np.int64)))
+    return pa.array(choices, TEXT).take(from_numpy(picks.astype(np.int64)))
 
 
 def lengths(values: pa.Array) -> Ints:

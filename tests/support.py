@@ -144,7 +144,10 @@ def tuned(chunk_bytes=None, block_bytes=None, fast_path=True, spill_bytes=None):
         settings |= {"gather.spill.LEAST_FRAME_BYTES": spill_bytes // 8}
     if not fast_path:
         settings |= {"read.delimited.plain.MOST_COLUMNS": 0, "read.json.file.HEAD_RECORDS": 0}
-        settings |= {"write.row_text.LEAST_ROWS_FOR_SHORTCUTS": 10**9}
+        settings |= {
+            "write.row_text.LEAST_ROWS_FOR_SHORTCUTS": 10**9,
+            "read.delimited.records.LEAST_QUOTES_TO_COUNT": 10**9,
+        }
     with ExitStack() as patches:
         for name, value in settings.items():
             patches.enter_context(mock.patch(f"batchcli.{name}", value))

@@ -86,14 +86,15 @@ def test_workers_and_sizes_change_no_byte(source, output):
 
 @given(
     st.lists(st.tuples(st.integers(0, 1099), st.integers(0, 6), st.sampled_from(ODD_CELLS)), max_size=6),
-    st.sampled_from(OUTPUTS[:1] * 4 + OUTPUTS[3:6] + OUTPUTS[-1:]),
+    st.sampled_from(OUTPUTS[:1] * 4 + OUTPUTS[3:6] + OUTPUTS[5:6] + OUTPUTS[-1:]),
     st.sampled_from(
         [["--exclude", "e,f", "-l", it] for it in "acg"] + [[], ["--features", "b,c,d", "-l", "e"]]
     ),
     st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["{}", "{}", '"{}"']),
 )
-def test_the_fast_path_gives_the_bytes_and_notes_of_the_general_path(odd_cells, output, selection, end):
-    rows = mostly_numbers(1100, random.Random(1))
+def test_the_fast_path_gives_the_bytes_and_notes_of_the_general_path(odd_cells, output, selection, end, form):
+    rows = [list(map(form.format, it)) for it in mostly_numbers(1100, random.Random(1))]
     for row, position, cell in odd_cells:
         rows[-row][position] = cell
     path = save(as_csv(rows, end))
@@ -150,3 +151,16 @@ def test_joined_numbers_and_late_quotes_give_the_bytes_of_the_general_path(outpu
         fast = outcome(path, *output, "-l", "c0")
     with tuned(fast_path=False):
         assert outcome(path, *output, "-l", "c0") == fast
+
+
+@given(
+    st.lists(st.sampled_from(['"', '"', '""', ",", ",", "\n", "\r\n", "a", " "]), max_size=25).map("".join)
+)
+def test_counting_quotes_reads_what_their_runs_do(body):
+    def read():
+        result = split(f"a,b\n{body}", "-d", ",", "--header", "--rejects", "bad")
+        return result, snapshot()
+
+    counted = read()
+    with tuned(fast_path=False):
+        assert read() == counted

@@ -86,6 +86,9 @@ class Chunk:
         ]
 
     def values(self) -> list[pa.Array]:
+        types = {it.position: it.type for it in self.columns if isinstance(it, Unparsed)}
+        if self.lines and (numbers := self.lines.numbers(types)):
+            return [numbers[it.position] if isinstance(it, Unparsed) else it.values() for it in self.columns]
         cells = self.cells()
         spelled = iter(convert([it for it in cells if it.spelling], Cells.values))
         return [next(spelled) if it.spelling else it.array for it in cells]

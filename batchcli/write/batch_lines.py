@@ -95,8 +95,8 @@ class BatchLines:
 
 
 def _numbers(key: str, values: text.Ints | None) -> list[pa.Array | str]:
-    return [] if values is None else [f',"{key}":', pa.array(values)]
+    return [] if values is None else [f',"{key}":', text.from_numpy(values)]
 
 
 def _indices(numbers: text.Ints, bounds: text.Ints) -> list[pa.Array | str]:
-    return [',"indices":[', text.join_groups(pa.array(numbers).cast(text.TEXT), bounds, ","), "]"]
+    return [',"indices":[', text.join_groups(text.from_numpy(numbers).cast(text.TEXT), bounds, ","), "]"]

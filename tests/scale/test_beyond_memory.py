@@ -94,6 +94,11 @@ def saved_as(kind):
             save(b"\xef\xbb\xbfMy title\r\n\r\n" + content.replace(b'"\n', b'"\r') + b",,,,,\n,,,,,", "data")
         case "plain numbers":
             save("a,b\n" + "".join(f"{n},{'NA' if n % 300 == 7 else n / 8}\r\n" for n in range(2000)), "data")
+        case "quoted numbers":
+            save(
+                '"a","b"\n' + "".join(f'"{n}","{"NA" if n % 300 == 7 else n / 8}"\n' for n in range(2000)),
+                "data",
+            )
         case "jsonl":
             save(
                 "".join(
@@ -121,7 +126,7 @@ def saved_as(kind):
 
 
 KINDS = ["gzip", "utf-16", "odd lines", "plain numbers", "jsonl", "json", "one row group", "row groups"]
-KINDS += ["arrow file", "arrow stream", "npy", "fortran npy", "npz", "partitions", "shards"]
+KINDS += ["quoted numbers", "arrow file", "arrow stream", "npy", "fortran npy", "npz", "partitions", "shards"]
 
 
 @pytest.mark.parametrize("order", ["--shuffle", "--start-batch 30"])

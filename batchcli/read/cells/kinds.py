@@ -98,13 +98,13 @@ def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -
         found = text.as_mask(pc.ascii_is_decimal(rest)) & (sizes <= MOST_PLAIN_DIGITS)
         has_zeros = (text.bytes_of(rest)[offsets[:-1][found] - offsets[0]] == ord("0")) & (sizes[found] > 1)
         kinds[pending[found]] = np.where(has_zeros, int(Kind.INTEGER | Kind.ZEROS), int(Kind.INTEGER))
-        pending, rest = pending[~found], rest.filter(pa.array(~found))
+        pending, rest = pending[~found], rest.filter(text.from_numpy(~found))
     for kind in sorted(PLAIN_FORMS, key=lambda kind: not kind & likely):
         if not len(rest):
             return kinds
         found = _are_booleans(rest) if kind == Kind.BOOLEAN else text.matches(rest, PLAIN_FORMS[kind])
         kinds[pending[found]] = kind
-        pending, rest = pending[~found], rest.filter(pa.array(~found))
+        pending, rest = pending[~found], rest.filter(text.from_numpy(~found))
     if len(rest):
         kinds[pending] = _classify_unusual(rest, notation)
     return kinds
@@ -124,7 +124,7 @@ def _classify_unusual(cells: pa.Array, notation: Notation) -> CellKinds:
         kinds[foreign], kinds[grouped], kinds[foreign & grouped] = Kind.FOREIGN, Kind.GROUPED, Kind.TWO_WAYS
     numeric = text.matches(bare, _NUMBER)
     if numeric.any():
-        kinds[numeric] = _classify_numbers(bare.filter(pa.array(numeric)))
+        kinds[numeric] = _classify_numbers(bare.filter(text.from_numpy(numeric)))
     kinds[notation.is_missing(bare)] = Kind.MISSING
     _mark(kinds, Kind.PADDED, text.lengths(bare) < text.lengths(cells))
     return kinds
@@ -134,8 +134,8 @@ def _classify_numbers(numbers: pa.Array) -> CellKinds:
     magnitudes = pc.ascii_ltrim(numbers, "+-")
     whole = text.as_mask(pc.ascii_is_decimal(magnitudes))
     kinds = np.empty(len(numbers), np.uint32)
-    kinds[whole] = _classify_integers(numbers.filter(pa.array(whole)))
-    kinds[~whole] = _classify_floats(magnitudes.filter(pa.array(~whole)))
+    kinds[whole] = _classify_integers(numbers.filter(text.from_numpy(whole)))
+    kinds[~whole] = _classify_floats(magnitudes.filter(text.from_numpy(~whole)))
     _mark(kinds, Kind.LOOSE, text.matches(numbers, r"\+.*|-?\..*|.*\.(?:[eE].*)?"))
     _mark(kinds, Kind.ZEROS, text.matches(magnitudes, "0[0-9].*"))
     return kinds
@@ -146,7 +146,7 @@ def _classify_integers(numbers: pa.Array) -> CellKinds:
     digits = pc.ascii_lpad(pc.ascii_ltrim(numbers, "+-0"), 20, "0")
     # Digit strings of one length compare as their numbers do.
     huge = (text.lengths(digits) > 20) | text.as_mask(pc.greater(digits, text.literal(str(2**64 - 1))))
-    sizes = pc.if_else(pa.array(huge), text.literal("0"), digits).cast(pa.uint64()).to_numpy()
+    sizes = pc.if_else(text.from_numpy(huge), text.literal("0"), digits).cast(pa.uint64()).to_numpy()
     lowest_bit = np.maximum(sizes & (~sizes + np.uint64(1)), np.uint64(1))
 
     kinds = np.full(len(numbers), Kind.INTEGER, np.uint32)
@@ -167,7 +167,7 @@ def _classify_floats(magnitudes: pa.Array) -> CellKinds:
     # A long id is no safer for a .0 after it.
     whole = text.matches(magnitudes, r"[0-9]{16,20}\.0*")
     if whole.any():
-        digits = pc.replace_substring_regex(magnitudes.filter(pa.array(whole)), r"\..*", "")
+        digits = pc.replace_substring_regex(magnitudes.filter(text.from_numpy(whole)), r"\..*", "")
         kinds[whole] |= _classify_integers(digits) & np.uint32(Kind.INEXACT)
     return kinds
 

@@ -68,9 +68,14 @@ class BlockScanner:
         if odd_lines is not None:
             is_plain = ~np.isin(np.arange(len(records)), odd_lines)
         elif self.form:
-            is_plain = text.matches(records.text, self.form.pattern)
+            size = records.size
+            records, is_plain = self.form.matching(records)
             is_plain &= 2 * is_plain.sum() > len(records)
-            if not found and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES:
+            if (
+                not found
+                and records.size == size
+                and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES
+            ):
                 odd_lines = tuple(odd.tolist())
 
         if self.form and odd_lines == () and len(records):

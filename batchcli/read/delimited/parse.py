@@ -1,5 +1,6 @@
 """Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -16,10 +17,16 @@ BAD_BYTE_HINT = "; --encoding names another encoding"
 _FIRST_BYTE_OF_BOM = 0xEF
 
 
-def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array]:
-    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record."""
+def parse_cells(
+    records: Records, dialect: Dialect, width: int, types: Mapping[int, pa.DataType] | None = None
+) -> list[pa.Array]:
+    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record.
+
+    With `types`, it gives just those columns, whose cells must be known to fit.
+    """
+    types = types or dict.fromkeys(range(width), text.TEXT)
     if not len(records):
-        return [pa.array([], text.TEXT)] * width
+        return [pa.nulls(0, it) for it in types.values()]
     data = text.bytes_of(records.text)
     # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
     guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
@@ -38,7 +45,8 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, text.TEXT),
+            column_types={names[at]: it for at, it in types.items()},
+            include_columns=[names[at] for at in types],
             null_values=[""],
             strings_can_be_null=True,
             check_utf8=False,

@@ -5,11 +5,12 @@ that the file's head has shown, so a line that matches can't change any column's
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchcli import text
 from batchcli.read.cells.kinds import PLAIN_FORMS, Kind
@@ -28,6 +29,7 @@ _SHORT_CELL = 26
 class LineForm:
     kinds: Sequence[Kind]  # of each cell
     pattern: str
+    quoted_pattern: str | None  # of such a line with every cell in quotes
 
     @classmethod
     def of(cls, head: Survey, dialect: Dialect) -> "LineForm | None":
@@ -41,7 +43,21 @@ class LineForm:
             ("-?" if kind == Kind.INTEGER and negatives else "") + forms[kind]
             for kind, negatives in zip(kinds, head.count(Kind.NEGATIVE), strict=True)
         ]
-        return cls(kinds, delimiter.join(cells) + r"\r?\n")
+        plain, quoted = (delimiter.join(f"{mark}{it}{mark}" for it in cells) + r"\r?\n" for mark in ("", '"'))
+        return cls(kinds, plain, quoted if dialect.quoting else None)
+
+    def matching(self, records: Records) -> tuple[Records, text.Mask]:
+        """Which lines are plain. Where all cells are in quotes, the plain lines lose theirs."""
+        first = records.raw(0) if len(records) else b""
+        if not (self.quoted_pattern and first.count(b'"') == 2 * len(self.kinds)):
+            return records, text.matches(records.text, self.pattern)
+        is_plain = text.matches(records.text, self.quoted_pattern)
+        plain = records.select(is_plain).text
+        offsets = text.offsets_of(plain)
+        offsets = offsets - offsets[0] - 2 * len(self.kinds) * np.arange(len(offsets))
+        bare = text.from_offsets(text.bytes_of(plain).tobytes().translate(None, b'"'), offsets)
+        lines = bare if is_plain.all() else pc.replace_with_mask(records.text, pa.array(is_plain), bare)
+        return Records(lines, records.lines), is_plain
 
     def survey(self, lines: int) -> Survey:
         """What a survey of so many matching lines would find."""
@@ -69,6 +85,15 @@ class Lines:
         kind = self.form.kinds[position]
         return bool(
             pa.types.is_integer(type) if kind == Kind.INTEGER else kind == Kind.FLOAT and type == pa.float64()
+        )
+
+    def numbers(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
+        """These columns' values, if all are plain numerals, which Arrow's parser can convert as it goes."""
+        typed = {at: type for at, type in types.items() if self.holds_numerals(at, type)}
+        if len(typed) < len(types) or len(typed) <= len(self.form.kinds) // 6 or not self.is_plain.all():
+            return {}
+        return dict(
+            zip(typed, parse_cells(self.records, self.dialect, len(self.form.kinds), typed), strict=True)
         )
 
     def parse(self, positions: Collection[int], mask: text.Mask | None = None) -> dict[int, pa.Array]:

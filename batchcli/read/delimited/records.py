@@ -12,6 +12,7 @@ from batchcli.text import Bytes, Ints, Mask
 
 # A very long record must not cost its size again in flags.
 _STEP = 8 << 20
+LEAST_QUOTES_TO_COUNT = 1
 LF, CR, QUOTE = b'\n\r"'
 
 
@@ -67,10 +68,30 @@ class Quotes:
 
     def __init__(self, data: Bytes, dialect: Dialect) -> None:
         quotes = positions_of(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
-        self._starts, stops = runs(quotes)
-        odd = (stops - self._starts) % 2 == 1
         is_edge = np.zeros(256, np.bool_)
         is_edge[[LF, CR, *dialect.separators]] = True
+        if len(quotes) < LEAST_QUOTES_TO_COUNT or not self._by_counting(data, quotes, is_edge):
+            self._by_runs(data, quotes, is_edge, dialect)
+
+    def _by_counting(self, data: Bytes, quotes: Ints, is_edge: Mask) -> bool:
+        """Counting does work where each quote opens a cell, closes one, or is doubled."""
+        may_adjoin = is_edge.copy()
+        may_adjoin[QUOTE] = True
+        # At either end of the block, clipping finds the quote itself.
+        before, after = data.take(quotes[::2] - 1, mode="clip"), data.take(quotes[1::2] + 1, mode="clip")
+        if not (may_adjoin.take(before).all() and may_adjoin.take(after).all()):
+            return False
+        self._starts, self._inside = quotes, np.zeros(len(quotes) + 1, np.bool_)
+        self._inside[1::2] = True
+        # Only a cell that is still open can be asked about.
+        self._openings, self.early_closings = quotes[-1:], quotes[:0]
+        if self.left_open:
+            self._openings = quotes[::2][(before != QUOTE) | (quotes[::2] == 0)]
+        return True
+
+    def _by_runs(self, data: Bytes, quotes: Ints, is_edge: Mask, dialect: Dialect) -> None:
+        self._starts, stops = runs(quotes)
+        odd = (stops - self._starts) % 2 == 1
         starts = self._starts
         if dialect.padded and len(starts):
             blanks = Blanks(data, dialect)
@@ -116,7 +137,7 @@ class Records:
             return self
         new_position = np.cumsum(mask) - 1
         faults = {int(new_position[old]): fault for old, fault in self.faults.items() if mask[old]}
-        return Records(self.text.filter(pa.array(mask)), self.lines[mask], faults)
+        return Records(self.text.filter(text.from_numpy(mask)), self.lines[mask], faults)
 
     def between(self, start: int, stop: int | None = None) -> "Records":
         kept = range(len(self))[start:stop]
