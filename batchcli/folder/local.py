@@ -28,7 +28,7 @@ from batchcli.read.origin import identity
 from batchcli.record import record
 from batchcli.report import Reporter
 from batchcli.storage import files
-from batchcli.storage.lock import Locked, locked
+from batchcli.storage.lock import Locked, locked, uninterrupted
 from batchcli.storage.scratch import unique_name
 from batchcli.write.layout import Payload
 
@@ -153,15 +153,18 @@ class LocalFolder(ShardFolder):
 
     def _claim(self, staging: Path, cleanup: ExitStack) -> None:
         missing = [it for it in staging.absolute().parents if not it.exists()]
-        for folder in (*reversed(missing), staging):
-            folder.mkdir(exist_ok=True)
-            cleanup.callback(_remove_if_empty, folder)
-        if staging.is_symlink():
-            raise OutputError(f"{staging} is a link, where batchcli keeps its unfinished shards; remove it")
-        try:
-            cleanup.enter_context(locked(staging / "lock"))
-        except Locked:
-            raise OutputError(f"{self._path}: {IN_USE}") from None
+        with uninterrupted():
+            for folder in (*reversed(missing), staging):
+                folder.mkdir(exist_ok=True)
+                cleanup.callback(_remove_if_empty, folder)
+            if staging.is_symlink():
+                raise OutputError(
+                    f"{staging} is a link, where batchcli keeps its unfinished shards; remove it"
+                )
+            try:
+                cleanup.enter_context(locked(staging / "lock"))
+            except Locked:
+                raise OutputError(f"{self._path}: {IN_USE}") from None
 
     def _tidy(self) -> None:
         """Leaves only what a resumed run needs."""

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from collections.abc import Mapping
 
@@ -45,6 +46,8 @@ class StubbornError(Exception):
 
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")
+        # Dask teaches pickle to rebuild any exception, but not to hold this.
+        self.lock = threading.Lock()
 
 
 class Faulty(Numbers):
