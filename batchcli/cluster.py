@@ -1,6 +1,5 @@
 """Runs tasks on Dask. Tasks and their small results pass through here; rows never do."""
 
-import io
 import logging
 import pickle
 import time
@@ -13,13 +12,12 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from batchcli.budget import BASELINE, Budget
+from batchcli.cluster_tasks import Shipped, first_unseen, pickled, run_task, running_tasks
 from batchcli.errors import BatchcliError, ClusterError, OptionError
 from batchcli.executors import Workers, default_memory_limit
 from batchcli.machine import available_cores
 from batchcli.options.run import LOCAL_CLUSTER, RunOptions
 from batchcli.report import counted, in_bytes, missing_extra, reason
-from batchcli.storage.files import size_of
-from batchcli.urls import shown
 from batchcli.version import VERSION
 
 CONNECT_SECONDS = 5
@@ -80,7 +78,7 @@ class DaskCluster:
 
     def check_sees(self, sizes: dict[str, int], way_out: str) -> None:
         with self._talking():
-            problems = self._client.run(_first_unseen, sizes)
+            problems = self._client.run(first_unseen, sizes)
         for worker, problem in problems.items():
             if problem:
                 raise ClusterError(f"the Dask worker at {worker} {problem}; {way_out}")
@@ -88,12 +86,12 @@ class DaskCluster:
     def map(self, task: Callable[[Item, Workers], Result], items: Iterable[Item]) -> Iterator[Result]:
         # As bytes, since Dask would take apart any list or dataclass that it could see.
         with self._talking():
-            shipped = self._client.submit(pickle.loads, _pickled(task), pure=False)
+            shipped = self._client.submit(Shipped, pickled(task), pure=False)
         pending: deque[Any] = deque()
         for item in items:
             with self._talking():
                 pending.append(
-                    self._client.submit(_run, shipped, _pickled(item), self.task_memory, pure=False)
+                    self._client.submit(run_task, shipped, pickled(item), self.task_memory, pure=False)
                 )
             self._in_flight.add(pending[-1])
             if len(pending) > 2 * self.slots:
@@ -128,7 +126,9 @@ class DaskCluster:
         with suppress(Exception):
             self._client.cancel(list(self._in_flight))
             while (
-                self._in_flight and time.monotonic() < deadline and any(self._client.run(_running).values())
+                self._in_flight
+                and time.monotonic() < deadline
+                and any(self._client.run(running_tasks).values())
             ):
                 time.sleep(0.1)
 
@@ -150,58 +150,6 @@ class DaskCluster:
             if isinstance(error, OSError | CancelledError) or self._client.status != "running":
                 raise ClusterError(f"lost the Dask cluster at {self._address}: {reason(error)}") from error
             raise
-
-
-def _pickled(value: object) -> bytes:
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, part: object) -> Any:
-            # Arrow's own pickles rename the fields inside maps and fixed-size lists, which shards would show.
-            if isinstance(part, pa.DataType) and "<" in str(part):
-                return _type_in, (pa.schema([("", part)]).serialize().to_pybytes(),)
-            return super().reducer_override(part)
-
-    sink = io.BytesIO()
-    Pickler(sink).dump(value)
-    return sink.getvalue()
-
-
-def _type_in(schema: bytes) -> pa.DataType:
-    return pa.ipc.read_schema(pa.py_buffer(schema)).types[0]
-
-
-_running_tasks: list[None] = []
-
-
-def _running() -> int:
-    return len(_running_tasks)
-
-
-def _run(task: Callable[[Any, Workers], Any], item: bytes, memory: int) -> bytes:
-    budget = Budget(memory)
-    budget.forget()
-    _running_tasks.append(None)
-    try:
-        outcome: tuple[Any, Exception | None] = task(pickle.loads(item), Workers(budget=budget)), None
-    except BatchcliError as error:
-        # Bad data is a result, which neither belongs in the worker's log nor is worth another try.
-        outcome = None, type(error)(str(error))
-    finally:
-        _running_tasks.pop()
-    return _pickled(outcome)
-
-
-def _first_unseen(sizes: dict[str, int]) -> str | None:
-    """For a long list, of an even sample: this blocks the worker."""
-    paths = list(sizes)
-    for path in paths[:: len(paths) // 100 + 1]:
-        try:
-            if (size := size_of(path)) != sizes[path]:
-                return f"can't see {shown(path)}" if size is None else f"sees another file at {shown(path)}"
-        except (OSError, BatchcliError) as error:
-            return f"can't see {shown(path)} ({reason(error)})"
-    return None
 
 
 @contextmanager

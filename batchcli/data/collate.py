@@ -63,6 +63,8 @@ def _collated(samples: Sequence[Any]) -> Any:
 
 
 def _stacked(samples: Sequence[Any]) -> Any:
+    if hasattr(samples[0], "mask") and any(map(np.ma.is_masked, samples)):
+        raise _unfit("masked arrays, whose hidden values would show")
     try:
         stacked = np.array(samples, order="C")
     except ValueError:

@@ -140,9 +140,9 @@ def scan_parts(
     if features.names and not labels:
         # A mistyped name should not cost a whole scan.
         _select(features.names, options, keys)
-    if counted_rows:
+    if counted_rows and (declared := sum(part.rows for part in features.parts)):
         # Some formats say it before they are read.
-        counted_rows(sum(part.rows for part in features.parts))
+        counted_rows(declared)
     reporter.begin("reading", sum(it.size for it in origins), "B")
     tables = [features, *([labels] if labels else [])]
     for table in tables:

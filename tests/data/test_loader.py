@@ -295,3 +295,8 @@ def test_frames_and_bytearrays_that_are_batches_already_are_copied():
 def test_a_path_or_a_table_is_not_a_dataset(dataset):
     with pytest.raises(bc.OptionError, match="in a TableDataset"):
         bc.DataLoader(dataset)
+
+
+def test_a_mask_is_not_dropped():
+    with pytest.raises(TypeError, match="masked"):
+        bc.default_collate([np.ma.array([1, 2]), np.ma.array([3, -999], mask=[False, True])])
