@@ -66,6 +66,8 @@ class Failure:
         self._summary = f"{type(error).__name__}: {error}"
         self._trace = f"In DataLoader worker {worker}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         self._pickled = b""
+        # Where Dask is imported, tracebacks pickle too, and their frames would keep the loader's workers alive.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
         with suppress(Exception):
             self._pickled = pickle.dumps(error)
 
