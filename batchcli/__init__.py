@@ -3,18 +3,18 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
-from batchcli.version import VERSION as _VERSION
+from batchcli.core.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from batchcli.api.commands import batches, split, verify
-    from batchcli.data.batch_samplers import (
+    from batchcli.api.data.batch_samplers import (
         BalancedBatchSampler,
         BucketedBatchSampler,
         GroupedBatchSampler,
         StratifiedBatchSampler,
     )
-    from batchcli.data.collate import default_collate
-    from batchcli.data.datasets import (
+    from batchcli.api.data.collate import default_collate
+    from batchcli.api.data.datasets import (
         ChainDataset,
         ConcatDataset,
         Dataset,
@@ -22,10 +22,8 @@ if TYPE_CHECKING:
         Subset,
         TensorDataset,
     )
-    from batchcli.data.loader import DataLoader
-    from batchcli.data.pairs import data_iter
-    from batchcli.data.sampler_bases import Sampler
-    from batchcli.data.samplers import (
+    from batchcli.api.data.sampler_bases import Sampler
+    from batchcli.api.data.samplers import (
         BatchSampler,
         DistributedSampler,
         RandomSampler,
@@ -33,11 +31,13 @@ if TYPE_CHECKING:
         SubsetRandomSampler,
         WeightedRandomSampler,
     )
-    from batchcli.data.shards import ShardDataset
-    from batchcli.data.splitting import random_split
-    from batchcli.data.tables import TableDataset
-    from batchcli.data.worker import get_worker_info
-    from batchcli.errors import (
+    from batchcli.api.data.shards import ShardDataset
+    from batchcli.api.data.splitting import random_split
+    from batchcli.api.data.tables import TableDataset
+    from batchcli.api.loader.loader import DataLoader
+    from batchcli.api.loader.pairs import data_iter
+    from batchcli.api.loader.worker import get_worker_info
+    from batchcli.core.errors import (
         BatchcliError,
         ClusterError,
         InputError,
@@ -60,19 +60,19 @@ __all__ = [
 # A module is loaded when one of its names is first used, so that the command starts without NumPy.
 _NAMES_IN = {
     "api.commands": "batches split verify",
-    "data.batch_samplers": "BalancedBatchSampler BucketedBatchSampler GroupedBatchSampler StratifiedBatchSampler",
-    "data.collate": "default_collate",
-    "data.datasets": "ChainDataset ConcatDataset Dataset IterableDataset Subset TensorDataset",
-    "data.loader": "DataLoader",
-    "data.pairs": "data_iter",
-    "data.sampler_bases": "Sampler",
-    "data.samplers": "BatchSampler DistributedSampler RandomSampler SequentialSampler "
+    "api.data.batch_samplers": "BalancedBatchSampler BucketedBatchSampler GroupedBatchSampler StratifiedBatchSampler",
+    "api.data.collate": "default_collate",
+    "api.data.datasets": "ChainDataset ConcatDataset Dataset IterableDataset Subset TensorDataset",
+    "api.loader.loader": "DataLoader",
+    "api.loader.pairs": "data_iter",
+    "api.data.sampler_bases": "Sampler",
+    "api.data.samplers": "BatchSampler DistributedSampler RandomSampler SequentialSampler "
     "SubsetRandomSampler WeightedRandomSampler",
-    "data.shards": "ShardDataset",
-    "data.splitting": "random_split",
-    "data.tables": "TableDataset",
-    "data.worker": "get_worker_info",
-    "errors": "BatchcliError ClusterError InputError IntegrityError OptionError OutputError",
+    "api.data.shards": "ShardDataset",
+    "api.data.splitting": "random_split",
+    "api.data.tables": "TableDataset",
+    "api.loader.worker": "get_worker_info",
+    "core.errors": "BatchcliError ClusterError InputError IntegrityError OptionError OutputError",
 }
 
 

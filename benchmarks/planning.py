@@ -6,11 +6,11 @@ import time
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold
 
-from batchcli.options.order import OrderOptions
-from batchcli.plan.holdout import holdout
+from batchcli.core.messages import Reporter
+from batchcli.plan.holdouts.holdout import holdout
 from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.schedule import schedule
-from batchcli.report import Reporter
 
 SPLITS = "train=.8,validation=.1,test=.1"
 PLANS = {

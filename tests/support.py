@@ -135,18 +135,18 @@ def tuned(chunk_bytes=None, block_bytes=None, fast_path=True, spill_bytes=None):
     """Changes the sizes and paths that must never show in the output."""
     settings = {}
     if chunk_bytes:
-        settings |= {"read.chunk.CHUNK_BYTES": chunk_bytes, "read.chunk.CHUNK_BYTES_PER_COLUMN": 0}
+        settings |= {"core.chunk.CHUNK_BYTES": chunk_bytes, "core.chunk.CHUNK_BYTES_PER_COLUMN": 0}
     if block_bytes:
         settings |= {"gather.blocks.BLOCK_BYTES": block_bytes, "gather.blocks._BLOCK_BYTES_PER_COLUMN": 0}
     if spill_bytes:
-        settings |= {"budget.KEPT_SHARE": 0, "read.locator.PIPE_BYTES_IN_MEMORY": 0}
-        settings |= {f"gather.{it}": spill_bytes for it in ("spill.PIECE_BYTES", "in_order.STEP_BYTES")}
-        settings |= {"gather.spill.LEAST_FRAME_BYTES": spill_bytes // 8}
+        settings |= {"core.budget.KEPT_SHARE": 0, "read.locator.PIPE_BYTES_IN_MEMORY": 0}
+        settings |= {f"gather.{it}": spill_bytes for it in ("spill_sizes.PIECE_BYTES", "in_order.STEP_BYTES")}
+        settings |= {"gather.spill_sizes.LEAST_FRAME_BYTES": spill_bytes // 8}
     if not fast_path:
-        settings |= {"read.delimited.plain.MOST_COLUMNS": 0, "read.json.file.HEAD_RECORDS": 0}
+        settings |= {"formats.fast.plain_lines.MOST_COLUMNS": 0, "formats.json.reader.HEAD_RECORDS": 0}
         settings |= {
-            "write.row_text.LEAST_ROWS_FOR_SHORTCUTS": 10**9,
-            "read.delimited.records.LEAST_QUOTES_TO_COUNT": 10**9,
+            "formats.text.row_text.LEAST_ROWS_FOR_SHORTCUTS": 10**9,
+            "formats.text.records.LEAST_QUOTES_TO_COUNT": 10**9,
         }
     with ExitStack() as patches:
         for name, value in settings.items():

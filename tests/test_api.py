@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import batchcli as bc
-from batchcli import errors
+from batchcli.core import errors
 from tests.support import ROOT, SAMPLES, batchcli, manifest, same, save, snapshot
 
 DATA, CHURN, TEXTS = (SAMPLES / it for it in ("data.csv", "churn.csv", "texts.jsonl"))

@@ -51,7 +51,7 @@ def test_100_000_batches_are_pooled_and_the_short_one_still_shows():
         "-o",
         "out",
     )
-    with mock.patch("batchcli.inspection.labels.SAMPLED_ROWS", 1000):
+    with mock.patch("batchcli.commands.inspect.labels.SAMPLED_ROWS", 1000):
         (sizes, sources), _ = drawn("out")
     band = sizes.patches[0].get_data()
     assert (set(band.values), list(band.baseline)) == ({2}, [2] * 399 + [1])

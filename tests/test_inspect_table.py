@@ -162,7 +162,7 @@ def test_classes_or_ranges(values, kind):
 
 def test_too_many_classes_are_not_kept():
     save({"word": [f"w{it}" for it in range(50)], "n": [*range(25)] * 2})
-    with mock.patch("batchcli.inspection.labels.MOST_CLASSES", 22):
+    with mock.patch("batchcli.commands.inspect.labels.MOST_CLASSES", 22):
         word, number = facts("data.parquet", "-l", "word,n")["labels"]
         batchcli("inspect", "data.parquet", "-l", "word", "--plot", "a.png").fails(2, "no class mix")
     assert (word["distinct"], word["classes"], word["ranges"]) == (None, None, None)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.read.delimited.plain import PlainText
+from batchcli.formats.fast.plain_lines import PlainText
 from tests.support import SAMPLES, batchcli, same, save, shards, snapshot, split, tuned
 
 ORDER = ["--shuffle", "--seed", 5, "-b", 7]

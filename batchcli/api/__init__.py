@@ -1,1 +1,1 @@
-"""The commands as functions."""
+"""The library: the commands as functions, datasets, samplers and the DataLoader."""

@@ -9,14 +9,14 @@ from typing import Any
 from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
 from batchcli.api.lines import LineParser
 from batchcli.api.notes import Notes, naming_keywords
-from batchcli.errors import OptionError
-from batchcli.integrity import verify_folder
-from batchcli.manifest import Manifest
-from batchcli.options.input import InputOptions
-from batchcli.options.order import OrderOptions
-from batchcli.options.output import OutputOptions
-from batchcli.options.run import RunOptions
-from batchcli.pipeline import Split
+from batchcli.commands.split import Split
+from batchcli.commands.verify import verify_folder
+from batchcli.core.errors import OptionError
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.options import RunOptions
+from batchcli.shards.manifest import Manifest
 
 Location = str | os.PathLike[str]
 

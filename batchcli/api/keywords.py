@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields
 from typing import Any, TypeVar, get_args
 
-from batchcli.errors import OptionError
-from batchcli.report import quoted
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import quoted
 
 Group = TypeVar("Group")
 

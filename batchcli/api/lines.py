@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from batchcli.read.arrow_types import inner_types, is_json
-from batchcli.write.layout import Layout
+from batchcli.core.arrow_types import inner_types, is_json
+from batchcli.core.layout import Layout
 
 
 class LineParser:

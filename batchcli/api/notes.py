@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchcli.api.keywords import names_of
-from batchcli.errors import BatchcliError
-from batchcli.options import input, order, output
-from batchcli.options.run import RunOptions
-from batchcli.report import Reporter
+from batchcli.core.errors import BatchcliError
+from batchcli.core.messages import Reporter
+from batchcli.formats import input_options as input
+from batchcli.formats import output_options as output
+from batchcli.plan import options as order
+from batchcli.runtime.options import RunOptions
 
 LOGGER = logging.getLogger("batchcli")
 

@@ -8,8 +8,8 @@ import click
 from batchcli.cli.console import Console, raw_stdout
 from batchcli.cli.helptext import Command
 from batchcli.cli.reading_flags import reading_flags
-from batchcli.options.output import NON_FINITE, ORIENTS, OutputOptions
-from batchcli.options.run import RunOptions
+from batchcli.formats.output_options import NON_FINITE, ORIENTS, OutputOptions
+from batchcli.runtime.options import RunOptions
 
 _TERMINAL_HINT = (
     "these batches went to the terminal; | hands them to a program, and 'batchcli inspect' sums them up"
@@ -52,9 +52,9 @@ def cat(folder: str, orient: str, non_finite: str | None, run: RunOptions, **cho
     checked before any of its rows is printed. Only npz shards, and those with an --index-column,
     give indices.
     """
-    from batchcli.executors import threads
-    from batchcli.replay.folder import Folder, Wanted
-    from batchcli.replay.lines import replayed_lines
+    from batchcli.commands.cat import replayed_lines
+    from batchcli.commands.replay import Folder, Wanted
+    from batchcli.core.context import threads
     from batchcli.write.stdout import write_lines
 
     wanted, stdout = Wanted(**choices), raw_stdout()
@@ -63,6 +63,6 @@ def cat(folder: str, orient: str, non_finite: str | None, run: RunOptions, **cho
         # A reader that closes the pipe has all that it wants.
         suppress(BrokenPipeError),
         console.hinting(_TERMINAL_HINT),
-        threads(run.num_workers, run.memory_bytes()) as workers,
+        threads(run.num_workers, run.memory_bytes()) as context,
     ):
-        write_lines(stdout, replayed_lines(Folder.at(folder), wanted, orient, non_finite, workers, console))
+        write_lines(stdout, replayed_lines(Folder.at(folder), wanted, orient, non_finite, context, console))

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchcli.options.checks import items
-from batchcli.options.input import DELIMITER_NAMES
+from batchcli.core.options import items
+from batchcli.formats.input_options import DELIMITER_NAMES
 
 _HEAD_BYTES = 1 << 18
 # The manifest's own module loads Arrow.

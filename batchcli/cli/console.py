@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, Self
 
-from batchcli.errors import OutputError
-from batchcli.report import Reporter
+from batchcli.core.errors import OutputError
+from batchcli.core.messages import Reporter
 
 # Work that ends sooner than this shows no bar.
 PATIENCE_SECONDS = 1.0

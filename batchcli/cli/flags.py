@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from batchcli.cli.helptext import Option
-from batchcli.options.input import COLUMN_TYPES, INPUT_FORMATS, QUOTINGS, InputOptions
-from batchcli.options.order import (
+from batchcli.formats.input_options import COLUMN_TYPES, INPUT_FORMATS, QUOTINGS, InputOptions
+from batchcli.formats.output_options import COMPRESSIONS, FORMATS, NON_FINITE, ORIENTS, OutputOptions
+from batchcli.plan.options import (
     BUDGETS,
     DEFAULT_BATCH_SIZE,
     DEFAULT_BUFFER_SIZE,
@@ -20,8 +21,7 @@ from batchcli.options.order import (
     UNEVEN,
     OrderOptions,
 )
-from batchcli.options.output import COMPRESSIONS, FORMATS, NON_FINITE, ORIENTS, OutputOptions
-from batchcli.options.run import RunOptions
+from batchcli.runtime.options import RunOptions
 
 Callback = Callable[..., None]
 Flag = tuple[list[str], dict[str, Any]]

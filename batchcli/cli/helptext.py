@@ -5,7 +5,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from batchcli.options.input import COLUMN_TYPES
+from batchcli.formats.input_options import COLUMN_TYPES
 
 # The metavars of the options that name columns.
 _NAMES_COLUMNS = ("COL", "COLS", "KEY", "COL=TYPE")

@@ -12,10 +12,10 @@ from batchcli.cli.console import Console, raw_stdout, wants_color
 from batchcli.cli.flags import input_flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.reading_flags import reading_flags
-from batchcli.errors import OptionError
-from batchcli.options.input import InputOptions
-from batchcli.options.run import RunOptions
-from batchcli.report import missing_extra, quoted
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import missing_extra, quoted
+from batchcli.formats.input_options import InputOptions
+from batchcli.runtime.options import RunOptions
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 
@@ -55,9 +55,9 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     """
     plot_format = None if plot is None else _plot_format(plot)
 
-    from batchcli.inspection import facts
-    from batchcli.inspection.inspector import inspect_input
-    from batchcli.inspection.screen import Screen
+    from batchcli.cli.views.screen import Screen
+    from batchcli.commands.inspect import facts
+    from batchcli.commands.inspect.inspector import inspect_input
     from batchcli.write.stdout import write_all
 
     stdout = raw_stdout()

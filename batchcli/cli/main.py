@@ -18,8 +18,8 @@ from batchcli.cli.inspect import inspect
 from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
-from batchcli.errors import BatchcliError, OptionError
-from batchcli.version import VERSION
+from batchcli.core.errors import BatchcliError, OptionError
+from batchcli.core.version import VERSION
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 

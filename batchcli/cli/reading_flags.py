@@ -9,7 +9,7 @@ import click
 
 from batchcli.cli.flags import Callback
 from batchcli.cli.helptext import Option
-from batchcli.options.run import RunOptions
+from batchcli.runtime.options import RunOptions
 
 
 def reading_flags(callback: Callback) -> Callback:

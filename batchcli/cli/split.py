@@ -8,15 +8,15 @@ import click
 from batchcli.cli.console import Console, raw_stdout, say
 from batchcli.cli.flags import input_flags, order_flags, output_flags, run_flags
 from batchcli.cli.helptext import Command
-from batchcli.options.input import InputOptions
-from batchcli.options.order import OrderOptions
-from batchcli.options.output import OutputOptions
-from batchcli.options.run import RunOptions
-from batchcli.report import counted
-from batchcli.urls import shown
+from batchcli.core.messages import counted
+from batchcli.core.urls import shown
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.options import RunOptions
 
 if TYPE_CHECKING:
-    from batchcli.job import Totals
+    from batchcli.commands.flow import Totals
 
 _TERMINAL_HINT = (
     "these batches went to the terminal; -o DIR writes them as shards, and | hands them to a program"
@@ -53,7 +53,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
-    from batchcli.pipeline import Split
+    from batchcli.commands.split import Split
     from batchcli.write.stdout import write_lines
 
     streams = output.output is None and not run.dry_run

@@ -5,9 +5,9 @@ import click
 from batchcli.cli.console import Console
 from batchcli.cli.helptext import Command
 from batchcli.cli.reading_flags import reading_flags
-from batchcli.options.run import RunOptions
-from batchcli.report import counted
-from batchcli.urls import shown
+from batchcli.core.messages import counted
+from batchcli.core.urls import shown
+from batchcli.runtime.options import RunOptions
 
 
 @click.command(
@@ -31,7 +31,7 @@ def verify(folder: str, source: bool, run: RunOptions) -> None:
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
     too. Exits with 0 if all is well, and 1 if not.
     """
-    from batchcli.integrity import verify_folder
+    from batchcli.commands.verify import verify_folder
 
     with Console(run.quiet, run.progress) as console:
         manifest = verify_folder(folder, source, run, console)

@@ -6,14 +6,12 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from batchcli.budget import SHARD_COPIES, Budget
-from batchcli.gather.memory import MemoryStore
-from batchcli.plan.batches import bounds_of
-from batchcli.plan.plan import Plan
-from batchcli.record import record
-from batchcli.report import in_bytes
-from batchcli.sizes import cuts_by
-from batchcli.text import Ints
+from batchcli.core.arrays import Ints, bounds_of, cuts_by
+from batchcli.core.budget import SHARD_COPIES, Budget
+from batchcli.core.messages import in_bytes
+from batchcli.core.plan import Plan
+from batchcli.core.record import record
+from batchcli.gather.store import MemoryStore
 
 # Small enough to stay in the processor's cache while it is packed.
 BLOCK_BYTES = 2 << 20

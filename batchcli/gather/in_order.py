@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from batchcli import text
-from batchcli.budget import Budget
+from batchcli.core import text
+from batchcli.core.arrays import Mask
+from batchcli.core.budget import Budget
+from batchcli.core.plan import Plan
 from batchcli.gather.blocks import Block, Cutting
-from batchcli.gather.memory import MemoryStore, Rendered
-from batchcli.plan.plan import Plan
+from batchcli.gather.store import EncodedRows, MemoryStore
 
 STEP_BYTES = 16 << 20
 _STEP_ROWS = 1 << 20
@@ -30,14 +31,14 @@ class InOrder:
             min(it.batches.rows[0] for it in plans), max(it.batches.rows[-1] for it in plans) + 1
         )
 
-    def wanted(self, start: int, stop: int) -> text.Mask:
+    def wanted(self, start: int, stop: int) -> Mask:
         mask = np.zeros(stop - start, np.bool_)
         for rows in (it.batches.rows for it in self._plans):
             mask[rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start] = True
         return mask
 
-    def blocks(self, rendered: Iterable[Rendered]) -> Iterator[Block]:
-        step, pieces, size, carried_over = min(STEP_BYTES, self._budget.room // 8), list[Rendered](), 0, 0
+    def blocks(self, rendered: Iterable[EncodedRows]) -> Iterator[Block]:
+        step, pieces, size, carried_over = min(STEP_BYTES, self._budget.room // 8), list[EncodedRows](), 0, 0
         for piece in rendered:
             pieces.append(piece)
             # Doubling keeps the copying linear while a large shard fills.
@@ -59,9 +60,9 @@ class InOrder:
             wanted += len(filling)
         self._cutting.check_unit(size * wanted // held, 3 * size * wanted // held, self._budget)
 
-    def _complete_units(self, pieces: list[Rendered]) -> Iterator[Block]:
+    def _complete_units(self, pieces: list[EncodedRows]) -> Iterator[Block]:
         """Leaves in `pieces` the rows that later units need."""
-        are_views = [it.type == text.VIEW for it in pieces[0].carried]
+        are_views = [it.type == text.VIEW for it in pieces[0].encoded]
         store, rows = MemoryStore.of(pieces)
         later = np.zeros(len(rows), np.bool_)
         for nth, plan in enumerate(self._plans):
@@ -74,4 +75,4 @@ class InOrder:
                 )
             later[rows.searchsorted(plan.batches.rows[plan.batches.bounds[self._done[nth]] : arrived])] = True
         if later.any():
-            pieces.append(Rendered(rows[later], text.viewed(store.take(np.flatnonzero(later)), are_views)))
+            pieces.append(EncodedRows(rows[later], text.viewed(store.take(np.flatnonzero(later)), are_views)))

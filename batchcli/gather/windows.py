@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchcli.budget import Budget
+from batchcli.core.arrays import bounds_of
+from batchcli.core.budget import Budget
+from batchcli.core.plan import Plan
+from batchcli.core.record import record
 from batchcli.gather.blocks import Block, Cutting
-from batchcli.gather.memory import MemoryStore
-from batchcli.gather.runs import Run
-from batchcli.plan.batches import bounds_of
-from batchcli.plan.plan import Plan
-from batchcli.record import record
+from batchcli.gather.spill_files import SpillFile
+from batchcli.gather.store import MemoryStore
 
 # In memory, a row also has its views, its place and its size.
 _ROW_BYTES = 48
@@ -20,14 +20,14 @@ _ROW_BYTES = 48
 class Window:
     plans: Sequence[Plan]
     positions: range
-    runs: Sequence[Run]
+    runs: Sequence[SpillFile]
 
     def blocks(self, cutting: Cutting, budget: Budget) -> list[Block]:
         store, places, filled = MemoryStore(len(self.positions)), np.full(len(self.positions), -1), 0
         for run in self.runs:
-            positions, carried = run.read(self.positions)
+            positions, encoded = run.read(self.positions)
             if len(positions):
-                store.put(filled, carried)
+                store.put(filled, encoded)
                 places[positions - self.positions.start] = np.arange(
                     filled, filled := filled + len(positions)
                 )
@@ -44,7 +44,7 @@ class Window:
 class Windows:
     """Cuts by the frames' sizes, so that long rows make short windows wherever they gather."""
 
-    def __init__(self, plans: Sequence[Plan], runs: Sequence[Run], batches_per_unit: int) -> None:
+    def __init__(self, plans: Sequence[Plan], runs: Sequence[SpillFile], batches_per_unit: int) -> None:
         self._plans, self._runs, self._batches_per_unit = plans, runs, batches_per_unit
         middles = np.concatenate([(it.frames["first"] + it.frames["last"]) // 2 for it in runs])
         order = np.argsort(middles)

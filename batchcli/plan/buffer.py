@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from batchcli.plan.streams import Chance, Purpose, sorted_by
-from batchcli.text import Ints
+from batchcli.core.arrays import Ints, sorted_by
+from batchcli.plan.rng import Purpose, Rng
 
 
 class ShuffleBuffer:
     """Once it is full, each row that arrives takes the place of one drawn at random, which leaves."""
 
-    def __init__(self, size: int, chance: Chance) -> None:
-        self._size, self._chance, self._draws = size, chance, chance.stream(Purpose.BUFFER)
+    def __init__(self, size: int, rng: Rng) -> None:
+        self._size, self._chance, self._draws = size, rng, rng.stream(Purpose.BUFFER)
         self._filling: list[Ints] = [np.empty(0, np.int64)]
         self._count = 0
 

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from batchcli.plan.batches import Batches, bounds_of, positions_within
+from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
+from batchcli.core.plan import Batches
 from batchcli.plan.keys import Categories
-from batchcli.plan.streams import Chance, Purpose, in_order, sorted_by
-from batchcli.text import Ints
+from batchcli.plan.rng import Purpose, Rng, in_order
 
 
-def balanced_rows(classes: Categories, draws: int, size: int, chance: Chance) -> Ints:
+def balanced_rows(classes: Categories, draws: int, size: int, rng: Rng) -> Ints:
     """The classes take turns, so each batch of `size` is balanced. Each class goes through shuffle after shuffle."""
     sizes = classes.sizes
     turns = -(-draws // classes.count)
@@ -19,44 +19,44 @@ def balanced_rows(classes: Categories, draws: int, size: int, chance: Chance) ->
     pass_of = np.repeat(np.arange(len(pass_sizes)), pass_sizes)
     slots = np.repeat(np.repeat(bounds_of(sizes)[:-1], passes), pass_sizes) + positions_within(pass_sizes)
     shuffles = sorted_by(classes.codes)[
-        slots[sorted_by(pass_of, chance.permutation(Purpose.SHUFFLE, len(slots)))]
+        slots[sorted_by(pass_of, rng.permutation(Purpose.SHUFFLE, len(slots)))]
     ]
     # The order of the turns is drawn anew wherever a round of them ends with a batch.
     period = size // math.gcd(size, classes.count)
-    orders = chance.words(Purpose.CLASSES, -(-turns // period) * classes.count).reshape(-1, classes.count)
+    orders = rng.words(Purpose.CLASSES, -(-turns // period) * classes.count).reshape(-1, classes.count)
     starts = bounds_of(passes * sizes)[np.argsort(orders, axis=1, kind="stable")]
     rounds = np.arange(turns)
     rows: Ints = shuffles[(rounds[:, None] + starts[rounds // period]).ravel()[:draws]]
     return rows
 
 
-def stratified_batches(classes: Categories, size: int, chance: Chance | None) -> Batches:
+def stratified_batches(classes: Categories, size: int, rng: Rng | None) -> Batches:
     """Each batch has each class's share of it, rounded up or down.
 
     The short last batch takes its share first. The other rows are dealt, class by class, round the full batches.
     """
     count, sizes = len(classes.codes), classes.sizes
     full, short = divmod(count, size)
-    offset = count // 2 if chance is None else int(chance.words(Purpose.CLASSES, 1)[0]) % count
+    offset = count // 2 if rng is None else int(rng.words(Purpose.CLASSES, 1)[0]) % count
     in_short = np.diff((bounds_of(sizes) * short + offset) // count)
     is_dealt = positions_within(sizes) < np.repeat(sizes - in_short, sizes)
     batch_of_slot = np.full(count, full)
-    batch_of_slot[is_dealt] = np.tile(_dealing_order(full, chance), size if full else 0)
-    if chance is None:
+    batch_of_slot[is_dealt] = np.tile(_dealing_order(full, rng), size if full else 0)
+    if rng is None:
         # Each class's rows stay in the order of the source.
         class_of_slot = np.repeat(np.arange(classes.count), sizes)
         batch_of_slot = np.sort(class_of_slot * (full + 1) + batch_of_slot) % (full + 1)
 
-    order = in_order(chance, count)
+    order = in_order(rng, count)
     batch_of = np.empty(count, np.int64)
     batch_of[sorted_by(classes.codes[order])] = batch_of_slot
     return Batches.of_size(order[sorted_by(batch_of)], size)
 
 
-def _dealing_order(batches: int, chance: Chance | None) -> Ints:
+def _dealing_order(batches: int, rng: Rng | None) -> Ints:
     """Without chance, golden-ratio steps spread a rare class over the epoch."""
-    if chance is not None:
-        return chance.permutation(Purpose.BATCHES, batches)
+    if rng is not None:
+        return rng.permutation(Purpose.BATCHES, batches)
     step = max(1, batches * 618 // 1000)
     while math.gcd(step, batches) > 1:
         step += 1

@@ -1,7 +1,7 @@
 """The most memory that planning takes, so that a plan that can't fit is refused before it is made."""
 
-from batchcli.options.order import RESAMPLERS, OrderOptions
 from batchcli.plan.keys import Categories
+from batchcli.plan.options import RESAMPLERS, OrderOptions
 from batchcli.plan.sampling import longest_balanced
 
 # Bytes for each row of the source, or each draw if those are more.

@@ -3,35 +3,32 @@
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchcli.plan.streams import Chance, Purpose, Words, narrowed, stable_argsort, units
-from batchcli.text import Ints
-
-Floats = NDArray[np.float64]
+from batchcli.core.arrays import Floats, Ints
+from batchcli.plan.rng import Purpose, Rng, Words, narrowed, stable_argsort, units
 
 
-def random_rows(count: int, draws: int, replacement: bool, chance: Chance) -> Ints:
+def random_rows(count: int, draws: int, replacement: bool, rng: Rng) -> Ints:
     """Without replacement: the start of the epoch's shuffle, and of further ones if that is not enough."""
     if replacement:
-        return (chance.words(Purpose.DRAW, draws) % np.uint64(count)).astype(np.int64)
+        return (rng.words(Purpose.DRAW, draws) % np.uint64(count)).astype(np.int64)
     passes = -(-draws // count)
     if passes == 1:
-        return narrowed(chance.permutation(Purpose.SHUFFLE, count))[:draws]
-    words = chance.words(Purpose.SHUFFLE, passes * count)
+        return narrowed(rng.permutation(Purpose.SHUFFLE, count))[:draws]
+    words = rng.words(Purpose.SHUFFLE, passes * count)
     return np.argsort(words.reshape(passes, count), axis=1, kind="stable").ravel()[:draws]
 
 
-def weighted_rows(weights: Floats, draws: int, replacement: bool, chance: Chance) -> Ints:
+def weighted_rows(weights: Floats, draws: int, replacement: bool, rng: Rng) -> Ints:
     candidates = np.flatnonzero(weights)
     if replacement:
         # Scaled, so that huge weights do not overflow their sum.
         running = np.cumsum(weights[candidates] / weights.max())
-        found = locate(running, units(chance.words(Purpose.DRAW, draws)) * running[-1], "right")
+        found = locate(running, units(rng.words(Purpose.DRAW, draws)) * running[-1], "right")
         return candidates[np.minimum(found, len(candidates) - 1)]
     # Each row runs an exponential race at the speed of its weight.
     with np.errstate(divide="ignore"):
-        times = np.log(-np.log1p(-units(chance.words(Purpose.DRAW, len(candidates))))) - np.log(
+        times = np.log(-np.log1p(-units(rng.words(Purpose.DRAW, len(candidates))))) - np.log(
             weights[candidates]
         )
     return candidates[stable_argsort(ordered_bits(times))[:draws]]

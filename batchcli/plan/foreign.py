@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchcli.plan.draws import Floats, locate, ordered_bits
-from batchcli.plan.streams import stable_argsort
+from batchcli.core.arrays import Floats, Ints
+from batchcli.plan.draws import locate, ordered_bits
+from batchcli.plan.rng import stable_argsort
 from batchcli.plan.twister import Twister, python_permutation, torch_permutation, torch_permutation_words
-from batchcli.text import Ints
 
 
 def shuffles(rng: str, seed: int, count: int, first_epoch: int) -> Iterator[Ints]:

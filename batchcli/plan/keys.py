@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.record import record
-from batchcli.text import Ints
+from batchcli.core.arrays import Ints
+from batchcli.core.record import record
 
 
 @record
@@ -37,7 +37,7 @@ class Keys:
     groups: Categories | None = None
     weights: NDArray[np.float64] | None = None
     lengths: Ints | None = None
-    numbers: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
+    row_ids: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
 
     def take(self, rows: Ints) -> "Keys":
         return Keys(
@@ -46,8 +46,8 @@ class Keys:
             self.groups and self.groups.take(rows),
             None if self.weights is None else self.weights[rows],
             None if self.lengths is None else self.lengths[rows],
-            rows if self.numbers is None else self.numbers[rows],
+            rows if self.row_ids is None else self.row_ids[rows],
         )
 
-    def number_of(self, row: int) -> int:
-        return row if self.numbers is None else int(self.numbers[row])
+    def row_id(self, row: int) -> int:
+        return row if self.row_ids is None else int(self.row_ids[row])

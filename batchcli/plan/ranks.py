@@ -4,12 +4,11 @@ import heapq
 
 import numpy as np
 
-from batchcli.errors import OptionError
-from batchcli.plan.batches import Batches, bounds_of
+from batchcli.core.arrays import Ints, bounds_of, sorted_by
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import counted
+from batchcli.core.plan import Batches
 from batchcli.plan.keys import Categories
-from batchcli.plan.streams import sorted_by
-from batchcli.report import counted
-from batchcli.text import Ints
 
 
 def evened(

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from batchcli.errors import InputError, OptionError
-from batchcli.options.order import RESAMPLERS, OrderOptions
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import counted, quoted
+from batchcli.core.plan import Batches
 from batchcli.plan import foreign
-from batchcli.plan.batches import Batches
+from batchcli.plan.caps import Caps, bucketed_batches, by_group, packed
 from batchcli.plan.classes import balanced_rows, stratified_batches
 from batchcli.plan.draws import random_rows, weighted_rows
 from batchcli.plan.keys import Keys
-from batchcli.plan.packing import Caps, bucketed_batches, by_group, packed
-from batchcli.plan.streams import Chance, in_order
+from batchcli.plan.options import RESAMPLERS, OrderOptions
+from batchcli.plan.rng import Rng, in_order
 from batchcli.plan.twister import Twister
-from batchcli.report import counted, quoted
-from batchcli.text import Ints, Mask
 
 Say = Callable[[str], None]
 
@@ -48,8 +48,8 @@ class Sampling:
             if not self._keys.rows:
                 yield Batches.of_size(np.empty(0, np.int64), 1)
                 continue
-            chance = Chance(options.seed, epoch) if options.shuffle and options.seed is not None else None
-            batches, count = self._batches(orders, chance)
+            rng = Rng(options.seed, epoch) if options.shuffle and options.seed is not None else None
+            batches, count = self._batches(orders, rng)
             if options.drop_last and size:
                 batches = batches.without_short_last(size)
                 self.report_short(count, len(batches.rows))
@@ -64,24 +64,24 @@ class Sampling:
         elif kept < count:
             self._say(f"--drop-last leaves out {counted(count - kept, 'row')}")
 
-    def _batches(self, orders: Iterator[Ints], chance: Chance | None) -> tuple[Batches, int]:
+    def _batches(self, orders: Iterator[Ints], rng: Rng | None) -> tuple[Batches, int]:
         """Also how many rows they have before --drop-last."""
         keys, caps = self._keys, self.caps
         if self._sampler == "stratified":
             assert keys.classes and caps.rows
-            return stratified_batches(keys.classes, caps.rows, chance), keys.rows
+            return stratified_batches(keys.classes, caps.rows, rng), keys.rows
         if self._sampler == "grouped":
             assert keys.groups
-            units = by_group(keys.groups, chance)
+            units = by_group(keys.groups, rng)
             if self._fits is not None:
                 units = units.take(np.flatnonzero(self._fits[units.rows[units.bounds[:-1]]]))
             return packed(units, caps), len(units.rows)
-        rows = in_order(chance, keys.rows) if self._sampler == "bucketed" else next(orders)
+        rows = in_order(rng, keys.rows) if self._sampler == "bucketed" else next(orders)
         rows = rows if self._fits is None else rows[self._fits[rows]]
         if self._sampler == "bucketed":
             # The rows to drop are chosen before sorting, or they would always be the longest.
             kept = len(rows) - (len(rows) % caps.rows if self._options.drop_last and caps.rows else 0)
-            return bucketed_batches(rows[:kept], caps, chance), len(rows)
+            return bucketed_batches(rows[:kept], caps, rng), len(rows)
         if caps.tokens is None and caps.rows:
             return Batches.of_size(rows, caps.rows), len(rows)
         return packed(Batches.of_size(rows, 1), caps), len(rows)
@@ -100,12 +100,12 @@ class Sampling:
             return itertools.repeat(in_order(None, count))
         weights = keys.weights if self._sampler == "weighted" else None
         if options.rng == "native":
-            chances = (Chance(options.seed, epoch) for epoch in itertools.count(first))
+            rngs = (Rng(options.seed, epoch) for epoch in itertools.count(first))
             if self._sampler == "balanced" and keys.classes:
-                return (balanced_rows(keys.classes, self._draws, self.caps.rows or 1, it) for it in chances)
+                return (balanced_rows(keys.classes, self._draws, self.caps.rows or 1, it) for it in rngs)
             return (
                 random_rows(count, *how, it) if weights is None else weighted_rows(weights, *how, it)
-                for it in chances
+                for it in rngs
             )
         if options.rng == "torch" and options.world_size:
             return foreign.distributed_shuffles(options.seed, count, first)
@@ -185,9 +185,7 @@ class Sampling:
             return None
         row, rows = int(oversize.rows[0]), int(oversize.sizes[0])
         name = (
-            f"group {quoted(groups.name_of(int(groups.codes[row])))}"
-            if groups
-            else f"row {keys.number_of(row)}"
+            f"group {quoted(groups.name_of(int(groups.codes[row])))}" if groups else f"row {keys.row_id(row)}"
         )
         if caps.rows and rows > caps.rows:
             example = f"{name} has {counted(rows, 'row')}, more than --batch-size {caps.rows}"

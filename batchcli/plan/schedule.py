@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from batchcli.errors import InputError, OptionError
-from batchcli.options.checks import flag_of
-from batchcli.options.order import RESAMPLERS, OrderOptions
-from batchcli.plan.batches import Batches
-from batchcli.plan.holdout import holdout
+from batchcli.core.arrays import Ints
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import Reporter, counted
+from batchcli.core.options import flag_of
+from batchcli.core.plan import Batches, Plan
+from batchcli.plan.holdouts.holdout import holdout
 from batchcli.plan.keys import Keys
-from batchcli.plan.plan import Plan
+from batchcli.plan.options import RESAMPLERS, OrderOptions
 from batchcli.plan.ranks import dealt_rows, evened
 from batchcli.plan.sampling import Sampling
-from batchcli.report import Reporter, counted
-from batchcli.text import Ints
 
 
 def settle_order(options: OrderOptions, reporter: Reporter) -> OrderOptions:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.plan.streams import Words
-from batchcli.text import Ints
+from batchcli.core.arrays import Ints
+from batchcli.plan.rng import Words
 
 # From here on, torch's randperm draws 64 bits a step and runs inside out.
 TORCH_LARGE = 214_748_364

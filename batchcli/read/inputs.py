@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from batchcli.errors import InputError, IntegrityError
-from batchcli.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, load_manifest
-from batchcli.read.origin import STDIN, reading
-from batchcli.report import Reporter, counted, listed
-from batchcli.storage.files import size_of
-from batchcli.urls import is_url, is_web, joined, shown
+from batchcli.core.errors import InputError, IntegrityError
+from batchcli.core.messages import Reporter, counted, listed
+from batchcli.core.urls import is_url, is_web, joined, shown
+from batchcli.runtime.storage.files import size_of
+from batchcli.runtime.storage.origin import STDIN, reading
+from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, load_manifest
 
 if TYPE_CHECKING:
-    from batchcli.storage.remote import Status
+    from batchcli.runtime.storage.remote import Status
 
 FORMAT_OF_SUFFIX = {
     **{f".{it}": it for it in ("csv", "tsv", "parquet", "jsonl", "arrow", "npy", "npz", "xlsx")},
@@ -85,7 +85,7 @@ def _local(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]
 
 
 def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]]]:
-    from batchcli.storage import remote
+    from batchcli.runtime.storage import remote
 
     with reading(shown(argument)):
         found = {argument: remote.status(argument)}
@@ -102,7 +102,7 @@ def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry
 
 
 def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
-    from batchcli.storage import remote
+    from batchcli.runtime.storage import remote
 
     statuses, folder = remote.listing(folder), folder.rstrip("/")
     if not statuses:

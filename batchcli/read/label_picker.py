@@ -6,24 +6,25 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from batchcli import text
-from batchcli.executors import Workers
-from batchcli.read.chunk import Cells, Column, Unread, chunk_bytes
-from batchcli.read.part import Part
-from batchcli.read.passes import size_of
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.chunk import Cells, Column, LazyChunk, chunk_bytes
+from batchcli.core.context import Context
+from batchcli.core.table import size_of
+from batchcli.formats.reader import Part
 from batchcli.read.union import Union
 
 # Picked rows are joined and then put in order, and some may be longer than the average.
 _WINDOW_COPIES = 8
 
 
-def differently_spelled(labels: Union, columns: Sequence[Column], workers: Workers) -> set[str]:
+def differently_spelled(labels: Union, columns: Sequence[Column], context: Context) -> set[str]:
     """Labels stay as they were typed, unless they come from several files that type them differently."""
     parts = [it for it in labels.parts if it.rows]
     if len(parts) < 2:
         return set()
-    firsts = [next(it.chunks(columns, range(1), workers)).load().columns for it in parts]
-    return {it.name for at, it in enumerate(columns) if len({cells[at].spelling for cells in firsts}) > 1}
+    firsts = [next(it.chunks(columns, range(1), context)).load().columns for it in parts]
+    return {it.name for at, it in enumerate(columns) if len({cells[at].decoder for cells in firsts}) > 1}
 
 
 class LabelPicker:
@@ -34,11 +35,11 @@ class LabelPicker:
         labels: Part,
         columns: Sequence[Column],
         as_values: Collection[str],
-        label_rows: text.Ints | None,
+        label_rows: Ints | None,
         span: range,
-        workers: Workers,
+        context: Context,
     ) -> None:
-        self._labels, self._columns, self._as_values, self._workers = labels, columns, as_values, workers
+        self._labels, self._columns, self._as_values, self._context = labels, columns, as_values, context
         self._span = span
         self._rows = None if label_rows is None else label_rows[span.start : span.stop]
         self._windows = self._in_turn() if self._rows is None else self._by_passes(self._rows)
@@ -47,7 +48,7 @@ class LabelPicker:
 
     def next(self, most: int) -> list[Cells]:
         """The labels of the next rows: `most` of them, or fewer if they are long."""
-        most = min(most, chunk_bytes(len(self._columns), self._workers.budget) // self._row_bytes + 1)
+        most = min(most, chunk_bytes(len(self._columns), self._context.budget) // self._row_bytes + 1)
         pieces = []
         while most:
             if not self._window or not len(self._window[0].array):
@@ -55,35 +56,35 @@ class LabelPicker:
             pieces.append([replace(it, array=it.array[:most]) for it in self._window])
             self._window = [replace(it, array=it.array[most:]) for it in self._window]
             most -= len(pieces[-1][0].array)
-            if sum(it.array.nbytes for piece in pieces for it in piece) > self._workers.budget.chunk_bytes:
+            if sum(it.array.nbytes for piece in pieces for it in piece) > self._context.budget.chunk_bytes:
                 break
         return _joined(pieces)
 
     def _in_turn(self) -> Iterator[list[Cells]]:
-        chunks = self._labels.chunks(self._columns, self._span, self._workers)
-        return self._workers.map(self._cells, chunks, lambda it: it.size)
+        chunks = self._labels.chunks(self._columns, self._span, self._context)
+        return self._context.map(self._cells, chunks, lambda it: it.size)
 
-    def _by_passes(self, rows: text.Ints) -> Iterator[list[Cells]]:
-        step = self._workers.budget.kept_room // _WINDOW_COPIES // self._row_bytes
-        step = max(step, self._workers.budget.chunk_bytes // self._row_bytes, 1)
+    def _by_passes(self, rows: Ints) -> Iterator[list[Cells]]:
+        step = self._context.budget.kept_room // _WINDOW_COPIES // self._row_bytes
+        step = max(step, self._context.budget.chunk_bytes // self._row_bytes, 1)
         for start in range(0, len(rows), step):
             wanted, order = np.unique(rows[start : start + step], return_inverse=True)
-            picked = _joined(list(self._workers.map(self._cells, self._holding(wanted), lambda it: it.size)))
+            picked = _joined(list(self._context.map(self._cells, self._holding(wanted), lambda it: it.size)))
             yield [replace(it, array=it.array.take(pa.array(order))) for it in picked]
 
-    def _holding(self, wanted: text.Ints) -> Iterator[Unread]:
+    def _holding(self, wanted: Ints) -> Iterator[LazyChunk]:
         start = int(wanted[0])
-        for unread in self._labels.chunks(self._columns, range(start, int(wanted[-1]) + 1), self._workers):
-            mask = np.zeros(unread.rows, np.bool_)
-            mask[wanted[wanted.searchsorted(start) : wanted.searchsorted(start + unread.rows)] - start] = True
-            start += unread.rows
+        for lazy in self._labels.chunks(self._columns, range(start, int(wanted[-1]) + 1), self._context):
+            mask = np.zeros(lazy.rows, np.bool_)
+            mask[wanted[wanted.searchsorted(start) : wanted.searchsorted(start + lazy.rows)] - start] = True
+            start += lazy.rows
             if mask.any():
-                yield unread.select(mask)
+                yield lazy.select(mask)
 
-    def _cells(self, unread: Unread) -> list[Cells]:
+    def _cells(self, lazy: LazyChunk) -> list[Cells]:
         return [
             Cells(cells.values(), column.type) if column.name in self._as_values else cells
-            for cells, column in zip(unread.load().cells(), self._columns, strict=True)
+            for cells, column in zip(lazy.load().cells(), self._columns, strict=True)
         ]
 
 

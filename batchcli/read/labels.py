@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from batchcli.errors import OptionError
-from batchcli.executors import Workers
-from batchcli.options.input import InputOptions
-from batchcli.read.chunk import Cells, Chunk, Column, Unread, within
+from batchcli.core.chunk import Cells, Chunk, Column, LazyChunk, within
+from batchcli.core.context import Context
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import Reporter, counted, listed, quoted
+from batchcli.core.names import positional_name
+from batchcli.core.table import placed, size_of
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Part
 from batchcli.read.label_picker import LabelPicker, differently_spelled
 from batchcli.read.matching import by_key, by_position
-from batchcli.read.names import positional_name
-from batchcli.read.part import Part
-from batchcli.read.passes import placed, size_of
 from batchcli.read.selection import ColumnFinder, find_column
 from batchcli.read.union import Union
-from batchcli.report import Reporter, counted, listed, quoted
 
 
 class Labelled:
@@ -29,7 +29,7 @@ class Labelled:
         labels: Union,
         options: InputOptions,
         keys: Mapping[str, str],
-        workers: Workers,
+        context: Context,
         reporter: Reporter,
     ) -> None:
         self._features, self._labels = features, labels
@@ -49,9 +49,9 @@ class Labelled:
             replace(it, field=it.field.with_name(name)) for name, it in self._stored.items()
         ]
         matched = (
-            by_position(features, labels, workers)
+            by_position(features, labels, context)
             if options.on is None
-            else by_key(features, labels, options.on, workers, reporter)
+            else by_key(features, labels, options.on, context, reporter)
         )
         # Each is None where it would be 0, 1, 2...
         self.feature_rows = (
@@ -61,7 +61,7 @@ class Labelled:
             matched if matched is None or self.feature_rows is None else matched[self.feature_rows]
         )
         self.rows = features.rows if self._label_rows is None else len(self._label_rows)
-        self._as_values = differently_spelled(labels, list(self._stored.values()), workers)
+        self._as_values = differently_spelled(labels, list(self._stored.values()), context)
         if unlabelled := features.rows - self.rows:
             reporter.note(
                 f"{features.name}: leaving out {counted(unlabelled, 'row')} whose label was rejected"
@@ -104,45 +104,45 @@ class Labelled:
             chosen[new_name] = by_name[name]
         return chosen
 
-    def stretches(self) -> Iterator[tuple[int, int]]:
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
         share, start, stop = size_of(self._labels) / max(self._labels.rows, 1), 0, 0
-        for rows, size in self._features.stretches():
+        for rows, size in self._features.block_sizes():
             stop += rows
             own = (stop if self.feature_rows is None else int(self.feature_rows.searchsorted(stop))) - start
             yield own, size + int(own * share)
             start += own
 
-    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         names = [it.name for it in columns if it.name in self._stored]
         own = [it for it in columns if it.name not in self._stored]
         stored = [self._stored[name] for name in names]
-        picker = LabelPicker(self._labels, stored, self._as_values, self._label_rows, span, workers)
+        picker = LabelPicker(self._labels, stored, self._as_values, self._label_rows, span, context)
 
-        def joined(features: Unread, labels: list[Cells]) -> Chunk:
+        def joined(features: LazyChunk, labels: list[Cells]) -> Chunk:
             chunk = features.load() if own else Chunk(features.rows, [])
             ours, theirs = iter(chunk.columns), iter(labels)
             return replace(
                 chunk, columns=[next(theirs if it.name in self._stored else ours) for it in columns]
             )
 
-        for features in self._labelled(own or self._features.columns[:1], span, workers):
+        for features in self._labelled(own or self._features.columns[:1], span, context):
             done = 0
             while done < features.rows:
                 labels = picker.next(features.rows - done) if stored else []
                 count = len(labels[0].array) if stored else features.rows
                 (piece,) = within(range(done, done := done + count), [(0, features)])
                 size = piece.size + sum(it.array.nbytes for it in labels)
-                yield Unread(count, size, partial(joined, piece, labels))
+                yield LazyChunk(count, size, partial(joined, piece, labels))
 
-    def _labelled(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+    def _labelled(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         if self.feature_rows is None or not span:
-            yield from self._features.chunks(columns, span, workers)
+            yield from self._features.chunks(columns, span, context)
             return
         rows = self.feature_rows[span.start : span.stop]
-        for start, unread in placed(self._features, columns, range(rows[0], rows[-1] + 1), workers):
-            kept = np.zeros(unread.rows, np.bool_)
-            kept[rows[rows.searchsorted(start) : rows.searchsorted(start + unread.rows)] - start] = True
-            yield unread.select(kept)
+        for start, lazy in placed(self._features, columns, range(rows[0], rows[-1] + 1), context):
+            kept = np.zeros(lazy.rows, np.bool_)
+            kept[rows[rows.searchsorted(start) : rows.searchsorted(start + lazy.rows)] - start] = True
+            yield lazy.select(kept)
 
 
 def _is_only_in(part: Part, other: Part, name: str) -> bool:

@@ -10,32 +10,32 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import IO
 
-from batchcli.errors import InputError
-from batchcli.executors import Workers
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError
+from batchcli.core.urls import is_url, is_web, shown
 from batchcli.read.inputs import Entry
-from batchcli.read.origin import STDIN, Origin, reading, version_of
-from batchcli.storage import files
-from batchcli.storage.scratch import Scratch, spilling
-from batchcli.urls import is_url, is_web, shown
+from batchcli.runtime.storage import files
+from batchcli.runtime.storage.origin import STDIN, Origin, reading, version_of
+from batchcli.runtime.storage.scratch import Scratch, spilling
 
 # For all copies together. Beyond it, they go to temporary files.
 PIPE_BYTES_IN_MEMORY = 64 << 20
 
 
 class Locator:
-    def __init__(self, scratch: Scratch, workers: Workers) -> None:
-        self._scratch, self._workers = scratch, workers
+    def __init__(self, scratch: Scratch, context: Context) -> None:
+        self._scratch, self._context = scratch, context
         # A cluster's workers can't see our memory.
-        self._memory_left = 0 if workers.cluster else min(PIPE_BYTES_IN_MEMORY, workers.budget.room // 8)
+        self._memory_left = 0 if context.cluster else min(PIPE_BYTES_IN_MEMORY, context.budget.room // 8)
         self._counting = threading.Lock()
 
     def locate(self, entries: Sequence[Entry]) -> list[Origin]:
         # Signals reach only this thread, so it is the one that waits on pipes.
-        fetched = self._workers.map(self._remote, (it for it in entries if is_url(it.file)))
+        fetched = self._context.map(self._remote, (it for it in entries if is_url(it.file)))
         origins = [next(fetched) if is_url(it.file) else self._local(it.file) for it in entries]
-        if self._workers.cluster:
+        if self._context.cluster:
             shared = {str(it.content): it.size for it in origins if it.version is not None}
-            self._workers.cluster.check_sees(shared, "put the inputs on storage that they share")
+            self._context.cluster.check_sees(shared, "put the inputs on storage that they share")
         return origins
 
     def unpacked(self, origin: Origin) -> Origin:
@@ -52,11 +52,11 @@ class Locator:
             return self.copied(path, blocks_of(file, "stdin" if path == STDIN else path))
 
     def _remote(self, entry: Entry) -> Origin:
-        from batchcli.storage import remote
+        from batchcli.runtime.storage import remote
 
         url, name = entry.file, shown(entry.file)
-        if is_web(url) and self._workers.cluster:
-            return next(self._workers.spread(_download_to, [(url, self._scratch.new_path())]))
+        if is_web(url) and self._context.cluster:
+            return next(self._context.spread(_download_to, [(url, self._scratch.new_path())]))
         if is_web(url):
             return self.copied(name, downloaded(url))
         with reading(name):
@@ -78,10 +78,10 @@ class Locator:
 
     def _take_memory(self, size: int) -> bool:
         with self._counting:
-            if size > self._memory_left or not self._workers.budget.fits(size):
+            if size > self._memory_left or not self._context.budget.fits(size):
                 return False
             self._memory_left -= size
-            self._workers.budget.hold(size, "the input")
+            self._context.budget.hold(size, "the input")
             return True
 
 
@@ -91,13 +91,13 @@ def _copy(path: str, blocks: Iterator[bytes], target: str) -> Origin:
         return Origin(path, target, files.size_of(target) or 0)
 
 
-def _download_to(request: tuple[str, str], workers: Workers) -> Origin:
+def _download_to(request: tuple[str, str], context: Context) -> Origin:
     # A task may run twice, and each attempt needs a file of its own.
     return _copy(shown(request[0]), downloaded(request[0]), f"{request[1]}-{os.urandom(4).hex()}")
 
 
 def downloaded(url: str) -> Iterator[bytes]:
-    from batchcli.storage import remote
+    from batchcli.runtime.storage import remote
 
     with reading(shown(url)):
         yield from remote.download(url)

@@ -7,23 +7,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchcli import text
-from batchcli.errors import InputError, OptionError
-from batchcli.executors import Workers
-from batchcli.read.arrow_types import working_type
-from batchcli.read.chunk import Column
-from batchcli.read.part import Part
-from batchcli.read.passes import read_values
-from batchcli.read.rejects import row_numbers
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import working_type
+from batchcli.core.chunk import Column
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import Reporter, counted, listed, quoted
+from batchcli.core.table import read_values
+from batchcli.formats.reader import Part
+from batchcli.formats.text.rejects import kept_row_ids
 from batchcli.read.selection import find_column
 from batchcli.read.widen import common_type
-from batchcli.report import Reporter, counted, listed, quoted
 
 # Of memory, for each row.
 _POSITION_BYTES, _HASH_BYTES = 48, 160
 
 
-def by_position(features: Part, labels: Part, workers: Workers) -> text.Ints | None:
+def by_position(features: Part, labels: Part, context: Context) -> Ints | None:
     """For each row of the features, its row in the labels, or -1. None where each has the same number."""
     counts = [it.rows + len(it.rejected) for it in (features, labels)]
     if counts[0] != counts[1]:
@@ -38,21 +39,21 @@ def by_position(features: Part, labels: Part, workers: Workers) -> text.Ints | N
         )
     if not (features.rejected or labels.rejected):
         return None
-    workers.budget.hold(_POSITION_BYTES * counts[0], f"matching {counted(counts[0], 'label')}")
+    context.budget.hold(_POSITION_BYTES * counts[0], f"matching {counted(counts[0], 'label')}")
     by_number = np.full(counts[1], -1, np.int64)
-    by_number[row_numbers(labels.rows, labels.rejected)] = np.arange(labels.rows)
-    return by_number[row_numbers(features.rows, features.rejected)]
+    by_number[kept_row_ids(labels.rows, labels.rejected)] = np.arange(labels.rows)
+    return by_number[kept_row_ids(features.rows, features.rejected)]
 
 
-def by_key(features: Part, labels: Part, wanted: str, workers: Workers, reporter: Reporter) -> text.Ints:
+def by_key(features: Part, labels: Part, wanted: str, context: Context, reporter: Reporter) -> Ints:
     parts = features, labels
     columns = [find_column(it.columns, f"--on, in {it.name}", wanted) for it in parts]
     type = common_type(*(working_type(it.type) for it in columns))
     if type is not None and pa.types.is_nested(type):
         raise OptionError(f"--on: column {quoted(columns[0].name)} holds {type}, which can't be a key")
     most = max(features.rows, labels.rows)
-    workers.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
-    keys = [_keys(part, column, type, workers) for part, column in zip(parts, columns, strict=True)]
+    context.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
+    keys = [_keys(part, column, type, context) for part, column in zip(parts, columns, strict=True)]
     found = pc.index_in(keys[0], keys[1])
     missing = keys[0].filter(found.is_null())
     if len(missing) <= len(labels.rejected):
@@ -71,17 +72,17 @@ def by_key(features: Part, labels: Part, wanted: str, workers: Workers, reporter
         reporter.note(
             f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(_shown(spare[:3]))}"
         )
-    matched: text.Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
+    matched: Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
     return matched
 
 
-def _keys(part: Part, column: Column, type: pa.DataType | None, workers: Workers) -> pa.Array:
+def _keys(part: Part, column: Column, type: pa.DataType | None, context: Context) -> pa.Array:
     """Keys of unlike types are compared as they are written."""
-    as_written = type is None and column.evidence is not None
+    as_written = type is None and column.stats is not None
     (keys,) = read_values(
         part,
         [replace(column, field=column.field.with_type(pa.string())) if as_written else column],
-        workers,
+        context,
         f"{part.name}: the keys",
     )
     try:
@@ -94,7 +95,7 @@ def _keys(part: Part, column: Column, type: pa.DataType | None, workers: Workers
             "unlike the other file's; use --types"
         ) from error
     if keys.null_count:
-        row = row_numbers(part.rows, part.rejected)[text.as_mask(keys.is_null()).argmax()]
+        row = kept_row_ids(part.rows, part.rejected)[text.as_mask(keys.is_null()).argmax()]
         raise InputError(
             f"{part.name}, row {row}: the key {quoted(column.name)} is missing "
             f"({counted(keys.null_count, 'row')} in all)"

@@ -4,16 +4,16 @@ import re
 import zipfile
 from dataclasses import replace
 
-from batchcli.budget import Budget
-from batchcli.errors import InputError
-from batchcli.options.input import InputOptions
-from batchcli.read.compression import DAMAGE, ZIP, codec_of, zip_members
-from batchcli.read.encodings import as_text
+from batchcli.core.budget import Budget
+from batchcli.core.errors import InputError
+from batchcli.core.messages import reason
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Part
+from batchcli.formats.text.encodings import as_text
 from batchcli.read.inputs import FORMAT_OF_SUFFIX, suffix_of
 from batchcli.read.locator import Locator
-from batchcli.read.origin import Origin
-from batchcli.read.part import Part
-from batchcli.report import reason
+from batchcli.runtime.storage.compression import DAMAGE, ZIP, codec_of, zip_members
+from batchcli.runtime.storage.origin import Origin
 
 _MOST_LAYERS = 3
 _MAGIC = {
@@ -45,19 +45,19 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, budget: B
     # The readers are imported late, because each one's library would slow every start.
     match format:
         case "parquet":
-            from batchcli.read.typed.parquet import ParquetFile
+            from batchcli.formats.parquet import ParquetFile
 
             return ParquetFile(locator.unpacked(origin), options)
         case "arrow":
-            from batchcli.read.typed.ipc import open_arrow
+            from batchcli.formats.arrow import open_arrow
 
             return open_arrow(locator.unpacked(origin), options, budget)
         case "npy" | "npz":
-            from batchcli.read.typed.numpy_files import open_npy, open_npz
+            from batchcli.formats.npy import open_npy, open_npz
 
             return (open_npy if format == "npy" else open_npz)(locator.unpacked(origin), options, budget)
         case "xlsx" if by_content or options.input_format:
-            from batchcli.read.delimited.excel import open_workbook
+            from batchcli.formats.excel import open_workbook
 
             return open_workbook(locator.unpacked(origin), options, budget)
     return _open_text(origin, format, suffix, options)
@@ -142,9 +142,9 @@ def _open_text(origin: Origin, format: str | None, suffix: str, options: InputOp
         elif suffix == ".json" or (format is None and re.match(rb"\s*\[\s*\[", head)):
             format = "json"
     if format in ("json", "jsonl"):
-        from batchcli.read.json.file import JsonFile
+        from batchcli.formats.json.reader import JsonFile
 
         return JsonFile(source, format, options)
-    from batchcli.read.delimited.file import DelimitedFile
+    from batchcli.formats.delimited.reader import DelimitedFile
 
     return DelimitedFile(source, "\t" if format == "tsv" else ",", options)

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from batchcli.errors import InputError, OptionError
-from batchcli.options.input import InputOptions
-from batchcli.read.chunk import Column
-from batchcli.record import record
-from batchcli.report import listed, quoted
+from batchcli.core.chunk import Column
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import listed, quoted
+from batchcli.core.record import record
+from batchcli.formats.input_options import InputOptions
 
 
 @record

@@ -7,19 +7,19 @@ from itertools import compress
 import numpy as np
 import pyarrow as pa
 
-from batchcli import text
-from batchcli.errors import InputError
-from batchcli.executors import Workers
-from batchcli.options.input import InputOptions
-from batchcli.read.cells.kinds import Notation, type_of
-from batchcli.read.cells.overrides import TYPES, misfit, read_as
-from batchcli.read.cells.spelling import Spelling
-from batchcli.read.cells.survey import Survey, Surveyor
-from batchcli.read.chunk import Cells, Chunk, Column, Unread
-from batchcli.read.part import Note, Part
+from batchcli.core import text
+from batchcli.core.cells.decoder import TextDecoder
+from batchcli.core.cells.kinds import Notation, type_of
+from batchcli.core.cells.overrides import TYPES, misfit, read_as
+from batchcli.core.cells.stats import Profiler, TableStats
+from batchcli.core.chunk import Cells, Chunk, Column, LazyChunk
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError
+from batchcli.core.messages import Reporter, listed, quoted
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note, Part
 from batchcli.read.selection import forced_types
 from batchcli.read.widen import widened, with_text
-from batchcli.report import Reporter, listed, quoted
 
 
 class Partition(Part):
@@ -28,15 +28,15 @@ class Partition(Part):
     def __init__(self, file: Part, values: dict[str, str | None], options: InputOptions) -> None:
         super().__init__(file.name)
         self._file, self._values, self._options = file, values, options
-        self._cells: dict[str, tuple[pa.Array, Spelling | None]] = {}
+        self._cells: dict[str, tuple[pa.Array, TextDecoder | None]] = {}
         self.names = file.names and list(dict.fromkeys([*file.names, *values]))
 
     def dialect(self) -> dict[str, object] | None:
         return self._file.dialect()
 
-    def scan(self, workers: Workers, reporter: Reporter) -> None:
+    def scan(self, context: Context, reporter: Reporter) -> None:
         file = self._file
-        file.scan(workers, reporter)
+        file.scan(context, reporter)
         self.format, self.rows, self.metadata, self.rejected = (
             file.format,
             file.rows,
@@ -64,12 +64,12 @@ class Partition(Part):
                 raise InputError(f"{self.name}: {misfit(value, key, forced)}")
             self._cells[key] = typed, None
             return Column(pa.field(key, TYPES[forced]), is_forced=True)
-        surveyor = Surveyor.after(Survey.empty(1), self.name, Notation())
-        (evidence,) = surveyor.survey([cell], np.ones(1, np.int64)).evidence()
-        self._cells[key] = cell, Spelling(evidence.kinds, Notation())
+        profiler = Profiler.after(TableStats.empty(1), self.name, Notation())
+        (stats,) = profiler.profile([cell], np.ones(1, np.int64)).stats()
+        self._cells[key] = cell, TextDecoder(stats.kinds, Notation())
         return Column(
-            pa.field(key, pa.string() if forced else type_of(evidence.kinds)),
-            evidence,
+            pa.field(key, pa.string() if forced else type_of(stats.kinds)),
+            stats,
             is_forced=bool(forced),
         )
 
@@ -77,10 +77,10 @@ class Partition(Part):
     def shares_its_scan(self) -> bool:
         return self._file.shares_its_scan
 
-    def stretches(self) -> Iterator[tuple[int, int]]:
-        return self._file.stretches()
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        return self._file.block_sizes()
 
-    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         def completed(chunk: Chunk) -> Chunk:
             own, first = iter(chunk.columns), pa.array(np.zeros(chunk.rows, np.int8))
             cells = [
@@ -92,7 +92,7 @@ class Partition(Part):
             return replace(chunk, columns=cells)
 
         stored = [it for it in columns if it.name not in self._cells] or self._file.columns[:1]
-        return (it.then(completed) for it in self._file.chunks(stored, span, workers))
+        return (it.then(completed) for it in self._file.chunks(stored, span, context))
 
 
 class Union(Part):
@@ -101,8 +101,8 @@ class Union(Part):
         self.parts = parts
         self.names = parts[0].names
 
-    def scan(self, workers: Workers, reporter: Reporter) -> None:
-        self._scan_parts(workers, reporter)
+    def scan(self, context: Context, reporter: Reporter) -> None:
+        self._scan_parts(context, reporter)
         first = self.parts[0]
         # For each column, what the text files say of it and what the others do, each with a file to name.
         merged: dict[str, dict[bool, tuple[Column, str]]] = {}
@@ -116,7 +116,7 @@ class Union(Part):
             self.rejected += (it.after(self.rows) for it in part.rejected)
             self.rows += part.rows
             for column in columns_of[part]:
-                views, is_text = merged.setdefault(column.name, {}), column.evidence is not None
+                views, is_text = merged.setdefault(column.name, {}), column.stats is not None
                 if is_text in views:
                     column = widened(views[is_text][0], column) or _conflict(
                         views[is_text], (column, part.name)
@@ -138,7 +138,7 @@ class Union(Part):
         types = {column.name: column.type for column in self.columns}
         for part in self.parts:
             for column in columns_of[part]:
-                if not column.evidence and column.type not in (types[column.name], pa.null()):
+                if not column.stats and column.type not in (types[column.name], pa.null()):
                     part.notes.append(
                         Note(
                             f"reading column {quoted(column.name)} as {types[column.name]}, "
@@ -146,27 +146,27 @@ class Union(Part):
                         )
                     )
 
-    def _scan_parts(self, workers: Workers, reporter: Reporter) -> None:
-        is_sent = [bool(workers.cluster) and not it.shares_its_scan for it in self.parts]
-        sent = workers.spread(_scanned, compress(self.parts, is_sent))
+    def _scan_parts(self, context: Context, reporter: Reporter) -> None:
+        is_sent = [bool(context.cluster) and not it.shares_its_scan for it in self.parts]
+        sent = context.spread(_scanned, compress(self.parts, is_sent))
         self.parts = [
-            next(sent) if elsewhere else _scanned(part, workers, reporter)
+            next(sent) if elsewhere else _scanned(part, context, reporter)
             for part, elsewhere in zip(self.parts, is_sent, strict=True)
         ]
 
-    def stretches(self) -> Iterator[tuple[int, int]]:
-        return (it for part in self.parts for it in part.stretches())
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        return (it for part in self.parts for it in part.block_sizes())
 
-    def chunks(self, columns: Sequence[Column], span: range, workers: Workers) -> Iterator[Unread]:
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         start = 0
         for part in self.parts:
             if own := range(max(span.start - start, 0), min(span.stop - start, part.rows)):
-                yield from part.chunks(columns, own, workers)
+                yield from part.chunks(columns, own, context)
             start += part.rows
 
 
-def _scanned(part: Part, workers: Workers, reporter: Reporter | None = None) -> Part:
-    part.scan(workers, reporter or Reporter())
+def _scanned(part: Part, context: Context, reporter: Reporter | None = None) -> Part:
+    part.scan(context, reporter or Reporter())
     return part
 
 

@@ -6,19 +6,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from batchcli.read.arrow_types import is_list, is_text, working_type
-from batchcli.read.cells.kinds import BLANK, Kind, type_of
-from batchcli.read.chunk import Column
-from batchcli.read.typed.columnar import with_categories
+from batchcli.core.arrow_types import is_list, is_text, working_type
+from batchcli.core.cells.kinds import BLANK, Kind, type_of
+from batchcli.core.chunk import Column
+from batchcli.formats.typed.reader import with_categories
 
 
 def widened(first: Column, second: Column) -> Column | None:
     """For two columns read from text, or two that are not."""
     merged = replace(first, note=first.note or second.note, refusal=first.refusal or second.refusal)
-    if first.evidence and second.evidence:
-        evidence = first.evidence + second.evidence
-        type = first.type if first.is_forced else type_of(evidence.kinds)
-        return replace(merged, field=first.field.with_type(type), evidence=evidence)
+    if first.stats and second.stats:
+        stats = first.stats + second.stats
+        type = first.type if first.is_forced else type_of(stats.kinds)
+        return replace(merged, field=first.field.with_type(type), stats=stats)
     if types.is_dictionary(first.type) and first.type == second.type:
         if first.categories is None or second.categories is None:
             return replace(
@@ -42,8 +42,8 @@ def widened(first: Column, second: Column) -> Column | None:
 
 def with_text(typed: Column, from_text: Column) -> Column | None:
     """For a column that is typed in some inputs and read from text in others."""
-    assert from_text.evidence
-    kinds = from_text.evidence.kinds
+    assert from_text.stats
+    kinds = from_text.stats.kinds
     type = typed.type.value_type if types.is_dictionary(typed.type) else typed.type
     # Text keeps whatever was typed, and a column of NA fits among any values.
     if not is_text(type) and (kinds & ~BLANK or types.is_null(type)):

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from batchcli.options.checks import flag_of
-from batchcli.options.output import CODECS, OutputOptions
-from batchcli.report import Reporter
-from batchcli.write.arrow import ArrowShards
-from batchcli.write.delimited import DelimitedShards
-from batchcli.write.jsonl import JsonlShards
-from batchcli.write.layout import Layout, ShardFormat, Summarise
+from batchcli.core.layout import Layout, ShardFormat, Summarise
+from batchcli.core.messages import Reporter
+from batchcli.core.options import flag_of
+from batchcli.formats.arrow import ArrowShards
+from batchcli.formats.delimited.shards import DelimitedShards
+from batchcli.formats.json.shards import JsonlShards
+from batchcli.formats.output_options import CODECS, OutputOptions
 
 _STREAM = "stdout"
 # The outputs on which each option has an effect.
@@ -41,7 +41,7 @@ def shard_format(layout: Layout, options: OutputOptions, summarise: Summarise) -
     # Two formats are imported late, because their libraries would slow every start.
     match options.format:
         case "parquet":
-            from batchcli.write.parquet import ParquetShards
+            from batchcli.formats.parquet import ParquetShards
 
             return ParquetShards(layout, options)
         case "arrow":
@@ -49,7 +49,7 @@ def shard_format(layout: Layout, options: OutputOptions, summarise: Summarise) -
         case "jsonl":
             return JsonlShards(layout, options)
         case "npz":
-            from batchcli.write.npz import NpzShards
+            from batchcli.formats.npz import NpzShards
 
             return NpzShards(layout, options, summarise)
         case _:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from batchcli.manifest import ShardRecord
-from batchcli.options.order import OrderOptions
-from batchcli.plan.plan import Plan
-from batchcli.record import record
-from batchcli.text import Ints
-from batchcli.write.changes import Changes
-from batchcli.write.layout import Payload, ShardFormat
-from batchcli.write.padding import Padding
+from batchcli.core.arrays import Ints
+from batchcli.core.changes import Changes
+from batchcli.core.layout import Payload, ShardFormat
+from batchcli.core.plan import Plan
+from batchcli.core.record import record
+from batchcli.plan.options import OrderOptions
+from batchcli.shards.manifest import ShardRecord
+from batchcli.transform.pad import Padding
 
 
 @record
@@ -24,12 +24,12 @@ class ShardPacker:
     padding: Padding | None
 
     def pack(
-        self, plan: Plan, rows: list[pa.Array], numbers: Ints, changes: Changes
+        self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
     ) -> Iterator[tuple[ShardRecord, Payload]]:
         start = 0
         for shard in plan.cut(self.batches_per_shard):
             stop = start + len(shard.batches.rows)
-            own_rows, own_numbers = [column[start:stop] for column in rows], numbers[start:stop]
+            own_rows, own_numbers = [column[start:stop] for column in rows], row_ids[start:stop]
             if self.padding:
                 # An npz shard is one array, so its batches share one width.
                 bounds = shard.batches.bounds[[0, -1] if self.format.extension == ".npz" else np.s_[:]]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
 
-from batchcli.errors import OutputError
-from batchcli.report import reason
+from batchcli.core.errors import OutputError
+from batchcli.core.messages import reason
 
 
 def write_lines(stream: BinaryIO | None, lines: Iterable[memoryview]) -> None:

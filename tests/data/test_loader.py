@@ -48,7 +48,7 @@ def test_gathering_equals_collating(rows, size, shape, dtype, layout, block, ord
         }
         return described(list(bc.DataLoader(dataset, seed=0, **settings[order], **more)))
 
-    with mock.patch("batchcli.data.cutting.BLOCK_BYTES", block):
+    with mock.patch("batchcli.api.loader.cutting.BLOCK_BYTES", block):
         assert epoch() == epoch(collate_fn=one_by_one)
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.plan.streams import stable_argsort
+from batchcli.plan.rng import stable_argsort
 from tests.support import ids, manifest, shards, split
 
 

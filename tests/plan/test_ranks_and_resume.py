@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchcli.write.row_text import RowText
+from batchcli.formats.text.row_text import RowText
 from tests.support import batchcli, ids, shards, snapshot, split, tuned
 
 SAMPLERS = st.sampled_from(

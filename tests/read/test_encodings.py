@@ -99,5 +99,7 @@ def test_json_lines_in_utf16():
 
 
 def test_utf8_needs_no_detector():
-    with mock.patch.dict(sys.modules, {"charset_normalizer": None, "batchcli.read.legacy_encodings": None}):
+    with mock.patch.dict(
+        sys.modules, {"charset_normalizer": None, "batchcli.formats.text.legacy_encodings": None}
+    ):
         assert split("t\n" + "猫\n" * 40_000).code == 0

@@ -237,7 +237,7 @@ def test_workbook_limits():
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1048576"] = "a", 1
     split(written(book.save), name="t.xlsx").fails(1, "limit of 100,000,000 cells")
-    with mock.patch("batchcli.read.delimited.excel.LARGEST_UNPACKED", 1000):
+    with mock.patch("batchcli.formats.excel.LARGEST_UNPACKED", 1000):
         split(FORMATS["xlsx"], name="t.xlsx").fails(1, "unpacked")
 
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from batchcli import text
-from batchcli.read.delimited.chunker import read_records
-from batchcli.read.delimited.dialect import Dialect
+from batchcli.core import text
+from batchcli.formats.text.chunker import read_records
+from batchcli.formats.text.dialect import Dialect
 from tests.support import batchcli, split, tuned
 
 
@@ -121,7 +121,7 @@ def test_the_first_fault_is_reported_whatever_the_workers(workers):
 
 
 def test_a_record_past_the_limit_is_refused():
-    with mock.patch("batchcli.read.delimited.chunker.LONGEST_RECORD", 1 << 20):
+    with mock.patch("batchcli.formats.text.chunker.LONGEST_RECORD", 1 << 20):
         split('a,b\n1,2\n3,"' + "x\n" * 600_000).fails(1, "line 3", "1 MiB", "quote")
 
 

@@ -31,9 +31,9 @@ if __name__ == "__main__":
     for name in (
         "numpy.ma",
         "numpy.random",
-        "batchcli.pipeline",
-        "batchcli.resume",
-        "batchcli.read.delimited.file",
+        "batchcli.commands.split",
+        "batchcli.write.folder",
+        "batchcli.formats.delimited.reader",
     ):
         importlib.import_module(name)
     for step in itertools.count():

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.gather.runs import Run
+from batchcli.gather.spill_files import SpillFile
 from tests.arrow_samples import SAMPLES
 from tests.scale.tables import ORDERS, csv_of, outcome, table
 from tests.support import batchcli, ids, save, split, start, tuned, wait_for
@@ -26,7 +26,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 @contextmanager
 def spilling(spill_bytes=6000, chunk_bytes=1500, before_reading=None):
     """Yields the spill files that were read."""
-    paths, read = set(), Run.read
+    paths, read = set(), SpillFile.read
 
     def watched(run, positions):
         paths.add(run.path)
@@ -34,7 +34,7 @@ def spilling(spill_bytes=6000, chunk_bytes=1500, before_reading=None):
             before_reading(Path(run.path))
         return read(run, positions)
 
-    with tuned(chunk_bytes, 500, spill_bytes=spill_bytes), mock.patch.object(Run, "read", watched):
+    with tuned(chunk_bytes, 500, spill_bytes=spill_bytes), mock.patch.object(SpillFile, "read", watched):
         yield paths
 
 
@@ -144,7 +144,7 @@ def test_each_label_stays_with_its_row(match, bad_records):
     save("id,y\n" + "".join(f"{n},{100 + n}{',' * (bad_records and n == 250)}\n" for n in order), "y.csv")
     arguments = ["x.csv", "--labels-file", "y.csv", "-l", "y", *match, "--shuffle", "--rejects", "bad"]
     assert_same_beyond_memory(*arguments)
-    with spilling(chunk_bytes=100), mock.patch("batchcli.budget._EXPANSION", 10**6):
+    with spilling(chunk_bytes=100), mock.patch("batchcli.core.budget._EXPANSION", 10**6):
         result = batchcli("split", *arguments, "--features", "x")
     assert result.flat("labels") == [100 + x for (x,) in result.rows]
     assert len(result.rows) == 500 - 7 * bad_records

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchcli.read.chunk import Chunk
-from batchcli.read.delimited import sections
+from batchcli.core.chunk import Chunk
+from batchcli.formats.delimited import sections
 from tests.arrow_samples import SAMPLES
 from tests.scale.servers import dask_cluster
 from tests.scale.tables import ORDERS, csv_of, outcome, table
@@ -101,7 +101,7 @@ def test_a_path_that_the_workers_cannot_see(address, arguments):
 
 
 def test_an_unreachable_scheduler():
-    with socket.socket() as unused, mock.patch("batchcli.cluster.CONNECT_SECONDS", 0.5):
+    with socket.socket() as unused, mock.patch("batchcli.runtime.cluster.CONNECT_SECONDS", 0.5):
         unused.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         split(ids(3), "-o", "out", "--cluster", address).fails(
@@ -121,7 +121,7 @@ def test_a_worker_killed_midway_and_then_none_left(tmp_path_factory):
             assert (run.wait(120), run.stderr.read()) == (0, b"")
         workers[1].terminate()
         workers[1].wait()
-        with mock.patch("batchcli.cluster.CONNECT_SECONDS", 1):
+        with mock.patch("batchcli.runtime.cluster.CONNECT_SECONDS", 1):
             batchcli("split", *call, "-o", "other", "--cluster", address).fails(1, "has no workers")
     assert snapshot("out") == snapshot("local")
 

@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from batchcli.folder.local import _Writer as LocalWriter
-from batchcli.job import Job
-from batchcli.read.delimited.file import DelimitedFile
+from batchcli.commands.flow import Job
+from batchcli.formats.delimited.reader import DelimitedFile
+from batchcli.shards.local import _Writer as LocalWriter
 from tests.support import (
     ROOT,
     batchcli,

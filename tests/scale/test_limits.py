@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchcli import machine
-from batchcli.gather.places import Places
-from batchcli.options.order import OrderOptions
+from batchcli.core.messages import Reporter
+from batchcli.gather.inverse_plan import InversePlan
 from batchcli.plan.cost import balanced_draws, plan_bytes
 from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.schedule import schedule, settle_order
-from batchcli.report import Reporter
+from batchcli.runtime import machine
 from tests.support import ids, process, save, split
 
 
@@ -102,7 +102,7 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
     )
     tracemalloc.start()
     for plans in schedule(keys, options, Reporter()):
-        Places.of([it for plan in plans for it in plan.by_rank()], rows)
+        InversePlan.of([it for plan in plans for it in plan.by_rank()], rows)
         del plans
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -243,7 +243,7 @@ def test_a_run_that_has_lost_its_lease_writes_no_more(store, bucket, objects):
             clock[0] += 200
 
     REFUSED.append(suspend)
-    with mock.patch("batchcli.storage.lease.time", mock.Mock(time=lambda: clock[0])):
+    with mock.patch("batchcli.runtime.storage.lease.time", mock.Mock(time=lambda: clock[0])):
         result = split(ids(9), "-b", 1, "-j", 1, "-o", f"{bucket}/out")
     REFUSED.clear()
     result.fails(1, "took this folder over")

@@ -29,7 +29,7 @@ def trickled(content, step, *arguments):
         source = io.BytesIO(data)
         return iter(lambda: source.read(step), b"")
 
-    with mock.patch("batchcli.stream.source.blocks_of", blocks):
+    with mock.patch("batchcli.read.stream.blocks_of", blocks):
         return batchcli("split", "-", "--stream", *arguments)
 
 
@@ -160,7 +160,7 @@ def test_bad_records(step):
 def test_rows_that_have_left_are_forgotten():
     line = b"7," + b"x" * 997 + b"\n"
     blocks = iter([b"a,b\n", *[line * 500] * 150])
-    with mock.patch("batchcli.stream.source.blocks_of", return_value=blocks), mock.patch.object(sys, "stdin"):
+    with mock.patch("batchcli.read.stream.blocks_of", return_value=blocks), mock.patch.object(sys, "stdin"):
         batches = library.batches(
             "-", stream=True, shuffle=True, buffer_size=300, batch_size=500, memory_limit="190MB", quiet=True
         )

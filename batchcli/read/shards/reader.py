@@ -9,30 +9,30 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 
-from batchcli import text
-from batchcli.errors import InputError
-from batchcli.manifest import ShardRecord, load_manifest, shard_place
-from batchcli.read.arrow_types import (
+from batchcli.core import text
+from batchcli.core.arrow_types import (
     is_text,
     recast,
     reordered,
     tensor_order,
     working_type,
 )
-from batchcli.read.cells.kinds import NO_KIND, Notation, classify
-from batchcli.read.cells.spelling import Spelling
-from batchcli.read.chunk import chunk_bytes
-from batchcli.read.delimited.parse import parse_cells
-from batchcli.read.delimited.records import Records
-from batchcli.read.origin import reading
-from batchcli.read.shards.contents import DIALECTS, UNREADABLE, shard_lines, shard_table
-from batchcli.read.shards.formulas import is_escapable, unescape
-from batchcli.read.shards.from_text import from_cells
-from batchcli.read.shards.json_records import from_records
-from batchcli.read.typed.numpy_files import read_npz
-from batchcli.report import reason
-from batchcli.storage import files
-from batchcli.urls import is_url, joined, shown
+from batchcli.core.cells.decoder import TextDecoder
+from batchcli.core.cells.kinds import NO_KIND, Notation, classify
+from batchcli.core.chunk import chunk_bytes
+from batchcli.core.errors import InputError
+from batchcli.core.messages import reason
+from batchcli.core.urls import is_url, joined, shown
+from batchcli.formats.delimited.formulas import is_escapable, unescape
+from batchcli.formats.delimited.parse import parse_cells
+from batchcli.formats.fast.own_records import from_records
+from batchcli.formats.npy import read_npz
+from batchcli.formats.text.from_text import from_cells
+from batchcli.formats.text.records import Records
+from batchcli.formats.text.shards import DIALECTS, UNREADABLE, shard_lines, shard_table
+from batchcli.runtime.storage import files
+from batchcli.runtime.storage.origin import reading
+from batchcli.shards.manifest import ShardRecord, load_manifest, shard_place
 
 
 class ShardReader:
@@ -94,7 +94,7 @@ class ShardReader:
             cells = unescape(cells)
         if field.name in self.manifest.as_typed and not is_text(type):
             kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
-            return Spelling(kinds, Notation()).values(cells, type)
+            return TextDecoder(kinds, Notation()).values(cells, type)
         return from_cells(cells, type)
 
     @contextmanager

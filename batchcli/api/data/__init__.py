@@ -1,0 +1,1 @@
+"""Datasets and samplers, under the names that `torch.utils.data` gives them."""

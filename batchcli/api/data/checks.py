@@ -1,0 +1,60 @@
+"""Argument checks. An error is one of ours, and also of the type that torch raises in its place."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from batchcli.core.errors import InputError, OptionError
+
+
+class MisuseError(OptionError, AssertionError):
+    pass
+
+
+class SampleError(InputError, RuntimeError):
+    pass
+
+
+def check_size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise OptionError(f"{name} must be a positive int, not {value!r}")
+
+
+def check_switch(name: str, value: object, error: type[OptionError] = OptionError) -> None:
+    if not isinstance(value, bool):
+        raise error(f"{name} must be True or False, not {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -> int:
+    """NumPy's integers count too."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        span = (
+            f"from {least} to {most}"
+            if most < 2**62 or (number is not None and number > 0)
+            else f"{least} or more"
+        )
+        raise OptionError(f"{name} must be a whole number, {span}, not {value!r}")
+    return number
+
+
+def as_list(values: Any) -> list[Any]:
+    return list(getattr(values, "to_pylist", getattr(values, "tolist", lambda: values))())
+
+
+def check_exact(values: Any, array: Any, way_out: str) -> None:
+    """`array` was made of `values`. It holds floats if any of them is one, or is missing."""
+    if array.dtype.kind != "f" or not (abs(array) >= 2 ** (np.finfo(array.dtype).nmant + 1)).any():
+        return
+    for value, held in zip(np.array(as_list(values), object).flat, array.flat, strict=False):
+        if isinstance(value, int | np.integer) and int(value) != held.item():
+            raise SampleError(f"{value} would be rounded in an array of {array.dtype}; {way_out}")
+
+
+def refuse(is_wrong: object, message: str) -> None:
+    if is_wrong:
+        raise OptionError(message)

@@ -1,0 +1,216 @@
+"""The samplers that torch has. Their orders come from the planning code that the command uses."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from batchcli.api.data.checks import SampleError, check_size, check_switch, refuse, whole_number
+from batchcli.api.data.nesting import is_tensor
+from batchcli.api.data.sampler_bases import RowSampler, Sampler
+from batchcli.api.data.seeding import TorchDraws, is_torch_generator
+from batchcli.api.keywords import WrongTypeError
+from batchcli.api.notes import naming_keywords
+from batchcli.core.arrays import Ints
+from batchcli.plan.foreign import distributed_shuffles
+from batchcli.plan.keys import Keys
+from batchcli.plan.options import OrderOptions
+
+
+class SequentialSampler(Sampler[int]):
+    """0, 1, 2, ..."""
+
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self.data_source)))
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+
+class RandomSampler(RowSampler):
+    """A shuffle, or `num_samples` draws."""
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Any = None,
+        *,
+        seed: int | None = None,
+        rng: str = "native",
+    ) -> None:
+        super().__init__(seed, generator, rng)
+        self.data_source, self.replacement, self._num_samples = data_source, replacement, num_samples
+        check_switch("replacement", replacement, WrongTypeError)
+        refuse(not len(data_source), "an empty dataset can't be shuffled")
+        check_size("num_samples", self.num_samples)
+        with naming_keywords():
+            OrderOptions(sampler="random", replacement=replacement, num_samples=num_samples, rng=rng)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _rows(self) -> Ints:
+        count = len(self.data_source)
+        refuse(not count, "an empty dataset can't be shuffled")
+        if is_torch_generator(self.generator):
+            return TorchDraws(self.generator).random_rows(count, self.num_samples, self.replacement)
+        return self._planned(
+            Keys(count), sampler="random", replacement=self.replacement, num_samples=self._num_samples
+        )
+
+
+class SubsetRandomSampler(RowSampler):
+    """A shuffle of `indices`, which may be keys of any type."""
+
+    def __init__(
+        self, indices: Sequence[Any], generator: Any = None, *, seed: int | None = None, rng: str = "native"
+    ) -> None:
+        super().__init__(seed, generator, rng)
+        self.indices = indices
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = self.indices.tolist() if hasattr(self.indices, "tolist") else self.indices
+        return (keys[at] for at in super().__iter__())
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _rows(self) -> Ints:
+        """Positions in `indices`."""
+        if is_torch_generator(self.generator):
+            return TorchDraws(self.generator).permutation(len(self.indices))
+        if not len(self.indices):
+            return np.empty(0, np.int64)
+        return self._planned(Keys(len(self.indices)), sampler="random")
+
+
+class WeightedRandomSampler(RowSampler):
+    """`num_samples` draws, each row in proportion to its weight."""
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        generator: Any = None,
+        *,
+        seed: int | None = None,
+        rng: str = "native",
+    ) -> None:
+        super().__init__(seed, generator, rng)
+        check_size("num_samples", num_samples)
+        check_switch("replacement", replacement)
+        refuse(rng not in ("native", "torch"), f"rng={rng!r} has no weighted order to reproduce")
+        self.weights = np.array(
+            weights.double().numpy(force=True) if is_tensor(weights) else weights, np.float64
+        )
+        refuse(self.weights.ndim != 1, f"weights must be one number a row, not of shape {self.weights.shape}")
+        self.num_samples, self.replacement = num_samples, replacement
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _rows(self) -> Ints:
+        weights = np.asarray(self.weights, np.float64)
+        if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+            raise SampleError(
+                f"weight {wrong[0]} is {weights[wrong[0]]}, but must be a finite number, 0 or more"
+            )
+        if (usable := np.count_nonzero(weights)) < (1 if self.replacement else self.num_samples):
+            raise SampleError(
+                f"{usable:,} weights are above 0, too few to draw {self.num_samples:,} rows"
+                + " without replacement" * (not self.replacement)
+            )
+        if is_torch_generator(self.generator):
+            return TorchDraws(self.generator).weighted_rows(weights, self.num_samples, self.replacement)
+        return self._planned(
+            Keys(len(weights), weights=weights),
+            weights="weights",
+            replacement=self.replacement,
+            num_samples=self.num_samples,
+        )
+
+
+class DistributedSampler(RowSampler):
+    """One rank's share of the rows, in torch's order. Ranks get equally many, by repeating or dropping a few."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        super().__init__(whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, "torch")
+        if num_replicas is None or rank is None:
+            group: Any = sys.modules.get("torch.distributed")
+            refuse(
+                not (group and group.is_available() and group.is_initialized()),
+                "give num_replicas and rank, or initialise torch.distributed first",
+            )
+            num_replicas = group.get_world_size() if num_replicas is None else num_replicas
+            rank = group.get_rank() if rank is None else rank
+        self.num_replicas = whole_number("num_replicas", num_replicas, 1)
+        self.rank = whole_number("rank", rank, 0, self.num_replicas - 1)
+        self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
+        self.num_samples = batch_count(len(dataset), self.num_replicas, drop_last)
+        self.total_size = self.num_samples * self.num_replicas
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch = whole_number("epoch", epoch)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        """As in torch, a pass alone does not change the epoch."""
+        rows: list[int] = self._rows().tolist()
+        return iter(rows)
+
+    def _rows(self) -> Ints:
+        count = len(self.dataset)
+        order = (
+            next(distributed_shuffles(self.seed, count, self._epoch)) if self.shuffle else np.arange(count)
+        )
+        return np.resize(order, self.total_size)[self.rank :: self.num_replicas]
+
+
+class BatchSampler(Sampler[list[Any]]):
+    """Another sampler's keys, in lists of `batch_size`."""
+
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
+        check_size("batch_size", batch_size)
+        check_switch("drop_last", drop_last)
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        keys = iter(self.sampler)
+        while (batch := list(islice(keys, self.batch_size))) and not (
+            self.drop_last and len(batch) < self.batch_size
+        ):
+            yield batch
+
+    def __len__(self) -> int:
+        return batch_count(len(self.sampler), self.batch_size, self.drop_last)  # type: ignore[arg-type]
+
+
+def batch_count(rows: int, size: int, drop_last: bool) -> int:
+    return rows // size if drop_last else -(-rows // size)

@@ -1,0 +1,187 @@
+"""`ShardDataset`."""
+
+import operator
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.api.data.checks import refuse
+from batchcli.api.data.datasets import Dataset, inherits
+from batchcli.api.data.table_arrays import (
+    Columns,
+    column_array,
+    framed,
+    holds_numbers,
+    is_block,
+    matrix,
+    objects,
+    plain,
+)
+from batchcli.api.notes import Notes
+from batchcli.commands.replay import Folder
+from batchcli.core import text
+from batchcli.core.arrow_types import is_list
+from batchcli.core.errors import InputError, OutputError
+from batchcli.core.messages import listed
+from batchcli.core.values.dtypes import is_number
+
+
+@dataclass
+class _Decoded:
+    """Consecutive shards."""
+
+    batches: range
+    bounds: list[int]
+    columns: Columns
+    arrays: list[Any] | None = None
+
+
+class ShardDataset(Dataset[Any]):
+    """The batches of a shard folder. Item i is batch i, so a loader takes it with `batch_size=None`.
+
+    A batch is `(features, labels)`, without the labels if there are none, and followed by the lengths if the
+    shards are padded. Each shard is checked against the manifest as it is read.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        split: str | None = None,
+        epoch: int | None = None,
+        rank: int | None = None,
+        quiet: bool = False,
+    ) -> None:
+        opened = Folder.at(os.fspath(folder))
+        self._reader, self._shards, self._notes = opened.reader, opened.shards, Notes(quiet)
+        manifest = opened.manifest
+        for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
+            found = list(
+                dict.fromkeys(it for shard in opened.shards if (it := getattr(shard, level)) is not None)
+            )
+            if wanted is not None:
+                has = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"
+                refuse(wanted not in found, f"{folder} has no batch of {level} {wanted!r}; {has}")
+                self._shards = [it for it in self._shards if getattr(it, level) == wanted]
+            elif len(found) > 1:
+                self._notes.note(
+                    f"{folder}: the {level}s {listed(found)} are read in turn; {level}= chooses one"
+                )
+        self._firsts = [0, *accumulate(len(it.batch_bounds) - 1 for it in self._shards)]
+        self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
+        self._decoded: _Decoded | None = None
+        self._latest: int | None = None
+        self._said: set[str] = set()
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoded": None}
+
+    def __getitem__(self, index: int) -> Any:
+        decoded, start, stop = self._locate(index)
+        if decoded.arrays is None:
+            decoded.arrays = [self._at_once(decoded, nth) for nth in range(len(self._parts))]
+        parts = [
+            self._arrays(self._part(decoded, nth, start, stop), stop - start, nth > 0, index)
+            if whole is None
+            else whole[start:stop].copy()
+            for nth, whole in enumerate(decoded.arrays)
+        ]
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+    def _as_frames(self, index: int, output: str) -> Any:
+        if not inherits(self, ShardDataset, "__getitem__"):
+            return self[index]
+        decoded, start, stop = self._locate(index)
+        parts = [
+            # Copied, since pickling a slice sends all that it was cut from.
+            framed(
+                {name: pa.concat_arrays([it]) for name, it in self._part(decoded, nth, start, stop).items()},
+                stop - start,
+                nth > 0,
+                output,
+            )
+            for nth in range(len(self._parts))
+        ]
+        return parts if len(parts) > 1 else parts[0]
+
+    def _part(self, decoded: _Decoded, nth: int, start: int, stop: int) -> Columns:
+        return {name: decoded.columns[name][start:stop] for name in self._parts[nth]}
+
+    def _at_once(self, decoded: _Decoded, nth: int) -> Any:
+        """One array for all of the decoded batches, if each batch alone would get the same type and width."""
+        columns = self._part(decoded, nth, 0, decoded.bounds[-1])
+        is_even = all(
+            pa.types.is_floating(it.type) or (is_number(it.type) and not it.null_count)
+            for it in columns.values()
+        )
+        try:
+            return matrix(columns, decoded.bounds[-1], nth > 0, self._say)[0] if is_even else None
+        except OutputError:
+            return None
+
+    def _arrays(self, columns: Columns, rows: int, is_labels: bool, index: int) -> Any:
+        """The schema alone decides between an array and a dict, so that all batches are alike."""
+        padded = self._reader.manifest.lengths
+        if len(columns) == 1:
+            is_array = all(holds_numbers(it.type) or is_block(it.type) for it in columns.values())
+        else:
+            is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
+        if is_array:
+            try:
+                return matrix(columns, rows, is_labels, self._say)[0]
+            except OutputError as error:
+                raise OutputError(
+                    f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "
+                    'output="arrow" or "pandas"'
+                ) from None
+        arrays = {
+            name: objects(it)
+            if is_list(it.type) and name not in padded
+            else column_array(name, it, self._say)
+            for name, it in columns.items()
+        }
+        arrays = {name: it.tolist() if it.dtype == np.object_ else it for name, it in arrays.items()}
+        return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._notes.note(message)
+
+    def _locate(self, index: int) -> tuple[_Decoded, int, int]:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"batch {index} is outside the {len(self):,} batches")
+        index %= len(self)
+        decoded = self._decoded
+        if decoded is None or index not in decoded.batches:
+            # Reading ahead pays only if the batches that follow are wanted here, and not by another worker.
+            self._decoded = decoded = self._decode(
+                bisect_right(self._firsts, index) - 1, self._latest == index - 1
+            )
+        self._latest, at = index, index - decoded.batches.start
+        return decoded, decoded.bounds[at], decoded.bounds[at + 1]
+
+    def _decode(self, first: int, reads_ahead: bool) -> _Decoded:
+        following = (self._shards[at] for at in range(first, len(self._shards)))
+        shards = next(self._reader.groups(following)) if reads_ahead else [self._shards[first]]
+        pieces = zip(*self._reader.read(shards), strict=True)
+        arrays = [text.combined(list(map(plain, it))) for it in pieces]
+        bounds = [0, *accumulate(b - a for shard in shards for a, b in pairwise(shard.batch_bounds))]
+        if len(arrays[0]) != bounds[-1]:
+            raise InputError(
+                f"{shards[0].path}: the rows differ from what the manifest lists; see 'batchcli verify'"
+            )
+        batches = range(self._firsts[first], self._firsts[first + len(shards)])
+        return _Decoded(batches, bounds, dict(zip(self._reader.schema.names, arrays, strict=True)))

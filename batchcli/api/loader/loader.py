@@ -1,0 +1,232 @@
+"""The DataLoader."""
+
+import copy
+import multiprocessing
+import secrets
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from multiprocessing.context import BaseContext
+from typing import Any, Generic
+
+import numpy as np
+
+from batchcli.api.data.batch_keys import each_batch
+from batchcli.api.data.checks import MisuseError, check_size, refuse, whole_number
+from batchcli.api.data.collate import default_collate, default_convert
+from batchcli.api.data.datasets import Sample, is_stream
+from batchcli.api.data.forms import OUTPUTS, Finish, converter, import_torch, pinner
+from batchcli.api.data.samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count
+from batchcli.api.data.seeding import TorchDraws, given_seed, is_torch_generator
+from batchcli.api.loader.checks import catch_mix_ups, context_of, note_unreached_rows
+from batchcli.api.loader.epochs import Epochs, Place
+from batchcli.api.loader.fetching import Fetcher, Recipe
+from batchcli.api.loader.passes import InProcess, Pass
+from batchcli.api.loader.pool import Pool, Prefetched
+from batchcli.core.plan import Batches
+
+_FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")
+
+
+class DataLoader(Generic[Sample]):
+    """Batches of a dataset, with the arguments of `torch.utils.data.DataLoader`. Each iteration is the next epoch.
+
+    `seed` and `rng` decide the order, as the command's flags do. Batches hold NumPy arrays unless the samples hold
+    tensors or `output` is "torch", "pandas" or "arrow".
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        rng: str = "native",
+        output: str | None = None,
+    ) -> None:
+        self.num_workers = whole_number("num_workers", num_workers)
+        refuse(timeout < 0, f"timeout must be 0 or more, not {timeout}")
+        refuse(prefetch_factor is not None and not num_workers, "prefetch_factor needs num_workers above 0")
+        refuse(persistent_workers and not num_workers, "persistent_workers needs num_workers above 0")
+        refuse(
+            multiprocessing_context is not None and not num_workers,
+            "multiprocessing_context needs num_workers above 0",
+        )
+        self.prefetch_factor = (
+            (2 if num_workers else None)
+            if prefetch_factor is None
+            else whole_number("prefetch_factor", prefetch_factor)
+        )
+        self.multiprocessing_context = context_of(multiprocessing_context)
+        refuse(output not in (None, *OUTPUTS), f"output must be one of {', '.join(OUTPUTS)}, not {output!r}")
+        refuse(
+            pin_memory and output not in (None, "torch"), f"pin_memory gives tensors, not output={output!r}"
+        )
+        if output == "torch":
+            import_torch()
+
+        has_sampler = sampler is not None or batch_sampler is not None
+        refuse(rng != "native" and has_sampler, "rng is for shuffle=True; give it to the sampler instead")
+        seed = given_seed(seed, generator, rng)
+        if is_stream(dataset):
+            refuse(
+                shuffle or has_sampler,
+                "an IterableDataset has its own order: it takes no shuffle and no sampler",
+            )
+            if batch_size is not None:
+                check_size("batch_size", batch_size)
+        refuse(shuffle and sampler is not None, "a sampler decides the order, so it takes no shuffle")
+        if batch_sampler is not None:
+            refuse(
+                batch_size != 1 or shuffle or sampler is not None or drop_last,
+                "a batch_sampler decides the batches, so it takes no batch_size, shuffle, sampler or drop_last",
+            )
+            batch_size = None
+        refuse(drop_last and batch_size is None, "drop_last needs a batch_size")
+        catch_mix_ups(dataset, sampler, batch_size, collate_fn)
+        note_unreached_rows(dataset, batch_sampler)
+        if not is_stream(dataset):
+            if shuffle:
+                sampler = RandomSampler(
+                    dataset, generator=generator if is_torch_generator(generator) else None, rng=rng
+                )
+            elif sampler is None:
+                sampler = SequentialSampler(dataset)
+            if batch_size is not None:
+                batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.sampler: Any = sampler
+        self.batch_sampler: Any = batch_sampler
+        self._is_batched = batch_size is not None or batch_sampler is not None
+        self.collate_fn = collate_fn or (default_collate if self._is_batched else default_convert)
+        self.pin_memory, self.pin_memory_device, self.in_order = pin_memory, pin_memory_device, in_order
+        self.timeout, self.worker_init_fn, self.persistent_workers = (
+            timeout,
+            worker_init_fn,
+            persistent_workers,
+        )
+        self.generator, self._output = generator, output
+        self._pool: Pool | None = None
+        self._running: Callable[[], Pass | None] | None = None
+        self._has_warned = False
+        # Each worker runs a stream of its own, so their number shapes its batches.
+        outline = (
+            {"batch_size": batch_size, "num_workers": max(self.num_workers, 1)} if is_stream(dataset) else {}
+        )
+        self._epochs = Epochs(dataset, self._keys, generator, seed, outline)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse(name in _FIXED and "_epochs" in vars(self), f"{name} can't be changed; make a new DataLoader")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None, "_running": None}
+
+    @property
+    def _keys(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def seed(self) -> int | None:
+        """The seed behind the order, whether it was given or drawn."""
+        return self._epochs.seed
+
+    def __len__(self) -> int:
+        """The batches in the epoch under way, or else in the next."""
+        running = self._running and self._running()
+        if running is not None and running._length is not None and not running._place.is_over:
+            return running._length
+        if self._keys is not None:
+            return len(self._keys)
+        return batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that of this epoch."""
+        self._epochs.set_epoch(epoch)
+        self._running = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iteration stands, as plain values. "epoch" and "batch" name the next batch."""
+        return copy.deepcopy(self._epochs.state())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from there, without loading the samples that came before."""
+        self._epochs.load(state_dict)
+        self._running = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.timeout and not self.num_workers:
+            raise MisuseError("timeout needs num_workers above 0")
+        if self.num_workers and self.prefetch_factor == 0:
+            raise MisuseError("prefetch_factor must be above 0")
+        finish, ahead = self._finish(), self.prefetch_factor or 2
+        place = self._epochs.begin()
+        worker_seed = self._worker_seed(place)
+        keys = self._epochs.keys(place, ahead * self.num_workers)
+        tasks, length = (
+            (each_batch(keys), place.batch + len(keys)) if isinstance(keys, Batches) else (keys, None)
+        )
+        recipe = Recipe(
+            self.dataset, self.collate_fn, self._is_batched, self.batch_size, self.drop_last, self._output
+        )
+        batches: Iterator[Any]
+        if self.num_workers:
+            pool = self._workers(recipe, worker_seed, finish)
+            batches = Prefetched(pool, tasks, ahead, self.timeout, self.persistent_workers)
+        elif (gatherer := recipe.gatherer()) and isinstance(keys, Batches) and gatherer.covers(keys.rows):
+            batches = gatherer.batches(keys)
+            if finish and (self.pin_memory or self._output != "torch"):
+                batches = map(finish, batches)
+        else:
+            batches = InProcess(Fetcher(recipe, gatherer), tasks, finish)
+        if self._keys is None:
+            # A stream can be wound forward only by reading it.
+            skipped = sum(1 for _ in islice(batches, place.batch))
+            refuse(skipped < place.batch, f"the state is at batch {place.batch}, but the epoch has {skipped}")
+        started = Pass(batches, place, length, self)
+        self._running = weakref.ref(started)
+        return started
+
+    def _finish(self) -> Finish | None:
+        pin = pinner() if self.pin_memory else None
+        if self.pin_memory and not pin and not self._has_warned:
+            self._has_warned = True
+            warnings.warn("pin_memory=True has no effect: torch has no accelerator to pin for", stacklevel=3)
+        return pin or converter(self._output)
+
+    def _worker_seed(self, place: Place) -> int:
+        epoch = place.start["epoch"]
+        # torch draws it with or without workers, except for those that persist.
+        if is_torch_generator(self.generator) and not (self.persistent_workers and epoch):
+            return TorchDraws(self.generator).worker_seed()
+        if not self.num_workers or (entropy := self._epochs.worker_entropy) is None:
+            return secrets.randbits(63)
+        # A resumed stream is read again from its start, and must make the same random choices.
+        batch = 0 if self._keys is None else place.batch
+        sequence = np.random.SeedSequence(entropy, spawn_key=(epoch, batch, 0))
+        return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+    def _workers(self, recipe: Recipe, seed: int, finish: Finish | None) -> Pool:
+        if self._pool is not None and self._pool.close.alive:
+            return self._pool
+        context = context_of(self.multiprocessing_context) or multiprocessing.get_context()
+        pool = Pool(context, self.num_workers, recipe, self.worker_init_fn, seed, finish)
+        self._pool = pool if self.persistent_workers else None
+        return pool

@@ -1,0 +1,1 @@
+"""What `inspect` shows: text for a terminal, and a picture."""

@@ -1,0 +1,1 @@
+"""The commands, as wiring of the stages. They neither print nor exit."""

@@ -1,0 +1,1 @@
+"""`inspect`: the facts about a table or a shard folder."""

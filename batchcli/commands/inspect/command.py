@@ -1,0 +1,79 @@
+"""The command that remakes a shard folder, as arguments and as text for a shell."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
+
+from batchcli.commands.call import Call
+from batchcli.core.errors import OptionError
+from batchcli.core.options import flag_of
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import CODECS, OutputOptions
+from batchcli.plan.options import OrderOptions
+
+
+def remake_command(call: Call) -> list[str]:
+    """It leaves out the options that were at their defaults, or that the others imply."""
+    output = call.output
+    if output.format and output.compression == CODECS[output.format][0]:
+        output = replace(output, compression=None)
+    flags = [*_flags(call.source), *_flags(_without_implied_sampler(call.order)), *_flags(output)]
+    flags += ["--output", output.output or ""]
+    inputs = call.source.inputs
+    if any(it.startswith("-") and it != "-" for it in inputs):
+        return ["batchcli", "split", *flags, "--", *inputs]
+    return ["batchcli", "split", *inputs, *flags]
+
+
+def _without_implied_sampler(order: OrderOptions) -> OrderOptions:
+    try:
+        shorter = replace(order, sampler=None)
+    except OptionError:
+        return order
+    return shorter if shorter.sampler_name == order.sampler_name else order
+
+
+def _flags(options: InputOptions | OrderOptions | OutputOptions) -> Iterator[str]:
+    for field in fields(options):
+        value, flag = getattr(options, field.name), flag_of(field.name)
+        if value == field.default or field.name in ("inputs", "output"):
+            continue
+        if isinstance(value, bool):
+            yield flag if value else f"--no-{flag[2:]}"
+            continue
+        # Repeated, because names that are joined by commas could be read as one that holds a comma.
+        for item in value if isinstance(value, tuple) else [value]:
+            yield from (flag, str(item))
+
+
+def shell_phrases(arguments: Sequence[str], can_show: Callable[[str], bool]) -> list[str]:
+    """The arguments quoted for bash or zsh, and each flag together with its value."""
+    phrases: list[str] = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        word = _quoted(argument, can_show)
+        if before.startswith("--") and not argument.startswith("--"):
+            phrases[-1] += f" {word}"
+        else:
+            phrases.append(word)
+    return phrases
+
+
+def _quoted(argument: str, can_show: Callable[[str], bool]) -> str:
+    if not can_show(argument):
+        escaped = (it if can_show(it) and it not in "'\\!" else _as_bytes(it) for it in argument)
+        return f"$'{''.join(escaped)}'"
+    # To zsh, a leading = names a program.
+    return (
+        f"'{argument}'"
+        if argument.startswith("=") and shlex.quote(argument) == argument
+        else shlex.quote(argument)
+    )
+
+
+def _as_bytes(character: str) -> str:
+    try:
+        encoded = os.fsencode(character)
+    except UnicodeError:
+        encoded = character.encode(errors="surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in encoded)

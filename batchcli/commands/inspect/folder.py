@@ -1,0 +1,167 @@
+"""The facts about a shard folder. Its shards are read only for labels and row numbers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.commands.inspect.command import remake_command
+from batchcli.commands.inspect.facts import (
+    ColumnFacts,
+    EpochFacts,
+    FolderFacts,
+    RankFacts,
+    SizeFacts,
+    SplitFacts,
+)
+from batchcli.commands.inspect.labels import Piece, Sample, class_mix
+from batchcli.commands.replay import Folder, ShardSequence, Wanted
+from batchcli.core.arrays import Ints, positions_within
+from batchcli.core.context import Context
+from batchcli.core.messages import Reporter
+from batchcli.core.options import flag_of
+from batchcli.core.plan import Plan
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.rng import ORDER_VERSION
+from batchcli.read.selection import ColumnFinder
+from batchcli.read.shards.replay import batch_sizes, in_turn, map_pieces
+from batchcli.shards.manifest import ShardRecord
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class FirstEpoch:
+    """What the picture shows: the batches in the order of `cat`."""
+
+    sizes: Ints
+    split_starts: dict[str, int]
+
+
+def inspect_folder(
+    folder: Folder, labels: Sequence[str], context: Context, reporter: Reporter
+) -> tuple[FolderFacts, Sample, FirstEpoch]:
+    """`labels` names the columns whose class mix is wanted, if not the folder's own labels."""
+    manifest, schema, shards = folder.manifest, folder.reader.schema, folder.shards
+    if folder.call.unknown or manifest.order_version > ORDER_VERSION:
+        lacking = ", ".join(map(flag_of, folder.call.unknown[:5])) or "its order_version"
+        reporter.note(
+            f"{folder.root}: a newer batchcli wrote it, and this one can't remake it without {lacking}"
+        )
+    fields = [schema.field(it) for it in ColumnFinder(schema.names).all("--label", labels) or manifest.labels]
+    runs = folder.runs(Wanted())
+    first = [run for run in runs if run.epoch == runs[0].epoch]
+    rows = _Rows(folder, runs, [schema.get_field_index(it.name) for it in fields], context, reporter)
+    with folder.reader.decoding():
+        mixes, sample = class_mix(
+            fields, rows.pieces, sum(run.rows for run in first), folder.splits, manifest.label_classes
+        )
+    sizes = Counter(batch_sizes(shards).tolist())
+    by_split, by_rank = _totals(shards, lambda it: it.split), _totals(shards, lambda it: it.rank)
+    facts = FolderFacts(
+        path=folder.path,
+        command=remake_command(folder.call),
+        format=manifest.options["format"],
+        compression=manifest.options["compression"],
+        shards=len(shards),
+        bytes=sum(it.bytes for it in shards),
+        rows=sum(it.rows for it in shards),
+        batches=sizes.total(),
+        source_rows=manifest.source_rows,
+        rejected_rows=manifest.rejected_rows,
+        has_indices=folder.index_position is not None,
+        columns=_columns(folder),
+        splits=[SplitFacts(name, *by_split.get(name, (0, 0))) for name in folder.splits],
+        ranks=[RankFacts(rank, *it) for rank, it in by_rank.items() if rank is not None],
+        epochs=[
+            _epoch(folder, epoch, *it, rows.distinct.get(epoch))
+            for epoch, it in _totals(shards, lambda it: it.epoch).items()
+        ],
+        batch_sizes=[SizeFacts(*it) for it in sorted(sizes.items())],
+        labels=mixes,
+    )
+    return facts, sample, _first_epoch(first)
+
+
+def _first_epoch(runs: Sequence[ShardSequence]) -> FirstEpoch:
+    sizes = [batch_sizes(run.shards)[in_turn(run.shards)] for run in runs]
+    starts = np.cumsum([0, *map(len, sizes)]).tolist()
+    return FirstEpoch(
+        np.concatenate([np.zeros(0, np.int64), *sizes]),
+        {run.split: start for run, start in zip(runs, starts, strict=False) if run.split},
+    )
+
+
+def _totals(shards: Sequence[ShardRecord], key: Callable[[ShardRecord], Key]) -> dict[Key, tuple[int, int]]:
+    """Rows and batches."""
+    totals = defaultdict[Key, tuple[int, int]](lambda: (0, 0))
+    for shard in shards:
+        rows, batches = totals[key(shard)]
+        totals[key(shard)] = rows + shard.rows, batches + len(shard.batch_bounds) - 1
+    return dict(totals)
+
+
+def _columns(folder: Folder) -> list[ColumnFacts]:
+    manifest = folder.manifest
+    roles = dict.fromkeys(manifest.lengths.values(), "lengths") | dict.fromkeys(manifest.labels, "label")
+    roles[folder.call.output.index_column or ""] = "index"
+    return [ColumnFacts(it.name, str(it.type), roles.get(it.name, "feature")) for it in manifest.schema]
+
+
+def _epoch(folder: Folder, epoch: int, rows: int, batches: int, distinct: int | None) -> EpochFacts:
+    if distinct is None and _may_repeat(folder.call.order):
+        return EpochFacts(epoch, rows, batches, None, None)
+    distinct = rows if distinct is None else distinct
+    return EpochFacts(epoch, rows, batches, rows - distinct, folder.manifest.source_rows - distinct)
+
+
+def _may_repeat(order: OrderOptions) -> bool:
+    pads = order.world_size and (order.uneven or ("pad" if order.rng == "torch" else None)) == "pad"
+    replaces = (
+        order.sampler_name in ("weighted", "balanced") if order.replacement is None else order.replacement
+    )
+    return bool(pads or replaces or order.num_samples or order.sampler_name == "balanced")
+
+
+class _Rows:
+    """Reads the labels and the row numbers, and counts each epoch's different rows on the way."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        runs: Sequence[ShardSequence],
+        labels: list[int],
+        context: Context,
+        reporter: Reporter,
+    ) -> None:
+        self._folder, self._runs, self._context, self._reporter = folder, runs, context, reporter
+        self._labels, self._index = labels, folder.index_position
+        self.distinct: dict[int, int] = {}
+
+    def pieces(self) -> Iterator[Piece]:
+        folder, positions = self._folder, self._labels + ([] if self._index is None else [self._index])
+
+        def read(plan: Plan, stored: list[pa.Array]) -> list[pa.Array]:
+            return folder.reader.values(stored, positions)
+
+        runs = self._runs if positions else []
+        self.distinct, seen, batches_before = {}, np.zeros(0, np.bool_), 0
+        for plan, arrays in map_pieces(folder.reader, runs, read, self._context, self._reporter):
+            places, row_ids, sizes = None, None, plan.batches.sizes
+            if plan.epoch == runs[0].epoch:
+                batch = np.repeat(
+                    np.arange(batches_before, batches_before := batches_before + len(sizes)), sizes
+                )
+                places = batch + (positions_within(sizes) + 0.5) / np.repeat(sizes, sizes)
+            if self._index is not None:
+                row_ids = arrays.pop().to_numpy()
+                if plan.epoch not in self.distinct:
+                    seen = np.zeros(folder.manifest.source_rows + folder.manifest.rejected_rows, np.bool_)
+                new = np.sort(row_ids[~seen[row_ids]])
+                seen[new] = True
+                count = len(new) - int(np.count_nonzero(new[1:] == new[:-1]))
+                self.distinct[plan.epoch] = self.distinct.get(plan.epoch, 0) + count
+            yield Piece(arrays, places, folder.splits.index(plan.split) if plan.split else 0, row_ids)

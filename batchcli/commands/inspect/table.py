@@ -1,0 +1,105 @@
+"""The facts about a table, as `split` would read it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli.commands.inspect.facts import InputFacts, Json, TableColumnFacts, TableFacts
+from batchcli.commands.inspect.labels import Piece, Sample, class_mix
+from batchcli.core.arrow_types import is_text
+from batchcli.core.cells.kinds import Kind
+from batchcli.core.chunk import Cells, Chunk, Column, convert
+from batchcli.core.context import Context
+from batchcli.core.messages import Reporter
+from batchcli.core.table import each_chunk
+from batchcli.core.values.json_cells import JsonCells
+from batchcli.formats.reader import Part
+from batchcli.read.scan import Table
+from batchcli.runtime.storage.compression import ZIP, codec_of
+from batchcli.runtime.storage.origin import Origin
+
+FIRST_ROWS = 5
+_ZIPPED_FORMATS = ("npz", "xlsx")
+
+
+def inspect_table(table: Table, context: Context, reporter: Reporter) -> tuple[TableFacts, Sample]:
+    labels = [it for it in table.columns if it.name in table.selection.labels]
+
+    def pieces() -> Iterator[Piece]:
+        start = 0
+        reporter.begin("counting classes", table.rows, "rows")
+        for values in each_chunk(table.source, labels, lambda _, it: it.values(), context) if labels else ():
+            yield Piece(values, np.arange(start, start := start + len(values[0]), dtype=np.float64))
+            reporter.advance(len(values[0]))
+
+    missing = _missing(table, context, reporter)
+    mixes, sample = class_mix([it.field for it in labels], pieces, table.rows)
+    facts = TableFacts(
+        inputs=list(map(_input, table.parts, table.origins)),
+        rows=table.rows,
+        rejected_rows=len(table.rejected),
+        columns=[
+            TableColumnFacts(
+                it.name,
+                str(it.type),
+                "label" if it.name in table.selection.labels else "feature",
+                missing.get(it.name, 0),
+            )
+            for it in table.columns
+        ],
+        first_rows=_first_rows(table, context),
+        labels=mixes,
+    )
+    table.check_unchanged()
+    return facts, sample
+
+
+def _input(part: Part, origin: Origin) -> InputFacts:
+    codec, dialect = codec_of(origin.head(16)), part.dialect()
+    if codec is None or (codec == ZIP and part.format in _ZIPPED_FORMATS):
+        codec = "none"
+    if dialect and part.format == "xlsx":
+        # A workbook is read by way of delimited text, whose own dialect is nothing to the user.
+        dialect = {key: it if key in ("header", "skip_rows") else None for key, it in dialect.items()}
+    return InputFacts(part.name, part.format, codec, part.rows, dialect)
+
+
+def _missing(table: Table, context: Context, reporter: Reporter) -> dict[str, int]:
+    columns = list(filter(_may_lack_values, table.columns))
+
+    def count(start: int, chunk: Chunk) -> tuple[int, list[int]]:
+        return chunk.rows, list(map(_missing_in, chunk.cells()))
+
+    totals = np.zeros(len(columns), np.int64)
+    reporter.begin("counting missing values", table.rows, "rows")
+    for rows, counts in each_chunk(table.source, columns, count, context) if columns else ():
+        totals += counts
+        reporter.advance(rows)
+    return {column.name: count for column, count in zip(columns, totals.tolist(), strict=True)}
+
+
+def _may_lack_values(column: Column) -> bool:
+    """The scan of a text file has seen every cell of the columns that are not text."""
+    if column.stats is None or column.is_partly_text or is_text(column.type):
+        return True
+    return bool(column.stats.kinds & (Kind.EMPTY | Kind.MISSING))
+
+
+def _missing_in(cells: Cells) -> int:
+    is_parsed = not cells.decoder or cells.decoder.kinds & Kind.MISSING
+    values = cells.values() if is_parsed else cells.array
+    return int(pc.is_nan(values).true_count if pa.types.is_floating(values.type) else 0) + int(
+        values.null_count
+    )
+
+
+def _first_rows(table: Table, context: Context) -> list[list[Json]]:
+    rows: list[Sequence[str]] = []
+    for lazy in table.source.chunks(table.columns, range(min(table.rows, FIRST_ROWS)), context):
+        rows += zip(
+            *(it.to_pylist() for it in convert(lazy.load().cells(), JsonCells("string").encode)),
+            strict=True,
+        )
+    return [list(map(Json, row)) for row in rows]

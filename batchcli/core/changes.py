@@ -1,0 +1,42 @@
+"""Counts the values that an output format can't hold as they are, so that each change is reported."""
+
+from collections import Counter
+from enum import Enum
+
+from batchcli.core.messages import Reporter, counted, listed
+
+
+class Change(Enum):
+    NON_FINITE = "NaN or infinite value", "written as null; --non-finite string or error changes that"
+    EMPTY_STRING = (
+        "empty string",
+        "written as empty cells, like nulls; --format parquet or jsonl keeps them apart",
+    )
+    FORMULA = "formula-like cell", "prefixed with ' by --escape-formulas"
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[Change, str]] = Counter()
+
+    def count(self, change: Change, column: str, amount: int) -> None:
+        if amount:
+            self._counts[change, column] += amount
+
+    def add(self, other: "Changes") -> None:
+        self._counts.update(other._counts)
+
+    def report(self, reporter: Reporter, said: "Changes | None" = None) -> None:
+        """Leaves out what was `said` of an earlier pass."""
+        known = said._counts if said else {}
+        for change in Change:
+            by_column = {
+                column: n
+                for (it, column), n in self._counts.items()
+                if it is change and (it, column) not in known
+            }
+            if by_column:
+                what, outcome = change.value
+                reporter.note(
+                    f"{counted(sum(by_column.values()), what)} in {listed(sorted(by_column))}: {outcome}"
+                )

@@ -1,0 +1,126 @@
+"""A run of batches, with everything that names them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from batchcli.core.arrays import Ints, bounds_of, positions_within
+from batchcli.core.record import record
+
+
+@record
+class Batches:
+    """Batch i is `rows[bounds[i]:bounds[i + 1]]`. A row may appear twice, or not at all."""
+
+    rows: Ints
+    bounds: Ints
+
+    @classmethod
+    def of_size(cls, rows: Ints, size: int) -> Self:
+        return cls(rows, np.append(np.arange(0, len(rows), size, dtype=np.int64), len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __add__(self, later: "Batches") -> "Batches":
+        return Batches(
+            np.append(self.rows, later.rows), np.append(self.bounds, later.bounds[1:] + len(self.rows))
+        )
+
+    @property
+    def sizes(self) -> Ints:
+        return np.diff(self.bounds)
+
+    def between(self, start: int, stop: int) -> "Batches":
+        bounds = self.bounds[min(start, len(self)) : stop + 1]
+        return Batches(self.rows[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def take(self, batches: Ints) -> "Batches":
+        sizes = self.sizes[batches]
+        return Batches(
+            self.rows[np.repeat(self.bounds[batches], sizes) + positions_within(sizes)], bounds_of(sizes)
+        )
+
+    def without_short_last(self, size: int) -> "Batches":
+        return self.between(0, len(self) - 1) if len(self) and self.sizes[-1] < size else self
+
+
+@record
+class Plan:
+    """Consecutive batches of one split and epoch: of one rank, or with `ranks`, of each of so many in turn."""
+
+    batches: Batches
+    epoch: int
+    total_batches: int  # the most that a rank has in the whole epoch
+    first: int = 0  # how many batches of this sequence come before
+    split: str | None = None
+    rank: int | None = None
+    ranks: int | None = None
+    tokens: Ints | None = None  # of each batch
+
+    @property
+    def numbers(self) -> Ints:
+        return (self.first + np.arange(len(self.batches))) // (self.ranks or 1)
+
+    @property
+    def rank_of_each(self) -> Ints | None:
+        if self.ranks is not None:
+            return (self.first + np.arange(len(self.batches))) % self.ranks
+        return None if self.rank is None else np.full(len(self.batches), self.rank)
+
+    def between(self, start: int, stop: int) -> "Plan":
+        tokens = None if self.tokens is None else self.tokens[start:stop]
+        return replace(
+            self, batches=self.batches.between(start, stop), first=self.first + start, tokens=tokens
+        )
+
+    def _starts(self, batches_each: int) -> range:
+        """At multiples of `batches_each`, so that a resumed run cuts where the unbroken one does."""
+        return (
+            range(-(self.first % batches_each), len(self.batches), batches_each)
+            if len(self.batches)
+            else range(0)
+        )
+
+    def edges(self, batches_each: int) -> Ints:
+        """The bounds of `cut`'s pieces, in batches."""
+        starts = self._starts(batches_each)
+        edges = np.arange(len(starts) + 1, dtype=np.int64) * min(batches_each, 2**62) + starts.start
+        edges[0], edges[-1] = 0, len(self.batches)
+        return edges
+
+    def edge_before(self, row: int, batches_each: int) -> int:
+        """The last of the `edges` that comes after no more than so many rows."""
+        batch = int(self.batches.bounds.searchsorted(row, "right")) - 1
+        return batch if batch == len(self.batches) else max(0, batch - (self.first + batch) % batches_each)
+
+    def pieces(self, batches_each: int) -> int:
+        return len(self._starts(batches_each))
+
+    def cut(self, batches_each: int) -> Iterator["Plan"]:
+        for start in self._starts(batches_each):
+            yield self.between(max(start, 0), min(start + batches_each, len(self.batches)))
+
+    def of_rank(self, rank: int) -> "Plan":
+        assert self.ranks
+        start = (rank - self.first) % self.ranks
+        own = np.arange(start, len(self.batches), self.ranks)
+        tokens = None if self.tokens is None else self.tokens[own]
+        batches = self.batches.take(own)
+        return replace(
+            self,
+            batches=batches,
+            first=(self.first + start) // self.ranks,
+            rank=rank,
+            ranks=None,
+            tokens=tokens,
+        )
+
+    def by_rank(self) -> list["Plan"]:
+        return (
+            [self]
+            if self.ranks is None
+            else [self.of_rank(it) for it in range(min(self.ranks, len(self.batches)))]
+        )

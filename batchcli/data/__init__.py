@@ -1,1 +1,0 @@
-"""Datasets, samplers and the DataLoader, under the names that `torch.utils.data` gives them."""

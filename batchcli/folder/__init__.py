@@ -1,1 +1,0 @@
-"""Where shards go: a folder that appears whole or not at all, and that a later run can resume."""

@@ -1,0 +1,100 @@
+"""Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from batchcli.core import text
+from batchcli.core.arrays import Bytes
+from batchcli.core.messages import counted
+from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.encodings import readable
+from batchcli.formats.text.records import Fault, Records
+
+BAD_BYTE_HINT = "; --encoding names another encoding"
+_FIRST_BYTE_OF_BOM = 0xEF
+
+
+def parse_cells(
+    records: Records, dialect: Dialect, width: int, types: Mapping[int, pa.DataType] | None = None
+) -> list[pa.Array]:
+    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record.
+
+    With `types`, it gives just those columns, whose cells must be known to fit.
+    """
+    types = types or dict.fromkeys(range(width), text.TEXT)
+    if not len(records):
+        return [pa.nulls(0, it) for it in types.values()]
+    data = text.bytes_of(records.text)
+    # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
+    guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
+    if guarded:
+        data = np.append(np.frombuffer(f"{dialect.delimiter * (width - 1)}\n".encode(), np.uint8), data)
+    names = list(map(str, range(width)))
+    table = pyarrow.csv.read_csv(
+        owned_copy(data),
+        # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            quote_char='"' if dialect.quoting else False,
+            # The parser keeps quoted line breaks either way. This only spares a search for where to cut blocks.
+            newlines_in_values=False,
+            ignore_empty_lines=False,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types={names[at]: it for at, it in types.items()},
+            include_columns=[names[at] for at in types],
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
+    )
+    if len(table) != len(records) + guarded:
+        raise AssertionError(f"{len(records)} records were parsed as {len(table) - guarded} rows")
+    return [text.combined(column.chunks)[guarded:] for column in table.columns]
+
+
+def owned_copy(data: Bytes) -> pa.BufferReader:
+    """Arrow's readers may let go of their input on a thread of their own, which must not need the GIL."""
+    buffer = pa.allocate_buffer(len(data))
+    np.frombuffer(buffer, np.uint8)[:] = data
+    return pa.BufferReader(buffer)
+
+
+def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
+    counts = records.cell_counts(dialect)
+    return {
+        int(at): Fault(
+            int(records.lines[at]),
+            f"{counted(int(counts[at]), 'cell')}, but the table has {counted(width, 'column')}",
+        )
+        for at in np.flatnonzero(counts != width)
+    }
+
+
+def undecodable(records: Records, encoding: str) -> dict[int, Fault]:
+    """The records that were not valid in their encoding, and so are not valid UTF-8 now."""
+    data = text.bytes_of(records.text)
+    if data.max(initial=0) < 0x80:
+        return {}
+    try:
+        text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
+    except pa.ArrowInvalid:
+        raw = records.text.view(pa.large_binary()).to_pylist()
+        faults = map(partial(_encoding_fault, encoding), raw, records.lines.tolist())
+        return {at: fault for at, fault in enumerate(faults) if fault}
+    return {}
+
+
+def _encoding_fault(encoding: str, record: bytes, line: int) -> Fault | None:
+    try:
+        record.decode()
+    except UnicodeDecodeError as error:
+        line += len(record[: error.start + 1].splitlines()) - 1
+        byte = ord(readable(record[error.start : error.start + 3], encoding)[0]) & 0xFF
+        return Fault(line, f"byte 0x{byte:02x} is not valid {encoding.upper()}{BAD_BYTE_HINT}")
+    return None

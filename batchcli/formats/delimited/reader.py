@@ -1,0 +1,241 @@
+"""Reads CSV, TSV and their kin.
+
+The head of a file decides how it is read. If the rest proves that wrong, the file is scanned again.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import pyarrow as pa
+
+from batchcli.core.cells.decoder import TextDecoder
+from batchcli.core.cells.kinds import Notation, type_of
+from batchcli.core.cells.overrides import TYPES, Cleanup
+from batchcli.core.cells.stats import ColumnStats, Profiler, TableStats
+from batchcli.core.chunk import Chunk, Column, LazyChunk, Unparsed, chunk_bytes, within
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError
+from batchcli.core.messages import Reporter
+from batchcli.core.names import unique_names
+from batchcli.core.options import items
+from batchcli.core.table import section_bytes
+from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
+from batchcli.formats.delimited.empty_rows import EmptyRows
+from batchcli.formats.delimited.parse import BAD_BYTE_HINT
+from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
+from batchcli.formats.delimited.sections import Section, find_sections
+from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
+from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note, Part
+from batchcli.formats.text.encodings import UTF8, EncodedText, settled
+from batchcli.formats.text.extents import Extent, Rereader
+from batchcli.formats.text.rejects import held
+from batchcli.read.selection import forced_types
+
+
+class _NotUtf8(Exception):
+    """A file whose head was valid UTF-8 has a byte that is not."""
+
+
+class _SuspectQuotes(Exception):
+    """A TSV's quotes may be literal, though its head did not show that."""
+
+
+class DelimitedFile(Part):
+    def __init__(self, source: EncodedText, usual_delimiter: str, options: InputOptions) -> None:
+        super().__init__(source.origin.name)
+        self._options, self._usual = options, usual_delimiter
+        self._notation = Notation(options.decimal or ".")
+        self._adopt(find_table(source, usual_delimiter, options))
+
+    def _adopt(self, table: TextTable) -> None:
+        self.table = table
+        self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
+        self._names, self._renamed = unique_names(table.names)
+        self.names = self._names
+        self._types = forced_types(self._names, self._options)
+
+    def dialect(self) -> dict[str, object]:
+        table = self.table
+        return {
+            "encoding": table.source.encoding,
+            "delimiter": "  " if table.dialect.aligned else table.dialect.delimiter,
+            "quoting": "standard" if table.dialect.quoting else "none",
+            "header": bool(table.header_line),
+            "skip_rows": table.skipped_lines,
+            "decimal": self._notation.decimal,
+            "trim": table.dialect.padded or bool(self._options.trim),
+        }
+
+    def scan(self, context: Context, reporter: Reporter) -> None:
+        # In a comma-separated file, "1,5" is as likely a list as a number.
+        guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
+        comma, is_usual = Notation(","), self.table.dialect.delimiter == ";"
+        if guess_decimal and wants_other_mark(
+            self._head(self._notation).stats(), is_usual, unopposed=not is_usual
+        ):
+            self._notation = self._notation if wants_other_mark(self._head(comma).stats(), True) else comma
+        stats = self._scan_with_second_thoughts(context, reporter)
+        if guess_decimal and self._notation != comma and wants_other_mark(stats, is_usual, unopposed=True):
+            self._notation = comma
+            stats = self._scan_with_second_thoughts(context, reporter)
+
+        if guess_decimal:
+            self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
+        self._note_guesses()
+        self.notes += self._empty.notes()
+        refusals = ambiguity(self._names, stats) if guess_decimal and self._notation != comma else {}
+        for name, found in zip(self._names, stats, strict=True):
+            forced = self._types.get(name)
+            field = pa.field(name, TYPES[forced] if forced else type_of(found.kinds))
+            refusal = None if forced == "text" else refusals.get(name)
+            kept = None if forced and forced != "text" else found
+            self.columns.append(Column(field, kept, is_forced=bool(forced), refusal=refusal))
+        for at in range(len(self.columns) - 1, 0, -1):
+            if self.table.names[at].strip() or self.columns[at].type != pa.null():
+                break
+            self.fillers.add(self._names[at])
+
+    def _scan_with_second_thoughts(
+        self, context: Context, reporter: Reporter, trust_quotes: bool = False
+    ) -> list[ColumnStats]:
+        table = self.table
+        try:
+            return self._scan(
+                context,
+                reporter,
+                trust_quotes or self._options.quoting is not None,
+                self._options.rejects is None,
+            )
+        except _NotUtf8:
+            self._adopt(find_table(settled(table.source.origin), self._usual, self._options))
+        except _SuspectQuotes:
+            self._adopt(replace(table, dialect=replace(table.dialect, quoting=False)))
+            try:
+                return self._scan(context, reporter, trust_quotes=True, is_strict=True)
+            except _NotUtf8:
+                self._adopt(find_table(settled(table.source.origin), self._usual, self._options))
+            except InputError:
+                self._adopt(table)
+                trust_quotes = True
+        return self._scan_with_second_thoughts(context, reporter, trust_quotes)
+
+    def _scan(
+        self, context: Context, reporter: Reporter, trust_quotes: bool, is_strict: bool
+    ) -> list[ColumnStats]:
+        head = self._head(self._notation)
+        scanner = self._scanner(head, self._notation)
+        types = {
+            at: it for at, name in enumerate(self._names) if (it := self._types.get(name, "text")) != "text"
+        }
+        is_untouched = not (types or scanner.cleanup) and self._notation.decimal == "."
+        scanner = replace(
+            scanner, types=types, form=LineForm.of(head, self.table.dialect) if is_untouched else None
+        )
+
+        profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
+        self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
+        budget, key, extents = context.budget, os.urandom(8), list[Extent]()
+        size = chunk_bytes(len(self._names), budget)
+        if self.table.source.origin.size > budget.kept_room:
+            budget.forget()
+        for block in self._blocks(size, context, is_strict):
+            if not self.table.source.is_settled and any(BAD_BYTE_HINT in it.cause for it in block.rejected):
+                raise _NotUtf8
+            if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
+                raise _SuspectQuotes
+            if block.rejected and is_strict:
+                raise block.rejected[0].error()
+            self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
+            profile.add(block.profile)
+            self._empty.add(block)
+            if not context.cluster:
+                budget.keep((key, len(extents)), block.content, block.held_bytes)
+            extents.append(block.extent)
+            reporter.advance(block.extent.size)
+        self.rows, table = profile.rows - self._empty.trailing, self.table
+        self._rereader = Rereader(
+            table.source,
+            table.dialect,
+            len(self._names),
+            extents,
+            key,
+            partial(table.records, size),
+            scanner.again,
+        )
+        return profile.stats()
+
+    @property
+    def shares_its_scan(self) -> bool:
+        return self.table.source.is_seekable and self.table.source.size > 2 * chunk_bytes(len(self._names))
+
+    def _blocks(self, size: int, context: Context, is_strict: bool) -> Iterator[ScannedBlock]:
+        table = self.table
+        if not (context.cluster and table.source.is_seekable):
+            return context.map(self.scanner.scan, table.records(size, context.budget), lambda it: it.size)
+        sections = find_sections(table, max(size, section_bytes(table.source.size, context)), size, context)
+        task = partial(_scan_section, table, self.scanner, size, is_strict)
+        return chain.from_iterable(context.spread(task, sections))
+
+    def _scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
+        cleanup = Cleanup(bool(self._options.trim), items(self._options.na_values))
+        profiler = Profiler.after(head, self.name, notation)
+        return BlockScanner(self.table.dialect, self.table.source.encoding, self._names, profiler, cleanup)
+
+    def _head(self, notation: Notation) -> TableStats:
+        empty = TableStats.empty(len(self._names))
+        first = next(self.table.records(4 * HEAD_BYTES), None)
+        return self._scanner(empty, notation).scan(first.between(0, 1000)).profile if first else empty
+
+    def _note_guesses(self) -> None:
+        options, table = self._options, self.table
+        if table.source.encoding != UTF8 and not options.encoding:
+            self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", "--encoding"))
+        self.notes += table.notes
+        if not (table.dialect.quoting or table.dialect.aligned or options.quoting):
+            self.notes.append(
+                Note.guess("reading quotes as they stand, since they don't pair up in a line", "--quoting")
+            )
+        if self._notation.decimal == "," and not options.decimal:
+            self.notes.append(Note.guess("reading commas in numbers as decimal marks", "--decimal"))
+        if self._renamed:
+            self.notes.append(Note(self._renamed))
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        return self._rereader.block_sizes(self.rows)
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        own = {column.name: (at, column) for at, column in enumerate(self.columns)}
+        wanted = []
+        for column in columns:
+            position, found = own[column.name]
+            decoder = TextDecoder(found.stats.kinds, self._notation) if found.stats else None
+            wanted.append(Unparsed(position, column.type, decoder))
+
+        def lazy(extent: Extent, load: Callable[[], Content]) -> LazyChunk:
+            return LazyChunk(extent.rows, extent.size, lambda: as_chunk(load(), extent.rows, wanted))
+
+        blocks = self._rereader.blocks(span, context.budget)
+        return within(span, ((start, lazy(extent, load)) for start, extent, load in blocks))
+
+
+def as_chunk(content: Content, rows: int, wanted: Sequence[Unparsed]) -> Chunk:
+    if isinstance(content, Lines):
+        return Chunk(rows, wanted, content)
+    return Chunk(rows, [it.holding(content[it.position]) for it in wanted])
+
+
+def _scan_section(
+    table: TextTable, scanner: BlockScanner, size: int, is_strict: bool, section: Section, context: Context
+) -> list[ScannedBlock]:
+    """What the scan found, without the rows."""
+    blocks = []
+    for records in section.records(table, size, context):
+        blocks.append(replace(scanner.scan(records), content=[]))
+        if is_strict and blocks[-1].rejected:
+            break
+    return blocks

@@ -1,0 +1,124 @@
+"""The lines of text shards as chunks whose cells keep their text, so that `1.10` stays `1.10`.
+
+Most cells already are what a JSON line shows, or lack only quotes. The others are read back as values.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrow_types import JSON, is_json, working_type
+from batchcli.core.cells.decoder import TextDecoder
+from batchcli.core.cells.kinds import BLANK, Kind, Notation
+from batchcli.core.cells.stats import KINDS, Profiler, TableStats
+from batchcli.core.chunk import Cells, Chunk, Unparsed
+from batchcli.core.values.scalars import is_bare, unwrapped
+from batchcli.formats.delimited.formulas import is_escapable, unescape
+from batchcli.formats.delimited.parse import parse_cells
+from batchcli.formats.fast.own_records import cut_cells
+from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.text.records import Records
+from batchcli.formats.text.shards import DIALECTS
+from batchcli.read.shards.reader import ShardReader
+
+_HEAD_LINES = 200
+# It calls for no step, so the text of its cells is copied as it stands.
+_COPIED = TextDecoder(Kind.WORD, Notation())
+_NESTED = r"[\[{][^\x00-\x1f]*[\]}]"
+_WHOLE = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
+# The cells that `TextDecoder.numerals` turns into JSON, for each sort of type, the commonest kind first.
+_NUMERALS: dict[Callable[[pa.DataType], bool], tuple[Kind, Kind]] = {
+    types.is_integer: (Kind.INTEGER, _WHOLE),
+    types.is_floating: (Kind.FLOAT, _WHOLE | Kind.FLOAT),
+    types.is_decimal: (Kind.FLOAT, _WHOLE | Kind.FLOAT | Kind.HUGE),
+    types.is_boolean: (Kind.BOOLEAN, Kind.BOOLEAN),
+}
+# What else a text input may have held. In any other column, NaN is a value and not a missing one.
+_TYPED = BLANK | Kind.LOOSE | Kind.PHONE
+_TYPED_FLOATS = _TYPED | Kind.INFINITE | Kind.CODE
+
+
+class JsonlChunks:
+    def __init__(self, reader: ShardReader, index: int | None) -> None:
+        self._names, self._index = reader.schema.names, index
+
+    def chunk(self, lines: pa.Array) -> Chunk | None:
+        cells = cut_cells(lines, self._names, range(len(self._names)))
+        if cells is None:
+            return None
+        columns = [
+            Cells(it, pa.int64() if at == self._index else JSON, _COPIED) for at, it in enumerate(cells)
+        ]
+        return Chunk(len(lines), columns)
+
+
+class DelimitedChunks:
+    def __init__(self, reader: ShardReader, copies_json: bool) -> None:
+        """`copies_json` says whether the JSON in nested cells may stand as it is."""
+        self._reader, self._copies_json = reader, copies_json
+        options, as_typed = reader.manifest.options, set(reader.manifest.as_typed)
+        self._dialect, self._is_escaped = DIALECTS[options["format"]], bool(options.get("escape_formulas"))
+        self._types = [_written_type(it) for it in reader.schema.types]
+        self._fitting: dict[int, Kind] = {}  # for each column of numerals, the kinds that it may hold
+        groups: dict[Kind, list[int]] = {}
+        for at, (name, type) in enumerate(zip(reader.schema.names, self._types, strict=True)):
+            for likely, kinds in (it for has_type, it in _NUMERALS.items() if has_type(type)):
+                typed = _TYPED_FLOATS if types.is_floating(type) else _TYPED
+                self._fitting[at] = kinds | (typed if name in as_typed else Kind.EMPTY)
+                groups.setdefault(likely, []).append(at)
+        self._groups = {kind: np.array(it) for kind, it in groups.items()}
+        self._head: tuple[Profiler, LineForm | None] | None = None
+
+    def chunk(self, lines: pa.Array) -> Chunk:
+        records = Records(lines, np.zeros(len(lines), np.int64))
+        profiler, form = self._head = self._head or self._look_at(records.between(0, _HEAD_LINES))
+        is_plain = text.matches(lines, form.pattern) if form else np.zeros(len(lines), np.bool_)
+        is_plain &= 2 * is_plain.sum() > len(lines)
+        others = records.select(~is_plain)
+        cells = dict(enumerate(parse_cells(others, self._dialect, len(self._types))))
+        kinds = (profiler.profile(list(cells.values()), others.lines).counts > 0) @ np.array(KINDS)
+        plain = Lines(records, self._dialect, form, is_plain) if form and is_plain.any() else None
+        if plain:
+            kinds |= np.array(plain.form.kinds)
+        ready = [self._as_it_stands(at, Kind(it)) for at, it in enumerate(kinds.tolist())]
+        if plain:
+            pending = [at for at, it in enumerate(ready) if it is None]
+            cells = plain.parse(pending) if pending else {}
+        columns = [
+            self._converted(at, cells[at]) if it is None else it if plain else it.holding(cells[at])
+            for at, it in enumerate(ready)
+        ]
+        return Chunk(len(lines), columns, plain)
+
+    def _look_at(self, head: Records) -> tuple[Profiler, LineForm | None]:
+        """Any lines will do as the head: it decides only how fast the others are read."""
+        profiler = Profiler.after(TableStats.empty(len(self._types)), "", Notation())
+        profile = profiler.profile(parse_cells(head, self._dialect, len(self._types)), head.lines)
+        return replace(profiler, head=profile, groups=self._groups), LineForm.of(profile, self._dialect)
+
+    def _as_it_stands(self, at: int, kinds: Kind) -> Unparsed | None:
+        type = self._types[at]
+        if at in self._fitting:
+            return None if kinds & ~self._fitting[at] else Unparsed(at, type, TextDecoder(kinds, Notation()))
+        return Unparsed(at, text.TEXT, None) if _is_quoted(type) and not self._is_escaped else None
+
+    def _converted(self, at: int, cells: pa.Array) -> Cells:
+        type, field = self._types[at], self._reader.schema[at]
+        if _is_quoted(type):
+            return Cells(unescape(cells) if is_escapable(type) else cells, text.TEXT)
+        if types.is_nested(type) and self._copies_json and text.matches(cells.drop_null(), _NESTED).all():
+            return Cells(cells, JSON, _COPIED)
+        return Cells(self._reader.cell_values(cells, field), field.type)
+
+
+def _written_type(type: pa.DataType) -> pa.DataType:
+    """The type whose text a column's cells have."""
+    return JSON if is_json(type) else unwrapped(pa.nulls(0, working_type(type))).type
+
+
+def _is_quoted(type: pa.DataType) -> bool:
+    return not (is_bare(type) or is_json(type) or types.is_nested(type))

@@ -1,0 +1,167 @@
+"""Scans one block of a delimited file: checks its records, surveys its cells, and keeps its rows."""
+
+from collections.abc import Mapping
+from dataclasses import field, replace
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.cells.overrides import Cleanup, misfit, read_as
+from batchcli.core.cells.stats import Profiler, TableStats
+from batchcli.core.chunk import Cells, convert
+from batchcli.core.record import record
+from batchcli.formats.delimited.parse import parse_cells, ragged, undecodable
+from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.extents import Extent
+from batchcli.formats.text.records import Fault, Records
+from batchcli.formats.text.rejects import Rejected, set_aside
+
+# A block's rows: unparsed if most are plain, else an array for each column.
+Content: TypeAlias = Lines | list[pa.Array]
+_ARRAY_BYTES = 1000
+_MOST_ODD_LINES = 64
+
+
+@record
+class ScannedBlock:
+    content: Content
+    extent: Extent
+    profile: TableStats
+    empty_rows: Ints  # the positions of rows that are nothing but separators
+    empty_lines: Ints
+    rejected: list[Rejected]
+    suspect_quotes: bool  # whether the file may not use quoting at all
+
+    @property
+    def held_bytes(self) -> int:
+        if isinstance(self.content, Lines):
+            return int(self.content.records.text.get_total_buffer_size()) + 9 * self.extent.rows
+        return sum(it.get_total_buffer_size() + _ARRAY_BYTES for it in self.content)
+
+
+@record
+class BlockScanner:
+    dialect: Dialect
+    encoding: str
+    names: list[str]
+    profiler: Profiler
+    cleanup: Cleanup
+    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
+    form: LineForm | None = None
+
+    def again(self, raw: Records, extent: Extent) -> Content:
+        """The content of a block that is known to be the same as when it was scanned."""
+        if self.form and extent.hint == ():
+            return Lines(raw.tidied(self.dialect), self.dialect, self.form, np.ones(len(raw), np.bool_))
+        return replace(self, profiler=replace(self.profiler, groups={})).scan(raw, extent.hint).content
+
+    def scan(self, raw: Records, odd_lines: tuple[int, ...] | None = None) -> ScannedBlock:
+        """`odd_lines` are the few records that are not plain, where an earlier scan has found them."""
+        found = undecodable(raw, self.encoding) | raw.faults
+        faults = list(found.values())
+        records = raw.without(found).tidied(self.dialect)
+        is_plain = np.zeros(len(records), np.bool_)
+        if odd_lines is not None:
+            is_plain = ~np.isin(np.arange(len(records)), odd_lines)
+        elif self.form:
+            size = records.size
+            records, is_plain = self.form.matching(records)
+            is_plain &= 2 * is_plain.sum() > len(records)
+            if (
+                not found
+                and records.size == size
+                and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES
+            ):
+                odd_lines = tuple(odd.tolist())
+
+        if self.form and odd_lines == () and len(records):
+            nothing = records.lines[:0]
+            whole = Lines(records, self.dialect, self.form, is_plain)
+            return ScannedBlock(
+                whole, Extent.of(raw, len(raw), ()), self.form.profile(len(raw)), nothing, nothing, [], False
+            )
+
+        others, cells = self._parse(records.select(~is_plain), faults)
+        is_empty = self._is_empty(others, cells)
+        if self.cleanup:
+            cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
+        typed, misfits = self._apply_types(others, cells)
+        if misfits:
+            faults += misfits.values()
+            fits = ~np.isin(np.arange(len(others)), list(misfits))
+            others, is_empty = others.select(fits), is_empty[fits]
+            cells, typed = ([it.filter(pa.array(fits)) for it in arrays] for arrays in (cells, typed))
+        profile = self.profiler.profile(cells, others.lines)
+
+        content: Content = typed
+        lines, empty_lines = others.lines, others.lines[is_empty]
+        if self.form and is_plain.any():
+            profile.add(self.form.profile(int(is_plain.sum())))
+            is_row = is_plain.copy()
+            is_row[np.searchsorted(records.lines, others.lines)] = True
+            content = Lines(records, self.dialect, self.form, is_plain).select(is_row)
+            lines = content.records.lines
+        return ScannedBlock(
+            content=content,
+            extent=Extent.of(raw, len(lines), odd_lines),
+            profile=profile,
+            empty_rows=np.searchsorted(lines, empty_lines),
+            empty_lines=empty_lines,
+            rejected=self._set_aside(raw, faults, lines),
+            suspect_quotes=self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw)),
+        )
+
+    def _set_aside(self, raw: Records, faults: list[Fault], row_lines: Ints) -> list[Rejected]:
+        if not faults:
+            return []
+        by_record = {int(np.searchsorted(raw.lines, it.line, side="right")) - 1: it for it in faults}
+        return set_aside(self.profiler.file, self.encoding, raw, by_record, np.isin(raw.lines, row_lines))
+
+    def _parse(self, records: Records, faults: list[Fault]) -> tuple[Records, list[pa.Array]]:
+        width = len(self.names)
+        if width > 1:
+            records = records.select(~records.blank(self.dialect))
+        try:
+            return records, parse_cells(records, self.dialect, width)
+        except pa.ArrowInvalid:
+            found = ragged(records, self.dialect, width)
+            faults += found.values()
+            records = records.without(found)
+            return records, parse_cells(records, self.dialect, width)
+
+    def _apply_types(
+        self, records: Records, cells: list[pa.Array]
+    ) -> tuple[list[pa.Array], dict[int, Fault]]:
+        typed, misfits = list(cells), dict[int, Fault]()
+        for column, type in self.types.items():
+            typed[column], wrong = read_as(cells[column], type, self.profiler.notation)
+            for at in np.flatnonzero(wrong).tolist():
+                cause = misfit(cells[column][at].as_py(), self.names[column], type)
+                misfits.setdefault(at, Fault(int(records.lines[at]), cause))
+        return typed, misfits
+
+    def _is_empty(self, records: Records, cells: list[pa.Array]) -> Mask:
+        if len(cells) == 1:
+            # There `""` is how a null is written on purpose.
+            _, starts, stops = records.layout()
+            return np.equal(starts, stops)
+        empty = np.ones(len(records), np.bool_)
+        for column in cells:
+            if not column.null_count or not empty.any():
+                return np.zeros(len(records), np.bool_)
+            empty &= text.as_mask(column.is_null())
+        return empty
+
+    def _merges_rows(self, records: Records) -> bool:
+        """Whether quotes join lines that each have a whole row's tabs."""
+        last = text.bytes_of(records.text[-1:])[:-1]
+        if records.lines[-1] - records.lines[0] == len(records) - 1 and not (last == ord("\n")).any():
+            return False
+        raw = records.text.view(pa.large_binary())
+        lines, tabs = (pc.count_substring(raw, it).to_numpy() for it in "\n\t")
+        return bool(((lines > 1) & (tabs == lines * (len(self.names) - 1))).any())

@@ -1,0 +1,184 @@
+"""Where a delimited file's table starts, how it is written, and what its columns are called."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from batchcli.core import text
+from batchcli.core.budget import Budget
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import counted, quoted
+from batchcli.core.options import items
+from batchcli.core.record import record
+from batchcli.formats.delimited.detect import detect
+from batchcli.formats.delimited.header import Header, Verdict, shape_of
+from batchcli.formats.delimited.parse import undecodable
+from batchcli.formats.delimited.sample import Row, sample_rows
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note, check_width
+from batchcli.formats.text.chunker import read_records
+from batchcli.formats.text.dialect import LINES, Dialect
+from batchcli.formats.text.encodings import EncodedText
+from batchcli.formats.text.records import Records
+
+HEAD_BYTES = 1 << 16
+_LONGEST_SAMPLE = 4 << 20
+_ENOUGH_LINES = 30
+_DELIMITER_WORDS = {"\t": "tabs", " ": "whitespace", ";": "semicolons", "|": "pipes", ",": "commas"}
+
+
+@record
+class TextTable:
+    source: EncodedText
+    dialect: Dialect
+    skipped_lines: int
+    skipped_bytes: int
+    header_line: int = 0  # 0 where there is none
+    names: tuple[str, ...] = ()  # as written: some may be empty or repeated
+    notes: tuple[Note, ...] = ()
+
+    def records(
+        self, block_size: int, budget: Budget | None = None, start: tuple[int, int] | None = None
+    ) -> Iterator[Records]:
+        """The records after the header, or from the one at an offset and line."""
+        offset, line = start or (self.skipped_bytes, self.skipped_lines + 1)
+        name, width = self.source.origin.name, len(self.names) or None
+        with self.source.open(offset) as stream:
+            blocks = read_records(stream, name, self.dialect, block_size, line, width, offset, budget)
+            yield from blocks if start else self.after_header(blocks)
+
+    def after_header(self, blocks: Iterable[Records]) -> Iterator[Records]:
+        for records in blocks:
+            if records.lines[-1] > self.header_line:
+                yield records.between(int(np.searchsorted(records.lines, self.header_line, side="right")))
+
+
+def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTable:
+    """`usual` is the delimiter that the file's name suggests, and that needs no note."""
+    notes = []
+    skipped = options.skip_rows or 0
+    sample, is_whole = _sample(source, _bytes_in_lines(source, skipped))
+    # Excel's way of naming the delimiter.
+    if named := re.match(rb'"?sep=([ -!#-~\t])"?[,;]*(?:\r\n?|\n|$)', sample, re.IGNORECASE):
+        options = replace(options, delimiter=options.delimiter or named[1].decode())
+        notes.append(
+            Note.guess(f"taking the delimiter {quoted(options.delimiter)} from the sep= line", "--delimiter")
+        )
+        sample, skipped = sample[named.end() :], skipped + 1
+    dialect, titles = detect(sample, is_whole, usual, options)
+
+    if dialect.aligned:
+        notes.append(Note.guess("reading cells as separated by two or more spaces", "--delimiter"))
+    elif (
+        dialect.delimiter != usual
+        and not options.delimiter_character
+        and dialect.delimiter.encode() in sample
+    ):
+        notes.append(
+            Note.guess(f"reading cells as separated by {_DELIMITER_WORDS[dialect.delimiter]}", "--delimiter")
+        )
+    if dialect.padded and not options.trim:
+        notes.append(Note("ignoring the spaces that pad every cell; --no-trim keeps them"))
+    if titles:
+        notes.append(Note.guess(f"skipping {counted(titles, 'line')} above the table", "--skip-rows"))
+    skipped += titles
+    table = TextTable(source, dialect, skipped, _bytes_in_lines(source, skipped), notes=tuple(notes))
+    return _with_names(table, options)
+
+
+def _sample(source: EncodedText, skip_bytes: int) -> tuple[bytes, bool]:
+    size = HEAD_BYTES
+    while True:
+        sample = source.head(size, skip_bytes)
+        if len(sample) < size or size >= _LONGEST_SAMPLE or max(map(sample.count, b"\r\n")) >= _ENOUGH_LINES:
+            return sample, len(sample) < size
+        size *= 8
+
+
+def _bytes_in_lines(source: EncodedText, lines: int) -> int:
+    """Title lines are counted as they stand, since their quotes need not pair up."""
+    size = 0
+    if lines:
+        with source.open() as stream:
+            for records in read_records(stream, source.origin.name, LINES, HEAD_BYTES):
+                size += len(text.bytes_of(records.text[:lines]))
+                if (lines := lines - len(records)) <= 0:
+                    break
+    return size
+
+
+def _with_names(table: TextTable, options: InputOptions) -> TextTable:
+    name = table.source.origin.name
+    first, rows = _first_rows(table)
+    given = items(options.names)
+    body = [row.cells for row in rows[1:]]
+    header = Header.of(rows)
+    written, verdict = header.names, header.verdict
+    has_header = options.header
+    if has_header is None:
+        is_data = verdict is Verdict.DATA or (bool(given) and verdict is Verdict.NO_SIGN)
+        has_header = not is_data or written == given
+
+    notes = []
+    if has_header:
+        for fault in (undecodable(first, table.source.encoding) | first.faults).values():
+            raise InputError(f"{name}, line {fault.line}: {fault.cause}")
+        if header.has_row_names:
+            notes.append(
+                Note.guess(
+                    "the header is one name short, as R writes it: the row names are column_0", "--names"
+                )
+            )
+        if options.header is None and given and written != given:
+            notes.append(Note("--names replaces the header; --no-header reads that line as a row"))
+        elif (
+            options.header is None
+            and header.looks_like_content
+            and (not verdict.is_clear_header or "number" in map(shape_of, written))
+        ):
+            notes.append(
+                Note.guess("taking the first row as the header, though it could be data", "--no-header")
+            )
+    else:
+        written = [""] * len(rows[0].cells)
+        if options.header is None and not given:
+            notes.append(
+                Note.guess(
+                    "the first row looks like data, so the columns are column_0, ...", "--header or --names"
+                )
+            )
+    # Trailing separators need no names.
+    if given and not (
+        len(given) <= len(written)
+        and not any(any(row[len(given) :]) for row in body if len(row) == len(written))
+    ):
+        raise OptionError(
+            f"--names gives {counted(len(given), 'name')}, but {name} has {counted(len(written), 'column')}"
+        )
+    names = (*given, *[""] * (len(written) - len(given))) if given else tuple(written)
+    return replace(table, header_line=rows[0].line * has_header, names=names, notes=(*table.notes, *notes))
+
+
+def _first_rows(table: TextTable) -> tuple[Records, list[Row]]:
+    """The first record that is not blank, and a sample that starts with it."""
+    first, rows = None, list[Row]()
+    for records in table.records(HEAD_BYTES):
+        if first is None:
+            records = records.select(~records.blank(table.dialect))
+            if not len(records):
+                continue
+            first = records.between(0, 1)
+            check_width(
+                table.source.origin.name, int(first.tidied(table.dialect).cell_counts(table.dialect)[0])
+            )
+        elif len(text.bytes_of(records.text)) > _LONGEST_SAMPLE:
+            break
+        rows += sample_rows(records, table.dialect)
+        if len(rows) >= _ENOUGH_LINES or sum(len(row.text) for row in rows) > _LONGEST_SAMPLE:
+            break
+    if first is None:
+        where = " after the skipped lines" if table.skipped_lines else ""
+        raise InputError(f"{table.source.origin.name}: the input is empty{where}; it needs at least a header")
+    return first, rows

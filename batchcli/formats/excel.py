@@ -1,0 +1,168 @@
+"""Reads a workbook's sheet as CSV text, so that titles, headers and types follow the same rules."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from batchcli.core.budget import Budget
+from batchcli.core.errors import InputError
+from batchcli.core.messages import counted, listed, quoted, reason
+from batchcli.formats.delimited.reader import DelimitedFile
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note
+from batchcli.formats.text.encodings import UTF8, EncodedText
+from batchcli.read.selection import ColumnFinder
+from batchcli.runtime.storage.compression import DAMAGE
+from batchcli.runtime.storage.origin import Origin
+
+LARGEST_UNPACKED = 2 << 30
+# calamine sets memory aside for the whole rectangle around a sheet's values.
+MOST_CELLS = 100_000_000
+_MEMORY_PER_BYTE = 5
+
+# Not a comma, so that decimal commas in text cells are considered.
+_DELIMITER = ";"
+_FILLED_CELL = re.compile(
+    rb"""<(?:\w+:)?c\s[^<>]{0,200}?\br=["']([A-Za-z]+)([0-9]+)["'][^<>]{0,200}(?<!/)>"""
+)
+_LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>""")
+
+
+def open_workbook(origin: Origin, options: InputOptions, budget: Budget) -> DelimitedFile:
+    notes = []
+    what, other_way = f"{origin.name}, a workbook that must be read whole,", "save it as CSV"
+    try:
+        budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin), what, other_way)
+        with origin.open() as file:
+            data = file.read()
+        if zipfile.is_zipfile(io.BytesIO(data)) and (lost := _check_limits(data, origin.name)):
+            cause = "an error or a formula that was never calculated"
+            notes.append(Note(f"the workbook has {counted(lost, 'cell')} with {cause}; such cells are null"))
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheet = _choose_sheet(workbook, options.sheet, origin.name)
+        content, has_fractions = _as_csv(sheet, options.decimal or ".")
+    except (*DAMAGE, CalamineError, RuntimeError) as error:
+        raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
+    if options.sheet is None and len(workbook.sheet_names) > 1:
+        notes.append(
+            Note.guess(f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", "--sheet")
+        )
+    # Number cells settle the mark: no guess from text cells may change what they mean.
+    decimal = options.decimal or ("." if has_fractions else None)
+    budget.hold(len(content), what, other_way)
+    source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
+    as_written = replace(
+        options,
+        delimiter=_DELIMITER,
+        quoting="standard",
+        trim=bool(options.trim),
+        decimal=decimal,
+        encoding=None,
+    )
+    table = DelimitedFile(source, _DELIMITER, as_written)
+    table.format = "xlsx"
+    table.notes += notes
+    return table
+
+
+def _unpacked_size(origin: Origin) -> int:
+    """As it is claimed. One beyond the limit is refused for that."""
+    with origin.open() as file:
+        if not zipfile.is_zipfile(file):
+            return 4 * origin.size
+        with zipfile.ZipFile(file) as archive:
+            size = sum(it.file_size for it in archive.infolist())
+    return size if size <= LARGEST_UNPACKED else 0
+
+
+def _check_limits(data: bytes, name: str) -> int:
+    """Also counts how many cells calamine will read as empty though they are not."""
+    lost = 0
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(it.file_size for it in archive.infolist()) > LARGEST_UNPACKED:
+            raise InputError(
+                f"{name}: unpacked, the workbook is over the limit of {LARGEST_UNPACKED >> 30} GiB"
+            )
+        for member in archive.infolist():
+            letters, rows = set[bytes](), 0
+            # Reading each member to its end also proves the size that the archive claims for it.
+            for block in _xml_blocks(archive, member):
+                if cells := _FILLED_CELL.findall(block):
+                    letters.update(column for column, _ in cells)
+                    rows = max(rows, *(int(row[:18]) for row in {row for _, row in cells}))
+                    lost += len(_LOST_CELL.findall(block))
+            if rows * max(map(_column_number, letters), default=0) > MOST_CELLS:
+                raise InputError(
+                    f"{name}: a sheet spans more than the limit of {MOST_CELLS:,} cells; clear its far corner"
+                )
+    return lost
+
+
+def _xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Cut after a cell where there is one, so that no pattern straddles two blocks."""
+    rest = b""
+    with archive.open(member) as file:
+        while block := file.read(1 << 20):
+            block = rest + block
+            cut = max(block.rfind(b"c>") + 2, len(block) - 4096)
+            rest = block[cut:]
+            yield block[:cut]
+    yield rest
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[:8].upper()[::-1]))
+
+
+def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
+    if wanted is not None:
+        return workbook.get_sheet_by_name(ColumnFinder(workbook.sheet_names, "sheet").one("--sheet", wanted))
+    fallback = None
+    for it in workbook.sheets_metadata:
+        if it.typ == SheetTypeEnum.WorkSheet and it.visible == SheetVisibleEnum.Visible:
+            sheet = workbook.get_sheet_by_name(it.name)
+            # A cover sheet has a few lines of prose in one column.
+            if sheet.height > 1 and (sheet.width > 1 or sheet.height > 10):
+                return sheet
+            if sheet.height and fallback is None:
+                fallback = sheet
+    if fallback is None:
+        raise InputError(f"{name}: the workbook is empty")
+    return fallback
+
+
+def _as_csv(sheet: Any, decimal: str) -> tuple[bytes, bool]:
+    """Also whether any number cell has a fraction. Each row is a line, unless a cell holds a line break."""
+    buffer = io.StringIO()
+    buffer.write("\n" * (sheet.start[0] if sheet.start else 0))
+    writer = csv.writer(buffer, delimiter=_DELIMITER)
+    has_fractions = False
+    for row in sheet.to_python():
+        has_fractions = has_fractions or any(isinstance(it, float) and not it.is_integer() for it in row)
+        cells = [_cell_text(it, decimal) for it in row]
+        if cells == [""]:
+            buffer.write("\n")
+        else:
+            writer.writerow(cells)
+    return buffer.getvalue().encode(), has_fractions
+
+
+def _cell_text(value: Any, decimal: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        # A workbook has only floats.
+        return (
+            str(int(value))
+            if value.is_integer() and abs(value) <= 2**53
+            else repr(value).replace(".", decimal)
+        )
+    if hasattr(value, "total_seconds"):
+        return f"{'-' * (value.days < 0)}PT{abs(value).total_seconds():.3f}S"
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)

@@ -1,0 +1,181 @@
+"""Parses a block of JSON records into columns. Only Python's own parser keeps every value exact."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from batchcli.core import text
+from batchcli.core.messages import quoted
+from batchcli.core.record import record
+from batchcli.formats.delimited.parse import owned_copy, undecodable
+from batchcli.formats.json.shapes import Shape
+from batchcli.formats.reader import DEEPEST_NESTING, check_width
+from batchcli.formats.text.dialect import LINES
+from batchcli.formats.text.extents import Extent
+from batchcli.formats.text.records import Fault, Records
+from batchcli.formats.text.rejects import Rejected, set_aside
+
+TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}"
+_SURROGATE_OR_HUGE = r"\\u[dD][89a-fA-F]|[0-9][eE][+-]?[0-9]{3}|[0-9]{300}"
+# What Arrow's parser would read differently: long integers, -0 and the above.
+_NOT_FOR_ARROW = rf"[^.0-9][0-9]{{16}}|-0[,\]}}\s]|{_SURROGATE_OR_HUGE}"
+
+
+@record
+class JsonBlock:
+    extent: Extent
+    shapes: dict[str, Shape]
+    arrays: dict[str, pa.Array]
+    absent: frozenset[str]  # the keys that some of its records lack
+    rejected: list[Rejected]
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen = set[str]()
+        repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        raise ValueError(f"the key {quoted(repeated)} appears twice in one object")
+    return record
+
+
+def _finite(digits: str) -> float:
+    value = float(digits)
+    if math.isinf(value) or (not value and re.match(r"[-0.]*[1-9]", digits)):
+        raise ValueError(f"the number {quoted(digits)} is beyond the range of a float")
+    return value
+
+
+_DECODE = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
+_DECODE_WITH_CARE = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_finite).decode
+
+
+def _is_too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(DEEPEST_NESTING + 1):
+        level = [
+            it
+            for outer in level
+            for it in (outer.values() if type(outer) is dict else outer)
+            if type(it) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _parse(document: str, needs_care: bool, may_be_deep: bool) -> dict[str, Any]:
+    record = (_DECODE_WITH_CARE if needs_care else _DECODE)(document)
+    if not isinstance(record, dict):
+        raise ValueError(f"a record must be a JSON object, not {quoted(document.strip())}")
+    if may_be_deep and _is_too_deep(record):
+        raise RecursionError
+    if needs_care:
+        json.dumps(record, ensure_ascii=False).encode()
+    return record
+
+
+def _fault(error: Exception, line: int) -> Fault:
+    if isinstance(error, json.JSONDecodeError):
+        document = error.doc.rstrip()
+        line += document.count("\n", 0, error.pos)
+        return Fault(
+            line,
+            f"not valid JSON: {error.msg.removesuffix(' at')} at character {min(error.pos, len(document)) + 1}",
+        )
+    if isinstance(error, UnicodeEncodeError):
+        return Fault(line, "a string holds half of a surrogate pair, which is no character")
+    return Fault(line, TOO_DEEP if isinstance(error, RecursionError) else str(error).split(";")[0])
+
+
+@record
+class JsonScanner:
+    file: str
+    encoding: str
+    head: JsonBlock | None = None  # with it, Arrow's parser is tried first
+    final: Mapping[str, Shape] = field(default_factory=dict)  # with them, arrays get the whole file's types
+
+    def scan(self, raw: Records) -> JsonBlock:
+        faults = undecodable(raw, self.encoding)
+        is_row = ~raw.blank(LINES)
+        is_row[list(faults)] = False
+        records = raw.select(is_row)
+        if self.head and not faults and len(records) and (block := _by_arrow(records, self.head, raw)):
+            return block
+
+        needs_care = text.as_mask(pc.match_substring_regex(records.text, _SURROGATE_OR_HUGE))
+        may_be_deep = (
+            np.add(*(pc.count_substring(records.text, it).to_numpy() for it in "[{")) > DEEPEST_NESTING
+        )
+        parsed = []
+        for at, *details in zip(
+            np.flatnonzero(is_row).tolist(),
+            records.text.to_pylist(),
+            needs_care.tolist(),
+            may_be_deep.tolist(),
+            strict=True,
+        ):
+            try:
+                parsed.append(_parse(*details))
+            except (ValueError, RecursionError) as error:
+                faults[at], is_row[at] = _fault(error, int(raw.lines[at])), False
+
+        keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parsed)) for key in layout)
+        check_width(self.file, len(keys))
+        shapes, arrays = {}, {}
+        for key in keys:
+            values = [record.get(key) for record in parsed]
+            shapes[key] = self.final.get(key) or Shape.of(values)
+            arrays[key] = shapes[key].build(values)
+        absent = frozenset(keys).difference(set(keys).intersection(*parsed))
+        rejected = set_aside(self.file, self.encoding, raw, faults, is_row)
+        return JsonBlock(Extent.of(raw, len(parsed)), shapes, arrays, absent, rejected)
+
+
+def _is_simple(shape: Shape) -> bool:
+    """Scalars, or lists of them: Arrow would fill in a nested object's missing keys."""
+    if shape.kinds == {list} and shape.items:
+        return _is_simple(shape.items)
+    is_numeric = bool(shape.kinds) and shape.kinds <= {int, float}
+    return is_numeric or shape.kinds == {bool} or (shape.kinds == {str} and shape.has_words)
+
+
+def _by_arrow(records: Records, head: JsonBlock, raw: Records) -> JsonBlock | None:
+    """The fast path, for a block with nothing that the head did not have."""
+    schema = pa.schema({key: shape.column_type for key, shape in head.shapes.items()})
+    if not all(map(_is_simple, head.shapes.values())) or any("json" in str(it) for it in schema.types):
+        return None
+    data, starts, stops = records.layout()
+    if (data[starts] != ord("{")).any() or (data[stops - 1] != ord("}")).any():
+        return None
+    if pc.match_substring_regex(records.text, _NOT_FOR_ARROW).true_count:
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            owned_copy(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(schema, newlines_in_values=True, unexpected_field_behavior="error"),
+        )
+    except pa.ArrowException:
+        return None
+    if len(table) != len(records):
+        return None
+    arrays = {key: text.combined(table[key].chunks) for key in head.shapes}
+    for key, array in arrays.items():
+        if array.null_count and key not in head.absent:
+            # Arrow can't tell a null from an absent key.
+            spelled = pc.match_substring(
+                records.text.filter(array.is_null()), json.dumps(key, ensure_ascii=False)
+            )
+            if spelled.false_count:
+                return None
+    shapes = {key: shape.seen_in(arrays[key]) for key, shape in head.shapes.items()}
+    return JsonBlock(Extent.of(raw, len(records)), shapes, arrays, head.absent, [])

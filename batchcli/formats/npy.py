@@ -1,0 +1,224 @@
+"""Reads .npy and .npz. No pickle is ever loaded."""
+
+import ast
+import math
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from batchcli.core.budget import Budget
+from batchcli.core.chunk import chunk_bytes
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import counted, quoted, reason
+from batchcli.core.options import items
+from batchcli.core.record import record
+from batchcli.core.table import size_of
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import check_width
+from batchcli.formats.typed.reader import ColumnarFile, Placed
+from batchcli.read.selection import ColumnFinder
+from batchcli.runtime.storage.compression import DAMAGE, zip_members
+from batchcli.runtime.storage.origin import Origin
+
+_VERSION_3_HEADER_AT = 8
+
+
+@record
+class _Stored:
+    """An array in a file, or in a member of it."""
+
+    member: str | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_by_column: bool
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def read(self, file: IO[bytes], start: int, stop: int) -> NDArray[Any]:
+        shape = (stop - start, *self.shape[1:])
+        if not self.is_by_column:
+            return np.ndarray(shape, self.dtype, self._bytes(file, start, stop, self.row_bytes))
+        firsts = range(0, math.prod(self.shape), self.shape[0] or 1)
+        columns = [self._bytes(file, at + start, at + stop, self.dtype.itemsize) for at in firsts]
+        return np.ndarray(shape, self.dtype, b"".join(columns), order="F")
+
+    def _bytes(self, file: IO[bytes], start: int, stop: int, width: int) -> bytes:
+        file.seek(self.offset + start * width)
+        data = file.read((stop - start) * width)
+        if len(data) < (stop - start) * width:
+            raise EOFError("it ends in the middle of an array")
+        return data
+
+    def no_columns(self, name: str) -> list[pa.Array]:
+        """Its columns, with no rows."""
+        if not self.shape or not all(self.shape[1:]):
+            raise InputError(f"{name}: an array of shape {self.shape} is not a table")
+        return _columns(np.empty((0, *self.shape[1:]), self.dtype), name)
+
+
+class NumpyFile(ColumnarFile):
+    def __init__(
+        self, origin: Origin, arrays: list[_Stored], names: list[str], options: InputOptions
+    ) -> None:
+        types = [column.type for it in arrays for column in it.no_columns(origin.name)]
+        super().__init__(origin.name, pa.schema(zip(names, types, strict=True)), arrays[0].shape[0], options)
+        self.format = "npy" if arrays[0].member is None else "npz"
+        self._origin, self._arrays = origin, arrays
+        self._row_bytes = max(1, sum(it.row_bytes for it in arrays))
+        # Seeking from column to column would unpack a member again and again.
+        self.is_read_whole = self.format == "npz" and any(it.is_by_column for it in arrays)
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        step = self.rows if self.format == "npz" else chunk_bytes(len(self.schema)) // self._row_bytes
+        sizes = np.diff([*range(0, self.rows, max(step, 1)), self.rows]).tolist()
+        return ((rows, rows * self._row_bytes) for rows in sizes)
+
+    def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        size = min(4 * chunk_bytes(len(self.schema)), context.budget.chunk_bytes)
+        step = max(1, len(span) if self.is_read_whole else size // self._row_bytes)
+        with _reading(self._origin), self._origin.open() as stream, ExitStack() as opened:
+            files: list[Any] = [stream]
+            if self.format == "npz":
+                archive = opened.enter_context(zipfile.ZipFile(stream))
+                files = [opened.enter_context(archive.open(it.member or "")) for it in self._arrays]
+            for start in range(span.start, span.stop, step):
+                stop = min(start + step, span.stop)
+                arrays = (it.read(file, start, stop) for it, file in zip(self._arrays, files, strict=True))
+                columns = [column for it in arrays for column in _columns(it, self.name)]
+                yield start, pa.record_batch([columns[at] for at in positions], [""] * len(positions))
+
+
+def open_npy(origin: Origin, options: InputOptions, budget: Budget) -> NumpyFile:
+    with _reading(origin), origin.open() as file:
+        array = _read_header(file, None, origin.size, origin.name)
+    count = len(array.no_columns(origin.name))
+    names = items(options.names) or list(array.dtype.names or [""] * count)
+    if len(names) != count:
+        raise OptionError(
+            f"--names gives {counted(len(names), 'name')}, but {origin.name} has {counted(count, 'column')}"
+        )
+    return NumpyFile(origin, [array], names, options)
+
+
+def open_npz(origin: Origin, options: InputOptions, budget: Budget) -> NumpyFile:
+    """Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
+    feature_names = []
+    with _reading(origin), origin.open() as file, zipfile.ZipFile(file) as archive:
+        arrays = _members(archive, origin.name, options.sheet)
+        # One of our own shards names its features, and its row numbers are not data.
+        if (
+            arrays.keys() - {"labels", "lengths"} == {"features", "indices", "columns"}
+            and arrays["features"].shape[1:] == arrays["columns"].shape
+        ):
+            feature_names = list(map(str, _read_whole(archive, arrays.pop("columns"))))
+            del arrays["indices"]
+    if len({it.shape[:1] for it in arrays.values()}) != 1:
+        shapes = ", ".join(f"{quoted(name)} {array.shape}" for name, array in list(arrays.items())[:8])
+        raise InputError(
+            f"{origin.name}: its arrays differ in length ({shapes}); choose some with --sheet A,B"
+        )
+    names = list[str]()
+    for name, array in arrays.items():
+        count = len(array.no_columns(origin.name))
+        numbered = [f"{name}_{nth}" for nth in range(count)] if len(array.shape) == 2 else [name]
+        names += feature_names if feature_names and name == "features" else array.dtype.names or numbered
+    table = NumpyFile(origin, list(arrays.values()), names, options)
+    if table.is_read_whole:
+        what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
+        budget.hold_once("array", 3 * size_of(table), what, "save them with np.ascontiguousarray")
+    return table
+
+
+def read_npz(file: Any, name: str) -> dict[str, NDArray[Any]]:
+    with zipfile.ZipFile(file) as archive:
+        return {key: _read_whole(archive, it) for key, it in _members(archive, name).items()}
+
+
+def _read_whole(archive: zipfile.ZipFile, array: _Stored) -> NDArray[Any]:
+    with archive.open(array.member or "") as member:
+        whole: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
+    return whole
+
+
+def _members(archive: zipfile.ZipFile, name: str, wanted: str | None = None) -> dict[str, _Stored]:
+    members = {it.removesuffix(".npy"): archive.getinfo(it) for it in zip_members(archive)}
+    arrays = {}
+    for key in ColumnFinder(list(members), "array").all("--sheet", [wanted]) if wanted else members:
+        with archive.open(members[key]) as member:
+            arrays[key] = _read_header(member, members[key].filename, members[key].file_size, name)
+    return arrays
+
+
+@contextmanager
+def _reading(origin: Origin) -> Iterator[None]:
+    try:
+        yield
+    except OptionError:
+        raise
+    except (*DAMAGE, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{origin.name}: the NumPy file is cut short or damaged ({reason(error)})"
+        ) from error
+
+
+def _read_header(file: Any, member: str | None, size: int, name: str) -> _Stored:
+    version = np.lib.format.read_magic(file)
+    read_header = (
+        np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    )
+    shape, is_by_column, dtype = read_header(file)
+    if version >= (3, 0):
+        # That header is UTF-8, and NumPy has no public reader for it.
+        file.seek(_VERSION_3_HEADER_AT)
+        written = file.read(int.from_bytes(file.read(4), "little")).decode()
+        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(written)["descr"])
+    if dtype.hasobject:
+        raise InputError(
+            f"{name}: it holds pickled Python objects, which batchcli never loads; save numbers or text"
+        )
+    stop = file.tell() + math.prod(shape) * dtype.itemsize
+    if stop > size or min(shape, default=0) < 0:
+        raise ValueError(f"it is too small for an array of shape {shape}")
+    if stop < size:
+        raise InputError(f"{name}: more data follows its first array; save each array to a file of its own")
+    return _Stored(member, shape, dtype, is_by_column and len(shape) > 1, file.tell())
+
+
+def _columns(array: NDArray[Any], name: str) -> list[pa.Array]:
+    if array.dtype.names:
+        return [_column(array[field], name) for field in array.dtype.names]
+    if array.ndim != 2:
+        return [_column(array, name)]
+    check_width(name, array.shape[1])
+    return [_column(column, name) for column in array.T]
+
+
+def _column(array: NDArray[Any], name: str) -> pa.Array:
+    """Further dimensions nest as lists."""
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).ravel()
+    try:
+        # Arrow would cut NumPy's text short at a NUL.
+        column = (
+            pa.array(flat.tolist(), {"U": pa.string(), "S": pa.binary()}[flat.dtype.kind])
+            if flat.dtype.kind in "US"
+            else pa.array(flat)
+        )
+    except (pa.ArrowException, UnicodeError) as error:
+        raise InputError(
+            f"{name}: a table can't hold this array of {array.dtype} ({reason(error)})"
+        ) from error
+    column = (
+        column.cast(pa.large_string()).combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    )
+    for size in array.shape[:0:-1]:
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column

@@ -1,0 +1,247 @@
+"""Reads Parquet."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batchcli.core.arrow_types import leaves
+from batchcli.core.budget import Budget
+from batchcli.core.chunk import chunk_bytes
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OutputError
+from batchcli.core.layout import Layout
+from batchcli.core.messages import Reporter, quoted, reason
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.reader import Note
+from batchcli.formats.typed.reader import ColumnarFile, Placed, in_sequence
+from batchcli.formats.typed.shards import ColumnarShards
+from batchcli.runtime.storage.origin import Origin
+
+_MOST_PAGE_BYTES = 3 << 20
+_SUDDEN_ROW_BYTES = 1 << 20
+_LARGEST_REMOTE_READ = 4 << 20
+_MOST_READERS = 8
+
+
+class ParquetFile(ColumnarFile):
+    format = "parquet"
+
+    def __init__(self, origin: Origin, options: InputOptions) -> None:
+        self._int96_unit = "ns"
+        self._origin, self._options = origin, options
+        with self._open() as file:
+            self._footer = file.metadata
+            groups = [self._footer.row_group(at) for at in range(self._footer.num_row_groups)]
+            # Some writers leave the footer's own row count at 0.
+            super().__init__(origin.name, _schema_of(file), sum(group.num_rows for group in groups), options)
+        # Encoded pages can be far smaller than the values in them.
+        least = 8 * self._footer.num_columns
+        self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
+
+    def scan(self, context: Context, reporter: Reporter) -> None:
+        self._check_pages_fit(context.budget)
+        if any(column.physical_type == "INT96" for column in self._footer.schema):
+            self._choose_int96_unit(context)
+        for column in self._footer.schema:
+            if column.logical_type.type == "INTERVAL":
+                message = (
+                    "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
+                )
+                self.notes.append(Note(f"column {quoted(column.path)}: {message}"))
+        super().scan(context, reporter)
+
+    def _check_pages_fit(self, budget: Budget) -> None:
+        """The reader holds a page of every column, stored and decoded, and its dictionary."""
+        width = self._footer.num_columns
+        if not self._groups or width * _MOST_PAGE_BYTES <= budget.work // 4:
+            return
+        group = self._footer.row_group(max(range(len(self._groups)), key=lambda at: self._groups[at][1]))
+        size = sum(min(3 * group.column(at).total_uncompressed_size, _MOST_PAGE_BYTES) for at in range(width))
+        budget.hold_once("pages", size, f"{self.name}: a page of each column")
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        """A row group can't be entered midway, but decoding its start again is less than the rest of the work."""
+        for rows, size in self._groups:
+            count = (
+                min(_MOST_READERS, size // chunk_bytes(len(self.schema)) + 1)
+                if len(self._groups) < _MOST_READERS
+                else 1
+            )
+            yield from (
+                (own, size // count) for own in np.diff(np.arange(count + 1) * rows // count).tolist()
+            )
+
+    def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        starts = np.cumsum([0, *(rows for rows, _ in self._groups)])
+        first = int(starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
+        # By leaf number, because a name may be repeated, or be the path of another column's field.
+        owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
+        stored = sorted(set(positions))
+        order, leaves = (
+            np.searchsorted(stored, positions).tolist(),
+            np.flatnonzero(np.isin(owners, stored)).tolist(),
+        )
+        wanted_bytes = min(2 * chunk_bytes(len(positions)), context.budget.chunk_bytes)
+        row_bytes = max((size // rows + 1 for rows, size in self._groups if rows), default=1)
+        batch_rows = max(1, wanted_bytes // row_bytes)
+        is_even = all(pa.types.is_primitive(self.schema[at].type) for at in stored)
+        with self._open(min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))) as file:
+            batches = file.reader.iter_batches(
+                batch_rows if is_even else 1,
+                range(first, file.num_row_groups),
+                column_indices=leaves,
+                use_threads=context.count > 1 and not self._origin.is_remote,
+            )
+            if not is_even:
+                batches = _feeling_the_way(batches, file.reader, batch_rows, wanted_bytes, context.budget)
+            yield from in_sequence((batch.select(order) for batch in batches), int(starts[first]))
+
+    def _choose_int96_unit(self, context: Context) -> None:
+        """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""
+        positions = [at for at, field in enumerate(self.schema) if "timestamp" in str(field.type)]
+        coarse = ParquetFile(self._origin, self._options)
+        coarse._int96_unit = "us"
+        wraps, finer = False, set()
+        both = (it.batches(positions, range(self.rows), context) for it in (self, coarse))
+        for (_, in_nanos), (_, in_micros) in zip(*both, strict=True):
+            for name, *pair in zip(in_nanos.schema.names, in_nanos.columns, in_micros.columns, strict=True):
+                for fine, rough in zip(*(leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
+                    if fine.type != rough.type:
+                        nanos, micros = (it.drop_null().cast(pa.int64()).to_numpy() for it in (fine, rough))
+                        wraps |= bool((nanos // 1000 != micros).any())
+                        finer |= {name} if (nanos != micros * 1000).any() else set()
+        if wraps:
+            self._int96_unit = "us"
+            with self._open() as file:
+                self.schema = _schema_of(file)
+            for name in sorted(finer):
+                cause = "the file has dates that nanoseconds can't reach"
+                self.notes.append(
+                    Note(f"column {quoted(name)} is read in microseconds, and loses digits: {cause}")
+                )
+
+    @contextmanager
+    def _open(self, remote_read: int = 0) -> Iterator[pq.ParquetFile]:
+        try:
+            with self._origin.open_for_arrow() as source:
+                yield pq.ParquetFile(
+                    source,
+                    # The defaults hold a whole row group in memory, and ignore the pages' checksums.
+                    pre_buffer=False,
+                    buffer_size=max(1 << 16, remote_read * self._origin.is_remote),
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit=self._int96_unit,
+                )
+        except MemoryError:
+            raise
+        except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+            if isinstance(error, OSError) and error.errno:
+                problem = f"can't read it: {reason(error)}"
+            elif "magic bytes" in str(error) or "file size is" in str(error):
+                problem = "the Parquet file is cut short: its footer is missing; copy or write it again"
+            else:
+                problem = (
+                    f"the Parquet file is damaged, or uses something that Arrow can't read ({reason(error)})"
+                )
+            raise InputError(f"{self._origin.name}: {problem}") from error
+
+
+def _feeling_the_way(
+    batches: Iterator[pa.RecordBatch], reader: Any, most_rows: int, wanted_bytes: int, budget: Budget
+) -> Iterator[pa.RecordBatch]:
+    """The footer does not say how long text and lists are, or where the long ones lie.
+
+    So each read is sized by the one before, and stays short enough to bear a run of far longer rows.
+    """
+    most_rows = min(most_rows, max(1, budget.room // _SUDDEN_ROW_BYTES))
+    pending, size = [], 0
+    for batch in batches:
+        own = batch.get_total_buffer_size()
+        reader.set_batch_size(
+            max(1, min(most_rows, 16 * len(batch), len(batch) * wanted_bytes // max(own, 1)))
+        )
+        pending.append(batch)
+        # Differing dictionaries can't always be joined.
+        if (size := size + own) >= wanted_bytes // 2 or "dictionary<" in str(batch.schema.types):
+            yield pending[0] if len(pending) == 1 else pa.concat_batches(pending)
+            pending, size = [], 0
+    if pending:
+        yield pa.concat_batches(pending)
+
+
+def _schema_of(file: pq.ParquetFile) -> pa.Schema:
+    """As a cluster's workers will see it: on the way there, the entries of a map lose their name."""
+    schema = file.schema_arrow
+    return pa.ipc.read_schema(schema.serialize()) if any(it.num_fields for it in schema.types) else schema
+
+
+def _leaf_count(type: pa.DataType) -> int:
+    if isinstance(type, pa.BaseExtensionType):
+        return _leaf_count(type.storage_type)
+    return sum(_leaf_count(type.field(at).type) for at in range(type.num_fields)) if type.num_fields else 1
+
+
+_SAMPLE = 256
+
+
+class ParquetShards(ColumnarShards):
+    extension = ".parquet"
+
+    def __init__(self, layout: Layout, options: OutputOptions) -> None:
+        super().__init__(layout, options)
+        # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
+        leaves = _parquet_leaves(self._schema)
+        self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
+        self._leaves = [it.path for it in leaves]
+        self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
+        self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
+
+    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
+        identifiers = {self._schema[at].name for at in self._integers if _is_distinct(table.column(at))}
+        pq.write_table(
+            table,
+            sink,
+            compression=self._codecs(table),
+            use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
+            write_statistics=self._exact_leaves,
+            write_batch_size=1 << 14,
+            write_page_checksum=True,
+        )
+
+    def _codecs(self, table: pa.Table) -> str | dict[str, str]:
+        """Snappy finds nothing in noisy floats, so a long column whose start it can't shrink is stored as it is."""
+        if self._codec != "snappy" or len(table) <= 4 * _SAMPLE:
+            return self._codec or "none"
+        noisy = {self._schema[at].name: "none" for at in self._floats if _is_noise(table.column(at).chunk(0))}
+        return dict.fromkeys(self._leaves, "snappy") | noisy
+
+
+def _is_noise(floats: pa.Array) -> bool:
+    width = floats.type.byte_width
+    sample = floats.buffers()[1][floats.offset * width : (floats.offset + 2 * _SAMPLE) * width]
+    return len(pa.compress(sample, "snappy")) >= 0.98 * len(sample)
+
+
+def _is_distinct(column: pa.ChunkedArray) -> bool:
+    """Whether the first values all differ, as ids do. A dictionary of those costs time and room."""
+    return len(column) > 4 * _SAMPLE and len(pc.unique(column[:_SAMPLE])) == _SAMPLE
+
+
+def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_metadata(schema, sink)
+    except pa.ArrowException as error:
+        if len(schema) > 1:
+            for field in schema:
+                _parquet_leaves(pa.schema([field]))
+        raise OutputError(
+            f"column {quoted(schema[0].name)}: Parquet can't hold its type ({reason(error)}); use --format arrow"
+        ) from error
+    return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)

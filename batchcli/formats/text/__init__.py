@@ -1,0 +1,1 @@
+"""What the text formats share: encodings, records, and rows as text."""

@@ -1,0 +1,163 @@
+"""Finds a text input's encoding, and reads it as UTF-8."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from batchcli.core.record import record
+from batchcli.runtime.storage.origin import Origin
+
+UTF8 = "utf-8"
+_MARKS = {
+    codecs.BOM_UTF8: UTF8,
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_HEAD_BYTES = 1 << 16
+_SAMPLE_BYTES = 1 << 15
+_KEEP_BAD_BYTES = "batchcli-keep"
+
+
+def _as_surrogates(error: UnicodeError) -> tuple[str, int]:
+    """A bad byte becomes a lone surrogate, which is still bad in UTF-8, so its record gets the blame."""
+    assert isinstance(error, UnicodeDecodeError)
+    return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error(_KEEP_BAD_BYTES, _as_surrogates)
+
+
+def readable(data: bytes, encoding: str) -> str:
+    """Bytes from `EncodedText.open`, with each byte XX that was bad in the input as U+DCXX."""
+    return data.decode(errors="surrogateescape" if encoding == UTF8 else "surrogatepass")
+
+
+def transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """In UTF-8. No block of the result is empty."""
+    decoder = codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
+    for block in chain(blocks, [b""]):
+        if decoded := decoder.decode(block, not block):
+            yield decoded.encode(errors="surrogatepass")
+
+
+class BlockFile(io.RawIOBase):
+    """Blocks of bytes as a file. A read returns no more than the next block."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._ready = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._ready = self._ready or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+
+@record
+class EncodedText:
+    origin: Origin
+    encoding: str
+    is_settled: bool = True  # false while nothing but ASCII has been seen
+
+    @property
+    def is_seekable(self) -> bool:
+        return self.encoding == UTF8 and not self.origin.layers
+
+    @cached_property
+    def _mark_bytes(self) -> int:
+        with self._transcoded() as stream:
+            return 3 * (stream.read(3) == codecs.BOM_UTF8)
+
+    @property
+    def size(self) -> int:
+        """Of the text, if it is seekable."""
+        return self.origin.size - self._mark_bytes
+
+    @contextmanager
+    def open(self, skip_bytes: int = 0) -> Iterator[io.BufferedIOBase]:
+        """The text in UTF-8, without a byte order mark."""
+        skip_bytes += self._mark_bytes
+        with self._transcoded() as stream:
+            if self.is_seekable:
+                stream.seek(skip_bytes)
+            else:
+                while skip_bytes and (skipped := stream.read(min(skip_bytes, 1 << 20))):
+                    skip_bytes -= len(skipped)
+            yield stream
+
+    @contextmanager
+    def _transcoded(self) -> Iterator[io.BufferedIOBase]:
+        with self.origin.open() as stream:
+            blocks = iter(lambda: stream.read(1 << 18), b"")
+            yield (
+                stream
+                if self.encoding == UTF8
+                else io.BufferedReader(BlockFile(transcoded(blocks, self.encoding)))
+            )
+
+    def head(self, size: int, skip_bytes: int = 0) -> bytes:
+        with self.open(skip_bytes) as stream:
+            return stream.read(size)
+
+
+def as_text(origin: Origin, encoding: str | None) -> EncodedText:
+    head = origin.head(_HEAD_BYTES)
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None) or _utf16_by_nuls(
+        head
+    )
+    if encoding:
+        name = codecs.lookup(encoding).name.removesuffix("-sig")
+        if name in ("utf-16", "utf-32"):
+            name = marked if marked and marked.startswith(name) else f"{name}-le"
+        return EncodedText(origin, name)
+    if marked:
+        return EncodedText(origin, marked)
+    # The last character may be cut in two.
+    if _is_utf8(
+        head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0) or None] if len(head) == _HEAD_BYTES else head
+    ):
+        return EncodedText(origin, UTF8, is_settled=False)
+    return settled(origin)
+
+
+def _utf16_by_nuls(head: bytes) -> str | None:
+    """Digits and separators put a NUL in every other byte."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if 20 * max(even, odd) <= len(head) or 4 * min(even, odd) > max(even, odd):
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def settled(origin: Origin) -> EncodedText:
+    """Decides by the lines that are not ASCII, however late they come. With no better guess, it is UTF-8."""
+    from batchcli.formats.text.legacy_encodings import guess_encoding
+
+    lines: list[bytes] = []
+    with origin.open() as stream:
+        while sum(map(len, lines)) < _SAMPLE_BYTES and (
+            block := stream.read(_HEAD_BYTES) + stream.readline(1 << 20)
+        ):
+            if not block.isascii():
+                lines += re.findall(rb"[\t -~]{0,20}[\x80-\xff][^\r\n]*", block)
+    # A line in another encoding is seldom valid UTF-8, though one of a Chinese character or two may be.
+    valid = sum(map(_is_utf8, lines))
+    guess = None if 2 * valid > len(lines) else guess_encoding([line[:_SAMPLE_BYTES] for line in lines])
+    return EncodedText(origin, guess if guess and (3 * valid < len(lines) or guess == "gb18030") else UTF8)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

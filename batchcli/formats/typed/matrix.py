@@ -1,0 +1,141 @@
+"""Columns as one NumPy array of numbers, with no value changed on the way."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import list_parts, reordered, tensor_order, working_type
+from batchcli.core.cells.kinds import Kind
+from batchcli.core.chunk import Column
+from batchcli.core.errors import OutputError
+from batchcli.core.layout import Summarise
+from batchcli.core.messages import quoted
+from batchcli.core.record import record
+from batchcli.core.values.dtypes import converted_exactly, is_number, is_vector, numpy_type
+
+_WAY_OUT = "leave it out with --exclude, or use --format parquet"
+
+
+@record
+class Slots:
+    """What a column needs from the array: so many places a row, and perhaps a NaN."""
+
+    width: int = 1
+    has_nulls: bool = False
+
+
+def _item_type(type: pa.DataType) -> pa.DataType:
+    type = working_type(getattr(type, "storage_type", type))
+    return type.value_type if is_vector(type) else type
+
+
+def _stored(array: pa.Array) -> pa.Array:
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        return reordered(array.storage, tensor_order(array.type).ravel())
+    return array.storage if isinstance(array.type, pa.BaseExtensionType) else array
+
+
+def check_numeric(column: Column) -> None:
+    if types.is_decimal(_item_type(column.type)):
+        raise OutputError(
+            f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with --dtype"
+        )
+    if not is_number(_item_type(column.type)):
+        raise OutputError(
+            f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"
+        )
+
+
+def needs_measuring(column: Column) -> bool:
+    """Floats have a NaN for their nulls already, and the scan of a text file has seen any."""
+    is_known_whole = (
+        column.stats and column.stats.cells and not column.stats.kinds & (Kind.EMPTY | Kind.MISSING)
+    )
+    return not (types.is_floating(column.type) or is_known_whole)
+
+
+def measure(columns: Sequence[Column], summarise: Summarise, padded: Collection[str]) -> dict[str, Slots]:
+    widths: dict[str, set[int]] = {column.name: set() for column in columns}
+    nullable = set()
+    for summaries in summarise(columns, lambda arrays: list(map(_summary, arrays))):
+        for name, (own_widths, has_null_rows, has_null_items) in zip(widths, summaries, strict=True):
+            widths[name].update(own_widths)
+            if has_null_items or (has_null_rows and name not in padded):
+                nullable.add(name)
+            if len(widths[name]) > 1 and name not in padded:
+                raise OutputError(
+                    f"column {quoted(name)} has lists of different lengths, but npz needs one; use --pad, "
+                    "or --format parquet"
+                )
+    return {name: Slots(max(found, default=1), name in nullable) for name, found in widths.items()}
+
+
+def _summary(values: pa.Array) -> tuple[list[int], bool, bool]:
+    array = _stored(values)
+    if not is_vector(array.type):
+        return [1], bool(array.null_count), False
+    bounds, items = list_parts(array.drop_null())
+    return np.unique(np.diff(bounds)).tolist(), bool(array.null_count), bool(items.null_count)
+
+
+class Matrix:
+    """The array type is the narrowest that NumPy promotes all the columns to, and a float if any has nulls."""
+
+    def __init__(self, columns: Sequence[Column], slots: dict[str, Slots]) -> None:
+        self._columns = columns
+        self._widths = [slots.get(column.name, Slots()).width for column in columns]
+        item_types = [_item_type(column.type) for column in columns]
+        dtypes = {numpy_type(it) for it in item_types if not types.is_null(it)}
+        if not dtypes or any(slots.get(column.name, Slots()).has_nulls for column in columns):
+            dtypes.add(np.dtype(np.float32 if dtypes else np.float64))
+        self.dtype = np.result_type(*dtypes)
+        self.is_flat = len(columns) == 1 and item_types[0] == working_type(columns[0].type)
+        self.names = [
+            column.name if item == working_type(column.type) else f"{column.name}[{nth}]"
+            for column, item, width in zip(columns, item_types, self._widths, strict=True)
+            for nth in range(width)
+        ]
+
+    def render(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
+        """One value a row: its bytes in the array."""
+        # Column by column, which keeps each one's cells together until all are there.
+        matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
+        start, own_type = 0, pa.from_numpy_dtype(self.dtype)
+        for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
+            if array.type == own_type and not array.null_count:
+                matrix[:, start], start = array.to_numpy(zero_copy_only=False), start + 1
+                continue
+            present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
+            items = list_parts(array.drop_null())[1] if is_vector(array.type) else array.drop_null()
+            if array.null_count:
+                matrix[:, start : start + width] = np.nan
+            if len(items):
+                values = self._exactly(items, column, np.repeat(row_ids[present], width))
+                matrix[present, start : start + width] = values.reshape(-1, width)
+            start += width
+        return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8))
+
+    def gathered(self, rows: pa.Array) -> NDArray[Any]:
+        return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))
+
+    def _exactly(self, items: pa.Array, column: Column, row_ids: Ints) -> NDArray[Any]:
+        valid = text.as_mask(items.is_valid())
+        original = items.drop_null().to_numpy(zero_copy_only=False)
+        converted, changed = converted_exactly(original, self.dtype)
+        if changed.any():
+            at = changed.argmax()
+            raise OutputError(
+                f"column {quoted(column.name)}, row {row_ids[valid][at]}: {original[at]} would be rounded in "
+                f"an array of {self.dtype}; {_WAY_OUT}"
+            )
+        if valid.all():
+            return converted
+        with_gaps = np.full(len(items), np.nan, self.dtype)
+        with_gaps[valid] = converted
+        return with_gaps

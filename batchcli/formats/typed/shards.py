@@ -1,0 +1,66 @@
+"""What Parquet and Arrow shards share: they keep the input's types."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import as_dictionary, recast, working_type
+from batchcli.core.changes import Changes
+from batchcli.core.chunk import Chunk, Column
+from batchcli.core.layout import Layout, Payload
+from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.typed.packed_rows import PackedRows, is_packable
+
+# Well below the 2 GiB that the 32-bit offsets of `string` and `list` can address.
+_RECORD_BATCH_BYTES = 512 << 20
+
+
+class ColumnarShards(ABC):
+    extension: str
+
+    def __init__(self, layout: Layout, options: OutputOptions) -> None:
+        self._columns = layout.columns
+        self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
+        self._codec = None if options.compression == "none" else options.compression
+        types = [working_type(column.type) for column in layout.columns]
+        self._packed = [at for at, type in enumerate(types) if is_packable(type)]
+        self._packer = PackedRows([types[at] for at in self._packed]) if self._packed else None
+        self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
+
+    @abstractmethod
+    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None: ...
+
+    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        values = chunk.values()
+        packed = [self._packer.pack([values[at] for at in self._packed])] if self._packer else []
+        return [*packed, *(values[at] for at in self._loose)]
+
+    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+        if self._packer:
+            arrays = dict(
+                zip(self._packed + self._loose, self._packer.unpack(rows[0]) + rows[1:], strict=True)
+            )
+            rows = [arrays[at] for at in range(len(arrays))]
+        sink = pa.BufferOutputStream()
+        self._write(pa.Table.from_batches(self._record_batches(rows), self._schema), sink)
+        return [memoryview(sink.getvalue())]
+
+    def _record_batches(self, rows: list[pa.Array]) -> list[pa.RecordBatch]:
+        count = len(rows[0])
+        if count > 1 and any(it.nbytes > _RECORD_BATCH_BYTES for it in rows):
+            halves = np.array_split(np.arange(count), 2)
+            return [
+                batch for half in halves for batch in self._record_batches([it.take(half) for it in rows])
+            ]
+        return [pa.RecordBatch.from_arrays(list(map(_restored, rows, self._columns)), schema=self._schema)]
+
+
+def _restored(array: pa.Array, column: Column) -> pa.Array:
+    if column.categories is None:
+        return recast(array, column.type)
+    return as_dictionary(
+        pc.index_in(array, column.categories, skip_nulls=True), column.categories, column.type
+    )

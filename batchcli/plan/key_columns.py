@@ -1,0 +1,183 @@
+"""Reads the key columns, checks them, and turns them into the arrays that planning needs."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrays import Floats, Ints, Mask
+from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
+from batchcli.core.cells.kinds import Notation
+from batchcli.core.cells.overrides import read_as
+from batchcli.core.chunk import Column
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import Reporter, counted, listed, quoted
+from batchcli.core.table import read_values
+from batchcli.core.values.json_cells import JsonCells
+from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
+from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.options import OrderOptions
+from batchcli.read.scan import Table
+
+_LONGEST_ROW = 2**31 - 1
+
+
+def read_keys(table: Table, options: OrderOptions, context: Context, reporter: Reporter) -> Keys:
+    columns = dict(table.keys)
+    if options.sampler in ("balanced", "stratified") and "stratify" not in columns:
+        if len(table.selection.labels) != 1:
+            raise OptionError(
+                f"--sampler {options.sampler} needs one class column: name it with --label or --stratify"
+            )
+        columns["stratify"] = next(it for it in table.columns if it.name in table.selection.labels)
+    if not columns:
+        return Keys(table.rows, row_ids=table.row_ids)
+    # The text of a --length column may be most of the table, so it is measured chunk by chunk.
+    measures = [_measure_of(column) if role == "length" else None for role, column in columns.items()]
+    distinct = list({column.name: column for column in columns.values()}.values())
+    positions = [[it.name for it in distinct].index(column.name) for column in columns.values()]
+
+    def reduced(arrays: list[pa.Array]) -> list[pa.Array]:
+        own = (unwrapped(arrays[at]) for at in positions)
+        return [
+            measure(it).fill_null(0) if measure else it for it, measure in zip(own, measures, strict=True)
+        ]
+
+    arrays = read_values(
+        table.source, distinct, context, f"the key {listed(it.name for it in distinct)}", reduced
+    )
+    key = {
+        role: _Key(role, column.name, values, table.row_ids, reporter)
+        for (role, column), values in zip(columns.items(), arrays, strict=True)
+    }
+    return Keys(
+        table.rows,
+        classes=key["stratify"].classes() if "stratify" in key else None,
+        groups=key["group"].groups() if "group" in key else None,
+        weights=key["weights"].numbers("weight") if "weights" in key else None,
+        lengths=key["length"].lengths() if "length" in key else None,
+        row_ids=table.row_ids,
+    )
+
+
+def lengths_of(values: pa.Array, column: Column, numbers: Ints) -> Ints:
+    """For some rows of a --length column."""
+    measure, values = _measure_of(column), unwrapped(values)
+    return _Key(
+        "length", column.name, measure(values).fill_null(0) if measure else values, numbers, Reporter()
+    ).lengths()
+
+
+def _measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
+    """For a column of text or lists. A missing one has length 0."""
+    # Counting the characters of numbers with a stray word among them would void any cap.
+    if column.stats and not column.is_forced and column.stats.why_text(column.name):
+        return None
+    type = unwrapped(pa.nulls(0, working_type(column.type))).type
+    if is_list(type) or types.is_fixed_size_list(type):
+        return lambda lists: pc.list_value_length(lists)
+    if is_text(type) or is_bytes(type):
+        return lambda values: (pc.utf8_length if is_text(type) else pc.binary_length)(values)
+    return None
+
+
+class _Key:
+    def __init__(
+        self, role: str, name: str, values: pa.Array, numbers: Ints | None, reporter: Reporter
+    ) -> None:
+        self._flag, self._name, self._values = f"--{role}", name, values
+        self._numbers, self._reporter = numbers, reporter
+
+    def classes(self) -> Categories:
+        classes, missing = self._categories(missing_apart=False)
+        if missing:
+            self._note(f"{counted(missing, 'row')} with no class count as one more class")
+        if len(classes.codes) >= 20 and 2 * classes.count > len(classes.codes):
+            self._note(
+                f"it has {classes.count:,} classes in {len(classes.codes):,} rows; is it a class column?"
+            )
+        return classes
+
+    def groups(self) -> Categories:
+        groups, missing = self._categories(missing_apart=True)
+        if missing:
+            self._note(f"{counted(missing, 'row')} with no group count as a group each")
+        return groups
+
+    def _categories(self, missing_apart: bool) -> tuple[Categories, int]:
+        is_nested = types.is_nested(self._values.type)
+        values = JsonCells("string").nullable(self._values) if is_nested else as_categories(self._values)
+        encoded = pc.dictionary_encode(values, null_encoding="encode")
+        codes, names = encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
+        if is_text(names.type):
+            self._note_lookalikes(names.drop_null())
+        name_codes = np.arange(len(names))
+        if missing_apart and values.null_count:
+            is_first = text.as_mask(values.is_null())
+            is_new = is_first | (codes > np.maximum.accumulate(np.append(-1, codes[:-1])))
+            name_codes, numbering = codes[is_new], np.cumsum(is_new) - 1
+            renumbered = np.zeros(len(names), np.int64)
+            renumbered[name_codes] = numbering[is_new]
+            codes = np.where(is_first, numbering, renumbered[codes])
+
+        def name_of(code: int) -> object:
+            return scalar_text(names[name_codes[code] :][:1])[0].as_py() or "(missing)"
+
+        return Categories(codes, len(name_codes), name_of), values.null_count
+
+    def _note_lookalikes(self, names: pa.Array) -> None:
+        folded = pc.utf8_lower(pc.utf8_normalize(names, "NFKD"))
+        folded = pc.binary_join(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(folded)), text.literal(" "))
+        counts = pc.value_counts(folded)
+        if len(counts) < len(names):
+            shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+            alike = names.filter(pc.equal(folded, shared[0])).to_pylist()
+            others = f" (and {counted(len(shared) - 1, 'more such set')})" if len(shared) > 1 else ""
+            self._note(
+                f"{listed(alike)} differ only by case, spaces or Unicode form, and are kept apart{others}"
+            )
+
+    def numbers(self, noun: str) -> Floats:
+        values = self._values
+        if is_text(values.type):
+            values, wrong = read_as(values, "float", Notation())
+            self._refuse(wrong, f"is not a number, so it can't be a {noun}")
+        elif not (
+            types.is_integer(values.type)
+            or types.is_floating(values.type)
+            or types.is_decimal(values.type)
+            or types.is_boolean(values.type)
+            or types.is_null(values.type)
+        ):
+            raise OptionError(
+                f"{self._flag}: column {quoted(self._name)} is {values.type}, which can't be a {noun}"
+            )
+        numbers: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        self._refuse(
+            ~(np.isfinite(numbers) & (numbers >= 0)),
+            f"can't be a {noun}, which must be a finite number, 0 or more",
+        )
+        return numbers
+
+    def lengths(self) -> Ints:
+        numbers = self.numbers("length")
+        self._refuse(
+            (numbers % 1 != 0) | (numbers > _LONGEST_ROW),
+            "can't be a length, which must be a whole number below 2^31",
+        )
+        return numbers.astype(np.int64)
+
+    def _refuse(self, wrong: Mask, why: str) -> None:
+        if wrong.any():
+            at = int(wrong.argmax())
+            value = self._values[at].as_py()
+            number = at if self._numbers is None else self._numbers[at]
+            shown = "a missing value" if value is None else quoted(value)
+            raise InputError(f"{self._flag}: column {quoted(self._name)}, row {number}: {shown} {why}")
+
+    def _note(self, message: str) -> None:
+        self._reporter.note(f"column {quoted(self._name)}: {message}")

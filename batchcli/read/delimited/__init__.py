@@ -1,1 +1,0 @@
-"""CSV and its dialects: detecting the layout, cutting records, and scanning them."""

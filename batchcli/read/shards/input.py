@@ -1,0 +1,65 @@
+"""Reads one of our own shard folders as a table: whole, checked, and with its manifest's types."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import pyarrow as pa
+
+from batchcli.core.context import Context
+from batchcli.core.messages import Reporter, counted, listed
+from batchcli.core.urls import shown
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note
+from batchcli.formats.typed.reader import ColumnarFile, Placed, in_sequence
+from batchcli.read.inputs import level_prefix
+from batchcli.read.shards.reader import ShardReader
+
+_SHARD_EXPANSION = 8
+
+
+class ShardFolderInput(ColumnarFile):
+    def __init__(self, folder: str, path: str, options: InputOptions) -> None:
+        """`path` is the folder itself, or one of its splits, epochs or ranks."""
+        self._reader = ShardReader(folder)
+        whole, prefix = self._reader.manifest, level_prefix(folder, path)
+        self._manifest = replace(whole, shards=[it for it in whole.shards if it.path.startswith(prefix)])
+        super().__init__(shown(path), pa.schema(self._manifest.schema), self._manifest.rows, options)
+        self.format = self._manifest.options["format"]
+
+    def scan(self, context: Context, reporter: Reporter) -> None:
+        largest = max((shard.bytes for shard in self._manifest.shards), default=0)
+        if largest > context.budget.chunk_bytes:
+            context.budget.require(
+                _SHARD_EXPANSION * largest, f"{self.name}: its largest shard, which is read whole,"
+            )
+        if (epochs := len({shard.epoch for shard in self._manifest.shards})) > 1:
+            self.notes.append(
+                Note(
+                    f"it holds {counted(epochs, 'epoch')}, so its rows repeat; name one epoch's folder to avoid that"
+                )
+            )
+        if len(splits := dict.fromkeys(shard.split for shard in self._manifest.shards)) > 1:
+            self.notes.append(
+                Note(
+                    f"the splits {listed(splits)} are read as one table; name one split's folder to avoid that"
+                )
+            )
+        super().scan(context, reporter)
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        return ((shard.rows, shard.bytes) for shard in self._manifest.shards)
+
+    def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        shards, names = self._manifest.shards, [self.schema[at].name for at in positions]
+        starts = [0, *accumulate(shard.rows for shard in shards)]
+        first, stop = bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop)
+        groups = context.map(
+            self._reader.read,
+            self._reader.groups(shards[first:stop]),
+            lambda group: sum(it.bytes for it in group),
+            context.budget.room // (2 * _SHARD_EXPANSION),
+        )
+        pieces = ([arrays[at] for at in positions] for group in groups for arrays in group)
+        return in_sequence((pa.RecordBatch.from_arrays(it, names) for it in pieces), starts[first])

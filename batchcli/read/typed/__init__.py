@@ -1,1 +1,0 @@
-"""Formats that declare their types: Parquet, Arrow and NumPy."""

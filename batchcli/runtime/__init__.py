@@ -1,0 +1,1 @@
+"""What a run is lent: threads, a cluster, memory and storage."""

@@ -1,0 +1,80 @@
+"""The few operations that work alike on a path and on a URL."""
+
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from batchcli.core.urls import is_url
+
+
+def size_of(path: str) -> int | None:
+    """None where there is no regular file."""
+    if is_url(path):
+        from batchcli.runtime.storage import remote
+
+        return None if (found := remote.status(path)) is None else found.size
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def read(path: str, start: int = 0, size: int | None = None) -> bytes:
+    if is_url(path):
+        from batchcli.runtime.storage import remote
+
+        return remote.read(path, start or None, None if size is None else start + size)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def write_private(path: str, pieces: Iterable[Any]) -> None:
+    """A new file that only this user can read, written piece by piece."""
+    if is_url(path):
+        from batchcli.runtime.storage import remote
+
+        remote.write_pieces(path, iter(pieces))
+        return
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(pieces)
+
+
+def remove_tree(folder: str) -> None:
+    """As far as it can: this runs while cleaning up after other errors."""
+    if is_url(folder):
+        from batchcli.runtime.storage import remote
+
+        with suppress(OSError):
+            remote.remove_tree(folder)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def absolute(path: str) -> str:
+    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync stops at the drive's cache. Some file systems refuse to go further.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: str | os.PathLike[str]) -> None:
+    """Makes its entries last. Windows has no way to, and no need."""
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync_file(descriptor)
+        finally:
+            os.close(descriptor)
