@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.formats.output_options import CODECS, FORMATS, ORIENTS
+from batchcli.formats import FORMATS
 from tests.arrow_samples import SAMPLES as TYPES
 from tests.support import COMMAND, SAMPLES, batchcli, ids, manifest, process, save, strict_json, tuned
 
@@ -152,12 +152,12 @@ def test_every_type(format, extra):
 
 
 def parsing_every_record():
-    return mock.patch("batchcli.formats.fast.own_records._outer_commas", return_value=None)
+    return mock.patch("batchcli.formats.json.decoder._outer_commas", return_value=None)
 
 
 def test_cutting_jsonl_records_equals_parsing_them():
     write([every_type("jsonl")], "-f", "jsonl")
-    with mock.patch("batchcli.formats.fast.own_records.parse_json", side_effect=AssertionError):
+    with mock.patch("batchcli.formats.json.decoder.parse_json", side_effect=AssertionError):
         replayed = lines("cat", "out")
     as_a_table = lines("split", "out")
     with parsing_every_record():

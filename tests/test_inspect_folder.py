@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from batchcli.formats.output_options import FORMATS
+from batchcli.formats import FORMATS
 from tests.support import SAMPLES, batchcli, ids, manifest, save, snapshot, tuned
 
 CHURN = [SAMPLES / "churn.csv", "--features", "spend", "-l", "churned", "-b", 64, "--seed", 0]

@@ -4,29 +4,14 @@ import difflib
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Any, TypeVar, get_args
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import quoted
+from batchcli.core.options import Options, Takes
 
-Group = TypeVar("Group")
-
-# Besides text, these take whole numbers: mostly a column's or a sheet's position.
-_TAKE_INTEGERS = {
-    "label",
-    "features",
-    "exclude",
-    "on",
-    "weights",
-    "stratify",
-    "group",
-    "length",
-    "sheet",
-    "names",
-}
-_TAKE_NUMBERS = {"pad", "na_values", "splits"}
-_TAKE_MAPPINGS = {"types", "dtype", "pad", "splits"}
+Group = TypeVar("Group", bound=Options)
 
 
 class WrongTypeError(OptionError, TypeError):
@@ -34,32 +19,37 @@ class WrongTypeError(OptionError, TypeError):
 
 
 def refuse_unknown(function: str, keywords: Iterable[str], known: Iterable[str]) -> None:
-    names = [it for it in known if it != "inputs"]
+    names = list(known)
     for name in keywords:
         if name not in names:
             hints = [f"; did you mean {it}?" for it in difflib.get_close_matches(name, names, 1)]
             raise WrongTypeError(f"{function}() has no option {quoted(name)}{''.join(hints)}")
 
 
-def names_of(*groups: Any) -> list[str]:
-    return [field.name for group in groups for field in fields(group)]
+def names_of(*groups: type[Options]) -> list[str]:
+    return [name for group in groups for name in group.declared()]
 
 
-def build(group: type[Group], keywords: Mapping[str, object]) -> Group:
+def build(group: type[Group], keywords: Mapping[str, object], **settled: Any) -> Group:
     """The group's options among `keywords`. None stands for the default."""
-    given = [it for it in fields(group) if keywords.get(it.name) is not None]  # type: ignore[arg-type]
-    return group(**{it.name: _converted(it, keywords[it.name]) for it in given})
+    given = ((name, it) for name, it in group.declared().items() if keywords.get(name) is not None)
+    return group(**{name: _converted(own, it.takes, keywords[name]) for name, (own, it) in given}, **settled)
 
 
-def paths(inputs: Iterable[object]) -> list[object]:
+def paths(inputs: Iterable[Any]) -> tuple[str, ...]:
     """Each input may itself be a list of paths, as a glob gives."""
-    return [path for it in inputs for path in (it if _is_collection(it) and not _is_table(it) else [it])]  # type: ignore[attr-defined]
+    found = [
+        _plain(path) for it in inputs for path in (it if _is_collection(it) and not _is_table(it) else [it])
+    ]
+    for wrong in (it for it in found if not isinstance(it, str | os.PathLike)):
+        raise _wrong("an input", "a path (TableDataset takes a DataFrame, and TensorDataset arrays)", wrong)
+    return tuple(map(os.fsdecode, found))
 
 
-def _converted(field: Field[Any], value: Any) -> object:
+def _converted(field: Field[Any], takes: Takes, value: Any) -> object:
     name, kinds = field.name, get_args(field.type) or (field.type,)
     if field.type == tuple[str, ...]:
-        return tuple(_entries(name, value))
+        return tuple(_entries(name, takes, value))
     value = _plain(value)
     if bool in kinds:
         if not isinstance(value, bool):
@@ -71,42 +61,39 @@ def _converted(field: Field[Any], value: Any) -> object:
         if int in kinds:
             raise _wrong(name, "a whole number", value)
         return value
-    if name in _TAKE_MAPPINGS and _is_collection(value):
-        return ",".join(_entries(name, value))
-    return _text(name, value)
+    if Takes.MAPPING in takes and _is_collection(value):
+        return ",".join(_entries(name, takes, value))
+    return _text(name, takes, value)
 
 
-def _entries(name: str, value: Any) -> list[str]:
+def _entries(name: str, takes: Takes, value: Any) -> list[str]:
     if isinstance(value, Mapping):
-        if name not in _TAKE_MAPPINGS:
+        if Takes.MAPPING not in takes:
             raise _wrong(name, "text or a list", value)
-        return [f"{key}={'null' if it is None else _text(name, it)}" for key, it in value.items()]
-    if isinstance(value, set | frozenset) and name not in ("exclude", "na_values"):
+        return [f"{key}={'null' if it is None else _text(name, takes, it)}" for key, it in value.items()]
+    if isinstance(value, set | frozenset) and Takes.SET not in takes:
         raise _wrong(name, "a list, since its order matters", value)
-    entries = [_text(name, it) for it in (value if _is_collection(value) else [value])]
+    entries = [_text(name, takes, it) for it in (value if _is_collection(value) else [value])]
     return sorted(entries) if isinstance(value, set | frozenset) else entries
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, takes: Takes, value: Any) -> str:
     value = _plain(value)
     if isinstance(value, str):
         return value
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if name in ("types", "dtype") and not _is_collection(value):
+    if Takes.TYPE in takes and not _is_collection(value):
         # float, numpy.float32, numpy.dtype("float32") and torch.float32 all name a type.
         return str(getattr(value, "__name__", value)).removeprefix("torch.")
-    if name == "splits" and isinstance(value, float):
+    if Takes.SHARE in takes and isinstance(value, float):
         return f"{value:.15f}".rstrip("0")
-    if name == "pad" and isinstance(value, bool):
+    if Takes.BOOLEAN in takes and isinstance(value, bool):
         return str(value).lower()
-    is_allowed = isinstance(value, int) if name in _TAKE_INTEGERS else name in _TAKE_NUMBERS
+    is_allowed = isinstance(value, int) if Takes.INTEGER in takes else Takes.NUMBER in takes
     if is_allowed and isinstance(value, numbers.Real) and not isinstance(value, bool):
         return str(value)
-    if name == "inputs":
-        raise _wrong("an input", "a path (TableDataset takes a DataFrame, and TensorDataset arrays)", value)
-    takes_integers = name in _TAKE_INTEGERS or name == "memory_limit"
-    raise _wrong(name, "text or a whole number" if takes_integers else "text", value)
+    raise _wrong(name, "text or a whole number" if Takes.INTEGER in takes else "text", value)
 
 
 def _plain(value: Any) -> Any:

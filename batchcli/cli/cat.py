@@ -1,14 +1,15 @@
 """`batchcli cat`."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
 
 from batchcli.cli.console import Console, raw_stdout
+from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.reading_flags import reading_flags
-from batchcli.formats.output_options import NON_FINITE, ORIENTS, OutputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 _TERMINAL_HINT = (
@@ -26,43 +27,26 @@ batchcli cat shards --only train --rank 1 --start-epoch 1 --start-batch 3 --orie
 """,
 )
 @click.argument("folder", metavar="DIR", type=click.Path(readable=False))
-@click.option("--only", metavar="NAME", help="Replay just this split.")
-@click.option("--rank", metavar="R", type=int, help="Replay just this rank, from 0.")
-@click.option("--start-epoch", metavar="E", type=int, help="Resume at this epoch, from 0.")
-@click.option("--start-batch", metavar="K", type=int, help="Resume at this batch of the first epoch, from 0.")
-@click.option(
-    "--orient",
-    metavar="SHAPE",
-    type=click.Choice(ORIENTS, case_sensitive=False),
-    default=OutputOptions.orient,
-    help="Features in a JSON line: values (a list a row, the default), records (an object a row) or columns "
-    "(a list a column).",
-)
-@click.option(
-    "--non-finite",
-    metavar="RULE",
-    type=click.Choice(NON_FINITE, case_sensitive=False),
-    help="NaN and infinities in JSON: null, string or error. Default: as the shards were written, else null.",
-)
-@reading_flags
-def cat(folder: str, orient: str, non_finite: str | None, run: RunOptions, **choices: Any) -> None:
+@flags("wanted", OrderOptions, ("only", "rank", "start_epoch", "start_batch"), as_dict=True)
+@flags("shape", OutputOptions, ("orient", "non_finite"), as_dict=True)
+@flags("run", RunOptions, READING)
+def cat(folder: str, wanted: dict[str, Any], shape: dict[str, Any], run: RunOptions) -> None:
     """Replay a shard folder as the JSON lines that split would have streamed.
 
     DIR holds shards of any format, or is one of their splits, epochs or ranks. Each shard's SHA-256 is
     checked before any of its rows is printed. Only npz shards, and those with an --index-column,
-    give indices.
+    give indices. --non-finite defaults to the rule that the shards were written with.
     """
-    from batchcli.commands.cat import replayed_lines
-    from batchcli.commands.replay import Folder, Wanted
-    from batchcli.core.context import threads
+    from batchcli.commands.cat import cat_folder
+    from batchcli.commands.replay import Wanted
     from batchcli.write.stdout import write_lines
 
-    wanted, stdout = Wanted(**choices), raw_stdout()
+    part, stdout = Wanted(**wanted), raw_stdout()
     with (
         Console(run.quiet, run.progress, uses_stdout=True) as console,
         # A reader that closes the pipe has all that it wants.
         suppress(BrokenPipeError),
         console.hinting(_TERMINAL_HINT),
-        threads(run.num_workers, run.memory_bytes()) as context,
+        closing(cat_folder(folder, part, shape, run, console)) as lines,
     ):
-        write_lines(stdout, replayed_lines(Folder.at(folder), wanted, orient, non_finite, context, console))
+        write_lines(stdout, lines)

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, Self
 
 from batchcli.core.errors import OutputError
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import with_flags
+from batchcli.core.notes import Reporter
 
 # Work that ends sooner than this shows no bar.
 PATIENCE_SECONDS = 1.0
@@ -18,7 +19,7 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 def say(message: str) -> None:
     """One line on stderr. A control character from a path or a cell is shown, not obeyed."""
-    line = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+    line = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], with_flags(message))
     with suppress(OSError):
         if sys.stderr:
             print(f"batchcli: {line}", file=sys.stderr, flush=True)
@@ -71,9 +72,9 @@ class Console(Reporter):
             self._bar = tqdm(**self._stage, unit_scale=True, leave=False, dynamic_ncols=True, file=sys.stderr)
 
     @contextmanager
-    def hinting(self, hint: str | None) -> Iterator[None]:
+    def hinting(self, hint: str) -> Iterator[None]:
         """Follows batches that went to a terminal with a hint, which they would scroll away if it came first."""
-        if hint is None or not _is_terminal(sys.stdout):
+        if not _is_terminal(sys.stdout):
             yield
             return
         try:

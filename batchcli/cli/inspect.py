@@ -9,9 +9,8 @@ from importlib.util import find_spec
 import click
 
 from batchcli.cli.console import Console, raw_stdout, wants_color
-from batchcli.cli.flags import input_flags
+from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.reading_flags import reading_flags
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import missing_extra, quoted
 from batchcli.formats.input_options import InputOptions
@@ -41,8 +40,8 @@ batchcli inspect shuffled --plot shuffled.png
     help="Draw the class mix, the batch sizes and each row's place in the source. Also .svg or .pdf. "
     "Needs matplotlib.",
 )
-@input_flags
-@reading_flags
+@flags("source", InputOptions)
+@flags("run", RunOptions, READING)
 def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptions) -> None:
     """Show how a table is read, or what a shard folder holds.
 
@@ -56,20 +55,26 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     plot_format = None if plot is None else _plot_format(plot)
 
     from batchcli.cli.views.screen import Screen
+    from batchcli.cli.views.text import show_folder, show_table
     from batchcli.commands.inspect import facts
-    from batchcli.commands.inspect.inspector import inspect_input
+    from batchcli.commands.inspect.inspection import inspect_input
     from batchcli.write.stdout import write_all
 
     stdout = raw_stdout()
     with Console(run.quiet, run.progress) as console:
         found = inspect_input(source, run, plot is not None, console)
         if plot and plot_format:
-            found.plot(plot, plot_format, console)
+            from batchcli.cli.views.plot import write_plot
+
+            write_plot(plot, plot_format, found.facts, found.sample, found.epoch, console)
     if as_json:
         report = f"{facts.as_json(found.facts)}\n".encode()
     else:
         screen = Screen(shutil.get_terminal_size().columns, wants_color(), sys.stdout.encoding)
-        found.show(screen)
+        if isinstance(found.facts, facts.TableFacts):
+            show_table(screen, found.facts, found.sample)
+        else:
+            show_folder(screen, found.facts, found.sample)
         report = "".join(f"{line}\n" for line in screen.lines).encode(screen.encoding)
     with suppress(BrokenPipeError):
         write_all(stdout, memoryview(report))

@@ -19,6 +19,7 @@ from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
 from batchcli.core.errors import BatchcliError, OptionError
+from batchcli.core.tuning import Tuning
 from batchcli.core.version import VERSION
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -41,13 +42,13 @@ def batchcli() -> None:
     """PyTorch's DataLoader as a Unix tool: rows in, batches out."""
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], tuning: Tuning) -> int:
     """Runs a command and returns its exit code."""
     if (shell := os.environ.get(VARIABLE)) and len(arguments) == 2:
         click.echo(os.fsencode(answer(batchcli, shell, *arguments)), nl=False)
         return 0
     try:
-        return int(batchcli.main(arguments, "batchcli", standalone_mode=False) or 0)
+        return int(batchcli.main(arguments, "batchcli", standalone_mode=False, obj={"tuning": tuning}) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2
@@ -57,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
         say(f"see '{path} --help'")
         return 2
     except BatchcliError as error:
-        say(f"error: {error}")
+        say(f"error: {error.marked}")
         return 2 if isinstance(error, OptionError) else 1
     except MemoryError:
         say("error: out of memory; a --memory-limit below what is free makes rows go through spill files")
@@ -77,7 +78,7 @@ def main() -> NoReturn:
         # `nohup` and background jobs start with a signal ignored, and mean it.
         if signal.getsignal(stop_signal) != signal.SIG_IGN:
             signal.signal(stop_signal, _stop)
-    code = run(sys.argv[1:])
+    code = run(sys.argv[1:], Tuning(owns_process=True))
     # All cleanup is done. Taking the interpreter apart would add a tenth to a short run.
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):

@@ -1,12 +1,12 @@
 """`batchcli split`."""
 
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from batchcli.cli.console import Console, raw_stdout, say
-from batchcli.cli.flags import input_flags, order_flags, output_flags, run_flags
+from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.core.messages import counted
 from batchcli.core.urls import shown
@@ -16,7 +16,7 @@ from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 if TYPE_CHECKING:
-    from batchcli.commands.flow import Totals
+    from batchcli.write.sink import Sink
 
 _TERMINAL_HINT = (
     "these batches went to the terminal; -o DIR writes them as shards, and | hands them to a program"
@@ -39,10 +39,10 @@ cat data.csv | batchcli split - --features x2,x1 --orient records
 """,
 )
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
-@input_flags
-@order_flags
-@output_flags
-@run_flags
+@flags("source", InputOptions)
+@flags("order", OrderOptions)
+@flags("output", OutputOptions)
+@flags("run", RunOptions)
 def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions) -> None:
     """Cut a table into batches: one JSON line each on stdout, or numbered shards with -o.
 
@@ -53,32 +53,37 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
-    from batchcli.commands.split import Split
+    from batchcli.commands.call import Call
+    from batchcli.commands.split import check_split, split_to_lines, split_to_shards
+    from batchcli.write.lines import LinesSink
     from batchcli.write.stdout import write_lines
 
-    streams = output.output is None and not run.dry_run
+    call, folder = Call(source, order, output), output.output and shown(output.output)
+    check_split(call, run)
+    streams = folder is None and not run.dry_run
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, streams) as console, suppress(BrokenPipeError):
-        call, is_written = Split(source, order, output, run, console), False
-        if output.output is not None:
-            is_written = call.shards()[1]
-        else:
-            stdout = None if run.dry_run else raw_stdout()
-            with console.hinting(_TERMINAL_HINT if streams else None), closing(call.lines()) as lines:
-                write_lines(stdout, (some for _, some in lines))
-        summary = _summary(call.totals, output.output and shown(output.output))
+        sink: Sink[Any, Any]
+        if folder is None:
+            with closing(split_to_lines(call, run, sink := LinesSink(), console)) as lines:
+                if streams:
+                    stdout = raw_stdout()
+                    with console.hinting(_TERMINAL_HINT):
+                        write_lines(stdout, lines)
+                else:
+                    next(lines, None)
+        elif (sink := split_to_shards(call, run, console)).was_finished:
+            console.note(f"{folder} is already finished")
+        elif not run.dry_run:
+            console.note(f"wrote {_summary(sink, folder)}")
         if run.dry_run:
             console.close_bar()
-            say(f"dry run: would write {summary}")
-        elif output.output is not None:
-            console.note(f"wrote {summary}" if is_written else f"{shown(output.output)} is already finished")
+            say(f"dry run: would write {_summary(sink, folder)}")
 
 
-def _summary(totals: "dict[str | None, Totals]", folder: str | None) -> str:
-    rows, batches, shards = (
-        sum(getattr(it, name) for it in totals.values()) for name in ("rows", "batches", "shards")
-    )
-    by_split = ", ".join(f"{name} {it.rows:,}" for name, it in totals.items() if name)
-    what = counted(rows, "row") + (f" ({by_split})" if by_split else "")
-    where = "stdout" if folder is None else f"{counted(shards, 'shard')} in {folder}"
-    return f"{what} in {counted(batches, 'batch', 'batches')} to {where}"
+def _summary(sink: "Sink[Any, Any]", folder: str | None) -> str:
+    total = sink.total()
+    by_split = ", ".join(f"{name} {it.rows:,}" for name, it in sink.totals.items() if name)
+    what = counted(total.rows, "row") + (f" ({by_split})" if by_split else "")
+    where = "stdout" if folder is None else f"{counted(total.shards, 'shard')} in {folder}"
+    return f"{what} in {counted(total.batches, 'batch', 'batches')} to {where}"

@@ -3,8 +3,8 @@
 import click
 
 from batchcli.cli.console import Console
+from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.reading_flags import reading_flags
 from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.runtime.options import RunOptions
@@ -24,7 +24,7 @@ batchcli verify out --source
     is_flag=True,
     help="Also read the inputs again, at the paths that split was given, and check every row.",
 )
-@reading_flags
+@flags("run", RunOptions, READING)
 def verify(folder: str, source: bool, run: RunOptions) -> None:
     """Check that a shard folder holds exactly what its manifest lists.
 

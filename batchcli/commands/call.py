@@ -1,135 +1,52 @@
-"""The call that a manifest records, and the checks for those who go by its word about the batches."""
+"""A call of `split`."""
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
-from itertools import groupby, pairwise
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import pyarrow as pa
-
-from batchcli.core.arrow_types import is_list
-from batchcli.core.errors import IntegrityError, OptionError
-from batchcli.core.messages import quoted, reason
-from batchcli.core.options import flag_of
+from batchcli.core.notes import Reporter
+from batchcli.core.options import Options
 from batchcli.core.record import record
+from batchcli.core.urls import shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
-from batchcli.shards.manifest import Manifest, ShardRecord
-
-Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
-
-# Far above any real count, and low enough that sums and products of counts fit 64 bits.
-_LARGEST_COUNT = 2**42
+from batchcli.read.scan import Scan
 
 
 @record
 class Call:
+    """The options that decide what `split` emits."""
+
     source: InputOptions
     order: OrderOptions
     output: OutputOptions
-    unknown: Sequence[str]  # options that only a newer batchcli has
+    unknown: Sequence[str] = ()  # options in a manifest that only a newer batchcli has
+
+    def settled(self, scan: Scan, reporter: Reporter) -> "Call":
+        """With nothing left to a default, a guess or chance."""
+        output = self.output.settled(scan.format, reporter)
+        return Call(scan.options, self.order.settled(reporter), output)
+
+    def recorded(self) -> dict[str, Any]:
+        source, groups = self.source, (self.source, self.order, self.output)
+        values = {name: getattr(it, name) for it in groups for name in _recorded(type(it))}
+        return (
+            {"inputs": tuple(map(shown, source.inputs))}
+            | values
+            | {
+                "labels_file": source.labels_file and shown(source.labels_file),
+                "rejects": source.rejects is not None,
+            }
+        )
 
 
-def recorded_call(folder: str, manifest: Manifest) -> Call:
-    """The options of `split`, once the manifest's columns and shards have been found to agree with them."""
-    try:
-        call = _call(folder, manifest.options)
-        _check_columns(manifest, call.output)
-        _check_shards(manifest, call.order)
-    except (OptionError, TypeError, ValueError) as error:
-        raise IntegrityError(
-            f"{folder}: the manifest is damaged: {reason(error)}; write the folder again"
-        ) from error
-    return call
-
-
-def _call(folder: str, options: dict[str, Any]) -> Call:
-    values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
-    values |= {
-        "output": _as_output(folder),
-        "rejects": os.devnull if values.get("rejects") else None,
+def recorded_defaults() -> dict[str, Any]:
+    return {
+        name: getattr(it, name)
+        for it in (InputOptions, OrderOptions, OutputOptions)
+        for name in _recorded(it)
     }
 
-    def group(kind: type[Group]) -> Group:
-        given: dict[str, Any] = {}
-        for field in (it for it in fields(kind) if it.name in values):
-            value = given[field.name] = values.pop(field.name)
-            is_switch = field.type in (bool, bool | None)
-            is_wrong = field.default is not None if value is None else is_switch != isinstance(value, bool)
-            _require(not is_wrong, f"{flag_of(field.name)} can't be {quoted(value)}")
-        return kind(**given)
 
-    return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), list(values))
-
-
-def _as_output(folder: str) -> str:
-    """Some places can be read but not written."""
-    try:
-        return OutputOptions(folder).output or folder
-    except OptionError:
-        return "shards"
-
-
-def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
-    types = {field.name: field.type for field in manifest.schema}
-    _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
-    _require(
-        all(isinstance(it, str) for it in (*manifest.as_typed, *manifest.lengths.values()))
-        and _are_counts(manifest.widths.values())
-        and all(isinstance(it, list) for it in manifest.label_classes.values()),
-        "'as_typed', 'lengths', 'widths' or 'label_classes' holds a value of the wrong type",
-    )
-    for name in [*manifest.lengths.values(), *filter(None, [output.index_column])]:
-        _require(types.get(name) == pa.int64(), f"its schema has no column of integers {quoted(name)}")
-    for name in manifest.lengths:
-        _require(name in types and is_list(types[name]), f"its schema has no column of lists {quoted(name)}")
-
-
-def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
-    _require(_are_counts([manifest.source_rows, manifest.rejected_rows]), "a row count is out of range")
-    splits: Sequence[str | None] = [*order.split_names] if order.split_names else [None]
-    epochs, ranks = order.epoch_range, range(order.world_size or 0)
-    for shard in manifest.shards:
-        tokens, count = shard.batch_tokens, len(shard.batch_bounds) - 1
-        if not (
-            shard.split in splits
-            and shard.epoch in epochs
-            and (shard.rank in ranks if shard.rank is not None else not order.world_size)
-            and count
-            and _are_counts([shard.first_batch, shard.rows, shard.bytes, *(tokens or ())])
-            and (len(tokens or ()) == count if order.max_tokens else tokens is None)
-        ):
-            raise ValueError(f"the split, epoch, rank or counts of {shard.path} do not fit its options")
-    runs = [list(run) for _, run in groupby(manifest.shards, lambda it: (it.epoch, it.split))]
-    places = [(run[0].epoch, splits.index(run[0].split)) for run in runs]
-    _require(all(a < b for a, b in pairwise(places)), "its shards are out of order")
-    for run in runs:
-        _require(_take_turns(run), f"batches are missing or out of order around {run[0].path}")
-
-
-def _take_turns(shards: Sequence[ShardRecord]) -> bool:
-    """Whether one epoch of a split has no gaps, with its ranks in order and the longer ones first."""
-    stops: dict[int | None, int] = {}
-    for shard in shards:
-        if shard.first_batch != stops.get(shard.rank, shards[0].first_batch):
-            return False
-        stops[shard.rank] = stop_batch(shard)
-    ends = list(stops.values())
-    is_dealt = list(stops) == list(range(len(stops))) and ends == sorted(ends, reverse=True)
-    return len(stops) == 1 or (is_dealt and ends[0] - ends[-1] <= 1)
-
-
-def stop_batch(shard: ShardRecord) -> int:
-    """The number of the batch after its last."""
-    return shard.first_batch + len(shard.batch_bounds) - 1
-
-
-def _are_counts(values: Iterable[object]) -> bool:
-    return all(type(it) is int and 0 <= it < _LARGEST_COUNT for it in values)
-
-
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)
+def _recorded(group: type[Options]) -> list[str]:
+    return [name for name, (_, declared) in group.declared().items() if declared.is_recorded]

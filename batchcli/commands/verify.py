@@ -2,58 +2,62 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 
-from batchcli.commands.call import recorded_call
-from batchcli.commands.flow import Job
+from batchcli.commands.flow import flow
+from batchcli.commands.recorded import recorded_call
 from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
-from batchcli.core.layout import Payload
-from batchcli.core.messages import Reporter, counted, reason
+from batchcli.core.messages import counted, flag, reason
+from batchcli.core.notes import Reporter
+from batchcli.core.plan import ORDER_VERSION
 from batchcli.core.urls import joined, shown
 from batchcli.core.values.json_cells import JsonCells
-from batchcli.formats.text.shards import UNREADABLE, shard_contents
-from batchcli.plan.rng import ORDER_VERSION
-from batchcli.read.locator import Locator
-from batchcli.read.scan import Files, scan
-from batchcli.runtime.lending import resources
+from batchcli.formats.shard import UNREADABLE, ShardDecoder
+from batchcli.read.scan import Files
+from batchcli.read.shards.reader import ShardReader
+from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.scratch import Scratch
+from batchcli.runtime.storage.files import Payload
+from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.manifest import (
     MANIFEST_NAME,
     Manifest,
     ShardRecord,
-    load_manifest,
     shard_place,
     unlisted_shards,
     visible_files,
 )
+from batchcli.write.shards import PutShard, ShardSink
 
 
 def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
-    manifest = load_manifest(folder)
-    inputs = [it.path for it in manifest.inputs if source]
-    with resources(run, [folder, *inputs]) as (context, scratch):
-        problems = list(_problems(folder, manifest, context, reporter))
+    reader = ShardReader(folder, run.tuning)
+    inputs = [it.path for it in reader.manifest.inputs if source]
+    with lend(run, reporter, [folder, *inputs]) as context:
+        problems = list(_problems(folder, reader, context))
         if problems:
             others = f" (and {counted(len(problems) - 1, 'more problem')})" if problems[1:] else ""
             raise IntegrityError(problems[0] + others)
         if source:
-            _compare_with_source(folder, manifest, context, scratch, reporter)
-    return manifest
+            # The run that wrote the folder has already given its notes.
+            _compare_with_source(folder, reader, context.without_notes())
+    return reader.manifest
 
 
-def _problems(folder: str, manifest: Manifest, context: Context, reporter: Reporter) -> Iterator[str]:
-    reporter.begin("checking", len(manifest.shards), "shards")
-    check, name = partial(_shard_problem, folder, manifest), shown(folder)
+def _problems(folder: str, reader: ShardReader, context: Context) -> Iterator[str]:
+    manifest = reader.manifest
+    context.begin("checking", len(manifest.shards), "shards")
+    check, name = partial(_shard_problem, folder, reader.decoder), shown(folder)
     for problem in context.map(check, manifest.shards, lambda it: it.bytes, context.budget.room // 16):
-        reporter.advance(1)
+        context.advance(1)
         if problem:
             yield problem
     try:
@@ -65,12 +69,12 @@ def _problems(folder: str, manifest: Manifest, context: Context, reporter: Repor
     suffixes = tuple({"".join(Path(shard.path).suffixes) for shard in manifest.shards})
     for path in paths:
         if path.endswith(suffixes) and not Path(path).name.startswith(("batch-", ".", "_")):
-            reporter.note(
+            context.note(
                 f"{joined(name, path)} is no shard, but a program that reads the folder may take it for one"
             )
 
 
-def _shard_problem(folder: str, manifest: Manifest, shard: ShardRecord) -> str | None:
+def _shard_problem(folder: str, decoder: ShardDecoder, shard: ShardRecord) -> str | None:
     place, path = shard_place(folder, shard), joined(shown(folder), shard.path)
     try:
         if (size := files.size_of(place)) is None:
@@ -80,7 +84,7 @@ def _shard_problem(folder: str, manifest: Manifest, shard: ShardRecord) -> str |
         data = files.read(place)
         if hashlib.sha256(data).hexdigest() != shard.sha256:
             return f"{path}: its SHA-256 checksum differs from the manifest's"
-        rows = len(shard_contents(data, manifest).rows)
+        rows = len(decoder.contents(data).rows)
     except UNREADABLE as error:
         return f"{path}: can't read it: {reason(error)}"
     return (
@@ -90,53 +94,47 @@ def _shard_problem(folder: str, manifest: Manifest, shard: ShardRecord) -> str |
     )
 
 
-class _ProgressOnly(Reporter):
-    """The run that wrote the folder has already given its notes."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        self.begin, self.advance = reporter.begin, reporter.advance  # type: ignore[method-assign]
-
-
-def _compare_with_source(
-    folder: str, manifest: Manifest, context: Context, scratch: Scratch, reporter: Reporter
-) -> None:
-    """Does the run again, and compares each shard that it would write with the one that is there."""
-    name, quiet = shown(folder), _ProgressOnly(reporter)
+def _compare_with_source(folder: str, reader: ShardReader, context: Context) -> None:
+    """Does the run again, into a sink that compares."""
+    name, manifest, sink = shown(folder), reader.manifest, _ComparingSink(folder, reader)
     call = recorded_call(name, manifest)
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
-    source, order, output = call.source, call.order, call.output
-    listed = {shard.path: shard for shard in manifest.shards}
-
-    def compare(wanted: ShardRecord, payload: Payload) -> None:
-        if wanted.path not in listed:
-            raise IntegrityError(
-                f"{joined(name, wanted.path)}: the source gives this shard, but the folder lacks it"
-            )
-        # Another release of a library may write the same rows as other bytes.
-        if wanted.sha256 != listed[wanted.path].sha256:
-            _compare_rows(shard_place(folder, wanted), b"".join(payload), manifest)
-
     try:
-        table = scan(
-            Files.of(source, Reporter()), source, order.keys, context, quiet, Locator(scratch, context)
-        )
+        (redone,) = flow(call, Files.of(call.source, context), sink, context)
     except (InputError, OptionError) as error:
-        raise IntegrityError(
-            f"{error}; --source needs the unchanged inputs, at the paths that split was given"
-        ) from error
-    job = Job(table, order, output, context, scratch, quiet, {})
-    for changed in set(job.inputs) ^ set(manifest.inputs):
-        raise IntegrityError(f"{changed.path}: the input has changed since {name} was written")
-    redone = job.shards(compare)
+        way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
+        raise IntegrityError(error.marked, way_out) from error
     if _outline(redone) != _outline(manifest):
         raise IntegrityError(
             f"{joined(name, MANIFEST_NAME)}: its columns or batches are not those that the source gives"
         )
 
 
+class _ComparingSink(ShardSink):
+    def __init__(self, folder: str, reader: ShardReader) -> None:
+        super().__init__()
+        self._folder, self._reader = folder, reader
+        self._listed = {shard.path: shard for shard in reader.manifest.shards}
+
+    def begin(self) -> PutShard:
+        for changed in set(fingerprints(self.job.origins, self.context)) ^ set(self._reader.manifest.inputs):
+            raise IntegrityError(
+                f"{changed.path}: the input has changed since {shown(self._folder)} was written"
+            )
+        return self._compare
+
+    def _compare(self, wanted: ShardRecord, payload: Payload) -> None:
+        if wanted.path not in self._listed:
+            path = joined(shown(self._folder), wanted.path)
+            raise IntegrityError(f"{path}: the source gives this shard, but the folder lacks it")
+        # Another release of a library may write the same rows as other bytes.
+        if wanted.sha256 != self._listed[wanted.path].sha256:
+            _compare_rows(shard_place(self._folder, wanted), b"".join(payload), self._reader.decoder)
+
+
 def _outline(manifest: Manifest) -> object:
-    shards = [vars(shard) | {"bytes": None, "sha256": None} for shard in manifest.shards]
+    shards = [replace(shard, bytes=0, sha256="") for shard in manifest.shards]
     return (
         [(it.name, it.type) for it in manifest.schema],
         manifest.features,
@@ -147,9 +145,9 @@ def _outline(manifest: Manifest) -> object:
     )
 
 
-def _compare_rows(place: str, wanted_data: bytes, manifest: Manifest) -> None:
+def _compare_rows(place: str, wanted_data: bytes, decoder: ShardDecoder) -> None:
     path = shown(place)
-    found, wanted = shard_contents(files.read(place), manifest), shard_contents(wanted_data, manifest)
+    found, wanted = decoder.contents(files.read(place)), decoder.contents(wanted_data)
     if found.heading != wanted.heading or len(found.rows) != len(wanted.rows):
         raise IntegrityError(f"{path}: its columns or its row count are not those that the source gives")
     # As JSON, since a NaN does not equal itself.

@@ -47,3 +47,10 @@ def cuts_by(running: Ints, most: int, most_items: int | None = None) -> list[int
         stop = max(start + 1, int(running.searchsorted(running[start] + most, "right")) - 1)
         cuts.append(min(stop, start + most_items) if most_items else stop)
     return cuts
+
+
+def mask_of(rows: Ints, start: int, stop: int) -> Mask:
+    """For each position from `start` up to `stop`, whether it is among `rows`, which ascend."""
+    mask = np.zeros(stop - start, np.bool_)
+    mask[rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start] = True
+    return mask

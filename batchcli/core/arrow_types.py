@@ -178,3 +178,14 @@ def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
     if types.is_fixed_size_list(lists.type):
         return pa.FixedSizeListArray.from_arrays(items, lists.type.list_size, mask=lists.is_null())
     return pa.LargeListArray.from_arrays(pa.array(list_parts(lists)[0]), items, mask=lists.is_null())
+
+
+def is_vector(type: pa.DataType) -> bool:
+    type = getattr(type, "storage_type", type)
+    return not types.is_primitive(type) and bool(is_list(type) or types.is_fixed_size_list(type))
+
+
+def is_number(type: pa.DataType) -> bool:
+    return bool(
+        types.is_integer(type) or types.is_floating(type) or types.is_boolean(type) or types.is_null(type)
+    )

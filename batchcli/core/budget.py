@@ -12,25 +12,24 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import in_bytes
+from batchcli.core.messages import flag, in_bytes
+from batchcli.core.tuning import Tuning
 
 BASELINE = 120 << 20
-# The most of `room` that the scan may keep, and the most that the rendered rows may then take.
-KEPT_SHARE = 0.4
-# A task takes up to so many times its chunk's size. One long value, or a whole shard, has fewer offsets to pay for.
-_EXPANSION, RECORD_COPIES, SHARD_COPIES = 24, 8, 3
+# Less than `Tuning.expansion`: one long value, or a whole shard, has fewer offsets to pay for.
+RECORD_COPIES, SHARD_COPIES = 8, 3
 _WORK_SHARE = 0.2
 _LEAST_WORK, _LEAST_ROOM = 24 << 20, 24 << 20
 _WORK_PER_THREAD = range(12 << 20, 256 << 20)
 
 
 class Budget:
-    def __init__(self, limit: int, threads: int = 1) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, tuning: Tuning, threads: int = 1) -> None:
+        self.limit, self.tuning = limit, tuning
         share = max(int((limit - BASELINE) * _WORK_SHARE), _LEAST_WORK)
         self.threads = max(1, min(threads, share // _WORK_PER_THREAD.start))
         self.work = min(share, self.threads * _WORK_PER_THREAD.stop)
-        self.chunk_bytes = self.work // self.threads // _EXPANSION
+        self.chunk_bytes = self.work // self.threads // tuning.expansion
         self._held = 0
         self._largest: dict[str, int] = {}
         self._kept: dict[Hashable, tuple[Any, int]] = {}
@@ -39,7 +38,7 @@ class Budget:
         self._lock = threading.Lock()
         if not self.fits(0):
             raise OptionError(
-                f"no run can fit in --memory-limit {in_bytes(limit)}; {in_bytes(self.limit_for(0))} would "
+                f"no run can fit in {flag('--memory-limit', in_bytes(limit))}; {in_bytes(self.limit_for(0))} would "
                 f"do for a small one"
             )
 
@@ -49,11 +48,11 @@ class Budget:
 
     @property
     def kept_room(self) -> int:
-        return int(self.room * KEPT_SHARE)
+        return int(self.room * self.tuning.kept_share)
 
     @property
     def longest_record(self) -> int:
-        return (self.work + self.room // 2) // RECORD_COPIES
+        return min((self.work + self.room // 2) // RECORD_COPIES, self.tuning.longest_record)
 
     def fits(self, size: int) -> bool:
         return size + _LEAST_ROOM <= self.room
@@ -65,10 +64,10 @@ class Budget:
         """
         if not self.fits(size):
             raise OptionError(
-                f"{what} can't fit in --memory-limit {in_bytes(self.limit)}; "
+                f"{what} can't fit in {flag('--memory-limit', in_bytes(self.limit))}; "
                 f"{in_bytes(self.limit_for(size + later))} would do{other_way and ', or '}{other_way}"
             )
-        if self._kept_bytes > (self.room - size) * KEPT_SHARE:
+        if self._kept_bytes > (self.room - size) * self.tuning.kept_share:
             self.forget()
 
     def hold(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
@@ -105,7 +104,7 @@ class Budget:
             return value
 
     def begin_last_pass(self) -> None:
-        """From now on, what was kept is handed out once, and its memory goes to the rendered rows."""
+        """From now on, what was kept is handed out once, and its memory goes to the encoded rows."""
         self._is_keeping = False
 
     def forget(self) -> None:

@@ -3,16 +3,20 @@
 from collections import Counter
 from enum import Enum
 
-from batchcli.core.messages import Reporter, counted, listed
+from batchcli.core.messages import counted, flag, listed
+from batchcli.core.notes import Reporter
 
 
 class Change(Enum):
-    NON_FINITE = "NaN or infinite value", "written as null; --non-finite string or error changes that"
+    NON_FINITE = (
+        "NaN or infinite value",
+        f"written as null; {flag('--non-finite string')} or error changes that",
+    )
     EMPTY_STRING = (
         "empty string",
-        "written as empty cells, like nulls; --format parquet or jsonl keeps them apart",
+        f"written as empty cells, like nulls; {flag('--format parquet')} or jsonl keeps them apart",
     )
-    FORMULA = "formula-like cell", "prefixed with ' by --escape-formulas"
+    FORMULA = "formula-like cell", f"prefixed with ' by {flag('--escape-formulas')}"
 
 
 class Changes:

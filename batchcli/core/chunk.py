@@ -1,53 +1,24 @@
-"""Columns, and the chunks of rows in which every reader hands out their cells."""
+"""The chunks of rows in which every reader hands out their cells."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Mask
-from batchcli.core.budget import Budget
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.stats import ColumnStats
+from batchcli.core.column import Column
 from batchcli.core.record import record
-from batchcli.formats.fast.plain_lines import Lines
-
-CHUNK_BYTES = 2 << 20
-# Some costs are paid once for each column of a chunk, so wide tables get larger chunks.
-CHUNK_BYTES_PER_COLUMN = 2 << 10
-
-
-def chunk_bytes(width: int, budget: Budget | None = None) -> int:
-    wanted = max(CHUNK_BYTES, CHUNK_BYTES_PER_COLUMN * width)
-    return min(wanted, budget.chunk_bytes) if budget else wanted
-
-
-@record
-class Column:
-    field: pa.Field  # as the input declares it, or as its text was understood
-    stats: ColumnStats | None = None  # for a column read from text
-    categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
-    is_partly_text: bool = False  # typed in some inputs, and read from text in others
-    is_forced: bool = False  # whether --types gave it its type
-    note: str | None = None  # worth saying if the column is used
-    refusal: str | None = None  # an error if the column is used
-
-    @property
-    def name(self) -> str:
-        name: str = self.field.name
-        return name
-
-    @property
-    def type(self) -> pa.DataType:
-        return self.field.type
 
 
 @record
 class Cells:
-    """A chunk's share of one column: values in their working type, or with a `spelling`, text as typed."""
+    """A chunk's share of one column: values in their working type, or with a `decoder`, text as typed."""
 
     array: pa.Array
     type: pa.DataType
@@ -59,7 +30,7 @@ class Cells:
 
 @record
 class Unparsed:
-    """Stands for the cells at one position of a chunk's lines."""
+    """Stands for the cells at one position of a chunk's raw rows."""
 
     position: int
     type: pa.DataType
@@ -69,16 +40,28 @@ class Unparsed:
         return Cells(array, self.type, self.decoder)
 
 
+class RawRows(Protocol):
+    """Rows that a fast path has checked, but not split into cells."""
+
+    def select(self, mask: Mask) -> "RawRows": ...
+
+    def parse(self, positions: Collection[int], mask: Mask | None = None) -> dict[int, pa.Array]:
+        """The text of the cells at these positions, of all rows or of those in `mask`."""
+
+    def numbers(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
+        """The values at these positions, if it has a shorter way to them all."""
+
+
 @record
 class Chunk:
     rows: int
     columns: Sequence[Cells | Unparsed]
-    lines: Lines | None = None
+    raw: RawRows | None = None
 
     def cells(self, mask: Mask | None = None) -> list[Cells]:
         """Each column's cells, of all rows or of those in `mask`."""
         positions = {column.position for column in self.columns if isinstance(column, Unparsed)}
-        parsed = self.lines.parse(positions, mask) if self.lines and positions else {}
+        parsed = self.raw.parse(positions, mask) if self.raw and positions else {}
         return [
             column.holding(parsed[column.position])
             if isinstance(column, Unparsed)
@@ -88,7 +71,7 @@ class Chunk:
 
     def values(self) -> list[pa.Array]:
         types = {it.position: it.type for it in self.columns if isinstance(it, Unparsed)}
-        if self.lines and (numbers := self.lines.numbers(types)):
+        if self.raw and (numbers := self.raw.numbers(types)):
             return [numbers[it.position] if isinstance(it, Unparsed) else it.values() for it in self.columns]
         cells = self.cells()
         spelled = iter(convert([it for it in cells if it.decoder], Cells.values))
@@ -96,7 +79,7 @@ class Chunk:
 
     def select(self, mask: Mask) -> "Chunk":
         columns = [it if isinstance(it, Unparsed) else filtered(it, mask) for it in self.columns]
-        return Chunk(int(mask.sum()), columns, self.lines and self.lines.select(mask))
+        return Chunk(int(mask.sum()), columns, self.raw and self.raw.select(mask))
 
 
 @record
@@ -145,3 +128,26 @@ def convert(columns: Sequence[Cells], conversion: Callable[[Cells], pa.Array]) -
         )
         converted.update({at: whole.slice(nth * rows, rows) for nth, at in enumerate(group)})
     return [converted[at] for at in range(len(columns))]
+
+
+def stored_for(columns: Sequence[Column]) -> list[Column]:
+    """What must be read to make these columns."""
+    needed = (it.stored if it.steps else it for it in columns)
+    return list({it.name: it for it in needed if it}.values())
+
+
+def transformed(chunk: Chunk, columns: Sequence[Column], row_ids: Ints) -> Chunk:
+    """A chunk of the columns that `stored_for` gives, as one of `columns`."""
+    if not any(it.steps for it in columns):
+        return chunk
+    found = {it.name: cells for it, cells in zip(stored_for(columns), chunk.columns, strict=True)}
+    inputs = {it.stored.name: found[it.stored.name] for it in columns if it.stored}
+    values = dict(zip(inputs, replace(chunk, columns=list(inputs.values())).values(), strict=True))
+
+    def made(column: Column) -> Cells:
+        array = values[column.stored.name] if column.stored else pa.nulls(chunk.rows)
+        for step in column.steps:
+            array = step(array, row_ids)
+        return Cells(recast(array, working_type(column.type)), column.type)
+
+    return replace(chunk, columns=[made(it) if it.steps else found[it.name] for it in columns])

@@ -1,18 +1,16 @@
-"""Who runs the tasks: an executor, fed in order with a bounded number of tasks in flight."""
+"""What a run is lent: threads or a cluster, memory, temporary files, and someone to hear of its progress."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import field
+from concurrent.futures import Executor, Future
+from dataclasses import field, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
-
-import pyarrow as pa
+from typing import Any, Protocol, Self, TypeVar
 
 from batchcli.core.budget import Budget
+from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.record import record
-from batchcli.runtime.machine import available_cores, available_memory
+from batchcli.core.tuning import Tuning
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,22 +26,56 @@ class Cluster(Protocol):
         """Refuses unless every worker finds these files, at these sizes."""
 
 
-def default_memory_limit() -> int:
-    return available_memory() // 2
+class TempSpace(Protocol):
+    def new_path(self) -> str: ...
+
+    def new_folder(self) -> str: ...
 
 
 @record
-class Context:
-    """`count` threads behind an executor, and their memory. Without an executor, the caller does the work."""
+class Context(Reporter):
+    """Without an executor, the caller does the work."""
 
-    count: int = 1
+    budget: Budget
+    scratch: TempSpace
+    reporter: Reporter = field(default_factory=Reporter)
     executor: Executor | None = None
-    budget: Budget = field(default_factory=lambda: Budget(default_memory_limit()))
     cluster: Cluster | None = None
 
-    def start(self, task: Callable[[], Result]) -> Callable[[], Result]:
-        """Begins a task in the background if there is one, and returns what waits for its result."""
-        return self.executor.submit(task).result if self.executor else task
+    @property
+    def tuning(self) -> Tuning:
+        return self.budget.tuning
+
+    @property
+    def threads(self) -> int:
+        return self.budget.threads if self.executor else 1
+
+    def chunk_size(self, width: int, times: int = 1) -> int:
+        return min(times * self.tuning.chunk_size(width), self.budget.chunk_bytes)
+
+    def note(self, message: str) -> None:
+        self.reporter.note(message)
+
+    def begin(self, stage: str, total: int | None, unit: str) -> None:
+        self.reporter.begin(stage, total, unit)
+
+    def advance(self, amount: int) -> None:
+        self.reporter.advance(amount)
+
+    def without_notes(self) -> Self:
+        return replace(self, reporter=HeldNotes(self.reporter))
+
+    def started(self, items: Iterator[Item]) -> Iterator[Item]:
+        """The same items. The first is made in the background, and not kept."""
+        if self.executor is None:
+            return items
+        first = [self.executor.submit(next, items)]
+
+        def resumed() -> Iterator[Item]:
+            yield first.pop().result()
+            yield from items
+
+        return resumed()
 
     def map(
         self,
@@ -61,8 +93,8 @@ class Context:
         if self.executor is None:
             yield from map(task, items)
             return
-        ahead = 2 * self.count if ahead is None else ahead
-        most_bytes = most_bytes or 2 * self.count * self.budget.chunk_bytes
+        ahead = 2 * self.threads if ahead is None else ahead
+        most_bytes = most_bytes or 2 * self.threads * self.budget.chunk_bytes
         pending: deque[tuple[Future[Result], int]] = deque()
         try:
             for call, size in _calls(task, items, size_of):
@@ -80,10 +112,10 @@ class Context:
                 future.cancel()
 
     def spread(self, task: Callable[[Item, "Context"], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """`map` on the cluster, if there is one. A task gets workers of its own: just the thread that runs it."""
+        """`map` on the cluster, if there is one. A task's own context has just the thread that runs it."""
         if self.cluster:
             return self.cluster.map(task, items)
-        alone = Context(budget=self.budget)
+        alone = Context(self.budget, self.scratch)
         return self.map(lambda item: task(item, alone), items)
 
 
@@ -99,21 +131,3 @@ def _calls(
 
 def _raise(error: Exception) -> Any:
     raise error
-
-
-@contextmanager
-def threads(count: int | None, memory_limit: int | None = None) -> Iterator[Context]:
-    """Threads, which suffice because NumPy and Arrow release the GIL. None runs once this exits."""
-    limit = default_memory_limit() if memory_limit is None else memory_limit
-    budget = Budget(limit, available_cores() if count is None else count)
-    if budget.threads == 1:
-        yield Context(budget=budget)
-        return
-    arrow_threads = pa.cpu_count()
-    pool = ThreadPoolExecutor(budget.threads, thread_name_prefix="batchcli")
-    try:
-        pa.set_cpu_count(budget.threads)
-        yield Context(budget.threads, pool, budget)
-    finally:
-        pool.shutdown(cancel_futures=True)
-        pa.set_cpu_count(arrow_threads)

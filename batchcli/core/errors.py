@@ -1,13 +1,17 @@
 """The errors that batchcli raises. Each message names the place, the cause and the way out."""
 
+from batchcli.core.messages import with_keywords
 from batchcli.core.urls import without_credentials
 
 
 class BatchcliError(Exception):
     """Base of every error that batchcli raises on purpose."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(without_credentials(message))
+    def __init__(self, message: str, way_out: str = "") -> None:
+        # These two keep the options marked. An error that quotes this one starts from them.
+        self.problem = without_credentials(message)
+        self.marked = f"{self.problem}; {way_out}" if way_out else self.problem
+        super().__init__(with_keywords(self.marked))
 
 
 class OptionError(BatchcliError, ValueError):

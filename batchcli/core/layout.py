@@ -1,19 +1,14 @@
-"""The columns that every output format is given, and what a format must do."""
+"""The columns that every output is given."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, Column
+from batchcli.core.column import Column
 from batchcli.core.record import record
-
-Payload: TypeAlias = Sequence[bytes | memoryview]
-# One more pass over some columns of the input, with a summary of each chunk.
-Summarise: TypeAlias = Callable[[Sequence[Column], Callable[[list[pa.Array]], Any]], Iterable[Any]]
 
 
 @record
@@ -31,14 +26,11 @@ class Layout:
         ]
 
 
-class Encoder(Protocol):
-    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        """The rows in the form in which they are carried. `numbers` are their source row numbers."""
+class Collation(Protocol):
+    """A transform of whole batches. Their rows are encoded only after it, and so after they are gathered."""
 
-
-class ShardFormat(Encoder, Protocol):
     @property
-    def extension(self) -> str: ...
+    def layout(self) -> Layout: ...
 
-    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        """One shard's bytes, from carried rows."""
+    def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
+        """From the table's columns to the layout's. `bounds` are the batches'."""

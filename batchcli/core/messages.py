@@ -1,21 +1,43 @@
-"""How the library tells its caller what it is doing. It never prints."""
+"""The wording of errors and notes.
 
+A message names an option through `flag`, so that the command can show it as a flag and the library as a keyword.
+"""
+
+import re
 from collections.abc import Iterable
 
 _LONGEST_QUOTE = 60
+# No path holds a NUL, and `quoted` escapes one, so users' text is never taken for an option.
+_MARKED = re.compile("\0(-[^\0 ]+) ?([^\0]*)\0")
+_SHORT = {"-b": "batch_size", "-o": "output"}
 
 
-class Reporter:
-    """Receives notes and progress, and ignores them. The command shows them on stderr."""
+def flag(typed: str, value: object = None) -> str:
+    """An option in a message, as it is typed: `flag("--oversize drop")`, `flag("--seed", 7)`."""
+    return f"\0{typed}\0" if value is None else f"\0{typed} {value}\0"
 
-    def note(self, message: str) -> None:
-        """Something was guessed, dropped, repeated or changed."""
 
-    def begin(self, stage: str, total: int | None, unit: str) -> None:
-        """A stage of `total` units starts, and the previous one is over."""
+def flag_of(option: str, value: object = None) -> str:
+    """`flag`, by the name of the option's field."""
+    return flag("--" + option.replace("_", "-"), value)
 
-    def advance(self, amount: int) -> None:
-        """`amount` more units of the current stage are done."""
+
+def with_flags(message: str) -> str:
+    return _MARKED.sub(lambda found: found[0][1:-1], message)
+
+
+def with_keywords(message: str) -> str:
+    return _MARKED.sub(lambda found: _keyword(*found.groups()), message)
+
+
+def _keyword(typed: str, value: str) -> str:
+    name = _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
+    if name.startswith("no_"):
+        return f"{name.removeprefix('no_')}=False"
+    if not value:
+        return name
+    is_literal = value.isdigit() or (value.isalpha() and value.isupper()) or value[0] in "'\""
+    return f"{name}={value}" if is_literal else f'{name}="{value}"'
 
 
 def quoted(value: object) -> str:
@@ -36,7 +58,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def reason(error: BaseException) -> str:
     """The cause given by the system or a library, on one line."""
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    text = (
+        error.strerror
+        if isinstance(error, OSError) and error.strerror
+        else getattr(error, "marked", str(error))
+    )
     return text.strip().split("\n")[0].rstrip(".")[:200] or type(error).__name__
 
 

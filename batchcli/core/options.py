@@ -1,45 +1,104 @@
-"""The checks that all option groups share."""
+"""How an option is declared: once, as a field that holds its default, its flag's help and its limits.
+
+The command makes its flags from these, the library its keywords, and the manifest its record. Each group of options
+lives beside the table that gives its choices. `--help` loads them all, so none may import NumPy.
+"""
 
 import re
-from collections.abc import Collection
-from dataclasses import fields
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from enum import Flag, auto
+from importlib import import_module
+from typing import Any, ClassVar, Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.record import record
 from batchcli.core.urls import as_place, is_url, is_web, shown
 
 _LARGEST_COUNT = 2**63 - 1
 
 
-def check_range(flag: str, value: int | None, least: int, most: int = _LARGEST_COUNT) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise OptionError(f"{flag} must be a whole number, not {quoted(value)}")
-    if value < least:
-        raise OptionError(f"{flag} must be at least {least}, not {value}")
-    if value > most:
-        raise OptionError(f"{flag} must be at most {most}, not {value}")
+class Takes(Flag):
+    """What a keyword takes besides text."""
+
+    TEXT = 0
+    INTEGER = auto()  # mostly a column's position
+    NUMBER = auto()
+    SHARE = auto()  # a number that is written without an exponent
+    BOOLEAN = auto()
+    TYPE = auto()  # float, numpy.float32 and the like
+    MAPPING = auto()
+    SET = auto()  # where order does not matter
 
 
-def check_text(options: object) -> None:
-    """Options also come from manifests, where a name may have been replaced by anything."""
-    for field in fields(options):  # type: ignore[arg-type]
-        value = getattr(options, field.name)
-        texts = (
-            value
-            if field.type == tuple[str, ...]
-            else [value]
-            if field.type == str | None and value is not None
-            else ()
-        )
-        if not isinstance(texts, tuple | list) or not all(isinstance(it, str) for it in texts):
-            raise OptionError(f"{flag_of(field.name)} takes text, not {quoted(value)}")
+@record
+class Option:
+    metavar: str | None  # None for a switch
+    help: str
+    short: str | None = None
+    choices: Sequence[str] = ()
+    least: int = 0
+    most: int = _LARGEST_COUNT
+    takes: Takes = Takes.TEXT
+    is_path: bool = False
+    needs_all_rows: bool = False  # so that --stream refuses it
+    is_recorded: bool = True  # in the manifest, unless it is a Run option
 
 
-def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:
-    if value is not None and value not in choices:
-        raise OptionError(f"{flag} must be one of {', '.join(choices)}, not {quoted(value)}")
+def option(metavar: str | None, help: str, default: object = None, **settings: Any) -> Any:
+    """The field's type does the rest: a tuple repeats, and a `bool | None` has a --no- form too."""
+    return field(default=default, metadata={"option": Option(metavar, help, **settings)})
+
+
+@dataclass(frozen=True)
+class Options:
+    """A group of options. Values also come from manifests, where any may have been replaced by anything."""
+
+    heading: ClassVar[str]
+
+    @classmethod
+    def declared(cls) -> dict[str, tuple[Field[Any], Option]]:
+        return {it.name: (it, it.metadata["option"]) for it in fields(cls) if it.metadata}
+
+    def __post_init__(self) -> None:
+        for name, (own, declared) in self.declared().items():
+            value = getattr(self, name)
+            if value is own.default:
+                continue
+            if own.type in (int, int | None):
+                check_range(flag_of(name), value, declared.least, declared.most)
+            elif declared.choices:
+                check_choice(flag_of(name), value, declared.choices)
+            elif own.type in (str | None, tuple[str, ...]):
+                texts = [value] if own.type == str | None else value
+                is_text = isinstance(texts, tuple | list) and all(isinstance(it, str) for it in texts)
+                refuse(not is_text, f"{flag_of(name)} takes text, not {quoted(value)}")
+
+    def is_given(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(type(self), name))
+
+    def without_idle(self, idle: Iterable[str], where: str, reporter: Reporter) -> Self:
+        """With these options, which can have no effect, back at their defaults."""
+        given = list(filter(self.is_given, idle))
+        for name in given:
+            negation = "no_" if getattr(self, name) is False else ""
+            reporter.note(f"{flag_of(negation + name)} has no effect {where}")
+        return replace(self, **{name: getattr(type(self), name) for name in given})
+
+    def check_streamable(self) -> None:
+        for name, (_, declared) in self.declared().items():
+            refuse_in_a_stream(declared.needs_all_rows and bool(getattr(self, name)), flag_of(name))
+
+
+def refuse(is_wrong: object, message: str) -> None:
+    if is_wrong:
+        raise OptionError(message)
+
+
+def refuse_in_a_stream(is_given: bool, option: str) -> None:
+    refuse(is_given, f"{option} needs the whole input, and {flag('--stream')} makes one pass as rows arrive")
 
 
 def items(lists: tuple[str, ...]) -> list[str]:
@@ -47,18 +106,36 @@ def items(lists: tuple[str, ...]) -> list[str]:
     return [item for entries in lists for item in entries.split(",")]
 
 
-def flag_of(option: str) -> str:
-    return "--" + option.replace("_", "-")
+def check_choice(option: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise OptionError(f"{option} must be one of {', '.join(choices)}, not {quoted(value)}")
+
+
+def check_range(option: str, value: int | None, least: int, most: int = _LARGEST_COUNT) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise OptionError(f"{option} must be a whole number, not {quoted(value)}")
+    if value < least:
+        raise OptionError(f"{option} must be at least {least}, not {value}")
+    if value > most:
+        raise OptionError(f"{option} must be at most {most}, not {value}")
 
 
 def settle_folder(options: object, name: str) -> None:
     """For a folder that is written to."""
-    path, flag = as_place(getattr(options, name)), flag_of(name)
+    path, option = as_place(getattr(options, name)), flag_of(name)
     object.__setattr__(options, name, path)
     if path and is_web(path):
         raise OptionError(
-            f"{flag} can't be a web address; give a folder, or a URL such as s3://bucket/folder"
+            f"{option} can't be a web address; give a folder, or a URL such as s3://bucket/folder"
         )
     # fsspec would take it for a pattern when it removes files.
     if path and is_url(path) and re.search(r"[*?[]", shown(path)):
-        raise OptionError(f"{flag}: a URL to write to can't hold *, ? or [")
+        raise OptionError(f"{option}: a URL to write to can't hold *, ? or [")
+
+
+def loaded(package: str, reference: str) -> Any:
+    """What a line of a table names as `module:name`. It is imported only now, so that it slows no other run."""
+    module, name = reference.split(":")
+    return getattr(import_module(f"{package}.{module}"), name)

@@ -1,6 +1,6 @@
-"""A run of batches, with everything that names them."""
+"""Which rows go into which batch, and everything that names the batches. Pure NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -8,6 +8,9 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within
 from batchcli.core.record import record
+
+# It stands for every order that a seed gives. See `plan.rng`.
+ORDER_VERSION = 1
 
 
 @record
@@ -76,6 +79,11 @@ class Plan:
             self, batches=self.batches.between(start, stop), first=self.first + start, tokens=tokens
         )
 
+    def from_batch(self, number: int) -> "Plan":
+        """Each rank's batches from this number on."""
+        count = len(self.batches)
+        return self.between(min(max(number * (self.ranks or 1) - self.first, 0), count), count)
+
     def _starts(self, batches_each: int) -> range:
         """At multiples of `batches_each`, so that a resumed run cuts where the unbroken one does."""
         return (
@@ -124,3 +132,16 @@ class Plan:
             if self.ranks is None
             else [self.of_rank(it) for it in range(min(self.ranks, len(self.batches)))]
         )
+
+
+@record
+class Schedule:
+    """All that a run emits: epoch by epoch, and split by split."""
+
+    plans: Iterator[list[Plan]]  # each epoch's, made only when they are asked for
+    epochs: range
+    splits: Sequence[str] = ()
+    ranks: int | None = None
+    names_epochs: bool = False  # whether they were asked for, be there only one
+    # An epoch's batches, where it takes every row once. Then the rows can be encoded while it is planned.
+    plain_batches: int | None = None

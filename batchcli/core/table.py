@@ -1,93 +1,78 @@
-"""Further passes over some columns of a scanned input, by threads or by a cluster."""
+"""A table: its columns in their roles, and any span of its rows. `read` makes one, and each transform another."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from batchcli.core import text
-from batchcli.core.arrow_types import working_type
-from batchcli.core.chunk import Chunk, Column, LazyChunk
+from batchcli.core.arrays import Ints
+from batchcli.core.chunk import Chunk, stored_for, transformed
+from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.formats.reader import Rows
+from batchcli.core.errors import InputError
+from batchcli.core.layout import Collation, Layout
+from batchcli.core.passes import RowSource, each_chunk, row_ids_at
+from batchcli.core.record import record
 
-LARGEST_SECTION = 256 << 20
-_SECTIONS_PER_SLOT = 4
-# A whole column is joined from its pieces, and then hashed or converted.
-_COLUMN_COPIES = 3
-
-Result = TypeVar("Result")
+Summary = TypeVar("Summary")
 
 
-def size_of(source: Rows) -> int:
-    return sum(size for _, size in source.block_sizes())
+@record
+class Table:
+    source: RowSource
+    columns: Sequence[Column]  # in the order of a shard's
+    features: Sequence[str]
+    labels: Sequence[str]
+    keys: Mapping[str, Column]  # by the option that names them
+    row_ids: (
+        Ints | None
+    )  # each row's number in the source, where rejected records make it differ from its position
+    metadata: dict[bytes, bytes]
+    check_unchanged: Callable[[], None]
+    label_classes: dict[str, list[Any]]  # a label's code is its position here
+    collation: Collation | None
+
+    @property
+    def rows(self) -> int:
+        return self.source.rows
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of the output."""
+        if self.collation:
+            return self.collation.layout
+        position_of = {column.name: at for at, column in enumerate(self.columns)}
+        features, labels = ([position_of[name] for name in it] for it in (self.features, self.labels))
+        return Layout(self.columns, features, labels, self.metadata)
+
+    def with_columns(self, changed: Mapping[str, Column]) -> Self:
+        """The metadata goes, since it may describe what they were."""
+        if not changed:
+            return self
+        return replace(self, columns=[changed.get(it.name, it) for it in self.columns], metadata={})
+
+    def summarise(
+        self, columns: Sequence[Column], summary: Callable[[list[pa.Array]], Summary], context: Context
+    ) -> Iterator[Summary]:
+        """One more pass over some columns, as they are after the transforms so far, with a summary of each chunk."""
+        all_ids = self.row_ids
+
+        def task(start: int, chunk: Chunk) -> Summary:
+            row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
+            return summary(transformed(chunk, columns, row_ids).values())
+
+        return each_chunk(self.source, stored_for(columns), task, context)
 
 
-def section_bytes(total: int, context: Context) -> int:
-    """The size of a cluster's task: enough of them to keep all workers busy to the end."""
-    assert context.cluster
-    return min(LARGEST_SECTION, total // (_SECTIONS_PER_SLOT * context.cluster.slots) + 1)
-
-
-def sections(source: Rows, most_bytes: int) -> list[range]:
-    cuts, rows, size = [0], 0, 0
-    for own_rows, own_size in source.block_sizes():
-        if size + own_size > most_bytes and rows > cuts[-1]:
-            cuts.append(rows)
-            size = 0
-        rows, size = rows + own_rows, size + own_size
-    return list(filter(None, map(range, cuts, [*cuts[1:], rows])))
-
-
-def placed(
-    source: Rows, columns: Sequence[Column], span: range, context: Context
-) -> Iterator[tuple[int, LazyChunk]]:
-    """Each chunk with its first row's position."""
-    start = span.start
-    for lazy in source.chunks(columns, span, context):
-        yield start, lazy
-        start += lazy.rows
-
-
-def each_chunk(
-    source: Rows, columns: Sequence[Column], task: Callable[[int, Chunk], Result], context: Context
-) -> Iterator[Result]:
-    """`task` gets a chunk and its first row's position. On a cluster, only its results come back."""
-    over = partial(_over, source, columns, task)
-    if not context.cluster:
-        return over(range(source.rows), context)
-    spans = sections(source, section_bytes(size_of(source), context))
-    return (
-        it for results in context.spread(lambda span, own: list(over(span, own)), spans) for it in results
-    )
-
-
-def _over(
-    source: Rows,
-    columns: Sequence[Column],
-    task: Callable[[int, Chunk], Result],
-    span: range,
-    context: Context,
-) -> Iterator[Result]:
-    chunks = placed(source, columns, span, context)
-    return context.map(lambda it: task(it[0], it[1].load()), chunks, lambda it: it[1].size)
-
-
-def read_values(
-    source: Rows,
-    columns: Sequence[Column],
-    context: Context,
-    what: str,
-    reduced: Callable[[list[pa.Array]], list[pa.Array]] = list,
-) -> list[pa.Array]:
-    """Whole columns in their working types, or what `reduced` makes of each chunk of them. They count as held."""
-    chunks, size = [reduced([pa.nulls(0, working_type(column.type)) for column in columns])], 0
-    for arrays in each_chunk(source, columns, lambda _, chunk: reduced(chunk.values()), context):
-        size += _COLUMN_COPIES * sum(it.nbytes for it in arrays)
-        # What does not fit is still counted, so that the refusal can name a limit that will do.
-        if context.budget.fits(size):
-            context.budget.require(size, what)
-            chunks.append(arrays)
-    context.budget.hold(size, what)
-    return [text.combined(pieces) for pieces in zip(*chunks[1:] or chunks, strict=True)]
+@contextmanager
+def blaming_changes(check_unchanged: Callable[[], None]) -> Iterator[None]:
+    """A file that changes while it is read can look malformed, and that is not the cause to report."""
+    try:
+        yield
+    except InputError:
+        check_unchanged()
+        raise

@@ -193,3 +193,9 @@ def _views(values: pa.Array) -> NDArray[Any]:
 def _with_views(values: pa.Array, views: NDArray[Any]) -> pa.Array:
     buffers = [None, pa.py_buffer(views.view(np.uint8)), *values.buffers()[2:]]
     return pa.Array.from_buffers(VIEW, len(views), buffers)
+
+
+def check_utf8(values: pa.Array) -> None:
+    """As one value, which is checked far faster than many."""
+    data = bytes_of(values)
+    from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)

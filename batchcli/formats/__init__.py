@@ -1,1 +1,75 @@
-"""File formats."""
+"""File formats: how each is recognised, read, written as shards and read back.
+
+A format is a module of this package, and a line in `FORMATS`.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from batchcli.core.options import loaded
+from batchcli.core.record import record
+
+
+@record
+class Format:
+    name: str
+    suffixes: str
+    # Each is `module:name`. See `Reader`, `ShardEncoder` and `ShardDecoder`.
+    reader: str
+    encoder: str | None = None
+    decoder: str | None = None
+    codecs: tuple[str, ...] = ()  # of its shards, the default first
+    heeds: Collection[str] = ()  # of the options that only some formats have a use for
+    magic: bytes | None = None  # a pattern for its first bytes
+    in_zip: Callable[[list[str], str], bool] | None = None  # knows a zip archive by its members and its path
+    is_text: bool = False  # its reader gets decoded text, to be read in order. Others get a file to seek in
+    is_line_by_line: bool = False  # so --stream can follow it
+    may_be_text: bool = False  # whatever its suffix says
+
+    def load(self, role: str) -> Any:
+        return loaded(__name__, getattr(self, role))
+
+
+_TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")
+_SHEET = ("header", "names", "skip_rows", "na_values", "trim")
+_DELIMITED: dict[str, Any] = {
+    "reader": "delimited.reader:DelimitedFile",
+    "encoder": "delimited.shards:DelimitedEncoder",
+    "decoder": "delimited.decoder:DelimitedDecoder",
+    "codecs": _TEXT_CODECS,
+    "heeds": (*_SHEET, "delimiter", "quoting", "encoding", "index_column", "non_finite", "escape_formulas"),
+    "is_text": True,
+    "is_line_by_line": True,
+}
+
+
+def _is_npz(members: list[str], path: str) -> bool:
+    """One array in a .zip is a compressed .npy."""
+    return all(it.endswith(".npy") for it in members) and len(members) > int(path.endswith(".zip"))
+
+
+def _is_workbook(members: list[str], path: str) -> bool:
+    return any(it.startswith("xl/workbook.") for it in members)
+
+
+# fmt: off
+FORMATS = {it.name: it for it in (
+    Format("csv", ".csv", **_DELIMITED),
+    Format("tsv", ".tsv .tab", **_DELIMITED),
+    Format("parquet", ".parquet .pq .parq", "parquet:ParquetFile", "parquet:ParquetEncoder", "parquet:ParquetDecoder",
+           ("snappy", "none", "gzip", "zstd", "lz4", "brotli"), ["index_column"], rb"PAR1[\x15\x19]"),
+    Format("jsonl", ".jsonl .ndjson", "json.reader:JsonFile", "json.shards:JsonlEncoder", "json.decoder:JsonlDecoder",
+           _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True),
+    # Its suffix says too little: folders hold other JSON than tables.
+    Format("json", "", "json.reader:JsonFile", heeds=["encoding"], is_text=True),
+    Format("arrow", ".arrow .feather .arrows .ipc", "arrow:open_arrow", "arrow:ArrowEncoder", "arrow:ArrowDecoder",
+           ("none", "zstd", "lz4"), ["index_column"], rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff"),
+    Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
+    Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
+           in_zip=_is_npz),
+    Format("xlsx", ".xlsx .xlsm .xls", "excel:Workbook", heeds=(*_SHEET, "sheet"), magic=rb"\xd0\xcf\x11\xe0",
+           in_zip=_is_workbook, may_be_text=True),
+)}
+# fmt: on
+
+FORMAT_OF_SUFFIX = {suffix: it for it in FORMATS.values() for suffix in it.suffixes.split()}

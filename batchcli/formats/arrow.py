@@ -1,4 +1,4 @@
-"""Reads Arrow IPC files and streams, and Feather."""
+"""Arrow IPC files and streams, and Feather."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, InputError
-from batchcli.core.layout import Payload
-from batchcli.core.messages import Reporter, reason
+from batchcli.core.messages import reason
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.typed.reader import ArrowTable, ColumnarFile, Placed, in_sequence
-from batchcli.formats.typed.shards import ColumnarShards
+from batchcli.formats.typed.reader import ArrowTable, Placed, TypedReader, in_sequence
+from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
+from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
 
 _OTHER_WAY = "save it in smaller record batches, or as Parquet"
@@ -25,19 +24,19 @@ _IN_PYTHON = pa.ipc.IpcReadOptions(use_threads=False)
 _BATCHES_AT_ONCE = 2
 
 
-def open_arrow(origin: Origin, options: InputOptions, budget: Budget) -> ColumnarFile:
+def open_arrow(format: str, origin: Origin, options: InputOptions, context: Context) -> TypedReader:
     if not origin.head(4).startswith(b"FEA1"):
         return ArrowFile(origin, options)
     import pyarrow.feather
 
-    budget.hold(origin.size, f"{origin.name}, which must be read whole,", _OTHER_WAY)
+    context.budget.hold(origin.size, f"{origin.name}, which must be read whole,", _OTHER_WAY)
     with _opened(origin) as source, warnings.catch_warnings(action="ignore"):
         table = pyarrow.feather.read_table(source, use_threads=False)
         table.validate(full=True)
     return ArrowTable(origin.name, "arrow", table, options)
 
 
-class ArrowFile(ColumnarFile):
+class ArrowFile(TypedReader):
     format = "arrow"
 
     def __init__(self, origin: Origin, options: InputOptions) -> None:
@@ -50,7 +49,7 @@ class ArrowFile(ColumnarFile):
         # pandas' index may be a column, but only once the rows are counted.
         self.names = None
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
         budget, what = context.budget, f"{self.name}: its record batches"
         if self._batch_count:
             budget.hold_once(
@@ -60,7 +59,7 @@ class ArrowFile(ColumnarFile):
             self._sizes.append((len(batch), batch.get_total_buffer_size()))
             budget.hold_once("batch", _BATCHES_AT_ONCE * self._sizes[-1][1], what, _OTHER_WAY)
         self.declare(self.schema, sum(rows for rows, _ in self._sizes))
-        super().scan(context, reporter)
+        super().scan(context)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return iter(self._sizes if self._has_footer else [(self.rows, sum(size for _, size in self._sizes))])
@@ -101,15 +100,20 @@ def _opened(origin: Origin) -> Iterator[pa.NativeFile]:
         ) from error
 
 
-class ArrowShards(ColumnarShards):
-    extension = ".arrow"
-
-    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+class ArrowEncoder(TypedEncoder):
+    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         # A slice's file would hold bits of its neighbours, which depend on the block size.
         own_rows = pa.array(np.arange(len(row_ids)))
-        return super().encode([it.take(own_rows) for it in rows], row_ids)
+        return super().file([it.take(own_rows) for it in rows], row_ids)
 
     def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
         options = pa.ipc.IpcWriteOptions(compression=self._codec, use_threads=False, unify_dictionaries=True)
         with pa.ipc.new_file(sink, table.schema, options=options) as writer:
             writer.write_table(table)
+
+
+class ArrowDecoder(TypedDecoder):
+    def _read(self, source: pa.NativeFile) -> pa.Table:
+        table = pa.ipc.open_file(source).read_all()
+        table.validate(full=True)
+        return table

@@ -10,18 +10,17 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from batchcli.core.budget import Budget
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import counted, listed, quoted, reason
+from batchcli.core.messages import counted, flag, listed, quoted, reason
 from batchcli.formats.delimited.reader import DelimitedFile
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.text.encodings import UTF8, EncodedText
-from batchcli.read.selection import ColumnFinder
 from batchcli.runtime.storage.compression import DAMAGE
 from batchcli.runtime.storage.origin import Origin
 
-LARGEST_UNPACKED = 2 << 30
 # calamine sets memory aside for the whole rectangle around a sheet's values.
 MOST_CELLS = 100_000_000
 _MEMORY_PER_BYTE = 5
@@ -34,61 +33,70 @@ _FILLED_CELL = re.compile(
 _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>""")
 
 
-def open_workbook(origin: Origin, options: InputOptions, budget: Budget) -> DelimitedFile:
-    notes = []
-    what, other_way = f"{origin.name}, a workbook that must be read whole,", "save it as CSV"
-    try:
-        budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin), what, other_way)
-        with origin.open() as file:
-            data = file.read()
-        if zipfile.is_zipfile(io.BytesIO(data)) and (lost := _check_limits(data, origin.name)):
-            cause = "an error or a formula that was never calculated"
-            notes.append(Note(f"the workbook has {counted(lost, 'cell')} with {cause}; such cells are null"))
-        workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheet = _choose_sheet(workbook, options.sheet, origin.name)
-        content, has_fractions = _as_csv(sheet, options.decimal or ".")
-    except (*DAMAGE, CalamineError, RuntimeError) as error:
-        raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
-    if options.sheet is None and len(workbook.sheet_names) > 1:
-        notes.append(
-            Note.guess(f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", "--sheet")
+class Workbook(DelimitedFile):
+    usual_delimiter = _DELIMITER
+
+    def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
+        budget, largest = context.budget, context.tuning.largest_workbook
+        notes = []
+        what, other_way = f"{origin.name}, a workbook that must be read whole,", "save it as CSV"
+        try:
+            budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin, largest), what, other_way)
+            with origin.open() as file:
+                data = file.read()
+            if zipfile.is_zipfile(io.BytesIO(data)) and (lost := _check_limits(data, origin.name, largest)):
+                cause = "an error or a formula that was never calculated"
+                notes.append(
+                    Note(f"the workbook has {counted(lost, 'cell')} with {cause}; such cells are null")
+                )
+            workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
+            sheet = _choose_sheet(workbook, options.sheet, origin.name)
+            content, has_fractions = _as_csv(sheet, options.decimal or ".")
+        except (*DAMAGE, CalamineError, RuntimeError) as error:
+            raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
+        if options.sheet is None and len(workbook.sheet_names) > 1:
+            notes.append(
+                Note.guess(
+                    f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", flag("--sheet")
+                )
+            )
+        # Number cells settle the mark: no guess from text cells may change what they mean.
+        decimal = options.decimal or ("." if has_fractions else None)
+        budget.hold(len(content), what, other_way)
+        source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
+        as_written = replace(
+            options,
+            delimiter=_DELIMITER,
+            quoting="standard",
+            trim=bool(options.trim),
+            decimal=decimal,
+            encoding=None,
         )
-    # Number cells settle the mark: no guess from text cells may change what they mean.
-    decimal = options.decimal or ("." if has_fractions else None)
-    budget.hold(len(content), what, other_way)
-    source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
-    as_written = replace(
-        options,
-        delimiter=_DELIMITER,
-        quoting="standard",
-        trim=bool(options.trim),
-        decimal=decimal,
-        encoding=None,
-    )
-    table = DelimitedFile(source, _DELIMITER, as_written)
-    table.format = "xlsx"
-    table.notes += notes
-    return table
+        super().__init__(format, source, as_written, context)
+        self.format = format
+        self.notes += notes
+
+    def dialect(self) -> dict[str, object]:
+        """That of the text in between is nothing to the user."""
+        return {key: it if key in ("header", "skip_rows") else None for key, it in super().dialect().items()}
 
 
-def _unpacked_size(origin: Origin) -> int:
+def _unpacked_size(origin: Origin, largest: int) -> int:
     """As it is claimed. One beyond the limit is refused for that."""
     with origin.open() as file:
         if not zipfile.is_zipfile(file):
             return 4 * origin.size
         with zipfile.ZipFile(file) as archive:
             size = sum(it.file_size for it in archive.infolist())
-    return size if size <= LARGEST_UNPACKED else 0
+    return size if size <= largest else 0
 
 
-def _check_limits(data: bytes, name: str) -> int:
+def _check_limits(data: bytes, name: str, largest: int) -> int:
     """Also counts how many cells calamine will read as empty though they are not."""
     lost = 0
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(it.file_size for it in archive.infolist()) > LARGEST_UNPACKED:
-            raise InputError(
-                f"{name}: unpacked, the workbook is over the limit of {LARGEST_UNPACKED >> 30} GiB"
-            )
+        if sum(it.file_size for it in archive.infolist()) > largest:
+            raise InputError(f"{name}: unpacked, the workbook is over the limit of {largest >> 30} GiB")
         for member in archive.infolist():
             letters, rows = set[bytes](), 0
             # Reading each member to its end also proves the size that the archive claims for it.
@@ -122,7 +130,9 @@ def _column_number(letters: bytes) -> int:
 
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
     if wanted is not None:
-        return workbook.get_sheet_by_name(ColumnFinder(workbook.sheet_names, "sheet").one("--sheet", wanted))
+        return workbook.get_sheet_by_name(
+            ColumnFinder(workbook.sheet_names, "sheet").one(flag("--sheet"), wanted)
+        )
     fallback = None
     for it in workbook.sheets_metadata:
         if it.typ == SheetTypeEnum.WorkSheet and it.visible == SheetVisibleEnum.Visible:

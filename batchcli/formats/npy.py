@@ -1,4 +1,4 @@
-"""Reads .npy and .npz. No pickle is ever loaded."""
+"""NumPy's arrays, alone in a file or as the members of an archive. No pickle is ever loaded."""
 
 import ast
 import math
@@ -11,26 +11,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchcli.core.budget import Budget
-from batchcli.core.chunk import chunk_bytes
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted, quoted, reason
+from batchcli.core.messages import counted, flag, reason
 from batchcli.core.options import items
 from batchcli.core.record import record
-from batchcli.core.table import size_of
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import check_width
-from batchcli.formats.typed.reader import ColumnarFile, Placed
-from batchcli.read.selection import ColumnFinder
-from batchcli.runtime.storage.compression import DAMAGE, zip_members
+from batchcli.formats.typed.reader import Placed, TypedReader
+from batchcli.runtime.storage.compression import DAMAGE
 from batchcli.runtime.storage.origin import Origin
 
 _VERSION_3_HEADER_AT = 8
 
 
 @record
-class _Stored:
+class StoredArray:
     """An array in a file, or in a member of it."""
 
     member: str | None
@@ -65,29 +61,29 @@ class _Stored:
         return _columns(np.empty((0, *self.shape[1:]), self.dtype), name)
 
 
-class NumpyFile(ColumnarFile):
+class NumpyFile(TypedReader):
     def __init__(
-        self, origin: Origin, arrays: list[_Stored], names: list[str], options: InputOptions
+        self, format: str, origin: Origin, arrays: list[StoredArray], names: list[str], options: InputOptions
     ) -> None:
         types = [column.type for it in arrays for column in it.no_columns(origin.name)]
         super().__init__(origin.name, pa.schema(zip(names, types, strict=True)), arrays[0].shape[0], options)
-        self.format = "npy" if arrays[0].member is None else "npz"
+        self.format, self._is_archive = format, arrays[0].member is not None
         self._origin, self._arrays = origin, arrays
         self._row_bytes = max(1, sum(it.row_bytes for it in arrays))
         # Seeking from column to column would unpack a member again and again.
-        self.is_read_whole = self.format == "npz" and any(it.is_by_column for it in arrays)
+        self.is_read_whole = self._is_archive and any(it.is_by_column for it in arrays)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        step = self.rows if self.format == "npz" else chunk_bytes(len(self.schema)) // self._row_bytes
+        step = self.rows if self._is_archive else self.chunk_size // self._row_bytes
         sizes = np.diff([*range(0, self.rows, max(step, 1)), self.rows]).tolist()
         return ((rows, rows * self._row_bytes) for rows in sizes)
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        size = min(4 * chunk_bytes(len(self.schema)), context.budget.chunk_bytes)
+        size = context.chunk_size(len(self.schema), 4)
         step = max(1, len(span) if self.is_read_whole else size // self._row_bytes)
-        with _reading(self._origin), self._origin.open() as stream, ExitStack() as opened:
+        with reading_arrays(self._origin), self._origin.open() as stream, ExitStack() as opened:
             files: list[Any] = [stream]
-            if self.format == "npz":
+            if self._is_archive:
                 archive = opened.enter_context(zipfile.ZipFile(stream))
                 files = [opened.enter_context(archive.open(it.member or "")) for it in self._arrays]
             for start in range(span.start, span.stop, step):
@@ -97,69 +93,20 @@ class NumpyFile(ColumnarFile):
                 yield start, pa.record_batch([columns[at] for at in positions], [""] * len(positions))
 
 
-def open_npy(origin: Origin, options: InputOptions, budget: Budget) -> NumpyFile:
-    with _reading(origin), origin.open() as file:
-        array = _read_header(file, None, origin.size, origin.name)
+def open_npy(format: str, origin: Origin, options: InputOptions, context: Context) -> NumpyFile:
+    with reading_arrays(origin), origin.open() as file:
+        array = read_array_header(file, None, origin.size, origin.name)
     count = len(array.no_columns(origin.name))
     names = items(options.names) or list(array.dtype.names or [""] * count)
     if len(names) != count:
         raise OptionError(
-            f"--names gives {counted(len(names), 'name')}, but {origin.name} has {counted(count, 'column')}"
+            f"{flag('--names')} gives {counted(len(names), 'name')}, but {origin.name} has {counted(count, 'column')}"
         )
-    return NumpyFile(origin, [array], names, options)
-
-
-def open_npz(origin: Origin, options: InputOptions, budget: Budget) -> NumpyFile:
-    """Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
-    feature_names = []
-    with _reading(origin), origin.open() as file, zipfile.ZipFile(file) as archive:
-        arrays = _members(archive, origin.name, options.sheet)
-        # One of our own shards names its features, and its row numbers are not data.
-        if (
-            arrays.keys() - {"labels", "lengths"} == {"features", "indices", "columns"}
-            and arrays["features"].shape[1:] == arrays["columns"].shape
-        ):
-            feature_names = list(map(str, _read_whole(archive, arrays.pop("columns"))))
-            del arrays["indices"]
-    if len({it.shape[:1] for it in arrays.values()}) != 1:
-        shapes = ", ".join(f"{quoted(name)} {array.shape}" for name, array in list(arrays.items())[:8])
-        raise InputError(
-            f"{origin.name}: its arrays differ in length ({shapes}); choose some with --sheet A,B"
-        )
-    names = list[str]()
-    for name, array in arrays.items():
-        count = len(array.no_columns(origin.name))
-        numbered = [f"{name}_{nth}" for nth in range(count)] if len(array.shape) == 2 else [name]
-        names += feature_names if feature_names and name == "features" else array.dtype.names or numbered
-    table = NumpyFile(origin, list(arrays.values()), names, options)
-    if table.is_read_whole:
-        what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
-        budget.hold_once("array", 3 * size_of(table), what, "save them with np.ascontiguousarray")
-    return table
-
-
-def read_npz(file: Any, name: str) -> dict[str, NDArray[Any]]:
-    with zipfile.ZipFile(file) as archive:
-        return {key: _read_whole(archive, it) for key, it in _members(archive, name).items()}
-
-
-def _read_whole(archive: zipfile.ZipFile, array: _Stored) -> NDArray[Any]:
-    with archive.open(array.member or "") as member:
-        whole: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
-    return whole
-
-
-def _members(archive: zipfile.ZipFile, name: str, wanted: str | None = None) -> dict[str, _Stored]:
-    members = {it.removesuffix(".npy"): archive.getinfo(it) for it in zip_members(archive)}
-    arrays = {}
-    for key in ColumnFinder(list(members), "array").all("--sheet", [wanted]) if wanted else members:
-        with archive.open(members[key]) as member:
-            arrays[key] = _read_header(member, members[key].filename, members[key].file_size, name)
-    return arrays
+    return NumpyFile(format, origin, [array], names, options)
 
 
 @contextmanager
-def _reading(origin: Origin) -> Iterator[None]:
+def reading_arrays(origin: Origin) -> Iterator[None]:
     try:
         yield
     except OptionError:
@@ -170,7 +117,7 @@ def _reading(origin: Origin) -> Iterator[None]:
         ) from error
 
 
-def _read_header(file: Any, member: str | None, size: int, name: str) -> _Stored:
+def read_array_header(file: Any, member: str | None, size: int, name: str) -> StoredArray:
     version = np.lib.format.read_magic(file)
     read_header = (
         np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -190,7 +137,7 @@ def _read_header(file: Any, member: str | None, size: int, name: str) -> _Stored
         raise ValueError(f"it is too small for an array of shape {shape}")
     if stop < size:
         raise InputError(f"{name}: more data follows its first array; save each array to a file of its own")
-    return _Stored(member, shape, dtype, is_by_column and len(shape) > 1, file.tell())
+    return StoredArray(member, shape, dtype, is_by_column and len(shape) > 1, file.tell())
 
 
 def _columns(array: NDArray[Any], name: str) -> list[pa.Array]:

@@ -1,4 +1,4 @@
-"""NumPy shards, which load with `allow_pickle=False`."""
+"""NumPy archives. As shards, they load with `allow_pickle=False`."""
 
 import io
 import zipfile
@@ -11,23 +11,91 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import is_text, working_type
+from batchcli.core.arrays import Ints, bounds_of, positions_within
+from batchcli.core.arrow_types import (
+    is_text,
+    is_vector,
+    list_parts,
+    recast,
+    reordered,
+    tensor_order,
+    working_type,
+)
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, Column
-from batchcli.core.errors import OutputError
-from batchcli.core.layout import Layout, Payload, Summarise
-from batchcli.core.messages import listed, quoted
-from batchcli.core.values.dtypes import is_vector
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OutputError
+from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.passes import bytes_in
+from batchcli.core.plan import Batches
+from batchcli.core.table import Table
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reading_arrays
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.typed.matrix import Matrix, Slots, check_numeric, measure, needs_measuring
+from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.typed.matrix import Matrix, Slots, check_numeric, measure, needs_measuring, slots_needed
+from batchcli.runtime.storage.compression import zip_members
+from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.origin import Origin
 
 
-class NpzShards:
+def open_npz(format: str, origin: Origin, options: InputOptions, context: Context) -> NumpyFile:
+    """Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
+    feature_names = []
+    with reading_arrays(origin), origin.open() as file, zipfile.ZipFile(file) as archive:
+        arrays = _members(archive, origin.name, options.sheet)
+        # One of our own shards names its features, and its row numbers are not data.
+        if (
+            arrays.keys() - {"labels", "lengths"} == {"features", "indices", "columns"}
+            and arrays["features"].shape[1:] == arrays["columns"].shape
+        ):
+            feature_names = list(map(str, _read_whole(archive, arrays.pop("columns"))))
+            del arrays["indices"]
+    if len({it.shape[:1] for it in arrays.values()}) != 1:
+        shapes = ", ".join(f"{quoted(name)} {array.shape}" for name, array in list(arrays.items())[:8])
+        raise InputError(
+            f"{origin.name}: its arrays differ in length ({shapes}); choose some with {flag('--sheet A,B')}"
+        )
+    names = list[str]()
+    for name, array in arrays.items():
+        count = len(array.no_columns(origin.name))
+        numbered = [f"{name}_{nth}" for nth in range(count)] if len(array.shape) == 2 else [name]
+        names += feature_names if feature_names and name == "features" else array.dtype.names or numbered
+    table = NumpyFile(format, origin, list(arrays.values()), names, options)
+    if table.is_read_whole:
+        what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
+        context.budget.hold_once("array", 3 * bytes_in(table), what, "save them with np.ascontiguousarray")
+    return table
+
+
+def _arrays_in(file: Any, name: str) -> dict[str, NDArray[Any]]:
+    with zipfile.ZipFile(file) as archive:
+        return {key: _read_whole(archive, it) for key, it in _members(archive, name).items()}
+
+
+def _read_whole(archive: zipfile.ZipFile, array: StoredArray) -> NDArray[Any]:
+    with archive.open(array.member or "") as member:
+        whole: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
+    return whole
+
+
+def _members(archive: zipfile.ZipFile, name: str, wanted: str | None = None) -> dict[str, StoredArray]:
+    members = {it.removesuffix(".npy"): archive.getinfo(it) for it in zip_members(archive)}
+    arrays = {}
+    for key in ColumnFinder(list(members), "array").all(flag("--sheet"), [wanted]) if wanted else members:
+        with archive.open(members[key]) as member:
+            arrays[key] = read_array_header(member, members[key].filename, members[key].file_size, name)
+    return arrays
+
+
+class NpzEncoder(ShardEncoder):
     extension = ".npz"
+    may_refuse = is_one_array = True
 
-    def __init__(self, layout: Layout, options: OutputOptions, summarise: Summarise) -> None:
-        self._layout = layout
+    def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
+        self._layout = layout = table.layout
         self._method = zipfile.ZIP_DEFLATED if options.compression == "deflate" else zipfile.ZIP_STORED
         features, labels = ([layout.columns[at] for at in it] for it in (layout.features, layout.labels))
         text_labels = all(is_text(working_type(column.type)) for column in labels)
@@ -37,7 +105,12 @@ class NpzShards:
         # Every shard gets the same array type, so it is decided over the whole input.
         unsure = list(filter(needs_measuring, numeric))
         padded = layout.names(list(layout.lengths))
-        self._slots = measure(unsure, summarise, padded) if unsure else {}
+        # Padding adds no nulls but its own, and its widths are each shard's.
+        unpadded = {it.name: it for it in table.columns}
+        summaries = (
+            table.summarise([unpadded[it.name] for it in unsure], slots_needed, context) if unsure else ()
+        )
+        self._slots = measure([it.name for it in unsure], summaries, padded)
         self._slots |= {name: Slots(has_nulls=True) for name in layout.names(layout.null_padded)}
         self.widths = {
             it.name: self._slots[it.name].width
@@ -62,28 +135,29 @@ class NpzShards:
         gaps = [it.name for it in features if self._slots.get(it.name, Slots()).has_nulls]
         if wanted and "int" in wanted and gaps:
             raise OutputError(
-                f"an npz array of {wanted} can't hold the missing values of {listed(gaps)}; use a float --dtype"
+                f"an npz array of {wanted} can't hold the missing values of {listed(gaps)}; "
+                f"use a float {flag('--dtype')}"
             )
 
-    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         """The features, then the labels, then any lengths."""
         values = chunk.values()
         lengths = [values[at] for at in self._layout.lengths.values()]
         feature_matrix, label_matrix = self._matrices_for(lengths)
-        features = feature_matrix.render([values[at] for at in self._layout.features], row_ids)
+        features = feature_matrix.encode([values[at] for at in self._layout.features], row_ids)
         labels = [values[at] for at in self._layout.labels]
         if label_matrix:
-            return [features, label_matrix.render(labels, row_ids), *lengths]
+            return [features, label_matrix.encode(labels, row_ids), *lengths]
         for name, words in zip(self._layout.names(self._layout.labels), labels, strict=True):
             lost = text.as_mask(pc.ends_with(words, "\0").fill_null(True))
             if lost.any():
                 raise OutputError(
                     f"column {quoted(name)}, row {row_ids[lost.argmax()]}: a NumPy text array can't hold a missing "
-                    "label, or one that ends in NUL; use --format parquet"
+                    f"label, or one that ends in NUL; use {flag('--format parquet')}"
                 )
         return [features, *labels, *lengths]
 
-    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         first_length = len(rows) - len(self._layout.lengths)
         feature_matrix, label_matrix = self._matrices_for(rows[first_length:])
         members = {"features": feature_matrix.gathered(rows[0])}
@@ -110,3 +184,81 @@ def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:
     """Flat with one column."""
     stacked = np.stack([it.to_numpy(zero_copy_only=False) for it in columns], axis=1)
     return stacked[:, 0] if len(columns) == 1 else stacked
+
+
+class NpzDecoder(ShardDecoder):
+    has_row_ids = True
+
+    def contents(self, data: bytes) -> ShardContents:
+        arrays = _arrays_in(io.BytesIO(data), self.name)
+        count = len(arrays["indices"])
+        heading = arrays.pop("columns").tolist(), [(name, it.dtype, it.shape) for name, it in arrays.items()]
+        raw = np.hstack(
+            [
+                np.ascontiguousarray(it).view(np.uint8).reshape(count, it.nbytes // max(count, 1))
+                for it in arrays.values()
+            ]
+        )
+        rows = text.from_offsets(raw.ravel(), np.arange(count + 1, dtype=np.int64) * raw.shape[1])
+        return ShardContents(heading, rows.view(pa.large_binary()))
+
+    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
+        pieces = []
+        for data, rows in shards:
+            pieces.append(self._columns(data))
+            check_rows(len(pieces[-1][0]), rows)
+        return pieces
+
+    def typed_chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
+        """A shard's batches were padded to one width."""
+        stored = list(stored)
+        for at, own in (map(self.schema.get_field_index, it) for it in self.manifest.lengths.items()):
+            stored[at] = _narrowed(stored[at], stored[own].to_numpy(), batches)
+        return super().typed_chunk(stored, batches)
+
+    def _columns(self, data: bytes) -> list[pa.Array]:
+        stored, arrays = _arrays_in(io.BytesIO(data), self.name), {}
+        widths, count = dict(self.manifest.widths), len(stored["indices"])
+        for nth, (name, own_lengths) in enumerate(self.manifest.lengths.items()):
+            lengths = stored["lengths"].reshape(count, -1)[:, nth]
+            widths[name], arrays[own_lengths] = int(lengths.max()), pa.array(lengths)
+        for key, names in (("features", self.manifest.features), ("labels", self.manifest.labels)):
+            start = 0
+            for name in names:
+                type, width = self.schema.field(name).type, widths.get(name)
+                block = stored[key].reshape(count, stored[key].size // count)[
+                    :, start : start + (1 if width is None else width)
+                ]
+                arrays[name] = _from_matrix(block, type, width)
+                start += block.shape[1]
+        return [*(arrays[name] for name in self.schema.names), pa.array(stored["indices"])]
+
+
+def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.Array:
+    """NaN was null, wherever the type has no NaN of its own."""
+    stored = working_type(getattr(type, "storage_type", type))
+    item = stored.value_type if width is not None else stored
+    values = pa.array(
+        block.ravel().tolist() if block.dtype.kind == "U" else block.ravel(),
+        from_pandas=not pa.types.is_floating(item),
+    )
+    values = pa.nulls(len(values)) if pa.types.is_null(item) else values.cast(item)
+    if width is not None:
+        values = recast(
+            pa.LargeListArray.from_arrays(pa.array(np.arange(len(block) + 1) * width), values), stored
+        )
+    if isinstance(type, pa.FixedShapeTensorType):
+        values = reordered(values, np.argsort(tensor_order(type).ravel()))
+    return (
+        pa.ExtensionArray.from_storage(type, recast(values, type.storage_type))
+        if isinstance(type, pa.BaseExtensionType)
+        else values
+    )
+
+
+def _narrowed(lists: pa.Array, lengths: Ints, batches: Batches) -> pa.Array:
+    """Lists cut back to the longest of their own batch."""
+    starts, items = list_parts(lists)
+    widths = np.repeat(np.maximum.reduceat(lengths, batches.bounds[:-1]), batches.sizes)
+    kept = items.take(pa.array(np.repeat(starts[:-1], widths) + positions_within(widths)))
+    return pa.LargeListArray.from_arrays(pa.array(bounds_of(widths)), kept)

@@ -1,4 +1,4 @@
-"""Reads Parquet."""
+"""Parquet."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,29 +11,27 @@ import pyarrow.parquet as pq
 
 from batchcli.core.arrow_types import leaves
 from batchcli.core.budget import Budget
-from batchcli.core.chunk import chunk_bytes
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
-from batchcli.core.layout import Layout
-from batchcli.core.messages import Reporter, quoted, reason
+from batchcli.core.messages import flag, quoted, reason
+from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
-from batchcli.formats.typed.reader import ColumnarFile, Placed, in_sequence
-from batchcli.formats.typed.shards import ColumnarShards
+from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
 from batchcli.runtime.storage.origin import Origin
 
 _MOST_PAGE_BYTES = 3 << 20
 _SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS = 8
+_SAMPLE = 256
 
 
-class ParquetFile(ColumnarFile):
-    format = "parquet"
-
-    def __init__(self, origin: Origin, options: InputOptions) -> None:
-        self._int96_unit = "ns"
+class ParquetFile(TypedReader):
+    def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
+        self.format, self._int96_unit = format, "ns"
         self._origin, self._options = origin, options
         with self._open() as file:
             self._footer = file.metadata
@@ -44,7 +42,7 @@ class ParquetFile(ColumnarFile):
         least = 8 * self._footer.num_columns
         self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
         self._check_pages_fit(context.budget)
         if any(column.physical_type == "INT96" for column in self._footer.schema):
             self._choose_int96_unit(context)
@@ -54,7 +52,7 @@ class ParquetFile(ColumnarFile):
                     "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
                 )
                 self.notes.append(Note(f"column {quoted(column.path)}: {message}"))
-        super().scan(context, reporter)
+        super().scan(context)
 
     def _check_pages_fit(self, budget: Budget) -> None:
         """The reader holds a page of every column, stored and decoded, and its dictionary."""
@@ -69,9 +67,7 @@ class ParquetFile(ColumnarFile):
         """A row group can't be entered midway, but decoding its start again is less than the rest of the work."""
         for rows, size in self._groups:
             count = (
-                min(_MOST_READERS, size // chunk_bytes(len(self.schema)) + 1)
-                if len(self._groups) < _MOST_READERS
-                else 1
+                min(_MOST_READERS, size // self.chunk_size + 1) if len(self._groups) < _MOST_READERS else 1
             )
             yield from (
                 (own, size // count) for own in np.diff(np.arange(count + 1) * rows // count).tolist()
@@ -87,7 +83,7 @@ class ParquetFile(ColumnarFile):
             np.searchsorted(stored, positions).tolist(),
             np.flatnonzero(np.isin(owners, stored)).tolist(),
         )
-        wanted_bytes = min(2 * chunk_bytes(len(positions)), context.budget.chunk_bytes)
+        wanted_bytes = context.chunk_size(len(positions), 2)
         row_bytes = max((size // rows + 1 for rows, size in self._groups if rows), default=1)
         batch_rows = max(1, wanted_bytes // row_bytes)
         is_even = all(pa.types.is_primitive(self.schema[at].type) for at in stored)
@@ -96,7 +92,7 @@ class ParquetFile(ColumnarFile):
                 batch_rows if is_even else 1,
                 range(first, file.num_row_groups),
                 column_indices=leaves,
-                use_threads=context.count > 1 and not self._origin.is_remote,
+                use_threads=context.threads > 1 and not self._origin.is_remote,
             )
             if not is_even:
                 batches = _feeling_the_way(batches, file.reader, batch_rows, wanted_bytes, context.budget)
@@ -105,7 +101,7 @@ class ParquetFile(ColumnarFile):
     def _choose_int96_unit(self, context: Context) -> None:
         """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""
         positions = [at for at, field in enumerate(self.schema) if "timestamp" in str(field.type)]
-        coarse = ParquetFile(self._origin, self._options)
+        coarse = ParquetFile(self.format, self._origin, self._options, context)
         coarse._int96_unit = "us"
         wraps, finer = False, set()
         both = (it.batches(positions, range(self.rows), context) for it in (self, coarse))
@@ -187,14 +183,9 @@ def _leaf_count(type: pa.DataType) -> int:
     return sum(_leaf_count(type.field(at).type) for at in range(type.num_fields)) if type.num_fields else 1
 
 
-_SAMPLE = 256
-
-
-class ParquetShards(ColumnarShards):
-    extension = ".parquet"
-
-    def __init__(self, layout: Layout, options: OutputOptions) -> None:
-        super().__init__(layout, options)
+class ParquetEncoder(TypedEncoder):
+    def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
+        super().__init__(table, options, context)
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
         leaves = _parquet_leaves(self._schema)
         self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
@@ -242,6 +233,12 @@ def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
             for field in schema:
                 _parquet_leaves(pa.schema([field]))
         raise OutputError(
-            f"column {quoted(schema[0].name)}: Parquet can't hold its type ({reason(error)}); use --format arrow"
+            f"column {quoted(schema[0].name)}: Parquet can't hold its type ({reason(error)}); "
+            f"use {flag('--format arrow')}"
         ) from error
     return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
+
+
+class ParquetDecoder(TypedDecoder):
+    def _read(self, source: pa.NativeFile) -> pa.Table:
+        return pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)

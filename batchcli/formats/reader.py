@@ -1,15 +1,26 @@
-"""A part of the input: one file, one shard folder, or several of them made into one."""
+"""What a format must do to be read.
+
+Its line in `FORMATS` names a class or function that makes a `Reader` from the format's name, the file, the Input
+options and the context. The file is an `Origin`, or for a text format, an `EncodedText`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from batchcli.core.chunk import Column, LazyChunk
+from batchcli.core.chunk import LazyChunk
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
 from batchcli.core.record import record
+from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
+
+if TYPE_CHECKING:
+    from batchcli.formats.text.stream_parser import StreamParser
 
 MOST_COLUMNS = 200_000
 DEEPEST_NESTING = 64
@@ -21,19 +32,11 @@ class Note:
     line: int | None = None
 
     @classmethod
-    def guess(cls, what: str, flag: str) -> "Note":
-        return cls(f"{what}; {flag} changes that")
+    def guess(cls, what: str, option: str) -> "Note":
+        return cls(f"{what}; {option} changes that")
 
 
-class Rows(Protocol):
-    rows: int
-
-    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]: ...
-
-    def block_sizes(self) -> Iterator[tuple[int, int]]: ...
-
-
-class Part(ABC):
+class Reader(ABC):
     """`names` is known once it is opened. The rest is known after `scan`."""
 
     format: str
@@ -44,9 +47,8 @@ class Part(ABC):
         self.rows = 0
         self.columns: list[Column] = []
         self.metadata: dict[bytes, bytes] = {}
-        self.fillers: set[str] = (
-            set()
-        )  # unnamed, empty columns at the right edge, as trailing separators make
+        # Unnamed, empty columns at the right edge, as trailing separators make.
+        self.fillers: set[str] = set()
         # The delimiter, and the decimal mark that was guessed with it.
         self.guessed_decimal: tuple[str, str] | None = None
         self.notes: list[Note] = []
@@ -57,7 +59,7 @@ class Part(ABC):
         return None
 
     @abstractmethod
-    def scan(self, context: Context, reporter: Reporter) -> None: ...
+    def scan(self, context: Context) -> None: ...
 
     @abstractmethod
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
@@ -65,7 +67,11 @@ class Part(ABC):
 
     @abstractmethod
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        """The rows and rough bytes of each stretch that can be read without those before it."""
+        """The rows and rough bytes of each block that can be read without those before it."""
+
+    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
+        """For a format that `is_line_by_line`: what reads on, once this has scanned a stream's first rows."""
+        raise NotImplementedError
 
     @property
     def shares_its_scan(self) -> bool:
@@ -76,3 +82,13 @@ class Part(ABC):
 def check_width(name: str, width: int) -> None:
     if width > MOST_COLUMNS:
         raise InputError(f"{name}: {width:,} columns are more than the limit of {MOST_COLUMNS:,}")
+
+
+def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
+    """What --types says of these columns. A column that is not among them may be in another file."""
+    finder = ColumnFinder(names)
+    return {
+        finder.one(flag("--types"), wanted): type
+        for wanted, type in options.column_types()
+        if finder.has(wanted)
+    }

@@ -1,1 +1,1 @@
-"""Puts rendered rows in plan order. Knows no format."""
+"""The encode and gather stages: they put rows in plan order, in memory or through spill files, and know no format."""

@@ -1,48 +1,39 @@
-"""Packs blocks of gathered rows. Like rendering, it can run on a cluster's workers."""
+"""Hands blocks to the assembler, on whichever worker gathers them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
-
-import pyarrow as pa
 
 from batchcli.core.arrays import Ints
 from batchcli.core.budget import SHARD_COPIES
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
-from batchcli.core.plan import Plan
+from batchcli.core.encoded import Assembler, Block
+from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
-from batchcli.gather.blocks import Block, Cutting
-from batchcli.read.scan import row_ids_at
 
-Result = TypeVar("Result")
-Pack = Callable[[Plan, list[pa.Array], Ints, Changes], Result]
+Output = TypeVar("Output")
 
 
 @record
-class Packed(Generic[Result]):
+class Assembled(Generic[Output]):
     epoch: int
     rows: int
-    result: Result
+    output: Output
     changes: Changes
 
 
 @record
-class Packing(Generic[Result]):
-    pack: Pack[Result]
-    cutting: Cutting
+class Assembly(Generic[Output]):
+    assembler: Assembler[Output]
     row_ids: Ints | None
 
-    def block(self, block: Block) -> Packed[Result]:
-        rows, found = block.plan.batches.rows, Changes()
-        return Packed(
-            block.plan.epoch,
-            len(rows),
-            self.pack(block.plan, block.fetch(), row_ids_at(self.row_ids, rows), found),
-            found,
-        )
+    def block(self, block: Block) -> Assembled[Output]:
+        rows, changes = block.plan.batches.rows, Changes()
+        output = self.assembler.assemble(block.plan, block.take(), row_ids_at(self.row_ids, rows), changes)
+        return Assembled(block.plan.epoch, len(rows), output, changes)
 
     def blocks(
         self, blocks: Iterable[Block], context: Context, spare_bytes: int = 0
-    ) -> Iterator[Packed[Result]]:
+    ) -> Iterator[Assembled[Output]]:
         most = (context.budget.work + max(spare_bytes, 0)) // (SHARD_COPIES + 1)
         return context.map(self.block, blocks, lambda it: it.size, most)

@@ -1,7 +1,8 @@
 """Gathers one epoch of rows that don't fit in memory: straight from the source, or through spill files."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
@@ -9,137 +10,122 @@ from typing import Generic, TypeVar
 from batchcli.core.budget import Budget, release_freed_memory
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
-from batchcli.core.messages import Reporter
+from batchcli.core.encoded import Block
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
+from batchcli.core.passes import bytes_in, section_bytes
 from batchcli.core.plan import Plan
-from batchcli.core.record import record
-from batchcli.core.table import section_bytes, sections, size_of
 from batchcli.core.urls import joined
-from batchcli.gather.assembly import Packed, Packing
-from batchcli.gather.blocks import Block
-from batchcli.gather.encoding import Encoding, Tally
+from batchcli.gather.assembly import Assembled, Assembly
+from batchcli.gather.encode import EncodedTable
 from batchcli.gather.in_order import InOrder, is_in_order
 from batchcli.gather.inverse_plan import InversePlan
+from batchcli.gather.passes import Passes
 from batchcli.gather.spill_files import Scatter, SpillFile
 from batchcli.gather.spill_sizes import SpillSizes
 from batchcli.gather.windows import Window, Windows
-from batchcli.read.scan import Table
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.scratch import Scratch, spilling
+from batchcli.runtime.storage.scratch import spilling
 
 # Checking that the inputs are unchanged takes at most one part in so many of the time.
 _CHECKING_SHARE = 20
 
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
 
-@record
-class BeyondMemory(Generic[Result]):
-    table: Table
-    encoding: Encoding
-    packing: Packing[Result]
-    context: Context
-    scratch: Scratch
-    reporter: Reporter
-    end_pass: Callable[[Tally], None]
+class BeyondMemory(Generic[Output]):
+    def __init__(self, passes: Passes, assembly: Assembly[Output]) -> None:
+        self._passes, self._table, self._context = passes, passes.table, passes.context
+        self._assembly, self._unit = assembly, assembly.assembler.unit
 
     def goes_straight(self, plans: list[Plan]) -> bool:
-        return not self.context.cluster and all(map(is_in_order, plans))
+        return not self._context.cluster and all(map(is_in_order, plans))
 
-    def straight(self, plans: list[Plan]) -> Iterator[Packed[Result]]:
+    def straight(self, plans: list[Plan]) -> Iterator[Assembled[Output]]:
         """Shards of several plans can come from one pass over the source. Lines must come in order."""
-        cutting, budget, tally = self.packing.cutting, self.context.budget, Tally()
-        unit_rows = max(cutting.batches_per_unit * len(it.batches.rows) // len(it.batches) for it in plans)
-        unit_bytes = size_of(self.table.source) * unit_rows // self.table.rows + 1
-        at_once = max(1, budget.room // 64 // unit_bytes) if cutting.to_shards else 1
+        unit, source, context, changes = self._unit, self._table.source, self._context, Changes()
+        unit_rows = max(unit.batches * len(it.batches.rows) // len(it.batches) for it in plans)
+        unit_bytes = bytes_in(source) * unit_rows // source.rows + 1
+        at_once = max(1, context.budget.room // 64 // unit_bytes) if unit.is_file else 1
+        # The progress that counts is that of the output.
+        unseen = replace(context, reporter=Reporter())
         for start in range(0, len(plans), at_once):
-            way = InOrder(plans[start : start + at_once], cutting, budget)
-            blocks = way.blocks(self.encoding.rows(way.span, way.wanted, self.context, tally))
-            packed = self.packing.blocks(blocks, self.context)
-            yield from self._vouched_for(packed) if cutting.to_shards else packed
-        self.end_pass(tally)
+            way = InOrder(plans[start : start + at_once], unit, context.budget)
+            blocks = way.blocks(self._table.rows(way.span, way.wanted, changes, unseen))
+            assembled = self._assembly.blocks(blocks, context)
+            yield from self._vouched_for(assembled) if unit.is_file else assembled
+        self._passes.end(changes)
 
-    def _vouched_for(self, packed: Iterator[Packed[Result]]) -> Iterator[Packed[Result]]:
+    def _vouched_for(self, assembled: Iterator[Assembled[Output]]) -> Iterator[Assembled[Output]]:
         """A shard counts as finished, and may be kept by --resume, only if its inputs were unchanged after it."""
         waiting, due = [], 0.0
-        for it in packed:
+        for it in assembled:
             waiting.append(it)
             if (start := time.monotonic()) >= due:
-                self.table.check_unchanged()
+                self._table.check_unchanged()
                 due = start + _CHECKING_SHARE * (time.monotonic() - start)
                 yield from waiting
                 waiting = []
-        self.table.check_unchanged()
+        self._table.check_unchanged()
         yield from waiting
 
-    def spilled(self, plans: list[Plan]) -> Iterator[Packed[Result]]:
-        cluster, cutting, rows = self.context.cluster, self.packing.cutting, self.table.rows
-        budget = Budget(cluster.task_memory) if cluster else self.context.budget
+    def spilled(self, plans: list[Plan]) -> Iterator[Assembled[Output]]:
+        context, cluster, source = self._context, self._context.cluster, self._table.source
+        budget = Budget(cluster.task_memory, context.tuning) if cluster else context.budget
         sizes = SpillSizes.of(
-            size_of(self.table.source) * sum(len(it.batches.rows) for it in plans) // rows, budget
+            bytes_in(source) * sum(len(it.batches.rows) for it in plans) // source.rows, budget
         )
-        folder = self.scratch.new_folder()
+        folder = context.scratch.new_folder()
         if cluster:
             with spilling(folder):
                 files.write_private(joined(folder, "probe"), [b"?"])
-            cluster.check_sees({joined(folder, "probe"): 1}, "give --temp-dir a place that they share")
+            cluster.check_sees(
+                {joined(folder, "probe"): 1}, f"give {flag('--temp-dir')} a place that they share"
+            )
         release_freed_memory()
-        runs = self._scattered(sizes.scatter(folder, rows), InversePlan.of(plans, rows))
+        spills = self._scattered(
+            sizes.scatter(folder, source.rows, budget), InversePlan.of(plans, source.rows)
+        )
         release_freed_memory()
-        windows = Windows(plans, runs, cutting.batches_per_unit)
-        size, ahead = sizes.windows(windows.largest_unit(), cutting, budget)
+        windows = Windows(plans, spills, self._unit.batches)
+        size, ahead = sizes.windows(windows.largest_unit(), self._unit, budget)
         if cluster:
-            size = min(size, section_bytes(sum(int(it.frames["size"].sum()) for it in runs), self.context))
+            size = min(size, section_bytes(sum(int(it.frames["size"].sum()) for it in spills), context))
             yield from chain.from_iterable(
-                self.context.spread(partial(_pack, self.packing), windows.of_size(size))
+                context.spread(partial(_assemble, self._assembly), windows.of_size(size))
             )
         else:
-            yield from self.packing.blocks(self._read_back(windows.of_size(size), ahead), self.context)
+            yield from self._assembly.blocks(self._read_back(windows.of_size(size), ahead), context)
         files.remove_tree(folder)
 
-    def _scattered(self, scatter: Scatter, places: InversePlan) -> list[SpillFile]:
-        self.reporter.begin("spilling", self.table.rows, "rows")
-        tally, runs, source = Tally(self.reporter), [], self.table.source
-        if self.context.cluster:
-            spans = sections(source, section_bytes(size_of(source), self.context))
-            parts = [
-                it
-                for it in (places.between(span.start, span.stop) for span in spans)
-                if it.positions.max() >= 0
-            ]
-            results = self.context.spread(partial(_scatter, self.encoding, scatter), parts)
-            for part, (own, found) in zip(parts, results, strict=True):
-                runs += own
-                tally.changes.add(found)
-                self.reporter.advance(len(part.span))
-        else:
-            runs, tally.changes = _scatter(self.encoding, scatter, places, self.context, self.reporter)
-        self.end_pass(tally)
-        return runs
+    def _scattered(self, scatter: Scatter, inverse: InversePlan) -> list[SpillFile]:
+        def share_of(span: range) -> InversePlan | None:
+            own = inverse.between(span.start, span.stop)
+            return own if own.positions.max() >= 0 else None
+
+        return list(
+            chain.from_iterable(
+                self._passes.run("spilling", share_of, partial(_scatter, self._table, scatter))
+            )
+        )
 
     def _read_back(self, windows: Iterable[Window], ahead: int) -> Iterator[Block]:
         def load(window: Window) -> tuple[Window, list[Block]]:
-            return window, window.blocks(self.packing.cutting, self.context.budget)
+            return window, window.blocks(self._unit, self._context.budget)
 
-        for window, blocks in self.context.map(load, windows, ahead=ahead):
-            for run in window.runs:
-                run.drop_before(window.positions.stop)
+        for window, blocks in self._context.map(load, windows, ahead=ahead):
+            for spill in window.spills:
+                spill.drop_before(window.positions.stop)
             blocks.reverse()
             while blocks:
                 yield blocks.pop()
 
 
 def _scatter(
-    encoding: Encoding,
-    scatter: Scatter,
-    places: InversePlan,
-    context: Context,
-    reporter: Reporter | None = None,
-) -> tuple[list[SpillFile], Changes]:
-    tally = Tally(reporter or Reporter())
-    return scatter.runs(
-        encoding.rows(places.span, places.wanted, context, tally), places, context
-    ), tally.changes
+    table: EncodedTable, scatter: Scatter, inverse: InversePlan, changes: Changes, context: Context
+) -> list[SpillFile]:
+    return scatter.spills(table.rows(inverse.span, inverse.wanted, changes, context), inverse, context)
 
 
-def _pack(packing: Packing[Result], window: Window, context: Context) -> list[Packed[Result]]:
-    return list(map(packing.block, window.blocks(packing.cutting, context.budget)))
+def _assemble(assembly: Assembly[Output], window: Window, context: Context) -> list[Assembled[Output]]:
+    return list(map(assembly.block, window.blocks(assembly.assembler.unit, context.budget)))

@@ -1,17 +1,19 @@
 """Gathers without spilling, for plans that take rows in the order of the source."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
 from batchcli.core import text
-from batchcli.core.arrays import Mask
+from batchcli.core.arrays import Mask, mask_of
 from batchcli.core.budget import Budget
+from batchcli.core.encoded import Block, EncodedRows, Unit
 from batchcli.core.plan import Plan
-from batchcli.gather.blocks import Block, Cutting
-from batchcli.gather.store import EncodedRows, MemoryStore
+from batchcli.gather.blocks import check_unit, cut_blocks
+from batchcli.gather.in_memory import ROW_OVERHEAD
+from batchcli.gather.store import MemoryStore
 
-STEP_BYTES = 16 << 20
 _STEP_ROWS = 1 << 20
 
 
@@ -24,28 +26,30 @@ def is_in_order(plan: Plan) -> bool:
 class InOrder:
     """One pass over the source, for several plans at once. Each has rows."""
 
-    def __init__(self, plans: Sequence[Plan], cutting: Cutting, budget: Budget) -> None:
-        self._plans, self._cutting, self._budget = plans, cutting, budget
+    def __init__(self, plans: Sequence[Plan], unit: Unit, budget: Budget) -> None:
+        self._plans, self._unit, self._budget = plans, unit, budget
         self._done = [0] * len(plans)  # batches
         self.span = range(
             min(it.batches.rows[0] for it in plans), max(it.batches.rows[-1] for it in plans) + 1
         )
 
     def wanted(self, start: int, stop: int) -> Mask:
-        mask = np.zeros(stop - start, np.bool_)
-        for rows in (it.batches.rows for it in self._plans):
-            mask[rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start] = True
-        return mask
+        return reduce(np.logical_or, (mask_of(it.batches.rows, start, stop) for it in self._plans))
 
-    def blocks(self, rendered: Iterable[EncodedRows]) -> Iterator[Block]:
-        step, pieces, size, carried_over = min(STEP_BYTES, self._budget.room // 8), list[EncodedRows](), 0, 0
-        for piece in rendered:
+    def blocks(self, encoded: Iterable[EncodedRows]) -> Iterator[Block]:
+        step, pieces, size, carried_over = (
+            min(self._budget.tuning.in_order_bytes, self._budget.room // 8),
+            list[EncodedRows](),
+            0,
+            0,
+        )
+        for piece in encoded:
             pieces.append(piece)
             # Doubling keeps the copying linear while a large shard fills.
-            if (size := size + piece.size + 24 * len(piece.rows)) >= max(step, 2 * carried_over):
+            if (size := size + piece.size + ROW_OVERHEAD * len(piece.rows)) >= max(step, 2 * carried_over):
                 self._check_room(size, int(piece.rows[-1]))
                 yield from self._complete_units(pieces)
-                size = carried_over = sum(it.size + 24 * len(it.rows) for it in pieces)
+                size = carried_over = sum(it.size + ROW_OVERHEAD * len(it.rows) for it in pieces)
         if pieces:
             yield from self._complete_units(pieces)
 
@@ -55,23 +59,23 @@ class InOrder:
             return
         held = wanted = 0
         for plan, done in zip(self._plans, self._done, strict=True):
-            filling = plan.between(done, done + self._cutting.batches_per_unit).batches.rows
+            filling = plan.between(done, done + self._unit.batches).batches.rows
             held += int(plan.batches.rows.searchsorted(last_row, "right") - plan.batches.bounds[done])
             wanted += len(filling)
-        self._cutting.check_unit(size * wanted // held, 3 * size * wanted // held, self._budget)
+        check_unit(self._unit, size * wanted // held, 3 * size * wanted // held, self._budget)
 
     def _complete_units(self, pieces: list[EncodedRows]) -> Iterator[Block]:
         """Leaves in `pieces` the rows that later units need."""
-        are_views = [it.type == text.VIEW for it in pieces[0].encoded]
+        are_views = [it.type == text.VIEW for it in pieces[0].arrays]
         store, rows = MemoryStore.of(pieces)
         later = np.zeros(len(rows), np.bool_)
         for nth, plan in enumerate(self._plans):
             arrived = int(plan.batches.rows.searchsorted(rows[-1], "right"))
-            stop = plan.edge_before(arrived, self._cutting.batches_per_unit)
+            stop = plan.edge_before(arrived, self._unit.batches)
             if stop > self._done[nth]:
                 whole, self._done[nth] = plan.between(self._done[nth], stop), stop
-                yield from self._cutting.blocks(
-                    whole, store, rows.searchsorted(whole.batches.rows), self._budget
+                yield from cut_blocks(
+                    whole, self._unit, store, rows.searchsorted(whole.batches.rows), self._budget
                 )
             later[rows.searchsorted(plan.batches.rows[plan.batches.bounds[self._done[nth]] : arrived])] = True
         if later.any():

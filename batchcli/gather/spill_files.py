@@ -1,6 +1,6 @@
-"""Spill files. Each is a run: a stretch of the source, sorted into the order of the output.
+"""Spill files. Each holds a stretch of the source, sorted into the order of the output.
 
-A run is cut into frames, so that any stretch of the output can be read from it without the rest. The last frame
+It is cut into frames, so that any stretch of the output can be read from it without the rest. The last frame
 comes first in the file, so that the file can shrink as it is read, and the shards take the room that it frees.
 """
 
@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 from batchcli.core import text
 from batchcli.core.arrays import Ints, cuts_by
 from batchcli.core.context import Context
+from batchcli.core.encoded import EncodedRows
 from batchcli.core.errors import OutputError
+from batchcli.core.messages import flag
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.gather.inverse_plan import InversePlan
-from batchcli.gather.store import EncodedRows, MemoryStore
+from batchcli.gather.store import MemoryStore
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import spilling, unique_name
 
@@ -54,7 +56,7 @@ class SpillFile:
             if xxhash.xxh3_64_intdigest(frame) != checksum:
                 raise OutputError(
                     f"{shown(self.path)}: the spill file has changed since it was written; "
-                    "check that disk, or name another with --temp-dir"
+                    f"check that disk, or name another with {flag('--temp-dir')}"
                 )
             batch = pa.ipc.open_stream(pa.py_buffer(frame)).read_next_batch()
             if first < positions.start or last >= positions.stop:
@@ -76,24 +78,30 @@ class SpillFile:
 @record
 class Scatter:
     folder: str
-    run_bytes: int
-    # A run's frames take this share of it, for each row of the source that it spans.
+    file_bytes: int
+    # A file's frames take this share of it, for each row of the source that it spans.
     frame_bytes_per_row: float
     least_frame_bytes: int
     ahead: int
 
-    def runs(self, rendered: Iterable[EncodedRows], places: InversePlan, context: Context) -> list[SpillFile]:
-        """`rendered` has just the rows that `places` wants."""
+    def spills(
+        self, encoded_rows: Iterable[EncodedRows], inverse: InversePlan, context: Context
+    ) -> list[SpillFile]:
+        """`encoded_rows` are just those that `inverse` wants."""
         return list(
-            context.map(lambda it: self._write(it, places), self._filled(rendered, places), ahead=self.ahead)
+            context.map(
+                lambda it: self._write(it, inverse), self._filled(encoded_rows, inverse), ahead=self.ahead
+            )
         )
 
-    def _filled(self, rendered: Iterable[EncodedRows], places: InversePlan) -> Iterator[list[EncodedRows]]:
+    def _filled(
+        self, encoded_rows: Iterable[EncodedRows], inverse: InversePlan
+    ) -> Iterator[list[EncodedRows]]:
         pieces, size = list[EncodedRows](), 0
-        for piece in rendered:
-            repeats = len(places.between(int(piece.rows[0]), int(piece.rows[-1]) + 1).repeated_rows)
+        for piece in encoded_rows:
+            repeats = len(inverse.between(int(piece.rows[0]), int(piece.rows[-1]) + 1).repeated_rows)
             own = piece.size + _INDEX_BYTES * (len(piece.rows) + repeats)
-            if pieces and size + own > self.run_bytes:
+            if pieces and size + own > self.file_bytes:
                 yield pieces
                 pieces, size = [], 0
             pieces.append(piece)
@@ -101,13 +109,13 @@ class Scatter:
         if pieces:
             yield pieces
 
-    def _write(self, pieces: list[EncodedRows], places: InversePlan) -> SpillFile:
-        are_views = [it.type == text.VIEW for it in pieces[0].encoded]
-        own = places.between(int(pieces[0].rows[0]), int(pieces[-1].rows[-1]) + 1)
+    def _write(self, pieces: list[EncodedRows], inverse: InversePlan) -> SpillFile:
+        are_views = [it.type == text.VIEW for it in pieces[0].arrays]
+        own = inverse.between(int(pieces[0].rows[0]), int(pieces[-1].rows[-1]) + 1)
         store = MemoryStore.of(pieces)[0]
         positions, order = own.in_output_order()
         frame_bytes = max(
-            self.least_frame_bytes, min(int(self.frame_bytes_per_row * len(own.span)), self.run_bytes // 8)
+            self.least_frame_bytes, min(int(self.frame_bytes_per_row * len(own.span)), self.file_bytes // 8)
         )
         cuts = cuts_by(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
         frames = np.zeros(len(cuts) - 1, FRAME)

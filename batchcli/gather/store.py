@@ -1,7 +1,6 @@
 """Rows kept in memory, and gathered with `take`."""
 
 import threading
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,22 +8,10 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of
-from batchcli.core.record import record
-from batchcli.core.sizes import held_bytes, total_row_bytes
+from batchcli.core.encoded import EncodedRows
+from batchcli.core.sizes import total_row_bytes
 
 _EVEN = 2
-
-
-@record
-class EncodedRows:
-    """Some rows of a chunk, in the form in which they are carried. A fixed-size binary column holds no nulls."""
-
-    rows: Ints  # their positions in the source, ascending
-    encoded: list[pa.Array]
-
-    @cached_property
-    def size(self) -> int:
-        return held_bytes(self.encoded)
 
 
 class _Fixed:
@@ -44,7 +31,7 @@ class _Fixed:
 
 
 class _Text:
-    """EncodedRows text, which stays where it is."""
+    """Encoded text, which stays where it is."""
 
     def __init__(self, rows: int) -> None:
         self._collector = text.ViewCollector(rows)
@@ -92,7 +79,7 @@ class MemoryStore:
         store, stop = cls(len(rows)), len(rows)
         while pieces:
             piece = pieces.pop()
-            store.put(stop := stop - len(piece.rows), piece.encoded)
+            store.put(stop := stop - len(piece.rows), piece.arrays)
         store.seal()
         return store, rows
 

@@ -1,4 +1,4 @@
-"""The rendered rows that have arrived and not yet left."""
+"""The encoded rows that have arrived and not yet left."""
 
 import numpy as np
 import pyarrow as pa

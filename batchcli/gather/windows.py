@@ -6,9 +6,10 @@ import numpy as np
 
 from batchcli.core.arrays import bounds_of
 from batchcli.core.budget import Budget
+from batchcli.core.encoded import Block, Unit
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.gather.blocks import Block, Cutting
+from batchcli.gather.blocks import cut_blocks
 from batchcli.gather.spill_files import SpillFile
 from batchcli.gather.store import MemoryStore
 
@@ -20,12 +21,12 @@ _ROW_BYTES = 48
 class Window:
     plans: Sequence[Plan]
     positions: range
-    runs: Sequence[SpillFile]
+    spills: Sequence[SpillFile]
 
-    def blocks(self, cutting: Cutting, budget: Budget) -> list[Block]:
+    def blocks(self, unit: Unit, budget: Budget) -> list[Block]:
         store, places, filled = MemoryStore(len(self.positions)), np.full(len(self.positions), -1), 0
-        for run in self.runs:
-            positions, encoded = run.read(self.positions)
+        for spill in self.spills:
+            positions, encoded = spill.read(self.positions)
             if len(positions):
                 store.put(filled, encoded)
                 places[positions - self.positions.start] = np.arange(
@@ -36,7 +37,7 @@ class Window:
         store.seal()
         blocks: list[Block] = []
         for plan in self.plans:
-            blocks += cutting.blocks(plan, store, places[: len(plan.batches.rows)], budget)
+            blocks += cut_blocks(plan, unit, store, places[: len(plan.batches.rows)], budget)
             places = places[len(plan.batches.rows) :]
         return blocks
 
@@ -44,12 +45,12 @@ class Window:
 class Windows:
     """Cuts by the frames' sizes, so that long rows make short windows wherever they gather."""
 
-    def __init__(self, plans: Sequence[Plan], runs: Sequence[SpillFile], batches_per_unit: int) -> None:
-        self._plans, self._runs, self._batches_per_unit = plans, runs, batches_per_unit
-        middles = np.concatenate([(it.frames["first"] + it.frames["last"]) // 2 for it in runs])
+    def __init__(self, plans: Sequence[Plan], spills: Sequence[SpillFile], batches_per_unit: int) -> None:
+        self._plans, self._spills, self._batches_per_unit = plans, spills, batches_per_unit
+        middles = np.concatenate([(it.frames["first"] + it.frames["last"]) // 2 for it in spills])
         order = np.argsort(middles)
         self._positions = np.append(0, middles[order] + 1)
-        self._running = bounds_of(np.concatenate([it.frames["size"] for it in runs])[order])
+        self._running = bounds_of(np.concatenate([it.frames["size"] for it in spills])[order])
         self._running += _ROW_BYTES * self._positions
 
     def _bytes_before(self, position: int) -> int:
@@ -89,5 +90,5 @@ class Windows:
 
     def _window(self, plans: list[Plan], first: int) -> Window:
         positions = range(first, first + sum(len(it.batches.rows) for it in plans))
-        runs = (it.overlapping(positions) for it in self._runs)
-        return Window(plans, positions, [it for it in runs if len(it.frames)])
+        spills = (it.overlapping(positions) for it in self._spills)
+        return Window(plans, positions, [it for it in spills if len(it.frames)])

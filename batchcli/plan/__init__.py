@@ -1,1 +1,1 @@
-"""Pure functions from a row count and the order options to row numbers and batch bounds."""
+"""The plan stage: which rows go into which batch. Only `key_columns` sees the table; the rest is pure NumPy."""

@@ -1,16 +1,15 @@
-"""Batches under a cap on rows or tokens: the grouped and bucketed samplers, and --max-tokens."""
+"""Batches under a cap on rows or tokens."""
+
+from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within, sorted_by
+from batchcli.core.arrays import Ints, Mask, bounds_of, sorted_by
 from batchcli.core.plan import Batches
 from batchcli.core.record import record
 from batchcli.plan.keys import Categories
-from batchcli.plan.rng import Purpose, Rng, in_order
-
-# In tokens. A smaller saving is not worth one more batch.
-_LEAST_SAVING = 64
-_MOST_EXTRA_CUTS = 64
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.rng import Rng, in_order
 
 
 @record
@@ -19,6 +18,15 @@ class Caps:
     tokens: int | None = None
     padded: bool = False  # whether each row counts as the batch's longest
     lengths: Ints | None = None  # of every row; needed with `tokens`
+
+    @classmethod
+    def of(cls, options: OrderOptions, lengths: Ints | None) -> Self:
+        return cls(options.row_cap, options.max_tokens, options.budget == "padded", lengths)
+
+    def cut(self, rows: Ints) -> Batches:
+        if self.tokens is None and self.rows:
+            return Batches.of_size(rows, self.rows)
+        return packed(Batches.of_size(rows, 1), self)
 
     def tokens_in(self, batches: Batches) -> Ints:
         assert self.lengths is not None
@@ -77,31 +85,3 @@ def _padded_cuts(bounds: Ints, longest: Ints, limit: Ints, cap: int) -> list[int
         costs = np.maximum.accumulate(longest[start:stop]) * (bounds[start + 1 : stop + 1] - bounds[start])
         cuts.append(start + max(1, int(costs.searchsorted(cap, "right"))))
     return cuts
-
-
-def bucketed_batches(rows: Ints, caps: Caps, rng: Rng | None) -> Batches:
-    """`rows` by length, with ties in their given order. With chance, the batches are then shuffled."""
-    assert caps.lengths is not None
-    rows = sorted_by(caps.lengths, rows)
-    if caps.tokens is not None:
-        batches = packed(Batches.of_size(rows, 1), caps)
-        batches = _with_less_padding(batches, caps) if caps.padded else batches
-        return batches.take(in_order(rng, len(batches), Purpose.BATCHES))
-    assert caps.rows is not None
-    batches, full = Batches.of_size(rows, caps.rows), len(rows) // caps.rows
-    return batches.take(np.append(in_order(rng, full, Purpose.BATCHES), np.arange(full, len(batches))))
-
-
-def _with_less_padding(batches: Batches, caps: Caps) -> Batches:
-    """Few, large batches span unlike lengths. While a tenth of all is padding, the cut that saves most is made."""
-    assert caps.lengths is not None
-    lengths = caps.lengths[batches.rows]
-    for _ in range(_MOST_EXTRA_CUTS):
-        if 10 * lengths.sum() > 9 * caps.tokens_in(batches).sum() or not len(batches):
-            break
-        longest = np.repeat(lengths[batches.bounds[1:] - 1], batches.sizes)
-        savings = (positions_within(batches.sizes) + 1) * (longest - lengths)
-        if savings.max() < _LEAST_SAVING:
-            break
-        batches = Batches(batches.rows, np.sort(np.append(batches.bounds, savings.argmax() + 1)))
-    return batches

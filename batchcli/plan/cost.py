@@ -1,38 +1,25 @@
 """The most memory that planning takes, so that a plan that can't fit is refused before it is made."""
 
-from batchcli.plan.keys import Categories
-from batchcli.plan.options import RESAMPLERS, OrderOptions
-from batchcli.plan.sampling import longest_balanced
+from batchcli.core.budget import Budget
+from batchcli.core.messages import counted
+from batchcli.plan.options import OrderOptions
 
 # Bytes for each row of the source, or each draw if those are more.
 _SHUFFLE = 8
-_BY_SAMPLER = {
-    "sequential": 12,
-    "random": 16,
-    "weighted": 48,
-    "balanced": 40,
-    "stratified": 32,
-    "grouped": 16,
-    "bucketed": 48,
-}
 # Groups are numbered through a hash table.
 _BY_OPTION = {"max_tokens": 56, "world_size": 24, "group": 80, "stratify": 32}
 _HOLDOUT, _PARTIAL, _OTHER_LIBRARY, _REPEATS = 24, 16, 16, 24
 _BATCH, _TIE = 40, 96
-# The manifest, as objects and then as text.
-_LISTED_BATCH, _LISTED_SHARD = 100, 2000
+_KEY_BYTES, _PAGE_BYTES = 64, 64 << 20
 
 
 def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> int:
     """With the plan turned round for spilling, but without the key columns as they are read."""
-    sampler, draws = options.sampler_name, max(rows, draws or options.num_samples or 0)
-    resamples = sampler in RESAMPLERS and bool(
-        sampler != "random" or options.replacement or options.num_samples
-    )
-    each = _SHUFFLE if sampler == "random" and not resamples else _BY_SAMPLER[sampler]
+    draws = max(rows, draws or options.num_samples or 0)
+    each = _SHUFFLE if options.is_plain_shuffle else options.sampler_kind.row_bytes
     each += sum(cost for name, cost in _BY_OPTION.items() if getattr(options, name) is not None)
     each += _HOLDOUT * bool(options.split_names) + _PARTIAL * (not options.is_plain)
-    each += _OTHER_LIBRARY * (options.rng != "native") + _REPEATS * resamples
+    each += _OTHER_LIBRARY * (options.rng != "native") + _REPEATS * options.resamples
     # One epoch's plan is still there while the next is made.
     each += _SHUFFLE * (len(options.epoch_range) > 1)
     # Beyond 2^31, row numbers don't fit half a word. And the more rows, the more of their keys tie.
@@ -40,12 +27,10 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
     return each * draws + _BATCH * (draws // (options.row_cap or 1) + 1)
 
 
-def manifest_bytes(batches: int, shards: int) -> int:
-    return _LISTED_BATCH * batches + _LISTED_SHARD * shards
-
-
-def balanced_draws(classes: Categories, options: OrderOptions) -> int | None:
-    """Each class is drawn as often as the largest. An absurd count is left for the sampler to refuse."""
-    draws = classes.count * int(classes.sizes.max())
-    is_default = options.num_samples is None and options.replacement is not False
-    return draws if is_default and draws <= longest_balanced(len(classes.codes)) else None
+def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:
+    size, kind = plan_bytes(rows, options, draws), options.sampler_kind
+    # A refusal names a limit that also has room for what is known only later: keys, pages and further draws.
+    later = _PAGE_BYTES + (_KEY_BYTES * rows if options.keys or kind.key else 0)
+    if kind.key == "stratify" and kind.resamples and not draws:
+        later += size
+    budget.hold_once("plan", size, f"the plan for {counted(rows, 'row')}", later=later)

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from batchcli.core.arrays import Floats, Ints
-from batchcli.plan.draws import locate, ordered_bits
-from batchcli.plan.rng import stable_argsort
+from batchcli.plan.rng import locate, ordered_bits, stable_argsort
 from batchcli.plan.twister import Twister, python_permutation, torch_permutation, torch_permutation_words
 
 
@@ -64,3 +63,7 @@ def torch_split_sizes(count: int, shares: Sequence[float]) -> list[int]:
     for nth in range(count - sum(sizes)):
         sizes[nth % len(sizes)] += 1
     return sizes
+
+
+def torch_passes(seed: int, first_epoch: int, one_pass: Callable[[Twister], Ints]) -> Iterator[Ints]:
+    return itertools.islice(map(one_pass, itertools.repeat(Twister.like_torch(seed))), first_epoch, None)

@@ -12,28 +12,31 @@ from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import read_as
-from batchcli.core.chunk import Column
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import Reporter, counted, listed, quoted
-from batchcli.core.table import read_values
+from batchcli.core.messages import counted, flag, flag_of, listed, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.passes import read_values
+from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.read.scan import Table
 
 _LONGEST_ROW = 2**31 - 1
 
 
-def read_keys(table: Table, options: OrderOptions, context: Context, reporter: Reporter) -> Keys:
+def read_keys(table: Table, options: OrderOptions, context: Context) -> Keys:
     columns = dict(table.keys)
-    if options.sampler in ("balanced", "stratified") and "stratify" not in columns:
-        if len(table.selection.labels) != 1:
+    if options.sampler_kind.key == "stratify" and "stratify" not in columns:
+        if len(table.labels) != 1:
             raise OptionError(
-                f"--sampler {options.sampler} needs one class column: name it with --label or --stratify"
+                f"{flag('--sampler', options.sampler)} needs one class column: "
+                f"name it with {flag('--label')} or {flag('--stratify')}"
             )
-        columns["stratify"] = next(it for it in table.columns if it.name in table.selection.labels)
+        label = next(it for it in table.columns if it.name in table.labels)
+        columns["stratify"] = label.stored or label
     if not columns:
         return Keys(table.rows, row_ids=table.row_ids)
     # The text of a --length column may be most of the table, so it is measured chunk by chunk.
@@ -51,7 +54,7 @@ def read_keys(table: Table, options: OrderOptions, context: Context, reporter: R
         table.source, distinct, context, f"the key {listed(it.name for it in distinct)}", reduced
     )
     key = {
-        role: _Key(role, column.name, values, table.row_ids, reporter)
+        role: _Key(role, column.name, values, table.row_ids, context)
         for (role, column), values in zip(columns.items(), arrays, strict=True)
     }
     return Keys(
@@ -64,11 +67,11 @@ def read_keys(table: Table, options: OrderOptions, context: Context, reporter: R
     )
 
 
-def lengths_of(values: pa.Array, column: Column, numbers: Ints) -> Ints:
+def row_lengths(values: pa.Array, column: Column, row_ids: Ints) -> Ints:
     """For some rows of a --length column."""
     measure, values = _measure_of(column), unwrapped(values)
     return _Key(
-        "length", column.name, measure(values).fill_null(0) if measure else values, numbers, Reporter()
+        "length", column.name, measure(values).fill_null(0) if measure else values, row_ids, Reporter()
     ).lengths()
 
 
@@ -87,10 +90,10 @@ def _measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
 
 class _Key:
     def __init__(
-        self, role: str, name: str, values: pa.Array, numbers: Ints | None, reporter: Reporter
+        self, role: str, name: str, values: pa.Array, row_ids: Ints | None, reporter: Reporter
     ) -> None:
-        self._flag, self._name, self._values = f"--{role}", name, values
-        self._numbers, self._reporter = numbers, reporter
+        self._option, self._name, self._values = flag_of(role), name, values
+        self._row_ids, self._reporter = row_ids, reporter
 
     def classes(self) -> Categories:
         classes, missing = self._categories(missing_apart=False)
@@ -154,7 +157,7 @@ class _Key:
             or types.is_null(values.type)
         ):
             raise OptionError(
-                f"{self._flag}: column {quoted(self._name)} is {values.type}, which can't be a {noun}"
+                f"{self._option}: column {quoted(self._name)} is {values.type}, which can't be a {noun}"
             )
         numbers: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         self._refuse(
@@ -175,9 +178,9 @@ class _Key:
         if wrong.any():
             at = int(wrong.argmax())
             value = self._values[at].as_py()
-            number = at if self._numbers is None else self._numbers[at]
+            number = at if self._row_ids is None else self._row_ids[at]
             shown = "a missing value" if value is None else quoted(value)
-            raise InputError(f"{self._flag}: column {quoted(self._name)}, row {number}: {shown} {why}")
+            raise InputError(f"{self._option}: column {quoted(self._name)}, row {number}: {shown} {why}")
 
     def _note(self, message: str) -> None:
         self._reporter.note(f"column {quoted(self._name)}: {message}")

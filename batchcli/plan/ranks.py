@@ -6,9 +6,10 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, sorted_by
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import counted
+from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches
 from batchcli.plan.keys import Categories
+from batchcli.plan.notes import Notice, Say
 
 
 def evened(
@@ -34,7 +35,7 @@ def evened(
         raise OptionError(
             f"{counted(len(units) - 1, 'group' if groups else 'row')} in "
             f"{counted(len(batches), 'batch', 'batches')} can't be cut into "
-            f"equally many batches for {ranks} ranks; --uneven pad repeats some, drop leaves some out, "
+            f"equally many batches for {ranks} ranks; {flag('--uneven pad')} repeats some, drop leaves some out, "
             "and keep lets the counts differ"
         )
     evened = batches.between(0, start) + _cut(
@@ -84,3 +85,9 @@ def dealt_rows(order: Ints, ranks: int, rule: str, size: int, drop_last: bool) -
     if short and not drop_last:
         batches += Batches.of_size(by_rank[:, full * size :].ravel(), short)
     return batches, each * ranks
+
+
+def report_evening(rule: str, added: int, say: Say) -> None:
+    if added:
+        change = f"{'repeats' if added > 0 else 'leaves out'} {counted(abs(added), 'row')}"
+        say(Notice.UNEVEN, f"{flag('--uneven', rule)} {change}, so that all ranks get equally many batches")

@@ -6,15 +6,14 @@ for `Generator` methods. Any change of result here breaks every published seed.
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Floats, Ints
 from batchcli.core.record import record
 
-ORDER_VERSION = 1
 _STEP = 1 << 16
 
 Words = NDArray[np.uint64]
@@ -110,3 +109,17 @@ def narrowed(rows: Ints) -> Ints:
     rows.resize((count + 1) // 2, refcheck=False)
     narrow: Any = rows.view(np.int32)[:count]
     return narrow  # type: ignore[no-any-return]
+
+
+def locate(running: Floats, points: Floats, side: Literal["left", "right"]) -> Ints:
+    """`searchsorted`, on sorted points: random ones would miss the cache at every step."""
+    order = stable_argsort(ordered_bits(points))
+    found = np.empty(len(points), np.int64)
+    found[order] = running.searchsorted(points[order], side)
+    return found
+
+
+def ordered_bits(values: Floats) -> Words:
+    """Integers that sort as the floats do."""
+    bits = values.view(np.int64)
+    return (bits ^ ((bits >> 63) | np.int64(-(2**63)))).view(np.uint64)

@@ -51,9 +51,9 @@ def torch_permutation_words(count: int) -> int:
     return max(count - 1, 0) if count < TORCH_LARGE else 2 * count
 
 
-def torch_permutation(twister: Twister, count: int) -> Ints:
+def torch_permutation(twister: Twister, count: int, large_from: int = TORCH_LARGE) -> Ints:
     order, done = _identity(count), 0
-    is_large = count >= TORCH_LARGE
+    is_large = count >= large_from
     while done < count - (not is_large):
         spread = done + 1 if is_large else count - done
         steps = np.arange(done, min(done + _block(spread), count - (not is_large)))

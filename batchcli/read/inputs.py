@@ -11,25 +11,17 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from batchcli.core.errors import InputError, IntegrityError
-from batchcli.core.messages import Reporter, counted, listed
+from batchcli.core.messages import counted, listed
+from batchcli.core.notes import Reporter
 from batchcli.core.urls import is_url, is_web, joined, shown
+from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.origin import STDIN, reading
-from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, load_manifest
+from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, level_prefix, load_manifest
 
 if TYPE_CHECKING:
     from batchcli.runtime.storage.remote import Status
 
-FORMAT_OF_SUFFIX = {
-    **{f".{it}": it for it in ("csv", "tsv", "parquet", "jsonl", "arrow", "npy", "npz", "xlsx")},
-    ".tab": "tsv",
-    ".pq": "parquet",
-    ".parq": "parquet",
-    ".ndjson": "jsonl",
-    ".xlsm": "xlsx",
-    ".xls": "xlsx",
-    **dict.fromkeys([".feather", ".arrows", ".ipc"], "arrow"),
-}
 # In a folder, these are tables only where nothing else is.
 _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat")
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
@@ -175,12 +167,6 @@ def _tables_among(found: list[Entry], folder: str, reporter: Reporter) -> list[E
             f"{shown(folder)}: skipping {counted(len(others), 'file')} with no table: {listed(others)}"
         )
     return tables
-
-
-def level_prefix(shard_folder: str, level: str) -> str:
-    """How the manifest's paths start for the shards under `level`."""
-    relative = Path(os.path.relpath(level, shard_folder)).as_posix()
-    return "" if relative == "." else f"{relative}/"
 
 
 def _lists_shards_in(shard_folder: str, level: str) -> bool:

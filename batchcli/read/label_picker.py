@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Cells, Column, LazyChunk, chunk_bytes
+from batchcli.core.arrays import Ints, mask_of
+from batchcli.core.chunk import Cells, LazyChunk
+from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.table import size_of
-from batchcli.formats.reader import Part
+from batchcli.core.passes import bytes_in
+from batchcli.formats.reader import Reader
 from batchcli.read.union import Union
 
 # Picked rows are joined and then put in order, and some may be longer than the average.
@@ -20,10 +21,10 @@ _WINDOW_COPIES = 8
 
 def differently_spelled(labels: Union, columns: Sequence[Column], context: Context) -> set[str]:
     """Labels stay as they were typed, unless they come from several files that type them differently."""
-    parts = [it for it in labels.parts if it.rows]
-    if len(parts) < 2:
+    readers = [it for it in labels.readers if it.rows]
+    if len(readers) < 2:
         return set()
-    firsts = [next(it.chunks(columns, range(1), context)).load().columns for it in parts]
+    firsts = [next(it.chunks(columns, range(1), context)).load().columns for it in readers]
     return {it.name for at, it in enumerate(columns) if len({cells[at].decoder for cells in firsts}) > 1}
 
 
@@ -32,7 +33,7 @@ class LabelPicker:
 
     def __init__(
         self,
-        labels: Part,
+        labels: Reader,
         columns: Sequence[Column],
         as_values: Collection[str],
         label_rows: Ints | None,
@@ -44,11 +45,11 @@ class LabelPicker:
         self._rows = None if label_rows is None else label_rows[span.start : span.stop]
         self._windows = self._in_turn() if self._rows is None else self._by_passes(self._rows)
         self._window: list[Cells] = []
-        self._row_bytes = size_of(labels) // max(labels.rows, 1) + 1
+        self._row_bytes = bytes_in(labels) // max(labels.rows, 1) + 1
 
     def next(self, most: int) -> list[Cells]:
         """The labels of the next rows: `most` of them, or fewer if they are long."""
-        most = min(most, chunk_bytes(len(self._columns), self._context.budget) // self._row_bytes + 1)
+        most = min(most, self._context.chunk_size(len(self._columns)) // self._row_bytes + 1)
         pieces = []
         while most:
             if not self._window or not len(self._window[0].array):
@@ -75,9 +76,7 @@ class LabelPicker:
     def _holding(self, wanted: Ints) -> Iterator[LazyChunk]:
         start = int(wanted[0])
         for lazy in self._labels.chunks(self._columns, range(start, int(wanted[-1]) + 1), self._context):
-            mask = np.zeros(lazy.rows, np.bool_)
-            mask[wanted[wanted.searchsorted(start) : wanted.searchsorted(start + lazy.rows)] - start] = True
-            start += lazy.rows
+            mask = mask_of(wanted, start, start := start + lazy.rows)
             if mask.any():
                 yield lazy.select(mask)
 

@@ -6,17 +6,20 @@ from functools import partial
 
 import numpy as np
 
-from batchcli.core.chunk import Cells, Chunk, Column, LazyChunk, within
+from batchcli.core.arrays import mask_of
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder, find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import Reporter, counted, listed, quoted
+from batchcli.core.messages import counted, flag, flag_of, listed, quoted
 from batchcli.core.names import positional_name
-from batchcli.core.table import placed, size_of
+from batchcli.core.notes import Reporter
+from batchcli.core.passes import bytes_in, placed
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Part
+from batchcli.formats.reader import Reader
 from batchcli.read.label_picker import LabelPicker, differently_spelled
 from batchcli.read.matching import by_key, by_position
-from batchcli.read.selection import ColumnFinder, find_column
 from batchcli.read.union import Union
 
 
@@ -25,33 +28,34 @@ class Labelled:
 
     def __init__(
         self,
-        features: Part,
+        features: Reader,
         labels: Union,
         options: InputOptions,
         keys: Mapping[str, str],
         context: Context,
-        reporter: Reporter,
     ) -> None:
         self._features, self._labels = features, labels
         own_keys = {
-            role: find_column(labels.columns, f"--{role}", name)
+            role: find_column(labels.columns, flag_of(role), name)
             for role, name in keys.items()
             if _is_only_in(labels, features, name)
         }
-        self._stored = self._choose_labels(options, own_keys.get("weights"), reporter)
+        self._stored = self._choose_labels(options, own_keys.get("weights"), context)
         self.label_names = list(self._stored)
         # Columns that serve only as keys are neither labels nor features.
         self.hidden = [it.name for it in own_keys.values() if it.name not in self._stored]
         self._stored |= {it.name: it for it in own_keys.values()}
         if options.on is not None:
-            self.hidden.append(find_column(features.columns, f"--on, in {features.name}", options.on).name)
+            self.hidden.append(
+                find_column(features.columns, f"{flag('--on')}, in {features.name}", options.on).name
+            )
         self.columns = features.columns + [
             replace(it, field=it.field.with_name(name)) for name, it in self._stored.items()
         ]
         matched = (
             by_position(features, labels, context)
             if options.on is None
-            else by_key(features, labels, options.on, context, reporter)
+            else by_key(features, labels, options.on, context)
         )
         # Each is None where it would be 0, 1, 2...
         self.feature_rows = (
@@ -63,7 +67,7 @@ class Labelled:
         self.rows = features.rows if self._label_rows is None else len(self._label_rows)
         self._as_values = differently_spelled(labels, list(self._stored.values()), context)
         if unlabelled := features.rows - self.rows:
-            reporter.note(
+            context.note(
                 f"{features.name}: leaving out {counted(unlabelled, 'row')} whose label was rejected"
             )
 
@@ -72,24 +76,27 @@ class Labelled:
     ) -> dict[str, Column]:
         by_name = {column.name: column for column in self._labels.columns}
         finder = ColumnFinder(list(by_name))
-        key = None if options.on is None else finder.one(f"--on, in {self._labels.name}", options.on)
+        key = (
+            None if options.on is None else finder.one(f"{flag('--on')}, in {self._labels.name}", options.on)
+        )
         taken = {column.name for column in self._features.columns}
         # Beside named columns, an unnamed first one in both files is the index that pandas wrote.
         is_named = not all(it.startswith("column_") for it in by_name)
         index = positional_name(0) if is_named and positional_name(0) in taken else None
         passed_over = (key, index, weights and weights.name)
-        wanted = finder.all(f"--label, in {self._labels.name}", options.label) or [
+        wanted = finder.all(f"{flag('--label')}, in {self._labels.name}", options.label) or [
             it for it in by_name if it not in passed_over
         ]
         if not wanted:
-            raise OptionError(f"--labels-file: {self._labels.name} has no column but the key")
+            raise OptionError(f"{flag('--labels-file')}: {self._labels.name} has no column but the key")
         if (
             key is None
             and is_named
             and (shared := [it for it in by_name if it in taken and it not in wanted])
         ):
             reporter.note(
-                f"labels are matched by position, though both files have {listed(shared)}; --on matches by key"
+                f"labels are matched by position, though both files have {listed(shared)}; "
+                f"{flag('--on')} matches by key"
             )
         chosen = {}
         for name in wanted:
@@ -99,13 +106,13 @@ class Labelled:
             if new_name in taken or new_name in chosen:
                 raise OptionError(
                     f"column {quoted(new_name)} is in both {self._features.name} and {self._labels.name}; "
-                    "match rows by it with --on, or choose the labels with --label"
+                    f"match rows by it with {flag('--on')}, or choose the labels with {flag('--label')}"
                 )
             chosen[new_name] = by_name[name]
         return chosen
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        share, start, stop = size_of(self._labels) / max(self._labels.rows, 1), 0, 0
+        share, start, stop = bytes_in(self._labels) / max(self._labels.rows, 1), 0, 0
         for rows, size in self._features.block_sizes():
             stop += rows
             own = (stop if self.feature_rows is None else int(self.feature_rows.searchsorted(stop))) - start
@@ -140,13 +147,11 @@ class Labelled:
             return
         rows = self.feature_rows[span.start : span.stop]
         for start, lazy in placed(self._features, columns, range(rows[0], rows[-1] + 1), context):
-            kept = np.zeros(lazy.rows, np.bool_)
-            kept[rows[rows.searchsorted(start) : rows.searchsorted(start + lazy.rows)] - start] = True
-            yield lazy.select(kept)
+            yield lazy.select(mask_of(rows, start, start + lazy.rows))
 
 
-def _is_only_in(part: Part, other: Part, name: str) -> bool:
-    return [ColumnFinder([it.name for it in table.columns]).has(name) for table in (part, other)] == [
+def _is_only_in(reader: Reader, other: Reader, name: str) -> bool:
+    return [ColumnFinder([it.name for it in table.columns]).has(name) for table in (reader, other)] == [
         True,
         False,
     ]

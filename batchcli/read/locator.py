@@ -16,17 +16,16 @@ from batchcli.core.urls import is_url, is_web, shown
 from batchcli.read.inputs import Entry
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import STDIN, Origin, reading, version_of
-from batchcli.runtime.storage.scratch import Scratch, spilling
-
-# For all copies together. Beyond it, they go to temporary files.
-PIPE_BYTES_IN_MEMORY = 64 << 20
+from batchcli.runtime.storage.scratch import spilling
 
 
 class Locator:
-    def __init__(self, scratch: Scratch, context: Context) -> None:
-        self._scratch, self._context = scratch, context
+    def __init__(self, context: Context) -> None:
+        self._scratch, self._context = context.scratch, context
         # A cluster's workers can't see our memory.
-        self._memory_left = 0 if context.cluster else min(PIPE_BYTES_IN_MEMORY, context.budget.room // 8)
+        self._memory_left = (
+            0 if context.cluster else min(context.tuning.copied_bytes, context.budget.room // 8)
+        )
         self._counting = threading.Lock()
 
     def locate(self, entries: Sequence[Entry]) -> list[Origin]:

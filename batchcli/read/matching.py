@@ -10,28 +10,28 @@ import pyarrow.compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
-from batchcli.core.chunk import Column
+from batchcli.core.column import Column
+from batchcli.core.column_finder import find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import Reporter, counted, listed, quoted
-from batchcli.core.table import read_values
-from batchcli.formats.reader import Part
+from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.passes import read_values
+from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import kept_row_ids
-from batchcli.read.selection import find_column
 from batchcli.read.widen import common_type
 
 # Of memory, for each row.
 _POSITION_BYTES, _HASH_BYTES = 48, 160
 
 
-def by_position(features: Part, labels: Part, context: Context) -> Ints | None:
+def by_position(features: Reader, labels: Reader, context: Context) -> Ints | None:
     """For each row of the features, its row in the labels, or -1. None where each has the same number."""
     counts = [it.rows + len(it.rejected) for it in (features, labels)]
     if counts[0] != counts[1]:
         hint = (
             "check that each has a header line, or neither"
             if abs(counts[0] - counts[1]) == 1
-            else "match them by a key with --on"
+            else f"match them by a key with {flag('--on')}"
         )
         raise InputError(
             f"{features.name} has {counted(counts[0], 'row')} but {labels.name} has {counts[1]:,}, "
@@ -45,15 +45,17 @@ def by_position(features: Part, labels: Part, context: Context) -> Ints | None:
     return by_number[kept_row_ids(features.rows, features.rejected)]
 
 
-def by_key(features: Part, labels: Part, wanted: str, context: Context, reporter: Reporter) -> Ints:
-    parts = features, labels
-    columns = [find_column(it.columns, f"--on, in {it.name}", wanted) for it in parts]
+def by_key(features: Reader, labels: Reader, wanted: str, context: Context) -> Ints:
+    readers = features, labels
+    columns = [find_column(it.columns, f"{flag('--on')}, in {it.name}", wanted) for it in readers]
     type = common_type(*(working_type(it.type) for it in columns))
     if type is not None and pa.types.is_nested(type):
-        raise OptionError(f"--on: column {quoted(columns[0].name)} holds {type}, which can't be a key")
+        raise OptionError(
+            f"{flag('--on')}: column {quoted(columns[0].name)} holds {type}, which can't be a key"
+        )
     most = max(features.rows, labels.rows)
     context.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
-    keys = [_keys(part, column, type, context) for part, column in zip(parts, columns, strict=True)]
+    keys = [_keys(reader, column, type, context) for reader, column in zip(readers, columns, strict=True)]
     found = pc.index_in(keys[0], keys[1])
     missing = keys[0].filter(found.is_null())
     if len(missing) <= len(labels.rejected):
@@ -69,21 +71,21 @@ def by_key(features: Part, labels: Part, wanted: str, context: Context, reporter
         )
     if unused := labels.rows - (len(found) - found.null_count):
         spare = keys[1].filter(pc.invert(pc.is_in(keys[1], keys[0])))
-        reporter.note(
+        context.note(
             f"{labels.name}: no row has {counted(unused, 'key')} of it, such as {listed(_shown(spare[:3]))}"
         )
     matched: Ints = found.cast(pa.int64()).fill_null(-1).to_numpy()
     return matched
 
 
-def _keys(part: Part, column: Column, type: pa.DataType | None, context: Context) -> pa.Array:
+def _keys(reader: Reader, column: Column, type: pa.DataType | None, context: Context) -> pa.Array:
     """Keys of unlike types are compared as they are written."""
     as_written = type is None and column.stats is not None
     (keys,) = read_values(
-        part,
+        reader,
         [replace(column, field=column.field.with_type(pa.string())) if as_written else column],
         context,
-        f"{part.name}: the keys",
+        f"{reader.name}: the keys",
     )
     try:
         keys = getattr(keys, "storage", keys).cast(
@@ -91,21 +93,21 @@ def _keys(part: Part, column: Column, type: pa.DataType | None, context: Context
         )
     except pa.ArrowException as error:
         raise InputError(
-            f"{part.name}: the keys in {quoted(column.name)} are {column.type}, "
-            "unlike the other file's; use --types"
+            f"{reader.name}: the keys in {quoted(column.name)} are {column.type}, "
+            f"unlike the other file's; use {flag('--types')}"
         ) from error
     if keys.null_count:
-        row = kept_row_ids(part.rows, part.rejected)[text.as_mask(keys.is_null()).argmax()]
+        row = kept_row_ids(reader.rows, reader.rejected)[text.as_mask(keys.is_null()).argmax()]
         raise InputError(
-            f"{part.name}, row {row}: the key {quoted(column.name)} is missing "
+            f"{reader.name}, row {row}: the key {quoted(column.name)} is missing "
             f"({counted(keys.null_count, 'row')} in all)"
         )
     counts = pc.value_counts(keys)
     if len(counts) < len(keys):
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
         raise InputError(
-            f"{part.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "
-            f"such as {listed(_shown(repeated[:3]))}; --on needs each key once"
+            f"{reader.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "
+            f"such as {listed(_shown(repeated[:3]))}; {flag('--on')} needs each key once"
         )
     return keys
 

@@ -1,45 +1,35 @@
-"""The scanned input: its columns in their roles, and its rows in chunks."""
+"""The read stage: opens the inputs, scans them, and makes one table of them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Chunk, Column
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter, counted, listed
-from batchcli.core.options import flag_of
+from batchcli.core.messages import counted, flag, flag_of, listed
+from batchcli.core.notes import Reporter
 from batchcli.core.record import record
-from batchcli.core.table import each_chunk
+from batchcli.core.table import Table, blaming_changes
+from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Part
+from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
 from batchcli.formats.typed import pandas_metadata
 from batchcli.read.inputs import Entry, list_inputs
 from batchcli.read.labels import Labelled
 from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
-from batchcli.read.selection import ColumnFinder, Selection, select
-from batchcli.read.union import Partition, Union
-from batchcli.runtime.storage.origin import Origin
+from batchcli.read.partition import Partition
+from batchcli.read.rejects import check_rejects_path, write_rejects
+from batchcli.read.selection import Selection, select
+from batchcli.read.union import Union
+from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
 _MOST_NOTES = 20
 _NUMBER_BYTES = 24
-_DELIMITED = ("csv", "tsv")
-_SPREADSHEETS = (*_DELIMITED, "xlsx")
-# The formats on which each override has an effect.
-_USED_BY = {
-    **dict.fromkeys(["delimiter", "quoting"], _DELIMITED),
-    **dict.fromkeys(["header", "skip_rows", "na_values", "trim"], _SPREADSHEETS),
-    "names": (*_SPREADSHEETS, "npy"),
-    "encoding": (*_DELIMITED, "json", "jsonl"),
-    "sheet": ("xlsx", "npz"),
-}
 
 
 @record
@@ -50,9 +40,12 @@ class Files:
     labels: Sequence[Entry]
 
     @classmethod
-    def of(cls, options: InputOptions, reporter: Reporter) -> "Files":
+    def of(cls, options: InputOptions, reporter: Reporter, output_folder: str | None = None) -> "Files":
         labels = [] if options.labels_file is None else list_inputs([options.labels_file], reporter)
-        return cls(list_inputs(options.inputs, reporter), labels)
+        found = cls(list_inputs(options.inputs, reporter), labels)
+        if options.rejects is not None:
+            check_rejects_path(options.rejects, found.paths, output_folder)
+        return found
 
     @property
     def paths(self) -> list[str]:
@@ -60,38 +53,30 @@ class Files:
 
 
 @record
-class Table:
-    source: Part | Labelled
+class Scan:
+    """The input, read once from end to end."""
+
+    table: Table
     options: InputOptions  # as settled: they name each column exactly
-    selection: Selection
-    columns: Sequence[Column]  # the selected ones, in the order of `selection.columns`
-    keys: Mapping[str, Column]  # by role
     format: str
-    metadata: dict[bytes, bytes]
     origins: Sequence[Origin]
+    readers: Sequence[Reader]  # one for each of `origins`
     rejected: Sequence[Rejected]
-    row_ids: (
-        Ints | None
-    )  # each row's source row number, where rejected records make it differ from its position
-    parts: Sequence[Part]  # one for each of `origins`
-
-    @property
-    def rows(self) -> int:
-        return self.source.rows
-
-    def row_ids_at(self, positions: Ints) -> Ints:
-        return row_ids_at(self.row_ids, positions)
-
-    def chunks(self, columns: Sequence[Column], context: Context) -> Iterator[Chunk]:
-        return each_chunk(self.source, columns, lambda _, chunk: chunk, context)
-
-    def check_unchanged(self) -> None:
-        for origin in self.origins:
-            origin.check_unchanged()
 
 
-def row_ids_at(row_ids: Ints | None, positions: Ints) -> Ints:
-    return positions.astype(np.int64, copy=False) if row_ids is None else row_ids[positions]
+def read(
+    files: Files,
+    options: InputOptions,
+    keys: Mapping[str, str],
+    context: Context,
+    dry_run: bool = False,
+    counted_rows: Callable[[int], None] | None = None,
+) -> Scan:
+    """`keys` names the key columns, by their option. `counted_rows` hears of the row count as soon as it is known."""
+    found = scan(files, options, keys, context, counted_rows)
+    if options.rejects is not None:
+        write_rejects(options.rejects, found.rejected, dry_run, context)
+    return found
 
 
 def scan(
@@ -99,59 +84,42 @@ def scan(
     options: InputOptions,
     keys: Mapping[str, str],
     context: Context,
-    reporter: Reporter,
-    locator: Locator,
     counted_rows: Callable[[int], None] | None = None,
-) -> Table:
-    """`keys` names the key columns, by their role. `counted_rows` hears of the row count as soon as it is known."""
+) -> Scan:
+    locator, count, labels = Locator(context), len(files.features), None
     origins = locator.locate([*files.features, *files.labels])
-    with blaming_changes(origins):
-        count = len(files.features)
+    with blaming_changes(partial(check_all_unchanged, origins)):
         features = _open(files.features, origins[:count], options, locator, context)
-        labels = (
-            _open(files.labels, origins[count:], _for_labels(options), locator, context)
-            if files.labels
-            else None
-        )
-        return scan_parts(features, labels, origins, options, keys, context, reporter, counted_rows)
+        if files.labels:
+            labels = _open(files.labels, origins[count:], _for_labels(options), locator, context)
+        return scan_readers(features, labels, origins, options, keys, context, counted_rows)
 
 
-@contextmanager
-def blaming_changes(origins: Sequence[Origin]) -> Iterator[None]:
-    """A file that changes while it is read can look malformed, and that is not the cause to report."""
-    try:
-        yield
-    except InputError:
-        for origin in origins:
-            origin.check_unchanged()
-        raise
-
-
-def scan_parts(
+def scan_readers(
     features: Union,
     labels: Union | None,
     origins: Sequence[Origin],
     options: InputOptions,
     keys: Mapping[str, str],
     context: Context,
-    reporter: Reporter,
     counted_rows: Callable[[int], None] | None = None,
-) -> Table:
+) -> Scan:
     if features.names and not labels:
         # A mistyped name should not cost a whole scan.
         _select(features.names, options, keys)
-    if counted_rows and (declared := sum(part.rows for part in features.parts)):
+    if counted_rows and (declared := sum(reader.rows for reader in features.readers)):
         # Some formats say it before they are read.
         counted_rows(declared)
-    reporter.begin("reading", sum(it.size for it in origins), "B")
-    tables = [features, *([labels] if labels else [])]
-    for table in tables:
-        table.scan(context, reporter)
-    _report([part for table in tables for part in table.parts], options, reporter)
+    context.begin("reading", sum(it.size for it in origins), "B")
+    unions = [features, *([labels] if labels else [])]
+    for union in unions:
+        union.scan(context)
+    readers = [reader for union in unions for reader in union.readers]
+    _report(readers, options, context)
     if counted_rows:
         counted_rows(features.rows)
 
-    joined = Labelled(features, labels, options, keys, context, reporter) if labels else None
+    joined = Labelled(features, labels, options, keys, context) if labels else None
     source = joined or features
     by_name = {column.name: column for column in source.columns}
     selection, key_names = _select(list(by_name), options, keys, joined, labels)
@@ -159,14 +127,14 @@ def scan_parts(
     if staying := [
         it for it in dict.fromkeys(key_names.values()) if it in selection.features and not options.features
     ]:
-        reporter.note(f"the key {listed(staying)} stays among the features; --exclude leaves it out")
+        context.note(f"the key {listed(staying)} stays among the features; {flag('--exclude')} leaves it out")
     for column in (by_name[name] for name in dict.fromkeys([*selection.columns, *key_names.values()])):
         if column.refusal:
             raise InputError(column.refusal)
         if note := column.note or (
             column.stats and not column.is_forced and column.stats.why_text(column.name)
         ):
-            reporter.note(note)
+            context.note(note)
 
     row_ids = None
     if features.rejected or source.rows < features.rows:
@@ -185,21 +153,22 @@ def scan_parts(
         features=selection.features if options.features else (),
         exclude=selection.excluded,
     )
-    rejected = [it for table in tables for it in table.rejected]
+    rejected = [it for union in unions for it in union.rejected]
     key_columns = {role: by_name[name] for role, name in key_names.items()}
-    return Table(
+    unchanged = partial(check_all_unchanged, origins)
+    table = Table(
         source,
-        settled,
-        selection,
         columns,
+        selection.features,
+        selection.labels,
         key_columns,
-        features.format,
-        metadata,
-        origins,
-        rejected,
         row_ids,
-        [part for table in tables for part in table.parts],
+        metadata,
+        unchanged,
+        {},
+        None,
     )
+    return Scan(table, settled, features.format, origins, readers, rejected)
 
 
 def _select(
@@ -207,15 +176,15 @@ def _select(
     options: InputOptions,
     keys: Mapping[str, str],
     joined: Labelled | None = None,
-    labels: Part | None = None,
+    labels: Reader | None = None,
 ) -> tuple[Selection, dict[str, str]]:
     """Also each key's exact name."""
     everywhere = ColumnFinder(
         list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
     )
     for column, _ in options.column_types():
-        everywhere.one("--types", column)
-    key_names = {role: ColumnFinder(names).one(f"--{role}", name) for role, name in keys.items()}
+        everywhere.one(flag("--types"), column)
+    key_names = {role: ColumnFinder(names).one(flag_of(role), name) for role, name in keys.items()}
     hidden = [name for role, name in key_names.items() if role == "weights"] + (
         joined.hidden if joined else []
     )
@@ -237,24 +206,26 @@ def _open(
     locator: Locator,
     context: Context,
 ) -> Union:
-    parts: list[Part] = []
+    readers: list[Reader] = []
     for entry, origin in zip(entries, origins, strict=True):
         if entry.shard_folder:
             from batchcli.read.shards.input import ShardFolderInput
 
-            part: Part = ShardFolderInput(entry.shard_folder, entry.path, options)
+            reader: Reader = ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
         else:
-            part = open_file(origin, options, locator, context.budget)
-        parts.append(Partition(part, dict(entry.partition), options) if entry.partition else part)
-    return Union(parts)
+            reader = open_file(origin, options, locator, context)
+        readers.append(Partition(reader, dict(entry.partition), options) if entry.partition else reader)
+    return Union(readers)
 
 
-def _report(parts: Sequence[Part], options: InputOptions, reporter: Reporter) -> None:
+def _report(readers: Sequence[Reader], options: InputOptions, reporter: Reporter) -> None:
     """What many files have in common is said once."""
     places = defaultdict[str, list[str]](list)
-    for part in parts:
-        for note in part.notes:
-            places[note.message].append(part.name if note.line is None else f"{part.name}, line {note.line}")
+    for reader in readers:
+        for note in reader.notes:
+            places[note.message].append(
+                reader.name if note.line is None else f"{reader.name}, line {note.line}"
+            )
     for message, (first, *others) in list(places.items())[:_MOST_NOTES]:
         reporter.note(
             f"{first} and {counted(len(others), 'other file')}: {message}"
@@ -263,7 +234,8 @@ def _report(parts: Sequence[Part], options: InputOptions, reporter: Reporter) ->
         )
     if len(places) > _MOST_NOTES:
         reporter.note(f"and {counted(len(places) - _MOST_NOTES, 'more such note')}")
-    formats = {part.format for part in parts}
-    for name, users in _USED_BY.items():
-        if getattr(options, name) not in (None, ()) and formats.isdisjoint(users):
+    formats = {reader.format for reader in readers}
+    for name in filter(options.is_given, options.declared()):
+        users = {it.name for it in FORMATS.values() if name in it.heeds}
+        if users and formats.isdisjoint(users):
             reporter.note(f"{flag_of(name)} has no effect on {' or '.join(sorted(formats))} input")

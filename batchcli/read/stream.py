@@ -1,4 +1,4 @@
-"""Opens a stream's input. Its first rows are scanned as a table of their own, by the usual rules."""
+"""Reads a stream. Its first rows are scanned as a table of their own, by the usual rules."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -6,137 +6,151 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchcli.core.chunk import Chunk, Column
+from batchcli.core.arrays import Ints
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import counted, flag
+from batchcli.core.notes import HeldNotes, Reporter
+from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.record import record
+from batchcli.core.table import Table
 from batchcli.core.urls import is_url, is_web, shown
-from batchcli.formats.delimited.reader import DelimitedFile
+from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.json.reader import JsonFile
 from batchcli.formats.reader import Note
 from batchcli.formats.text.arrivals import Arrivals
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import UTF8, as_text
 from batchcli.formats.text.records import Quotes
 from batchcli.formats.text.rejects import Rejected
-from batchcli.formats.text.stream_parser import DelimitedStreamParser, JsonStreamParser, StreamParser
+from batchcli.formats.text.stream_parser import StreamParser
 from batchcli.read.locator import Locator, blocks_of, downloaded, opened
-from batchcli.read.opening import is_line_by_line, open_file, open_text
-from batchcli.read.scan import Files, Table, scan, scan_parts
+from batchcli.read.opening import MOST_LAYERS, is_line_by_line, open_file, open_text
+from batchcli.read.rejects import save_rejects
+from batchcli.read.scan import Files, Scan, scan, scan_readers
 from batchcli.read.union import Union
 from batchcli.runtime.storage.compression import ZIP, codec_of
 from batchcli.runtime.storage.origin import STDIN, Origin, identity
 
 # Waiting for more rows costs nothing where they are all there.
-FIRST_ROWS_OF_A_FILE = 1000
-_MOST_LAYERS = 3
+_FIRST_ROWS_OF_A_FILE = 1000
 
 
 @record
 class Arrival:
     chunk: Chunk
-    row_ids: np.ndarray
-    columns: Sequence[Column]
+    row_ids: Ints
+    columns: Sequence[Column]  # the table's, then its keys. One that has held only nulls may have got a type
 
 
-class _Notes(Reporter):
-    """Only those of the last try at the first rows count."""
-
-    def __init__(self) -> None:
-        self.messages: list[str] = []
-        self.note = self.messages.append  # type: ignore[method-assign, assignment]
-
-
-class Source:
-    """`table` has the columns. Its rows may be just the first."""
+class Stream:
+    """`head` has the columns. Its rows may be just the first."""
 
     def __init__(
         self,
+        files: Files,
         options: InputOptions,
         keys: dict[str, str],
+        first_rows: int,
+        cleanup: ExitStack,
         context: Context,
-        locator: Locator,
-        reporter: Reporter,
     ) -> None:
-        self._options, self._keys, self._context, self._locator = options, keys, context, locator
-        self._reporter = reporter
+        self._options, self._keys, self._context = options, keys, context
         self._live: tuple[StreamParser, Arrivals] | None = None
+        self.head = self._open(files, first_rows, cleanup)
 
-    def open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Table:
-        (entry, *others), options = files.features, self._options
+    def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
+        (entry, *others), options, context = files.features, self._options, self._context
         path, name = entry.path, "stdin" if entry.path == STDIN else shown(entry.path)
         if others or entry.shard_folder or entry.partition or (is_url(path) and not is_web(path)):
-            return self._whole(scan(files, options, self._keys, self._context, self._reporter, self._locator))
+            return scan(files, options, self._keys, context)
         blocks = downloaded(path) if is_web(path) else blocks_of(cleanup.enter_context(opened(path)), name)
-        arrivals, is_file = Arrivals(blocks, name, self._context.budget), identity(path) is not None
-        for _ in range(_MOST_LAYERS):
+        arrivals, is_file = Arrivals(blocks, name, context.budget), identity(path) is not None
+        for _ in range(MOST_LAYERS):
             if (codec := codec_of(arrivals.first_bytes(16))) and codec != ZIP:
                 arrivals = arrivals.decompressed(codec)
         if is_line_by_line(arrivals.first_bytes(16), shown(path), options):
-            if self._follow(arrivals, shown(path), max(first_rows, FIRST_ROWS_OF_A_FILE * is_file)):
-                return self.table
+            if head := self._follow(
+                arrivals, shown(path), max(first_rows, _FIRST_ROWS_OF_A_FILE if is_file else 0)
+            ):
+                return head
         elif is_file and path != STDIN:
-            return self._whole(scan(files, options, self._keys, self._context, self._reporter, self._locator))
-        self._reporter.note(
+            return scan(files, options, self._keys, context)
+        context.note(
             f"{name}: this format is read to its end before the first batch; CSV and JSON Lines are not"
         )
-        origin = self._locator.copied(shown(path), arrivals.blocks())
-        part = open_file(origin, options, self._locator, self._context.budget)
-        return self._whole(
-            scan_parts(Union([part]), None, [origin], options, self._keys, self._context, self._reporter)
-        )
+        locator = Locator(context)
+        origin = locator.copied(shown(path), arrivals.blocks())
+        reader = open_file(origin, options, locator, context)
+        return scan_readers(Union([reader]), None, [origin], options, self._keys, context)
 
-    def _whole(self, table: Table) -> Table:
-        self.table = table
-        return table
-
-    @property
-    def _columns(self) -> list[Column]:
-        return [*self.table.columns, *self.table.keys.values()]
-
-    def _follow(self, arrivals: Arrivals, path: str, rows: int) -> bool:
-        """Whether the input is lines of text."""
+    def _follow(self, arrivals: Arrivals, path: str, rows: int) -> Scan | None:
+        """None unless the input is lines of text."""
         start = arrivals.first_lines(rows)[0]
         encoding = as_text(Origin(path, start, len(start)), self._options.encoding).encoding
         arrivals.convert_from(encoding)
         options, lines = replace(self._options, encoding=UTF8), rows + (self._options.skip_rows or 0)
         while True:
-            (head, is_whole), notes = arrivals.first_lines(lines), _Notes()
+            head, is_whole = arrivals.first_lines(lines)
             if not is_whole and _is_unfinished(head, options):
                 lines += 1 + (lines - rows) // 2
                 continue
             if not head:
                 raise InputError(f"{arrivals.name}: the input is empty")
-            origin = Origin(path, head, len(head))
-            part = open_text(origin, options, may_be_one_document=is_whole)
-            if part.format == "json":
-                self._options = options
-                return False
+            # Only the notes of the last try count.
+            origin, context = (
+                Origin(path, head, len(head)),
+                replace(self._context, reporter=(held := HeldNotes(Reporter()))),
+            )
+            reader = open_text(origin, options, is_whole, context)
+            if not FORMATS[reader.format].is_line_by_line:
+                return None
             if encoding != UTF8 and not self._options.encoding:
-                part.notes.append(Note.guess(f"reading the text as {encoding}", "--encoding"))
-            self.table = scan_parts(Union([part]), None, [origin], options, self._keys, self._context, notes)
-            if is_whole or self.table.rows >= rows:
+                reader.notes.append(Note.guess(f"reading the text as {encoding}", flag("--encoding")))
+            found = scan_readers(Union([reader]), None, [origin], options, self._keys, context)
+            if is_whole or found.table.rows >= rows:
                 break
-            lines += rows - self.table.rows
-        for message in notes.messages:
-            self._reporter.note(message)
-        if isinstance(part, DelimitedFile):
-            self._live = DelimitedStreamParser(part, self._columns, self._reporter), arrivals
-        else:
-            assert isinstance(part, JsonFile)
-            self._live = JsonStreamParser(part, self._columns, not options.features, self._reporter), arrivals
-        return True
+            lines += rows - found.table.rows
+        for message in held.messages:
+            self._context.note(message)
+        self._live = reader.stream_parser(_with_keys(found.table), self._context), arrivals
+        return found
 
-    def arrivals(self) -> Iterator[Arrival | Rejected]:
-        """Each chunk has the table's columns, then its keys."""
-        done = 0
+    def arrivals(self) -> Iterator[Arrival]:
+        """A bad record ends it, or goes to the file of --rejects at once."""
+        path, self._rejected = self._options.rejects, 0
+        if path is not None:
+            save_rejects(path, [], "w")
+        for found in self._records():
+            if not isinstance(found, Rejected):
+                yield found
+                continue
+            if path is None:
+                raise found.error()
+            save_rejects(path, [found], "a")
+            self._rejected += 1
+            if self._rejected == 1:
+                self._context.note(
+                    f"{flag('--rejects')} sets bad records aside in {path}; the first is {found.summary}"
+                )
+
+    def end(self) -> None:
+        if self._rejected > 1:
+            self._context.note(
+                f"{flag('--rejects')} set {counted(self._rejected, 'bad record')} aside in all"
+            )
+
+    def _records(self) -> Iterator[Arrival | Rejected]:
+        table, done = self.head.table, 0
         if not self._live:
-            yield from self.table.rejected
-            for chunk in self.table.chunks(self._columns, self._context):
+            yield from self.head.rejected
+            for chunk in each_chunk(table.source, _with_keys(table), lambda _, it: it, self._context):
                 yield Arrival(
-                    chunk, self.table.row_ids_at(np.arange(done, done := done + chunk.rows)), self._columns
+                    chunk,
+                    row_ids_at(table.row_ids, np.arange(done, done := done + chunk.rows)),
+                    _with_keys(table),
                 )
             return
         parser, arrivals = self._live
@@ -146,6 +160,10 @@ class Source:
                 yield found
             else:
                 yield Arrival(found, np.arange(done, done := done + found.rows), list(parser.columns))
+
+
+def _with_keys(table: Table) -> list[Column]:
+    return [*table.columns, *table.keys.values()]
 
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:

@@ -8,7 +8,7 @@ from pyarrow import types
 
 from batchcli.core.arrow_types import is_list, is_text, working_type
 from batchcli.core.cells.kinds import BLANK, Kind, type_of
-from batchcli.core.chunk import Column
+from batchcli.core.column import Column
 from batchcli.formats.typed.reader import with_categories
 
 

@@ -12,15 +12,13 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from batchcli.core.budget import BASELINE, Budget
-from batchcli.core.context import Context, default_memory_limit
+from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, ClusterError, OptionError
-from batchcli.core.messages import counted, in_bytes, missing_extra, reason
+from batchcli.core.messages import counted, flag, in_bytes, missing_extra, reason
 from batchcli.core.version import VERSION
 from batchcli.runtime.cluster_tasks import Shipped, first_unseen, pickled, run_task, running_tasks
-from batchcli.runtime.machine import available_cores
 from batchcli.runtime.options import LOCAL_CLUSTER, RunOptions
 
-CONNECT_SECONDS = 5
 # How long a cluster may be without workers, as when its only one is restarted.
 WORKERLESS_SECONDS = 30
 # What Dask takes of each process.
@@ -37,11 +35,11 @@ Result = TypeVar("Result")
 
 
 class DaskCluster:
-    def __init__(self, client: Any, address: str, memory_limit: int | None) -> None:
-        self._client, self._address = client, address
+    def __init__(self, client: Any, run: RunOptions, memory_limit: int | None) -> None:
+        self._client, self._address, self._run = client, run.cluster, run
         self._in_flight: set[Any] = set()
         with self._talking():
-            self._wait_for_a_worker(CONNECT_SECONDS)
+            self._wait_for_a_worker(run.tuning.connect_seconds)
             found = client.scheduler_info(n_workers=-1)["workers"].values()
             self._check_versions()
         self.slots = sum(it["nthreads"] for it in found)
@@ -49,15 +47,15 @@ class DaskCluster:
 
     def _share(self, worker: dict[str, Any], memory_limit: int | None) -> int:
         """A worker's threads share its memory, and its libraries."""
-        limit = memory_limit or (worker["memory_limit"] or 2 * default_memory_limit()) // 2
+        limit = memory_limit or (worker["memory_limit"] or 2 * self._run.default_memory()) // 2
         share: int = BASELINE + (limit - BASELINE - LIBRARY_BYTES) // worker["nthreads"]
         try:
-            Budget(share)
+            Budget(share, self._run.tuning)
         except OptionError:
-            least = Budget(1 << 40).limit_for(0) - BASELINE
+            least = Budget(1 << 40, self._run.tuning).limit_for(0) - BASELINE
             raise OptionError(
                 f"{in_bytes(limit)} is too little for a Dask worker with {counted(worker['nthreads'], 'thread')}; "
-                f"--memory-limit {in_bytes(BASELINE + LIBRARY_BYTES + least * worker['nthreads'])} would do"
+                f"{flag('--memory-limit', in_bytes(BASELINE + LIBRARY_BYTES + least * worker['nthreads']))} would do"
             ) from None
         return share
 
@@ -86,7 +84,7 @@ class DaskCluster:
     def map(self, task: Callable[[Item, Context], Result], items: Iterable[Item]) -> Iterator[Result]:
         # As bytes, since Dask would take apart any list or dataclass that it could see.
         with self._talking():
-            shipped = self._client.submit(Shipped, pickled(task), pure=False)
+            shipped = self._client.submit(Shipped, pickled((task, self._run.tuning)), pure=False)
         pending: deque[Any] = deque()
         for item in items:
             with self._talking():
@@ -142,7 +140,7 @@ class DaskCluster:
             yield
         except KilledWorker as error:
             raise ClusterError(
-                "one task has killed several Dask workers; if they ran out of memory, lower --memory-limit"
+                f"one task has killed several Dask workers; if they ran out of memory, lower {flag('--memory-limit')}"
             ) from error
         except BatchcliError:
             raise
@@ -153,22 +151,20 @@ class DaskCluster:
 
 
 @contextmanager
-def connected(
-    run: RunOptions, memory_limit: int | None, own_folder: Callable[[], str]
-) -> Iterator[DaskCluster]:
+def connected(run: RunOptions, own_folder: Callable[[], str]) -> Iterator[DaskCluster]:
     try:
         import dask
         import distributed
     except ImportError:
-        raise OptionError(missing_extra("--cluster", "distributed", "cluster")) from None
-    address = run.cluster or ""
+        raise OptionError(missing_extra(flag("--cluster"), "distributed", "cluster")) from None
+    address, memory_limit = run.cluster or "", run.memory_bytes()
     with ExitStack() as cleanup:
         cleanup.enter_context(dask.config.set(_SETTINGS))
         cleanup.enter_context(_quiet())
         target: Any = address.rstrip("/")
         if address == LOCAL_CLUSTER:
-            count = run.num_workers or available_cores()
-            memory_limit = memory_limit or max(default_memory_limit() // (count + 1), 512 << 20)
+            count = run.num_workers or run.cores()
+            memory_limit = memory_limit or max(run.default_memory() // (count + 1), 512 << 20)
             try:
                 target = distributed.LocalCluster(
                     n_workers=count,
@@ -187,13 +183,13 @@ def connected(
                 ) from error
             cleanup.enter_context(target)
         try:
-            client = distributed.Client(target, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(target, timeout=run.tuning.connect_seconds, set_as_default=False)
         except (OSError, ValueError) as error:
             raise ClusterError(
                 f"can't reach a Dask scheduler at {address}; start one with 'dask scheduler'"
             ) from error
-        cleanup.callback(client.close, CONNECT_SECONDS)
-        cluster = DaskCluster(client, address, memory_limit)
+        cleanup.callback(client.close, run.tuning.connect_seconds)
+        cluster = DaskCluster(client, run, memory_limit)
         cleanup.callback(cluster.let_tasks_end)
         yield cluster
 

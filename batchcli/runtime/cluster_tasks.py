@@ -13,10 +13,11 @@ from batchcli.core.errors import BatchcliError
 from batchcli.core.messages import reason
 from batchcli.core.urls import shown
 from batchcli.runtime.storage.files import size_of
+from batchcli.runtime.storage.scratch import Scratch
 
 
 class Shipped:
-    """A task that each worker unpickles once. Between workers, it travels as our pickle and not as Dask's."""
+    """A task and its tuning, unpickled once on each worker. Between them it travels as our pickle, not Dask's."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
@@ -56,14 +57,15 @@ def running_tasks() -> int:
 
 
 def run_task(shipped: Shipped, item: bytes, memory: int) -> bytes:
-    budget = Budget(memory)
+    task, tuning = shipped.task
+    budget = Budget(memory, tuning)
     budget.forget()
     _running_tasks.append(None)
     try:
-        outcome: tuple[Any, Exception | None] = shipped.task(pickle.loads(item), Context(budget=budget)), None
+        outcome: tuple[Any, Exception | None] = task(pickle.loads(item), Context(budget, Scratch(None))), None
     except BatchcliError as error:
         # Bad data is a result, which neither belongs in the worker's log nor is worth another try.
-        outcome = None, type(error)(str(error))
+        outcome = None, type(error)(error.marked)
     finally:
         _running_tasks.pop()
     return pickled(outcome)

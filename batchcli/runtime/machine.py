@@ -7,36 +7,36 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-CGROUPS = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 
-
-def available_cores() -> int:
+def available_cores(root: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for setting in _cgroup_settings("", "cpu.max"):
+    for setting in _cgroup_settings(root, "", "cpu.max"):
         with suppress(ValueError):
             quota, period = map(int, setting.split())
             cores = min(cores, math.ceil(quota / period))
     return cores
 
 
-def available_memory() -> int:
-    settings = [*_cgroup_settings("", "memory.max"), *_cgroup_settings("memory", "memory.limit_in_bytes")]
+def available_memory(root: str) -> int:
+    settings = [
+        *_cgroup_settings(root, "", "memory.max"),
+        *_cgroup_settings(root, "memory", "memory.limit_in_bytes"),
+    ]
     return min([_physical_memory(), *(int(it) for it in settings if it.isdecimal())])
 
 
-def _cgroup_settings(controller: str, name: str) -> Iterator[str]:
+def _cgroup_settings(root: str, controller: str, name: str) -> Iterator[str]:
     """Of our own group and each one above it. Version 2 has no name for its controller."""
     groups = {Path()}
     with suppress(OSError, ValueError):
-        for line in OWN_CGROUPS.read_text().splitlines():
+        for line in Path(root, "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
                 groups |= {own, *own.parents}
     for group in groups:
         with suppress(OSError):
-            yield (CGROUPS / controller / group / name).read_text().strip()
+            yield Path(root, "sys/fs/cgroup", controller, group, name).read_text().strip()
 
 
 def _physical_memory() -> int:

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
-from batchcli.core.layout import Payload
-from batchcli.core.messages import Reporter, reason
+from batchcli.core.messages import flag, reason
+from batchcli.core.notes import Reporter
+from batchcli.runtime.storage.files import Payload
 from batchcli.shards.journal import Journal
 from batchcli.shards.manifest import Manifest, ShardRecord
 
@@ -65,4 +66,6 @@ def writing(name: str) -> Iterator[None]:
 
 
 def note_fresh_start(name: str, reporter: Reporter) -> None:
-    reporter.note(f"{name}: removing the shards of an interrupted run; --resume would have kept them")
+    reporter.note(
+        f"{name}: removing the shards of an interrupted run; {flag('--resume')} would have kept them"
+    )

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from batchcli.core.context import Context
 from batchcli.core.errors import IntegrityError, OutputError
-from batchcli.core.layout import Payload
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
+from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.lock import Locked, locked, uninterrupted
 from batchcli.runtime.storage.origin import identity
 from batchcli.runtime.storage.scratch import unique_name
@@ -70,7 +71,7 @@ class _Writer:
 
 
 class LocalFolder(ShardFolder):
-    way_to_replace = "choose another folder, or pass --overwrite"
+    way_to_replace = f"choose another folder, or pass {flag('--overwrite')}"
 
     def __init__(self, path: str, run: RunOptions, inputs: Sequence[str]) -> None:
         self._path = Path(path if os.path.lexists(path) else os.path.normpath(path))
@@ -100,7 +101,7 @@ class LocalFolder(ShardFolder):
             if self._may_be_finished and MANIFEST_NAME in entries:
                 return None
             if entries and not self._run.overwrite:
-                raise OutputError(f"{self._path} {NOT_EMPTY}, or pass --overwrite")
+                raise OutputError(f"{self._path} {NOT_EMPTY}, or pass {flag('--overwrite')}")
             return self._replaceable(MANIFEST_NAME in entries) if entries else None
 
     def _replaceable(self, has_manifest: bool) -> Manifest | None:
@@ -109,18 +110,18 @@ class LocalFolder(ShardFolder):
             listed = [shard_file(self._path, shard) for shard in earlier.shards] if earlier else []
         except IntegrityError as error:
             raise OutputError(
-                f"{error}; --overwrite can't tell what to replace, so choose another folder"
+                f"{error.marked}; {flag('--overwrite')} can't tell what to replace, so choose another folder"
             ) from error
         for stray in unlisted_shards(visible_files(self.name), earlier):
             raise OutputError(
-                f"{self._path / stray} looks like a shard, but no manifest lists it, so --overwrite leaves "
+                f"{self._path / stray} looks like a shard, but no manifest lists it, so {flag('--overwrite')} leaves "
                 f"it; move it away"
             )
         inputs = set(map(identity, self._inputs)) - {None}
         for path in (self._path / MANIFEST_NAME, *listed):
             if identity(path) in inputs:
                 raise OutputError(
-                    f"{path} is an input, and --overwrite never replaces one; choose another folder"
+                    f"{path} is an input, and {flag('--overwrite')} never replaces one; choose another folder"
                 )
         return earlier
 
@@ -207,7 +208,9 @@ class LocalFolder(ShardFolder):
             if context.cluster:
                 own.mkdir(parents=True)
                 (own / "probe").write_bytes(b"?")
-                context.cluster.check_sees({str(own / "probe"): 1}, "give -o a place that they share")
+                context.cluster.check_sees(
+                    {str(own / "probe"): 1}, f"give {flag('-o')} a place that they share"
+                )
         self._writer = _Writer(self.name, str(new), self._run.fsync, str(own) if context.cluster else None)
         return self._writer
 

@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -18,7 +17,6 @@ from batchcli.core.errors import IntegrityError
 from batchcli.core.messages import quoted, reason
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, joined, shown
-from batchcli.formats.output_options import CODECS
 from batchcli.runtime.storage import files
 
 MANIFEST_NAME = ".manifest.json"
@@ -26,6 +24,7 @@ STAGING_NAME = ".batchcli-staging"
 FORMAT_VERSION = 1
 
 SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")
+
 
 Value = TypeVar("Value")
 
@@ -37,18 +36,23 @@ class InputRecord:
     fingerprint: str
 
 
-@record
+@dataclass(kw_only=True)
 class ShardRecord:
     path: str
     rows: int
     bytes: int
     sha256: str
-    split: str | None
+    split: str | None = None
     epoch: int
-    rank: int | None
+    rank: int | None = None
     first_batch: int
     batch_bounds: list[int]
-    batch_tokens: list[int] | None
+    batch_tokens: list[int] | None = None
+
+    @property
+    def stop_batch(self) -> int:
+        """The number of the batch after its last."""
+        return self.first_batch + len(self.batch_bounds) - 1
 
     def as_dict(self) -> dict[str, Any]:
         return {key: it for key, it in vars(self).items() if it is not None}
@@ -66,7 +70,7 @@ class Manifest:
     label_classes: dict[str, list[Any]]  # under --encode-labels, a code is a position in its column's list
     lengths: dict[str, str]  # for each padded column, the one with its lengths
     as_typed: list[str]  # columns that CSV and TSV shards hold as a text input had them
-    widths: dict[str, int]  # the places that each list column takes in an npz shard
+    widths: dict[str, int]  # the places that each list column takes in a shard that is one array
     rejected_rows: int
     shards: list[ShardRecord]
 
@@ -142,76 +146,65 @@ def load_manifest(folder: str | Path) -> Manifest:
         raise IntegrityError(f"{shown(path)}: the manifest is damaged: {reason(error)}") from error
 
 
-def _parse(document: object, path: str) -> Manifest:
-    version = _get(document, "format_version", int)
+def _parse(document: Any, path: str) -> Manifest:
+    version = _checked(document, _Versioned).format_version
     if version > FORMAT_VERSION:
         raise IntegrityError(
             f"{path}: format_version {version} is newer than this batchcli reads ({FORMAT_VERSION}); upgrade batchcli"
         )
-    manifest = Manifest(
-        order_version=_get(document, "order_version", int),
-        options=_get(document, "options", dict),
-        inputs=[_record(InputRecord, it) for it in _get(document, "inputs", list)],
-        source_rows=_get(document, "source_rows", int),
-        schema=[_field(it) for it in _get(document, "schema", list)],
-        features=_get(document, "features", list),
-        labels=_get(document, "labels", list),
-        label_classes=_get(document, "label_classes", dict),
-        lengths=_get(document, "lengths", dict),
-        as_typed=_get(document, "as_typed", list),
-        widths=_get(document, "widths", dict),
-        rejected_rows=_get(document, "rejected_rows", int),
-        shards=[parse_shard(it) for it in _get(document, "shards", list)],
-    )
-    names = {field.name for field in manifest.schema}
-    if not all(isinstance(name, str) and name in names for name in manifest.features + manifest.labels):
+    manifest = _checked(document, Manifest)
+    for shard in manifest.shards:
+        _check_shard(shard)
+    if not {field.name for field in manifest.schema}.issuperset(manifest.features + manifest.labels):
         raise ValueError("it names a column that is not in its schema")
-    if _get(manifest.options, "compression", str) not in CODECS.get(
-        _get(manifest.options, "format", str), ()
-    ):
-        raise ValueError("its format or compression is unknown")
     if len({shard.path for shard in manifest.shards}) != len(manifest.shards):
         raise ValueError("it lists a shard twice")
-    if (manifest.rows, manifest.batches) != (_get(document, "rows", int), _get(document, "batches", int)):
+    if (manifest.rows, manifest.batches) != (document.get("rows"), document.get("batches")):
         raise ValueError("its shards do not add up to its totals")
     return manifest
 
 
-def _get(entry: object, key: str, kind: type[Value]) -> Value:
-    value = entry.get(key) if isinstance(entry, dict) else None
-    if not isinstance(value, kind) or isinstance(value, bool):
-        raise ValueError(f"{quoted(key)} is missing or of the wrong type")
-    return value
+@record
+class _Versioned:
+    format_version: int
 
 
-def _record(kind: type[Value], entry: object) -> Value:
-    values: list[Any] = []
-    for field in fields(kind):  # type: ignore[arg-type]
-        wanted: Any
-        wanted, *may_be_null = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
-        is_null = may_be_null and isinstance(entry, dict) and entry.get(field.name) is None
-        values.append(None if is_null else _get(entry, field.name, get_origin(wanted) or wanted))
-    return kind(*values)
+@record
+class _Column:
+    name: str
+    type: str
+    arrow: bytes | None = None
+
+
+def _checked(value: object, kind: type[Value]) -> Value:
+    # Only those who read a manifest pay for the import.
+    import msgspec
+
+    try:
+        return msgspec.convert(value, kind, dec_hook=_field)
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from error
 
 
 def parse_shard(entry: object) -> ShardRecord:
-    shard = _record(ShardRecord, entry)
+    return _check_shard(_checked(entry, ShardRecord))
+
+
+def _check_shard(shard: ShardRecord) -> ShardRecord:
     if not SHARD_PATH.fullmatch(shard.path):
         raise ValueError(f"{quoted(shard.path)} is not the path of a shard inside the folder")
     bounds = shard.batch_bounds
-    ascending = all(isinstance(it, int) for it in bounds) and all(a < b for a, b in pairwise(bounds))
-    if not (ascending and bounds[:1] == [0] and bounds[-1] == shard.rows):
+    if not (all(a < b for a, b in pairwise(bounds)) and bounds[:1] == [0] and bounds[-1] == shard.rows):
         raise ValueError(f"the batches of {shard.path} do not add up to its rows")
     return shard
 
 
-def _field(entry: object) -> pa.Field:
-    name, type = _get(entry, "name", str), _get(entry, "type", str)
-    if isinstance(entry, dict) and "arrow" in entry:
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(_get(entry, "arrow", str))))
-        (field,) = schema
-        return field.with_name(name)
-    return pa.field(name, pa.type_for_alias(type))
+def _field(kind: type, entry: object) -> pa.Field:
+    column = _checked(entry, _Column)
+    if column.arrow is None:
+        return pa.field(column.name, pa.type_for_alias(column.type))
+    (field,) = pa.ipc.read_schema(pa.py_buffer(column.arrow))
+    return field.with_name(column.name)
 
 
 def shard_file(folder: Path, shard: ShardRecord) -> Path:
@@ -245,3 +238,9 @@ def unlisted_shards(paths: Iterable[str], manifest: Manifest | None) -> list[str
     """Those that a reader of the folder would take for shards, though the manifest does not list them."""
     listed = {shard.path for shard in manifest.shards} if manifest else set()
     return [it for it in paths if re.search("(?:^|/)batch-[0-9][^/]*$", it) and it not in listed]
+
+
+def level_prefix(shard_folder: str, level: str) -> str:
+    """How the manifest's paths start for the shards under `level`."""
+    relative = Path(os.path.relpath(level, shard_folder)).as_posix()
+    return "" if relative == "." else f"{relative}/"

@@ -6,11 +6,12 @@ from functools import partial
 
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
-from batchcli.core.layout import Payload
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
 from batchcli.core.urls import joined, shown
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import remote
+from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.lease import LEASE_SECONDS, Lease
 from batchcli.runtime.storage.lock import Locked
 from batchcli.shards.folder import IN_USE, NOT_EMPTY, ShardFolder, writing
@@ -33,7 +34,8 @@ class RemoteFolder(ShardFolder):
     def __init__(self, url: str, run: RunOptions) -> None:
         if run.overwrite:
             raise OptionError(
-                "--overwrite is refused on an object store, which can't swap outputs safely; use a new -o"
+                f"{flag('--overwrite')} is refused on an object store, which can't swap outputs safely; "
+                f"use a new {flag('-o')}"
             )
         self._url, self.name, self._resumes = url, shown(url), run.resume
         self.journal = Journal(joined(url, STAGING_NAME, "journal"))

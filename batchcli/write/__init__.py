@@ -1,1 +1,1 @@
-"""Renders rows in their output form, packs them into batches, and writes those to stdout or a folder."""
+"""The assemble and write stages: encoded rows become whole batches, and go to a sink."""

@@ -1,92 +1,111 @@
-"""Writes a job's shards into a folder, keeping under --resume what an interrupted run has finished."""
+"""Writes shards into a folder, keeping under --resume what an interrupted run has finished."""
 
 import json
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from batchcli.commands.flow import Job
-from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, InputError, IntegrityError, OptionError, OutputError
-from batchcli.core.messages import Reporter, counted
-from batchcli.core.options import flag_of
+from batchcli.core.messages import counted, flag, flag_of
 from batchcli.core.version import VERSION
-from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
+from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.folder import ShardFolder, note_fresh_start, writing
 from batchcli.shards.manifest import Manifest, ShardRecord
+from batchcli.write.shards import PutShard, ShardSink
 
 # Other releases may write the same rows as other bytes.
 _WRITERS = f"batchcli {VERSION} and pyarrow {pa.__version__}"
 
-Call = dict[str, Any]
 
-
-class Resumption:
-    def __init__(self, folder: ShardFolder, run: RunOptions) -> None:
-        self._folder, self._overwrite = folder, run.overwrite
+class FolderSink(ShardSink):
+    def __init__(self, folder: ShardFolder, run: RunOptions, defaults: Mapping[str, Any]) -> None:
+        """`defaults` stand for the options that the earlier run's release did not have."""
+        super().__init__()
+        self._folder, self._overwrite, self._defaults = folder, run.overwrite, _as_stored(defaults)
         with writing(folder.name):
             call = folder.journal.call()
             self._interrupted, self._discards = (call, False) if run.resume else (None, bool(call))
             self._finished = folder.finished() if run.resume else None
 
-    def seeded(self, order: OrderOptions) -> OrderOptions:
-        """With the earlier run's seed, where none is given."""
-        options = (
-            self._interrupted["options"]
-            if self._interrupted
-            else self._finished.options
-            if self._finished
-            else {}
-        )
-        return replace(order, seed=options.get("seed")) if order.seed is None else order
+    @property
+    def earlier_seed(self) -> Any:
+        if self._interrupted:
+            return self._interrupted["options"].get("seed")
+        return self._finished and self._finished.options.get("seed")
 
-    def write(self, job: Job, context: Context, reporter: Reporter) -> tuple[Manifest, bool]:
-        """Also says whether there was anything to do."""
-        folder, kept = self._folder, list[ShardRecord]()
-        call = json.loads(
-            json.dumps({"options": job.recorded_options, "inputs": list(map(vars, job.inputs))})
-        )
-        if self._finished:
-            refusal: BatchcliError | None = _difference(
-                self._finished.as_dict(), call, f"{folder.name} is finished, but"
-            )
-            with writing(folder.name):
-                refusal = refusal or _damage(self._finished, folder)
-            if not refusal:
-                folder.settle()
-                return self._finished, False
-            if not self._overwrite and not self._interrupted:
-                raise type(refusal)(f"{refusal}; {folder.way_to_replace}")
+    def begin(self) -> PutShard | None:
+        folder, context = self._folder, self.context
+        self.inputs = fingerprints(self.job.origins, context)
+        call = _as_stored({"options": self.job.options, "inputs": list(map(vars, self.inputs))})
+        if self._finished and self._is_done(self._finished, call):
+            self.manifest, self.was_finished = self._finished, True
+            folder.settle()
+            return None
         if self._interrupted:
             self._check_same(self._interrupted, call)
             with writing(folder.name):
-                kept = folder.intact(folder.journal.shards(), context)
-            reporter.note(f"{folder.name}: resuming, with {counted(len(kept), 'shard')} already finished")
+                self.kept = folder.intact(folder.journal.shards(), context)
+            context.note(f"{folder.name}: resuming, with {counted(len(self.kept), 'shard')} already finished")
         elif self._discards:
-            note_fresh_start(folder.name, reporter)
-        sink = folder.begin({it.path for it in kept}, context)
+            note_fresh_start(folder.name, context)
+        put = folder.begin({it.path for it in self.kept}, context)
         if not self._interrupted:
             with writing(folder.name):
                 folder.journal.begin(call | {"writers": _WRITERS})
+        return put
 
-        def written(shards: list[ShardRecord]) -> None:
-            with writing(folder.name):
-                folder.journal.add(shards)
+    def written(self, shards: list[ShardRecord]) -> None:
+        with writing(self._folder.name):
+            self._folder.journal.add(shards)
 
-        manifest = job.shards(sink, finished=kept, written=written)
-        folder.commit(manifest)
-        return manifest, True
+    def write(self, outputs: Iterator[list[ShardRecord]]) -> Iterator[Manifest]:
+        for manifest in super().write(outputs):
+            self._folder.commit(manifest)
+            yield manifest
 
-    def _check_same(self, earlier: Call, call: Call) -> None:
-        start, way_out = f"can't resume {self._folder.name}:", "leave out --resume to start afresh"
-        if refusal := _difference(earlier, call, start):
-            raise type(refusal)(f"{refusal}; {way_out}")
+    def _is_done(self, finished: Manifest, call: dict[str, Any]) -> bool:
+        folder = self._folder
+        with writing(folder.name):
+            refusal = self._difference(
+                finished.as_dict(), call, f"{folder.name} is finished, but"
+            ) or _damage(finished, folder)
+        if refusal and not self._overwrite and not self._interrupted:
+            raise type(refusal)(refusal.marked, folder.way_to_replace)
+        return not refusal
+
+    def _check_same(self, earlier: dict[str, Any], call: dict[str, Any]) -> None:
+        start, way_out = f"can't resume {self._folder.name}:", f"leave out {flag('--resume')} to start afresh"
+        if refusal := self._difference(earlier, call, start):
+            raise type(refusal)(refusal.marked, way_out)
         if earlier.get("writers") != _WRITERS:
             raise OutputError(
-                f"{start} it was begun with {earlier.get('writers')}, and this is {_WRITERS}; {way_out}"
+                f"{start} it was begun with {earlier.get('writers')}, and this is {_WRITERS}", way_out
             )
+
+    def _difference(self, earlier: dict[str, Any], call: dict[str, Any], start: str) -> BatchcliError | None:
+        before, now = self._defaults | earlier["options"], call["options"]
+        # These two are last, since they may only follow from another difference.
+        for name in sorted(before.keys() | now.keys(), key=lambda it: (it in ("sampler", "seed"), it)):
+            if before.get(name) != now.get(name):
+                option = "INPUT" if name == "inputs" else flag_of(name)
+                return OptionError(
+                    f"{start} its {option} was {_spelled(before.get(name))}, not {_spelled(now.get(name))}"
+                )
+        was, is_now = (
+            {json.dumps(it, sort_keys=True): it for it in own["inputs"]} for own in (earlier, call)
+        )
+        for input in (it for key, it in (is_now | was).items() if (key in was) != (key in is_now)):
+            return InputError(
+                f"{start} the input {input.get('path') if isinstance(input, dict) else ''} has changed since"
+            )
+        return None
+
+
+def _as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(json.dumps(values))
+    return stored
 
 
 def _damage(manifest: Manifest, folder: ShardFolder) -> IntegrityError | None:
@@ -96,33 +115,8 @@ def _damage(manifest: Manifest, folder: ShardFolder) -> IntegrityError | None:
     return None
 
 
-def _difference(earlier: Call, call: Call, start: str) -> InputError | OptionError | None:
-    before, now = earlier["options"], call["options"]
-    for name in sorted(before.keys() | now.keys(), key=lambda it: (it in ("sampler", "seed"), it)):
-        if before.get(name) != now.get(name):
-            flag = "INPUT" if name == "inputs" else flag_of(name)
-            return OptionError(
-                f"{start} its {flag} was {_spelled(before.get(name))}, not {_spelled(now.get(name))}"
-            )
-    inputs = earlier["inputs"], call["inputs"]
-    for record in (
-        it
-        for it in (*inputs[1], *inputs[0])
-        if inputs[0] != inputs[1] and (it in inputs[0]) != (it in inputs[1])
-    ):
-        return InputError(
-            f"{start} the input {record.get('path') if isinstance(record, dict) else ''} has changed since"
-        )
-    return None
-
-
 def _spelled(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value))[:200] or "not given"
-    return (
-        "not given"
-        if value is None
-        else ("off", "on")[value]
-        if isinstance(value, bool)
-        else str(value)[:200]
-    )
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    values = value if isinstance(value, list) else [value]
+    return ",".join(str(it) for it in values if it is not None)[:200] or "not given"

@@ -8,12 +8,17 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
-from batchcli.core.layout import Layout
+from batchcli.core.context import Context
+from batchcli.core.encoded import Encoder, Unit
+from batchcli.core.layout import Collation, Layout
 from batchcli.core.plan import Plan
+from batchcli.core.tuning import Tuning
 from batchcli.core.values.json_cells import JsonCells, json_strings
+from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.text.row_text import Joined, RowText
-from batchcli.transform.pad import Padding
+from batchcli.formats.text.row_text import Joined
+from batchcli.write.collating import Collating
+from batchcli.write.sink import Job, Sink
 
 # What opens a list of rows, what stands between two, and what closes it.
 _PUNCTUATION = {"flat": ("[", ",", "]"), "values": ("[[", "],[", "]]"), "records": ("[{", "},{", "}]")}
@@ -26,9 +31,9 @@ class _Member:
         self._key, self._shape = key, shape
         self._keys = [f"{name}:" for name in json_strings(names)]
         if shape == "columns":
-            self.encoded = [Joined([at]) for at in positions]
+            self.joined = [Joined([at]) for at in positions]
         else:
-            self.encoded = [Joined(positions, self._keys if shape == "records" else None)]
+            self.joined = [Joined(positions, self._keys if shape == "records" else None)]
 
     def parts(self, encoded: Iterator[pa.Array], bounds: Ints) -> Iterator[pa.Array | str]:
         if self._shape != "columns":
@@ -46,8 +51,9 @@ class _Member:
 
 
 class BatchLines:
-    def __init__(self, layout: Layout, options: OutputOptions, padding: Padding | None) -> None:
-        self._padding, self._refuses_non_finite = padding, options.non_finite == "error"
+    def __init__(
+        self, layout: Layout, options: OutputOptions, collation: Collation | None, tuning: Tuning
+    ) -> None:
         self._members = [_Member("features", layout.names(layout.features), layout.features, options.orient)]
         if layout.labels:
             shape = "flat" if len(layout.labels) == 1 else options.orient
@@ -59,27 +65,26 @@ class BatchLines:
             )
         names = ",".join(json_strings(layout.names(layout.features)))
         self._columns = f',"columns":[{names}]' if options.orient == "values" else ""
-        self.line_bytes = len(self._columns) + 100
-        encoded = [it for member in self._members for it in member.encoded]
-        self._text = RowText(layout.names(), encoded, JsonCells(options.non_finite))
+        outputs = [it for member in self._members for it in member.joined]
+        self._text = row_text(layout.names(), outputs, JsonCells(options.non_finite), ",", tuning)
+        self._collating = Collating(self._text, collation)
+        self.may_refuse, self.has_indices = self._text.may_refuse, True
+        self.unit = Unit(1, False, len(self._columns) + 100, bool(collation))
 
-    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        if not self._padding:
-            return self._text.render(chunk, row_ids, changes)
-        if self._refuses_non_finite:
+    @property
+    def encoder(self) -> Encoder:
+        return self
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        if self._collating.collation and self.may_refuse:
             # Before any line is written, not when the batch is.
             for name, cells in zip(self._text.names, chunk.cells(), strict=False):
                 self._text.style.audit(name, cells, row_ids, changes)
-        return self._padding.render(chunk, row_ids, changes)
+        return self._collating.encode(chunk, row_ids, changes)
 
-    def pack(
-        self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes, has_indices: bool = True
-    ) -> memoryview:
-        """The lines of all of a plan's batches."""
+    def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
-        if self._padding:
-            rows = self._padding.rendered(rows[0], bounds, self._text, row_ids, changes)
-        encoded = iter(rows)
+        encoded = iter(self._collating.finish(rows, bounds, row_ids, changes))
         lines = text.concat(
             "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
             f'"epoch":{plan.epoch}',
@@ -87,12 +92,25 @@ class BatchLines:
             *_numbers("batch", plan.numbers),
             *_numbers("size", plan.batches.sizes),
             *_numbers("tokens", plan.tokens),
-            *(_indices(row_ids, bounds) if has_indices else ()),
+            *(_indices(row_ids, bounds) if self.has_indices else ()),
             self._columns,
             *(part for member in self._members for part in member.parts(encoded, bounds)),
             "}\n",
         )
         return text.bytes_of(lines).data
+
+
+class LinesSink(Sink[memoryview, memoryview]):
+    """Yields the lines, many at a time."""
+
+    layout: Layout
+
+    def open(self, job: Job, context: Context) -> BatchLines:
+        self.layout = job.table.layout
+        return BatchLines(self.layout, job.output, job.table.collation, context.tuning)
+
+    def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:
+        return outputs
 
 
 def _numbers(key: str, values: Ints | None) -> list[pa.Array | str]:

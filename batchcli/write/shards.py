@@ -1,64 +1,81 @@
-"""Cuts gathered rows into shards, and names them."""
+"""Batches as shards, and their manifest."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
 
-import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
-from batchcli.core.layout import Payload, ShardFormat
-from batchcli.core.plan import Plan
+from batchcli.core.context import Context
+from batchcli.core.encoded import Assembler, Unit
+from batchcli.core.messages import counted, flag
+from batchcli.core.plan import ORDER_VERSION, Plan, Schedule
 from batchcli.core.record import record
-from batchcli.plan.options import OrderOptions
-from batchcli.shards.manifest import ShardRecord
-from batchcli.transform.pad import Padding
+from batchcli.formats import FORMATS
+from batchcli.formats.shard import ShardEncoder
+from batchcli.runtime.storage.files import Payload
+from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
+from batchcli.write.collating import Collating
+from batchcli.write.sink import Job, Sink, Totals
+
+MANY_SHARDS = 10_000
+_FEWER = f"a larger {flag('-b')} or {flag('--batches-per-shard')} makes fewer"
+# The manifest, as objects and then as text.
+_LISTED_BATCH_BYTES, _LISTED_SHARD_BYTES = 100, 2000
+
+# It runs on the worker that made the shard.
+PutShard = Callable[[ShardRecord, Payload], None]
 
 
 @record
-class ShardPacker:
-    format: ShardFormat
-    batches_per_shard: int
-    order: OrderOptions
-    padding: Padding | None
+class _ShardAssembler:
+    format: ShardEncoder
+    encoder: Collating
+    unit: Unit
+    epochs: int | None  # how many folders of each there may be, if they have any
+    ranks: int | None
+    put: PutShard
 
-    def pack(
+    def assemble(
         self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
-    ) -> Iterator[tuple[ShardRecord, Payload]]:
-        start = 0
-        for shard in plan.cut(self.batches_per_shard):
-            stop = start + len(shard.batches.rows)
-            own_rows, own_numbers = [column[start:stop] for column in rows], row_ids[start:stop]
-            if self.padding:
-                # An npz shard is one array, so its batches share one width.
-                bounds = shard.batches.bounds[[0, -1] if self.format.extension == ".npz" else np.s_[:]]
-                own_rows = self.padding.rendered(own_rows[0], bounds, self.format, own_numbers, changes)
-            payload = self.format.encode(own_rows, own_numbers)
-            digest = hashlib.sha256()
+    ) -> list[ShardRecord]:
+        records, start = [], 0
+        for shard in plan.cut(self.unit.batches):
+            stop, bounds = start + len(shard.batches.rows), shard.batches.bounds
+            own_rows, own_ids = [column[start:stop] for column in rows], row_ids[start:stop]
+            own_rows = self.encoder.finish(
+                own_rows, bounds[[0, -1]] if self.format.is_one_array else bounds, own_ids, changes
+            )
+            payload, digest = self.format.file(own_rows, own_ids), hashlib.sha256()
             for piece in payload:
                 digest.update(piece)
-            record = ShardRecord(
-                path=self._path(shard),
-                rows=stop - start,
-                bytes=sum(map(len, payload)),
-                sha256=digest.hexdigest(),
-                split=shard.split,
-                epoch=shard.epoch,
-                rank=shard.rank,
-                first_batch=shard.first,
-                batch_bounds=shard.batches.bounds.tolist(),
-                batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
+            records.append(
+                ShardRecord(
+                    path=self._path(shard),
+                    rows=stop - start,
+                    bytes=sum(map(len, payload)),
+                    sha256=digest.hexdigest(),
+                    split=shard.split,
+                    epoch=shard.epoch,
+                    rank=shard.rank,
+                    first_batch=shard.first,
+                    batch_bounds=bounds.tolist(),
+                    batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
+                )
             )
-            yield record, payload
+            self.put(records[-1], payload)
             start = stop
+        return records
 
     def _path(self, shard: Plan) -> str:
-        order, levels = self.order, [] if shard.split is None else [shard.split]
-        if order.epochs is not None or order.start_epoch is not None:
-            levels.append(_numbered("epoch", shard.epoch, order.epoch_range.stop, 3))
+        levels = [] if shard.split is None else [shard.split]
+        if self.epochs:
+            levels.append(_numbered("epoch", shard.epoch, self.epochs, 3))
         if shard.rank is not None:
-            levels.append(_numbered("rank", shard.rank, order.world_size or 1, 3))
+            levels.append(_numbered("rank", shard.rank, self.ranks or 1, 3))
         levels.append(_numbered("batch", shard.first, shard.total_batches, 6))
         return "/".join(levels) + self.format.extension
 
@@ -66,3 +83,102 @@ class ShardPacker:
 def _numbered(word: str, number: int, count: int, least_digits: int) -> str:
     """All `count` names have one length, so they sort as text in the order of their numbers."""
     return f"{word}-{number:0{max(least_digits, len(str(count - 1)))}d}"
+
+
+class ShardSink(Sink[list[ShardRecord], Manifest]):
+    """Yields the manifest, once all shards are made. By itself it keeps none of them, as in a dry run."""
+
+    manifest: Manifest
+    was_finished = False  # by an earlier run
+
+    def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]] | None:
+        schedule = job.schedule
+        self.job, self.context, self._epochs, self._splits = (
+            job,
+            context,
+            len(schedule.epochs),
+            schedule.splits,
+        )
+        self.inputs, self.kept = list[InputRecord](), list[ShardRecord]()
+        if not (put := self.begin()):
+            return None
+        table, together = job.table, job.output.batches_per_shard
+        self._format: ShardEncoder = FORMATS[job.output.format or ""].load("encoder")(
+            table, job.output, context
+        )
+        if schedule.plain_batches is not None:
+            # Its plan comes only once the rows have taken their room.
+            batches = self._epochs * schedule.plain_batches
+            self._hold_manifest(batches, -(-batches // together))
+        unit, epochs = Unit(together, True, is_padded=bool(table.collation)), schedule.epochs.stop
+        encoder = Collating(self._format, table.collation)
+        return _ShardAssembler(
+            self._format, encoder, unit, epochs if schedule.names_epochs else None, schedule.ranks, put
+        )
+
+    def begin(self) -> PutShard | None:
+        """It may set `inputs`, and the shards that are `kept` from an earlier run. None if that one finished."""
+        return lambda record, payload: None
+
+    def written(self, shards: list[ShardRecord]) -> None:
+        """Their inputs were unchanged when they were made."""
+
+    def accept(self, schedule: Schedule) -> Schedule:
+        finished = {(it.split, it.epoch, it.rank, it.first_batch) for it in self.kept}
+
+        def still_to_do(epoch: list[Plan]) -> list[Plan]:
+            together, is_first = self.job.output.batches_per_shard, not self.totals
+            plans = self.counted([it for plan in epoch for it in plan.by_rank()], together)
+            if is_first:
+                self._announce(self.total())
+            return (
+                [it for plan in plans for it in _unfinished(plan, together, finished)] if finished else plans
+            )
+
+        plain_batches = None if finished else schedule.plain_batches
+        return replace(schedule, plans=map(still_to_do, schedule.plans), plain_batches=plain_batches)
+
+    def _announce(self, first_epoch: Totals) -> None:
+        if (shards := self._epochs * first_epoch.shards) > MANY_SHARDS:
+            self.context.note(
+                f"warning: this makes {counted(shards, 'shard')}, "
+                f"and so many files are slow to write and read; {_FEWER}"
+            )
+        self._hold_manifest(self._epochs * first_epoch.batches, shards)
+
+    def _hold_manifest(self, batches: int, shards: int) -> None:
+        size = _LISTED_BATCH_BYTES * batches + _LISTED_SHARD_BYTES * shards
+        self.context.budget.hold_once("manifest", size, f"the list of {counted(shards, 'shard')}", _FEWER)
+
+    def write(self, outputs: Iterator[list[ShardRecord]]) -> Iterator[Manifest]:
+        shards, splits, table = list(self.kept), [None, *self._splits], self.job.table
+        for records in outputs:
+            shards += records
+            self.written(records)
+        shards.sort(key=lambda it: (it.epoch, splits.index(it.split), it.rank or 0, it.first_batch))
+        layout, names = table.layout, table.layout.names()
+        self.manifest = Manifest(
+            order_version=ORDER_VERSION,
+            options=self.job.options,
+            inputs=self.inputs,
+            source_rows=table.rows,
+            schema=[column.field for column in layout.columns],
+            features=layout.names(layout.features),
+            labels=layout.names(layout.labels),
+            label_classes=table.label_classes,
+            lengths={names[at]: names[own] for at, own in layout.lengths.items()},
+            as_typed=list(self._format.as_typed),
+            widths=dict(self._format.widths),
+            rejected_rows=self.job.rejected_rows,
+            shards=shards,
+        )
+        yield self.manifest
+
+
+def _unfinished(plan: Plan, together: int, finished: Collection[object]) -> Iterator[Plan]:
+    shards = pairwise(plan.edges(together).tolist() if len(plan.batches) else [])
+    for is_finished, group in groupby(
+        shards, lambda it: (plan.split, plan.epoch, plan.rank, plan.first + it[0]) in finished
+    ):
+        if not is_finished and (own := list(group)):
+            yield plan.between(own[0][0], own[-1][1])

@@ -10,12 +10,9 @@ from batchcli.core.errors import OutputError
 from batchcli.core.messages import reason
 
 
-def write_lines(stream: BinaryIO | None, lines: Iterable[memoryview]) -> None:
-    """A dry run has no lines, and needs no stream."""
-    if stream:
-        _widen_pipe(stream)
+def write_lines(stream: BinaryIO, lines: Iterable[memoryview]) -> None:
+    _widen_pipe(stream)
     for some in lines:
-        assert stream
         write_all(stream, some)
 
 

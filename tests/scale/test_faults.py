@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from batchcli.commands.flow import Job
 from batchcli.formats.delimited.reader import DelimitedFile
 from batchcli.shards.local import _Writer as LocalWriter
+from batchcli.write.sink import Job
 from tests.support import (
     ROOT,
     batchcli,

@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchcli.core.messages import Reporter
+from batchcli.core.notes import Reporter
 from batchcli.gather.inverse_plan import InversePlan
-from batchcli.plan.cost import balanced_draws, plan_bytes
+from batchcli.plan.cost import plan_bytes
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.schedule import schedule, settle_order
 from batchcli.runtime import machine
 from tests.support import ids, process, save, split
 

@@ -8,16 +8,17 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from batchcli.api.data.checks import check_size, refuse
+from batchcli.api.data.checks import check_size
 from batchcli.api.data.keys import categories, lengths_of
 from batchcli.api.data.sampler_bases import ROUTINE, Seeded
 from batchcli.api.keywords import build
-from batchcli.api.notes import Notes, naming_keywords
+from batchcli.api.notes import Notes
+from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
+from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.sampling import Sampling
-from batchcli.plan.schedule import schedule, settle_order
+from batchcli.plan.samplers.base import sampling
 
 
 class PlannedBatchSampler(Seeded[list[int]]):
@@ -29,11 +30,10 @@ class PlannedBatchSampler(Seeded[list[int]]):
         if settings.get("max_tokens") is None:
             check_size("batch_size", settings["batch_size"])
         refuse(settings["world_size"] is not None and settings["rank"] is None, "world_size needs a rank")
-        with naming_keywords():
-            self._keys = keys
-            self._options = settle_order(build(OrderOptions, settings | {"seed": 0}), Notes())
-            # What no epoch could plan is refused now.
-            Sampling(keys, self._options, Notes().note)
+        self._keys = keys
+        self._options = build(OrderOptions, settings | {"seed": 0}).settled(Notes())
+        # What no epoch could plan is refused now.
+        sampling(keys, self._options, Notes().say)
         self._is_random = self._options.is_random
 
     def _batches(self) -> Batches:
@@ -44,8 +44,7 @@ class PlannedBatchSampler(Seeded[list[int]]):
         )
         options = replace(self._options, seed=self.seed if self._is_random else None, start_epoch=self._epoch)
         if self._latest is None or self._latest[0] != options:
-            with naming_keywords():
-                (plan,) = next(schedule(self._keys, options, ROUTINE))
+            (plan,) = next(plan_epochs(self._keys, options, ROUTINE))
             self._latest = options, plan.batches
         return self._latest[1]
 

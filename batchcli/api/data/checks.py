@@ -53,8 +53,3 @@ def check_exact(values: Any, array: Any, way_out: str) -> None:
     for value, held in zip(np.array(as_list(values), object).flat, array.flat, strict=False):
         if isinstance(value, int | np.integer) and int(value) != held.item():
             raise SampleError(f"{value} would be rounded in an array of {array.dtype}; {way_out}")
-
-
-def refuse(is_wrong: object, message: str) -> None:
-    if is_wrong:
-        raise OptionError(message)

@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 
 from batchcli.api.data.checks import whole_number
 from batchcli.api.data.seeding import drawn_seed, given_seed
-from batchcli.api.notes import LOGGER, Notes, naming_keywords
+from batchcli.api.notes import LOGGER, Notes
 from batchcli.core.arrays import Ints
 from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.sampling import Sampling
+from batchcli.plan.samplers.base import sampling
 
 Key = TypeVar("Key", covariant=True)
 
@@ -89,8 +89,7 @@ class RowSampler(Seeded[int]):
         if self._upcoming and self._upcoming[0] == (call, self._epoch) and self._rng != "native":
             orders = self._upcoming[1]
         else:
-            with naming_keywords():
-                options = OrderOptions(seed=self.seed, start_epoch=self._epoch, rng=self._rng, **settings)
-                orders = Sampling(keys, options, ROUTINE.note).orders()
+            options = OrderOptions(seed=self.seed, start_epoch=self._epoch, rng=self._rng, **settings)
+            orders = sampling(keys, options, ROUTINE.say).orders()
         self._upcoming = ((call, self._epoch + 1), orders) if self._rng != "native" else None
         return next(orders)

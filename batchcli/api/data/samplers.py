@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import SampleError, check_size, check_switch, refuse, whole_number
+from batchcli.api.data.checks import SampleError, check_size, check_switch, whole_number
 from batchcli.api.data.nesting import is_tensor
 from batchcli.api.data.sampler_bases import RowSampler, Sampler
 from batchcli.api.data.seeding import TorchDraws, is_torch_generator
 from batchcli.api.keywords import WrongTypeError
-from batchcli.api.notes import naming_keywords
 from batchcli.core.arrays import Ints
+from batchcli.core.options import refuse
 from batchcli.plan.foreign import distributed_shuffles
 from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
@@ -50,8 +50,7 @@ class RandomSampler(RowSampler):
         check_switch("replacement", replacement, WrongTypeError)
         refuse(not len(data_source), "an empty dataset can't be shuffled")
         check_size("num_samples", self.num_samples)
-        with naming_keywords():
-            OrderOptions(sampler="random", replacement=replacement, num_samples=num_samples, rng=rng)
+        OrderOptions(sampler="random", replacement=replacement, num_samples=num_samples, rng=rng)
 
     @property
     def num_samples(self) -> int:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import refuse, whole_number
+from batchcli.api.data.checks import whole_number
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.notes import LOGGER
 from batchcli.core.arrays import Ints
+from batchcli.core.options import refuse
 from batchcli.plan.options import RNGS
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.checks import refuse
 from batchcli.api.data.datasets import Dataset, inherits
 from batchcli.api.data.table_arrays import (
     Columns,
@@ -26,10 +25,11 @@ from batchcli.api.data.table_arrays import (
 from batchcli.api.notes import Notes
 from batchcli.commands.replay import Folder
 from batchcli.core import text
-from batchcli.core.arrow_types import is_list
+from batchcli.core.arrow_types import is_list, is_number
 from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import listed
-from batchcli.core.values.dtypes import is_number
+from batchcli.core.options import refuse
+from batchcli.core.tuning import Tuning
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ShardDataset(Dataset[Any]):
         rank: int | None = None,
         quiet: bool = False,
     ) -> None:
-        opened = Folder.at(os.fspath(folder))
+        opened = Folder.at(os.fspath(folder), Tuning())
         self._reader, self._shards, self._notes = opened.reader, opened.shards, Notes(quiet)
         manifest = opened.manifest
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import refuse, whole_number
+from batchcli.api.data.checks import whole_number
 from batchcli.api.data.datasets import Subset
 from batchcli.api.data.seeding import TorchDraws, drawn_seed, given_seed, is_torch_generator
 from batchcli.core.arrays import sorted_by
+from batchcli.core.options import refuse
 from batchcli.plan.foreign import torch_split_sizes
-from batchcli.plan.holdouts.holdout import assign
+from batchcli.plan.holdouts.random import assign_at_random
+from batchcli.plan.keys import Keys
 from batchcli.plan.rng import Rng
 from batchcli.plan.twister import Twister, torch_permutation
 
@@ -38,7 +40,7 @@ def random_split(
     elif rng == "torch":
         order = torch_permutation(Twister.like_torch(seed), count)
     else:
-        order = sorted_by(assign(count, sizes, None, None, Rng(seed)))
+        order = sorted_by(assign_at_random(Keys(count), sizes, Rng(seed)))
     return [Subset(dataset, rows.tolist()) for rows in np.split(order, np.cumsum(sizes)[:-1])]
 
 

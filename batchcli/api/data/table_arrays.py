@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from batchcli.core.arrow_types import is_list, list_parts, recast, working_type
-from batchcli.core.chunk import Column
+from batchcli.core.arrow_types import is_list, is_number, list_parts, recast, working_type
+from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import listed, quoted
-from batchcli.core.values.dtypes import is_number, is_vector, numpy_type
+from batchcli.core.values.dtypes import numpy_type
 from batchcli.core.values.scalars import unwrapped
-from batchcli.formats.typed.matrix import Matrix, measure
+from batchcli.formats.typed.matrix import Matrix, item_type, measure, slots_needed
 
 Say = Callable[[str], None]
 Columns = dict[str, pa.Array]
@@ -25,11 +25,6 @@ _RENDERED_BYTES = 1 << 20
 def plain(values: pa.Array) -> pa.Array:
     """Without dictionaries and views, which few kernels take."""
     return recast(values, working_type(values.type))
-
-
-def item_type(type: pa.DataType) -> pa.DataType:
-    type = working_type(getattr(type, "storage_type", type))
-    return type.value_type if is_vector(type) else type
 
 
 def holds_numbers(type: pa.DataType) -> bool:
@@ -47,7 +42,7 @@ def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any,
             raise OutputError(f"column {quoted(name)} is {str(values.type).removeprefix('large_')}")
         if is_list(values.type) and len(np.unique(np.diff(list_parts(values.drop_null())[0]))) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
-    slots = measure(described, lambda _, summary: [summary(list(columns.values()))], ())
+    slots = measure(list(columns), [slots_needed(list(columns.values()))], ())
     layout = Matrix(described, slots)
     array = np.empty((rows, len(layout.names)), layout.dtype)
     # In pieces that stay in the cache while one column after another is written across them.
@@ -56,9 +51,9 @@ def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any,
         for start in range(0, rows if array.size else 0, step):
             row_ids = np.arange(start, min(start + step, rows))
             piece = [it.slice(start, step) for it in columns.values()]
-            array[start : start + step] = layout.gathered(layout.render(piece, row_ids))
+            array[start : start + step] = layout.gathered(layout.encode(piece, row_ids))
     except OutputError as error:
-        raise OutputError(str(error).rpartition(";")[0]) from None
+        raise OutputError(error.problem) from None
     if retyped := [name for name, it in columns.items() if _changes_kind(item_type(it.type), array.dtype)]:
         gaps = ", with NaN where one is missing" * any(slots[it].has_nulls for it in retyped)
         say(f"the values of {listed(retyped)} are given as {array.dtype}{gaps}; none is rounded")

@@ -14,18 +14,21 @@ from batchcli.api.data.datasets import Columnar, inherits
 from batchcli.api.data.forms import FRAME_OUTPUTS
 from batchcli.api.data.table_arrays import Columns, Say, column_array, framed, holds_numbers, matrix, objects
 from batchcli.api.keywords import build, names_of, paths, refuse_unknown
-from batchcli.api.notes import Notes, naming_keywords
-from batchcli.commands.split import scanned
+from batchcli.api.notes import Notes
 from batchcli.core import text
 from batchcli.core.arrow_types import working_type
 from batchcli.core.errors import BatchcliError, InputError, OutputError
 from batchcli.core.messages import reason
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.read.scan import Files, read
+from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
-from batchcli.transform.collation import Collation
+from batchcli.transform import TRANSFORMS, fit
 
-_OTHER_OPTIONS = ("dtype", "encode_labels", "num_workers", "memory_limit", "temp_dir", "quiet")
+# The other two transforms are for batches and shards.
+_TRANSFORMS = [it for it in TRANSFORMS if it not in ("index_column", "pad")]
+_OTHER_OPTIONS = (*_TRANSFORMS, "num_workers", "memory_limit", "temp_dir", "quiet")
 
 
 class TableDataset(Columnar):
@@ -38,14 +41,14 @@ class TableDataset(Columnar):
 
     def __init__(self, source: Any, label: Any = None, features: Any = None, **options: Any) -> None:
         refuse_unknown("TableDataset", options, [*names_of(InputOptions), *_OTHER_OPTIONS])
-        with naming_keywords(), _as_paths(source) as inputs:
-            reading = build(InputOptions, options | {"inputs": inputs, "label": label, "features": features})
+        with _as_paths(source) as inputs:
+            reading = build(InputOptions, options | {"label": label, "features": features}, inputs=inputs)
             collating, run = build(OutputOptions, options), build(RunOptions, options)
             notes = Notes(run.quiet)
-            with scanned(reading, run, notes) as (table, context):
-                collation = Collation(table, collating, context, notes)
-                layout = collation.layout
-                chunks = list(collation.summarise(layout.columns, list))
+            files = Files.of(reading, notes)
+            with lend(run, notes, files.paths) as context:
+                table = fit(read(files, reading, {}, context).table, collating, context)
+                layout, chunks = table.layout, list(table.summarise(table.columns, list, context))
                 table.check_unchanged()
         pieces = zip(*chunks or [[pa.nulls(0, working_type(it.type)) for it in layout.columns]], strict=True)
         whole = dict(zip(layout.names(), map(text.combined, pieces), strict=True))
@@ -64,7 +67,7 @@ class TableDataset(Columnar):
             )
         )
         self.columns: list[str] = converted[0][1]
-        self.label_classes: dict[str, list[Any]] = collation.classes
+        self.label_classes: dict[str, list[Any]] = table.label_classes
 
     def __len__(self) -> int:
         return self._rows
@@ -114,7 +117,7 @@ def _arrays(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any
 
 
 @contextmanager
-def _as_paths(source: Any) -> Iterator[list[object]]:
+def _as_paths(source: Any) -> Iterator[tuple[str, ...]]:
     """A table in memory goes through a file, so that it is read by the very rules that files are."""
     if not (hasattr(source, "columns") or isinstance(source, dict)):
         yield paths([source])
@@ -132,7 +135,6 @@ def _as_paths(source: Any) -> Iterator[list[object]]:
         with pa.ipc.new_stream(path, table.schema) as writer:
             writer.write_table(table)
         try:
-            yield [path]
+            yield (path,)
         except BatchcliError as error:
-            error.args = (str(error).replace(path, f"the {type(source).__name__}"),)
-            raise
+            raise type(error)(error.marked.replace(path, f"the {type(source).__name__}")) from None

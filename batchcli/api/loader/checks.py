@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.api.data.batch_samplers import PlannedBatchSampler
-from batchcli.api.data.checks import refuse
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.notes import LOGGER
+from batchcli.core.options import refuse
 
 
 def catch_mix_ups(dataset: Any, sampler: Any, batch_size: int | None, collate_fn: Any) -> None:

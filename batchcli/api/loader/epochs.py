@@ -9,9 +9,10 @@ from typing import Any
 
 from batchcli.api.data.batch_keys import digest, planned
 from batchcli.api.data.batch_samplers import PlannedBatchSampler
-from batchcli.api.data.checks import refuse, whole_number
+from batchcli.api.data.checks import whole_number
 from batchcli.api.data.sampler_bases import Seeded
 from batchcli.api.data.seeding import TorchDraws, is_torch_generator
+from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
 
 STATE_VERSION = 1

@@ -13,7 +13,7 @@ from typing import Any, Generic
 import numpy as np
 
 from batchcli.api.data.batch_keys import each_batch
-from batchcli.api.data.checks import MisuseError, check_size, refuse, whole_number
+from batchcli.api.data.checks import MisuseError, check_size, whole_number
 from batchcli.api.data.collate import default_collate, default_convert
 from batchcli.api.data.datasets import Sample, is_stream
 from batchcli.api.data.forms import OUTPUTS, Finish, converter, import_torch, pinner
@@ -24,6 +24,7 @@ from batchcli.api.loader.epochs import Epochs, Place
 from batchcli.api.loader.fetching import Fetcher, Recipe
 from batchcli.api.loader.passes import InProcess, Pass
 from batchcli.api.loader.pool import Pool, Prefetched
+from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
 
 _FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import check_switch, refuse, whole_number
+from batchcli.api.data.checks import check_switch, whole_number
 from batchcli.api.data.nesting import copied, mapped
 from batchcli.api.data.samplers import RandomSampler
 from batchcli.api.data.seeding import drawn_seed, given_seed
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.loader.cutting import Cutter, cutter, in_blocks
 from batchcli.core.arrays import Ints
+from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
 
 

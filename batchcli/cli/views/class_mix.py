@@ -6,9 +6,10 @@ import numpy as np
 
 from batchcli.cli.views.screen import Screen, Strip
 from batchcli.commands.inspect.facts import ClassFacts, LabelFacts, RangeFacts
-from batchcli.commands.inspect.labels import MOST_CLASSES, Sample
+from batchcli.commands.inspect.labels import Sample
 from batchcli.core.arrays import Floats, Ints
 from batchcli.core.messages import counted
+from batchcli.core.tuning import Tuning
 
 Group = ClassFacts | RangeFacts
 
@@ -47,7 +48,7 @@ def slice_means(values: Floats) -> Floats:
 
 def show_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
     if label.distinct is None:
-        count = f"over {MOST_CLASSES:,} values"
+        count = f"over {Tuning.most_classes:,} values"
     else:
         count = counted(label.distinct, *(("value",) if label.ranges else ("class", "classes")))
     missing = f", {label.missing:,} missing" * bool(label.missing)

@@ -18,7 +18,8 @@ from batchcli.commands.inspect.folder import FirstEpoch
 from batchcli.commands.inspect.labels import MISSING, Sample
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OutputError
-from batchcli.core.messages import Reporter, counted, reason
+from batchcli.core.messages import counted, reason
+from batchcli.core.notes import Reporter
 
 _MOST_STEPS = 400
 _MOST_POINTS = 20_000
@@ -52,7 +53,7 @@ def draw(
     ]
     if epoch:
         panels.append((1.5, partial(_draw_sizes, sizes=epoch.sizes, edges=edges)))
-    if isinstance(facts, FolderFacts) and sample.numbers is not None:
+    if isinstance(facts, FolderFacts) and sample.row_ids is not None:
         panels.append(
             (3.5, partial(_draw_sources, sample=sample, rows=facts.source_rows + facts.rejected_rows))
         )
@@ -175,10 +176,10 @@ def _draw_sizes(axes: Axes, sizes: Ints, edges: Ints) -> None:
 
 def _draw_sources(axes: Axes, sample: Sample, rows: int) -> None:
     """A good shuffle is even noise. Lines, bands and blocks are order that is left."""
-    assert sample.numbers is not None
+    assert sample.row_ids is not None
     kept = np.random.default_rng(0).permutation(len(sample.places))[:_MOST_POINTS]
     area = float(np.clip(20_000 / max(len(kept), 1), 1.2, 16))
-    axes.scatter(sample.places[kept], sample.numbers[kept] + 0.5, area, _INK, linewidths=0, rasterized=True)
+    axes.scatter(sample.places[kept], sample.row_ids[kept] + 0.5, area, _INK, linewidths=0, rasterized=True)
     axes.set(ylim=(0, max(rows, 1)), ylabel="source row")
     _count_along(axes.yaxis)
 

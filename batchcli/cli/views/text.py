@@ -164,11 +164,11 @@ def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
         screen.fact("dropped", f"{_between(dropped, 'row')} of the source{each}")
     else:
         screen.fact("repeated", "unknown without row numbers, which split --index-column keeps")
-    if sample.numbers is not None:
+    if sample.row_ids is not None:
         last = max(facts.source_rows + facts.rejected_rows, 1)
         screen.fact(
             "order",
-            screen.sparkline(slice_means((sample.numbers + 0.5) / last)) + " source row, start to end",
+            screen.sparkline(slice_means((sample.row_ids + 0.5) / last)) + " source row, start to end",
         )
 
 

@@ -3,23 +3,24 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from batchcli.commands.call import Call
 from batchcli.core.errors import OptionError
-from batchcli.core.options import flag_of
-from batchcli.formats.input_options import InputOptions
-from batchcli.formats.output_options import CODECS, OutputOptions
+from batchcli.core.messages import flag_of, with_flags
+from batchcli.core.options import Options
+from batchcli.formats import FORMATS
 from batchcli.plan.options import OrderOptions
 
 
 def remake_command(call: Call) -> list[str]:
     """It leaves out the options that were at their defaults, or that the others imply."""
     output = call.output
-    if output.format and output.compression == CODECS[output.format][0]:
+    if output.format and output.compression == FORMATS[output.format].codecs[0]:
         output = replace(output, compression=None)
-    flags = [*_flags(call.source), *_flags(_without_implied_sampler(call.order)), *_flags(output)]
-    flags += ["--output", output.output or ""]
+    # The folder is the first of its group, and reads best last.
+    name, folder, *others = _flags(output)
+    flags = [*_flags(call.source), *_flags(_without_implied_sampler(call.order)), *others, name, folder]
     inputs = call.source.inputs
     if any(it.startswith("-") and it != "-" for it in inputs):
         return ["batchcli", "split", *flags, "--", *inputs]
@@ -34,17 +35,15 @@ def _without_implied_sampler(order: OrderOptions) -> OrderOptions:
     return shorter if shorter.sampler_name == order.sampler_name else order
 
 
-def _flags(options: InputOptions | OrderOptions | OutputOptions) -> Iterator[str]:
-    for field in fields(options):
-        value, flag = getattr(options, field.name), flag_of(field.name)
-        if value == field.default or field.name in ("inputs", "output"):
-            continue
+def _flags(options: Options) -> Iterator[str]:
+    for name in filter(options.is_given, options.declared()):
+        value, typed = getattr(options, name), with_flags(flag_of(name))
         if isinstance(value, bool):
-            yield flag if value else f"--no-{flag[2:]}"
+            yield typed if value else f"--no-{typed[2:]}"
             continue
         # Repeated, because names that are joined by commas could be read as one that holds a comma.
         for item in value if isinstance(value, tuple) else [value]:
-            yield from (flag, str(item))
+            yield from (typed, str(item))
 
 
 def shell_phrases(arguments: Sequence[str], can_show: Callable[[str], bool]) -> list[str]:

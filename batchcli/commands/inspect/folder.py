@@ -18,16 +18,14 @@ from batchcli.commands.inspect.facts import (
     SplitFacts,
 )
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
-from batchcli.commands.replay import Folder, ShardSequence, Wanted
+from batchcli.commands.replay import Folder, Wanted
 from batchcli.core.arrays import Ints, positions_within
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
-from batchcli.core.messages import Reporter
-from batchcli.core.options import flag_of
-from batchcli.core.plan import Plan
+from batchcli.core.messages import flag, flag_of
+from batchcli.core.plan import ORDER_VERSION, Plan
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.rng import ORDER_VERSION
-from batchcli.read.selection import ColumnFinder
-from batchcli.read.shards.replay import batch_sizes, in_turn, map_pieces
+from batchcli.read.shards.replay import ShardSequence, batch_sizes, in_turn, map_pieces
 from batchcli.shards.manifest import ShardRecord
 
 Key = TypeVar("Key")
@@ -42,22 +40,29 @@ class FirstEpoch:
 
 
 def inspect_folder(
-    folder: Folder, labels: Sequence[str], context: Context, reporter: Reporter
+    folder: Folder, labels: Sequence[str], context: Context
 ) -> tuple[FolderFacts, Sample, FirstEpoch]:
     """`labels` names the columns whose class mix is wanted, if not the folder's own labels."""
     manifest, schema, shards = folder.manifest, folder.reader.schema, folder.shards
     if folder.call.unknown or manifest.order_version > ORDER_VERSION:
         lacking = ", ".join(map(flag_of, folder.call.unknown[:5])) or "its order_version"
-        reporter.note(
+        context.note(
             f"{folder.root}: a newer batchcli wrote it, and this one can't remake it without {lacking}"
         )
-    fields = [schema.field(it) for it in ColumnFinder(schema.names).all("--label", labels) or manifest.labels]
-    runs = folder.runs(Wanted())
-    first = [run for run in runs if run.epoch == runs[0].epoch]
-    rows = _Rows(folder, runs, [schema.get_field_index(it.name) for it in fields], context, reporter)
+    fields = [
+        schema.field(it) for it in ColumnFinder(schema.names).all(flag("--label"), labels) or manifest.labels
+    ]
+    sequences = folder.sequences(Wanted())
+    first = [sequence for sequence in sequences if sequence.epoch == sequences[0].epoch]
+    rows = _Rows(folder, sequences, [schema.get_field_index(it.name) for it in fields], context)
     with folder.reader.decoding():
         mixes, sample = class_mix(
-            fields, rows.pieces, sum(run.rows for run in first), folder.splits, manifest.label_classes
+            context.tuning,
+            fields,
+            rows.pieces,
+            sum(sequence.rows for sequence in first),
+            folder.splits,
+            manifest.label_classes,
         )
     sizes = Counter(batch_sizes(shards).tolist())
     by_split, by_rank = _totals(shards, lambda it: it.split), _totals(shards, lambda it: it.rank)
@@ -86,12 +91,12 @@ def inspect_folder(
     return facts, sample, _first_epoch(first)
 
 
-def _first_epoch(runs: Sequence[ShardSequence]) -> FirstEpoch:
-    sizes = [batch_sizes(run.shards)[in_turn(run.shards)] for run in runs]
+def _first_epoch(sequences: Sequence[ShardSequence]) -> FirstEpoch:
+    sizes = [batch_sizes(sequence.shards)[in_turn(sequence.shards)] for sequence in sequences]
     starts = np.cumsum([0, *map(len, sizes)]).tolist()
     return FirstEpoch(
         np.concatenate([np.zeros(0, np.int64), *sizes]),
-        {run.split: start for run, start in zip(runs, starts, strict=False) if run.split},
+        {sequence.split: start for sequence, start in zip(sequences, starts, strict=False) if sequence.split},
     )
 
 
@@ -118,26 +123,17 @@ def _epoch(folder: Folder, epoch: int, rows: int, batches: int, distinct: int | 
     return EpochFacts(epoch, rows, batches, rows - distinct, folder.manifest.source_rows - distinct)
 
 
-def _may_repeat(order: OrderOptions) -> bool:
-    pads = order.world_size and (order.uneven or ("pad" if order.rng == "torch" else None)) == "pad"
-    replaces = (
-        order.sampler_name in ("weighted", "balanced") if order.replacement is None else order.replacement
-    )
-    return bool(pads or replaces or order.num_samples or order.sampler_name == "balanced")
-
-
 class _Rows:
     """Reads the labels and the row numbers, and counts each epoch's different rows on the way."""
 
     def __init__(
         self,
         folder: Folder,
-        runs: Sequence[ShardSequence],
+        sequences: Sequence[ShardSequence],
         labels: list[int],
         context: Context,
-        reporter: Reporter,
     ) -> None:
-        self._folder, self._runs, self._context, self._reporter = folder, runs, context, reporter
+        self._folder, self._sequences, self._context = folder, sequences, context
         self._labels, self._index = labels, folder.index_position
         self.distinct: dict[int, int] = {}
 
@@ -145,13 +141,13 @@ class _Rows:
         folder, positions = self._folder, self._labels + ([] if self._index is None else [self._index])
 
         def read(plan: Plan, stored: list[pa.Array]) -> list[pa.Array]:
-            return folder.reader.values(stored, positions)
+            return folder.reader.decoder.values(stored, positions)
 
-        runs = self._runs if positions else []
+        sequences = self._sequences if positions else []
         self.distinct, seen, batches_before = {}, np.zeros(0, np.bool_), 0
-        for plan, arrays in map_pieces(folder.reader, runs, read, self._context, self._reporter):
+        for plan, arrays in map_pieces(folder.reader, sequences, read, self._context):
             places, row_ids, sizes = None, None, plan.batches.sizes
-            if plan.epoch == runs[0].epoch:
+            if plan.epoch == sequences[0].epoch:
                 batch = np.repeat(
                     np.arange(batches_before, batches_before := batches_before + len(sizes)), sizes
                 )
@@ -165,3 +161,8 @@ class _Rows:
                 count = len(new) - int(np.count_nonzero(new[1:] == new[:-1]))
                 self.distinct[plan.epoch] = self.distinct.get(plan.epoch, 0) + count
             yield Piece(arrays, places, folder.splits.index(plan.split) if plan.split else 0, row_ids)
+
+
+def _may_repeat(order: OrderOptions) -> bool:
+    pads = order.world_size and order.uneven_rule == "pad"
+    return bool(pads or order.with_replacement or order.num_samples or order.sampler_name == "balanced")

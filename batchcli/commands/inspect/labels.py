@@ -13,13 +13,11 @@ from pyarrow import types
 from batchcli.commands.inspect.facts import ClassFacts, Json, LabelFacts, RangeFacts
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints
-from batchcli.core.arrow_types import is_json, list_parts, present, working_type
-from batchcli.core.values.dtypes import is_vector
+from batchcli.core.arrow_types import is_json, is_vector, list_parts, present, working_type
+from batchcli.core.tuning import Tuning
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.core.values.scalars import as_categories, unwrapped
 
-MOST_CLASSES = 100_000
-SAMPLED_ROWS = 400_000
 RANGES = 10
 # Numbers with no more values than this are classes, whatever they look like.
 _FEW = 20
@@ -34,7 +32,7 @@ class Piece:
     labels: Sequence[pa.Array]
     places: Floats | None  # of each row along the picture, unless the picture leaves these rows out
     split: int = 0
-    numbers: Ints | None = None
+    row_ids: Ints | None = None
 
 
 @dataclass
@@ -42,11 +40,12 @@ class Sample:
     """Rows in their order. A label's groups are positions among its classes or ranges."""
 
     places: Floats
-    numbers: Ints | None
+    row_ids: Ints | None
     labels: dict[str, tuple[Floats, Ints]] = field(default_factory=dict)  # the places, and the groups
 
 
 def class_mix(
+    tuning: Tuning,
     fields: Sequence[pa.Field],
     pieces: Callable[[], Iterable[Piece]],
     pictured_rows: int,
@@ -54,16 +53,16 @@ def class_mix(
     originals: Mapping[str, list[Any]] | None = None,
 ) -> tuple[list[LabelFacts], Sample]:
     """Goes through the pieces once, or twice if a label is counted in ranges, whose ends the first pass finds."""
-    tallies = [_Tally(it, splits, (originals or {}).get(it.name)) for it in fields]
+    tallies = [_Tally(it, tuning.most_classes, splits, (originals or {}).get(it.name)) for it in fields]
     # At random, since every n-th row could fall in step with the batches or the ranks.
-    random, places, numbers = np.random.default_rng(0), [np.zeros(0)], []
+    random, places, row_ids = np.random.default_rng(0), [np.zeros(0)], []
     for piece in pieces():
         for tally, values in zip(tallies, piece.labels, strict=True):
             tally.add(values, piece.split)
         if piece.places is not None:
-            kept = random.random(len(piece.places)) * pictured_rows < SAMPLED_ROWS
+            kept = random.random(len(piece.places)) * pictured_rows < tuning.sampled_rows
             places.append(piece.places[kept])
-            numbers += [] if piece.numbers is None else [piece.numbers[kept]]
+            row_ids += [] if piece.row_ids is None else [piece.row_ids[kept]]
             for tally, values in zip(tallies, piece.labels, strict=True):
                 tally.keep(values.filter(pa.array(kept)), places[-1])
     is_ranged = [tally.settle() for tally in tallies]
@@ -71,13 +70,16 @@ def class_mix(
         for tally, values, counts in zip(tallies, piece.labels, is_ranged, strict=True):
             if counts:
                 tally.add_to_ranges(values, piece.split)
-    sample = Sample(np.concatenate(places), np.concatenate(numbers) if numbers else None)
+    sample = Sample(np.concatenate(places), np.concatenate(row_ids) if row_ids else None)
     sample.labels = {it.name: it.sampled() for it in tallies if it.has_groups}
     return [it.facts() for it in tallies], sample
 
 
 class _Tally:
-    def __init__(self, field: pa.Field, splits: Sequence[str], originals: list[Any] | None) -> None:
+    def __init__(
+        self, field: pa.Field, most: int, splits: Sequence[str], originals: list[Any] | None
+    ) -> None:
+        self._most = most
         self.name, self._splits, self._originals = field.name, splits, originals
         empty = pa.nulls(0, working_type(field.type))
         self._is_list = not is_json(field.type) and is_vector(unwrapped(empty).type)
@@ -110,7 +112,7 @@ class _Tally:
         found, counts = pc.value_counts(items).flatten()
         self._classes = pc.unique(pa.concat_arrays([self._classes, found]))
         self._distinct = len(self._classes)
-        if self._distinct > MOST_CLASSES:
+        if self._distinct > self._most:
             self._classes = None
             return
         self._counts = np.pad(self._counts, [(0, self._distinct - len(self._counts)), (0, 0)])
@@ -141,8 +143,8 @@ class _Tally:
             return True
         if self._originals is not None:
             return False
-        numbers = _floats(self._classes)
-        return bool((numbers != np.floor(numbers)).any() or 2 * self._distinct > self._counts.sum())
+        row_ids = _floats(self._classes)
+        return bool((row_ids != np.floor(row_ids)).any() or 2 * self._distinct > self._counts.sum())
 
     def add_to_ranges(self, values: pa.Array, split: int) -> None:
         self._counts[:, split] += np.bincount(self._groups(self._items(values).drop_null()), minlength=RANGES)
@@ -173,12 +175,12 @@ class _Tally:
                 ClassFacts(Json(value), by_code.get(value), *it)
                 for value, it in zip(written.to_pylist(), counts, strict=True)
             ]
-        distinct = self._distinct if self._distinct <= MOST_CLASSES else None
+        distinct = self._distinct if self._distinct <= self._most else None
         return LabelFacts(self.name, self._missing, distinct, classes, ranges)
 
 
-def _floats(numbers: pa.Array) -> Floats:
-    floats: Floats = numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+def _floats(row_ids: pa.Array) -> Floats:
+    floats: Floats = row_ids.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return floats
 
 

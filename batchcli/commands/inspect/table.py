@@ -10,41 +10,43 @@ from batchcli.commands.inspect.facts import InputFacts, Json, TableColumnFacts, 
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
 from batchcli.core.arrow_types import is_text
 from batchcli.core.cells.kinds import Kind
-from batchcli.core.chunk import Cells, Chunk, Column, convert
+from batchcli.core.chunk import Cells, Chunk, convert
+from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.messages import Reporter
-from batchcli.core.table import each_chunk
+from batchcli.core.passes import each_chunk
+from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells
-from batchcli.formats.reader import Part
-from batchcli.read.scan import Table
+from batchcli.formats import FORMATS
+from batchcli.formats.reader import Reader
+from batchcli.read.scan import Scan
 from batchcli.runtime.storage.compression import ZIP, codec_of
 from batchcli.runtime.storage.origin import Origin
 
 FIRST_ROWS = 5
-_ZIPPED_FORMATS = ("npz", "xlsx")
 
 
-def inspect_table(table: Table, context: Context, reporter: Reporter) -> tuple[TableFacts, Sample]:
-    labels = [it for it in table.columns if it.name in table.selection.labels]
+def inspect_table(scan: Scan, context: Context) -> tuple[TableFacts, Sample]:
+    table = scan.table
+    labels = [it for it in table.columns if it.name in table.labels]
 
     def pieces() -> Iterator[Piece]:
         start = 0
-        reporter.begin("counting classes", table.rows, "rows")
+        context.begin("counting classes", table.rows, "rows")
         for values in each_chunk(table.source, labels, lambda _, it: it.values(), context) if labels else ():
             yield Piece(values, np.arange(start, start := start + len(values[0]), dtype=np.float64))
-            reporter.advance(len(values[0]))
+            context.advance(len(values[0]))
 
-    missing = _missing(table, context, reporter)
-    mixes, sample = class_mix([it.field for it in labels], pieces, table.rows)
+    missing = _missing(table, context)
+    mixes, sample = class_mix(context.tuning, [it.field for it in labels], pieces, table.rows)
     facts = TableFacts(
-        inputs=list(map(_input, table.parts, table.origins)),
+        inputs=list(map(_input, scan.readers, scan.origins)),
         rows=table.rows,
-        rejected_rows=len(table.rejected),
+        rejected_rows=len(scan.rejected),
         columns=[
             TableColumnFacts(
                 it.name,
                 str(it.type),
-                "label" if it.name in table.selection.labels else "feature",
+                "label" if it.name in table.labels else "feature",
                 missing.get(it.name, 0),
             )
             for it in table.columns
@@ -56,27 +58,24 @@ def inspect_table(table: Table, context: Context, reporter: Reporter) -> tuple[T
     return facts, sample
 
 
-def _input(part: Part, origin: Origin) -> InputFacts:
-    codec, dialect = codec_of(origin.head(16)), part.dialect()
-    if codec is None or (codec == ZIP and part.format in _ZIPPED_FORMATS):
+def _input(reader: Reader, origin: Origin) -> InputFacts:
+    codec, dialect = codec_of(origin.head(16)), reader.dialect()
+    if codec is None or (codec == ZIP and FORMATS[reader.format].in_zip):
         codec = "none"
-    if dialect and part.format == "xlsx":
-        # A workbook is read by way of delimited text, whose own dialect is nothing to the user.
-        dialect = {key: it if key in ("header", "skip_rows") else None for key, it in dialect.items()}
-    return InputFacts(part.name, part.format, codec, part.rows, dialect)
+    return InputFacts(reader.name, reader.format, codec, reader.rows, dialect)
 
 
-def _missing(table: Table, context: Context, reporter: Reporter) -> dict[str, int]:
+def _missing(table: Table, context: Context) -> dict[str, int]:
     columns = list(filter(_may_lack_values, table.columns))
 
     def count(start: int, chunk: Chunk) -> tuple[int, list[int]]:
         return chunk.rows, list(map(_missing_in, chunk.cells()))
 
     totals = np.zeros(len(columns), np.int64)
-    reporter.begin("counting missing values", table.rows, "rows")
+    context.begin("counting missing values", table.rows, "rows")
     for rows, counts in each_chunk(table.source, columns, count, context) if columns else ():
         totals += counts
-        reporter.advance(rows)
+        context.advance(rows)
     return {column.name: count for column, count in zip(columns, totals.tolist(), strict=True)}
 
 

@@ -47,3 +47,7 @@ class TextDecoder:
         if not self.kinds & ~BLANK:
             return pa.nulls(len(cells), working_type(type))
         return self.numerals(cells, type).cast(type)
+
+
+# It calls for no step, so the text of its cells is copied as it stands.
+COPIED = TextDecoder(Kind.WORD, Notation())

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.cells.kinds import GROUPED, SPACES, Notation
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
 
 TYPES = {
@@ -70,7 +70,7 @@ def read_as(cells: pa.Array, type: str, notation: Notation) -> tuple[pa.Array, M
 
 
 def misfit(cell: object, column: str, type: str) -> str:
-    return f"column {quoted(column)}: {quoted(cell)} is not {_WANTED[type]}, as --types says it is"
+    return f"column {quoted(column)}: {quoted(cell)} is not {_WANTED[type]}, as {flag('--types')} says it is"
 
 
 def _numerals(cells: pa.Array, type: str, notation: Notation) -> pa.Array:

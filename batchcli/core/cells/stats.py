@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.cells.kinds import NO_KIND, SEPARATED, Kind, Notation, classify, obstacles
-from batchcli.core.messages import counted, quoted
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.record import record
 
 KINDS = tuple(Kind)
@@ -60,12 +60,16 @@ class ColumnStats:
         place = f"{first.file}, line {first.line}: {quoted(first.cell)} makes column {quoted(name)} text"
         if self.is_separated:
             return (
-                f"{place}; --decimal names the decimal mark, and --types COL=float reads thousands separators"
+                f"{place}; {flag('--decimal')} names the decimal mark, "
+                f"and {flag('--types COL=float')} reads thousands separators"
             )
         strays = sum(self.counts[kind] for kind in culprits)
         values = self.cells - self.counts[Kind.EMPTY] - self.counts[Kind.MISSING]
         if 0 < 3 * strays <= values and self.counts.keys() & {Kind.INTEGER, Kind.FLOAT, Kind.BOOLEAN}:
-            return f"{place} ({strays:,} of {counted(values, 'value')}); --na-values or --types changes that"
+            return (
+                f"{place} ({strays:,} of {counted(values, 'value')}); "
+                f"{flag('--na-values')} or {flag('--types')} changes that"
+            )
         return None
 
 

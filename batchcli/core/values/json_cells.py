@@ -15,23 +15,23 @@ from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import is_json, is_text, leaves, list_parts
 from batchcli.core.cells.kinds import BLANK, Kind
 from batchcli.core.changes import Change, Changes
-from batchcli.core.chunk import Cells, Unparsed
+from batchcli.core.chunk import Cells
 from batchcli.core.errors import OutputError
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
 from batchcli.core.values.scalars import NON_FINITE_WORDS, is_bare, scalar_text, unwrapped
-from batchcli.formats.fast.plain_lines import Lines
 
 
 @record
 class JsonCells:
     non_finite: str
 
-    def is_verbatim(self, column: Unparsed, lines: Lines) -> bool:
-        return lines.holds_numerals(column.position, column.type)
+    @property
+    def may_refuse(self) -> bool:
+        return self.non_finite == "error"
 
-    def inside_quotes(self, cells: Cells) -> pa.Array | None:
-        return escaped(cells.array) if is_text(cells.type) and not cells.array.null_count else None
+    def leaves_alone(self, delimiter: str) -> bool:
+        return False
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         if self.non_finite == "string" or (cells.decoder and not cells.decoder.kinds & Kind.INFINITE):
@@ -41,7 +41,7 @@ class JsonCells:
         if count and self.non_finite == "error":
             raise OutputError(
                 f"column {quoted(name)}, row {row_ids[_first_non_finite(values)]}: JSON has no NaN or infinity; "
-                "use --non-finite null or string"
+                f"use {flag('--non-finite null')} or string"
             )
         changes.count(Change.NON_FINITE, name, count)
 

@@ -1,7 +1,6 @@
 """The text of values that do not nest. CSV and JSON share it, and differ only in quoting."""
 
 import base64
-from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -21,7 +20,6 @@ from batchcli.core.arrow_types import (
     working_type,
 )
 from batchcli.core.values.times import time_text
-from batchcli.formats.text.records import positions_of
 
 NON_FINITE_WORDS = ("NaN", "Infinity", "-Infinity")
 
@@ -87,22 +85,6 @@ def _floats(array: pa.Array) -> pa.Array:
     return pc.replace_with_mask(
         written, pa.array(odd), text.nulled(words, text.as_mask(array.is_null())[odd])
     )
-
-
-def number_rows(columns: Sequence[pa.Array], separator: str) -> pa.Array | None:
-    """Columns of one type as views of joined rows, in one call. None if a value is null or not finite."""
-    if any(it.null_count for it in columns):
-        return None
-    matrix = np.ascontiguousarray(np.stack([it.to_numpy() for it in columns]).T)
-    if not np.isfinite(matrix).all():
-        return None
-    written = orjson.dumps(matrix, option=orjson.OPT_SERIALIZE_NUMPY)
-    listing = np.frombuffer(
-        written if separator == "," else written.replace(b",", separator.encode()), np.uint8
-    )
-    # The last bracket closes the list of rows.
-    stops = positions_of(ord("]"), listing)[:-1]
-    return text.spans(listing, np.append(len("[["), stops[:-1] + len("],[")), stops)
 
 
 def _decimals(array: pa.Array) -> pa.Array:

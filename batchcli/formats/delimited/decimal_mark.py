@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from batchcli.core.cells.kinds import Kind, obstacles
 from batchcli.core.cells.stats import ColumnStats
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
 
 
 def wants_other_mark(columns: Sequence[ColumnStats], is_usual: bool, unopposed: bool = False) -> bool:
@@ -39,6 +39,6 @@ def ambiguity(names: Sequence[str], columns: Sequence[ColumnStats]) -> dict[str,
             first = column.first(Kind.TWO_WAYS)
             errors[name] = (
                 f"{first.file}, line {first.line}: the comma of {quoted(first.cell)} in column {quoted(name)} may be "
-                "a decimal mark or a thousands separator; pass --decimal , or --decimal ."
+                f"a decimal mark or a thousands separator; pass {flag('--decimal ,')} or {flag('--decimal .')}"
             )
     return errors

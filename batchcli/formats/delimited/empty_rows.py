@@ -23,7 +23,7 @@ class EmptyRows:
         rows, empty, lines = block.extent.rows, block.empty_rows, block.empty_lines
         is_trailing = empty == np.arange(rows - len(empty), rows)
         if block.rejected:
-            is_trailing &= lines > block.rejected[-1].line
+            is_trailing &= lines > block.rejected[-1].fault.line
         if block.rejected or is_trailing.sum() < rows:
             self.trailing = 0
         if is_trailing.any() and not self.trailing:

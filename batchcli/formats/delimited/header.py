@@ -10,7 +10,7 @@ from itertools import pairwise
 from batchcli.core.record import record
 from batchcli.formats.delimited.sample import Row
 
-Cells = Sequence[str]
+RowCells = Sequence[str]
 
 _SHAPES = re.compile(
     r"(?P<missing>|na|n/a|nan|null|none|#n/a|[-?.*]+)"
@@ -44,14 +44,14 @@ class Header:
     """A table's first row, taken as its header."""
 
     names: list[str]  # at the width of the rows, where a known habit explains the gap
-    body: list[Cells]  # the rows of that width
+    body: list[RowCells]  # the rows of that width
     has_row_names: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Header":
         first, names = rows[0], _without_comment_mark(rows[0].cells)
         width, count = Counter(len(it.cells) for it in rows[1:]).most_common(1)[0] if rows[1:] else (0, 0)
-        body: list[Cells] = [it.cells for it in rows[1:] if len(it.cells) == width]
+        body: list[RowCells] = [it.cells for it in rows[1:] if len(it.cells) == width]
         if count and width != len(names) and count >= 0.9 * (len(rows) - 1):
             # Trailing separators, on the header alone or on the rows alone.
             if width < len(names) and not any(names[width:]):
@@ -144,7 +144,7 @@ def _is_whole(cell: str) -> bool:
     return bool(re.fullmatch("-?[0-9]{1,18}", cell.strip()))
 
 
-def _usual_shape(cells: Cells) -> str:
+def _usual_shape(cells: RowCells) -> str:
     shapes = Counter(map(shape_of, cells))
     del shapes["missing"]
     return next((shape for shape, count in shapes.items() if 2 * count > shapes.total()), "word")

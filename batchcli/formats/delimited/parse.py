@@ -1,20 +1,16 @@
 """Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from batchcli.core import text
-from batchcli.core.arrays import Bytes
 from batchcli.core.messages import counted
 from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.encodings import readable
-from batchcli.formats.text.records import Fault, Records
+from batchcli.formats.text.records import Fault, Records, owned_copy
 
-BAD_BYTE_HINT = "; --encoding names another encoding"
 _FIRST_BYTE_OF_BOM = 0xEF
 
 
@@ -58,13 +54,6 @@ def parse_cells(
     return [text.combined(column.chunks)[guarded:] for column in table.columns]
 
 
-def owned_copy(data: Bytes) -> pa.BufferReader:
-    """Arrow's readers may let go of their input on a thread of their own, which must not need the GIL."""
-    buffer = pa.allocate_buffer(len(data))
-    np.frombuffer(buffer, np.uint8)[:] = data
-    return pa.BufferReader(buffer)
-
-
 def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
     counts = records.cell_counts(dialect)
     return {
@@ -74,27 +63,3 @@ def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
         )
         for at in np.flatnonzero(counts != width)
     }
-
-
-def undecodable(records: Records, encoding: str) -> dict[int, Fault]:
-    """The records that were not valid in their encoding, and so are not valid UTF-8 now."""
-    data = text.bytes_of(records.text)
-    if data.max(initial=0) < 0x80:
-        return {}
-    try:
-        text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
-    except pa.ArrowInvalid:
-        raw = records.text.view(pa.large_binary()).to_pylist()
-        faults = map(partial(_encoding_fault, encoding), raw, records.lines.tolist())
-        return {at: fault for at, fault in enumerate(faults) if fault}
-    return {}
-
-
-def _encoding_fault(encoding: str, record: bytes, line: int) -> Fault | None:
-    try:
-        record.decode()
-    except UnicodeDecodeError as error:
-        line += len(record[: error.start + 1].splitlines()) - 1
-        byte = ord(readable(record[error.start : error.start + 3], encoding)[0]) & 0xFF
-        return Fault(line, f"byte 0x{byte:02x} is not valid {encoding.upper()}{BAD_BYTE_HINT}")
-    return None

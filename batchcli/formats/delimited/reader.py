@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -15,26 +16,30 @@ from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import Notation, type_of
 from batchcli.core.cells.overrides import TYPES, Cleanup
 from batchcli.core.cells.stats import ColumnStats, Profiler, TableStats
-from batchcli.core.chunk import Chunk, Column, LazyChunk, Unparsed, chunk_bytes, within
+from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, within
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter
+from batchcli.core.messages import flag
 from batchcli.core.names import unique_names
+from batchcli.core.notes import Reporter
 from batchcli.core.options import items
-from batchcli.core.table import section_bytes
+from batchcli.core.passes import section_bytes
+from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
 from batchcli.formats.delimited.empty_rows import EmptyRows
-from batchcli.formats.delimited.parse import BAD_BYTE_HINT
 from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
 from batchcli.formats.fast.plain_lines import LineForm, Lines
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, Part
+from batchcli.formats.reader import Note, Reader, forced_types
 from batchcli.formats.text.encodings import UTF8, EncodedText, settled
 from batchcli.formats.text.extents import Extent, Rereader
 from batchcli.formats.text.rejects import held
-from batchcli.read.selection import forced_types
+
+if TYPE_CHECKING:
+    from batchcli.formats.text.stream_parser import StreamParser
 
 
 class _NotUtf8(Exception):
@@ -45,15 +50,18 @@ class _SuspectQuotes(Exception):
     """A TSV's quotes may be literal, though its head did not show that."""
 
 
-class DelimitedFile(Part):
-    def __init__(self, source: EncodedText, usual_delimiter: str, options: InputOptions) -> None:
+class DelimitedFile(Reader):
+    usual_delimiter: str | None = None  # by default, the one that the format's name stands for
+
+    def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
         super().__init__(source.origin.name)
-        self._options, self._usual = options, usual_delimiter
+        self._options, self._tuning = options, context.tuning
+        self._usual = self.usual_delimiter or DELIMITERS.get(format, ",")
         self._notation = Notation(options.decimal or ".")
-        self._adopt(find_table(source, usual_delimiter, options))
+        self._adopt(find_table(source, self._usual, options))
 
     def _adopt(self, table: TextTable) -> None:
-        self.table = table
+        self.table = replace(table, dialect=replace(table.dialect, counts_quotes=self._tuning.fast_paths))
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
         self._names, self._renamed = unique_names(table.names)
         self.names = self._names
@@ -71,7 +79,7 @@ class DelimitedFile(Part):
             "trim": table.dialect.padded or bool(self._options.trim),
         }
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
         # In a comma-separated file, "1,5" is as likely a list as a number.
         guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
         comma, is_usual = Notation(","), self.table.dialect.delimiter == ";"
@@ -79,10 +87,10 @@ class DelimitedFile(Part):
             self._head(self._notation).stats(), is_usual, unopposed=not is_usual
         ):
             self._notation = self._notation if wants_other_mark(self._head(comma).stats(), True) else comma
-        stats = self._scan_with_second_thoughts(context, reporter)
+        stats = self._scan_with_second_thoughts(context)
         if guess_decimal and self._notation != comma and wants_other_mark(stats, is_usual, unopposed=True):
             self._notation = comma
-            stats = self._scan_with_second_thoughts(context, reporter)
+            stats = self._scan_with_second_thoughts(context)
 
         if guess_decimal:
             self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
@@ -100,14 +108,11 @@ class DelimitedFile(Part):
                 break
             self.fillers.add(self._names[at])
 
-    def _scan_with_second_thoughts(
-        self, context: Context, reporter: Reporter, trust_quotes: bool = False
-    ) -> list[ColumnStats]:
+    def _scan_with_second_thoughts(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
         table = self.table
         try:
             return self._scan(
                 context,
-                reporter,
                 trust_quotes or self._options.quoting is not None,
                 self._options.rejects is None,
             )
@@ -116,23 +121,23 @@ class DelimitedFile(Part):
         except _SuspectQuotes:
             self._adopt(replace(table, dialect=replace(table.dialect, quoting=False)))
             try:
-                return self._scan(context, reporter, trust_quotes=True, is_strict=True)
+                return self._scan(context, trust_quotes=True, is_strict=True)
             except _NotUtf8:
                 self._adopt(find_table(settled(table.source.origin), self._usual, self._options))
             except InputError:
                 self._adopt(table)
                 trust_quotes = True
-        return self._scan_with_second_thoughts(context, reporter, trust_quotes)
+        return self._scan_with_second_thoughts(context, trust_quotes)
 
-    def _scan(
-        self, context: Context, reporter: Reporter, trust_quotes: bool, is_strict: bool
-    ) -> list[ColumnStats]:
+    def _scan(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
         head = self._head(self._notation)
         scanner = self._scanner(head, self._notation)
         types = {
             at: it for at, name in enumerate(self._names) if (it := self._types.get(name, "text")) != "text"
         }
-        is_untouched = not (types or scanner.cleanup) and self._notation.decimal == "."
+        is_untouched = (
+            self._tuning.fast_paths and not (types or scanner.cleanup) and self._notation.decimal == "."
+        )
         scanner = replace(
             scanner, types=types, form=LineForm.of(head, self.table.dialect) if is_untouched else None
         )
@@ -140,11 +145,11 @@ class DelimitedFile(Part):
         profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
         self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
         budget, key, extents = context.budget, os.urandom(8), list[Extent]()
-        size = chunk_bytes(len(self._names), budget)
+        size = context.chunk_size(len(self._names))
         if self.table.source.origin.size > budget.kept_room:
             budget.forget()
         for block in self._blocks(size, context, is_strict):
-            if not self.table.source.is_settled and any(BAD_BYTE_HINT in it.cause for it in block.rejected):
+            if not self.table.source.is_settled and any(it.fault.is_bad_byte for it in block.rejected):
                 raise _NotUtf8
             if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
                 raise _SuspectQuotes
@@ -156,7 +161,7 @@ class DelimitedFile(Part):
             if not context.cluster:
                 budget.keep((key, len(extents)), block.content, block.held_bytes)
             extents.append(block.extent)
-            reporter.advance(block.extent.size)
+            context.advance(block.extent.size)
         self.rows, table = profile.rows - self._empty.trailing, self.table
         self._rereader = Rereader(
             table.source,
@@ -171,7 +176,9 @@ class DelimitedFile(Part):
 
     @property
     def shares_its_scan(self) -> bool:
-        return self.table.source.is_seekable and self.table.source.size > 2 * chunk_bytes(len(self._names))
+        return self.table.source.is_seekable and self.table.source.size > 2 * self._tuning.chunk_size(
+            len(self._names)
+        )
 
     def _blocks(self, size: int, context: Context, is_strict: bool) -> Iterator[ScannedBlock]:
         table = self.table
@@ -194,16 +201,23 @@ class DelimitedFile(Part):
     def _note_guesses(self) -> None:
         options, table = self._options, self.table
         if table.source.encoding != UTF8 and not options.encoding:
-            self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", "--encoding"))
+            self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", flag("--encoding")))
         self.notes += table.notes
         if not (table.dialect.quoting or table.dialect.aligned or options.quoting):
             self.notes.append(
-                Note.guess("reading quotes as they stand, since they don't pair up in a line", "--quoting")
+                Note.guess(
+                    "reading quotes as they stand, since they don't pair up in a line", flag("--quoting")
+                )
             )
         if self._notation.decimal == "," and not options.decimal:
-            self.notes.append(Note.guess("reading commas in numbers as decimal marks", "--decimal"))
+            self.notes.append(Note.guess("reading commas in numbers as decimal marks", flag("--decimal")))
         if self._renamed:
             self.notes.append(Note(self._renamed))
+
+    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
+        from batchcli.formats.delimited.stream import DelimitedStreamParser
+
+        return DelimitedStreamParser(self, columns, reporter)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self._rereader.block_sizes(self.rows)

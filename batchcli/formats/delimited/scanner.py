@@ -14,12 +14,13 @@ from batchcli.core.cells.overrides import Cleanup, misfit, read_as
 from batchcli.core.cells.stats import Profiler, TableStats
 from batchcli.core.chunk import Cells, convert
 from batchcli.core.record import record
-from batchcli.formats.delimited.parse import parse_cells, ragged, undecodable
+from batchcli.formats.delimited.parse import parse_cells, ragged
 from batchcli.formats.fast.plain_lines import LineForm, Lines
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Fault, Records
 from batchcli.formats.text.rejects import Rejected, set_aside
+from batchcli.formats.text.validation import undecodable
 
 # A block's rows: unparsed if most are plain, else an array for each column.
 Content: TypeAlias = Lines | list[pa.Array]

@@ -8,16 +8,19 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_bytes, is_json, is_text
 from batchcli.core.changes import Change, Changes
-from batchcli.core.chunk import Cells, Chunk, Unparsed
-from batchcli.core.layout import Layout, Payload
+from batchcli.core.chunk import Cells
+from batchcli.core.context import Context
 from batchcli.core.record import record
+from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.core.values.scalars import scalar_text, unwrapped
+from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import FORMULA, escape, is_escapable
-from batchcli.formats.fast.plain_lines import Lines
+from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.text.row_text import Joined, RowText
-from batchcli.runtime.storage.compression import SUFFIXES, compressed
+from batchcli.formats.text.row_text import Joined
+from batchcli.formats.text.shards import TextEncoder
+from batchcli.runtime.storage.files import Payload
 
 
 @record
@@ -27,12 +30,12 @@ class _DelimitedCells:
     one_column: bool
     nested: JsonCells
 
-    def is_verbatim(self, column: Unparsed, lines: Lines) -> bool:
-        untouched = lines.dialect.delimiter == self.delimiter and not self.escape_formulas
-        return untouched or lines.holds_numerals(column.position, column.type)
+    @property
+    def may_refuse(self) -> bool:
+        return self.nested.may_refuse
 
-    def inside_quotes(self, cells: Cells) -> None:
-        return None
+    def leaves_alone(self, delimiter: str) -> bool:
+        return delimiter == self.delimiter and not self.escape_formulas
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         array = unwrapped(cells.array)
@@ -69,22 +72,19 @@ class _DelimitedCells:
         return pc.replace_with_mask(cells, pa.array(needs_quotes), text.concat('"', doubled, '"'))
 
 
-class DelimitedShards:
-    def __init__(self, layout: Layout, options: OutputOptions) -> None:
-        assert options.compression
-        self._codec = options.compression
-        self.extension = f".{options.format}{SUFFIXES.get(self._codec, '')}"
-        delimiter = "\t" if options.format == "tsv" else ","
-        names = layout.names()
+class DelimitedEncoder(TextEncoder):
+    def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
+        delimiter, names = DELIMITERS[options.format or ""], table.layout.names()
         style = _DelimitedCells(
             delimiter, options.escape_formulas, len(names) == 1, JsonCells(options.non_finite)
         )
-        self._text = RowText(names, [Joined(range(len(names)))], style, delimiter)
+        super().__init__(
+            row_text(names, [Joined(range(len(names)))], style, delimiter, context.tuning), options
+        )
         header = style.encode(Cells(pa.array(names, text.TEXT), pa.string())).to_pylist()
         self._header = f"{delimiter.join(header)}\n".encode()
+        if not table.collation:
+            self.as_typed = [it.name for it in table.columns if it.stats or it.is_partly_text]
 
-    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        return self._text.render(chunk, row_ids, changes)
-
-    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        return compressed([self._header, text.join_all(rows[0], "\n"), b"\n"], self._codec)
+    def joined(self, rows: pa.Array) -> Payload:
+        return [self._header, text.join_all(rows, "\n"), b"\n"]

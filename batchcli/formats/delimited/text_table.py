@@ -9,12 +9,11 @@ import numpy as np
 from batchcli.core import text
 from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted, quoted
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.options import items
 from batchcli.core.record import record
 from batchcli.formats.delimited.detect import detect
 from batchcli.formats.delimited.header import Header, Verdict, shape_of
-from batchcli.formats.delimited.parse import undecodable
 from batchcli.formats.delimited.sample import Row, sample_rows
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, check_width
@@ -22,6 +21,7 @@ from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES, Dialect
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import Records
+from batchcli.formats.text.validation import undecodable
 
 HEAD_BYTES = 1 << 16
 _LONGEST_SAMPLE = 4 << 20
@@ -64,25 +64,29 @@ def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTa
     if named := re.match(rb'"?sep=([ -!#-~\t])"?[,;]*(?:\r\n?|\n|$)', sample, re.IGNORECASE):
         options = replace(options, delimiter=options.delimiter or named[1].decode())
         notes.append(
-            Note.guess(f"taking the delimiter {quoted(options.delimiter)} from the sep= line", "--delimiter")
+            Note.guess(
+                f"taking the delimiter {quoted(options.delimiter)} from the sep= line", flag("--delimiter")
+            )
         )
         sample, skipped = sample[named.end() :], skipped + 1
     dialect, titles = detect(sample, is_whole, usual, options)
 
     if dialect.aligned:
-        notes.append(Note.guess("reading cells as separated by two or more spaces", "--delimiter"))
+        notes.append(Note.guess("reading cells as separated by two or more spaces", flag("--delimiter")))
     elif (
         dialect.delimiter != usual
         and not options.delimiter_character
         and dialect.delimiter.encode() in sample
     ):
         notes.append(
-            Note.guess(f"reading cells as separated by {_DELIMITER_WORDS[dialect.delimiter]}", "--delimiter")
+            Note.guess(
+                f"reading cells as separated by {_DELIMITER_WORDS[dialect.delimiter]}", flag("--delimiter")
+            )
         )
     if dialect.padded and not options.trim:
-        notes.append(Note("ignoring the spaces that pad every cell; --no-trim keeps them"))
+        notes.append(Note(f"ignoring the spaces that pad every cell; {flag('--no-trim')} keeps them"))
     if titles:
-        notes.append(Note.guess(f"skipping {counted(titles, 'line')} above the table", "--skip-rows"))
+        notes.append(Note.guess(f"skipping {counted(titles, 'line')} above the table", flag("--skip-rows")))
     skipped += titles
     table = TextTable(source, dialect, skipped, _bytes_in_lines(source, skipped), notes=tuple(notes))
     return _with_names(table, options)
@@ -124,29 +128,33 @@ def _with_names(table: TextTable, options: InputOptions) -> TextTable:
     notes = []
     if has_header:
         for fault in (undecodable(first, table.source.encoding) | first.faults).values():
-            raise InputError(f"{name}, line {fault.line}: {fault.cause}")
+            raise InputError(f"{name}, line {fault.line}: {fault.cause}", fault.way_out)
         if header.has_row_names:
             notes.append(
                 Note.guess(
-                    "the header is one name short, as R writes it: the row names are column_0", "--names"
+                    "the header is one name short, as R writes it: the row names are column_0",
+                    flag("--names"),
                 )
             )
         if options.header is None and given and written != given:
-            notes.append(Note("--names replaces the header; --no-header reads that line as a row"))
+            notes.append(
+                Note(f"{flag('--names')} replaces the header; {flag('--no-header')} reads that line as a row")
+            )
         elif (
             options.header is None
             and header.looks_like_content
             and (not verdict.is_clear_header or "number" in map(shape_of, written))
         ):
             notes.append(
-                Note.guess("taking the first row as the header, though it could be data", "--no-header")
+                Note.guess("taking the first row as the header, though it could be data", flag("--no-header"))
             )
     else:
         written = [""] * len(rows[0].cells)
         if options.header is None and not given:
             notes.append(
                 Note.guess(
-                    "the first row looks like data, so the columns are column_0, ...", "--header or --names"
+                    "the first row looks like data, so the columns are column_0, ...",
+                    f"{flag('--header')} or {flag('--names')}",
                 )
             )
     # Trailing separators need no names.
@@ -155,7 +163,7 @@ def _with_names(table: TextTable, options: InputOptions) -> TextTable:
         and not any(any(row[len(given) :]) for row in body if len(row) == len(written))
     ):
         raise OptionError(
-            f"--names gives {counted(len(given), 'name')}, but {name} has {counted(len(written), 'column')}"
+            f"{flag('--names')} gives {counted(len(given), 'name')}, but {name} has {counted(len(written), 'column')}"
         )
     names = (*given, *[""] * (len(written) - len(given))) if given else tuple(written)
     return replace(table, header_line=rows[0].line * has_header, names=names, notes=(*table.notes, *notes))

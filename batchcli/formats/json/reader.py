@@ -4,18 +4,21 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from batchcli.core.arrow_types import JSON, recast
 from batchcli.core.budget import Budget
-from batchcli.core.chunk import chunk_bytes
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter, listed, quoted
+from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.notes import Reporter
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.json.array import read_json_records
-from batchcli.formats.json.scanner import JsonBlock, JsonScanner
+from batchcli.formats.json.block import JsonBlock
+from batchcli.formats.json.scanner import JsonScanner
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.reader import Note
 from batchcli.formats.text.chunker import read_records
@@ -24,13 +27,16 @@ from batchcli.formats.text.encodings import UTF8, EncodedText
 from batchcli.formats.text.extents import Extent, Rereader
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.rejects import held
-from batchcli.formats.typed.reader import ColumnarFile, Placed
+from batchcli.formats.typed.reader import Placed, TypedReader
 
-HEAD_RECORDS = 200
+if TYPE_CHECKING:
+    from batchcli.formats.text.stream_parser import StreamParser
+
+_HEAD_RECORDS = 200
 
 
-class JsonFile(ColumnarFile):
-    def __init__(self, source: EncodedText, format: str, options: InputOptions) -> None:
+class JsonFile(TypedReader):
+    def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
         super().__init__(source.origin.name, pa.schema([]), 0, options)
         # A key may first appear in the last record.
         self.names = None
@@ -44,25 +50,25 @@ class JsonFile(ColumnarFile):
             else:
                 yield from read_records(stream, self.name, LINES, block_size, budget=budget)
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
         scanner = JsonScanner(self.name, self._source.encoding)
         first = next(self._records(1 << 16, context.budget), None)
-        head = scanner.scan(first.between(0, HEAD_RECORDS)) if first and HEAD_RECORDS else None
+        head = scanner.scan(first.between(0, _HEAD_RECORDS)) if first and context.tuning.fast_paths else None
         self.scanner = replace(scanner, head=replace(head, arrays={}) if head and head.shapes else None)
-        shapes = self.shapes = self._scan(context, reporter)
+        shapes = self.shapes = self._scan(context)
         rows = sum(it.rows for it in self._rereader.extents)
         if not shapes:
             raise InputError(f"{self.name}: the input is empty: no record in it has a key")
         if rows == 1 and self.format == "json" and not self.options.input_format:
             self._refuse_a_document(shapes)
         self.declare(pa.schema({key: shape.column_type for key, shape in shapes.items()}), rows)
-        super().scan(context, reporter)
+        super().scan(context)
         self._add_notes(shapes)
 
-    def _scan(self, context: Context, reporter: Reporter) -> dict[str, Shape]:
+    def _scan(self, context: Context) -> dict[str, Shape]:
         budget, key, extents = context.budget, os.urandom(8), list[Extent]()
         # Python's objects take several times the room of Arrow's arrays.
-        size = min(chunk_bytes(1), budget.chunk_bytes // 2)
+        size = min(context.tuning.chunk_size(1), budget.chunk_bytes // 2)
         shapes, rows, in_all = dict[str, Shape](), 0, None
         for block in context.map(self.scanner.scan, self._records(size, budget), lambda it: 2 * it.size):
             if block.rejected and self.options.rejects is None:
@@ -77,7 +83,7 @@ class JsonFile(ColumnarFile):
                 (key, len(extents)), block, sum(it.get_total_buffer_size() for it in block.arrays.values())
             )
             extents.append(block.extent)
-            reporter.advance(block.extent.size)
+            context.advance(block.extent.size)
         self._absent = [name for name in shapes if name not in (in_all or ())]
         dialect = LINES if self.format == "jsonl" else None
         self._rereader = Rereader(
@@ -112,21 +118,26 @@ class JsonFile(ColumnarFile):
         if wraps_records or all(it.kinds & {dict, list} for it in shapes.values()):
             raise InputError(
                 f"{self.name}: it is one JSON object with the keys {listed(shapes)}, not a list of records; "
-                "extract the records, or pass --input-format json to read it as one row"
+                f"extract the records, or pass {flag('--input-format json')} to read it as one row"
             )
 
     def _add_notes(self, shapes: dict[str, Shape]) -> None:
         if self._source.encoding != UTF8 and not self.options.encoding:
-            self.notes.append(Note.guess(f"reading the text as {self._source.encoding}", "--encoding"))
+            self.notes.append(Note.guess(f"reading the text as {self._source.encoding}", flag("--encoding")))
         if self._absent:
             self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
         for at, column in enumerate(self.columns):
             if column.type == JSON:
                 note = (
                     f"{self.name}: no one type holds all values of column {quoted(column.name)}, so they stay JSON, "
-                    "which is text in all but JSON output; --types changes that"
+                    f"which is text in all but JSON output; {flag('--types')} changes that"
                 )
                 self.columns[at] = replace(column, note=note)
+
+    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
+        from batchcli.formats.json.stream import JsonStreamParser
+
+        return JsonStreamParser(self, columns, reporter)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self._rereader.block_sizes(self.rows)

@@ -8,34 +8,22 @@ from dataclasses import field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 
 from batchcli.core import text
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
-from batchcli.formats.delimited.parse import owned_copy, undecodable
+from batchcli.formats.fast.json_blocks import parsed_by_arrow
+from batchcli.formats.json.block import SURROGATE_OR_HUGE, JsonBlock
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Fault, Records
-from batchcli.formats.text.rejects import Rejected, set_aside
+from batchcli.formats.text.rejects import set_aside
+from batchcli.formats.text.validation import undecodable
 
 TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}"
-_SURROGATE_OR_HUGE = r"\\u[dD][89a-fA-F]|[0-9][eE][+-]?[0-9]{3}|[0-9]{300}"
-# What Arrow's parser would read differently: long integers, -0 and the above.
-_NOT_FOR_ARROW = rf"[^.0-9][0-9]{{16}}|-0[,\]}}\s]|{_SURROGATE_OR_HUGE}"
-
-
-@record
-class JsonBlock:
-    extent: Extent
-    shapes: dict[str, Shape]
-    arrays: dict[str, pa.Array]
-    absent: frozenset[str]  # the keys that some of its records lack
-    rejected: list[Rejected]
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -108,10 +96,10 @@ class JsonScanner:
         is_row = ~raw.blank(LINES)
         is_row[list(faults)] = False
         records = raw.select(is_row)
-        if self.head and not faults and len(records) and (block := _by_arrow(records, self.head, raw)):
+        if self.head and not faults and len(records) and (block := parsed_by_arrow(records, self.head, raw)):
             return block
 
-        needs_care = text.as_mask(pc.match_substring_regex(records.text, _SURROGATE_OR_HUGE))
+        needs_care = text.as_mask(pc.match_substring_regex(records.text, SURROGATE_OR_HUGE))
         may_be_deep = (
             np.add(*(pc.count_substring(records.text, it).to_numpy() for it in "[{")) > DEEPEST_NESTING
         )
@@ -138,44 +126,3 @@ class JsonScanner:
         absent = frozenset(keys).difference(set(keys).intersection(*parsed))
         rejected = set_aside(self.file, self.encoding, raw, faults, is_row)
         return JsonBlock(Extent.of(raw, len(parsed)), shapes, arrays, absent, rejected)
-
-
-def _is_simple(shape: Shape) -> bool:
-    """Scalars, or lists of them: Arrow would fill in a nested object's missing keys."""
-    if shape.kinds == {list} and shape.items:
-        return _is_simple(shape.items)
-    is_numeric = bool(shape.kinds) and shape.kinds <= {int, float}
-    return is_numeric or shape.kinds == {bool} or (shape.kinds == {str} and shape.has_words)
-
-
-def _by_arrow(records: Records, head: JsonBlock, raw: Records) -> JsonBlock | None:
-    """The fast path, for a block with nothing that the head did not have."""
-    schema = pa.schema({key: shape.column_type for key, shape in head.shapes.items()})
-    if not all(map(_is_simple, head.shapes.values())) or any("json" in str(it) for it in schema.types):
-        return None
-    data, starts, stops = records.layout()
-    if (data[starts] != ord("{")).any() or (data[stops - 1] != ord("}")).any():
-        return None
-    if pc.match_substring_regex(records.text, _NOT_FOR_ARROW).true_count:
-        return None
-    try:
-        table = pyarrow.json.read_json(
-            owned_copy(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(schema, newlines_in_values=True, unexpected_field_behavior="error"),
-        )
-    except pa.ArrowException:
-        return None
-    if len(table) != len(records):
-        return None
-    arrays = {key: text.combined(table[key].chunks) for key in head.shapes}
-    for key, array in arrays.items():
-        if array.null_count and key not in head.absent:
-            # Arrow can't tell a null from an absent key.
-            spelled = pc.match_substring(
-                records.text.filter(array.is_null()), json.dumps(key, ensure_ascii=False)
-            )
-            if spelled.false_count:
-                return None
-    shapes = {key: shape.seen_in(arrays[key]) for key, shape in head.shapes.items()}
-    return JsonBlock(Extent.of(raw, len(records)), shapes, arrays, head.absent, [])

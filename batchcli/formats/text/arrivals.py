@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from batchcli.core.budget import Budget
+from batchcli.core.messages import flag
 from batchcli.formats.text.chunker import longest_record, too_long, whole_records
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import UTF8, BlockFile, transcoded
@@ -51,7 +52,12 @@ class Arrivals:
             if len(self._seen) - searched > longest_record(self._budget):
                 raise too_long(self.name, found + 1, self._budget)
             size, what = _HEAD_COPIES * len(self._seen), f"{self.name}: its first {count:,} lines"
-            self._budget.require(size, what, "lower -b or --buffer-size", later=size * count // (found + 1))
+            self._budget.require(
+                size,
+                what,
+                f"lower {flag('-b')} or {flag('--buffer-size')}",
+                later=size * count // (found + 1),
+            )
             self._wait()
 
     def blocks(self) -> Iterator[bytes]:

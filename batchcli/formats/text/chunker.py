@@ -10,22 +10,25 @@ from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
 from batchcli.core.budget import RECORD_COPIES, Budget
 from batchcli.core.errors import InputError
-from batchcli.core.messages import in_bytes
+from batchcli.core.messages import flag, in_bytes
+from batchcli.core.tuning import Tuning
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import CR, LF, QUOTE, Fault, Quotes, Records, positions_of
 
-LONGEST_RECORD = 128 << 20
-
 
 def longest_record(budget: Budget | None) -> int:
-    return min(LONGEST_RECORD, budget.longest_record) if budget else LONGEST_RECORD
+    return budget.longest_record if budget else Tuning.longest_record
 
 
 def too_long(name: str, line: int, budget: Budget | None, detail: str = "") -> InputError:
-    limit = f"the limit of {LONGEST_RECORD >> 20} MiB"
-    if budget and longest_record(budget) < LONGEST_RECORD:
-        enough = in_bytes(budget.limit_for(2 * RECORD_COPIES * LONGEST_RECORD))
-        limit = f"the {in_bytes(budget.longest_record)} that --memory-limit has room for ({enough} would do for any)"
+    most = (budget.tuning if budget else Tuning).longest_record
+    limit = f"the limit of {most >> 20} MiB"
+    if budget and budget.longest_record < most:
+        enough = in_bytes(budget.limit_for(2 * RECORD_COPIES * most))
+        limit = (
+            f"the {in_bytes(budget.longest_record)} that {flag('--memory-limit')} has room for ({enough} "
+            f"would do for any)"
+        )
     return InputError(f"{name}, line {line}: the record is longer than {limit}{detail}")
 
 
@@ -59,9 +62,8 @@ def read_records(
             yield replace(records, offset=offset)
             offset += taken
         elif window >= longest:
-            raise too_long(
-                name, line, budget, "; a quote in it is still open" * Quotes(pending, dialect).left_open
-            )
+            detail = "; a quote in it is still open" if Quotes(pending, dialect).left_open else ""
+            raise too_long(name, line, budget, detail)
         else:
             window = min(2 * window, longest)
 
@@ -128,7 +130,7 @@ def _quote_fault(opened: int, closed: int | None) -> Fault:
         cause = f"a quote opens here and is not closed properly: the next one is on line {closed}"
     else:
         cause = 'text follows a closing quote; a quote inside a quoted cell must be doubled ("")'
-    return Fault(opened, f"{cause}; --quoting none reads quotes as they stand")
+    return Fault(opened, cause, f"{flag('--quoting none')} reads quotes as they stand")
 
 
 def _are_rows(data: Bytes, line_ends: Ints, line: int, dialect: Dialect, width: int) -> bool:

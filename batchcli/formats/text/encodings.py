@@ -2,11 +2,9 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from batchcli.core.record import record
@@ -21,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _HEAD_BYTES = 1 << 16
-_SAMPLE_BYTES = 1 << 15
 _KEEP_BAD_BYTES = "batchcli-keep"
 
 
@@ -41,10 +38,7 @@ def readable(data: bytes, encoding: str) -> str:
 
 def transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     """In UTF-8. No block of the result is empty."""
-    decoder = codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
-    for block in chain(blocks, [b""]):
-        if decoded := decoder.decode(block, not block):
-            yield decoded.encode(errors="surrogatepass")
+    return (it.encode(errors="surrogatepass") for it in codecs.iterdecode(blocks, encoding, _KEEP_BAD_BYTES))
 
 
 class BlockFile(io.RawIOBase):
@@ -112,9 +106,11 @@ class EncodedText:
 
 def as_text(origin: Origin, encoding: str | None) -> EncodedText:
     head = origin.head(_HEAD_BYTES)
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None) or _utf16_by_nuls(
-        head
-    )
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    if not marked and b"\0" in head:
+        from batchcli.formats.text.legacy_encodings import utf16_by_nuls
+
+        marked = utf16_by_nuls(head)
     if encoding:
         name = codecs.lookup(encoding).name.removesuffix("-sig")
         if name in ("utf-16", "utf-32"):
@@ -122,42 +118,19 @@ def as_text(origin: Origin, encoding: str | None) -> EncodedText:
         return EncodedText(origin, name)
     if marked:
         return EncodedText(origin, marked)
-    # The last character may be cut in two.
-    if _is_utf8(
-        head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0) or None] if len(head) == _HEAD_BYTES else head
-    ):
-        return EncodedText(origin, UTF8, is_settled=False)
-    return settled(origin)
-
-
-def _utf16_by_nuls(head: bytes) -> str | None:
-    """Digits and separators put a NUL in every other byte."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if 20 * max(even, odd) <= len(head) or 4 * min(even, odd) > max(even, odd):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+    try:
+        # The last character may be cut in two.
+        head[
+            : max(head.rfind(b"\n"), head.rfind(b"\r"), 0) or None if len(head) == _HEAD_BYTES else None
+        ].decode()
+    except UnicodeDecodeError:
+        return settled(origin)
+    return EncodedText(origin, UTF8, is_settled=False)
 
 
 def settled(origin: Origin) -> EncodedText:
-    """Decides by the lines that are not ASCII, however late they come. With no better guess, it is UTF-8."""
+    """For a file with a byte that is not UTF-8."""
     from batchcli.formats.text.legacy_encodings import guess_encoding
 
-    lines: list[bytes] = []
     with origin.open() as stream:
-        while sum(map(len, lines)) < _SAMPLE_BYTES and (
-            block := stream.read(_HEAD_BYTES) + stream.readline(1 << 20)
-        ):
-            if not block.isascii():
-                lines += re.findall(rb"[\t -~]{0,20}[\x80-\xff][^\r\n]*", block)
-    # A line in another encoding is seldom valid UTF-8, though one of a Chinese character or two may be.
-    valid = sum(map(_is_utf8, lines))
-    guess = None if 2 * valid > len(lines) else guess_encoding([line[:_SAMPLE_BYTES] for line in lines])
-    return EncodedText(origin, guess if guess and (3 * valid < len(lines) or guess == "gb18030") else UTF8)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+        return EncodedText(origin, guess_encoding(stream) or UTF8)

@@ -1,9 +1,12 @@
-"""Guesses the encoding of text that is not Unicode.
+"""Guesses the encoding of text that has no byte order mark and is not UTF-8. This file must not grow.
 
-charset-normalizer needs a few sentences, and a table may have three words. So each likely encoding is first
-scored by how odd its reading is, and the library settles close calls once there is enough text.
+Turning bytes into text should be one library call, but files that read rightly through this guess must go on doing so,
+and no library reads them all: chardet and chardetng take a Windows-1252 column of £5.00 for another code page, and
+charset-normalizer needs a few sentences where a table may have three words. So each likely encoding is scored by how
+odd its reading is, and charset-normalizer settles close calls once there is enough text.
 """
 
+import io
 import re
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +14,7 @@ from functools import partial
 # The share of odd characters above which no reading is believed.
 _TOO_ODD = 0.6
 _CLOSE_CALL = 0.05
+_SAMPLE_BYTES = 1 << 15
 _BYTES_FOR_THE_LIBRARY = 100
 _OTHER_SCRIPTS = ["cp1253", "cp1255", "cp1256", "cp874", "iso8859_5"]
 
@@ -75,7 +79,27 @@ _ODDNESS: dict[str, Callable[[str], float]] = {
 }
 
 
-def guess_encoding(lines: list[bytes]) -> str | None:
+def guess_encoding(stream: io.BufferedIOBase) -> str | None:
+    """Decides by the lines that are not ASCII, however late they come. None if no guess beats UTF-8."""
+    lines: list[bytes] = []
+    while sum(map(len, lines)) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 20)):
+        if not block.isascii():
+            lines += re.findall(rb"[\t -~]{0,20}[\x80-\xff][^\r\n]*", block)
+    # A line in another encoding is seldom valid UTF-8, though one of a Chinese character or two may be.
+    valid = sum(line.decode(errors="ignore").encode() == line for line in lines)
+    guess = None if 2 * valid > len(lines) else _likeliest([line[:_SAMPLE_BYTES] for line in lines])
+    return guess if 3 * valid < len(lines) or guess == "gb18030" else None
+
+
+def utf16_by_nuls(head: bytes) -> str | None:
+    """Digits and separators put a NUL in every other byte."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if 20 * max(even, odd) <= len(head) or 4 * min(even, odd) > max(even, odd):
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def _likeliest(lines: list[bytes]) -> str | None:
     """The likeliest encoding of some lines that are not ASCII, or None if no reading is plausible."""
     sample = b"\n".join(lines)
     scores = {}

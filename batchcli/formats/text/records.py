@@ -12,7 +12,6 @@ from batchcli.formats.text.dialect import Dialect
 
 # A very long record must not cost its size again in flags.
 _STEP = 8 << 20
-LEAST_QUOTES_TO_COUNT = 1
 LF, CR, QUOTE = b'\n\r"'
 
 
@@ -20,6 +19,8 @@ LF, CR, QUOTE = b'\n\r"'
 class Fault:
     line: int
     cause: str
+    way_out: str = ""  # an option that would read the record differently
+    is_bad_byte: bool = False
 
 
 def positions_of(byte: int, data: Bytes) -> Ints:
@@ -70,7 +71,7 @@ class Quotes:
         quotes = positions_of(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
         is_edge = np.zeros(256, np.bool_)
         is_edge[[LF, CR, *dialect.separators]] = True
-        if len(quotes) < LEAST_QUOTES_TO_COUNT or not self._by_counting(data, quotes, is_edge):
+        if not (dialect.counts_quotes and len(quotes) and self._by_counting(data, quotes, is_edge)):
             self._by_runs(data, quotes, is_edge, dialect)
 
     def _by_counting(self, data: Bytes, quotes: Ints, is_edge: Mask) -> bool:
@@ -211,3 +212,10 @@ class Records:
     def raw(self, at: int) -> bytes:
         """One record, without its line end."""
         return text.bytes_of(self.text[at : at + 1]).tobytes().removesuffix(b"\n").removesuffix(b"\r")
+
+
+def owned_copy(data: Bytes) -> pa.BufferReader:
+    """Arrow's readers may let go of their input on a thread of their own, which must not need the GIL."""
+    buffer = pa.allocate_buffer(len(data))
+    np.frombuffer(buffer, np.uint8)[:] = data
+    return pa.BufferReader(buffer)

@@ -1,93 +1,72 @@
-"""A shard's rows as they are stored, for counting and comparing them."""
+"""What shards of text share: a record for each row, and compression of the whole file."""
 
 import io
-from collections.abc import Sequence
+from abc import abstractmethod
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from batchcli.core import text
-from batchcli.core.arrow_types import recast, working_type
-from batchcli.core.errors import InputError
-from batchcli.core.record import record
-from batchcli.formats.npy import read_npz
+from batchcli.core.arrays import Ints, mask_of
+from batchcli.core.changes import Changes
+from batchcli.core.chunk import Chunk
+from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.text.chunker import read_records
-from batchcli.formats.text.dialect import LINES, Dialect
-from batchcli.runtime.storage.compression import DAMAGE, decompressed
-from batchcli.shards.manifest import Manifest
-
-# What the libraries raise on bytes that are not what they should be.
-UNREADABLE = (*DAMAGE, ValueError, KeyError, InputError, pa.ArrowException)
-DIALECTS = {"csv": Dialect(","), "tsv": Dialect("\t"), "jsonl": LINES}
+from batchcli.formats.text.dialect import LINES
+from batchcli.formats.text.row_text import RowText
+from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed
+from batchcli.runtime.storage.files import Payload
 
 
-@record
-class ShardContents:
-    heading: object  # whatever names and types the columns
-    rows: pa.Array
+class TextEncoder(ShardEncoder):
+    def __init__(self, rows: RowText, options: OutputOptions) -> None:
+        assert options.compression
+        self._rows, self._codec, self.may_refuse = rows, options.compression, rows.may_refuse
+        self.extension = f".{options.format}{SUFFIXES.get(self._codec, '')}"
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        return self._rows.encode(chunk, row_ids, changes)
+
+    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+        return compressed(self.joined(rows[0]), self._codec)
+
+    @abstractmethod
+    def joined(self, rows: pa.Array) -> Payload: ...
 
 
-def shard_contents(data: bytes, manifest: Manifest) -> ShardContents:
-    format = manifest.options["format"]
-    if format in DIALECTS:
-        plain = decompressed(data, manifest.options["compression"], "the shard")
-        records = _records(plain, format, "the shard").view(pa.large_binary())
-        header_lines = int(format != "jsonl")
-        return ShardContents(records[:header_lines].to_pylist(), records[header_lines:])
-    if format == "npz":
-        return _npz_contents(data)
-    table = shard_table(data, format)
-    batches = [it.to_struct_array() for it in table.to_batches()]
-    working = working_type(pa.struct(table.schema))
-    return ShardContents(
-        table.schema, pa.concat_arrays([pa.nulls(0, working), *(recast(it, working) for it in batches)])
-    )
+class TextShardDecoder(ShardDecoder):
+    """`stored` gives one array, of records."""
 
+    dialect = LINES
+    header_lines = 0
 
-def shard_lines(contents: Sequence[bytes], rows: Sequence[int], manifest: Manifest, name: str) -> pa.Array:
-    """The rows of text shards, which should have so many each. Small ones cost little, as all are cut at once."""
-    format = manifest.options["format"]
-    plain = [decompressed(it, manifest.options["compression"], name) for it in contents]
-    records, header_lines = _records(b"".join(plain), format, name), int(format != "jsonl")
-    firsts = np.cumsum([0, *(it + header_lines for it in rows)])
-    starts = np.cumsum([0, *map(len, plain)])
-    if firsts[-1] != len(records) or (text.offsets_of(records)[firsts] != starts).any():
-        raise ValueError("they have other rows than it lists")
-    if header_lines and len(contents) > 1:
-        is_row = np.ones(len(records), np.bool_)
-        is_row[firsts[:-1]] = False
-        records = records.filter(pa.array(is_row))
-    else:
-        records = records[header_lines:]
-    # As one value, which is checked far faster than many.
-    data = text.bytes_of(records)
-    text.from_offsets(data, np.array([0, len(data)], np.int64)).validate(full=True)
-    return records
+    def contents(self, data: bytes) -> ShardContents:
+        records = self._records(self._plain(data)).view(pa.large_binary())
+        return ShardContents(records[: self.header_lines].to_pylist(), records[self.header_lines :])
 
+    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
+        return [self.values(self.stored(shards), range(len(self.schema)))]
 
-def _records(plain: bytes, format: str, name: str) -> pa.Array:
-    blocks = read_records(io.BytesIO(plain), name, DIALECTS[format], len(plain))
-    return text.combined([it.text for it in blocks] or [pa.array([], text.TEXT)])
+    def stored(self, shards: Shards) -> list[pa.Array]:
+        """Small shards cost little, as all are cut at once."""
+        plain, counts = zip(*((self._plain(data), rows) for data, rows in shards), strict=True)
+        records, firsts = (
+            self._records(b"".join(plain)),
+            np.cumsum([0, *(it + self.header_lines for it in counts)]),
+        )
+        check_rows(len(records), firsts[-1])
+        check_rows(np.diff(text.offsets_of(records)[firsts]).tolist(), list(map(len, plain)))
+        if self.header_lines and len(plain) > 1:
+            records = records.filter(pa.array(~mask_of(firsts, 0, len(records))))
+        else:
+            records = records[self.header_lines :]
+        text.check_utf8(records)
+        return [records]
 
+    def _plain(self, data: bytes) -> bytes:
+        return decompressed(data, self.manifest.options["compression"], self.name)
 
-def shard_table(data: bytes, format: str) -> pa.Table:
-    if format == "parquet":
-        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
-    table = pa.ipc.open_file(pa.BufferReader(data)).read_all()
-    table.validate(full=True)
-    return table
-
-
-def _npz_contents(data: bytes) -> ShardContents:
-    arrays = read_npz(io.BytesIO(data), "the shard")
-    count = len(arrays["indices"])
-    heading = arrays.pop("columns").tolist(), [(name, it.dtype, it.shape) for name, it in arrays.items()]
-    raw = np.hstack(
-        [
-            np.ascontiguousarray(it).view(np.uint8).reshape(count, it.nbytes // max(count, 1))
-            for it in arrays.values()
-        ]
-    )
-    rows = text.from_offsets(raw.ravel(), np.arange(count + 1, dtype=np.int64) * raw.shape[1])
-    return ShardContents(heading, rows.view(pa.large_binary()))
+    def _records(self, plain: bytes) -> pa.Array:
+        blocks = read_records(io.BytesIO(plain), self.name, self.dialect, len(plain))
+        return text.combined([it.text for it in blocks] or [pa.array([], text.TEXT)])

@@ -6,20 +6,17 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import NO_KIND, Kind, type_of
-from batchcli.core.chunk import Chunk, Column, Unparsed
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
 from batchcli.core.errors import InputError
-from batchcli.core.messages import Reporter, listed, quoted
-from batchcli.formats.delimited.reader import DelimitedFile, as_chunk
-from batchcli.formats.json.reader import JsonFile
+from batchcli.core.messages import flag, quoted
+from batchcli.core.notes import Reporter
 from batchcli.formats.text.arrivals import Arrivals
-from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.rejects import Rejected
 
 
-class _Surprise(Exception):
+class Surprise(Exception):
     """Something among several records needs a closer look."""
 
 
@@ -38,7 +35,7 @@ class StreamParser(ABC):
     def _narrowed(self, records: Records) -> Iterator[Chunk | Rejected]:
         try:
             found = self._read(records) if len(records) else []
-        except _Surprise:
+        except Surprise:
             yield from self._narrowed(records.between(0, len(records) // 2))
             yield from self._narrowed(records.between(len(records) // 2))
         else:
@@ -50,17 +47,20 @@ class StreamParser(ABC):
         """Only a column, or a list in it, that has held nothing yet may change its type."""
         column = self.columns[at]
         if not is_alone:
-            raise _Surprise
+            raise Surprise
         if not _only_fills_in(column.type, type):
             name = "float" if pa.types.is_floating(type) else "int" if pa.types.is_integer(type) else "text"
-            way_out = f"name its type, as in --types {quoted(f'{column.name}={name}')}"
+            way_out = f"name its type, as in {flag('--types')} {quoted(f'{column.name}={name}')}"
             if pa.types.is_nested(column.type):
                 way_out = (
-                    "--types can't name nested types, so raise -b to see more rows first, or use --exclude"
+                    f"{flag('--types')} can't name nested types, "
+                    f"so raise {flag('-b')} to see more rows first, or use {flag('--exclude')}"
                 )
+            elif has_comma:
+                way_out += f", or pass {flag('--decimal ,')} and make it float"
             raise InputError(
                 f"{place}: {value} does not fit column {quoted(column.name)}, which the stream's first rows made "
-                f"{column.type}; {way_out}{', or pass --decimal , and make it float' * has_comma}"
+                f"{column.type}; {way_out}"
             )
         self.columns[at] = replace(column, field=column.field.with_type(type))
 
@@ -74,7 +74,7 @@ class StreamParser(ABC):
 
     @abstractmethod
     def _read(self, records: Records) -> list[Chunk | Rejected]:
-        """It changes nothing before it raises `_Surprise`."""
+        """It changes nothing before it raises `Surprise`."""
 
 
 def _only_fills_in(before: pa.DataType, after: pa.DataType) -> bool:
@@ -83,99 +83,3 @@ def _only_fills_in(before: pa.DataType, after: pa.DataType) -> bool:
             _only_fills_in(before.field(at).type, after.field(at).type) for at in range(before.num_fields)
         )
     return before in (pa.null(), after)
-
-
-class DelimitedStreamParser(StreamParser):
-    def __init__(self, head: DelimitedFile, columns: Sequence[Column], reporter: Reporter) -> None:
-        super().__init__(columns, reporter)
-        self._head, names = head, [it.name for it in head.columns]
-        self._positions = [names.index(it.name) for it in columns]
-        self._kinds = [it.stats.kinds if it.stats else NO_KIND for it in columns]
-        self._fillers = {names.index(it) for it in head.fillers}
-        # Lines with no value are rows only once another follows them.
-        self._empty: list[Chunk | Rejected] = []
-
-    def _records(self, arrivals: Arrivals) -> Iterator[Records]:
-        table = self._head.table
-        return table.after_header(
-            arrivals.records(table.dialect, len(table.names), table.skipped_bytes, table.skipped_lines + 1)
-        )
-
-    def _read(self, records: Records) -> list[Chunk | Rejected]:
-        block, is_alone = self._head.scanner.scan(records), len(records) == 1
-        place, rows = f"{self._head.name}, line {records.lines[0]}", block.extent.rows
-        if not is_alone and (block.rejected or 0 < len(block.empty_rows) < rows):
-            raise _Surprise
-        kinds = list(self._kinds)
-        for position, kind in block.profile.examples:
-            if position in self._fillers and kind != Kind.EMPTY:
-                if not is_alone:
-                    raise _Surprise
-                raise InputError(
-                    f"{place}: a value in a column that the first rows left unnamed and empty; name it "
-                    f"with --header --names"
-                )
-            if position in self._positions:
-                kinds[self._positions.index(position)] |= kind
-        for at, column in enumerate(self.columns):
-            if kinds[at] != self._kinds[at] and not column.is_forced and type_of(kinds[at]) != column.type:
-                cell = next(
-                    it.cell for (own, _), it in block.profile.examples.items() if own == self._positions[at]
-                )
-                self._settle(
-                    at, type_of(kinds[at]), place, quoted(cell), is_alone, bool(kinds[at] & Kind.FOREIGN)
-                )
-        self._kinds, notation = kinds, self._head.scanner.profiler.notation
-        wanted = [
-            Unparsed(position, column.type, TextDecoder(own, notation) if column.stats else None)
-            for position, column, own in zip(self._positions, self.columns, kinds, strict=True)
-        ]
-        found: list[Chunk | Rejected] = [as_chunk(block.content, rows, wanted)] if rows else [*block.rejected]
-        if len(block.empty_rows) or not found:
-            self._empty += found
-            return []
-        if self._empty:
-            self._say_once(
-                place, "reading the lines with no value above it, and any more such, as rows of nulls"
-            )
-        found, self._empty = self._empty + found, []
-        return found
-
-
-class JsonStreamParser(StreamParser):
-    def __init__(
-        self, head: JsonFile, columns: Sequence[Column], takes_all: bool, reporter: Reporter
-    ) -> None:
-        super().__init__(columns, reporter)
-        self._head, self._takes_all, self._rows = head, takes_all, 0
-
-    def _records(self, arrivals: Arrivals) -> Iterator[Records]:
-        return arrivals.records(LINES, None, 0, 1)
-
-    def _read(self, records: Records) -> list[Chunk | Rejected]:
-        head, is_alone = self._head, len(records) == 1
-        block, place = head.scanner.scan(records), f"{head.name}, line {records.lines[0]}"
-        new_keys = [it for it in block.shapes if it not in head.shapes and self._takes_all]
-        if not is_alone and (block.rejected or new_keys):
-            raise _Surprise
-        if new_keys:
-            raise InputError(
-                f"{place}: the stream's first rows did not have {listed(new_keys)}; --features leaves it out"
-            )
-        if not block.extent.rows:
-            return [*block.rejected]
-        shapes = {name: own | block.shapes.get(name, own) for name, own in head.shapes.items()}
-        for at, column in enumerate(self.columns):
-            before, type = head.shapes[column.name].column_type, shapes[column.name].column_type
-            if type != before and not column.is_forced:
-                self._settle(at, type, place, "its value", is_alone)
-        head.reshape(shapes)
-        if absent := [
-            it.name for it in self.columns if it.name in block.absent or it.name not in block.shapes
-        ]:
-            self._say_once(head.name, f"some records lack {listed(absent[:1])}; that is read as null")
-        positions = head.positions_of(self.columns)
-        batch = head.as_batch(head.in_final_shapes(records, block), positions)
-        chunk = head.as_chunk(batch, self.columns, positions, self._rows)
-        self._rows += chunk.rows
-        return [chunk]

@@ -1,6 +1,6 @@
 """Columns as one NumPy array of numbers, with no value changed on the way."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,19 @@ from pyarrow import types
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import list_parts, reordered, tensor_order, working_type
+from batchcli.core.arrow_types import is_number, is_vector, list_parts, reordered, tensor_order, working_type
 from batchcli.core.cells.kinds import Kind
-from batchcli.core.chunk import Column
+from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
-from batchcli.core.layout import Summarise
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
-from batchcli.core.values.dtypes import converted_exactly, is_number, is_vector, numpy_type
+from batchcli.core.values.dtypes import converted_exactly, numpy_type
 
-_WAY_OUT = "leave it out with --exclude, or use --format parquet"
+_WAY_OUT = f"leave it out with {flag('--exclude')}, or use {flag('--format parquet')}"
+
+
+# A column's widths, and whether it has null rows, and null items.
+_Needs = tuple[list[int], bool, bool]
 
 
 @record
@@ -30,7 +33,7 @@ class Slots:
     has_nulls: bool = False
 
 
-def _item_type(type: pa.DataType) -> pa.DataType:
+def item_type(type: pa.DataType) -> pa.DataType:
     type = working_type(getattr(type, "storage_type", type))
     return type.value_type if is_vector(type) else type
 
@@ -42,11 +45,11 @@ def _stored(array: pa.Array) -> pa.Array:
 
 
 def check_numeric(column: Column) -> None:
-    if types.is_decimal(_item_type(column.type)):
+    if types.is_decimal(item_type(column.type)):
         raise OutputError(
-            f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with --dtype"
+            f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with {flag('--dtype')}"
         )
-    if not is_number(_item_type(column.type)):
+    if not is_number(item_type(column.type)):
         raise OutputError(
             f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"
         )
@@ -60,23 +63,30 @@ def needs_measuring(column: Column) -> bool:
     return not (types.is_floating(column.type) or is_known_whole)
 
 
-def measure(columns: Sequence[Column], summarise: Summarise, padded: Collection[str]) -> dict[str, Slots]:
-    widths: dict[str, set[int]] = {column.name: set() for column in columns}
+def measure(
+    names: Sequence[str], chunks: Iterable[list[_Needs]], padded: Collection[str]
+) -> dict[str, Slots]:
+    widths: dict[str, set[int]] = {name: set() for name in names}
     nullable = set()
-    for summaries in summarise(columns, lambda arrays: list(map(_summary, arrays))):
+    for summaries in chunks:
         for name, (own_widths, has_null_rows, has_null_items) in zip(widths, summaries, strict=True):
             widths[name].update(own_widths)
             if has_null_items or (has_null_rows and name not in padded):
                 nullable.add(name)
             if len(widths[name]) > 1 and name not in padded:
                 raise OutputError(
-                    f"column {quoted(name)} has lists of different lengths, but npz needs one; use --pad, "
-                    "or --format parquet"
+                    f"column {quoted(name)} has lists of different lengths, but npz needs one; use {flag('--pad')}, "
+                    f"or {flag('--format parquet')}"
                 )
     return {name: Slots(max(found, default=1), name in nullable) for name, found in widths.items()}
 
 
-def _summary(values: pa.Array) -> tuple[list[int], bool, bool]:
+def slots_needed(arrays: list[pa.Array]) -> list[_Needs]:
+    """Of one chunk, for `measure`."""
+    return list(map(_needs, arrays))
+
+
+def _needs(values: pa.Array) -> _Needs:
     array = _stored(values)
     if not is_vector(array.type):
         return [1], bool(array.null_count), False
@@ -90,7 +100,7 @@ class Matrix:
     def __init__(self, columns: Sequence[Column], slots: dict[str, Slots]) -> None:
         self._columns = columns
         self._widths = [slots.get(column.name, Slots()).width for column in columns]
-        item_types = [_item_type(column.type) for column in columns]
+        item_types = [item_type(column.type) for column in columns]
         dtypes = {numpy_type(it) for it in item_types if not types.is_null(it)}
         if not dtypes or any(slots.get(column.name, Slots()).has_nulls for column in columns):
             dtypes.add(np.dtype(np.float32 if dtypes else np.float64))
@@ -102,7 +112,7 @@ class Matrix:
             for nth in range(width)
         ]
 
-    def render(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
+    def encode(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
         """One value a row: its bytes in the array."""
         # Column by column, which keeps each one's cells together until all are there.
         matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
@@ -132,7 +142,8 @@ class Matrix:
             at = changed.argmax()
             raise OutputError(
                 f"column {quoted(column.name)}, row {row_ids[valid][at]}: {original[at]} would be rounded in "
-                f"an array of {self.dtype}; {_WAY_OUT}"
+                f"an array of {self.dtype}",
+                _WAY_OUT,
             )
         if valid.all():
             return converted

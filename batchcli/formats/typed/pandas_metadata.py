@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from batchcli.core.chunk import Column
+from batchcli.core.column import Column
 
 KEY = b"pandas"
 UNNAMED_INDEX = "__index_level_0__"

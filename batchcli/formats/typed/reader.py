@@ -17,16 +17,16 @@ from batchcli.core.arrays import cuts_by
 from batchcli.core.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import TYPES, misfit, read_as
-from batchcli.core.chunk import Cells, Chunk, Column, LazyChunk, chunk_bytes
+from batchcli.core.chunk import Cells, Chunk, LazyChunk
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import Reporter, quoted, reason
+from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.names import unique_names
 from batchcli.core.sizes import total_row_bytes
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import DEEPEST_NESTING, Note, Part, check_width
+from batchcli.formats.reader import DEEPEST_NESTING, Note, Reader, check_width, forced_types
 from batchcli.formats.typed.pandas_metadata import range_index
-from batchcli.read.selection import forced_types
 
 # An unordered dictionary larger than this is cut down to each shard's own values.
 _SHARED_DICTIONARY_BYTES = 16 << 10
@@ -35,7 +35,7 @@ _SHARED_DICTIONARY_BYTES = 16 << 10
 Placed: TypeAlias = tuple[int, pa.RecordBatch]
 
 
-class ColumnarFile(Part):
+class TypedReader(Reader):
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
         self.options = options
@@ -69,7 +69,8 @@ class ColumnarFile(Part):
             f"{self.name}: column {quoted(field.name)} nests deeper than the limit of {DEEPEST_NESTING}"
         )
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
+        self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renamed:
             self.notes.append(Note(self._renamed))
         fields = [*self.schema, *([] if self._index is None else [pa.field("", pa.int64())])]
@@ -78,7 +79,7 @@ class ColumnarFile(Part):
             if at == len(self.schema) or name.startswith("__index_level_"):
                 column = replace(
                     column,
-                    note=f"column {quoted(name)} is the index that pandas saved; --exclude leaves it out",
+                    note=f"column {quoted(name)} is the index that pandas saved; {flag('--exclude')} leaves it out",
                 )
             if name in self._types:
                 column = Column(pa.field(name, TYPES[self._types[name]]), is_forced=True)
@@ -102,7 +103,7 @@ class ColumnarFile(Part):
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         positions, done = self.positions_of(columns), span.start
-        step_bytes = min(4 * chunk_bytes(len(columns)), context.budget.chunk_bytes)
+        step_bytes = context.chunk_size(len(columns), 4)
         for first, batch in self.batches(
             [at for at in positions if at < len(self.schema)] or [0], span, context
         ):
@@ -167,7 +168,7 @@ class ColumnarFile(Part):
             array = pa.array([json.loads(it) if it and it[0] == '"' else it for it in documents], text.TEXT)
         if pa.types.is_nested(array.type):
             raise OptionError(
-                f"--types: column {quoted(name)} holds {array.type}, which can't be read as {type}"
+                f"{flag('--types')}: column {quoted(name)} holds {array.type}, which can't be read as {type}"
             )
         cells = array.cast(text.TEXT)
         if type == "text":
@@ -195,7 +196,7 @@ def _steps(batch: pa.RecordBatch, most_bytes: int) -> Iterator[tuple[int, int, i
     )
 
 
-class ArrowTable(ColumnarFile):
+class ArrowTable(TypedReader):
     """A table that is read whole."""
 
     def __init__(self, name: str, format: str, table: pa.Table, options: InputOptions) -> None:

@@ -1,6 +1,6 @@
 """What Parquet and Arrow shards share: they keep the input's types."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import numpy as np
 import pyarrow as pa
@@ -9,19 +9,22 @@ import pyarrow.compute as pc
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import as_dictionary, recast, working_type
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, Column
-from batchcli.core.layout import Layout, Payload
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
+from batchcli.core.context import Context
+from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.typed.packed_rows import PackedRows, is_packable
+from batchcli.runtime.storage.files import Payload
 
 # Well below the 2 GiB that the 32-bit offsets of `string` and `list` can address.
 _RECORD_BATCH_BYTES = 512 << 20
 
 
-class ColumnarShards(ABC):
-    extension: str
-
-    def __init__(self, layout: Layout, options: OutputOptions) -> None:
+class TypedEncoder(ShardEncoder):
+    def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
+        layout, self.extension = table.layout, f".{options.format}"
         self._columns = layout.columns
         self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
         self._codec = None if options.compression == "none" else options.compression
@@ -33,12 +36,12 @@ class ColumnarShards(ABC):
     @abstractmethod
     def _write(self, table: pa.Table, sink: pa.NativeFile) -> None: ...
 
-    def render(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         values = chunk.values()
         packed = [self._packer.pack([values[at] for at in self._packed])] if self._packer else []
         return [*packed, *(values[at] for at in self._loose)]
 
-    def encode(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         if self._packer:
             arrays = dict(
                 zip(self._packed + self._loose, self._packer.unpack(rows[0]) + rows[1:], strict=True)
@@ -64,3 +67,22 @@ def _restored(array: pa.Array, column: Column) -> pa.Array:
     return as_dictionary(
         pc.index_in(array, column.categories, skip_nulls=True), column.categories, column.type
     )
+
+
+class TypedDecoder(ShardDecoder):
+    @abstractmethod
+    def _read(self, source: pa.NativeFile) -> pa.Table: ...
+
+    def contents(self, data: bytes) -> ShardContents:
+        table = self._read(pa.BufferReader(data))
+        working = working_type(pa.struct(table.schema))
+        rows = (recast(it.to_struct_array(), working) for it in table.to_batches())
+        return ShardContents(table.schema, pa.concat_arrays([pa.nulls(0, working), *rows]))
+
+    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
+        pieces: list[list[pa.Array]] = []
+        for data, rows in shards:
+            table = self._read(pa.BufferReader(data)).select(self.schema.names)
+            check_rows(len(table), rows)
+            pieces += (batch.columns for batch in table.to_batches())
+        return pieces

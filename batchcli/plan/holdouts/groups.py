@@ -18,11 +18,6 @@ _MOST_ROUNDS = 200
 _IDLE_ROUNDS = 4
 
 
-def cut_in_order(group_sizes: Ints, split_sizes: Ints) -> Ints:
-    """Each group goes to the split in which its middle row lies."""
-    return np.searchsorted(2 * np.cumsum(split_sizes), 2 * np.cumsum(group_sizes) - group_sizes, side="right")
-
-
 def assign_groups(groups: Categories, classes: Categories | None, split_sizes: Ints, rng: Rng) -> Ints:
     """Each group's split."""
     rows, splits = len(groups.codes), len(split_sizes)
@@ -106,8 +101,10 @@ def _mend(split_of: Ints, contents: Ints, excess: Ints, importance: Ints) -> Int
     return split_of
 
 
-def fill_empty_splits(split_of: Ints, group_sizes: Ints, split_sizes: Ints) -> None:
-    """A split that should have rows takes the smallest group that another can spare."""
+def by_row(split_of: Ints, groups: Categories, split_sizes: Ints) -> Ints:
+    """From each group's split. One that should have rows first takes the smallest group that another can spare."""
+    group_sizes = groups.sizes
     for split in np.flatnonzero((np.bincount(split_of, minlength=len(split_sizes)) == 0) & (split_sizes > 0)):
         spare = np.flatnonzero(np.bincount(split_of)[split_of] > 1)
         split_of[spare[group_sizes[spare].argmin()]] = split
+    return split_of[groups.codes]

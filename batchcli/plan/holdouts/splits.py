@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
 
 _NAME = re.compile(r"[^\W_](?:[\w.-]{0,62}\w)?")
 # Windows keeps some names for devices, and we keep some for shards.
@@ -26,21 +26,23 @@ def parse_splits(text: str) -> list[SplitSize]:
     for entry in text.split(","):
         name, equals, size = (it.strip() for it in entry.partition("="))
         if not equals:
-            raise OptionError(f"--splits takes NAME=SHARE,..., such as train=.8,test=.2, not {quoted(entry)}")
+            raise OptionError(
+                f"{flag('--splits')} takes NAME=SHARE,..., such as train=.8,test=.2, not {quoted(entry)}"
+            )
         if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name):
             raise OptionError(
-                f"--splits: {quoted(name)} is not safe as a folder name; use letters, digits, - and _"
+                f"{flag('--splits')}: {quoted(name)} is not safe as a folder name; use letters, digits, - and _"
             )
         if name.casefold() in map(str.casefold, sizes):
-            raise OptionError(f"--splits names {quoted(name)} twice; some file systems ignore case")
+            raise OptionError(f"{flag('--splits')} names {quoted(name)} twice; some file systems ignore case")
         sizes[name] = _size(name, size)
     rest = [name for name, size in sizes.items() if size is None]
     total = sum(size for size in sizes.values() if isinstance(size, Fraction))
     if len(rest) > 1:
-        raise OptionError("--splits: only one split can take the rest")
+        raise OptionError(f"{flag('--splits')}: only one split can take the rest")
     if total >= 1 if rest else total and abs(total - 1) > _SLACK:
         wanted = "leave nothing for the rest" if rest else "must add up to 1; NAME=rest takes what is left"
-        raise OptionError(f"--splits: the shares add up to {float(total):g}, and {wanted}")
+        raise OptionError(f"{flag('--splits')}: the shares add up to {float(total):g}, and {wanted}")
     return [SplitSize(name, Fraction(1 - total) if size is None else size) for name, size in sizes.items()]
 
 
@@ -54,6 +56,6 @@ def _size(name: str, text: str) -> int | Fraction | None:
         size = Fraction(share[1]) if share[1] else Fraction(share[2]) / 100
     if not size:
         raise OptionError(
-            f"--splits: {name} needs a share above 0 (.2, 20%, 1/5), a row count or rest, not {quoted(text)}"
+            f"{flag('--splits')}: {name} needs a share above 0 (.2, 20%, 1/5), a row count or rest, not {quoted(text)}"
         )
     return size

@@ -8,27 +8,28 @@ from itertools import accumulate
 import pyarrow as pa
 
 from batchcli.core.context import Context
-from batchcli.core.messages import Reporter, counted, listed
+from batchcli.core.messages import counted, listed
+from batchcli.core.tuning import Tuning
 from batchcli.core.urls import shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
-from batchcli.formats.typed.reader import ColumnarFile, Placed, in_sequence
-from batchcli.read.inputs import level_prefix
+from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
 from batchcli.read.shards.reader import ShardReader
+from batchcli.shards.manifest import level_prefix
 
 _SHARD_EXPANSION = 8
 
 
-class ShardFolderInput(ColumnarFile):
-    def __init__(self, folder: str, path: str, options: InputOptions) -> None:
+class ShardFolderInput(TypedReader):
+    def __init__(self, folder: str, path: str, options: InputOptions, tuning: Tuning) -> None:
         """`path` is the folder itself, or one of its splits, epochs or ranks."""
-        self._reader = ShardReader(folder)
+        self._reader = ShardReader(folder, tuning)
         whole, prefix = self._reader.manifest, level_prefix(folder, path)
         self._manifest = replace(whole, shards=[it for it in whole.shards if it.path.startswith(prefix)])
         super().__init__(shown(path), pa.schema(self._manifest.schema), self._manifest.rows, options)
         self.format = self._manifest.options["format"]
 
-    def scan(self, context: Context, reporter: Reporter) -> None:
+    def scan(self, context: Context) -> None:
         largest = max((shard.bytes for shard in self._manifest.shards), default=0)
         if largest > context.budget.chunk_bytes:
             context.budget.require(
@@ -46,7 +47,7 @@ class ShardFolderInput(ColumnarFile):
                     f"the splits {listed(splits)} are read as one table; name one split's folder to avoid that"
                 )
             )
-        super().scan(context, reporter)
+        super().scan(context)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return ((shard.rows, shard.bytes) for shard in self._manifest.shards)

@@ -1,4 +1,4 @@
-"""Recognises and undoes compression."""
+"""Compression: recognising it, undoing it and doing it. No codec here writes a time or a host into its output."""
 
 import bz2
 import gzip
@@ -7,7 +7,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, reason
+from batchcli.runtime.storage.files import Payload
 
 SUFFIXES = {"gzip": ".gz", "zstd": ".zst", "bz2": ".bz2", "xz": ".xz"}
 DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, pa.ArrowInvalid)
@@ -105,7 +106,7 @@ def decompressed(data: bytes, codec: str, name: str) -> bytes:
 _LEVELS = {"gzip": 6, "zstd": 3}
 
 
-def compressed(payload: Sequence[bytes | memoryview], codec: str) -> Sequence[bytes | memoryview]:
+def compressed(payload: Payload, codec: str) -> Payload:
     if codec == "none":
         return payload
     data = b"".join(payload)

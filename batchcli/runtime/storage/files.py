@@ -4,11 +4,14 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from batchcli.core.urls import is_url
+
+# A file's bytes, in pieces.
+Payload: TypeAlias = Sequence[bytes | memoryview]
 
 
 def size_of(path: str) -> int | None:

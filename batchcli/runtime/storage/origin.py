@@ -4,25 +4,18 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 
-import numpy as np
 import pyarrow as pa
-import xxhash
 
-from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import reason
 from batchcli.core.record import record
 from batchcli.core.urls import is_url
 from batchcli.runtime.storage.compression import decompressing
-from batchcli.shards.manifest import InputRecord
 
 STDIN = "-"
-# Part of the manifest's format: changing it changes every fingerprint.
-_FINGERPRINT_BLOCK = 16 << 20
 
 
 @record
@@ -46,12 +39,12 @@ class Origin:
     def open(self) -> Iterator[io.BufferedIOBase]:
         """The bytes, decompressed."""
         with reading(self.name), ExitStack() as streams:
-            stream: io.BufferedIOBase = streams.enter_context(self._open_stored())
+            stream: io.BufferedIOBase = streams.enter_context(self.open_stored())
             for codec in self.layers:
                 stream = streams.enter_context(decompressing(stream, codec, self.name))
             yield stream
 
-    def _open_stored(self, reads_ahead: bool = True) -> io.BufferedIOBase:
+    def open_stored(self, reads_ahead: bool = True) -> io.BufferedIOBase:
         if isinstance(self.content, bytes):
             return io.BytesIO(self.content)
         if self.is_remote:
@@ -65,21 +58,12 @@ class Origin:
         if isinstance(self.content, bytes):
             return pa.BufferReader(self.content)
         if self.is_remote:
-            return pa.PythonFile(self._open_stored(reads_ahead=False), "r")
+            return pa.PythonFile(self.open_stored(reads_ahead=False), "r")
         return pa.OSFile(os.fsencode(self.content))
 
     def head(self, size: int) -> bytes:
         with self.open() as file:
             return file.read(size)
-
-    def digest_block(self, start: int) -> bytes:
-        digest = xxhash.xxh3_128()
-        buffer = np.empty(4 << 20 if self.is_remote else 1 << 18, np.uint8).data
-        with reading(self.name), self._open_stored(reads_ahead=False) as file:
-            file.seek(start)
-            for _ in range(_FINGERPRINT_BLOCK // len(buffer)):
-                digest.update(buffer[: file.readinto(buffer)])
-        return digest.digest()
 
     def check_unchanged(self) -> None:
         if self.version is None or isinstance(self.content, bytes):
@@ -104,22 +88,6 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns} {status.st_ino}"
 
 
-def fingerprints(origins: Sequence[Origin], context: Context) -> list[InputRecord]:
-    """Each is a hash of its blocks' hashes, so that many workers can compute it."""
-    starts = [range(0, it.size, _FINGERPRINT_BLOCK) for it in origins]
-    digests = context.spread(
-        _digest, ((it, at) for it, own in zip(origins, starts, strict=True) for at in own)
-    )
-    return [
-        InputRecord(it.path, it.size, xxhash.xxh3_128_hexdigest(b"".join(islice(digests, len(own)))))
-        for it, own in zip(origins, starts, strict=True)
-    ]
-
-
-def _digest(block: tuple[Origin, int], context: Context) -> bytes:
-    return block[0].digest_block(block[1])
-
-
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     try:
@@ -135,3 +103,8 @@ def identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     except (OSError, ValueError, AttributeError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def check_all_unchanged(origins: Iterable[Origin]) -> None:
+    for origin in origins:
+        origin.check_unchanged()

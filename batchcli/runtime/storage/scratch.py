@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from batchcli.core.errors import OutputError
-from batchcli.core.messages import reason
+from batchcli.core.messages import flag, reason
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.machine import is_in_memory
 from batchcli.runtime.storage import files
@@ -120,5 +120,6 @@ def spilling(place: str) -> Iterator[None]:
     except OSError as error:
         parent = re.sub(f".{_NAME.pattern}.*", "", place)
         raise OutputError(
-            f"{shown(parent)}: can't keep temporary files there: {reason(error)}; --temp-dir names another place"
+            f"{shown(parent)}: can't keep temporary files there: {reason(error)}; "
+            f"{flag('--temp-dir')} names another place"
         ) from error

@@ -1,36 +1,30 @@
-"""The balanced and stratified samplers."""
+"""Every row once, with each class's share in every batch."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
 from batchcli.core.plan import Batches
-from batchcli.plan.keys import Categories
+from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.notes import Say
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.rng import Purpose, Rng, in_order
+from batchcli.plan.samplers.base import Sampling
 
 
-def balanced_rows(classes: Categories, draws: int, size: int, rng: Rng) -> Ints:
-    """The classes take turns, so each batch of `size` is balanced. Each class goes through shuffle after shuffle."""
-    sizes = classes.sizes
-    turns = -(-draws // classes.count)
-    passes = -(-turns // sizes)
-    pass_sizes = np.repeat(sizes, passes)
-    pass_of = np.repeat(np.arange(len(pass_sizes)), pass_sizes)
-    slots = np.repeat(np.repeat(bounds_of(sizes)[:-1], passes), pass_sizes) + positions_within(pass_sizes)
-    shuffles = sorted_by(classes.codes)[
-        slots[sorted_by(pass_of, rng.permutation(Purpose.SHUFFLE, len(slots)))]
-    ]
-    # The order of the turns is drawn anew wherever a round of them ends with a batch.
-    period = size // math.gcd(size, classes.count)
-    orders = rng.words(Purpose.CLASSES, -(-turns // period) * classes.count).reshape(-1, classes.count)
-    starts = bounds_of(passes * sizes)[np.argsort(orders, axis=1, kind="stable")]
-    rounds = np.arange(turns)
-    rows: Ints = shuffles[(rounds[:, None] + starts[rounds // period]).ravel()[:draws]]
-    return rows
+class StratifiedSampling(Sampling):
+    def __init__(self, keys: Keys, options: OrderOptions, say: Say) -> None:
+        self.mixed_classes = keys.classes
+        super().__init__(keys, options, say)
+
+    def batches(self, orders: Iterator[Ints], shuffle: Rng | None) -> tuple[Batches, int]:
+        assert self.keys.classes and self.caps.rows
+        return _stratified(self.keys.classes, self.caps.rows, shuffle), self.keys.rows
 
 
-def stratified_batches(classes: Categories, size: int, rng: Rng | None) -> Batches:
+def _stratified(classes: Categories, size: int, rng: Rng | None) -> Batches:
     """Each batch has each class's share of it, rounded up or down.
 
     The short last batch takes its share first. The other rows are dealt, class by class, round the full batches.

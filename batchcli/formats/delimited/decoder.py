@@ -1,9 +1,9 @@
-"""The lines of text shards as chunks whose cells keep their text, so that `1.10` stays `1.10`.
+"""Reads CSV and TSV shards back. When they are replayed, their cells keep their text, so that `1.10` stays `1.10`.
 
 Most cells already are what a JSON line shows, or lack only quotes. The others are read back as values.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,23 +11,25 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchcli.core import text
-from batchcli.core.arrow_types import JSON, is_json, working_type
-from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import BLANK, Kind, Notation
+from batchcli.core.arrow_types import JSON, is_json, is_text, working_type
+from batchcli.core.cells.decoder import COPIED, TextDecoder
+from batchcli.core.cells.kinds import BLANK, NO_KIND, Kind, Notation, classify
 from batchcli.core.cells.stats import KINDS, Profiler, TableStats
 from batchcli.core.chunk import Cells, Chunk, Unparsed
+from batchcli.core.plan import Batches
+from batchcli.core.tuning import Tuning
 from batchcli.core.values.scalars import is_bare, unwrapped
+from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import is_escapable, unescape
 from batchcli.formats.delimited.parse import parse_cells
-from batchcli.formats.fast.own_records import cut_cells
 from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.shard import Described, Replayer
+from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.from_text import from_cells
 from batchcli.formats.text.records import Records
-from batchcli.formats.text.shards import DIALECTS
-from batchcli.read.shards.reader import ShardReader
+from batchcli.formats.text.shards import TextShardDecoder
 
 _HEAD_LINES = 200
-# It calls for no step, so the text of its cells is copied as it stands.
-_COPIED = TextDecoder(Kind.WORD, Notation())
 _NESTED = r"[\[{][^\x00-\x1f]*[\]}]"
 _WHOLE = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
 # The cells that `TextDecoder.numerals` turns into JSON, for each sort of type, the commonest kind first.
@@ -42,30 +44,43 @@ _TYPED = BLANK | Kind.LOOSE | Kind.PHONE
 _TYPED_FLOATS = _TYPED | Kind.INFINITE | Kind.CODE
 
 
-class JsonlChunks:
-    def __init__(self, reader: ShardReader, index: int | None) -> None:
-        self._names, self._index = reader.schema.names, index
+class DelimitedDecoder(TextShardDecoder):
+    header_lines = 1
 
-    def chunk(self, lines: pa.Array) -> Chunk | None:
-        cells = cut_cells(lines, self._names, range(len(self._names)))
-        if cells is None:
-            return None
-        columns = [
-            Cells(it, pa.int64() if at == self._index else JSON, _COPIED) for at, it in enumerate(cells)
-        ]
-        return Chunk(len(lines), columns)
+    def __init__(self, manifest: Described, name: str, tuning: Tuning) -> None:
+        super().__init__(manifest, name, tuning)
+        self.dialect = Dialect(DELIMITERS[manifest.options["format"]])
+        self.is_escaped = bool(manifest.options.get("escape_formulas"))
+
+    def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
+        cells = parse_cells(
+            Records(stored[0], np.zeros(len(stored[0]), np.int64)), self.dialect, len(self.schema)
+        )
+        return [self.cell_values(cells[at], self.schema[at]) for at in positions]
+
+    def cell_values(self, cells: pa.Array, field: pa.Field) -> pa.Array:
+        """One column in its working type."""
+        type = working_type(field.type)
+        if self.is_escaped and is_escapable(type):
+            cells = unescape(cells)
+        if field.name in self.manifest.as_typed and not is_text(type):
+            kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
+            return TextDecoder(kinds, Notation()).values(cells, type)
+        return from_cells(cells, type)
+
+    def replayer(self, copies_json: bool, index: int | None) -> Replayer:
+        return _Replay(self, copies_json).chunk
 
 
-class DelimitedChunks:
-    def __init__(self, reader: ShardReader, copies_json: bool) -> None:
-        """`copies_json` says whether the JSON in nested cells may stand as it is."""
-        self._reader, self._copies_json = reader, copies_json
-        options, as_typed = reader.manifest.options, set(reader.manifest.as_typed)
-        self._dialect, self._is_escaped = DIALECTS[options["format"]], bool(options.get("escape_formulas"))
-        self._types = [_written_type(it) for it in reader.schema.types]
+class _Replay:
+    def __init__(self, shards: DelimitedDecoder, copies_json: bool) -> None:
+        self._shards, self._copies_json = shards, copies_json
+        as_typed = set(shards.manifest.as_typed)
+        self._dialect, self._is_escaped = shards.dialect, shards.is_escaped
+        self._types = [_written_type(it) for it in shards.schema.types]
         self._fitting: dict[int, Kind] = {}  # for each column of numerals, the kinds that it may hold
         groups: dict[Kind, list[int]] = {}
-        for at, (name, type) in enumerate(zip(reader.schema.names, self._types, strict=True)):
+        for at, (name, type) in enumerate(zip(shards.schema.names, self._types, strict=True)):
             for likely, kinds in (it for has_type, it in _NUMERALS.items() if has_type(type)):
                 typed = _TYPED_FLOATS if types.is_floating(type) else _TYPED
                 self._fitting[at] = kinds | (typed if name in as_typed else Kind.EMPTY)
@@ -73,7 +88,8 @@ class DelimitedChunks:
         self._groups = {kind: np.array(it) for kind, it in groups.items()}
         self._head: tuple[Profiler, LineForm | None] | None = None
 
-    def chunk(self, lines: pa.Array) -> Chunk:
+    def chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
+        lines = stored[0]
         records = Records(lines, np.zeros(len(lines), np.int64))
         profiler, form = self._head = self._head or self._look_at(records.between(0, _HEAD_LINES))
         is_plain = text.matches(lines, form.pattern) if form else np.zeros(len(lines), np.bool_)
@@ -98,7 +114,8 @@ class DelimitedChunks:
         """Any lines will do as the head: it decides only how fast the others are read."""
         profiler = Profiler.after(TableStats.empty(len(self._types)), "", Notation())
         profile = profiler.profile(parse_cells(head, self._dialect, len(self._types)), head.lines)
-        return replace(profiler, head=profile, groups=self._groups), LineForm.of(profile, self._dialect)
+        form = LineForm.of(profile, self._dialect) if self._shards.tuning.fast_paths else None
+        return replace(profiler, head=profile, groups=self._groups), form
 
     def _as_it_stands(self, at: int, kinds: Kind) -> Unparsed | None:
         type = self._types[at]
@@ -107,12 +124,12 @@ class DelimitedChunks:
         return Unparsed(at, text.TEXT, None) if _is_quoted(type) and not self._is_escaped else None
 
     def _converted(self, at: int, cells: pa.Array) -> Cells:
-        type, field = self._types[at], self._reader.schema[at]
+        type, field = self._types[at], self._shards.schema[at]
         if _is_quoted(type):
             return Cells(unescape(cells) if is_escapable(type) else cells, text.TEXT)
         if types.is_nested(type) and self._copies_json and text.matches(cells.drop_null(), _NESTED).all():
-            return Cells(cells, JSON, _COPIED)
-        return Cells(self._reader.cell_values(cells, field), field.type)
+            return Cells(cells, JSON, COPIED)
+        return Cells(self._shards.cell_values(cells, field), field.type)
 
 
 def _written_type(type: pa.DataType) -> pa.DataType:

@@ -1,4 +1,4 @@
-"""Cuts the records of JSONL shards into cells without parsing them.
+"""Reads JSONL shards back, by cutting their records into cells.
 
 We wrote them, so each has the same keys in the same order, and no spaces. Any others go to Python's parser.
 """
@@ -12,21 +12,36 @@ import pyarrow.compute as pc
 
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
-from batchcli.core.arrow_types import is_text, working_type
+from batchcli.core.arrow_types import JSON, is_text, working_type
+from batchcli.core.cells.decoder import COPIED
+from batchcli.core.chunk import Cells, Chunk
+from batchcli.core.plan import Batches
+from batchcli.formats.shard import Replayer
 from batchcli.formats.text.from_text import from_cells, from_json, parse_json
 from batchcli.formats.text.records import QUOTE, positions_of, runs
+from batchcli.formats.text.shards import TextShardDecoder
 
 # Brackets differ from braces by this one bit.
 _CURLY = 0x20
 
 
-def from_records(lines: pa.Array, schema: pa.Schema, positions: Sequence[int]) -> list[pa.Array]:
-    """Some columns of JSONL shards, in their working types."""
-    fields = [schema[at] for at in positions]
-    if cells := cut_cells(lines, schema.names, positions):
-        return [_values(it, working_type(field.type)) for it, field in zip(cells, fields, strict=True)]
-    records = list(map(parse_json, lines.to_pylist()))
-    return [from_json([it[field.name] for it in records], working_type(field.type)) for field in fields]
+class JsonlDecoder(TextShardDecoder):
+    def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
+        fields = [self.schema[at] for at in positions]
+        if self.tuning.fast_paths and (cells := _cut_cells(stored[0], self.schema.names, positions)):
+            return [_values(it, working_type(field.type)) for it, field in zip(cells, fields, strict=True)]
+        records = list(map(parse_json, stored[0].to_pylist()))
+        return [from_json([it[field.name] for it in records], working_type(field.type)) for field in fields]
+
+    def replayer(self, copies_json: bool, index: int | None) -> Replayer:
+        def copied(stored: list[pa.Array], batches: Batches) -> Chunk:
+            """The cells keep their text, so that `1.10` stays `1.10`."""
+            if (cells := _cut_cells(stored[0], self.schema.names, range(len(self.schema)))) is None:
+                return self.typed_chunk(stored, batches)
+            columns = [Cells(it, pa.int64() if at == index else JSON, COPIED) for at, it in enumerate(cells)]
+            return Chunk(len(stored[0]), columns)
+
+        return copied if copies_json else self.typed_chunk
 
 
 def _values(cells: pa.Array, type: pa.DataType) -> pa.Array:
@@ -37,7 +52,7 @@ def _values(cells: pa.Array, type: pa.DataType) -> pa.Array:
     return from_json(parse_json(f"[{str(text.join_all(cells, ','), 'utf-8')}]"), type)
 
 
-def cut_cells(lines: pa.Array, names: Sequence[str], positions: Sequence[int]) -> list[pa.Array] | None:
+def _cut_cells(lines: pa.Array, names: Sequence[str], positions: Sequence[int]) -> list[pa.Array] | None:
     """The JSON of each cell in the columns at `positions`. None if the records are not as we write them."""
     data, offsets = text.bytes_of(lines), text.offsets_of(lines)
     offsets = offsets - offsets[0]

@@ -1,0 +1,46 @@
+"""`inspect` from end to end."""
+
+from dataclasses import dataclass, replace
+
+from batchcli.commands.inspect.facts import FolderFacts, TableFacts
+from batchcli.commands.inspect.folder import FirstEpoch, inspect_folder
+from batchcli.commands.inspect.labels import Sample
+from batchcli.commands.inspect.table import inspect_table
+from batchcli.commands.replay import Folder
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
+from batchcli.formats.input_options import InputOptions
+from batchcli.read.inputs import list_inputs
+from batchcli.read.scan import Files, read
+from batchcli.runtime.lending import lend
+from batchcli.runtime.options import RunOptions
+
+
+@dataclass(frozen=True)
+class Inspection:
+    facts: TableFacts | FolderFacts
+    sample: Sample
+    epoch: FirstEpoch | None = None
+
+
+def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, reporter: Reporter) -> Inspection:
+    """A shard folder is seen as a table if any option but --label says how to read one."""
+    # Listing the inputs says nothing here, because a table's scan lists them again.
+    if replace(source, label=()) == InputOptions(source.inputs) and (
+        folder := Folder.among(list_inputs(source.inputs, Reporter()), run.tuning)
+    ):
+        with lend(run, reporter) as context:
+            return Inspection(*inspect_folder(folder, source.label, context))
+    if will_plot and not (source.label or source.labels_file):
+        raise OptionError(f"{flag('--plot')} draws a table's class mix, so it needs {flag('--label')}")
+    files = Files.of(source, reporter)
+    with lend(run, reporter, files.paths) as context:
+        # A dry run leaves the file of --rejects alone.
+        found = Inspection(*inspect_table(read(files, source, {}, context, dry_run=True), context))
+    if will_plot and not found.sample.labels:
+        most = run.tuning.most_classes
+        raise OptionError(
+            f"{flag('--plot')}: there is no class mix to draw, since the label has over {most:,} values"
+        )
+    return found

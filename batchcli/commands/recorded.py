@@ -1,0 +1,115 @@
+"""The call that a manifest records, and the checks for those who go by its word about the batches."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from itertools import groupby, pairwise
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from batchcli.commands.call import Call
+from batchcli.core.arrow_types import is_list
+from batchcli.core.errors import IntegrityError, OptionError
+from batchcli.core.messages import flag_of, quoted, reason
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.shards.manifest import Manifest, ShardRecord
+
+Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
+# Far above any real count, and low enough that sums and products of counts fit 64 bits.
+_LARGEST_COUNT = 2**42
+
+
+def recorded_call(folder: str, manifest: Manifest) -> Call:
+    """The options of `split`, once the manifest's columns and shards have been found to agree with them."""
+    try:
+        call = _call(folder, manifest.options)
+        _check_columns(manifest, call.output)
+        _check_shards(manifest, call.order)
+    except (OptionError, TypeError, ValueError) as error:
+        raise IntegrityError(
+            f"{folder}: the manifest is damaged: {reason(error)}; write the folder again"
+        ) from error
+    return call
+
+
+def _call(folder: str, options: dict[str, Any]) -> Call:
+    values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
+    values |= {
+        "output": _as_output(folder),
+        "rejects": os.devnull if values.get("rejects") else None,
+    }
+
+    def group(kind: type[Group]) -> Group:
+        given: dict[str, Any] = {}
+        for field in (it for it in fields(kind) if it.name in values):
+            value = given[field.name] = values.pop(field.name)
+            is_switch = field.type in (bool, bool | None)
+            is_wrong = field.default is not None if value is None else is_switch != isinstance(value, bool)
+            _require(not is_wrong, f"{flag_of(field.name)} can't be {quoted(value)}")
+        return kind(**given)
+
+    return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), list(values))
+
+
+def _as_output(folder: str) -> str:
+    """Some places can be read but not written."""
+    try:
+        return OutputOptions(folder).output or folder
+    except OptionError:
+        return "shards"
+
+
+def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
+    types = {field.name: field.type for field in manifest.schema}
+    _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
+    _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
+    for name in [*manifest.lengths.values(), *filter(None, [output.index_column])]:
+        _require(types.get(name) == pa.int64(), f"its schema has no column of integers {quoted(name)}")
+    for name in manifest.lengths:
+        _require(name in types and is_list(types[name]), f"its schema has no column of lists {quoted(name)}")
+
+
+def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
+    _require(_are_counts([manifest.source_rows, manifest.rejected_rows]), "a row count is out of range")
+    splits: Sequence[str | None] = [*order.split_names] if order.split_names else [None]
+    epochs, ranks = order.epoch_range, range(order.world_size or 0)
+    for shard in manifest.shards:
+        tokens, count = shard.batch_tokens, len(shard.batch_bounds) - 1
+        if not (
+            shard.split in splits
+            and shard.epoch in epochs
+            and (shard.rank in ranks if shard.rank is not None else not order.world_size)
+            and count
+            and _are_counts([shard.first_batch, shard.rows, shard.bytes, *(tokens or ())])
+            and (len(tokens or ()) == count if order.max_tokens else tokens is None)
+        ):
+            raise ValueError(f"the split, epoch, rank or counts of {shard.path} do not fit its options")
+    sequences = [list(sequence) for _, sequence in groupby(manifest.shards, lambda it: (it.epoch, it.split))]
+    places = [(sequence[0].epoch, splits.index(sequence[0].split)) for sequence in sequences]
+    _require(all(a < b for a, b in pairwise(places)), "its shards are out of order")
+    for sequence in sequences:
+        _require(_take_turns(sequence), f"batches are missing or out of order around {sequence[0].path}")
+
+
+def _take_turns(shards: Sequence[ShardRecord]) -> bool:
+    """Whether one epoch of a split has no gaps, with its ranks in order and the longer ones first."""
+    stops: dict[int | None, int] = {}
+    for shard in shards:
+        if shard.first_batch != stops.get(shard.rank, shards[0].first_batch):
+            return False
+        stops[shard.rank] = shard.stop_batch
+    ends = list(stops.values())
+    is_dealt = list(stops) == list(range(len(stops))) and ends == sorted(ends, reverse=True)
+    return len(stops) == 1 or (is_dealt and ends[0] - ends[-1] <= 1)
+
+
+def _are_counts(values: Iterable[int]) -> bool:
+    return all(0 <= it < _LARGEST_COUNT for it in values)
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)

@@ -1,0 +1,44 @@
+"""A column: as an input has it, or as transforms make it from one."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from batchcli.core.arrays import Ints
+from batchcli.core.cells.stats import ColumnStats
+from batchcli.core.record import record
+
+# From values and their rows' ids to other values.
+Step = Callable[[pa.Array, Ints], pa.Array]
+
+
+@record
+class Column:
+    field: pa.Field  # as the input declares it, or as its text was understood
+    stats: ColumnStats | None = None  # for a column read from text
+    categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
+    is_partly_text: bool = False  # typed in some inputs, and read from text in others
+    is_forced: bool = False  # whether --types gave it its type
+    note: str | None = None  # worth saying if the column is used
+    refusal: str | None = None  # an error if the column is used
+    steps: tuple[Step, ...] = ()  # that make its values
+    stored: "Column | None" = None  # what the steps start from, unless they need only the row ids
+    may_refuse: bool = False  # whether a step can fail on a value
+
+    @property
+    def name(self) -> str:
+        name: str = self.field.name
+        return name
+
+    @property
+    def type(self) -> pa.DataType:
+        return self.field.type
+
+    def then(self, type: pa.DataType, step: Step, may_refuse: bool = False) -> "Column":
+        stored = self.stored if self.steps else self
+        return Column(
+            pa.field(self.name, type),
+            steps=(*self.steps, step),
+            stored=stored,
+            may_refuse=may_refuse or self.may_refuse,
+        )

@@ -1,0 +1,31 @@
+"""How the library tells its caller what it is doing. It never prints."""
+
+
+class Reporter:
+    """Receives notes and progress, and ignores them. The command shows them on stderr."""
+
+    def note(self, message: str) -> None:
+        """Something was guessed, dropped, repeated or changed."""
+
+    def begin(self, stage: str, total: int | None, unit: str) -> None:
+        """A stage of `total` units starts, and the previous one is over."""
+
+    def advance(self, amount: int) -> None:
+        """`amount` more units of the current stage are done."""
+
+
+class HeldNotes(Reporter):
+    """Passes on only the progress."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.messages: list[str] = []
+        self._reporter = reporter
+
+    def note(self, message: str) -> None:
+        self.messages.append(message)
+
+    def begin(self, stage: str, total: int | None, unit: str) -> None:
+        self._reporter.begin(stage, total, unit)
+
+    def advance(self, amount: int) -> None:
+        self._reporter.advance(amount)

@@ -1,0 +1,114 @@
+"""Passes over some columns of a table, by threads or by a cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import working_type
+from batchcli.core.chunk import Chunk, LazyChunk
+from batchcli.core.column import Column
+from batchcli.core.context import Context
+
+_LARGEST_SECTION = 256 << 20
+_SECTIONS_PER_SLOT = 4
+# A whole column is joined from its pieces, and then hashed or converted.
+_COLUMN_COPIES = 3
+
+
+class RowSource(Protocol):
+    rows: int
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """The rows in `span` of these columns, as their types, which may be wider than those stored."""
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        """The rows and rough bytes of each block that can be read without those before it."""
+
+
+Result = TypeVar("Result")
+
+
+def bytes_in(source: RowSource) -> int:
+    return sum(size for _, size in source.block_sizes())
+
+
+def section_bytes(total: int, context: Context) -> int:
+    """The size of a cluster's task: enough of them to keep all workers busy to the end."""
+    assert context.cluster
+    return min(_LARGEST_SECTION, total // (_SECTIONS_PER_SLOT * context.cluster.slots) + 1)
+
+
+def _sections(source: RowSource, most_bytes: int) -> list[range]:
+    cuts, rows, size = [0], 0, 0
+    for own_rows, own_size in source.block_sizes():
+        if size + own_size > most_bytes and rows > cuts[-1]:
+            cuts.append(rows)
+            size = 0
+        rows, size = rows + own_rows, size + own_size
+    return list(filter(None, map(range, cuts, [*cuts[1:], rows])))
+
+
+def cluster_sections(source: RowSource, context: Context) -> list[range]:
+    return _sections(source, section_bytes(bytes_in(source), context))
+
+
+def placed(
+    source: RowSource, columns: Sequence[Column], span: range, context: Context
+) -> Iterator[tuple[int, LazyChunk]]:
+    """Each chunk with its first row's position."""
+    start = span.start
+    for lazy in source.chunks(columns, span, context):
+        yield start, lazy
+        start += lazy.rows
+
+
+def each_chunk(
+    source: RowSource, columns: Sequence[Column], task: Callable[[int, Chunk], Result], context: Context
+) -> Iterator[Result]:
+    """`task` gets a chunk and its first row's position. On a cluster, only its results come back."""
+    over = partial(_over, source, columns, task)
+    if not context.cluster:
+        return over(range(source.rows), context)
+    spans = cluster_sections(source, context)
+    return (
+        it for results in context.spread(lambda span, own: list(over(span, own)), spans) for it in results
+    )
+
+
+def _over(
+    source: RowSource,
+    columns: Sequence[Column],
+    task: Callable[[int, Chunk], Result],
+    span: range,
+    context: Context,
+) -> Iterator[Result]:
+    chunks = placed(source, columns, span, context)
+    return context.map(lambda it: task(it[0], it[1].load()), chunks, lambda it: it[1].size)
+
+
+def read_values(
+    source: RowSource,
+    columns: Sequence[Column],
+    context: Context,
+    what: str,
+    reduced: Callable[[list[pa.Array]], list[pa.Array]] = list,
+) -> list[pa.Array]:
+    """Whole columns in their working types, or what `reduced` makes of each chunk of them. They count as held."""
+    chunks, size = [reduced([pa.nulls(0, working_type(column.type)) for column in columns])], 0
+    for arrays in each_chunk(source, columns, lambda _, chunk: reduced(chunk.values()), context):
+        size += _COLUMN_COPIES * sum(it.nbytes for it in arrays)
+        # What does not fit is still counted, so that the refusal can name a limit that will do.
+        if context.budget.fits(size):
+            context.budget.require(size, what)
+            chunks.append(arrays)
+    context.budget.hold(size, what)
+    return [text.combined(pieces) for pieces in zip(*chunks[1:] or chunks, strict=True)]
+
+
+def row_ids_at(row_ids: Ints | None, positions: Ints) -> Ints:
+    return positions.astype(np.int64, copy=False) if row_ids is None else row_ids[positions]

@@ -1,0 +1,38 @@
+"""Block sizes, thresholds and limits. None of them shows in the output."""
+
+from batchcli.core.record import record
+
+
+@record
+class Tuning:
+    # What a task reads. Some costs are paid once for each column, so wide tables get more.
+    chunk_bytes: int = 2 << 20
+    chunk_bytes_per_column: int = 2 << 10
+    # A task takes up to so many times its chunk's size.
+    expansion: int = 24
+    # What a task assembles: small enough to stay in the processor's cache.
+    block_bytes: int = 2 << 20
+    block_bytes_per_column: int = 16 << 10
+    # The most of the budget's room that the scan may keep, and that the encoded rows may then take.
+    kept_share: float = 0.4
+    # Beyond this, copies of pipes and downloads go to temporary files.
+    copied_bytes: int = 64 << 20
+    # Larger spill files and windows gain nothing until their frames get small.
+    spill_bytes: int = 64 << 20
+    least_frame_bytes: int = 4 << 10
+    # How much of an unshuffled input waits for its batches.
+    in_order_bytes: int = 16 << 20
+    fast_paths: bool = True
+
+    longest_record: int = 128 << 20
+    largest_workbook: int = 2 << 30  # unpacked
+    connect_seconds: float = 5
+    most_classes: int = 100_000  # that `inspect` counts one by one
+    sampled_rows: int = 400_000  # for its pictures
+
+    system_root: str = "/"  # above /proc and /sys
+    # Whether settings that reach the whole process, as Arrow's thread count does, are ours to make.
+    owns_process: bool = False
+
+    def chunk_size(self, width: int) -> int:
+        return max(self.chunk_bytes, self.chunk_bytes_per_column * width)

@@ -1,0 +1,106 @@
+"""The gather stage: through memory if the rows fit, and else as `beyond_memory` does.
+
+The ways differ only in where rows wait. They encode and assemble alike, so they give the same bytes.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchcli.core.arrays import Mask
+from batchcli.core.changes import Changes
+from batchcli.core.context import Context
+from batchcli.core.encoded import Assembler
+from batchcli.core.plan import Plan, Schedule
+from batchcli.core.table import blaming_changes
+from batchcli.gather.assembly import Assembled, Assembly
+from batchcli.gather.encode import EncodedTable
+from batchcli.gather.in_memory import InMemory
+from batchcli.gather.passes import Passes
+
+Output = TypeVar("Output")
+
+
+def gather(
+    table: EncodedTable, schedule: Schedule, assembler: Assembler[Output], context: Context
+) -> Iterator[Output]:
+    """The assembler's output, in order. It is called on the worker that holds a block's rows."""
+    wanted, epochs, epoch_rows = _begun(schedule, table.source.rows)
+    assembled = _assembled(
+        Passes(table, context), wanted, epochs, Assembly(assembler, table.row_ids), len(schedule.epochs) > 1
+    )
+    changes, done, epoch = Changes(), 0, None
+    with blaming_changes(table.check_unchanged):
+        for it in assembled:
+            yield it.output
+            changes.add(it.changes)
+            # Beyond memory, each epoch's spilling comes between.
+            if epoch != (epoch := it.epoch):
+                context.begin("writing", epoch_rows * len(schedule.epochs), "rows")
+                context.advance(done)
+            context.advance(it.rows)
+            done += it.rows
+    changes.report(context)
+
+
+def rehearse(table: EncodedTable, schedule: Schedule, context: Context) -> Iterator[Any]:
+    """A dry run encodes and plans, which raises what a real run would, but assembles nothing."""
+    wanted, epochs, _ = _begun(schedule, table.source.rows)
+    Passes(table, context).check(wanted)
+    deque(epochs, maxlen=0)
+    return iter(())
+
+
+def _begun(schedule: Schedule, rows: int) -> tuple[Mask | None, Iterator[list[Plan]], int]:
+    """The rows that need encoding, where that is known and is not all; the epochs; and the first one's length."""
+    if schedule.plain_batches is not None:
+        return None, schedule.plans, rows
+    first, wanted = [next(schedule.plans)], None
+    if len(schedule.epochs) == 1:
+        wanted = np.zeros(rows, np.bool_)
+        for plan in first[0]:
+            wanted[plan.batches.rows] = True
+
+    def epochs() -> Iterator[list[Plan]]:
+        yield first.pop()
+        yield from schedule.plans
+
+    return (
+        None if wanted is None or wanted.all() else wanted,
+        epochs(),
+        sum(len(it.batches.rows) for it in first[0]),
+    )
+
+
+def _assembled(
+    passes: Passes,
+    wanted: Mask | None,
+    epochs: Iterator[list[Plan]],
+    assembly: Assembly[Output],
+    has_epochs: bool,
+) -> Iterator[Assembled[Output]]:
+    context, unit = passes.context, assembly.assembler.unit
+    if kept := InMemory.of(passes, wanted):
+        blocks = chain.from_iterable(
+            map(partial(kept.blocks, unit, context.budget), chain.from_iterable(epochs))
+        )
+        yield from assembly.blocks(blocks, context, context.budget.room - kept.store.size)
+        return
+    from batchcli.gather.beyond_memory import BeyondMemory
+
+    context.budget.forget()
+    way, may_refuse = BeyondMemory(passes, assembly), passes.table.may_refuse
+    for plans in epochs:
+        if plans := [it for it in plans if len(it.batches)]:
+            is_straight = way.goes_straight(plans)
+            # A value is refused before any line is written, whatever the memory.
+            if may_refuse and (has_epochs or (is_straight and not unit.is_file)):
+                passes.check(wanted)
+            may_refuse = False
+            yield from way.straight(plans) if is_straight else way.spilled(plans)
+        # The next epoch is planned in this one's room.
+        del plans

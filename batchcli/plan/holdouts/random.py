@@ -1,0 +1,23 @@
+"""Cuts at random, keeping groups whole and the class mix alike."""
+
+import numpy as np
+
+from batchcli.core.arrays import Ints, sorted_by
+from batchcli.plan.holdouts.groups import assign_groups, by_row
+from batchcli.plan.holdouts.shares import class_counts
+from batchcli.plan.keys import Keys
+from batchcli.plan.rng import Purpose, Rng
+
+
+def assign_at_random(keys: Keys, sizes: Ints, rng: Rng) -> Ints:
+    classes = keys.classes
+    if keys.groups:
+        return by_row(assign_groups(keys.groups, classes, sizes, rng), keys.groups, sizes)
+    split_of, splits = np.empty(keys.rows, np.int64), np.arange(len(sizes))
+    order = rng.permutation(Purpose.HOLDOUT, keys.rows)
+    if classes:
+        counts = class_counts(classes.sizes, sizes, rng.permutation(Purpose.HOLDOUT_CLASSES, classes.count))
+        split_of[sorted_by(classes.codes, order)] = np.repeat(np.tile(splits, classes.count), counts.ravel())
+    else:
+        split_of[order] = np.repeat(splits, sizes)
+    return split_of

@@ -1,0 +1,29 @@
+"""--start-batch gives the tail of the unbroken run: what comes before that batch is left out, and the rest is whole."""
+
+from collections.abc import Sequence
+
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import counted, flag
+
+
+def training_split(splits: Sequence[str | None]) -> str | None:
+    return "train" if "train" in splits else next(iter(splits), None)
+
+
+def start_batches(splits: Sequence[str | None], batch: int) -> dict[str | None, int]:
+    """The splits that the first epoch keeps, and where each starts. `batch` counts in the training split."""
+    resumed = training_split(splits)
+    kept = splits[splits.index(resumed) :] if batch else splits
+    return {name: batch if name == resumed else 0 for name in kept}
+
+
+def epoch_name(epoch: int, split: str | None) -> str:
+    return f"epoch {epoch} of {split}" if split else f"epoch {epoch}"
+
+
+def check_start(batch: int, count: int, epoch: int, split: str | None, has_ranks: bool) -> None:
+    if batch > count:
+        raise OptionError(
+            f"{flag('--start-batch', batch)} is past the end: there are {counted(count, 'batch', 'batches')} "
+            f"in {epoch_name(epoch, split)}{' for each rank' if has_ranks else ''}"
+        )

@@ -1,0 +1,35 @@
+"""Samplers: which rows an epoch has, and in which batches.
+
+A sampler is a module of this package with a subclass of `Sampling`, and a line in `SAMPLERS`.
+"""
+
+from typing import Any
+
+from batchcli.core.options import loaded
+from batchcli.core.record import record
+
+
+@record
+class SamplerKind:
+    sampling: str  # module:name
+    row_bytes: int  # the most that planning takes for each row, or each draw
+    key: str | None = (
+        None  # the option that names its column. Given alone, it selects the first sampler with it
+    )
+    resamples: bool = False  # whether it heeds --replacement and --num-samples
+    replaces: bool = False  # unless told otherwise
+    has_foreign_order: bool = False  # for --rng
+
+    def load(self) -> Any:
+        return loaded(__name__, self.sampling)
+
+
+SAMPLERS = {
+    "sequential": SamplerKind("base:Sampling", 12, has_foreign_order=True),
+    "random": SamplerKind("random:RandomSampling", 16, resamples=True, has_foreign_order=True),
+    "weighted": SamplerKind("weighted:WeightedSampling", 48, "weights", True, True, has_foreign_order=True),
+    "stratified": SamplerKind("stratified:StratifiedSampling", 32, "stratify"),
+    "balanced": SamplerKind("balanced:BalancedSampling", 40, "stratify", resamples=True, replaces=True),
+    "grouped": SamplerKind("grouped:GroupedSampling", 16, "group"),
+    "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length"),
+}

@@ -1,0 +1,36 @@
+"""What the manifest records of each input, so that a change to one shows."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import xxhash
+
+from batchcli.core.context import Context
+from batchcli.runtime.storage.origin import Origin, reading
+from batchcli.shards.manifest import InputRecord
+
+# Reader of the manifest's format: changing it changes every fingerprint.
+_FINGERPRINT_BLOCK = 16 << 20
+
+
+def fingerprints(origins: Sequence[Origin], context: Context) -> list[InputRecord]:
+    """Each is a hash of its blocks' hashes, so that many workers can compute it."""
+    starts = [range(0, it.size, _FINGERPRINT_BLOCK) for it in origins]
+    digests = context.spread(
+        _digest, ((it, at) for it, own in zip(origins, starts, strict=True) for at in own)
+    )
+    return [
+        InputRecord(it.path, it.size, xxhash.xxh3_128_hexdigest(b"".join(islice(digests, len(own)))))
+        for it, own in zip(origins, starts, strict=True)
+    ]
+
+
+def _digest(block: tuple[Origin, int], context: Context) -> bytes:
+    (origin, start), digest = block, xxhash.xxh3_128()
+    buffer = np.empty(4 << 20 if origin.is_remote else 1 << 18, np.uint8).data
+    with reading(origin.name), origin.open_stored(reads_ahead=False) as file:
+        file.seek(start)
+        for _ in range(_FINGERPRINT_BLOCK // len(buffer)):
+            digest.update(buffer[: file.readinto(buffer)])
+    return digest.digest()

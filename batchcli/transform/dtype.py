@@ -1,0 +1,94 @@
+"""--dtype: casts numbers, and refuses any cast that would change an integer or overflow."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrow_types import is_list, is_number, is_vector, list_parts, with_items
+from batchcli.core.cells.overrides import cast_where_possible
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
+from batchcli.core.errors import OptionError, OutputError
+from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.table import Table
+from batchcli.core.values.dtypes import converted_exactly, numpy_type
+from batchcli.core.values.scalars import scalar_text, unwrapped
+from batchcli.formats.output_options import OutputOptions
+
+
+def with_dtypes(table: Table, options: OutputOptions, context: Context) -> Table:
+    by_name, (general, named) = {it.name: it for it in table.columns}, options.dtypes()
+    wanted = dict.fromkeys(table.features, general) if general else {}
+    chosen = {ColumnFinder(list(by_name)).one(flag("--dtype"), column): dtype for column, dtype in named}
+    changed, passed_over = {}, []
+    for name, dtype in (wanted | chosen).items():
+        column, target = by_name[name], pa.type_for_alias(dtype)
+        if (type := _cast_type(column.type, target)) is not None:
+            changed[name] = column.then(type, partial(cast, target, name), may_refuse=True)
+        elif name in chosen:
+            raise OptionError(
+                f"{flag('--dtype')}: column {quoted(name)} is {column.type}, not numbers; "
+                f"{flag('--types')} reads text as numbers"
+            )
+        else:
+            passed_over.append(name)
+    if passed_over:
+        context.note(f"{flag('--dtype')} leaves {listed(passed_over)} unchanged: it casts only numbers")
+    return table.with_columns(changed)
+
+
+def _cast_type(type: pa.DataType, target: pa.DataType) -> pa.DataType | None:
+    """What a column of numbers, or of lists of them, becomes. None for any other."""
+    if types.is_dictionary(type):
+        return _cast_type(type.value_type, target)
+    if isinstance(type, pa.FixedShapeTensorType):
+        return pa.fixed_shape_tensor(target, type.shape, type.dim_names, type.permutation)
+    if is_list(type) or types.is_fixed_size_list(type):
+        item = _cast_type(type.value_type, target)
+        return None if item is None else pa.list_(item, getattr(type, "list_size", -1))
+    return target if is_number(type) or types.is_decimal(type) else None
+
+
+def cast(target: pa.DataType, name: str, array: pa.Array, row_ids: Ints) -> pa.Array:
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        type = _cast_type(array.type, target)
+        storage = cast(target, name, array.storage, row_ids)
+        return pa.ExtensionArray.from_storage(type, storage)
+    if is_vector(array.type):
+        bounds, items = list_parts(array)
+        return with_items(array, cast(target, name, items, np.repeat(row_ids, np.diff(bounds))))
+    if types.is_null(array.type):
+        return pa.nulls(len(array), target)
+    valid = text.as_mask(array.is_valid())
+    source = array.drop_null()
+    dtype = numpy_type(target)
+    if types.is_decimal(array.type):
+        converted, changed = _from_decimals(source, dtype)
+    else:
+        converted, changed = converted_exactly(source.to_numpy(zero_copy_only=False), dtype)
+    if changed.any():
+        at = changed.argmax()
+        raise OutputError(
+            f"column {quoted(name)}, row {row_ids[valid][at]}: {dtype} can't hold {source[int(at)].as_py()}; "
+            f"choose a wider {flag('--dtype')}, for this column as COL=TYPE"
+        )
+    values = np.zeros(len(array), converted.dtype)
+    values[valid] = converted
+    return pa.array(values, mask=~valid if array.null_count else None)
+
+
+def _from_decimals(decimals: pa.Array, dtype: np.dtype[Any]) -> tuple[NDArray[Any], Mask]:
+    """Through their text, which Arrow rounds correctly. With no scale, they count as integers."""
+    digits = scalar_text(unwrapped(decimals))
+    if dtype.kind == "f" and decimals.type.scale > 0:
+        return converted_exactly(digits.cast(pa.float64()).to_numpy(), dtype)
+    digits = text.rewrite(digits, r"-?[0-9]+\.0*", r"\..*", "")
+    wholes = cast_where_possible(digits, pa.uint64() if dtype.kind == "u" else pa.int64())
+    converted, changed = converted_exactly(wholes.fill_null(0).to_numpy(), dtype)
+    return converted, changed | text.as_mask(wholes.is_null())

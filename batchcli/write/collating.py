@@ -1,0 +1,41 @@
+"""Encodes rows after they are gathered, where a collation needs whole batches first."""
+
+import pyarrow as pa
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import recast, working_type
+from batchcli.core.changes import Changes
+from batchcli.core.chunk import Cells, Chunk
+from batchcli.core.encoded import Encoder
+from batchcli.core.layout import Collation
+from batchcli.core.record import record
+
+
+@record
+class Collating:
+    """Without a collation, it is just its encoder."""
+
+    encoder: Encoder
+    collation: Collation | None
+
+    @property
+    def may_refuse(self) -> bool:
+        return self.encoder.may_refuse
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        if not self.collation:
+            return self.encoder.encode(chunk, row_ids, changes)
+        values = chunk.values()
+        return [pa.StructArray.from_arrays(values, list(map(str, range(len(values)))))]
+
+    def finish(self, rows: list[pa.Array], bounds: Ints, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        """What gathering would have given, had the rows been collated from the start."""
+        if not self.collation:
+            return rows
+        pairs = zip(
+            self.collation.apply(rows[0].flatten(), bounds), self.collation.layout.columns, strict=True
+        )
+        cells = [Cells(recast(array, working_type(it.type)), it.type) for array, it in pairs]
+        encoded = self.encoder.encode(Chunk(len(row_ids), cells), row_ids, changes)
+        return [it.cast(text.TEXT) if it.type == text.VIEW else it for it in encoded]

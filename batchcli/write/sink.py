@@ -1,0 +1,65 @@
+"""Where a run's output goes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from batchcli.core.context import Context
+from batchcli.core.encoded import Assembler
+from batchcli.core.plan import Plan, Schedule
+from batchcli.core.record import record
+from batchcli.core.table import Table
+from batchcli.formats.output_options import OutputOptions
+from batchcli.runtime.storage.origin import Origin
+
+Output = TypeVar("Output")
+Result = TypeVar("Result")
+
+
+@record
+class Job:
+    """What a sink is told."""
+
+    table: Table
+    schedule: Schedule
+    output: OutputOptions  # as settled
+    options: dict[str, Any]  # all of them, as a manifest records them
+    origins: Sequence[Origin]
+    rejected_rows: int
+
+
+@dataclass
+class Totals:
+    rows: int = 0
+    batches: int = 0
+    shards: int = 0
+
+
+class Sink(ABC, Generic[Output, Result]):
+    """It serves one run."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str | None, Totals] = {}  # by split
+
+    @abstractmethod
+    def open(self, job: Job, context: Context) -> Assembler[Output] | None:
+        """None if the output is there already."""
+
+    @abstractmethod
+    def write(self, outputs: Iterator[Output]) -> Iterator[Result]: ...
+
+    def accept(self, schedule: Schedule) -> Schedule:
+        """What is to be gathered, in the plans that suit this sink."""
+        return replace(schedule, plans=map(self.counted, schedule.plans))
+
+    def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
+        for plan in epoch:
+            totals = self.totals.setdefault(plan.split, Totals())
+            totals.rows += len(plan.batches.rows)
+            totals.batches += len(plan.batches)
+            totals.shards += plan.pieces(batches_per_shard)
+        return epoch
+
+    def total(self) -> Totals:
+        return Totals(*map(sum, zip(*map(astuple, self.totals.values()), strict=True)))
