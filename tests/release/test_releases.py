@@ -1,0 +1,142 @@
+"""What each release wrote still opens, and what was written against it still runs. See make.py."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import batchcli as bc
+from tests.release.make import HERE, calls, flags, parameters
+from tests.support import SAMPLES, batchcli, manifest, same, snapshot
+
+RELEASES = sorted(it.parent for it in HERE.glob("*/folders.txt"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda it: it.name)
+
+
+@pytest.fixture(autouse=True)
+def beside_the_samples(in_scratch_folder):
+    shutil.copytree(SAMPLES, "sample_data")
+
+
+@pytest.fixture(
+    params=[(it, name) for it in RELEASES for name in calls(it)], ids=lambda it: f"{it[0].name}-{it[1]}"
+)
+def folder(request):
+    """A release's shard folder, of which `out` is a copy."""
+    release, name = request.param
+    shutil.copytree(release / "shards" / name, "out")
+    return release / "shards" / name
+
+
+def call_of(folder):
+    return calls(folder.parent.parent)[folder.name]
+
+
+def lines_of(folder):
+    return (folder.parent.parent / "lines" / f"{folder.name}.jsonl").read_bytes()
+
+
+def batches_of(folder):
+    """As the shards hold them: rank after rank, where the lines take turns."""
+    batches = [json.loads(line) for line in lines_of(folder).splitlines()]
+    splits = [it.get("split") for it in batches]
+    return sorted(batches, key=lambda it: (it["epoch"], splits.index(it.get("split")), it.get("rank", 0)))
+
+
+@each_release
+def test_every_format_is_kept(release):
+    formats = {manifest(it)["options"]["format"] for it in (release / "shards").iterdir()}
+    assert formats >= {"csv", "tsv", "jsonl", "parquet", "arrow", "npz"}
+
+
+@pytest.mark.parametrize("source", [False, True], ids=["alone", "source"])
+def test_a_folder_passes_verify(folder, source):
+    result = batchcli("verify", "out", *["--source"] * source)
+    assert result.code == 0, result.stderr
+    assert bc.verify("out", source=source)["shards"] == manifest(folder)["shards"]
+
+
+def test_a_folder_replays_to_the_same_bytes(folder):
+    result = batchcli("cat", "out")
+    assert (result.code, result.stdout) == (0, lines_of(folder)), result.stderr
+
+
+def test_a_folder_is_a_dataset(folder):
+    for found, batch in zip(bc.ShardDataset("out"), batches_of(folder), strict=True):
+        features, *others = found
+        if isinstance(features, dict):
+            assert list(features) == batch["columns"]
+            rows = zip(*(np.asarray(it).tolist() for it in features.values()), strict=True)
+            assert same(list(map(list, rows)), batch["features"])
+        else:
+            wanted = np.array(batch["features"], "float32" if "float32" in call_of(folder) else None)
+            assert same(features.tolist(), wanted.reshape(batch["size"], -1).tolist())
+        wanted = [batch[key] for key in ("labels", "lengths") if key in batch]
+        assert same([it.tolist() for it in others], wanted)
+
+
+def test_a_folder_is_an_input(folder):
+    batches, (label,) = batches_of(folder), manifest(folder)["labels"]
+    result = batchcli("split", "out", "--features", ",".join(batches[0]["columns"]), "-l", label)
+    for key in ("features", "labels"):
+        assert same(result.flat(key), [value for batch in batches for value in batch[key]])
+
+
+def test_a_folder_can_be_inspected(folder):
+    facts = json.loads(batchcli("inspect", "out", "--json").stdout)
+    assert facts["rows"] == sum(it["size"] for it in batches_of(folder))
+
+
+def test_resume_finds_a_folder_finished(folder):
+    result = batchcli("split", *call_of(folder), "-o", "out", "--resume")
+    assert result.code == 0, result.stderr
+    assert "out is already finished" in result.stderr
+    assert snapshot("out") == snapshot(folder)
+
+
+def test_the_same_call_gives_the_same_batches(folder):
+    """Lines are compared, since another pyarrow or zlib may write the same rows as other bytes."""
+    assert batchcli("split", *call_of(folder), "-o", "again").code == 0
+    assert snapshot("again").keys() == snapshot(folder).keys()
+    assert batchcli("cat", "again").stdout == lines_of(folder)
+    for path, content in snapshot(folder).items():
+        if path.endswith((".csv", ".tsv", ".jsonl")):
+            assert Path("again", path).read_bytes() == content
+
+
+def printed_by(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
+
+
+@each_release
+def test_a_program_gives_its_output(release):
+    assert printed_by(release / "program.py") == (release / "program.txt").read_text("utf-8")
+
+
+@each_release
+def test_loader_states_resume(release):
+    resumed = printed_by(release / "program.py", release / "states.json")
+    assert resumed == (release / "resumed.txt").read_text("utf-8")
+
+
+@each_release
+def test_no_flag_is_gone(release):
+    for command, old in json.loads((release / "interface.json").read_bytes())["commands"].items():
+        assert set(old.split()) <= set(flags(batchcli(command, "--help").stdout.decode())), command
+
+
+@each_release
+def test_arguments_keep_their_names_places_and_defaults(release):
+    for name, text in json.loads((release / "interface.json").read_bytes())["names"].items():
+        old, new = text.split(), parameters(name)
+        by_position = text.partition("*")[0].split()
+        assert name in bc.__all__
+        assert new[: len(by_position)] == by_position, name
+        assert set(old) - {"*"} <= set(new), name
+        assert [it for it in new if it not in [*old, "*"] and "=" not in it] == [], name
