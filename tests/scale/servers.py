@@ -1,13 +1,14 @@
 """A Dask cluster, an S3 server and a web server, all on 127.0.0.1."""
 
 import json
-import logging
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.scale.s3 import S3Server
 
 LOOPBACK = "127.0.0.1"
 
@@ -50,24 +51,9 @@ def dask_cluster(folder, workers):
         yield json.loads(file.read_text())["address"], processes
 
 
-@contextmanager
 def s3_server(refuses):
     """`refuses` gets each request's method and path."""
-    from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug.serving import make_server
-
-    moto = DomainDispatcherApplication(create_backend_app)
-
-    def application(request, respond):
-        if not refuses(request["REQUEST_METHOD"], request["PATH_INFO"]):
-            return moto(request, respond)
-        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
-        respond("403 Forbidden", [("Content-Type", "application/xml")])
-        return [b"<Error><Code>AccessDenied</Code><Message>Access Denied to made-up-secret</Message></Error>"]
-
-    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
-    with serving(make_server(LOOPBACK, 0, application, threaded=True)) as address:
-        yield address
+    return serving(S3Server((LOOPBACK, 0), refuses))
 
 
 class Files(BaseHTTPRequestHandler):

@@ -17,7 +17,6 @@ from tests.scale.tables import csv_of, table
 from tests.support import batchcli, ids, manifest, save, snapshot, split, start, tuned
 
 s3fs = pytest.importorskip("s3fs")
-pytest.importorskip("moto")
 REFUSED = []
 CALL = ["-b", 50, "--shuffle", "--seed", 1, "--splits", "train=.8,test=.2"]
 
