@@ -1,7 +1,17 @@
+import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Without the cache, which container images often turn off, hundreds of processes each compile their imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Imports and long lists of rows are no garbage, but the default would sweep them again and again.
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "quick",
@@ -43,6 +53,10 @@ def on_this_machine_only(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name, value)
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -149,7 +149,11 @@ def with_files_of_at_most(size, *arguments):
     import resource
 
     return process(
-        "split", *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        "split",
+        *arguments,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        # The limit would leave cut-off bytecode in the cache.
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
     )
 
 
