@@ -6,12 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from batchcli.cli.main import batchcli as commands
+from tests.forks import stand_in
 from tests.support import ROOT, SAMPLES, process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,19 +36,32 @@ def environment():
     }
 
 
-def shell(command):
+def shell(command, first_on_path=None, **settings):
+    variables = environment()
+    if first_on_path:
+        variables["PATH"] = f"{first_on_path}{os.pathsep}{variables['PATH']}"
     done = subprocess.run(
         ["bash", "-o", "pipefail", "-c", command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=environment(),
+        env=variables,
         timeout=120,
+        **settings,
     )
     assert done.returncode == 0, f"{command}\n{done.stdout.decode()}"
     return done.stdout.decode()
 
 
-def rerun(block):
+@pytest.fixture(scope="module")
+def warm_shell(tmp_path_factory):
+    if os.name != "posix":
+        yield shell
+        return
+    with stand_in(folder := tmp_path_factory.mktemp("bin")) as line:
+        yield partial(shell, first_on_path=folder, pass_fds=[line])
+
+
+def rerun(shell, block):
     language, body = block.groups()
     if lacking := [
         name for name, (word, is_there) in TOOLS.items() if re.search(word, body) and not is_there
@@ -66,6 +81,7 @@ def assert_current(page, text):
     assert page.read_text(encoding="utf-8") == text
 
 
+@cache
 def helps():
     return {name: process(name, "--help", env=environment()).stdout.decode() for name in commands.commands}
 
@@ -74,9 +90,11 @@ def helps():
 @pytest.mark.parametrize(
     "page", [it for it in PAGES if BLOCK.search(it.read_text("utf-8"))], ids=lambda it: it.name
 )
-def test_examples_print_what_is_shown(page):
+def test_examples_print_what_is_shown(page, warm_shell):
     shutil.copytree(SAMPLES, "sample_data")
-    assert_current(page, BLOCK.sub(rerun, page.read_text(encoding="utf-8")))
+    # The README's lines go through the installed script.
+    run = partial(rerun, shell if page == PAGES[0] else warm_shell)
+    assert_current(page, BLOCK.sub(run, page.read_text(encoding="utf-8")))
 
 
 def test_the_option_reference_is_the_help():
@@ -86,12 +104,12 @@ def test_the_option_reference_is_the_help():
 
 
 @needs_a_shell
-def test_the_examples_in_the_help_run():
+def test_the_examples_in_the_help_run(warm_shell):
     shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
     examples = [line for text in helps().values() for line in text.split("Examples:\n")[1].splitlines()]
     assert len(examples) > 4
     for example in examples:
-        shell(example)
+        warm_shell(example)
 
 
 def test_the_readmes_first_line_prints_100_batches():

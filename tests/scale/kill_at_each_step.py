@@ -1,11 +1,12 @@
 """Runs a command again and again in copies of the folder `start`, killing it one change to the disk later each time."""
 
-import importlib
+import gc
 import itertools
 import os
 import shutil
 import signal
 import sys
+from contextlib import chdir
 
 from batchcli.cli.main import run
 from batchcli.cli.startup import prepare_process
@@ -27,15 +28,10 @@ def die_at(step):
 
 if __name__ == "__main__":
     prepare_process()
-    # Once for all, since imports take most of a short run.
-    for name in (
-        "numpy.ma",
-        "numpy.random",
-        "batchcli.commands.split",
-        "batchcli.write.folder",
-        "batchcli.formats.delimited.reader",
-    ):
-        importlib.import_module(name)
+    # A whole run first, so that no fork has anything left to import.
+    with chdir(shutil.copytree("start", "warm-up")), tuned(100, 100, spill_bytes=3000):
+        run(sys.argv[1:])
+    gc.freeze()
     for step in itertools.count():
         shutil.copytree("start", f"step-{step}")
         if not (child := os.fork()):

@@ -117,6 +117,6 @@ class Handler(BaseHTTPRequestHandler):
 class S3Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, address, refuses):
+    def __init__(self, address, buckets, refuses):
         super().__init__(address, Handler)
-        self.refuses, self.buckets, self.lock = refuses, {}, threading.Lock()
+        self.refuses, self.buckets, self.lock = refuses, buckets, threading.Lock()

@@ -1,6 +1,7 @@
 """A Dask cluster, an S3 server and a web server, all on 127.0.0.1."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -11,14 +12,21 @@ from pathlib import Path
 from tests.scale.s3 import S3Server
 
 LOOPBACK = "127.0.0.1"
+# Dask's own command, without the sweeps for garbage among its imports and without its sampling profiler.
+DASK = "import gc; gc.set_threshold(200_000); from dask.__main__ import main; main()"
+NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 
 
 @contextmanager
 def running(folder, *arguments):
-    command = [sys.executable, "-m", "dask", *arguments, "--host", LOOPBACK, "--protocol", "tcp"]
+    command = [sys.executable, "-c", DASK, *arguments, "--host", LOOPBACK, "--protocol", "tcp"]
     command += ["--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"]
     with subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        command,
+        cwd=folder,
+        env=os.environ | NO_PROFILER,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     ) as process:
         try:
             yield process
@@ -51,9 +59,9 @@ def dask_cluster(folder, workers):
         yield json.loads(file.read_text())["address"], processes
 
 
-def s3_server(refuses):
-    """`refuses` gets each request's method and path."""
-    return serving(S3Server((LOOPBACK, 0), refuses))
+def s3_server(buckets, refuses):
+    """`buckets` holds a dict of objects for each. `refuses` gets each request's method and path."""
+    return serving(S3Server((LOOPBACK, 0), buckets, refuses))
 
 
 class Files(BaseHTTPRequestHandler):

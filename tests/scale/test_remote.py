@@ -17,14 +17,14 @@ from tests.scale.tables import csv_of, table
 from tests.support import batchcli, ids, manifest, save, snapshot, split, start, tuned
 
 s3fs = pytest.importorskip("s3fs")
-REFUSED = []
+BUCKETS, REFUSED = {}, []
 CALL = ["-b", 50, "--shuffle", "--seed", 1, "--splits", "train=.8,test=.2"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def store():
     with (
-        s3_server(lambda *request: any(it(*request) for it in REFUSED)) as address,
+        s3_server(BUCKETS, lambda *request: any(it(*request) for it in REFUSED)) as address,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("AWS_ENDPOINT_URL", address)
@@ -109,9 +109,8 @@ def test_large_objects_are_read_by_ranges(store, bucket, name):
 
 
 def test_more_than_a_thousand_objects_in_a_listing(store, bucket):
-    store.pipe(
-        {f"{bucket}/in/k={n // 600}/part-{n}.csv": f"id\n{n}\n".encode() for n in range(1010)}, batch_size=8
-    )
+    parts = {f"in/k={n // 600}/part-{n}.csv": f"id\n{n}\n".encode() for n in range(1010)}
+    BUCKETS[bucket.removeprefix("s3://")].update(parts)
     store.pipe({f"{bucket}/in/_SUCCESS": b"", f"{bucket}/input-too.csv": b"id\n-1\n"})
     assert batchcli("split", f"{bucket}/in").rows == [[n, n // 600] for n in range(1010)]
     assert batchcli("split", f"{bucket}/in/k=?/part-100?.csv", "--features", "id").rows == [
