@@ -5,33 +5,45 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.scale.s3 import S3Server
 
 LOOPBACK = "127.0.0.1"
-# Dask's own command, without the sweeps for garbage among its imports and without its sampling profiler.
-DASK = "import gc; gc.set_threshold(200_000); from dask.__main__ import main; main()"
 NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 
 
 @contextmanager
-def running(folder, *arguments):
-    command = [sys.executable, "-c", DASK, *arguments, "--host", LOOPBACK, "--protocol", "tcp"]
-    command += ["--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"]
+def running(folder, *commands):
+    import psutil
+
+    shared = [
+        "--host",
+        LOOPBACK,
+        "--protocol",
+        "tcp",
+        "--no-dashboard",
+        "--dashboard-address",
+        f"{LOOPBACK}:0",
+    ]
+    script = Path(__file__).with_name("dask_commands.py")
     with subprocess.Popen(
-        command,
+        [sys.executable, "-P", script, json.dumps([it + shared for it in commands])],
         cwd=folder,
         env=os.environ | NO_PROFILER,
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-    ) as process:
+    ) as parent:
+        processes = [psutil.Process(int(it)) for it in parent.stdout.readline().split()]
         try:
-            yield process
+            assert len(processes) == len(commands)
+            yield processes
         finally:
-            process.kill()
+            for it in processes:
+                with suppress(psutil.NoSuchProcess):
+                    it.kill()
 
 
 @contextmanager
@@ -40,23 +52,22 @@ def dask_cluster(folder, workers):
     import distributed
 
     file = Path(folder, "scheduler.json")
-    with ExitStack() as started:
-        started.enter_context(running(folder, "scheduler", "--port", "0", "--scheduler-file", file))
-        options = [
-            "worker",
-            "--scheduler-file",
-            file,
-            "--nthreads",
-            "1",
-            "--no-nanny",
-            "--memory-limit",
-            "2GB",
-        ]
-        processes = [started.enter_context(running(folder, *options)) for _ in range(workers)]
+    scheduler = ["scheduler", "--port", "0", "--scheduler-file", str(file)]
+    worker = [
+        "worker",
+        "--scheduler-file",
+        str(file),
+        "--nthreads",
+        "1",
+        "--no-nanny",
+        "--memory-limit",
+        "2GB",
+    ]
+    with running(folder, scheduler, *[worker] * workers) as processes:
         with distributed.Client(scheduler_file=str(file), set_as_default=False) as client:
             if workers:
                 client.wait_for_workers(workers, 60)
-        yield json.loads(file.read_text())["address"], processes
+        yield json.loads(file.read_text())["address"], processes[1:]
 
 
 def s3_server(buckets, refuses):

@@ -109,10 +109,12 @@ def test_large_objects_are_read_by_ranges(store, bucket, name):
 
 
 def test_more_than_a_thousand_objects_in_a_listing(store, bucket):
-    parts = {f"in/k={n // 600}/part-{n}.csv": f"id\n{n}\n".encode() for n in range(1010)}
-    BUCKETS[bucket.removeprefix("s3://")].update(parts)
+    # Markers are listed but not read. They come first, so the first page ends among the parts.
+    numbers, held = [*range(12), *range(595, 605), *range(990, 1010)], BUCKETS[bucket.removeprefix("s3://")]
+    held |= {f"in/k=0/_started-{n}": b"" for n in range(970)}
+    held |= {f"in/k={n // 600}/part-{n}.csv": f"id\n{n}\n".encode() for n in numbers}
     store.pipe({f"{bucket}/in/_SUCCESS": b"", f"{bucket}/input-too.csv": b"id\n-1\n"})
-    assert batchcli("split", f"{bucket}/in").rows == [[n, n // 600] for n in range(1010)]
+    assert batchcli("split", f"{bucket}/in").rows == [[n, n // 600] for n in numbers]
     assert batchcli("split", f"{bucket}/in/k=?/part-100?.csv", "--features", "id").rows == [
         [n] for n in range(1000, 1010)
     ]
