@@ -57,7 +57,7 @@ def timed(work, runs=3):
 
 
 def plan_seconds(keys, settings):
-    options = OrderOptions(batch_size=256, shuffle=True, seed=0, **settings)
+    options = OrderOptions(batch_size=256, shuffle=True, seed=0, **settings).settled(Reporter())
     seconds, plans = timed(lambda: next(plan_epochs(keys, options, Reporter())), runs=2)
     if sum(len(plan.batches.rows) for plan in plans) < keys.rows:
         sys.exit(f"rows are missing from the plan for {settings}")

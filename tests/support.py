@@ -7,8 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import PIPE, Popen
 from unittest import mock
@@ -17,10 +17,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchcli.cli.main import run as run_command
+from batchcli.core.tuning import Tuning
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_data"
 COMMAND = [sys.executable, "-m", "batchcli"]
+TUNINGS = [Tuning()]
+TEXT_CODECS = ["none", "gzip", "zstd", "bz2", "xz"]
+# The formats of shards.
+CODECS = {
+    "csv": TEXT_CODECS,
+    "tsv": TEXT_CODECS,
+    "parquet": ["snappy", "none", "gzip", "zstd", "lz4", "brotli"],
+    "jsonl": TEXT_CODECS,
+    "arrow": ["none", "zstd", "lz4"],
+    "npz": ["none", "deflate"],
+}
 
 
 def refuse_constant(word):
@@ -66,9 +78,10 @@ class Result:
 
 
 def batchcli(*arguments, stdin=b""):
+    stdin = io.TextIOWrapper(io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin)
     stdout, stderr = io.TextIOWrapper(io.BytesIO()), io.StringIO()
-    with mock.patch.multiple(sys, stdin=io.TextIOWrapper(io.BytesIO(stdin)), stdout=stdout, stderr=stderr):
-        code = run_command(list(map(str, arguments)))
+    with mock.patch.multiple(sys, stdin=stdin, stdout=stdout, stderr=stderr):
+        code = run_command(list(map(str, arguments)), TUNINGS[-1])
     stdout.flush()
     return Result(code, stdout.buffer.getvalue(), stderr.getvalue())
 
@@ -131,27 +144,30 @@ def same(found, wanted):
 
 
 @contextmanager
-def tuned(chunk_bytes=None, block_bytes=None, fast_path=True, spill_bytes=None):
-    """Changes the sizes and paths that must never show in the output."""
-    settings = {}
+def tuned(chunk_bytes=None, block_bytes=None, spill_bytes=None, **fields):
+    """Within it, `batchcli` runs with these fields of its `Tuning` changed."""
     if chunk_bytes:
-        settings |= {"core.chunk.CHUNK_BYTES": chunk_bytes, "core.chunk.CHUNK_BYTES_PER_COLUMN": 0}
+        fields |= {"chunk_bytes": chunk_bytes, "chunk_bytes_per_column": 0}
     if block_bytes:
-        settings |= {"gather.blocks.BLOCK_BYTES": block_bytes, "gather.blocks._BLOCK_BYTES_PER_COLUMN": 0}
+        fields |= {"block_bytes": block_bytes, "block_bytes_per_column": 0}
     if spill_bytes:
-        settings |= {"core.budget.KEPT_SHARE": 0, "read.locator.PIPE_BYTES_IN_MEMORY": 0}
-        settings |= {f"gather.{it}": spill_bytes for it in ("spill_sizes.PIECE_BYTES", "in_order.STEP_BYTES")}
-        settings |= {"gather.spill_sizes.LEAST_FRAME_BYTES": spill_bytes // 8}
-    if not fast_path:
-        settings |= {"formats.fast.plain_lines.MOST_COLUMNS": 0, "formats.json.reader.HEAD_RECORDS": 0}
-        settings |= {
-            "formats.text.row_text.LEAST_ROWS_FOR_SHORTCUTS": 10**9,
-            "formats.text.records.LEAST_QUOTES_TO_COUNT": 10**9,
-        }
-    with ExitStack() as patches:
-        for name, value in settings.items():
-            patches.enter_context(mock.patch(f"batchcli.{name}", value))
-        yield
+        fields |= {"kept_share": 0, "copied_bytes": 0, "least_frame_bytes": spill_bytes // 8}
+        fields |= {"spill_bytes": spill_bytes, "in_order_bytes": spill_bytes}
+    TUNINGS.append(replace(TUNINGS[-1], **fields))
+    try:
+        yield TUNINGS[-1]
+    finally:
+        TUNINGS.pop()
+
+
+class Trickle(io.RawIOBase):
+    """A pipe that these blocks arrive through, one at a time."""
+
+    def __init__(self, blocks):
+        self.blocks = iter(blocks)
+
+    def read1(self, size):
+        return next(self.blocks, b"")
 
 
 def start(*arguments, **settings):

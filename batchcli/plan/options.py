@@ -345,4 +345,7 @@ class OrderOptions(Options):
 
 
 def _samplers_with(key: str) -> list[str]:
-    return [name for name, it in SAMPLERS.items() if it.key == key]
+    """Given alone, the key selects the first: one that takes each row once, if there is one."""
+    return sorted(
+        (name for name, it in SAMPLERS.items() if it.key == key), key=lambda it: SAMPLERS[it].resamples
+    )

@@ -1,7 +1,6 @@
 """--rng, against known answers and against the libraries themselves. The torch tests run where it is installed."""
 
 import random
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -70,8 +69,7 @@ def test_torchs_way_with_over_200_million_rows():
         target = (words[2 * step] << 32 | words[2 * step + 1]) % (step + 1)
         wanted.append(wanted[target] if target < step else step)
         wanted[target] = step
-    with mock.patch("batchcli.plan.twister.TORCH_LARGE", 5000):
-        assert torch_permutation(Twister.like_torch(3), 5000).tolist() == wanted
+    assert torch_permutation(Twister.like_torch(3), 5000, large_from=5000).tolist() == wanted
 
 
 @pytest.fixture(scope="module")

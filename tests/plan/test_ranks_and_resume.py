@@ -139,12 +139,12 @@ def test_max_batches_counts_in_each_split_epoch_and_rank():
 
 def test_skipped_rows_are_not_encoded():
     with (
-        mock.patch.object(RowText, "render", autospec=True, side_effect=RowText.render) as render,
-        tuned(chunk_bytes=500),
+        mock.patch.object(RowText, "encode", autospec=True, side_effect=RowText.encode) as encode,
+        tuned(chunk_bytes=500, fast_paths=False),
     ):
         result = split(ids(1000), "-b", 10, "--shuffle", "--seed", 0, "--start-batch", 97)
     assert result.rows == [[row] for row in result.flat("indices")]
-    assert sum(call.args[1].rows for call in render.call_args_list) == 30
+    assert sum(call.args[1].rows for call in encode.call_args_list) == 30
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet"])

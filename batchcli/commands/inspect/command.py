@@ -39,7 +39,7 @@ def _flags(options: Options) -> Iterator[str]:
     for name in filter(options.is_given, options.declared()):
         value, typed = getattr(options, name), with_flags(flag_of(name))
         if isinstance(value, bool):
-            yield typed if value else f"--no-{typed[2:]}"
+            yield typed if value else with_flags(flag_of(f"no_{name}"))
             continue
         # Repeated, because names that are joined by commas could be read as one that holds a comma.
         for item in value if isinstance(value, tuple) else [value]:

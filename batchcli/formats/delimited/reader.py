@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from batchcli.core.budget import Budget
 from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import Notation, type_of
 from batchcli.core.cells.overrides import TYPES, Cleanup
@@ -58,7 +59,7 @@ class DelimitedFile(Reader):
         self._options, self._tuning = options, context.tuning
         self._usual = self.usual_delimiter or DELIMITERS.get(format, ",")
         self._notation = Notation(options.decimal or ".")
-        self._adopt(find_table(source, self._usual, options))
+        self._adopt(find_table(source, self._usual, options, context.budget))
 
     def _adopt(self, table: TextTable) -> None:
         self.table = replace(table, dialect=replace(table.dialect, counts_quotes=self._tuning.fast_paths))
@@ -84,9 +85,11 @@ class DelimitedFile(Reader):
         guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
         comma, is_usual = Notation(","), self.table.dialect.delimiter == ";"
         if guess_decimal and wants_other_mark(
-            self._head(self._notation).stats(), is_usual, unopposed=not is_usual
+            self._head(self._notation, context.budget).stats(), is_usual, unopposed=not is_usual
         ):
-            self._notation = self._notation if wants_other_mark(self._head(comma).stats(), True) else comma
+            self._notation = (
+                self._notation if wants_other_mark(self._head(comma, context.budget).stats(), True) else comma
+            )
         stats = self._scan_with_second_thoughts(context)
         if guess_decimal and self._notation != comma and wants_other_mark(stats, is_usual, unopposed=True):
             self._notation = comma
@@ -117,20 +120,22 @@ class DelimitedFile(Reader):
                 self._options.rejects is None,
             )
         except _NotUtf8:
-            self._adopt(find_table(settled(table.source.origin), self._usual, self._options))
+            self._adopt(find_table(settled(table.source.origin), self._usual, self._options, context.budget))
         except _SuspectQuotes:
             self._adopt(replace(table, dialect=replace(table.dialect, quoting=False)))
             try:
                 return self._scan(context, trust_quotes=True, is_strict=True)
             except _NotUtf8:
-                self._adopt(find_table(settled(table.source.origin), self._usual, self._options))
+                self._adopt(
+                    find_table(settled(table.source.origin), self._usual, self._options, context.budget)
+                )
             except InputError:
                 self._adopt(table)
                 trust_quotes = True
         return self._scan_with_second_thoughts(context, trust_quotes)
 
     def _scan(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
-        head = self._head(self._notation)
+        head = self._head(self._notation, context.budget)
         scanner = self._scanner(head, self._notation)
         types = {
             at: it for at, name in enumerate(self._names) if (it := self._types.get(name, "text")) != "text"
@@ -193,9 +198,9 @@ class DelimitedFile(Reader):
         profiler = Profiler.after(head, self.name, notation)
         return BlockScanner(self.table.dialect, self.table.source.encoding, self._names, profiler, cleanup)
 
-    def _head(self, notation: Notation) -> TableStats:
+    def _head(self, notation: Notation, budget: Budget) -> TableStats:
         empty = TableStats.empty(len(self._names))
-        first = next(self.table.records(4 * HEAD_BYTES), None)
+        first = next(self.table.records(4 * HEAD_BYTES, budget), None)
         return self._scanner(empty, notation).scan(first.between(0, 1000)).profile if first else empty
 
     def _note_guesses(self) -> None:

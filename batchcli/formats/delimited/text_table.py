@@ -55,7 +55,7 @@ class TextTable:
                 yield records.between(int(np.searchsorted(records.lines, self.header_line, side="right")))
 
 
-def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTable:
+def find_table(source: EncodedText, usual: str, options: InputOptions, budget: Budget) -> TextTable:
     """`usual` is the delimiter that the file's name suggests, and that needs no note."""
     notes = []
     skipped = options.skip_rows or 0
@@ -89,7 +89,7 @@ def find_table(source: EncodedText, usual: str, options: InputOptions) -> TextTa
         notes.append(Note.guess(f"skipping {counted(titles, 'line')} above the table", flag("--skip-rows")))
     skipped += titles
     table = TextTable(source, dialect, skipped, _bytes_in_lines(source, skipped), notes=tuple(notes))
-    return _with_names(table, options)
+    return _with_names(table, options, budget)
 
 
 def _sample(source: EncodedText, skip_bytes: int) -> tuple[bytes, bool]:
@@ -113,9 +113,9 @@ def _bytes_in_lines(source: EncodedText, lines: int) -> int:
     return size
 
 
-def _with_names(table: TextTable, options: InputOptions) -> TextTable:
+def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> TextTable:
     name = table.source.origin.name
-    first, rows = _first_rows(table)
+    first, rows = _first_rows(table, budget)
     given = items(options.names)
     body = [row.cells for row in rows[1:]]
     header = Header.of(rows)
@@ -169,10 +169,10 @@ def _with_names(table: TextTable, options: InputOptions) -> TextTable:
     return replace(table, header_line=rows[0].line * has_header, names=names, notes=(*table.notes, *notes))
 
 
-def _first_rows(table: TextTable) -> tuple[Records, list[Row]]:
+def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:
     """The first record that is not blank, and a sample that starts with it."""
     first, rows = None, list[Row]()
-    for records in table.records(HEAD_BYTES):
+    for records in table.records(HEAD_BYTES, budget):
         if first is None:
             records = records.select(~records.blank(table.dialect))
             if not len(records):

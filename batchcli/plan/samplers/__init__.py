@@ -13,9 +13,7 @@ from batchcli.core.record import record
 class SamplerKind:
     sampling: str  # module:name
     row_bytes: int  # the most that planning takes for each row, or each draw
-    key: str | None = (
-        None  # the option that names its column. Given alone, it selects the first sampler with it
-    )
+    key: str | None = None  # the option that names its column
     resamples: bool = False  # whether it heeds --replacement and --num-samples
     replaces: bool = False  # unless told otherwise
     has_foreign_order: bool = False  # for --rng
@@ -28,8 +26,8 @@ SAMPLERS = {
     "sequential": SamplerKind("base:Sampling", 12, has_foreign_order=True),
     "random": SamplerKind("random:RandomSampling", 16, resamples=True, has_foreign_order=True),
     "weighted": SamplerKind("weighted:WeightedSampling", 48, "weights", True, True, has_foreign_order=True),
-    "stratified": SamplerKind("stratified:StratifiedSampling", 32, "stratify"),
     "balanced": SamplerKind("balanced:BalancedSampling", 40, "stratify", resamples=True, replaces=True),
+    "stratified": SamplerKind("stratified:StratifiedSampling", 32, "stratify"),
     "grouped": SamplerKind("grouped:GroupedSampling", 16, "group"),
     "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length"),
 }

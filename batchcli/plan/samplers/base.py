@@ -83,7 +83,7 @@ class Sampling:
                 Notice.DRAWS,
                 f"the {self.options.sampler_name} sampler draws {counted(len(rows), 'row')}, "
                 f"with {counted(len(rows) - seen, 'repeat')} and {counted(self.keys.rows - seen, 'row')} left out; "
-                f"{flag('--num-samples')} and {flag('--replacement')} or {flag('--no-replacement')} change that",
+                f"{flag('--num-samples')} and {flag('--replacement')}/{flag('--no-replacement')} change that",
             )
 
     def _fitting(self) -> Mask | None:

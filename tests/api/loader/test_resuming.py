@@ -1,0 +1,56 @@
+"""A loader's state, given to a loader that is not quite the same."""
+
+import numpy as np
+import pytest
+
+import batchcli as bc
+from tests.api.support import listed
+
+ROWS = range(40)
+
+
+def after_one_batch(loader):
+    next(iter(loader))
+    return loader.state_dict()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda it: {"batch_size": 8, "sampler": bc.SubsetRandomSampler(ROWS[it::2])},
+        lambda it: {"batch_size": 8, "sampler": bc.WeightedRandomSampler([it, 1] * 20, 40)},
+        lambda it: {"batch_sampler": bc.GroupedBatchSampler(np.arange(40) // (2 + it), 8)},
+    ],
+)
+def test_a_sampler_whose_data_has_changed_is_refused(settings):
+    saved, resumed = (bc.DataLoader(ROWS, **settings(it), seed=0) for it in (0, 1))
+    resumed.load_state_dict(after_one_batch(saved))
+    with pytest.raises(bc.OptionError, match="have changed"):
+        iter(resumed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda it: {"batch_size": 4, "sampler": bc.DistributedSampler(ROWS, 2, it)},
+        lambda it: {
+            "batch_size": None,
+            "sampler": bc.DistributedSampler(ROWS, 2, it),
+            "collate_fn": np.array,
+        },
+        lambda it: {"batch_sampler": bc.StratifiedBatchSampler([0, 1] * 20, 4, world_size=2, rank=it)},
+    ],
+)
+def test_a_state_passes_from_rank_to_rank_and_back(settings):
+    first, second, resumed, unbroken = (bc.DataLoader(ROWS, **settings(it), seed=0) for it in (0, 1, 0, 0))
+    second.load_state_dict(after_one_batch(first))
+    resumed.load_state_dict(after_one_batch(second))
+    assert listed(resumed) == listed(unbroken)[2:]
+
+
+def test_a_state_replaces_the_seed_that_a_numpy_generator_gave():
+    saved, resumed, unbroken = (
+        bc.DataLoader(ROWS, 4, True, generator=np.random.default_rng(it)) for it in (0, 1, 0)
+    )
+    resumed.load_state_dict(after_one_batch(saved))
+    assert listed(resumed) == listed(unbroken)[1:]

@@ -1,0 +1,272 @@
+import bz2
+import datetime as dt
+import gzip
+import io
+import lzma
+import os
+import pickle
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import COMMAND, batchcli, same, save, shards, split, tuned
+
+TABLE = pa.table({"n": [1, 2], "x": [0.5, 1.5]})
+ROWS = [[1, 0.5], [2, 1.5]]
+
+
+def written(write):
+    buffer = io.BytesIO()
+    write(buffer)
+    return buffer.getvalue()
+
+
+def ipc(opener, table=TABLE):
+    def write(sink):
+        with opener(sink, table.schema) as writer:
+            writer.write_table(table)
+
+    return written(write)
+
+
+def zipped(members):
+    def write(sink):
+        with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+
+    return written(write)
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    return written(book.save)
+
+
+def npy(array):
+    return written(lambda sink: np.save(sink, array))
+
+
+def npz(**arrays):
+    return written(lambda sink: np.savez_compressed(sink, **arrays))
+
+
+FORMATS = {
+    "csv": b"n,x\n1,0.5\n2,1.5\n",
+    "jsonl": b'{"n":1,"x":0.5}\n{"n":2,"x":1.5}\n',
+    "json": b'[{"n":1,"x":0.5},{"n":2,"x":1.5}]',
+    "parquet": written(lambda sink: pq.write_table(TABLE, sink)),
+    "arrow": ipc(pa.ipc.new_file),
+    "arrows": ipc(pa.ipc.new_stream),
+    "npy": npy(np.array(list(map(tuple, ROWS)), [("n", ">i4"), ("x", "f8")])),
+    "npz": npz(n=np.array([1, 2]), x=np.array([0.5, 1.5])),
+    "xlsx": workbook(data=[["n", "x"], *ROWS]),
+}
+CODECS = {
+    "": bytes,
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "zip": lambda data: zipped({"folder/": b"", "folder/table": data, "__MACOSX/._table": b"x"}),
+}
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_and_codec_by_name_and_by_content(format, codec):
+    data = CODECS[codec](FORMATS[format])
+    for result in (split(data, name=f"t.{format}.{codec}".rstrip(".")), batchcli("split", "-", stdin=data)):
+        assert same((result.columns, result.rows, result.stderr), (["n", "x"], ROWS, ""))
+
+
+@pytest.mark.skipif(not shutil.which("bash") or os.name != "posix", reason="needs bash")
+def test_process_substitution():
+    save(gzip.compress(FORMATS["parquet"]), "t")
+    done = subprocess.run(
+        ["bash", "-c", '"$@" split <(cat t)', "-", *COMMAND], capture_output=True, check=True
+    )
+    assert done.stdout == split(FORMATS["csv"]).stdout
+
+
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst"])
+def test_concatenated_streams_are_read_to_their_end(codec):
+    assert split(CODECS[codec](b"a\n1\n") + CODECS[codec](b"2\n"), name="t").rows == [[1], [2]]
+
+
+@pytest.mark.parametrize("codec", [it for it in CODECS if it])
+def test_truncated_compression(codec):
+    data = CODECS[codec](b"n\n" + b"".join(b"%d\n" % (n * n) for n in range(100_000)))
+    split(data[:-30], name="t").fails(1, "cut short or damaged")
+
+
+@pytest.mark.parametrize("format", ["arrow", "arrows", "npy", "npz", "xlsx"])
+def test_truncated_formats(format):
+    split(FORMATS[format][:-20], name=f"t.{format}").fails(1, f"t.{format}", "damaged")
+
+
+def test_content_outranks_a_wrong_name():
+    assert split(FORMATS["parquet"], name="t.csv").rows == split(FORMATS["csv"], name="t.xls").rows == ROWS
+    assert split(b"PAR1,b\n1,2\n").columns == ["PAR1", "b"]
+    assert split(b'{"a":1}\nx\n', "--input-format", "tsv", name="t").columns == ['{"a":1}']
+
+
+class Bomb:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (pickle.dumps(Bomb()), "pickle"),
+        (npy(np.array([Bomb()])), "pickle"),
+        (npz(a=np.array([Bomb()])), "pickle"),
+        (zipped({"a.csv": b"a\n", "b.csv": b"b\n"}), "several files ('a.csv', 'b.csv')"),
+        (gzip.compress(gzip.compress(gzip.compress(gzip.compress(b"a\n")))), "limit of 3"),
+        (b"<!DOCTYPE html>\n<html>", "HTML"),
+        (bytes(range(256)) * 4, "neither text nor a known format"),
+        (npy(np.zeros(2)).replace(b"(2,), }          ", b"(99999999999,), }"), "too small"),
+        (npy(np.array([1j])), "complex128"),
+        (npy(np.float64(1)), "not a table"),
+        (npz(train=np.zeros(3), test=np.zeros(2)), "--sheet"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_what_is_no_table(data, message):
+    split(data, name="t").fails(1, message)
+    assert not Path("unpickled").exists()
+
+
+def test_numpy_shapes():
+    matrix = np.asfortranarray(np.arange(6, dtype=np.float32).reshape(2, 3))
+    result = split(npy(matrix), name="t.npy")
+    assert same((result.columns, result.rows), (["column_0", "column_1", "column_2"], matrix.tolist()))
+    assert split(npy(matrix), "--names", "a,b,c", name="t.npy").columns == ["a", "b", "c"]
+    assert split(npy(np.arange(8).reshape(2, 2, 2)), name="t.npy").rows == [
+        [[[0, 1], [2, 3]]],
+        [[[4, 5], [6, 7]]],
+    ]
+    result = split(
+        npz(X=matrix, y=np.array(["a\0b", "猫"]), other=np.zeros(9)),
+        "--sheet",
+        "X,y",
+        "-l",
+        "y",
+        name="t.npz",
+    )
+    assert (result.columns, result.flat("labels")) == (["X_0", "X_1", "X_2"], ["a\0b", "猫"])
+
+
+def test_one_npz_shard_keeps_its_names():
+    result = batchcli("split", shards("a,b,y\n1,2,3\n", "-l", "y", "-f", "npz")[0])
+    assert (result.columns, result.rows) == (["a", "b", "labels"], [[1, 2, 3]])
+
+
+def test_types_that_only_arrow_files_have():
+    table = pa.table(
+        {
+            "runs": pa.compute.run_end_encode(pa.array(["a", "a"])),
+            "gap": pa.array([(1, 2, -3), None], pa.month_day_nano_interval()),
+            "day": pa.array([0, 86_400_000], pa.date64()),
+            "end": pa.array([86_399, None], pa.time32("s")),
+        }
+    )
+    data = ipc(pa.ipc.new_file, table)
+    assert split(data, name="t").rows[0] == ["a", "P1M2DT-0.000000003S", "1970-01-01", "23:59:59"]
+    assert pa.ipc.open_file(shards(data, name="t")[0]).read_all().equals(table)
+    split(data, "-o", "other", "-f", "parquet", name="t").fails(1, "--format arrow")
+
+
+def test_a_workbook_follows_the_rules_of_text():
+    rows = [
+        ["Sales report"],
+        [],
+        ["id", "price", "zip", "day", "ok"],
+        [1, 2, "00501", dt.date(2024, 1, 2), True],
+    ]
+    rows += [[2**53, 2.5, "two\nlines", dt.datetime(2024, 1, 2, 3, 4), None]]
+    result = split(workbook(data=rows), name="t.xlsx")
+    assert result.columns == rows[2]
+    assert same(
+        result.rows,
+        [[1, 2.0, "00501", "2024-01-02", True], [2**53, 2.5, "two\nlines", "2024-01-02T03:04:00", None]],
+    )
+    assert "skipping 2 lines" in result.stderr
+
+
+def test_sheets():
+    data = workbook(empty=[], first=[["a"], [1]], second=[["b"], [2]])
+    result = split(data, name="t.xlsx")
+    assert result.rows == [[1]]
+    assert "reading sheet 'first'" in result.stderr
+    assert (
+        split(data, "--sheet", "Second", name="t.xlsx").rows
+        == split(data, "--sheet", -1, name="t.xlsx").rows
+        == [[2]]
+    )
+    split(data, "--sheet", "secnd", name="t.xlsx").fails(2, "no sheet 'secnd'; did you mean 'second'")
+
+
+def test_a_cover_sheet_is_passed_over():
+    assert (
+        split(workbook(about=[["Exported"], ["today"]], data=[["n", "x"], *ROWS]), name="t.xlsx").rows == ROWS
+    )
+
+
+def test_cells_that_a_workbook_has_no_value_for_get_a_note():
+    result = split(workbook(data=[["a", "b"], [1, "#DIV/0!"], [2, "=A2*2"], [3, 4]]), name="t.xlsx")
+    assert result.rows == [[1, None], [2, None], [3, 4]]
+    assert "2 cells with an error or a formula" in result.stderr
+
+
+def test_workbook_limits():
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD1048576"] = "a", 1
+    split(written(book.save), name="t.xlsx").fails(1, "limit of 100,000,000 cells")
+    with tuned(largest_workbook=1000):
+        split(FORMATS["xlsx"], name="t.xlsx").fails(1, "unpacked")
+
+
+def test_limits_of_width_and_depth():
+    split("a," * 200_000 + "a\n").fails(1, "limit of 200,000")
+    split(npy(np.zeros((1, 200_001), np.int8)), name="t").fails(1, "limit of 200,000")
+
+
+def test_20000_columns_and_a_50_mb_cell():
+    header = ",".join(f"c{n}" for n in range(20_000))
+    assert split(f"{header}\n" + (",".join(["1.5"] * 20_000) + "\n") * 3).rows == [[1.5] * 20_000] * 3
+    cell = ("x" * 994 + '"b",\n') * 50_000
+    assert split('n,t\n1,"' + cell.replace('"', '""') + '"\n2,x\n').rows == [[1, cell], [2, "x"]]
+
+
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz"])
+def test_a_damaged_later_stream_is_not_the_end(codec):
+    damaged = bytearray(CODECS[codec](b"5\n6\n"))
+    damaged[len(damaged) // 2] ^= 0x55
+    split(CODECS[codec](b"a\n1\n") + damaged, name="t").fails(1, "damaged")
+
+
+def test_what_follows_a_first_stream_or_array_is_not_lost():
+    assert split(lzma.compress(b"a\n1\n") + bytes(4) + lzma.compress(b"2\n"), name="t").rows == [[1], [2]]
+    assert split(FORMATS["arrows"] * 2, name="t").rows == ROWS * 2
+    split(FORMATS["npy"] * 2, name="t").fails(1, "more data follows")
+
+
+@pytest.mark.parametrize(("arguments", "text"), [([], "1,2"), (["--decimal", ","], 1.2)])
+def test_number_cells_are_never_reinterpreted(arguments, text):
+    assert split(workbook(data=[["w", "t"], [1.125, "1,2"]]), *arguments, name="t.xlsx").rows == [
+        [1.125, text]
+    ]

@@ -1,0 +1,109 @@
+"""A Dask cluster, an S3 server and a web server, all on 127.0.0.1."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.runtime.s3 import S3Server
+
+LOOPBACK = "127.0.0.1"
+NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
+
+
+@contextmanager
+def running(folder, *commands):
+    import psutil
+
+    shared = [
+        "--host",
+        LOOPBACK,
+        "--protocol",
+        "tcp",
+        "--no-dashboard",
+        "--dashboard-address",
+        f"{LOOPBACK}:0",
+    ]
+    script = Path(__file__).with_name("dask_commands.py")
+    with subprocess.Popen(
+        [sys.executable, "-P", script, json.dumps([it + shared for it in commands])],
+        cwd=folder,
+        env=os.environ | NO_PROFILER,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    ) as parent:
+        processes = [psutil.Process(int(it)) for it in parent.stdout.readline().split()]
+        try:
+            assert len(processes) == len(commands)
+            yield processes
+        finally:
+            for it in processes:
+                with suppress(psutil.NoSuchProcess):
+                    it.kill()
+
+
+@contextmanager
+def dask_cluster(folder, workers):
+    """Yields the scheduler's address and the workers' processes, as the docs start them."""
+    import distributed
+
+    file = Path(folder, "scheduler.json")
+    scheduler = ["scheduler", "--port", "0", "--scheduler-file", str(file)]
+    worker = [
+        "worker",
+        "--scheduler-file",
+        str(file),
+        "--nthreads",
+        "1",
+        "--no-nanny",
+        "--memory-limit",
+        "2GB",
+    ]
+    with running(folder, scheduler, *[worker] * workers) as processes:
+        with distributed.Client(scheduler_file=str(file), set_as_default=False) as client:
+            if workers:
+                client.wait_for_workers(workers, 60)
+        yield json.loads(file.read_text())["address"], processes[1:]
+
+
+def s3_server(buckets, refuses):
+    """`buckets` holds a dict of objects for each. `refuses` gets each request's method and path."""
+    return serving(S3Server((LOOPBACK, 0), buckets, refuses))
+
+
+class Files(BaseHTTPRequestHandler):
+    """Serves the current folder, with no ranges and no HEAD. A file named cut.* breaks off."""
+
+    def do_GET(self):
+        path = Path(self.path.split("?")[0][1:])
+        if not path.is_file():
+            self.send_error(404)
+            return
+        content = path.read_bytes()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content) + (path.stem == "cut")))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def web_server():
+    return serving(ThreadingHTTPServer((LOOPBACK, 0), Files))
+
+
+@contextmanager
+def serving(server):
+    thread = threading.Thread(target=server.serve_forever, args=[0.01])
+    thread.start()
+    try:
+        yield f"http://{LOOPBACK}:{server.server_port}"
+    finally:
+        server.shutdown()
+        thread.join()
+        server.server_close()

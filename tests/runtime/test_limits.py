@@ -1,0 +1,124 @@
+"""What --memory-limit refuses, and what it sets aside."""
+
+import os
+import re
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from batchcli.core.notes import Reporter
+from batchcli.gather.inverse_plan import InversePlan
+from batchcli.plan.cost import plan_bytes
+from batchcli.plan.epochs import plan_epochs
+from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.machine import available_cores
+from tests.support import ids, process, save, split, tuned
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "what"),
+    [
+        (ids(3), "", "no run"),
+        (ids(10), "--num-samples 1000000 --replacement -b 100000", "the plan"),
+        ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000 --shuffle", "a shard of"),
+        ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000", "a shard of"),
+    ],
+    ids=["baseline", "plan", "shuffled shard", "shard"],
+)
+def test_a_refusal_names_a_limit_that_does(content, arguments, what):
+    arguments = [*arguments.split(), "-o", "out", "--memory-limit"]
+    refused = split(content, *arguments, "100MB" if what == "no run" else "180MB")
+    refused.fails(2, what)
+    assert os.listdir() == ["data.csv"]
+    assert split(content, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
+
+
+def test_a_record_too_long_for_the_limit():
+    split("a,b\n1,2\n3," + "x" * 20_000_000 + "\n", "--memory-limit", "180MB").fails(
+        1, "line 3", "--memory-limit"
+    )
+
+
+def test_a_real_limit_gives_the_same_folder():
+    save("id,t\n" + "".join(f"{n},{'x' * (n % 300)}\n" for n in range(300_000)))
+    manifests = []
+    for limit in ("200MB", "4GiB"):
+        result = process(
+            "split",
+            "data.csv",
+            "--shuffle",
+            "--seed",
+            1,
+            "-b",
+            9000,
+            "-o",
+            limit,
+            "--memory-limit",
+            limit,
+            "--progress",
+        )
+        assert ("spilling" in result.stderr) == (limit == "200MB")
+        manifests.append(Path(limit, ".manifest.json").read_bytes())
+    assert manifests[0] == manifests[1]
+
+
+PLANS = [
+    {},
+    {"shuffle": True},
+    {"shuffle": True, "batch_size": 1, "epochs": 2},
+    {"shuffle": True, "drop_last": True},
+    {"shuffle": True, "rng": "python"},
+    {"shuffle": True, "rng": "torch", "world_size": 7},
+    {"shuffle": True, "world_size": 7},
+    {"replacement": True},
+    {"num_samples": 1_000_000},
+    {"weights": "w"},
+    {"weights": "w", "replacement": False},
+    {"sampler": "balanced", "stratify": "c"},
+    {"stratify": "c", "shuffle": True},
+    {"group": "g", "shuffle": True},
+    {"length": "l", "shuffle": True},
+    {"length": "l", "max_tokens": 900, "budget": "padded", "sampler": "bucketed"},
+    {"length": "l", "max_tokens": 900, "shuffle": True},
+    {"splits": "a=.8,b=.2", "shuffle": True},
+    {"splits": "a=.8,b=.2", "stratify": "c", "group": "g", "epochs": 2},
+]
+
+
+@pytest.mark.parametrize("settings", PLANS, ids=str)
+def test_planning_takes_no_more_than_is_set_aside(settings):
+    rows, chance = 400_000, np.random.default_rng(0)
+    options = OrderOptions(seed=0, **settings).settled(Reporter())
+    classes = Categories((chance.random(rows) < 0.1).astype(np.int64), 2, str)
+    keys = Keys(
+        rows,
+        classes if options.stratify else None,
+        Categories(np.arange(rows) // 2, rows // 2, str) if options.group else None,
+        chance.random(rows) ** 8 if options.weights else None,
+        chance.integers(1, 99, rows) if options.length else None,
+    )
+    tracemalloc.start()
+    for plans in plan_epochs(keys, options, Reporter()):
+        InversePlan.of([it for plan in plans for it in plan.by_rank()], rows)
+        del plans
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    draws = options.sampler_kind.load().most_draws(keys, options)
+    # Steps of a fixed size come out of the memory for work.
+    assert peak - 3_000_000 < plan_bytes(rows, options, draws) < 4 * peak
+
+
+def test_a_containers_limits_count():
+    for name, content in {
+        "proc/self/cgroup": "0::/a/b",
+        "sys/fs/cgroup/a/memory.max": "123456789",
+        "sys/fs/cgroup/a/b/memory.max": "max",
+        "sys/fs/cgroup/a/b/cpu.max": "50 100",
+    }.items():
+        save(content + "\n", name)
+    assert available_cores(".") == 1
+    with tuned(system_root="."):
+        split(ids(3)).fails(2, "fit in --memory-limit 62MB")
