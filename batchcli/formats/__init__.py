@@ -64,6 +64,7 @@ FORMATS = {it.name: it for it in (
     Format("json", "", "json.reader:JsonFile", heeds=["encoding"], is_text=True),
     Format("arrow", ".arrow .feather .arrows .ipc", "arrow:open_arrow", "arrow:ArrowEncoder", "arrow:ArrowDecoder",
            ("none", "zstd", "lz4"), ["index_column"], rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff"),
+    Format("orc", ".orc", "orc:OrcFile", magic=rb"(?s)ORC.{0,12}[\0\x08]"),
     Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
     Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
            in_zip=_is_npz),
