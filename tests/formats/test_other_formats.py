@@ -15,6 +15,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import orc
 
 from tests.support import COMMAND, batchcli, same, save, shards, split, tuned
 
@@ -70,6 +71,7 @@ FORMATS = {
     "parquet": written(lambda sink: pq.write_table(TABLE, sink)),
     "arrow": ipc(pa.ipc.new_file),
     "arrows": ipc(pa.ipc.new_stream),
+    "orc": written(lambda sink: orc.write_table(TABLE, sink, compression="zlib")),
     "npy": npy(np.array(list(map(tuple, ROWS)), [("n", ">i4"), ("x", "f8")])),
     "npz": npz(n=np.array([1, 2]), x=np.array([0.5, 1.5])),
     "xlsx": workbook(data=[["n", "x"], *ROWS]),
@@ -112,7 +114,7 @@ def test_truncated_compression(codec):
     split(data[:-30], name="t").fails(1, "cut short or damaged")
 
 
-@pytest.mark.parametrize("format", ["arrow", "arrows", "npy", "npz", "xlsx"])
+@pytest.mark.parametrize("format", ["arrow", "arrows", "orc", "npy", "npz", "xlsx"])
 def test_truncated_formats(format):
     split(FORMATS[format][:-20], name=f"t.{format}").fails(1, f"t.{format}", "damaged")
 
@@ -120,6 +122,7 @@ def test_truncated_formats(format):
 def test_content_outranks_a_wrong_name():
     assert split(FORMATS["parquet"], name="t.csv").rows == split(FORMATS["csv"], name="t.xls").rows == ROWS
     assert split(b"PAR1,b\n1,2\n").columns == ["PAR1", "b"]
+    assert split(b"ORCID\n1\n").columns == ["ORCID"]
     assert split(b'{"a":1}\nx\n', "--input-format", "tsv", name="t").columns == ['{"a":1}']
 
 
@@ -148,6 +151,28 @@ class Bomb:
 def test_what_is_no_table(data, message):
     split(data, name="t").fails(1, message)
     assert not Path("unpickled").exists()
+
+
+def test_orc_stripes_give_what_parquet_gives():
+    rows = range(5000)
+    table = pa.table(
+        {"n": rows, "t": [f"é{n}" if n % 7 else None for n in rows], "l": [[n, None] for n in rows]}
+    )
+    orc.write_table(table, "t.orc", stripe_size=4096, batch_size=500)
+    assert orc.ORCFile("t.orc").nstripes > 3
+    call = ["--shuffle", "--seed", 1, "-l", "n", "-b", 700]
+    wanted = split(table, *call).batches
+    assert same(batchcli("split", "t.orc", *call).batches, wanted)
+    with tuned(2000, spill_bytes=20_000):
+        assert same(batchcli("split", "t.orc", *call).batches, wanted)
+    assert (
+        batchcli("split", "t.orc", *call, "-o", "out").code == batchcli("verify", "out", "--source").code == 0
+    )
+
+
+def test_an_orc_time_beyond_nanoseconds_is_refused():
+    orc.write_table(pa.table({"t": pa.array([253_402_214_400], pa.timestamp("s"))}), "t.orc")
+    batchcli("split", "t.orc").fails(1, "t.orc", "1677 to 2262")
 
 
 def test_numpy_shapes():
