@@ -12,6 +12,16 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.read.scan import Scan
 
+# Every manifest has these. A later option is there only if it was given, so that an earlier release can tell
+# whether it knows all that a folder was made with.
+_ALWAYS_RECORDED = frozenset(
+    """label features exclude labels_file on input_format delimiter encoding header names skip_rows quoting
+    decimal sheet types na_values trim rejects batch_size shuffle seed drop_last sampler weights stratify group
+    length replacement num_samples max_tokens budget oversize splits folds fold only split_order epochs
+    start_epoch start_batch max_batches world_size rank uneven rng format compression batches_per_shard orient
+    index_column dtype encode_labels pad non_finite escape_formulas""".split()  # noqa: SIM905
+)
+
 
 @record
 class Call:
@@ -29,7 +39,12 @@ class Call:
 
     def recorded(self) -> dict[str, Any]:
         source, groups = self.source, (self.source, self.order, self.output)
-        values = {name: getattr(it, name) for it in groups for name in _recorded(type(it))}
+        values = {
+            name: getattr(it, name)
+            for it in groups
+            for name in _recorded(type(it))
+            if name in _ALWAYS_RECORDED or it.is_given(name)
+        }
         return (
             {"inputs": tuple(map(shown, source.inputs))}
             | values

@@ -21,7 +21,7 @@ _WRITERS = f"batchcli {VERSION} and pyarrow {pa.__version__}"
 
 class FolderSink(ShardSink):
     def __init__(self, folder: ShardFolder, run: RunOptions, defaults: Mapping[str, Any]) -> None:
-        """`defaults` stand for the options that the earlier run's release did not have."""
+        """`defaults` stand for the options that a manifest leaves out."""
         super().__init__()
         self._folder, self._overwrite, self._defaults = folder, run.overwrite, _as_stored(defaults)
         with writing(folder.name):
@@ -85,7 +85,7 @@ class FolderSink(ShardSink):
             )
 
     def _difference(self, earlier: dict[str, Any], call: dict[str, Any], start: str) -> BatchcliError | None:
-        before, now = self._defaults | earlier["options"], call["options"]
+        before, now = self._defaults | earlier["options"], self._defaults | call["options"]
         # These two are last, since they may only follow from another difference.
         for name in sorted(before.keys() | now.keys(), key=lambda it: (it in ("sampler", "seed"), it)):
             if before.get(name) != now.get(name):
