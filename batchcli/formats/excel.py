@@ -174,5 +174,5 @@ def _cell_text(value: Any, decimal: str) -> str:
             else repr(value).replace(".", decimal)
         )
     if hasattr(value, "total_seconds"):
-        return f"{'-' * (value.days < 0)}PT{abs(value).total_seconds():.3f}S"
+        return f"{'-' if value.days < 0 else ''}PT{abs(value).total_seconds():.3f}S"
     return str(value.isoformat() if hasattr(value, "isoformat") else value)

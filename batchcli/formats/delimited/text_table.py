@@ -166,7 +166,8 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
             f"{flag('--names')} gives {counted(len(given), 'name')}, but {name} has {counted(len(written), 'column')}"
         )
     names = (*given, *[""] * (len(written) - len(given))) if given else tuple(written)
-    return replace(table, header_line=rows[0].line * has_header, names=names, notes=(*table.notes, *notes))
+    header_line = rows[0].line if has_header else 0
+    return replace(table, header_line=header_line, names=names, notes=(*table.notes, *notes))
 
 
 def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:

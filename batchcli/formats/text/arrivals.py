@@ -84,7 +84,7 @@ class Arrivals:
         del self._seen[:offset]
         pending = np.empty(0, np.uint8)
         for block in chain(self.blocks(), [b""]):
-            last_end = b"\n" * (not block and len(pending) > 0 and int(pending[-1]) != LF)
+            last_end = b"\n" if not block and len(pending) and pending[-1] != LF else b""
             pending = np.append(pending, np.frombuffer(block + last_end, np.uint8))
             while len(pending) and (not block or LF in block or CR in block):
                 records, lines = whole_records(pending, dialect, line, not block, width)

@@ -243,8 +243,8 @@ class RemoteFile(io.BufferedIOBase):
         if stop <= HEAD_BYTES:
             self._start, self._buffer = 0, _head(self._url, self._known)
         else:
-            follows = self._reads_ahead and self._at == self._start + len(self._buffer)
-            stop = max(stop, self._at + min(2 * len(self._buffer), _LONGEST_READ_AHEAD) * follows)
+            if self._reads_ahead and self._at == self._start + len(self._buffer):
+                stop = max(stop, self._at + min(2 * len(self._buffer), _LONGEST_READ_AHEAD))
             self._start, self._buffer = self._at, read(self._url, self._at, min(stop, self._known.size))
         if self._start + len(self._buffer) <= self._at:
             raise OSError(errno.EIO, "it has become shorter")
