@@ -2,17 +2,22 @@
 
 import json
 import os
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
+from decimal import Decimal
 from typing import Any
 
+import orjson
+import pyarrow as pa
+
 from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
-from batchcli.api.lines import LineParser
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.split import check_split, split_to_lines, split_to_shards
 from batchcli.commands.verify import verify_folder
+from batchcli.core.arrow_types import inner_types, is_json
 from batchcli.core.errors import OptionError
+from batchcli.core.layout import Layout
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
@@ -61,10 +66,8 @@ def verify(
         raise WrongTypeError(f"folder must be a path, not a {type(folder).__name__}")
     if not isinstance(source, bool):
         raise WrongTypeError(f"source must be True or False, not {source!r}: the manifest names the inputs")
-    run = build(
-        RunOptions,
-        {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet},
-    )
+    options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
+    run = build(RunOptions, options)
     return _as_stored(verify_folder(os.fspath(folder), source, run, Notes(run.quiet)))
 
 
@@ -79,9 +82,46 @@ def _call(function: str, inputs: Iterable[object], options: Mapping[str, object]
 def _batches(call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
     with closing(split_to_lines(call, run, sink := LinesSink(), Notes(run.quiet))) as blocks:
         for lines in blocks:
-            yield from map(LineParser(sink.layout).parse, bytes(lines).splitlines())
+            yield from map(_LineParser(sink.layout).parse, bytes(lines).splitlines())
 
 
 def _as_stored(manifest: Manifest) -> dict[str, Any]:
     stored: dict[str, Any] = json.loads(manifest.encode())
     return stored
+
+
+class _LineParser:
+    """Parses JSON lines without losing a digit."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        types = [column.type for column in layout.columns]
+        self._decimals = {at for at, type in enumerate(types) if _holds(type, pa.types.is_decimal)}
+        # orjson is faster, but rounds the integers beyond 64 bits that a JSON column may hold.
+        needs_json = self._decimals or any(_holds(it, is_json) for it in types)
+        self._loads: Callable[[bytes], Any] = json.loads if needs_json else orjson.loads
+
+    def parse(self, line: bytes) -> dict[str, Any]:
+        batch: dict[str, Any] = self._loads(line)
+        if self._decimals:
+            self._restore_decimals(batch, json.loads(line, parse_float=Decimal))
+        return batch
+
+    def _restore_decimals(self, batch: dict[str, Any], exact: dict[str, Any]) -> None:
+        for key, positions in (("features", self._layout.features), ("labels", self._layout.labels)):
+            for nth, at in enumerate(positions):
+                if at not in self._decimals:
+                    continue
+                name = self._layout.columns[at].name
+                if key == "labels" and len(positions) == 1:
+                    batch[key] = exact[key]
+                elif isinstance(batch[key], dict):
+                    batch[key][name] = exact[key][name]
+                else:
+                    for row, exact_row in zip(batch[key], exact[key], strict=True):
+                        place = name if isinstance(row, dict) else nth
+                        row[place] = exact_row[place]
+
+
+def _holds(type: pa.DataType, wanted: Callable[[pa.DataType], bool]) -> bool:
+    return wanted(type) or any(_holds(it, wanted) for it in inner_types(type))

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
 from typing import Any, TypeVar, get_args
 
@@ -18,11 +18,10 @@ class WrongTypeError(OptionError, TypeError):
     """Python's own functions raise TypeError here, so callers may catch either."""
 
 
-def refuse_unknown(function: str, keywords: Iterable[str], known: Iterable[str]) -> None:
-    names = list(known)
+def refuse_unknown(function: str, keywords: Iterable[str], known: Sequence[str]) -> None:
     for name in keywords:
-        if name not in names:
-            hints = [f"; did you mean {it}?" for it in difflib.get_close_matches(name, names, 1)]
+        if name not in known:
+            hints = [f"; did you mean {it}?" for it in difflib.get_close_matches(name, known, 1)]
             raise WrongTypeError(f"{function}() has no option {quoted(name)}{''.join(hints)}")
 
 
@@ -38,9 +37,8 @@ def build(group: type[Group], keywords: Mapping[str, object], **settled: Any) ->
 
 def paths(inputs: Iterable[Any]) -> tuple[str, ...]:
     """Each input may itself be a list of paths, as a glob gives."""
-    found = [
-        _plain(path) for it in inputs for path in (it if _is_collection(it) and not _is_table(it) else [it])
-    ]
+    lists = (it if _is_collection(it) and not _is_table(it) else [it] for it in inputs)
+    found = [_plain(path) for it in lists for path in it]
     for wrong in (it for it in found if not isinstance(it, str | os.PathLike)):
         raise _wrong("an input", "a path (TableDataset takes a DataFrame, and TensorDataset arrays)", wrong)
     return tuple(map(os.fsdecode, found))
@@ -57,9 +55,9 @@ def _converted(field: Field[Any], takes: Takes, value: Any) -> object:
         return value
     if int in kinds and isinstance(value, int) and not isinstance(value, bool):
         return value
+    if str not in kinds and int in kinds:
+        raise _wrong(name, "a whole number", value)
     if str not in kinds:
-        if int in kinds:
-            raise _wrong(name, "a whole number", value)
         return value
     if Takes.MAPPING in takes and _is_collection(value):
         return ",".join(_entries(name, takes, value))

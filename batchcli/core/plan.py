@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -35,6 +36,9 @@ class Batches:
     @property
     def sizes(self) -> Ints:
         return np.diff(self.bounds)
+
+    def each(self) -> Iterator[Ints]:
+        return (self.rows[start:stop] for start, stop in pairwise(self.bounds.tolist()))
 
     def between(self, start: int, stop: int) -> "Batches":
         bounds = self.bounds[min(start, len(self)) : stop + 1]

@@ -50,9 +50,13 @@ class ShardRecord:
     batch_tokens: list[int] | None = None
 
     @property
+    def batches(self) -> int:
+        return len(self.batch_bounds) - 1
+
+    @property
     def stop_batch(self) -> int:
         """The number of the batch after its last."""
-        return self.first_batch + len(self.batch_bounds) - 1
+        return self.first_batch + self.batches
 
     def as_dict(self) -> dict[str, Any]:
         return {key: it for key, it in vars(self).items() if it is not None}
@@ -80,7 +84,7 @@ class Manifest:
 
     @property
     def batches(self) -> int:
-        return sum(len(shard.batch_bounds) - 1 for shard in self.shards)
+        return sum(shard.batches for shard in self.shards)
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -33,11 +33,8 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -
     except TypeError:
         number = None
     if number is None or not least <= number <= most:
-        span = (
-            f"from {least} to {most}"
-            if most < 2**62 or (number is not None and number > 0)
-            else f"{least} or more"
-        )
+        names_most = most < 2**62 or (number is not None and number > 0)
+        span = f"from {least} to {most}" if names_most else f"{least} or more"
         raise OptionError(f"{name} must be a whole number, {span}, not {value!r}")
     return number
 

@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 
 from batchcli.api.data.checks import SampleError, check_exact
-from batchcli.api.data.forms import as_tensors
-from batchcli.api.data.nesting import copied, holds_tensor, is_namedtuple, is_tensor, like_mapping, mapped
+from batchcli.api.data.nesting import (
+    NUMERIC_KINDS,
+    copied,
+    holds_tensor,
+    is_namedtuple,
+    is_tensor,
+    like_mapping,
+    mapped,
+)
+from batchcli.api.data.outputs import as_tensors
 from batchcli.api.keywords import WrongTypeError
 from batchcli.core.errors import OptionError
 
-NUMERIC_KINDS = "biufc"
 _NUMPY_SCALARS = (np.number, np.bool_)
 
 
@@ -44,7 +51,10 @@ def _collated(samples: Sequence[Any]) -> Any:
     if isinstance(first, np.ndarray):
         return _stacked(samples)
     if isinstance(first, (int, float, *_NUMPY_SCALARS)):
-        return _numbers(samples)
+        numbers = _numbers(samples, types := set(map(type, samples)))
+        if len(types) > 1:
+            check_exact(samples, numbers, "give the samples one type, or pass a collate_fn")
+        return numbers
     if is_tensor(first):
         return sys.modules["torch"].stack(list(samples))
     if isinstance(first, Mapping):
@@ -75,15 +85,7 @@ def _stacked(samples: Sequence[Any]) -> Any:
     return stacked
 
 
-def _numbers(samples: Sequence[Any]) -> Any:
-    types = set(map(type, samples))
-    numbers = _promoted(samples, types)
-    if len(types) > 1:
-        check_exact(samples, numbers, "give the samples one type, or pass a collate_fn")
-    return numbers
-
-
-def _promoted(samples: Sequence[Any], types: set[type]) -> Any:
+def _numbers(samples: Sequence[Any], types: set[type]) -> Any:
     first = samples[0]
     if isinstance(first, _NUMPY_SCALARS) or not all(issubclass(it, int | float) for it in types):
         return _stacked(samples)

@@ -1,6 +1,8 @@
-"""The base datasets, and those that join or narrow others."""
+"""The base datasets, and those that join, narrow or split others."""
 
+import math
 import sys
+import warnings
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,9 +11,17 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from batchcli.api.data.checks import MisuseError, check_exact
+from batchcli.api.data.checks import MisuseError, check_exact, whole_number
 from batchcli.api.data.nesting import copied, is_tensor, mapped
+from batchcli.api.data.seeding import TorchDraws, drawn_seed, given_seed, is_torch_generator
 from batchcli.api.keywords import WrongTypeError
+from batchcli.core.arrays import sorted_by
+from batchcli.core.options import refuse
+from batchcli.plan.foreign import torch_split_sizes
+from batchcli.plan.holdouts.random import assign_at_random
+from batchcli.plan.keys import Keys
+from batchcli.plan.rng import Rng
+from batchcli.plan.twister import Twister, torch_permutation
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -49,20 +59,19 @@ class IterableDataset(Dataset[Sample]):
 
 
 def torch_class(name: str) -> Any:
-    """The class of that name in `torch.utils.data`, if someone has imported it."""
-    return getattr(sys.modules.get("torch.utils.data"), name, None)
+    """The class of that name in `torch.utils.data`, or until someone imports it, a stand-in with no instances."""
+    return getattr(sys.modules.get("torch.utils.data"), name, ())
 
 
 def is_stream(dataset: object) -> bool:
-    return isinstance(dataset, (IterableDataset, torch_class("IterableDataset") or IterableDataset))
+    return isinstance(dataset, (IterableDataset, torch_class("IterableDataset")))
 
 
 def inherits(value: object, base: Any, *methods: str) -> bool:
     """Whether `value` is a `base` that overrides none of these methods."""
-    return (
-        base is not None
-        and isinstance(value, base)
-        and all(getattr(type(value), it, None) is getattr(base, it, None) for it in methods)
+    own = type(value)
+    return isinstance(value, base) and all(
+        getattr(own, it, None) is getattr(base, it, None) for it in methods
     )
 
 
@@ -192,3 +201,40 @@ class ChainDataset(IterableDataset[Sample]):
             if not is_stream(dataset):
                 raise MisuseError(f"ChainDataset joins IterableDatasets, not a {type(dataset).__name__}")
             yield dataset
+
+
+def random_split(
+    dataset: Any,
+    lengths: Sequence[float],
+    generator: Any = None,
+    *,
+    seed: int | None = None,
+    rng: str = "native",
+) -> list[Subset[Any]]:
+    """Disjoint subsets of these lengths, or of these shares if they add up to 1.
+
+    A seed picks the rows that `--splits` picks for the same lengths.
+    """
+    seed, count = given_seed(seed, generator, rng), len(dataset)
+    refuse(rng not in ("native", "torch"), f"rng={rng!r} has no such split to reproduce")
+    sizes = np.array(_sizes(count, lengths), np.int64)
+    seed = drawn_seed("random_split") if seed is None else seed
+    if is_torch_generator(generator):
+        order = TorchDraws(generator).permutation(count)
+    elif rng == "torch":
+        order = torch_permutation(Twister.like_torch(seed), count)
+    else:
+        order = sorted_by(assign_at_random(Keys(count), sizes, Rng(seed)))
+    return [Subset(dataset, rows.tolist()) for rows in np.split(order, np.cumsum(sizes)[:-1])]
+
+
+def _sizes(count: int, lengths: Sequence[float]) -> list[int]:
+    total = sum(lengths)
+    if not math.isclose(total, 1):
+        refuse(total != count, f"the lengths add up to {total}, which is neither 1 nor the {count:,} samples")
+        return [whole_number("a length", it) for it in lengths]
+    refuse(not all(0 <= it <= 1 for it in lengths), f"each share must be from 0 to 1, not {list(lengths)}")
+    sizes = torch_split_sizes(count, lengths)
+    for at in (at for at, size in enumerate(sizes) if not size):
+        warnings.warn(f"split {at} is empty: {count:,} samples are too few for its share", stacklevel=3)
+    return sizes

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+NUMERIC_KINDS = "biufc"
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -40,11 +41,8 @@ def mapped(change: Callable[[Any], Any], tree: Any, sequence: type | None = None
     if type(tree) in _SCALARS:
         return tree
     if isinstance(tree, list | tuple):
-        items = (
-            list(tree)
-            if _SCALARS.issuperset(map(type, tree))
-            else [mapped(change, it, sequence) for it in tree]
-        )
+        is_flat = _SCALARS.issuperset(map(type, tree))
+        items = list(tree) if is_flat else [mapped(change, it, sequence) for it in tree]
         if is_namedtuple(tree):
             return type(tree)(*items)
         return items if isinstance(tree, list) else (sequence or tuple)(items)
@@ -60,14 +58,11 @@ def holds_tensor(tree: Any) -> bool:
 
 
 def copied(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.void | bytearray | set) or _is_pandas(leaf):
+    pandas = sys.modules.get("pandas")
+    is_pandas = pandas is not None and isinstance(leaf, pandas.DataFrame | pandas.Series)
+    if is_pandas or isinstance(leaf, np.ndarray | np.void | bytearray | set):
         return leaf.copy()
     return leaf.clone() if is_tensor(leaf) else leaf
-
-
-def _is_pandas(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def viewed_as_array(tensor: Any) -> Any:

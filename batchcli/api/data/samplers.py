@@ -1,22 +1,103 @@
 """The samplers that torch has. Their orders come from the planning code that the command uses."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from batchcli.api.data.checks import SampleError, check_size, check_switch, whole_number
 from batchcli.api.data.nesting import is_tensor
-from batchcli.api.data.sampler_bases import RowSampler, Sampler
-from batchcli.api.data.seeding import TorchDraws, is_torch_generator
+from batchcli.api.data.seeding import TorchDraws, drawn_seed, given_seed, is_torch_generator
 from batchcli.api.keywords import WrongTypeError
+from batchcli.api.notes import LOGGER, Notes
 from batchcli.core.arrays import Ints
+from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
 from batchcli.plan.foreign import distributed_shuffles
 from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.samplers.base import sampling
+
+Key = TypeVar("Key", covariant=True)
+
+# As in torch, repeating or leaving out rows on request is no cause for a warning.
+ROUTINE = Notes(level=logging.INFO)
+_LISTED_AT_ONCE = 1 << 16
+
+
+class Sampler(Generic[Key]):
+    """The keys of a dataset in some order. A subclass defines `__iter__`, and usually `__len__`."""
+
+    def __iter__(self) -> Iterator[Key]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class Seeded(Sampler[Key]):
+    """A sampler whose order depends on a seed and an epoch. Each pass is the next epoch."""
+
+    # Defaults, for a subclass that never calls `__init__`.
+    _epoch, _is_seed_given, _is_seed_borrowed, _is_random = 0, False, False, True
+    _seed: int | None = None
+
+    def __init__(self, seed: int | None, generator: Any, rng: str = "native") -> None:
+        self.generator, self._rng = generator, rng
+        self._seed = given_seed(seed, generator, rng)
+        self._is_seed_given = self._seed is not None
+
+    @property
+    def seed(self) -> int:
+        """The one given, else its loader's, else one that is drawn when it is first needed."""
+        if self._seed is None:
+            self._seed = drawn_seed(type(self).__name__)
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed, self._is_seed_given, self._is_seed_borrowed = given_seed(seed, None), True, False
+
+    def _borrow(self, seed: int) -> None:
+        """Takes the seed of its first loader, whose order a later one must not change."""
+        if not self._is_seed_given:
+            self.seed, self._is_seed_borrowed = seed, True
+        elif self._is_seed_borrowed and self._is_random and seed != self._seed:
+            message = "this %s keeps seed %d from an earlier DataLoader; make a new one for seed %d"
+            LOGGER.warning(message, type(self).__name__, self._seed, seed)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that of this epoch."""
+        self._epoch = whole_number("epoch", epoch)
+
+
+class RowSampler(Seeded[int]):
+    _upcoming: tuple[object, Iterator[Ints]] | None = None
+
+    def _rows(self) -> Ints:
+        """The next pass, without moving on to another epoch."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, since torch's loader makes an iterator that it never starts, which must cost no epoch.
+        rows = self._rows()
+        self._epoch += 1
+        for start in range(0, len(rows), _LISTED_AT_ONCE):
+            yield from rows[start : start + _LISTED_AT_ONCE].tolist()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_upcoming": None}
+
+    def _planned(self, keys: Keys, **settings: Any) -> Ints:
+        call = (keys.rows, settings, self.seed)
+        # Other libraries' streams run on from epoch to epoch, and starting anew would replay them all.
+        if self._upcoming and self._upcoming[0] == (call, self._epoch) and self._rng != "native":
+            orders = self._upcoming[1]
+        else:
+            options = OrderOptions(seed=self.seed, start_epoch=self._epoch, rng=self._rng, **settings)
+            orders = sampling(keys, options, ROUTINE.say).orders()
+        self._upcoming = ((call, self._epoch + 1), orders) if self._rng != "native" else None
+        return next(orders)
 
 
 class SequentialSampler(Sampler[int]):
@@ -111,9 +192,8 @@ class WeightedRandomSampler(RowSampler):
         check_size("num_samples", num_samples)
         check_switch("replacement", replacement)
         refuse(rng not in ("native", "torch"), f"rng={rng!r} has no weighted order to reproduce")
-        self.weights = np.array(
-            weights.double().numpy(force=True) if is_tensor(weights) else weights, np.float64
-        )
+        weights = weights.double().numpy(force=True) if is_tensor(weights) else weights
+        self.weights = np.array(weights, np.float64)
         refuse(self.weights.ndim != 1, f"weights must be one number a row, not of shape {self.weights.shape}")
         self.num_samples, self.replacement = num_samples, replacement
 
@@ -127,17 +207,15 @@ class WeightedRandomSampler(RowSampler):
                 f"weight {wrong[0]} is {weights[wrong[0]]}, but must be a finite number, 0 or more"
             )
         if (usable := np.count_nonzero(weights)) < (1 if self.replacement else self.num_samples):
+            how = "" if self.replacement else " without replacement"
             raise SampleError(
-                f"{usable:,} weights are above 0, too few to draw {self.num_samples:,} rows"
-                + " without replacement" * (not self.replacement)
+                f"{usable:,} weights are above 0, too few to draw {self.num_samples:,} rows{how}"
             )
         if is_torch_generator(self.generator):
             return TorchDraws(self.generator).weighted_rows(weights, self.num_samples, self.replacement)
+        keys = Keys(len(weights), weights=weights)
         return self._planned(
-            Keys(len(weights), weights=weights),
-            weights="weights",
-            replacement=self.replacement,
-            num_samples=self.num_samples,
+            keys, weights="weights", replacement=self.replacement, num_samples=self.num_samples
         )
 
 
@@ -156,10 +234,8 @@ class DistributedSampler(RowSampler):
         super().__init__(whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, "torch")
         if num_replicas is None or rank is None:
             group: Any = sys.modules.get("torch.distributed")
-            refuse(
-                not (group and group.is_available() and group.is_initialized()),
-                "give num_replicas and rank, or initialise torch.distributed first",
-            )
+            if not (group and group.is_available() and group.is_initialized()):
+                raise OptionError("give num_replicas and rank, or initialise torch.distributed first")
             num_replicas = group.get_world_size() if num_replicas is None else num_replicas
             rank = group.get_rank() if rank is None else rank
         self.num_replicas = whole_number("num_replicas", num_replicas, 1)
@@ -185,10 +261,9 @@ class DistributedSampler(RowSampler):
         return iter(rows)
 
     def _rows(self) -> Ints:
-        count = len(self.dataset)
-        order = (
-            next(distributed_shuffles(self.seed, count, self._epoch)) if self.shuffle else np.arange(count)
-        )
+        order = np.arange(len(self.dataset))
+        if self.shuffle:
+            order = next(distributed_shuffles(self.seed, len(order), self._epoch))
         return np.resize(order, self.total_size)[self.rank :: self.num_replicas]
 
 
@@ -202,9 +277,8 @@ class BatchSampler(Sampler[list[Any]]):
 
     def __iter__(self) -> Iterator[list[Any]]:
         keys = iter(self.sampler)
-        while (batch := list(islice(keys, self.batch_size))) and not (
-            self.drop_last and len(batch) < self.batch_size
-        ):
+        least = self.batch_size if self.drop_last else 1
+        while len(batch := list(islice(keys, self.batch_size))) >= least:
             yield batch
 
     def __len__(self) -> int:

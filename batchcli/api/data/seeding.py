@@ -11,6 +11,7 @@ from batchcli.api.data.checks import whole_number
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.notes import LOGGER
 from batchcli.core.arrays import Ints
+from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
 from batchcli.plan.options import RNGS
 
@@ -24,9 +25,8 @@ def given_seed(seed: Any, generator: Any, rng: str = "native") -> int | None:
     refuse(rng not in RNGS, f"rng must be one of {', '.join(RNGS)}, not {rng!r}")
     refuse(seed is not None and generator is not None, "give a seed or a generator, not both")
     if is_torch_generator(generator):
-        refuse(
-            rng not in ("native", "torch"), f"a torch.Generator gives torch's order, not that of rng={rng!r}"
-        )
+        if rng not in ("native", "torch"):
+            raise OptionError(f"a torch.Generator gives torch's order, not that of rng={rng!r}")
         return int(generator.initial_seed())
     if isinstance(generator, np.random.Generator | np.random.RandomState):
         return int.from_bytes(generator.bytes(4), "little")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from batchcli.core.arrow_types import is_list, is_number, list_parts, recast, working_type
+from batchcli.core.arrow_types import is_list, is_number, list_parts
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import listed, quoted
@@ -16,15 +16,10 @@ from batchcli.core.values.dtypes import numpy_type
 from batchcli.core.values.scalars import unwrapped
 from batchcli.formats.typed.matrix import Matrix, item_type, measure, slots_needed
 
-Say = Callable[[str], None]
+Warn = Callable[[str], None]
 Columns = dict[str, pa.Array]
 
 _RENDERED_BYTES = 1 << 20
-
-
-def plain(values: pa.Array) -> pa.Array:
-    """Without dictionaries and views, which few kernels take."""
-    return recast(values, working_type(values.type))
 
 
 def holds_numbers(type: pa.DataType) -> bool:
@@ -32,7 +27,7 @@ def holds_numbers(type: pa.DataType) -> bool:
     return is_number(item_type(type)) and not is_opaque
 
 
-def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any, list[str]]:
+def matrix(columns: Columns, rows: int, is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
     """The columns side by side, as in an npz shard, and their names. Raises OutputError where they can't be."""
     if len(columns) == 1 and (block := _block(*columns.values())) is not None:
         return block, list(columns)
@@ -55,8 +50,8 @@ def matrix(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any,
     except OutputError as error:
         raise OutputError(error.problem) from None
     if retyped := [name for name, it in columns.items() if _changes_kind(item_type(it.type), array.dtype)]:
-        gaps = ", with NaN where one is missing" * any(slots[it].has_nulls for it in retyped)
-        say(f"the values of {listed(retyped)} are given as {array.dtype}{gaps}; none is rounded")
+        gaps = ", with NaN where one is missing" if any(slots[it].has_nulls for it in retyped) else ""
+        warn(f"the values of {listed(retyped)} are given as {array.dtype}{gaps}; none is rounded")
     return array[:, 0] if is_labels and layout.is_flat else array, layout.names
 
 
@@ -84,10 +79,10 @@ def _changes_kind(type: pa.DataType, dtype: np.dtype[Any]) -> bool:
     return not types.is_null(type) and numpy_type(type).kind.replace("u", "i") != dtype.kind.replace("u", "i")
 
 
-def column_array(name: str, values: pa.Array, say: Say) -> Any:
+def column_array(name: str, values: pa.Array, warn: Warn) -> Any:
     """Numbers where an array can hold them, and otherwise Python objects."""
     try:
-        return matrix({name: values}, len(values), True, say)[0]
+        return matrix({name: values}, len(values), True, warn)[0]
     except OutputError:
         return objects(values)
 
@@ -97,9 +92,8 @@ def objects(values: pa.Array) -> Any:
     if is_list(values.type) and is_number(values.type.value_type):
         bounds, items = list_parts(values)
         if not values.null_count and not items.null_count and len(values):
-            return np.fromiter(
-                np.split(items.to_numpy(zero_copy_only=False, writable=True), bounds[1:-1]), object
-            )
+            flat = items.to_numpy(zero_copy_only=False, writable=True)
+            return np.fromiter(np.split(flat, bounds[1:-1]), object)
     return np.fromiter(values.to_pylist(), object, len(values))
 
 
@@ -123,3 +117,8 @@ def _series(pandas: Any, values: pa.Array) -> Any:
         name = "boolean" if types.is_boolean(values.type) else str(values.type).title().replace("Ui", "UI")
         return values.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(name))
     return values.to_pandas().copy()
+
+
+def as_sample(parts: list[Any]) -> Any:
+    """The features alone, or in a tuple with what follows them."""
+    return tuple(parts) if len(parts) > 1 else parts[0]

@@ -1,10 +1,10 @@
 """Messages between a loader and a worker, over a socket pair. Large arrays travel beside the pickle, uncopied."""
 
+import importlib
 import io
 import pickle
 import socket
 import struct
-import sys
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _tensor_from(array: Any) -> Any:
-    __import__("torch")
-    return sys.modules["torch"].from_numpy(array)
+    return importlib.import_module("torch").from_numpy(array)
 
 
 def packed(message: object) -> list[Any]:
@@ -44,27 +43,27 @@ def packed(message: object) -> list[Any]:
     return [struct.pack(f"{len(sizes) + 1}Q", len(sizes), *sizes) + stream.getbuffer(), *large]
 
 
-def send(line: socket.socket, pieces: list[Any]) -> None:
+def send(pipe: socket.socket, pieces: list[Any]) -> None:
     for piece in pieces:
-        line.sendall(piece)
+        pipe.sendall(piece)
 
 
-def receive(line: socket.socket) -> list[Any]:
+def receive(pipe: socket.socket) -> list[Any]:
     """One message, for `unpacked`. Raises EOFError once the other side is gone."""
-    (count,) = _SIZE.unpack(_read(line, _SIZE.size))
-    return [_read(line, size) for (size,) in _SIZE.iter_unpack(_read(line, count * _SIZE.size))]
+    (count,) = _SIZE.unpack(_read(pipe, _SIZE.size))
+    return [_read(pipe, size) for (size,) in _SIZE.iter_unpack(_read(pipe, count * _SIZE.size))]
 
 
 def unpacked(pieces: list[Any]) -> Any:
     return pickle.loads(pieces[0], buffers=pieces[1:])
 
 
-def _read(line: socket.socket, size: int) -> Any:
+def _read(pipe: socket.socket, size: int) -> Any:
     data = np.empty(size, np.uint8)
     rest = data.data
     while rest:
         try:
-            count = line.recv_into(rest, 0, _WAIT_FOR_ALL)
+            count = pipe.recv_into(rest, 0, _WAIT_FOR_ALL)
         except OSError as error:
             raise EOFError from error
         if not count:

@@ -7,8 +7,8 @@ from typing import Any
 
 from batchcli.api.data.collate import default_collate, default_convert
 from batchcli.api.data.datasets import is_stream, samples_at
-from batchcli.api.data.forms import FRAME_OUTPUTS
-from batchcli.api.loader.columns import Gatherer, as_rows, gatherer
+from batchcli.api.data.outputs import FRAME_OUTPUTS
+from batchcli.api.loader.gatherer import Gatherer, as_rows, gatherer
 
 
 class End:

@@ -2,28 +2,31 @@
 
 import copy
 import multiprocessing
+import os
 import secrets
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import islice, takewhile
 from multiprocessing.context import BaseContext
 from typing import Any, Generic
 
 import numpy as np
+import pyarrow as pa
 
-from batchcli.api.data.batch_keys import each_batch
+from batchcli.api.data.batch_samplers import PlannedBatchSampler
 from batchcli.api.data.checks import MisuseError, check_size, whole_number
 from batchcli.api.data.collate import default_collate, default_convert
 from batchcli.api.data.datasets import Sample, is_stream
-from batchcli.api.data.forms import OUTPUTS, Finish, converter, import_torch, pinner
+from batchcli.api.data.outputs import OUTPUTS, Finish, converter, import_torch, pinner
 from batchcli.api.data.samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count
 from batchcli.api.data.seeding import TorchDraws, given_seed, is_torch_generator
-from batchcli.api.loader.checks import catch_mix_ups, context_of, note_unreached_rows
-from batchcli.api.loader.epochs import Epochs, Place
-from batchcli.api.loader.fetching import Fetcher, Recipe
-from batchcli.api.loader.passes import InProcess, Pass
-from batchcli.api.loader.pool import Pool, Prefetched
+from batchcli.api.keywords import WrongTypeError
+from batchcli.api.loader.fetching import End, Fetcher, PlannedRows, Recipe
+from batchcli.api.loader.pool import Prefetched, WorkerPool
+from batchcli.api.loader.state import Epochs, Place
+from batchcli.api.notes import LOGGER
+from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
 
@@ -65,20 +68,15 @@ class DataLoader(Generic[Sample]):
         refuse(timeout < 0, f"timeout must be 0 or more, not {timeout}")
         refuse(prefetch_factor is not None and not num_workers, "prefetch_factor needs num_workers above 0")
         refuse(persistent_workers and not num_workers, "persistent_workers needs num_workers above 0")
-        refuse(
-            multiprocessing_context is not None and not num_workers,
-            "multiprocessing_context needs num_workers above 0",
-        )
-        self.prefetch_factor = (
-            (2 if num_workers else None)
-            if prefetch_factor is None
-            else whole_number("prefetch_factor", prefetch_factor)
-        )
-        self.multiprocessing_context = context_of(multiprocessing_context)
+        if multiprocessing_context is not None and not num_workers:
+            raise OptionError("multiprocessing_context needs num_workers above 0")
+        self.prefetch_factor = 2 if num_workers else None
+        if prefetch_factor is not None:
+            self.prefetch_factor = whole_number("prefetch_factor", prefetch_factor)
+        self.multiprocessing_context = _context_of(multiprocessing_context)
         refuse(output not in (None, *OUTPUTS), f"output must be one of {', '.join(OUTPUTS)}, not {output!r}")
-        refuse(
-            pin_memory and output not in (None, "torch"), f"pin_memory gives tensors, not output={output!r}"
-        )
+        if pin_memory and output not in (None, "torch"):
+            raise OptionError(f"pin_memory gives tensors, not output={output!r}")
         if output == "torch":
             import_torch()
 
@@ -86,27 +84,23 @@ class DataLoader(Generic[Sample]):
         refuse(rng != "native" and has_sampler, "rng is for shuffle=True; give it to the sampler instead")
         seed = given_seed(seed, generator, rng)
         if is_stream(dataset):
-            refuse(
-                shuffle or has_sampler,
-                "an IterableDataset has its own order: it takes no shuffle and no sampler",
-            )
+            if shuffle or has_sampler:
+                raise OptionError("an IterableDataset has its own order: it takes no shuffle and no sampler")
             if batch_size is not None:
                 check_size("batch_size", batch_size)
         refuse(shuffle and sampler is not None, "a sampler decides the order, so it takes no shuffle")
         if batch_sampler is not None:
-            refuse(
-                batch_size != 1 or shuffle or sampler is not None or drop_last,
-                "a batch_sampler decides the batches, so it takes no batch_size, shuffle, sampler or drop_last",
-            )
+            if batch_size != 1 or shuffle or sampler is not None or drop_last:
+                raise OptionError(
+                    "a batch_sampler decides the batches, so it takes no batch_size, shuffle, sampler or drop_last"
+                )
             batch_size = None
         refuse(drop_last and batch_size is None, "drop_last needs a batch_size")
-        catch_mix_ups(dataset, sampler, batch_size, collate_fn)
-        note_unreached_rows(dataset, batch_sampler)
+        _catch_mix_ups(dataset, sampler, batch_sampler, batch_size is not None and collate_fn is None)
         if not is_stream(dataset):
             if shuffle:
-                sampler = RandomSampler(
-                    dataset, generator=generator if is_torch_generator(generator) else None, rng=rng
-                )
+                shared = generator if is_torch_generator(generator) else None
+                sampler = RandomSampler(dataset, generator=shared, rng=rng)
             elif sampler is None:
                 sampler = SequentialSampler(dataset)
             if batch_size is not None:
@@ -118,20 +112,15 @@ class DataLoader(Generic[Sample]):
         self._is_batched = batch_size is not None or batch_sampler is not None
         self.collate_fn = collate_fn or (default_collate if self._is_batched else default_convert)
         self.pin_memory, self.pin_memory_device, self.in_order = pin_memory, pin_memory_device, in_order
-        self.timeout, self.worker_init_fn, self.persistent_workers = (
-            timeout,
-            worker_init_fn,
-            persistent_workers,
-        )
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.persistent_workers = persistent_workers
         self.generator, self._output = generator, output
-        self._pool: Pool | None = None
-        self._running: Callable[[], Pass | None] | None = None
+        self._pool: WorkerPool | None = None
+        self._running: Callable[[], _DataLoaderIter | None] | None = None
         self._has_warned = False
         # Each worker runs a stream of its own, so their number shapes its batches.
-        outline = (
-            {"batch_size": batch_size, "num_workers": max(self.num_workers, 1)} if is_stream(dataset) else {}
-        )
-        self._epochs = Epochs(dataset, self._keys, generator, seed, outline)
+        outline = {"batch_size": batch_size, "num_workers": max(self.num_workers, 1)}
+        self._epochs = Epochs(dataset, self._keys, generator, seed, outline if is_stream(dataset) else {})
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse(name in _FIXED and "_epochs" in vars(self), f"{name} can't be changed; make a new DataLoader")
@@ -181,9 +170,8 @@ class DataLoader(Generic[Sample]):
         place = self._epochs.begin()
         worker_seed = self._worker_seed(place)
         keys = self._epochs.keys(place, ahead * self.num_workers)
-        tasks, length = (
-            (each_batch(keys), place.batch + len(keys)) if isinstance(keys, Batches) else (keys, None)
-        )
+        tasks = map(PlannedRows, keys.each()) if isinstance(keys, Batches) else keys
+        length = place.batch + len(keys) if isinstance(keys, Batches) else None
         recipe = Recipe(
             self.dataset, self.collate_fn, self._is_batched, self.batch_size, self.drop_last, self._output
         )
@@ -196,12 +184,14 @@ class DataLoader(Generic[Sample]):
             if finish and (self.pin_memory or self._output != "torch"):
                 batches = map(finish, batches)
         else:
-            batches = InProcess(Fetcher(recipe, gatherer), tasks, finish)
+            # Unlike a generator, these go on after a batch has raised.
+            batches = takewhile(lambda it: it is not End, map(Fetcher(recipe, gatherer), tasks))
+            batches = map(finish, batches) if finish else batches
         if self._keys is None:
             # A stream can be wound forward only by reading it.
             skipped = sum(1 for _ in islice(batches, place.batch))
             refuse(skipped < place.batch, f"the state is at batch {place.batch}, but the epoch has {skipped}")
-        started = Pass(batches, place, length, self)
+        started = _DataLoaderIter(batches, place, length, self)
         self._running = weakref.ref(started)
         return started
 
@@ -224,10 +214,66 @@ class DataLoader(Generic[Sample]):
         sequence = np.random.SeedSequence(entropy, spawn_key=(epoch, batch, 0))
         return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
-    def _workers(self, recipe: Recipe, seed: int, finish: Finish | None) -> Pool:
+    def _workers(self, recipe: Recipe, seed: int, finish: Finish | None) -> WorkerPool:
         if self._pool is not None and self._pool.close.alive:
             return self._pool
-        context = context_of(self.multiprocessing_context) or multiprocessing.get_context()
-        pool = Pool(context, self.num_workers, recipe, self.worker_init_fn, seed, finish)
+        context = _context_of(self.multiprocessing_context) or multiprocessing.get_context()
+        pool = WorkerPool(context, self.num_workers, recipe, self.worker_init_fn, seed, finish)
         self._pool = pool if self.persistent_workers else None
         return pool
+
+
+class _DataLoaderIter:
+    """As with torch's iterator, a batch that raises does not end it: the next call gives the next batch."""
+
+    def __init__(self, batches: Iterator[Any], place: Place, length: int | None, loader: Any) -> None:
+        self._batches, self._place, self._length, self._loader = batches, place, length, loader
+        self._failures = 0
+
+    def __iter__(self) -> "_DataLoaderIter":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._place.is_over = True
+            raise
+        except Exception:
+            # Counted only if the caller goes on, so that a state saved now tries this batch again.
+            self._failures += 1
+            raise
+        self._place.batch += 1 + self._failures
+        self._failures = 0
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader) if self._length is None else self._length
+
+
+def _catch_mix_ups(dataset: Any, sampler: Any, batch_sampler: Any, collates_samples: bool) -> None:
+    """These would give batches of the wrong shape or rows, or an error that does not say why."""
+    refuse(hasattr(dataset, "iloc") and hasattr(dataset, "columns"), "wrap a DataFrame in a TableDataset")
+    refuse(isinstance(dataset, pa.Table | pa.RecordBatch), "wrap an Arrow table in a TableDataset")
+    refuse(isinstance(dataset, str | os.PathLike), "wrap a path in a TableDataset or a ShardDataset")
+    if collates_samples:
+        refuse(isinstance(sampler, PlannedBatchSampler), f"give a {type(sampler).__name__} as batch_sampler")
+        if hasattr(dataset, "_as_frames"):
+            raise OptionError("a ShardDataset's items are batches already: pass batch_size=None")
+    is_known = isinstance(batch_sampler, PlannedBatchSampler) and isinstance(dataset, Sized)
+    if is_known and (rows := batch_sampler._keys.rows) < len(dataset):
+        message = "the %s was made for %d rows, so the rest of the dataset's %d are left out"
+        LOGGER.warning(message, type(batch_sampler).__name__, rows, len(dataset))
+
+
+def _context_of(context: object) -> BaseContext | None:
+    if isinstance(context, str):
+        methods = multiprocessing.get_all_start_methods()
+        if context not in methods:
+            raise OptionError(f"multiprocessing_context must be one of {', '.join(methods)}, not {context!r}")
+        return multiprocessing.get_context(context)
+    if context is None or isinstance(context, BaseContext):
+        return context
+    raise WrongTypeError(
+        f"multiprocessing_context must be a context or a start method's name, not {context!r}"
+    )

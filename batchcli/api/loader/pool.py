@@ -3,19 +3,19 @@
 import os
 import signal
 import socket
-import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from threading import Thread, current_thread
 from typing import Any
 
-from batchcli.api.data.forms import Finish
+from batchcli.api.data.outputs import Finish
 from batchcli.api.loader import channel
 from batchcli.api.loader.fetching import End, Recipe
-from batchcli.api.loader.worker import GRACE_SECONDS, Failure, Parcel, work
+from batchcli.api.loader.worker import GRACE_SECONDS, Failure, InitFn, Parcel, work
 from batchcli.core.errors import BatchcliError
 
 _LOOK_SECONDS = 0.5
@@ -26,43 +26,34 @@ class WorkerError(BatchcliError, RuntimeError):
     """A worker died or was too slow."""
 
 
-class Pool:
+class WorkerPool:
     """The processes end when it is closed or collected. It serves one pass at a time: that of the latest `turn`."""
 
     def __init__(
-        self,
-        context: Any,
-        count: int,
-        recipe: Recipe,
-        initialise: Callable[[int], object] | None,
-        seed: int,
-        finish: Finish | None,
+        self, context: Any, count: int, recipe: Recipe, init_fn: InitFn, seed: int, finish: Finish | None
     ) -> None:
         self.count, self.turn = count, 0
         self._processes: list[Any] = []
-        self._lines: list[socket.socket] = []
+        self._pipes: list[socket.socket] = []
         self._arrivals = SimpleQueue[tuple[int, Any, Any]]()
         self._ready = [deque[Any]() for _ in range(count)]
-        threads: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._lines, threads)
+        threads: list[Thread] = []
+        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._pipes, threads)
         try:
-            parcels = [Parcel((recipe, initialise)) for _ in range(count)]
+            parcels = [Parcel((recipe, init_fn)) for _ in range(count)]
             for id, parcel in enumerate(parcels):
                 ours, theirs = socket.socketpair()
-                self._lines.append(ours)
+                self._pipes.append(ours)
                 with theirs:
                     for end in (ours, theirs):
                         end.settimeout(None)
-                    process = context.Process(
-                        target=work, args=(theirs, parcel, id, count, seed + id), daemon=True
-                    )
+                    arguments = (theirs, parcel, id, count, seed + id)
+                    process = context.Process(target=work, args=arguments, daemon=True)
                     process.start()
                 self._processes.append(process)
             # Only after the last fork, which threads make unsafe.
-            for id, line in enumerate(self._lines):
-                thread = threading.Thread(
-                    target=_receive, args=(id, line, finish, self._arrivals), daemon=True
-                )
+            for id, pipe in enumerate(self._pipes):
+                thread = Thread(target=_receive, args=(id, pipe, finish, self._arrivals), daemon=True)
                 thread.start()
                 threads.append(thread)
                 if parcels[id].pickled:
@@ -84,16 +75,15 @@ class Pool:
         pieces = channel.packed(message)
         # A dead worker is reported when an answer is awaited.
         with suppress(OSError):
-            channel.send(self._lines[worker], pieces)
+            channel.send(self._pipes[worker], pieces)
 
     def answer(self, worker: int, timeout: float) -> Any:
         """That worker's next batch or Failure."""
         deadline = time.monotonic() + (timeout or float("inf"))
         while not self._ready[worker]:
+            patience = max(0, min(_LOOK_SECONDS, deadline - time.monotonic()))
             try:
-                sender, turn, answer = self._arrivals.get(
-                    timeout=max(0, min(_LOOK_SECONDS, deadline - time.monotonic()))
-                )
+                sender, turn, answer = self._arrivals.get(timeout=patience)
             except Empty:
                 # A process that the worker started may keep its socket open.
                 for process in (it for it in self._processes if not it.is_alive()):
@@ -101,9 +91,8 @@ class Pool:
                 if time.monotonic() < deadline:
                     continue
                 self.close()
-                raise WorkerError(
-                    f"DataLoader timed out after {timeout} seconds, waiting for worker {worker}"
-                ) from None
+                message = f"DataLoader timed out after {timeout} seconds, waiting for worker {worker}"
+                raise WorkerError(message) from None
             if answer is _HUNG_UP:
                 raise self._death_of(self._processes[sender])
             if turn is None:
@@ -115,23 +104,22 @@ class Pool:
 
     def _death_of(self, process: Any) -> WorkerError:
         process.join(GRACE_SECONDS)
-        who, code = (
-            f"DataLoader worker {self._processes.index(process)} (pid {process.pid})",
-            process.exitcode or 0,
-        )
+        who = f"DataLoader worker {self._processes.index(process)} (pid {process.pid})"
+        code = process.exitcode or 0
         self.close()
         if code >= 0:
             return WorkerError(f"{who} exited unexpectedly with code {code}; num_workers=0 may show why")
         name = next((it.name for it in signal.Signals if it == -code), f"signal {-code}")
-        return WorkerError(f"{who} was killed by {name}" + ", as when memory runs out" * (name == "SIGKILL"))
+        hint = ", as when memory runs out" if name == "SIGKILL" else ""
+        return WorkerError(f"{who} was killed by {name}{hint}")
 
 
-def _receive(worker: int, line: socket.socket, finish: Finish | None, arrivals: SimpleQueue[Any]) -> None:
+def _receive(worker: int, pipe: socket.socket, finish: Finish | None, arrivals: SimpleQueue[Any]) -> None:
     """On a thread, so that batches are taken in and pinned while the caller trains."""
     try:
         with suppress(EOFError):
             while True:
-                arrivals.put((worker, *_finished(channel.receive(line), finish, worker)))
+                arrivals.put((worker, *_finished(channel.receive(pipe), finish, worker)))
     finally:
         arrivals.put((worker, None, _HUNG_UP))
 
@@ -140,22 +128,19 @@ def _finished(pieces: list[Any], finish: Finish | None, worker: int) -> tuple[in
     turn = None
     try:
         turn, answer = channel.unpacked(pieces)
-        return turn, finish(answer) if finish and answer is not End and not isinstance(
-            answer, Failure
-        ) else answer
+        is_batch = answer is not End and not isinstance(answer, Failure)
+        return turn, finish(answer) if finish and is_batch else answer
     except Exception as error:
         return turn, Failure(error, worker)
 
 
-def _stop(
-    owner: int, processes: list[Any], lines: list[socket.socket], threads: list[threading.Thread]
-) -> None:
+def _stop(owner: int, processes: list[Any], pipes: list[socket.socket], threads: list[Thread]) -> None:
     # A forked process has a copy of every pool, and owns none.
     if os.getpid() != owner:
         return
-    for line in lines:
+    for pipe in pipes:
         with suppress(OSError):
-            line.shutdown(socket.SHUT_RDWR)
+            pipe.shutdown(socket.SHUT_RDWR)
     deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
         process.join(max(0, deadline - time.monotonic()))
@@ -163,17 +148,17 @@ def _stop(
             process.kill()
             process.join()
     for thread in threads:
-        if thread is not threading.current_thread():
+        if thread is not current_thread():
             thread.join(GRACE_SECONDS)
-    for line in lines:
-        line.close()
+    for pipe in pipes:
+        pipe.close()
 
 
 class Prefetched:
     """One pass through a pool. The workers take turns, each at most `ahead` batches in front of the caller."""
 
     def __init__(
-        self, pool: Pool, tasks: Iterator[Any], ahead: int, timeout: float, keeps_pool: bool
+        self, pool: WorkerPool, tasks: Iterator[Any], ahead: int, timeout: float, keeps_pool: bool
     ) -> None:
         self._pool, self._tasks, self._timeout, self._keeps_pool = pool, tasks, timeout, keeps_pool
         self._turn = pool.begin()

@@ -26,6 +26,8 @@ from batchcli.api.loader.fetching import Fetcher, Recipe
 # How long a worker that is no longer wanted may take to finish its batch.
 GRACE_SECONDS = 1.0
 
+InitFn = Callable[[int], object] | None
+
 
 @dataclass(frozen=True)
 class WorkerInfo:
@@ -50,7 +52,7 @@ class Parcel:
     Sent as a process's arguments, a large dataset would block the loader for ever if that process died first.
     """
 
-    def __init__(self, contents: tuple[Recipe, Callable[[int], object] | None] | None = None) -> None:
+    def __init__(self, contents: tuple[Recipe, InitFn] | None = None) -> None:
         self.contents, self.pickled = contents, b""
 
     def __reduce__(self) -> tuple[type["Parcel"], tuple[()]]:
@@ -83,25 +85,25 @@ class Failure:
         return error
 
 
-def work(line: socket.socket, parcel: Parcel, id: int, count: int, seed: int) -> None:
+def work(pipe: socket.socket, parcel: Parcel, id: int, count: int, seed: int) -> None:
     """Answers each `(pass, keys)` with `(pass, batch)`. A failure to start is sent with None for the pass."""
     # Ctrl-C reaches the whole process group, and is for the loader's process to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    inbox = _Inbox(line)
-    with line, suppress(EOFError, ConnectionError):
+    inbox = _Inbox(pipe)
+    with pipe, suppress(EOFError, ConnectionError):
         try:
-            recipe, initialise = parcel.contents or pickle.loads(inbox.take())
+            recipe, init_fn = parcel.contents or pickle.loads(inbox.take())
             _become(WorkerInfo(id, count, seed, recipe.dataset))
-            if initialise:
-                initialise(id)
+            if init_fn:
+                init_fn(id)
         except Exception as error:
-            channel.send(line, channel.packed((None, Failure(error, id))))
+            channel.send(pipe, channel.packed((None, Failure(error, id))))
             return
-        _serve(line, inbox, recipe, id)
+        _serve(pipe, inbox, recipe, id)
 
 
-def _serve(line: socket.socket, inbox: "_Inbox", recipe: Recipe, id: int) -> None:
+def _serve(pipe: socket.socket, inbox: "_Inbox", recipe: Recipe, id: int) -> None:
     current, fetch = None, None
     while True:
         turn, keys = inbox.take()
@@ -113,7 +115,7 @@ def _serve(line: socket.socket, inbox: "_Inbox", recipe: Recipe, id: int) -> Non
             answer = channel.packed((turn, fetch(keys)))
         except Exception as error:
             answer = channel.packed((turn, Failure(error, id)))
-        channel.send(line, answer)
+        channel.send(pipe, answer)
 
 
 def _become(info: WorkerInfo) -> None:
@@ -134,11 +136,11 @@ def _become(info: WorkerInfo) -> None:
 class _Inbox:
     """Takes in tasks on a thread, which also ends the process once the loader is closed or dead."""
 
-    def __init__(self, line: socket.socket) -> None:
+    def __init__(self, pipe: socket.socket) -> None:
         self.latest_turn = None
         self._tasks = SimpleQueue[Any]()
         self._is_closed = False
-        threading.Thread(target=self._listen, args=(line, os.getppid()), daemon=True).start()
+        threading.Thread(target=self._listen, args=(pipe, os.getppid()), daemon=True).start()
 
     def take(self) -> Any:
         task = self._tasks.get()
@@ -146,15 +148,15 @@ class _Inbox:
             raise EOFError
         return task
 
-    def _listen(self, line: socket.socket, parent: int) -> None:
+    def _listen(self, pipe: socket.socket, parent: int) -> None:
         loader: Any = multiprocessing.parent_process()
         try:
             # A forked process may hold the loader's ends of both open, so the parent is watched as well.
-            while os.getppid() == parent and loader.sentinel not in (
-                ready := wait([line, loader.sentinel], 0.5)
-            ):
+            while os.getppid() == parent:
+                if loader.sentinel in (ready := wait([pipe, loader.sentinel], 0.5)):
+                    break
                 if ready:
-                    task = channel.unpacked(channel.receive(line))
+                    task = channel.unpacked(channel.receive(pipe))
                     self.latest_turn = task[0] if isinstance(task, tuple) else None
                     self._tasks.put(task)
         except (EOFError, OSError, ValueError):

@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from batchcli.api.data.nesting import copied, mapped
 from batchcli.api.data.samplers import RandomSampler
 from batchcli.api.data.seeding import drawn_seed, given_seed
 from batchcli.api.keywords import WrongTypeError
-from batchcli.api.loader.cutting import Cutter, cutter, in_blocks
+from batchcli.api.loader.gatherer import Cutter, cutter, in_blocks, side_by_side
 from batchcli.core.arrays import Ints
 from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
@@ -44,12 +45,9 @@ def data_iter(
     def pairs() -> Generator[tuple[Any, Any], None, None]:
         order = _shuffled(count, seed, rng, epoch) if shuffle and count else np.arange(count)
         batches = Batches.of_size(order, size)
-        of_features, of_labels = _cutter(features), _cutter(labels)
-        yield from in_blocks(
-            lambda block: zip(of_features(block), of_labels(block), strict=True),
-            batches.without_short_last(size) if drop_last else batches,
-            (features, labels),
-        )
+        batches = batches.without_short_last(size) if drop_last else batches
+        cut = partial(side_by_side, [_cutter(features), _cutter(labels)])
+        yield from in_blocks(cut, batches, (features, labels))
 
     return pairs()
 
@@ -58,9 +56,8 @@ def _rows_in(name: str, column: Any) -> int:
     # A sparse matrix has a shape and no len.
     if getattr(column, "shape", None):
         return int(column.shape[0])
-    if isinstance(column, Mapping | str | bytes) or not (
-        isinstance(column, Sequence) or hasattr(column, "to_pylist")
-    ):
+    has_rows = isinstance(column, Sequence) or hasattr(column, "to_pylist")
+    if not has_rows or isinstance(column, Mapping | str | bytes):
         raise WrongTypeError(
             f"{name} must be an array, a tensor, a table or a list, not a {type(column).__name__}"
         )

@@ -5,7 +5,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,24 @@ import pyarrow as pa
 from batchcli.api.data.datasets import Dataset, inherits
 from batchcli.api.data.table_arrays import (
     Columns,
+    as_sample,
     column_array,
     framed,
     holds_numbers,
     is_block,
     matrix,
     objects,
-    plain,
 )
 from batchcli.api.notes import Notes
 from batchcli.commands.replay import Folder
 from batchcli.core import text
-from batchcli.core.arrow_types import is_list, is_number
+from batchcli.core.arrays import bounds_of
+from batchcli.core.arrow_types import is_list, is_number, recast, working_type
 from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import listed
 from batchcli.core.options import refuse
 from batchcli.core.tuning import Tuning
+from batchcli.read.shards.replay import batch_sizes
 
 
 @dataclass
@@ -62,9 +64,9 @@ class ShardDataset(Dataset[Any]):
         self._reader, self._shards, self._notes = opened.reader, opened.shards, Notes(quiet)
         manifest = opened.manifest
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
-            found = list(
-                dict.fromkeys(it for shard in opened.shards if (it := getattr(shard, level)) is not None)
-            )
+            found = [
+                it for it in dict.fromkeys(map(operator.attrgetter(level), opened.shards)) if it is not None
+            ]
             if wanted is not None:
                 has = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"
                 refuse(wanted not in found, f"{folder} has no batch of {level} {wanted!r}; {has}")
@@ -73,7 +75,7 @@ class ShardDataset(Dataset[Any]):
                 self._notes.note(
                     f"{folder}: the {level}s {listed(found)} are read in turn; {level}= chooses one"
                 )
-        self._firsts = [0, *accumulate(len(it.batch_bounds) - 1 for it in self._shards)]
+        self._firsts = [0, *accumulate(it.batches for it in self._shards)]
         self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
         self._decoded: _Decoded | None = None
         self._latest: int | None = None
@@ -98,22 +100,17 @@ class ShardDataset(Dataset[Any]):
             else whole[start:stop].copy()
             for nth, whole in enumerate(decoded.arrays)
         ]
-        return tuple(parts) if len(parts) > 1 else parts[0]
+        return as_sample(parts)
 
     def _as_frames(self, index: int, output: str) -> Any:
         if not inherits(self, ShardDataset, "__getitem__"):
             return self[index]
         decoded, start, stop = self._locate(index)
-        parts = [
+        parts = []
+        for nth in range(len(self._parts)):
             # Copied, since pickling a slice sends all that it was cut from.
-            framed(
-                {name: pa.concat_arrays([it]) for name, it in self._part(decoded, nth, start, stop).items()},
-                stop - start,
-                nth > 0,
-                output,
-            )
-            for nth in range(len(self._parts))
-        ]
+            own = {name: pa.concat_arrays([it]) for name, it in self._part(decoded, nth, start, stop).items()}
+            parts.append(framed(own, stop - start, nth > 0, output))
         return parts if len(parts) > 1 else parts[0]
 
     def _part(self, decoded: _Decoded, nth: int, start: int, stop: int) -> Columns:
@@ -127,7 +124,7 @@ class ShardDataset(Dataset[Any]):
             for it in columns.values()
         )
         try:
-            return matrix(columns, decoded.bounds[-1], nth > 0, self._say)[0] if is_even else None
+            return matrix(columns, decoded.bounds[-1], nth > 0, self._warn_once)[0] if is_even else None
         except OutputError:
             return None
 
@@ -140,22 +137,20 @@ class ShardDataset(Dataset[Any]):
             is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
         if is_array:
             try:
-                return matrix(columns, rows, is_labels, self._say)[0]
+                return matrix(columns, rows, is_labels, self._warn_once)[0]
             except OutputError as error:
                 raise OutputError(
                     f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "
                     'output="arrow" or "pandas"'
                 ) from None
-        arrays = {
-            name: objects(it)
-            if is_list(it.type) and name not in padded
-            else column_array(name, it, self._say)
-            for name, it in columns.items()
-        }
-        arrays = {name: it.tolist() if it.dtype == np.object_ else it for name, it in arrays.items()}
+        arrays = {}
+        for name, it in columns.items():
+            is_ragged = is_list(it.type) and name not in padded
+            array = objects(it) if is_ragged else column_array(name, it, self._warn_once)
+            arrays[name] = array.tolist() if array.dtype == np.object_ else array
         return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
 
-    def _say(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             self._notes.note(message)
@@ -167,9 +162,8 @@ class ShardDataset(Dataset[Any]):
         decoded = self._decoded
         if decoded is None or index not in decoded.batches:
             # Reading ahead pays only if the batches that follow are wanted here, and not by another worker.
-            self._decoded = decoded = self._decode(
-                bisect_right(self._firsts, index) - 1, self._latest == index - 1
-            )
+            reads_ahead = self._latest == index - 1
+            self._decoded = decoded = self._decode(bisect_right(self._firsts, index) - 1, reads_ahead)
         self._latest, at = index, index - decoded.batches.start
         return decoded, decoded.bounds[at], decoded.bounds[at + 1]
 
@@ -177,8 +171,8 @@ class ShardDataset(Dataset[Any]):
         following = (self._shards[at] for at in range(first, len(self._shards)))
         shards = next(self._reader.groups(following)) if reads_ahead else [self._shards[first]]
         pieces = zip(*self._reader.read(shards), strict=True)
-        arrays = [text.combined(list(map(plain, it))) for it in pieces]
-        bounds = [0, *accumulate(b - a for shard in shards for a, b in pairwise(shard.batch_bounds))]
+        arrays = [text.combined([recast(it, working_type(it.type)) for it in column]) for column in pieces]
+        bounds = bounds_of(batch_sizes(shards)).tolist()
         if len(arrays[0]) != bounds[-1]:
             raise InputError(
                 f"{shards[0].path}: the rows differ from what the manifest lists; see 'batchcli verify'"

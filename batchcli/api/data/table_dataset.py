@@ -11,8 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.api.data.datasets import Columnar, inherits
-from batchcli.api.data.forms import FRAME_OUTPUTS
-from batchcli.api.data.table_arrays import Columns, Say, column_array, framed, holds_numbers, matrix, objects
+from batchcli.api.data.outputs import FRAME_OUTPUTS
+from batchcli.api.data.table_arrays import (
+    Columns,
+    Warn,
+    as_sample,
+    column_array,
+    framed,
+    holds_numbers,
+    matrix,
+    objects,
+)
 from batchcli.api.keywords import build, names_of, paths, refuse_unknown
 from batchcli.api.notes import Notes
 from batchcli.core import text
@@ -48,24 +57,17 @@ class TableDataset(Columnar):
             files = Files.of(reading, notes)
             with lend(run, notes, files.paths) as context:
                 table = fit(read(files, reading, {}, context).table, collating, context)
-                layout, chunks = table.layout, list(table.summarise(table.columns, list, context))
+                chunks = list(table.summarise(table.columns, list, context))
                 table.check_unchanged()
-        pieces = zip(*chunks or [[pa.nulls(0, working_type(it.type)) for it in layout.columns]], strict=True)
-        whole = dict(zip(layout.names(), map(text.combined, pieces), strict=True))
+        pieces = zip(*chunks or [[pa.nulls(0, working_type(it.type)) for it in table.columns]], strict=True)
+        whole = dict(zip(table.layout.names(), map(text.combined, pieces), strict=True))
         self._rows = table.rows
-        self._parts = [{name: whole[name] for name in layout.names(layout.features)}]
-        if layout.labels:
-            self._parts.append({name: whole[name] for name in layout.names(layout.labels)})
+        roles = [table.features, table.labels] if table.labels else [table.features]
+        self._parts = [{name: whole[name] for name in names} for names in roles]
         converted = [_arrays(it, self._rows, bool(at), notes.note) for at, it in enumerate(self._parts)]
         self._arrays = [arrays for arrays, _ in converted]
         self._frames: dict[str, list[Any]] = {}
-        self._is_flat = not any(
-            array.dtype == object and pa.types.is_nested(part[name].type)
-            for part, arrays in zip(self._parts, self._arrays, strict=True)
-            for name, array in (
-                arrays.items() if isinstance(arrays, dict) else [(next(iter(part), ""), arrays)]
-            )
-        )
+        self._is_flat = not any(map(_has_nested_objects, self._parts, self._arrays))
         self.columns: list[str] = converted[0][1]
         self.label_classes: dict[str, list[Any]] = table.label_classes
 
@@ -74,22 +76,23 @@ class TableDataset(Columnar):
 
     def __getitem__(self, index: Any) -> Any:
         """A copy of one row, or of those in a slice or a list."""
-        return _one_or_pair([_at(it, index) for it in self._arrays])
+        return as_sample([_at(it, index) for it in self._arrays])
 
     def _columns(self, output: str | None = None) -> Any:
         if not inherits(self, TableDataset, "__getitem__", "__getitems__"):
             return None
         if output is None or output not in FRAME_OUTPUTS:
-            return _one_or_pair(self._arrays) if self._is_flat else None
+            return as_sample(self._arrays) if self._is_flat else None
         if output not in self._frames:
             self._frames[output] = [
                 framed(it, self._rows, bool(at), output) for at, it in enumerate(self._parts)
             ]
-        return _one_or_pair(self._frames[output])
+        return as_sample(self._frames[output])
 
 
-def _one_or_pair(parts: list[Any]) -> Any:
-    return tuple(parts) if len(parts) > 1 else parts[0]
+def _has_nested_objects(columns: Columns, arrays: Any) -> bool:
+    by_name = arrays if isinstance(arrays, dict) else dict.fromkeys(columns, arrays)
+    return any(by_name[name].dtype == object and pa.types.is_nested(it.type) for name, it in columns.items())
 
 
 def _at(arrays: Any, index: Any) -> Any:
@@ -101,19 +104,19 @@ def _at(arrays: Any, index: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _arrays(columns: Columns, rows: int, is_labels: bool, say: Say) -> tuple[Any, list[str]]:
+def _arrays(columns: Columns, rows: int, is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
     try:
-        return matrix(columns, rows, is_labels, say)
+        return matrix(columns, rows, is_labels, warn)
     except OutputError as error:
         (name, values), *others = columns.items()
         # A lone label needs no name, and nor does a lone column of sequences.
         if not others and (is_labels or holds_numbers(values.type)):
             return objects(values), [name]
-        say(
+        warn(
             f"{error}, so the {'labels' if is_labels else 'features'} are a dict by column and not one array; "
             f"{'encode_labels or dtype' if is_labels else 'features, exclude or dtype'} can change that"
         )
-    return {name: column_array(name, values, say) for name, values in columns.items()}, list(columns)
+    return {name: column_array(name, values, warn) for name, values in columns.items()}, list(columns)
 
 
 @contextmanager
@@ -137,4 +140,4 @@ def _as_paths(source: Any) -> Iterator[tuple[str, ...]]:
         try:
             yield (path,)
         except BatchcliError as error:
-            raise type(error)(error.marked.replace(path, f"the {type(source).__name__}")) from None
+            raise type(error)(error.marked.replace(path, f"the {type(source).__name__}")) from error.__cause__

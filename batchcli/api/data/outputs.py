@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.nesting import is_namedtuple, is_tensor, like_mapping, mapped
+from batchcli.api.data.nesting import NUMERIC_KINDS, is_namedtuple, is_tensor, like_mapping, mapped
 from batchcli.core.errors import OptionError, OutputError
+from batchcli.core.names import positional_name
 
 FRAME_OUTPUTS = ("pandas", "arrow")
 OUTPUTS = ("numpy", "torch", *FRAME_OUTPUTS)
@@ -27,7 +28,7 @@ def import_torch() -> Any:
 
 def converter(output: str | None) -> Finish | None:
     if output in FRAME_OUTPUTS:
-        return partial(_as_frames, output == "pandas")
+        return partial(_as_frames, importlib.import_module("pandas") if output == "pandas" else None)
     if output == "numpy":
         return partial(mapped, _array)
     return as_tensors if output == "torch" else None
@@ -38,7 +39,7 @@ def as_tensors(batch: Any) -> Any:
 
 
 def _tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.kind not in "biufc":
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.kind not in NUMERIC_KINDS:
         return leaf
     # torch takes no other byte order, no negative stride and nothing read-only.
     array = np.asarray(leaf, leaf.dtype.newbyteorder("="), order="C")
@@ -49,29 +50,27 @@ def _array(leaf: Any) -> Any:
     return leaf.numpy(force=True) if is_tensor(leaf) else leaf
 
 
-def _as_frames(for_pandas: bool, batch: Any) -> Any:
-    """A vector becomes a column. A matrix, or a mapping of vectors, becomes a table."""
+def _as_frames(pandas: Any, batch: Any) -> Any:
+    """A vector becomes a column, and a matrix or a mapping of vectors a table: Arrow's, if `pandas` is None."""
     batch = _array(batch)
     if _is_column(batch):
-        return importlib.import_module("pandas").Series(batch) if for_pandas else pa.array(batch)
+        return pandas.Series(batch) if pandas else pa.array(batch)
     if isinstance(batch, np.ndarray) and batch.ndim == 2:
-        if for_pandas:
-            names = [f"column_{at}" for at in range(batch.shape[1])]
-            return importlib.import_module("pandas").DataFrame(batch, columns=names)
-        return pa.table({f"column_{at}": it for at, it in enumerate(batch.T)})
+        names = list(map(positional_name, range(batch.shape[1])))
+        return pandas.DataFrame(batch, columns=names) if pandas else pa.table(list(batch.T), names)
     if isinstance(batch, np.ndarray) and batch.ndim > 2:
-        if for_pandas:
+        if pandas:
             raise OutputError(f'a DataFrame can\'t hold a batch of shape {batch.shape}; use output="arrow"')
         return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(batch))
     if isinstance(batch, Mapping):
         columns = {key: _array(it) for key, it in batch.items()}
         if all(map(_is_column, columns.values())) and len(set(map(len, columns.values()))) == 1:
-            if for_pandas:
-                return importlib.import_module("pandas").DataFrame(columns)
+            if pandas:
+                return pandas.DataFrame(columns)
             return pa.table({str(key): pa.array(it) for key, it in columns.items()})
-        return like_mapping(batch, {key: _as_frames(for_pandas, it) for key, it in columns.items()})
+        return like_mapping(batch, {key: _as_frames(pandas, it) for key, it in columns.items()})
     if isinstance(batch, list | tuple):
-        fields = [_as_frames(for_pandas, it) for it in batch]
+        fields = [_as_frames(pandas, it) for it in batch]
         return type(batch)(*fields) if is_namedtuple(batch) else type(batch)(fields)
     return batch
 

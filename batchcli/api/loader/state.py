@@ -1,5 +1,7 @@
 """A loader's place in its sequence of epochs: the keys of each pass, and the state from which to resume one."""
 
+import hashlib
+import operator
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -7,15 +9,34 @@ from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any
 
-from batchcli.api.data.batch_keys import digest, planned
+import numpy as np
+
 from batchcli.api.data.batch_samplers import PlannedBatchSampler
 from batchcli.api.data.checks import whole_number
-from batchcli.api.data.sampler_bases import Seeded
+from batchcli.api.data.datasets import inherits
+from batchcli.api.data.samplers import (
+    BatchSampler,
+    DistributedSampler,
+    RowSampler,
+    Seeded,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 from batchcli.api.data.seeding import TorchDraws, is_torch_generator
-from batchcli.core.options import refuse
+from batchcli.api.loader.gatherer import as_rows
+from batchcli.core.errors import OptionError
 from batchcli.core.plan import Batches
 
 STATE_VERSION = 1
+_SAMPLER_SETTINGS = (
+    "batch_size",
+    "drop_last",
+    "replacement",
+    "num_samples",
+    "num_replicas",
+    "shuffle",
+    "_rng",
+)
 _KEYS = {"epoch", "batch", "seed", "loader", "generators", "sampler_epoch", "rank", "last_keys"}
 
 
@@ -33,8 +54,8 @@ class Place:
     def last_keys(self) -> str | None:
         """A digest of the keys of the caller's latest batch."""
         if self.plan is not None and self.batch:
-            return digest(self.plan.between(self.batch - 1, self.batch).rows)
-        return digest(self.recent[self.batch]) if self.batch in self.recent else None
+            return _digest(self.plan.between(self.batch - 1, self.batch).rows)
+        return _digest(self.recent[self.batch]) if self.batch in self.recent else None
 
 
 class Epochs:
@@ -84,11 +105,10 @@ class Epochs:
 
     def keys(self, place: Place, ahead: int) -> Batches | Iterator[Any]:
         """What is left of the pass: as a plan, or else key by key, up to `ahead` in front of the caller."""
-        keys: Batches | Iterator[Any] | None = planned(self._source)
+        keys: Batches | Iterator[Any] | None = _planned(self._source)
         if isinstance(keys, Batches):
-            refuse(
-                place.batch > len(keys), f"the state is at batch {place.batch}, but the epoch has {len(keys)}"
-            )
+            if place.batch > len(keys):
+                raise OptionError(f"the state is at batch {place.batch}, but the epoch has {len(keys)}")
             place.plan = keys
             self._check_order(place, "its weights, keys or indices have changed")
             keys = keys.between(place.batch, len(keys))
@@ -124,10 +144,11 @@ class Epochs:
         found, saved = place.last_keys(), place.start["last_keys"]
         # One rank's state may resume them all.
         is_comparable = saved and place.start["rank"] == self._rank
-        refuse(
-            place.batch and (found is None or (is_comparable and found != saved)),
-            f"can't resume: {type(self._core).__name__} does not repeat the order in which the state was saved; {hint}",
-        )
+        if place.batch and (found is None or (is_comparable and found != saved)):
+            name = type(self._core).__name__
+            raise OptionError(
+                f"can't resume: {name} does not repeat the order in which the state was saved; {hint}"
+            )
 
     @property
     def _rank(self) -> int | None:
@@ -154,27 +175,14 @@ class Epochs:
 
     def _described(self) -> dict[str, Any]:
         """What must be the same for a batch number to mean the same rows."""
-        described: dict[str, Any] = {
-            "sampler": type(self._core).__name__,
-            "generators": len(self._generators),
-        }
-        for name in (
-            "batch_size",
-            "drop_last",
-            "replacement",
-            "num_samples",
-            "num_replicas",
-            "shuffle",
-            "_rng",
-        ):
+        described = {"sampler": type(self._core).__name__, "generators": len(self._generators)}
+        for name in _SAMPLER_SETTINGS:
             for value in (getattr(it, name, None) for it in self._samplers):
                 if isinstance(value, int | str):
                     described[name.lstrip("_")] = value
         if isinstance(self._core, PlannedBatchSampler):
-            options = vars(self._core._options)
-            described |= {
-                key: it for key, it in options.items() if it is not None and key not in ("rank", "seed")
-            }
+            options = vars(self._core._options).items()
+            described |= {key: it for key, it in options if it is not None and key not in ("rank", "seed")}
         if self._source is not None:
             with suppress(TypeError, NotImplementedError):
                 described["rows"] = len(self._dataset)
@@ -187,34 +195,65 @@ class Epochs:
         return place.start | {"batch": place.batch, "rank": self._rank, "last_keys": place.last_keys()}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        refuse(
-            not isinstance(state, Mapping)
-            or state.get("version") != STATE_VERSION
-            or not state.keys() >= _KEYS,
-            "this is not the state_dict of a batchcli DataLoader, or is that of a newer release",
-        )
+        is_state = isinstance(state, Mapping) and state.keys() >= _KEYS
+        if not is_state or state.get("version") != STATE_VERSION:
+            raise OptionError(
+                "this is not the state_dict of a batchcli DataLoader, or is that of a newer release"
+            )
         here, saved = self._described(), state["loader"]
         for name in dict.fromkeys([*here, *saved]):
-            refuse(
-                here.get(name) != saved.get(name),
-                f"the state was saved with {name}={saved.get(name)!r}, but this loader has {here.get(name)!r}",
-            )
+            if here.get(name) != saved.get(name):
+                raise OptionError(
+                    f"the state was saved with {name}={saved.get(name)!r}, but this loader has {here.get(name)!r}"
+                )
         epoch, batch = whole_number("epoch", state["epoch"]), whole_number("batch", state["batch"])
         ours = self._ours
         if ours is not None and ours._is_random:
-            refuse(
-                ours._is_seed_given and not self._has_generator and ours.seed != state["seed"],
-                f"the state was saved with seed={state['seed']}, but this loader has {ours._seed}",
-            )
+            if ours._is_seed_given and not self._has_generator and ours.seed != state["seed"]:
+                raise OptionError(
+                    f"the state was saved with seed={state['seed']}, but this loader has {ours._seed}"
+                )
             ours._seed = whole_number("seed", state["seed"], 0, 2**64 - 1)
         for generator, stored in zip(self._generators, state["generators"], strict=True):
             generator.restore(stored)
         self.set_epoch(epoch)
         if ours is None and state["sampler_epoch"] is not None and hasattr(self._core, "set_epoch"):
             self._core.set_epoch(state["sampler_epoch"])
-        self._loaded = {
-            "epoch": epoch,
-            "batch": batch,
-            "rank": state["rank"],
-            "last_keys": state["last_keys"],
-        }
+        self._loaded = {"epoch": epoch, "batch": batch} | {it: state[it] for it in ("rank", "last_keys")}
+
+
+def _planned(source: Any) -> Batches | None:
+    """The next pass as arrays, if no code but ours has a say in it."""
+    if inherits(source, PlannedBatchSampler, "__iter__"):
+        batches: Batches = source._batches()
+        return batches
+    if not inherits(source, BatchSampler, "__iter__"):
+        return None
+    sampler = source.sampler
+    if inherits(sampler, SequentialSampler, "__iter__"):
+        rows = np.arange(len(sampler.data_source))
+    elif inherits(sampler, RowSampler, "__iter__") or inherits(sampler, DistributedSampler, "__iter__"):
+        rows = sampler._rows()
+    elif inherits(sampler, SubsetRandomSampler, "__iter__"):
+        keys = as_rows(sampler.indices)
+        if keys is None or keys.ndim != 1 or keys.dtype.kind != "i":
+            return None
+        rows = keys[sampler._rows()]
+    else:
+        return None
+    batches = Batches.of_size(rows, min(source.batch_size, len(rows) + 1))
+    return batches.without_short_last(source.batch_size) if source.drop_last else batches
+
+
+def _digest(keys: Any) -> str:
+    return hashlib.sha256(repr(_comparable(keys)).encode()).hexdigest()[:16]
+
+
+def _comparable(key: Any) -> object:
+    """Without anything that differs between processes, such as an object's address."""
+    key = key.tolist() if hasattr(key, "tolist") else key
+    if isinstance(key, list | tuple):
+        return list(map(_comparable, key))
+    with suppress(TypeError):
+        return operator.index(key)
+    return key if isinstance(key, str | bytes | float) else type(key).__name__
