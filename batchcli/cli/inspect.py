@@ -66,7 +66,7 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
         if plot and plot_format:
             from batchcli.cli.views.plot import write_plot
 
-            write_plot(plot, plot_format, found.facts, found.sample, found.epoch, console)
+            write_plot(plot, plot_format, found, console)
     if as_json:
         report = f"{facts.as_json(found.facts)}\n".encode()
     else:

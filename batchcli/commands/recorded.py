@@ -77,7 +77,7 @@ def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
     splits: Sequence[str | None] = [*order.split_names] if order.split_names else [None]
     epochs, ranks = order.epoch_range, range(order.world_size or 0)
     for shard in manifest.shards:
-        tokens, count = shard.batch_tokens, len(shard.batch_bounds) - 1
+        tokens, count = shard.batch_tokens, shard.batches
         if not (
             shard.split in splits
             and shard.epoch in epochs

@@ -1,6 +1,6 @@
 """A label's class mix on a terminal: bars, and how each class is spread from the first row to the last."""
 
-from collections.abc import Sequence
+from heapq import nlargest
 
 import numpy as np
 
@@ -20,10 +20,7 @@ _BAR = 18
 
 def commonest(label: LabelFacts, most: int) -> dict[int, Group]:
     """Classes or ranges in their own order, by their position."""
-    groups: Sequence[Group] = label.classes or label.ranges or ()
-    return {
-        at: groups[at] for at in sorted(sorted(range(len(groups)), key=lambda at: -groups[at].rows)[:most])
-    }
+    return dict(sorted(nlargest(most, enumerate(label.groups), key=lambda it: it[1].rows)))
 
 
 def name_of(group: Group) -> str:
@@ -51,10 +48,9 @@ def show_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
         count = f"over {Tuning.most_classes:,} values"
     else:
         count = counted(label.distinct, *(("value",) if label.ranges else ("class", "classes")))
-    missing = f", {label.missing:,} missing" * bool(label.missing)
+    missing = f", {label.missing:,} missing" if label.missing else ""
     screen.heading(f"Label {screen.fitted(label.name, 40)}: {count}{missing}")
-    every: Sequence[Group] = label.classes or label.ranges or ()
-    shown = commonest(label, _CLASSES_SHOWN)
+    every, shown = label.groups, commonest(label, _CLASSES_SHOWN)
     if not shown:
         return
     groups, total = list(shown.values()), sum(it.rows for it in every)
@@ -80,8 +76,7 @@ def show_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
             for name in splits
         )
         screen.lines.append("")
-        if hidden := len(splits) + 1 - screen.table([names, *shares]):
-            screen.remark(f"and {counted(hidden, 'more split')}")
+        screen.others(len(splits) + 1 - screen.table([names, *shares]), "split")
 
 
 def _spread(sampled: Ints, group: int) -> Floats:

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import matplotlib.style
 import numpy as np
@@ -15,6 +16,7 @@ from batchcli.cli.views.class_mix import commonest, name_of
 from batchcli.cli.views.screen import cut, escaped
 from batchcli.commands.inspect.facts import FolderFacts, LabelFacts, TableFacts
 from batchcli.commands.inspect.folder import FirstEpoch
+from batchcli.commands.inspect.inspection import Inspection
 from batchcli.commands.inspect.labels import MISSING, Sample
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OutputError
@@ -30,10 +32,9 @@ _INK = "#1f5f8b"
 _FONT = "DejaVu Sans"
 
 
-def draw(
-    facts: TableFacts | FolderFacts, sample: Sample, epoch: FirstEpoch | None, reporter: Reporter
-) -> Figure:
+def draw(found: Inspection, reporter: Reporter) -> Figure:
     """Call it within `style`."""
+    facts, sample, epoch = found
     labels = [it for it in facts.labels if it.name in sample.labels][:_MOST_LABELS]
     count, unit = (len(epoch.sizes), "batch") if epoch else (facts.rows, "row")
     step = (
@@ -65,7 +66,7 @@ def draw(
         panel(axes)
         for start in list(epoch.split_starts.values())[1:_MOST_SPLITS] if epoch else ():
             axes.axvline(start, color="black", linewidth=0.8, linestyle="--")
-    pooled = f" ({step:,} pooled in each step)" * (step > 1)
+    pooled = f" ({step:,} pooled in each step)" if step > 1 else ""
     rows[-1].set(xlim=(0, max(count, 1)), xlabel=f"{unit}{pooled}")
     _count_along(rows[-1].xaxis)
     if epoch and epoch.split_starts:
@@ -73,28 +74,20 @@ def draw(
     return figure
 
 
-def write_plot(
-    path: str,
-    format: str,
-    facts: TableFacts | FolderFacts,
-    sample: Sample,
-    epoch: FirstEpoch | None,
-    reporter: Reporter,
-) -> None:
+def write_plot(path: str, format: str, found: Inspection, reporter: Reporter) -> None:
     picture = io.BytesIO()
     # The user's own settings could turn TeX on, and a $ in a name is just a character.
     with matplotlib.style.context(["default", {"text.parse_math": False, "font.size": 9}]):
-        draw(facts, sample, epoch, reporter).savefig(picture, format=format)
+        draw(found, reporter).savefig(picture, format=format)
     try:
-        with open(path, "wb") as file:
-            file.write(picture.getvalue())
+        Path(path).write_bytes(picture.getvalue())
     except OSError as error:
         raise OutputError(f"{path}: can't write the plot: {reason(error)}") from error
 
 
 def _title(facts: TableFacts | FolderFacts, count: int) -> str:
     if isinstance(facts, TableFacts):
-        others = f" and {counted(len(facts.inputs) - 1, 'more input')}" * (len(facts.inputs) > 1)
+        others = f" and {counted(len(facts.inputs) - 1, 'more input')}" if facts.inputs[1:] else ""
         return f"{facts.inputs[0].path}{others}: {counted(count, 'row')}"
     epoch = f", epoch {facts.epochs[0].epoch}" if facts.epochs else ""
     return f"{facts.path}{epoch}: {counted(count, 'batch', 'batches')}"
@@ -117,7 +110,8 @@ class _Lettering:
                     )
                     font = font_manager.get_font(path)
                     held = {it for it in self._lacking if font.scalable and font.get_char_index(ord(it))}
-                    families += [family] * bool(held or family == _FONT)
+                    if held or family == _FONT:
+                        families.append(family)
                     self._lacking -= held
         rcParams["font.family"] = families
         if self._lacking:
@@ -145,7 +139,8 @@ def _draw_mix(axes: Axes, label: LabelFacts, sample: Sample, edges: Ints, shown:
         ("other classes", ~np.isin(groups, [*named, MISSING]), "#dddddd"),
         ("missing", groups == MISSING, "#222222"),
     ):
-        layers += [(name, members, color)] * bool(members.any())
+        if members.any():
+            layers.append((name, members, color))
     totals = np.maximum(np.histogram(places, edges)[0], 1)
     floor, handles = np.zeros(len(totals)), []
     for _, members, color in layers:
@@ -194,4 +189,5 @@ def _name_splits(axes: Axes, epoch: FirstEpoch, shown: _Lettering) -> None:
     middles = ((starts[:-1] + starts[1:]) / 2)[:_MOST_SPLITS]
     above = axes.secondary_xaxis("top")
     above.set_ticks(middles, [shown(it, 14) for it in list(epoch.split_starts)[:_MOST_SPLITS]])
-    above.tick_params(length=0, labelrotation=90 * bool((np.diff(middles) < 0.07 * starts[-1]).any()))
+    is_crowded = (np.diff(middles) < 0.07 * starts[-1]).any()
+    above.tick_params(length=0, labelrotation=90 if is_crowded else 0)

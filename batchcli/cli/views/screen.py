@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from batchcli.core.arrays import Floats
+from batchcli.core.messages import counted
 
 GAP = "  "
 _NARROWEST = 40
@@ -70,7 +71,8 @@ class Screen:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.color and style and text.strip() else text
 
     def heading(self, text: str) -> None:
-        self.lines += [""] * bool(self.lines)
+        if self.lines:
+            self.lines.append("")
         self.lines += (self.styled(it, "bold") for it in self._wrapped(text, self.width))
 
     def fact(self, name: str, text: str) -> None:
@@ -82,6 +84,11 @@ class Screen:
 
     def remark(self, text: str) -> None:
         self.lines += (self.styled(it, "dim") for it in self._wrapped(text, self.width))
+
+    def others(self, count: int, noun: str, way_out: str = "") -> None:
+        """Says how many of a list were left out, if any."""
+        if count > 0:
+            self.remark(f"and {counted(count, f'more {noun}')}{way_out}")
 
     def _wrapped(self, text: str, most: int) -> list[str]:
         """A long path runs over the edge rather than lose its end."""

@@ -28,18 +28,18 @@ _TYPE_WORDS = {
     "null": "empty",
 }
 _DELIMITER_WORDS = {",": "commas", "\t": "tabs", " ": "whitespace", "  ": "two or more spaces"}
+_ODDITIES = {("quoting", "none"): "no quoting", ("decimal", ","): "decimal commas", ("trim", True): "trimmed"}
 
 
 def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
-    rejected = f", and {counted(facts.rejected_rows, 'bad record')}" * bool(facts.rejected_rows)
+    rejected = f", and {counted(facts.rejected_rows, 'bad record')}" if facts.rejected_rows else ""
     screen.heading(
         f"A table of {counted(facts.rows, 'row')} and {counted(len(facts.columns), 'column')}{rejected}"
     )
     for it in facts.inputs[:_MOST_INPUTS]:
         screen.fact("input", f"{it.path} ({counted(it.rows, 'row')})" if facts.inputs[1:] else it.path)
         screen.fact("read as", _reading(it))
-    if others := len(facts.inputs[_MOST_INPUTS:]):
-        screen.remark(f"and {counted(others, 'more input')}")
+    screen.others(len(facts.inputs) - _MOST_INPUTS, "input")
     _show_columns(screen, facts)
     if facts.first_rows:
         screen.heading("First rows")
@@ -47,19 +47,17 @@ def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
             Strip(it.name, cells, most=20, right=_is_number(it))
             for it, *cells in zip(facts.columns, *facts.first_rows, strict=True)
         )
-        if hidden := len(facts.columns) - screen.table(strips):
-            screen.remark(f"and {counted(hidden, 'more column')}; --features picks those to see")
+        screen.others(len(facts.columns) - screen.table(strips), "column", "; --features picks those to see")
     _show_labels(screen, facts, sample)
 
 
 def _reading(facts: InputFacts) -> str:
-    words = [facts.format, *[facts.compression] * (facts.compression != "none")]
+    words = [facts.format] if facts.compression == "none" else [facts.format, facts.compression]
     if dialect := facts.dialect:
         if delimiter := dialect["delimiter"]:
             words.append(str(dialect["encoding"]))
             words.append(f"separated by {_DELIMITER_WORDS.get(str(delimiter), repr(delimiter))}")
-            words += ["no quoting"] * (dialect["quoting"] == "none")
-            words += ["decimal commas"] * (dialect["decimal"] == ",") + ["trimmed"] * bool(dialect["trim"])
+            words += [word for (key, odd), word in _ODDITIES.items() if dialect[key] == odd]
         if isinstance(skipped := dialect["skip_rows"], int) and skipped:
             words.append(f"{counted(skipped, 'line')} skipped")
         words.append("with a header" if dialect["header"] else "no header")
@@ -78,7 +76,7 @@ def _type_counts(screen: Screen, columns: Sequence[ColumnFacts]) -> str:
     types = Counter(map(_type, columns))
     words = [f"{count:,} {screen.fitted(type, 30)}" for type, count in types.most_common(5)]
     others = len(columns) - sum(count for _, count in types.most_common(5))
-    return ", ".join(words + [counted(others, "other")] * bool(others))
+    return ", ".join([*words, counted(others, "other")] if others else words)
 
 
 def _show_columns(screen: Screen, facts: TableFacts) -> None:
@@ -94,7 +92,7 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
         positions = sorted(at for at in best if any(interest(at)[:3]))
     rows: list[TableColumnFacts | None] = []
     for before, at in zip([-1, *positions], positions, strict=False):
-        rows += [*[None] * (at > before + 1), facts.columns[at]]
+        rows += [None, facts.columns[at]] if at > before + 1 else [facts.columns[at]]
     screen.heading(f"Columns: {_type_counts(screen, facts.columns)}")
     screen.table(
         [
@@ -115,20 +113,19 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
 def _show_labels(screen: Screen, facts: TableFacts | FolderFacts, sample: Sample) -> None:
     for label in facts.labels[:_MOST_LABELS]:
         show_mix(screen, label, sample)
-    if others := len(facts.labels[_MOST_LABELS:]):
-        screen.remark(f"and {counted(others, 'more label')}; --json lists them all")
+    screen.others(len(facts.labels) - _MOST_LABELS, "label", "; --json lists them all")
 
 
 def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
     batches = counted(facts.batches, "batch", "batches")
     screen.heading(f"{facts.path}: {counted(facts.rows, 'row')} in {batches}")
-    codec = f" ({facts.compression})" * (facts.compression != "none")
+    codec = "" if facts.compression == "none" else f" ({facts.compression})"
     screen.fact("shards", f"{facts.shards:,} {facts.format}{codec}, {_size(facts.bytes)}")
     names = [screen.fitted(it.name, 20) for it in facts.columns[:_MOST_NAMES]]
     others = len(facts.columns[_MOST_NAMES:])
-    screen.fact("columns", ", ".join(names) + f" and {others:,} more" * bool(others))
+    screen.fact("columns", ", ".join(names) + (f" and {others:,} more" if others else ""))
     screen.fact("types", _type_counts(screen, facts.columns))
-    rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" * bool(facts.rejected_rows)
+    rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" if facts.rejected_rows else ""
     screen.fact("source", counted(facts.source_rows, "row") + rejected)
     if facts.epochs:
         screen.fact("epochs", _shares(facts.epochs, [it.epoch for it in facts.epochs]))
@@ -146,8 +143,7 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
                 Strip("batches", [f"{it.batches:,}" for it in splits], right=True),
             ]
         )
-    if others := len(facts.splits[_MOST_SPLITS:]):
-        screen.remark(f"and {counted(others, 'more split')}")
+    screen.others(len(facts.splits) - _MOST_SPLITS, "split")
     _show_labels(screen, facts, sample)
     screen.heading("Made by")
     # Never cut short, since it is there to be copied.
@@ -159,7 +155,7 @@ def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
     repeated = [it.repeated_rows for it in facts.epochs if it.repeated_rows is not None]
     dropped = [it.dropped_rows for it in facts.epochs if it.dropped_rows is not None]
     if repeated:
-        each = " in each epoch" * (len(facts.epochs) > 1)
+        each = " in each epoch" if len(facts.epochs) > 1 else ""
         screen.fact("repeated", _between(repeated, "row") + each)
         screen.fact("dropped", f"{_between(dropped, 'row')} of the source{each}")
     else:
@@ -174,14 +170,12 @@ def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
 
 def _between(counts: Sequence[int], noun: str, plural: str | None = None) -> str:
     least, most = min(counts), max(counts)
-    return f"{least:,} to " * (least < most) + counted(most, noun, plural)
+    return (f"{least:,} to " if least < most else "") + counted(most, noun, plural)
 
 
 def _shares(parts: Sequence[EpochFacts | RankFacts], numbers: Sequence[int]) -> str:
-    rows, batches = (
-        _between([it.rows for it in parts], "row"),
-        _between([it.batches for it in parts], "batch", "batches"),
-    )
+    rows = _between([it.rows for it in parts], "row")
+    batches = _between([it.batches for it in parts], "batch", "batches")
     if len(parts) == 1:
         return f"one, number {numbers[0]}"
     return f"{min(numbers)} to {max(numbers)}, each with {rows} in {batches}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 
 
@@ -32,6 +33,10 @@ class LabelFacts:
     distinct: int | None
     classes: list[ClassFacts] | None
     ranges: list[RangeFacts] | None
+
+    @property
+    def groups(self) -> Sequence[ClassFacts | RangeFacts]:
+        return self.classes or self.ranges or []
 
 
 @dataclass(frozen=True)

@@ -55,14 +55,10 @@ def inspect_folder(
     sequences = folder.sequences(Wanted())
     first = [sequence for sequence in sequences if sequence.epoch == sequences[0].epoch]
     rows = _Rows(folder, sequences, [schema.get_field_index(it.name) for it in fields], context)
+    pictured = sum(sequence.rows for sequence in first)
     with folder.reader.decoding():
         mixes, sample = class_mix(
-            context.tuning,
-            fields,
-            rows.pieces,
-            sum(sequence.rows for sequence in first),
-            folder.splits,
-            manifest.label_classes,
+            context.tuning, fields, rows.pieces, pictured, folder.splits, manifest.label_classes
         )
     sizes = Counter(batch_sizes(shards).tolist())
     by_split, by_rank = _totals(shards, lambda it: it.split), _totals(shards, lambda it: it.rank)
@@ -105,7 +101,7 @@ def _totals(shards: Sequence[ShardRecord], key: Callable[[ShardRecord], Key]) ->
     totals = defaultdict[Key, tuple[int, int]](lambda: (0, 0))
     for shard in shards:
         rows, batches = totals[key(shard)]
-        totals[key(shard)] = rows + shard.rows, batches + len(shard.batch_bounds) - 1
+        totals[key(shard)] = rows + shard.rows, batches + shard.batches
     return dict(totals)
 
 
@@ -127,11 +123,7 @@ class _Rows:
     """Reads the labels and the row numbers, and counts each epoch's different rows on the way."""
 
     def __init__(
-        self,
-        folder: Folder,
-        sequences: Sequence[ShardSequence],
-        labels: list[int],
-        context: Context,
+        self, folder: Folder, sequences: Sequence[ShardSequence], labels: list[int], context: Context
     ) -> None:
         self._folder, self._sequences, self._context = folder, sequences, context
         self._labels, self._index = labels, folder.index_position

@@ -1,6 +1,7 @@
 """`inspect` from end to end."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from batchcli.commands.inspect.facts import FolderFacts, TableFacts
 from batchcli.commands.inspect.folder import FirstEpoch, inspect_folder
@@ -17,8 +18,7 @@ from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(NamedTuple):
     facts: TableFacts | FolderFacts
     sample: Sample
     epoch: FirstEpoch | None = None

@@ -102,7 +102,7 @@ class _Tally:
 
     def add(self, values: pa.Array, split: int) -> None:
         items = self._items(values)
-        self._missing += items.null_count + self._is_list * values.null_count
+        self._missing += items.null_count + (values.null_count if self._is_list else 0)
         items = items.drop_null()
         if self._is_number:
             finite = (numbers := _floats(items))[np.isfinite(numbers)]
@@ -143,8 +143,8 @@ class _Tally:
             return True
         if self._originals is not None:
             return False
-        row_ids = _floats(self._classes)
-        return bool((row_ids != np.floor(row_ids)).any() or 2 * self._distinct > self._counts.sum())
+        numbers = _floats(self._classes)
+        return bool((numbers != np.floor(numbers)).any() or 2 * self._distinct > self._counts.sum())
 
     def add_to_ranges(self, values: pa.Array, split: int) -> None:
         self._counts[:, split] += np.bincount(self._groups(self._items(values).drop_null()), minlength=RANGES)
@@ -179,8 +179,8 @@ class _Tally:
         return LabelFacts(self.name, self._missing, distinct, classes, ranges)
 
 
-def _floats(row_ids: pa.Array) -> Floats:
-    floats: Floats = row_ids.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+def _floats(numbers: pa.Array) -> Floats:
+    floats: Floats = numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return floats
 
 
