@@ -1,0 +1,79 @@
+"""Finds the records of delimited text, checks them, and counts the forms of their cells."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchcli.kernel.abi import Bytes, Dialect, Ints, Literals, Texts, compiled
+from batchcli.kernel.library import call
+from batchcli.kernel.parse import Builders, Field, Parsed, Type
+
+_USUAL_RECORD_BYTES = 64
+
+
+class Form(IntEnum):
+    EMPTY = 0
+    NATURAL = 1  # up to 15 digits
+    NEGATIVE = 2
+    ZEROS = 3  # 007
+    FLOAT = 4  # in JSON's syntax, with at most two digits of exponent
+    BOOLEAN = 5
+    MISSING = 6
+    WORD = 7  # surely no number
+    OTHER = 8
+
+
+class Words:
+    """The words that have a form other than WORD, in lower case. The commonest should come first."""
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self._texts = Literals(it.encode() for it in forms)
+        self.structs = np.array([(*self._texts.spans[it.encode()], forms[it]) for it in forms], np.int64)
+
+
+class Tally(NamedTuple):
+    """A cell with spaces around it counts as its form plus `len(Form)`."""
+
+    counts: Ints  # by column and form
+    is_altered: NDArray[np.bool_]  # by column: whether some cell's content is less than its bytes
+    # Samples, in the order of the rows: every OTHER cell, and each column's first cell of any form.
+    rows: Ints
+    columns: Ints
+    forms: Ints
+    cells: Parsed
+
+
+def find_records(data: Bytes, dialect: Dialect) -> tuple[Ints, Ints] | None:
+    """The bytes and the lines before each whole record, and after the last.
+
+    It declines a lone carriage return, and a quote that does not open a cell, close one or double another.
+    """
+    held, room = compiled(dialect), len(data) // _USUAL_RECORD_BYTES
+    while True:
+        offsets, lines = np.empty(room + 1, np.int64), np.empty(room + 1, np.int64)
+        count = call("find_records", data, len(data), held.struct, offsets[1:], lines[1:], room)
+        if count is None:
+            return None
+        if count <= room:
+            offsets[0] = lines[0] = 0
+            return offsets[: count + 1].copy(), lines[: count + 1]
+        room = count
+
+
+def is_utf8(data: Bytes) -> bool:
+    return bool(call("is_utf8", data, len(data)))
+
+
+def survey(records: Texts, dialect: Dialect, is_surveyed: NDArray[np.bool_], words: Words) -> Tally | None:
+    """For records whose quotes are regular. It declines a ragged record, and one with no value."""
+    assert len(is_surveyed) == dialect.width
+    held, counts = compiled(dialect), np.zeros((dialect.width, 2 * len(Form) + 1), np.int64)
+    with Builders([Field(Type.INTEGERS)] * 3 + [Field(Type.STRINGS)]) as samples:
+        arguments = is_surveyed, words.structs, len(words.structs), counts, samples.structs
+        if call("survey", records.struct, held.struct, *arguments) is None:
+            return None
+        rows, columns, forms, cells = samples.finish()
+    return Tally(counts[:, :-1], counts[:, -1] > 0, rows.values, columns.values, forms.values, cells)

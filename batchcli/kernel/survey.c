@@ -1,0 +1,109 @@
+/* Counts each column's cells by their form. It knows the common forms, and hands the other cells back. */
+#include "cells.h"
+
+/* A cell with spaces around it counts as its form plus FORMS. */
+typedef enum { EMPTY, NATURAL, NEGATIVE, ZEROS, FLOAT, BOOLEAN, MISSING, WORD, OTHER, FORMS } Form;
+/* A column's last count is of the cells whose content is not their bytes. */
+enum { ALTERED = 2 * FORMS, COUNTS };
+enum { MOST_DIGITS = 15, LONGEST_NUMBER = 31 };
+
+typedef struct { Span text; i64 form; } Word; /* in lower case, and of at most 16 bytes */
+
+INLINE Form number_form(Span cell, u8 decimal) {
+    const u8 *text = cell.at;
+    u64 negative = text[0] == '-', stops = non_digits(text) ^ negative;
+    if (RARELY((u64)(cell.size - 1) >= 16)) {
+        if (!cell.size || cell.size > LONGEST_NUMBER) return cell.size ? OTHER : EMPTY;
+        stops |= non_digits(text + 16) << 16;
+    }
+    stops |= (u64)1 << cell.size;
+    i64 at = lowest_bit(stops), digits = at - negative;
+    if (RARELY((u64)(digits - 1) >= MOST_DIGITS)) return OTHER;
+    if (RARELY((text[negative] == '0') & (digits > 1))) return at == cell.size && !negative ? ZEROS : OTHER;
+    if (at == cell.size) return NATURAL + negative;
+    if (text[at] == decimal) {
+        i64 end = lowest_bit(stops & (stops - 1));
+        if (end == at + 1) return OTHER;
+        if (end == cell.size) return FLOAT;
+        at = end;
+    } else if (digits > 1) {
+        return OTHER;
+    }
+    if ((text[at++] | ' ') != 'e') return OTHER;
+    at += (text[at] == '+') | (text[at] == '-');
+    digits = cell.size - at;
+    return (digits == 1 || digits == 2) && lowest_bit(stops >> at) == digits ? FLOAT : OTHER;
+}
+
+static Form word_form(Span cell, const Word *words, i64 word_count) {
+    Vector lower = load(cell.at);
+    lower |= (Vector)((Vector)(lower - 'A') < 26) & ' ';
+    for (const Word *word = words; word < words + word_count; word++)
+        if (word->text.size == cell.size && lowest_bit(~BITS(lower == load(word->text.at))) >= cell.size)
+            return word->form;
+    /* No number has other bytes than these, or a sign elsewhere. */
+    for (i64 at = 0; at < cell.size; at++) {
+        u8 byte = cell.at[at];
+        bool is_sign = (byte == '+' || byte == '-') && (!at || (cell.at[at - 1] | ' ') == 'e');
+        if (!(is_digit(byte) || is_sign || byte == '.' || byte == ',' || (byte | ' ') == 'e')) return WORD;
+    }
+    return OTHER;
+}
+
+static i64 unusual_form(Span cell, u8 decimal, const Word *words, i64 word_count) {
+    Span bare = trimmed(cell, true);
+    bool is_padded = bare.size < cell.size;
+    Form form = is_padded && bare.size ? number_form(bare, decimal) : OTHER;
+    return (form == OTHER ? word_form(bare, words, word_count) : form) + FORMS * is_padded;
+}
+
+/* Nearly all cells of most tables are numbers of a form that their column has had before. It stops at any other. */
+INLINE i64 count_numbers(const u8 *record, const u32 *starts, i64 column, const Dialect *dialect, i64 (*counts)[COUNTS]) {
+    const bool has_sentinels = dialect->sentinel_count;
+    for (; column < dialect->width; column++) {
+        Span cell = cells_between(record, starts, column, column);
+        Form form = number_form(cell, dialect->decimal);
+        if (form == OTHER || form == EMPTY || !counts[column][form] || (has_sentinels && is_sentinel(cell, dialect))) break;
+        counts[column][form]++;
+    }
+    return column;
+}
+
+/* `samples` gets the row, column, form and text of every OTHER cell, and of each column's first cell of any form.
+ * A ragged record, or one with no value, is declined. */
+EXPORT i64 survey(const Texts *records, const Dialect *given, const u8 *is_surveyed, const Word *words,
+                  i64 word_count, i64 (*restrict counts)[COUNTS], Column samples[4]) {
+    const Dialect dialect = *given;
+    u32 *starts = new_starts(&dialect, 1);
+    i64 result = starts ? 0 : NO_MEMORY;
+    for (i64 row = 0; row < records->count && !result; row++) {
+        Span record = without_line_end(text_at(records, row));
+        i64 filled = 0, width = split_record(record, &dialect, starts) ? dialect.width : 0;
+        for (i64 column = 0; column < width; column++) {
+            if (is_surveyed[column] && record.at[starts[column]] != '"') {
+                i64 first = column;
+                column = count_numbers(record.at, starts, column, &dialect, counts);
+                filled |= column - first;
+                if (column == width) break;
+            }
+            bool is_quoted;
+            Span raw = cells_between(record.at, starts, column, column), cell = content_of(raw, &dialect, &is_quoted);
+            if (cell.size != raw.size) counts[column][ALTERED]++;
+            filled |= cell.size;
+            if (!is_surveyed[column]) continue;
+            i64 form = number_form(cell, dialect.decimal);
+            bool is_other = form == OTHER;
+            if (is_other) {
+                form = unusual_form(cell, dialect.decimal, words, word_count);
+                is_other = form % FORMS == OTHER;
+            }
+            if (RARELY(!counts[column][form]++ || is_other)
+                && !(append_value(samples, true, row) && append_value(samples + 1, true, column)
+                     && append_value(samples + 2, true, form) && append_cell(samples + 3, cell, is_quoted)))
+                result = NO_MEMORY;
+        }
+        if (!filled) result = DECLINED;
+    }
+    free(starts);
+    return result;
+}

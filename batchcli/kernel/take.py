@@ -1,0 +1,59 @@
+"""Moves rows: into plan order, and between columns and rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchcli.kernel.abi import PADDING, Allocate, Bytes, Ints, Texts, allocate
+from batchcli.kernel.library import run
+
+_VIEW_BYTES = 16
+LONGEST_VIEWED = 2**31 - 1
+
+
+def make_views(texts: Texts, has_line_ends: bool = False) -> Bytes:
+    """Arrow's string views of the texts, which lie in buffer 0. Line ends are left out."""
+    assert texts.offsets[-1] <= LONGEST_VIEWED
+    views = allocate(_VIEW_BYTES * len(texts))
+    run("make_views", texts.struct, has_line_ends, views)
+    return views
+
+
+def take_text(views: NDArray[Any], addresses: Ints, rows: Ints, allocate: Allocate = allocate) -> Texts:
+    """The strings at `rows`, from views without nulls whose buffers have these addresses."""
+    rows = _checked(rows, views.nbytes // _VIEW_BYTES)
+    taken, offsets = np.empty((len(rows), _VIEW_BYTES), np.uint8), np.empty(len(rows) + 1, np.int64)
+    run("take_views", views, rows, len(rows), taken, offsets)
+    data = allocate(int(offsets[-1]) + PADDING)
+    run("copy_views", taken, len(rows), addresses, data)
+    return Texts(data, offsets)
+
+
+def take_fixed(matrix: Bytes, rows: Ints, allocate: Allocate = allocate) -> Bytes:
+    rows, width = _checked(rows, len(matrix)), matrix.shape[1]
+    taken = allocate(len(rows) * width)
+    run("take_fixed", matrix, width, rows, len(rows), taken)
+    return taken.reshape(len(rows), width)
+
+
+def move_cells(moves: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+    """`target[:] = source` for each source and target: vectors of one length, whose items may lie far apart."""
+    count = len(moves[0][0])
+    assert all(
+        source.shape == target.shape == (count,) and source.itemsize == target.itemsize
+        for source, target in moves
+    )
+    structs = [
+        (source.ctypes.data, *source.strides, target.ctypes.data, *target.strides, source.itemsize)
+        for source, target in moves
+    ]
+    run("move_cells", np.array(structs, np.int64), len(moves), count)
+
+
+def _checked(rows: Ints, count: int) -> Ints:
+    rows = np.ascontiguousarray(rows, np.int64)
+    if len(rows) and rows.view(np.uint64).max() >= count:
+        raise IndexError(f"a row is not among the {count} that there are")
+    return rows
