@@ -59,12 +59,16 @@ typedef struct {
 
 /* scan.c. Gives where each cell starts and, last, where one more would. `starts` has room for PADDING more. */
 extern bool (*split_record)(Span record, const Dialect *dialect, u32 *starts);
+/* Whether each cell is a number with no exponent: a float where `is_float` has a bit, and elsewhere a natural one. */
+extern bool (*is_like_model)(Span record, const Dialect *dialect, const u8 *is_float);
 
 /* parse.c */
 bool append_value(Column *column, bool is_valid, i64 value);
 bool append_cell(Column *column, Span cell, bool is_quoted);
 
 INLINE bool is_digit(u8 byte) { return (u8)(byte - '0') < 10; }
+
+INLINE bool bit_at(const u8 *bits, i64 nth) { return bits[nth >> 3] >> (nth & 7) & 1; }
 
 INLINE Span text_at(const Texts *texts, i64 nth) {
     return (Span){texts->data + texts->offsets[nth], texts->offsets[nth + 1] - texts->offsets[nth]};

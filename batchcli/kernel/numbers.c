@@ -128,7 +128,7 @@ static bool convert_slowly(Span numeral, i64 exponent, double *size) {
         if (is_digit(*at)) *out++ = *at;
     snprintf(out, 16, "e%d", (int)exponent);
     *size = strtod(text, NULL);
-    return *size > 0 && isfinite(*size);
+    return isfinite(*size) && (*size > 0 || text[strspn(text, "0")] == 'e');
 }
 
 static bool convert_by_powers(u64 digits, i64 exponent, double *size) {
@@ -147,5 +147,5 @@ static bool convert_by_powers(u64 digits, i64 exponent, double *size) {
 
 double long_numeral_size(Span text, u64 digits, i64 digit_count, i64 exponent) {
     double size;
-    return (digit_count <= 19 && convert_by_powers(digits, exponent, &size)) || convert_slowly(text, exponent, &size) ? size : 0;
+    return (digit_count <= 19 && convert_by_powers(digits, exponent, &size)) || convert_slowly(text, exponent, &size) ? size : -1;
 }

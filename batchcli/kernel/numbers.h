@@ -12,7 +12,7 @@ u8 *write_unsigned(u8 *out, u64 value);
 u8 *write_double(u8 *out, double value);
 u8 *write_single(u8 *out, float value);
 
-/* Its absolute value, or 0 if that is beyond the range of a double or the text is very long. */
+/* Its absolute value, or -1 if that is beyond the range of a double or the text is very long. */
 double long_numeral_size(Span text, u64 digits, i64 digit_count, i64 exponent);
 
 /* Up to eight digits at a time, which saves a branch for each. More than 19 in all wrap round. */
@@ -63,7 +63,7 @@ INLINE bool to_double(const Numeral *numeral, double *value) {
     /* Where both numbers are exact, one operation rounds rightly. */
     if (numeral->digit_count <= 19 && numeral->digits <= (u64)1 << 53 && llabs(exponent) <= 22)
         size = exponent < 0 ? (double)digits / exact[-exponent] : (double)digits * exact[exponent];
-    else if (!(size = long_numeral_size(numeral->text, digits, numeral->digit_count, exponent)))
+    else if ((size = long_numeral_size(numeral->text, digits, numeral->digit_count, exponent)) < 0)
         return false;
     *value = size * (1 - 2 * numeral->negative);
     return true;

@@ -39,8 +39,6 @@ typedef struct {
     bool is_declined;
 } Writer;
 
-INLINE bool bit_at(const u8 *bits, i64 nth) { return bits[nth >> 3] >> (nth & 7) & 1; }
-
 /* Each function that writes returns where it stopped, or NULL if the output is full. */
 INLINE u8 *put(const Writer *writer, u8 *out, Span text) {
     return RARELY(text.size > writer->end - out) ? NULL : copy(out, text);
@@ -142,7 +140,7 @@ INLINE u8 *write_cell(Writer *writer, u8 *out, Source source, Span cell) {
     /* What is neither a boolean nor a number in such a column is a word for a missing value. */
     if (source == CELL_BOOLEAN) {
         u8 first = *cell.at | ' ';
-        return (first == 't') | (first == 'f') ? write_boolean(out, first == 't') : copy(out, writer->style.null);
+        return first == 't' || first == 'f' ? write_boolean(out, first == 't') : copy(out, writer->style.null);
     }
     if (!is_digit(cell.at[cell.size - 1])) return copy(out, writer->style.null);
     if (source == CELL_FLOAT) return write_as_double(writer, out, cell);

@@ -1,19 +1,33 @@
 /* Finds records and cells, 64 bytes at a time. A word has a bit for each of those bytes. */
 #include "cells.h"
 
-typedef u64 (*Equal)(const u8 *at, u8 byte);
+typedef struct {
+    u64 (*within)(const u8 *at, u8 least, u8 most);
+    u64 (*extract)(u64 word, u64 mask); /* the bits under the mask, side by side */
+} Instructions;
 
-INLINE u64 equal_by_16(const u8 *at, u8 byte) {
+INLINE u64 within_by_16(const u8 *at, u8 least, u8 most) {
     u64 word = 0;
-    for (int nth = 0; nth < 4; nth++) word |= (u64)BITS(load(at + 16 * nth) == byte) << 16 * nth;
+#pragma GCC unroll 4
+    for (int nth = 0; nth < 64; nth += 16)
+        word |= (u64)(least == most ? BITS(load(at + nth) == least) : BITS((Vector)(load(at + nth) - least) <= (u8)(most - least))) << nth;
     return word;
 }
+
+INLINE u64 extract_by_bits(u64 word, u64 mask) {
+    u64 bits = 0;
+    for (int nth = 0; mask; mask &= mask - 1) bits |= (word >> lowest_bit(mask) & 1) << nth++;
+    return bits;
+}
+
+#define equal(at, byte) set.within(at, byte, byte)
 
 INLINE u64 first_bits(i64 count) { return count < 64 ? ((u64)1 << count) - 1 : ~(u64)0; }
 
 /* The bytes from each opening quote up to its closing one. `is_open` carries over, as all ones or none. */
 INLINE u64 inside_quotes(u64 quotes, u64 *is_open) {
     if (!quotes) return *is_open;
+#pragma GCC unroll 6
     for (int shift = 1; shift < 64; shift *= 2) quotes ^= quotes << shift;
     quotes ^= *is_open;
     *is_open = -(quotes >> 63);
@@ -28,7 +42,7 @@ INLINE u64 after(u64 word, u64 *carry) {
 }
 
 /* Counting quotes is right only if each opens a cell, closes one or is doubled, so anything else is declined. */
-INLINE i64 find_with(Equal equal, Span text, const Dialect *dialect, i64 *ends, i64 *lines, i64 room) {
+INLINE i64 find_with(Instructions set, Span text, const Dialect *dialect, i64 *ends, i64 *lines, i64 room) {
     u64 is_open = 0, edge_carry = 1, closing_carry = 0, return_carry = 0;
     i64 count = 0, line = 0;
     u8 tail[64] = {0};
@@ -50,7 +64,7 @@ INLINE i64 find_with(Equal equal, Span text, const Dialect *dialect, i64 *ends, 
     return count;
 }
 
-INLINE bool split_with(Equal equal, Span record, const Dialect *dialect, u32 *starts) {
+INLINE bool split_with(Instructions set, Span record, const Dialect *dialect, u32 *starts) {
     const i64 width = dialect->width;
     u64 is_open = 0;
     i64 count = 1;
@@ -71,31 +85,68 @@ INLINE bool split_with(Equal equal, Span record, const Dialect *dialect, u32 *st
     return count == width;
 }
 
-/* Both loops are compiled once for each set of instructions. */
-#define COMPILE_FOR(name, equal, ...)                                                                     \
-    __VA_ARGS__ static i64 find_##name(Span text, const Dialect *dialect, i64 *ends, i64 *lines, i64 room) { \
-        return find_with(equal, text, dialect, ends, lines, room);                                        \
-    }                                                                                                     \
-    __VA_ARGS__ static bool split_##name(Span record, const Dialect *dialect, u32 *starts) {              \
-        return split_with(equal, record, dialect, starts);                                                \
+/* It checks all the whole cells among 64 bytes at once. Adding a bit to a cell's run of ones carries to its end. */
+INLINE bool compare_with(Instructions set, Span record, const Dialect *dialect, const u8 *is_float) {
+    const u8 delimiter = dialect->delimiter, decimal = dialect->decimal;
+    i64 column = 0;
+    for (i64 size, left = record.size; left >= 0; left -= size, record.at += size) {
+        u64 ends = (equal(record.at, delimiter) & first_bits(left)) | (left < 64 ? (u64)1 << left : 0), expected;
+        if (!ends) return false;
+        size = 64 - __builtin_clzll(ends);
+        u64 cells = ~ends & first_bits(size), starts = (ends << 1 | 1) & first_bits(size);
+        u64 digits = set.within(record.at, '0', '9') & cells, points = equal(record.at, decimal) & cells;
+        u64 signs = equal(record.at, '-') & starts & cells, firsts = starts + signs, past_point = points + cells;
+        u64 sixteen_digits = digits;
+#pragma GCC unroll 4
+        for (int shift = 1; shift < 16; shift *= 2) sixteen_digits &= sixteen_digits >> shift;
+        u64 wrong = (cells & ~(digits | points | signs)) | ((firsts | points << 1) & ~digits)
+                  | (firsts & (sixteen_digits | (equal(record.at, '0') & digits >> 1)))
+                  | (past_point & points) | ((signs + cells) & ends & ~past_point);
+        i64 count = __builtin_popcountll(ends);
+        if (wrong || column + count > dialect->width) return false;
+        memcpy(&expected, is_float + column / 8, 8);
+        if (set.extract(past_point, ends) != (expected >> column % 8 & first_bits(count))) return false;
+        column += count;
+    }
+    return column == dialect->width;
+}
+
+/* The three loops are compiled once for each set of instructions. */
+#define COMPILE_FOR(name, within, extract, target)                                                         \
+    target static i64 find_##name(Span text, const Dialect *dialect, i64 *ends, i64 *lines, i64 room) {    \
+        return find_with((Instructions){within, extract}, text, dialect, ends, lines, room);               \
+    }                                                                                                      \
+    target static bool split_##name(Span record, const Dialect *dialect, u32 *starts) {                    \
+        return split_with((Instructions){within, extract}, record, dialect, starts);                       \
+    }                                                                                                      \
+    target static bool compare_##name(Span record, const Dialect *dialect, const u8 *is_float) {           \
+        return compare_with((Instructions){within, extract}, record, dialect, is_float);                   \
     }
 
-COMPILE_FOR(baseline, equal_by_16, )
+COMPILE_FOR(baseline, within_by_16, extract_by_bits, )
 static i64 (*find)(Span, const Dialect *, i64 *, i64 *, i64) = find_baseline;
 bool (*split_record)(Span, const Dialect *, u32 *) = split_baseline;
+bool (*is_like_model)(Span, const Dialect *, const u8 *) = compare_baseline;
 
 #if defined(__x86_64__) && !defined(PORTABLE)
 #include <cpuid.h>
 #define AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
 
-AVX2 INLINE u64 equal_by_32(const u8 *at, u8 byte) {
-    __m256i wanted = _mm256_set1_epi8((char)byte);
-    u32 low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const void *)at), wanted));
-    u32 high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const void *)(at + 32)), wanted));
-    return (u64)high << 32 | low;
+AVX2 INLINE u64 within_by_32(const u8 *at, u8 least, u8 most) {
+    typedef u8 Wide __attribute__((vector_size(32)));
+    u64 word = 0;
+#pragma GCC unroll 2
+    for (int nth = 0; nth < 64; nth += 32) {
+        Wide bytes = (Wide)_mm256_loadu_si256((const void *)(at + nth));
+        Wide found = least == most ? (Wide)(bytes == least) : (Wide)((Wide)(bytes - least) <= (u8)(most - least));
+        word |= (u64)(u32)_mm256_movemask_epi8((__m256i)found) << nth;
+    }
+    return word;
 }
 
-COMPILE_FOR(avx2, equal_by_32, AVX2)
+AVX2 INLINE u64 extract_at_once(u64 word, u64 mask) { return _pext_u64(word, mask); }
+
+COMPILE_FOR(avx2, within_by_32, extract_at_once, AVX2)
 
 static bool has_avx2(void) {
     const u32 basic = bit_OSXSAVE | bit_POPCNT, extended = bit_AVX2 | bit_BMI | bit_BMI2;
@@ -111,7 +162,7 @@ static bool has_avx2(void) {
 EXPORT const char *choose_instructions(void) {
 #if defined(__x86_64__) && !defined(PORTABLE)
     if (!has_avx2()) return "SSE2";
-    find = find_avx2, split_record = split_avx2;
+    find = find_avx2, split_record = split_avx2, is_like_model = compare_avx2;
     return "AVX2";
 #elif defined(__aarch64__) && !defined(PORTABLE)
     return "NEON";

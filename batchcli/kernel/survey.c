@@ -19,7 +19,7 @@ INLINE Form number_form(Span cell, u8 decimal) {
     stops |= (u64)1 << cell.size;
     i64 at = lowest_bit(stops), digits = at - negative;
     if (RARELY((u64)(digits - 1) >= MOST_DIGITS)) return OTHER;
-    if (RARELY((text[negative] == '0') & (digits > 1))) return at == cell.size && !negative ? ZEROS : OTHER;
+    if (RARELY(((text[negative] ^ '0') | (digits == 1)) == 0)) return at == cell.size && !negative ? ZEROS : OTHER;
     if (at == cell.size) return NATURAL + negative;
     if (text[at] == decimal) {
         i64 end = lowest_bit(stops & (stops - 1));
@@ -57,16 +57,15 @@ static i64 unusual_form(Span cell, u8 decimal, const Word *words, i64 word_count
     return (form == OTHER ? word_form(bare, words, word_count) : form) + FORMS * is_padded;
 }
 
-/* Nearly all cells of most tables are numbers of a form that their column has had before. It stops at any other. */
-INLINE i64 count_numbers(const u8 *record, const u32 *starts, i64 column, const Dialect *dialect, i64 (*counts)[COUNTS]) {
-    const bool has_sentinels = dialect->sentinel_count;
-    for (; column < dialect->width; column++) {
-        Span cell = cells_between(record, starts, column, column);
-        Form form = number_form(cell, dialect->decimal);
-        if (form == OTHER || form == EMPTY || !counts[column][form] || (has_sentinels && is_sentinel(cell, dialect))) break;
-        counts[column][form]++;
-    }
-    return column;
+/* The columns of the last record, if it had only floats and natural numbers, and how many like it have followed. */
+typedef struct { u8 *is_float; bool is_set; i64 followers; } Model;
+
+INLINE void set_bit(u8 *bits, i64 nth, bool value) { bits[nth >> 3] = (bits[nth >> 3] & ~(1 << (nth & 7))) | value << (nth & 7); }
+
+static void count_followers(Model *model, i64 width, i64 (*counts)[COUNTS]) {
+    for (i64 column = 0; model->followers && column < width; column++)
+        counts[column][bit_at(model->is_float, column) ? FLOAT : NATURAL] += model->followers;
+    model->followers = 0;
 }
 
 /* `samples` gets the row, column, form and text of every OTHER cell, and of each column's first cell of any form.
@@ -75,17 +74,17 @@ EXPORT i64 survey(const Texts *records, const Dialect *given, const u8 *is_surve
                   i64 word_count, i64 (*restrict counts)[COUNTS], Column samples[4]) {
     const Dialect dialect = *given;
     u32 *starts = new_starts(&dialect, 1);
-    i64 result = starts ? 0 : NO_MEMORY;
+    Model model = {calloc(dialect.width / 8 + 9, 1), false, 0};
+    i64 result = starts && model.is_float ? 0 : NO_MEMORY;
     for (i64 row = 0; row < records->count && !result; row++) {
         Span record = without_line_end(text_at(records, row));
-        i64 filled = 0, width = split_record(record, &dialect, starts) ? dialect.width : 0;
+        if (model.is_set && is_like_model(record, &dialect, model.is_float)) {
+            model.followers++;
+            continue;
+        }
+        count_followers(&model, dialect.width, counts);
+        i64 numbers = 0, filled = 0, width = split_record(record, &dialect, starts) ? dialect.width : 0;
         for (i64 column = 0; column < width; column++) {
-            if (is_surveyed[column] && record.at[starts[column]] != '"') {
-                i64 first = column;
-                column = count_numbers(record.at, starts, column, &dialect, counts);
-                filled |= column - first;
-                if (column == width) break;
-            }
             bool is_quoted;
             Span raw = cells_between(record.at, starts, column, column), cell = content_of(raw, &dialect, &is_quoted);
             if (cell.size != raw.size) counts[column][ALTERED]++;
@@ -97,13 +96,17 @@ EXPORT i64 survey(const Texts *records, const Dialect *given, const u8 *is_surve
                 form = unusual_form(cell, dialect.decimal, words, word_count);
                 is_other = form % FORMS == OTHER;
             }
+            numbers += (form == NATURAL || form == FLOAT) && cell.size == raw.size;
+            if (numbers > column) set_bit(model.is_float, column, form == FLOAT);
             if (RARELY(!counts[column][form]++ || is_other)
                 && !(append_value(samples, true, row) && append_value(samples + 1, true, column)
                      && append_value(samples + 2, true, form) && append_cell(samples + 3, cell, is_quoted)))
                 result = NO_MEMORY;
         }
         if (!filled) result = DECLINED;
+        model.is_set = numbers == dialect.width && !dialect.sentinel_count;
     }
-    free(starts);
+    count_followers(&model, dialect.width, counts);
+    free(starts), free(model.is_float);
     return result;
 }
