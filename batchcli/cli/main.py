@@ -25,6 +25,20 @@ from batchcli.core.version import VERSION
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
+def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if not is_asked or context.resilient_parsing:
+        return
+    from batchcli.kernel.library import instructions
+
+    click.echo(f"batchcli {VERSION}")
+    # On stderr, since scripts take all of stdout for the version.
+    if used := instructions():
+        say(f"using the C kernel, with {used} instructions")
+    else:
+        say("no kernel: the output is the same, but slower. Installing again with a C compiler builds it")
+    context.exit()
+
+
 @click.group(
     cls=Group,
     commands=[split, verify, cat, inspect, completion],
@@ -37,7 +51,15 @@ batchcli inspect out
 batchcli cat out | head -1
 """,
 )
-@click.version_option(VERSION, "-V", "--version", prog_name="batchcli", message="%(prog)s %(version)s")
+@click.option(
+    "-V",
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def batchcli() -> None:
     """PyTorch's DataLoader as a Unix tool: rows in, batches out."""
 

@@ -45,11 +45,11 @@ class RawRows(Protocol):
 
     def select(self, mask: Mask) -> "RawRows": ...
 
-    def parse(self, positions: Collection[int], mask: Mask | None = None) -> dict[int, pa.Array]:
-        """The text of the cells at these positions, of all rows or of those in `mask`."""
+    def parse(self, positions: Collection[int]) -> dict[int, pa.Array]:
+        """The cells at these positions."""
 
     def numbers(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
-        """The values at these positions, if it has a shorter way to them all."""
+        """The values at those of these positions to which it has a shorter way."""
 
 
 @record
@@ -58,24 +58,23 @@ class Chunk:
     columns: Sequence[Cells | Unparsed]
     raw: RawRows | None = None
 
-    def cells(self, mask: Mask | None = None) -> list[Cells]:
-        """Each column's cells, of all rows or of those in `mask`."""
+    def cells(self) -> list[Cells]:
         positions = {column.position for column in self.columns if isinstance(column, Unparsed)}
-        parsed = self.raw.parse(positions, mask) if self.raw and positions else {}
-        return [
-            column.holding(parsed[column.position])
-            if isinstance(column, Unparsed)
-            else filtered(column, mask)
-            for column in self.columns
-        ]
+        parsed = self.raw.parse(positions) if self.raw and positions else {}
+        return [it.holding(parsed[it.position]) if isinstance(it, Unparsed) else it for it in self.columns]
 
     def values(self) -> list[pa.Array]:
-        types = {it.position: it.type for it in self.columns if isinstance(it, Unparsed)}
-        if self.raw and (numbers := self.raw.numbers(types)):
-            return [numbers[it.position] if isinstance(it, Unparsed) else it.values() for it in self.columns]
-        cells = self.cells()
-        spelled = iter(convert([it for it in cells if it.decoder], Cells.values))
-        return [next(spelled) if it.decoder else it.array for it in cells]
+        types = {it.position: it.type for it in self.columns if isinstance(it, Unparsed) and it.decoder}
+        numbers = self.raw.numbers(types) if self.raw else {}
+        columns = [
+            Cells(numbers[it.position], it.type)
+            if isinstance(it, Unparsed) and it.position in numbers
+            else it
+            for it in self.columns
+        ]
+        cells = replace(self, columns=columns).cells()
+        decoded = iter(convert([it for it in cells if it.decoder], Cells.values))
+        return [next(decoded) if it.decoder else it.array for it in cells]
 
     def select(self, mask: Mask) -> "Chunk":
         columns = [it if isinstance(it, Unparsed) else filtered(it, mask) for it in self.columns]
@@ -109,8 +108,8 @@ def within(span: range, placed: Iterable[tuple[int, LazyChunk]]) -> Iterator[Laz
             yield lazy
 
 
-def filtered(cells: Cells, mask: Mask | None) -> Cells:
-    return cells if mask is None else replace(cells, array=cells.array.filter(pa.array(mask)))
+def filtered(cells: Cells, mask: Mask) -> Cells:
+    return replace(cells, array=cells.array.filter(pa.array(mask)))
 
 
 def convert(columns: Sequence[Cells], conversion: Callable[[Cells], pa.Array]) -> list[pa.Array]:

@@ -19,6 +19,11 @@ _LONGEST_INLINE = 12
 _VIEW_RECORD = np.dtype("V16")
 
 
+def allocate(size: int) -> Bytes:
+    """For large buffers. Arrow's pool has huge pages, which cost a fifth as much to touch as NumPy's small ones."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
 def literal(value: str | None) -> pa.Scalar:
     return pa.scalar(value, TEXT)
 
@@ -126,23 +131,8 @@ def bytes_of(values: pa.Array) -> Bytes:
     return np.frombuffer(values.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
-def spans(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:
-    """Views of `data[starts[i]:stops[i]]`. The spans ascend and do not overlap."""
-    sizes = stops - starts
-    if len(sizes) and sizes.min() > _LONGEST_INLINE:
-        # Such a view is its size, its first four bytes, its buffer and its offset.
-        views = np.zeros((len(sizes), 4), np.int32)
-        views[:, 0], views[:, 3] = sizes, starts
-        views[:, 1] = np.ndarray((len(data) - 3,), np.int32, data, strides=(1,))[starts]
-        return pa.Array.from_buffers(VIEW, len(sizes), [None, pa.py_buffer(views), pa.py_buffer(data)])
-    offsets = np.zeros(2 * len(starts) + 1, np.int64)
-    offsets[1::2], offsets[2::2] = starts, stops
-    gaps_and_spans = from_offsets(data, offsets).cast(VIEW)
-    return _with_views(gaps_and_spans, _views(gaps_and_spans)[1::2].copy())
-
-
 def view_lengths(values: pa.Array) -> Ints:
-    return _views(values).view(np.int32)[::4].astype(np.int64)
+    return views_of(values).view(np.int32)[::4].astype(np.int64)
 
 
 def viewed(arrays: Sequence[pa.Array], which: Sequence[bool]) -> list[pa.Array]:
@@ -151,7 +141,7 @@ def viewed(arrays: Sequence[pa.Array], which: Sequence[bool]) -> list[pa.Array]:
 
 def take_views(values: pa.Array, positions: Ints) -> pa.Array:
     """`take` for views without nulls, for which Arrow has no kernel."""
-    return _with_views(values, _views(values).take(positions))
+    return _with_views(values, views_of(values).take(positions))
 
 
 class ViewCollector:
@@ -167,7 +157,7 @@ class ViewCollector:
             first_buffer = len(self._buffers)
             self._buffers += values.buffers()[2:]
         placed = self._views[start : start + len(values)]
-        placed[:] = _views(values).view(np.int32).reshape(-1, 4)
+        placed[:] = views_of(values).view(np.int32).reshape(-1, 4)
         placed[:, 2] += np.int32(first_buffer) * (placed[:, 0] > _LONGEST_INLINE)
 
     def whole(self) -> pa.Array:
@@ -176,17 +166,11 @@ class ViewCollector:
         )
 
 
-def interleave(mask: Mask, where_true: pa.Array, where_false: pa.Array) -> pa.Array:
-    """Undoes the split of one text array by `mask`, as views."""
-    both = pa.concat_arrays([where_true.cast(VIEW), where_false.cast(VIEW)])
-    return take_views(both, np.where(mask, np.cumsum(mask), len(where_true) + np.cumsum(~mask)) - 1)
-
-
 def combined(arrays: Sequence[pa.Array]) -> pa.Array:
     return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
 
-def _views(values: pa.Array) -> NDArray[Any]:
+def views_of(values: pa.Array) -> NDArray[Any]:
     return np.frombuffer(values.buffers()[1] or b"", _VIEW_RECORD, len(values), values.offset * 16)
 
 

@@ -10,6 +10,8 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.encoded import EncodedRows
 from batchcli.core.sizes import total_row_bytes
+from batchcli.kernel.library import is_available
+from batchcli.kernel.take import take_fixed, take_text
 
 _EVEN = 2
 
@@ -27,7 +29,10 @@ class _Fixed:
         return self._rows.shape[1]
 
     def take(self, rows: Ints) -> pa.Array:
-        return text.from_matrix(self._rows.take(rows, axis=0))
+        taken = (
+            take_fixed(self._rows, rows, text.allocate) if is_available() else self._rows.take(rows, axis=0)
+        )
+        return text.from_matrix(taken)
 
 
 class _Text:
@@ -39,10 +44,14 @@ class _Text:
 
     def seal(self) -> Ints | int:
         self._whole = self._collector.whole()
+        self._addresses = np.array([it.address if it else 0 for it in self._whole.buffers()[2:]], np.int64)
         return text.view_lengths(self._whole)
 
     def take(self, rows: Ints) -> pa.Array:
-        return text.take_views(self._whole, rows).cast(text.TEXT)
+        if not is_available():
+            return text.take_views(self._whole, rows).cast(text.TEXT)
+        taken = take_text(text.views_of(self._whole), self._addresses, rows, text.allocate)
+        return text.from_offsets(taken.data, taken.offsets)
 
 
 class _Varying:

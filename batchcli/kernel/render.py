@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from batchcli.kernel.abi import PADDING, Allocate, Bytes, Dialect, Ints, Literals, Texts, allocate, compiled
 from batchcli.kernel.library import call, word
 
-_NO_RECORDS = Dialect(",")
+_ONE_CELL = Dialect(",")
 
 
 class Source(IntEnum):
@@ -84,9 +84,9 @@ def render(
     style: Style,
     batches: Ints | int,
     likely_size: int,
-    records: Texts | None = None,
-    dialect: Dialect = _NO_RECORDS,
     allocate: Allocate = allocate,
+    records: Texts | None = None,
+    dialect: Dialect | None = None,
 ) -> Output | None:
     """One text for each batch. `batches` are their bounds, or the number of rows if each is a batch.
 
@@ -113,7 +113,7 @@ def render(
     most_rows = 1 if bounds is None else int(np.diff(bounds).max(initial=0))
 
     held, offsets, data = (
-        compiled(dialect),
+        compiled(dialect or _ONE_CELL),
         np.zeros(count + 1, np.int64),
         allocate(likely_size + 3 * PADDING),
     )

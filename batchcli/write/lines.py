@@ -1,10 +1,10 @@
 """Batches as JSON lines."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 import pyarrow as pa
 
-from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
@@ -16,7 +16,7 @@ from batchcli.core.tuning import Tuning
 from batchcli.core.values.json_cells import JsonCells, json_strings
 from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.text.row_text import Joined
+from batchcli.formats.text.row_text import Group, Joined, Piece
 from batchcli.write.collating import Collating
 from batchcli.write.sink import Job, Sink
 
@@ -35,18 +35,14 @@ class _Member:
         else:
             self.joined = [Joined(positions, self._keys if shape == "records" else None)]
 
-    def parts(self, encoded: Iterator[pa.Array], bounds: Ints) -> Iterator[pa.Array | str]:
+    def pieces(self, outputs: Iterator[int]) -> Iterator[Piece]:
         if self._shape != "columns":
             opening, between, closing = _PUNCTUATION[self._shape]
-            yield from (
-                f',"{self._key}":{opening}',
-                text.join_groups(next(encoded), bounds, between),
-                closing,
-            )
+            yield from (f',"{self._key}":{opening}', Group(next(outputs), between), closing)
             return
         yield f',"{self._key}":{{'
         for nth, key in enumerate(self._keys):
-            yield from (f",{key}[" if nth else f"{key}[", text.join_groups(next(encoded), bounds, ","), "]")
+            yield from (f",{key}[" if nth else f"{key}[", Group(next(outputs), ","), "]")
         yield "}"
 
 
@@ -66,7 +62,9 @@ class BatchLines:
         names = ",".join(json_strings(layout.names(layout.features)))
         self._columns = f',"columns":[{names}]' if options.orient == "values" else ""
         outputs = [it for member in self._members for it in member.joined]
-        self._text = row_text(layout.names(), outputs, JsonCells(options.non_finite), ",", tuning)
+        self._text = row_text(
+            layout.names(), outputs, JsonCells(options.non_finite), ",", tuning, stays_here=True
+        )
         self._collating = Collating(self._text, collation)
         self.may_refuse, self.has_indices = self._text.may_refuse, True
         self.unit = Unit(1, False, len(self._columns) + 100, bool(collation))
@@ -84,20 +82,20 @@ class BatchLines:
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
-        encoded = iter(self._collating.finish(rows, bounds, row_ids, changes))
-        lines = text.concat(
+        rows, outputs = self._collating.finish(rows, bounds, row_ids, changes), count()
+        pieces: list[Piece] = [
             "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
             f'"epoch":{plan.epoch}',
             *_numbers("rank", plan.rank_of_each),
             *_numbers("batch", plan.numbers),
             *_numbers("size", plan.batches.sizes),
             *_numbers("tokens", plan.tokens),
-            *(_indices(row_ids, bounds) if self.has_indices else ()),
+            *((',"indices":[', Group(row_ids, ","), "]") if self.has_indices else ()),
             self._columns,
-            *(part for member in self._members for part in member.parts(encoded, bounds)),
+            *(it for member in self._members for it in member.pieces(outputs)),
             "}\n",
-        )
-        return text.bytes_of(lines).data
+        ]
+        return self._text.batches(pieces, rows, bounds)
 
 
 class LinesSink(Sink[memoryview, memoryview]):
@@ -113,9 +111,5 @@ class LinesSink(Sink[memoryview, memoryview]):
         return outputs
 
 
-def _numbers(key: str, values: Ints | None) -> list[pa.Array | str]:
-    return [] if values is None else [f',"{key}":', text.from_numpy(values)]
-
-
-def _indices(row_ids: Ints, bounds: Ints) -> list[pa.Array | str]:
-    return [',"indices":[', text.join_groups(text.from_numpy(row_ids).cast(text.TEXT), bounds, ","), "]"]
+def _numbers(key: str, values: Ints | None) -> list[Piece]:
+    return [] if values is None else [f',"{key}":', values]

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 import batchcli as package
-from tests.support import batchcli, ids, split
+from batchcli.kernel.library import is_available
+from tests.support import batchcli, ids, process, split
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,11 @@ def test_quiet_hides_notes_but_not_errors():
 
 def test_version():
     assert batchcli("--version").stdout.decode().split() == ["batchcli", package.__version__]
+
+
+def test_version_says_which_path_runs():
+    assert ("using the C kernel" in batchcli("--version").stderr) == is_available()
+    assert "no kernel" in process("--version", env=os.environ | {"BATCHCLI_KERNEL": "none"}).stderr
 
 
 def test_help_has_groups_and_examples():

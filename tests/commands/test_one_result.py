@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.formats.fast.plain_lines import PlainText
+from batchcli.kernel.library import is_available
 from tests.support import SAMPLES, batchcli, same, save, shards, snapshot, split, tuned
 
 ORDER = ["--shuffle", "--seed", 5, "-b", 7]
@@ -104,17 +104,17 @@ def test_the_fast_path_gives_the_bytes_and_notes_of_the_general_path(odd_cells, 
         assert outcome(path, *output, *selection, "-b", 100) == fast
 
 
-@pytest.mark.parametrize("label", ["x1", "x2", "y"])
+@pytest.mark.skipif(not is_available(), reason="there is no kernel")
+@pytest.mark.parametrize("options", [["-l", "x1"], ["--trim"], ["--na-values", "0"], ["--orient", "records"]])
 @pytest.mark.parametrize("delimiter", [",", "\t"])
-def test_the_fast_path_is_taken_for_plain_numbers(label, delimiter):
+def test_the_kernel_writes_numbers_without_parsing_them(options, delimiter):
     content = (SAMPLES / "data.csv").read_text().replace(",", delimiter)
-    with mock.patch.object(PlainText, "run", autospec=True, side_effect=PlainText.run) as run:
-        fast = split(content, "-l", label)
-        assert run.called
-        run.reset_mock()
-        with tuned(fast_paths=False):
-            assert split(content, "-l", label) == fast
-        assert not run.called
+    with mock.patch("batchcli.core.chunk.Unparsed.holding", side_effect=AssertionError):
+        fast = split(content, *options)
+        with tuned(fast_paths=False), pytest.raises(AssertionError):
+            split(content, *options)
+    with tuned(fast_paths=False):
+        assert split(content, *options) == fast
 
 
 def test_csv_and_parquet_give_the_same_batches():
@@ -156,7 +156,7 @@ def test_joined_numbers_and_late_quotes_give_the_bytes_of_the_general_path(outpu
 @given(
     st.lists(st.sampled_from(['"', '"', '""', ",", ",", "\n", "\r\n", "a", " "]), max_size=25).map("".join)
 )
-def test_counting_quotes_reads_what_their_runs_do(body):
+def test_the_kernel_reads_quotes_as_the_general_path_does(body):
     def read():
         result = split(f"a,b\n{body}", "-d", ",", "--header", "--rejects", "bad")
         return result, snapshot()

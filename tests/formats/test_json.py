@@ -2,12 +2,13 @@ import json
 from unittest import mock
 
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchcli.kernel.library import is_available
+from batchcli.kernel.parse import parse_json
 from tests.support import batchcli, same, shards, split, tuned
 
 RECORDS = [{"n": 1, "t": "007", "l": [1.5], "o": {"a": "2024-01-01"}}, {"n": 2, "t": "é", "l": [], "o": None}]
@@ -187,17 +188,17 @@ ODD = [
 
 
 @given(st.lists(st.tuples(st.sampled_from("nftl"), st.sampled_from([*ODD, None])), max_size=3))
-def test_arrows_parser_gives_the_bytes_and_notes_of_pythons(changes):
+def test_the_kernels_parser_gives_the_bytes_and_notes_of_pythons(changes):
     records = [{"n": str(n), "f": f"{n}.5", "t": '"a\\u00e9"', "l": "[1,2]"} for n in range(400)]
     for nth, (key, value) in enumerate(changes):
         records[250 + 50 * nth][key] = value
     content = "".join("{" + ",".join(f'"{k}":{v}' for k, v in it.items() if v) + "}\n" for it in records)
     with (
         tuned(chunk_bytes=1500),
-        mock.patch("pyarrow.json.read_json", side_effect=pyarrow.json.read_json) as arrow,
+        mock.patch("batchcli.formats.fast.json_blocks.parse_json", side_effect=parse_json) as kernel,
     ):
         fast = read(content, "--rejects", "bad")
-        assert arrow.called
+        assert kernel.called == is_available()
     with tuned(fast_paths=False):
         assert read(content, "--rejects", "bad") == fast
 

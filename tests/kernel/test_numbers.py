@@ -18,7 +18,7 @@ JSON = Style("", b"null", b"null", b"null", b"null")
 
 def written(value, count, records=None):
     # With no room to begin with, so that the output has to grow.
-    output = render([Part([Step(b"", value), Step(b" ")], b"")], JSON, count, 0, records)
+    output = render([Part([Step(b"", value), Step(b" ")], b"")], JSON, count, 0, records=records)
     return output.data[: output.offsets[-1]].tobytes().split()
 
 

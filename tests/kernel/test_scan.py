@@ -2,7 +2,7 @@
 
 import csv
 import io
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ def as_bytes(text):
 
 
 def pieces(data, offsets):
-    return [data[start:stop].tobytes() for start, stop in zip(offsets, offsets[1:], strict=False)]
+    return [data[start:stop].tobytes() for start, stop in pairwise(offsets)]
 
 
 @given(st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1), st.sampled_from(["\n", "\r\n"]))

@@ -50,7 +50,7 @@ MOST_PLAIN_DIGITS = 15
 _NATURAL = f"(?:0|[1-9][0-9]{{0,{MOST_PLAIN_DIGITS - 1}}})"
 _EXPONENT = "[eE][+-]?[0-9]{1,2}"
 # Nearly every cell has one of these forms. Each is valid JSON as it stands, and fits its type.
-PLAIN_FORMS = {
+_PLAIN_FORMS = {
     Kind.INTEGER: _NATURAL,
     Kind.INTEGER | Kind.NEGATIVE: f"-{_NATURAL}",
     Kind.FLOAT: rf"-?(?:{_NATURAL}\.[0-9]+(?:{_EXPONENT})?|[0-9]{_EXPONENT})",
@@ -61,11 +61,11 @@ _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LEADING_GROUP = "[+-]?[1-9][0-9]{0,2}"
 GROUPED = rf"{_LEADING_GROUP}(?:,[0-9]{{3}})+(?:\.[0-9]+)?"
 _FOREIGN = rf"(?:[+-]?[0-9]*|{_LEADING_GROUP}(?:\.[0-9]{{3}})+),[0-9]+(?:[eE][+-]?[0-9]+)?"
-_MISSING_WORDS = ("", "na", "n/a", "nan", "-nan", "null", "none", "?", "#n/a", "#na", "<na>", "\\n")
+MISSING_WORDS = ("", "na", "n/a", "nan", "-nan", "null", "none", "?", "#n/a", "#na", "<na>", "\\n")
 
 
 def is_missing_word(word: str) -> bool:
-    return word.strip(SPACES).lower() in _MISSING_WORDS
+    return word.strip(SPACES).lower() in MISSING_WORDS
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Notation:
         return text.nulled(swapped, text.as_mask(cells.is_null()))
 
     def is_missing(self, bare: pa.Array) -> Mask:
-        return text.as_mask(pc.is_in(pc.ascii_lower(bare), pa.array(_MISSING_WORDS, text.TEXT)))
+        return text.as_mask(pc.is_in(pc.ascii_lower(bare), pa.array(MISSING_WORDS, text.TEXT)))
 
 
 def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -> CellKinds:
@@ -100,10 +100,10 @@ def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -
         has_zeros = (text.bytes_of(rest)[offsets[:-1][found] - offsets[0]] == ord("0")) & (sizes[found] > 1)
         kinds[pending[found]] = np.where(has_zeros, int(Kind.INTEGER | Kind.ZEROS), int(Kind.INTEGER))
         pending, rest = pending[~found], rest.filter(text.from_numpy(~found))
-    for kind in sorted(PLAIN_FORMS, key=lambda kind: not kind & likely):
+    for kind in sorted(_PLAIN_FORMS, key=lambda kind: not kind & likely):
         if not len(rest):
             return kinds
-        found = _are_booleans(rest) if kind == Kind.BOOLEAN else text.matches(rest, PLAIN_FORMS[kind])
+        found = _are_booleans(rest) if kind == Kind.BOOLEAN else text.matches(rest, _PLAIN_FORMS[kind])
         kinds[pending[found]] = kind
         pending, rest = pending[~found], rest.filter(text.from_numpy(~found))
     if len(rest):

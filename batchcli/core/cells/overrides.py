@@ -41,11 +41,15 @@ class Cleanup:
     def __bool__(self) -> bool:
         return self.trim or bool(self.na_values)
 
+    @property
+    def sentinels(self) -> dict[str, bool]:
+        """Each with whether it is a whole number: -999 is written -999.0 among floats."""
+        return {it.strip(): bool(re.fullmatch(r"-?[0-9]+", it.strip())) for it in self.na_values}
+
     def apply(self, cells: pa.Array) -> pa.Array:
-        bare = pc.utf8_trim(cells, SPACES)
-        missing = text.as_mask(pc.is_in(bare, pa.array([it.strip() for it in self.na_values], text.TEXT)))
-        # A sentinel of -999 is written -999.0 among floats.
-        if wholes := [it.strip() for it in self.na_values if re.fullmatch(r"\s*-?[0-9]+\s*", it)]:
+        bare, sentinels = pc.utf8_trim(cells, SPACES), self.sentinels
+        missing = text.as_mask(pc.is_in(bare, pa.array(list(sentinels), text.TEXT)))
+        if wholes := [it for it in sentinels if sentinels[it]]:
             missing |= text.matches(bare, f"(?:{'|'.join(wholes)})[.,]0*")
         return (
             text.nulled(bare, missing | (text.lengths(bare) == 0))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,10 @@ class Example:
     file: str
     line: int
     cell: str
+
+    @classmethod
+    def of(cls, file: str, line: SupportsInt, cell: pa.Scalar) -> "Example":
+        return cls(file, int(line), (cell.as_py() or "")[:100])
 
 
 @record
@@ -142,6 +147,5 @@ class Profiler:
                 found.count(kind)[group] = counts = np.count_nonzero(present, axis=1)
                 for at in np.flatnonzero((counts > 0) & (self.head.count(kind)[group] == 0)):
                     row, column = int(present[at].argmax()), int(group[at])
-                    cell = columns[column][row].as_py() or ""
-                    found.examples[column, kind] = Example(self.file, int(lines[row]), cell[:100])
+                    found.examples[column, kind] = Example.of(self.file, lines[row], columns[column][row])
         return found

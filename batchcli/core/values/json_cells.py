@@ -30,8 +30,16 @@ class JsonCells:
     def may_refuse(self) -> bool:
         return self.non_finite == "error"
 
-    def leaves_alone(self, delimiter: str) -> bool:
-        return False
+    @property
+    def delimiter(self) -> str:
+        return ""
+
+    @property
+    def words(self) -> list[str]:
+        return ["null", *(f'"{it}"' if self.non_finite == "string" else "null" for it in NON_FINITE_WORDS)]
+
+    def is_plain(self, type: pa.DataType) -> bool:
+        return True
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         if self.non_finite == "string" or (cells.decoder and not cells.decoder.kinds & Kind.INFINITE):

@@ -4,7 +4,6 @@ Most cells already are what a JSON line shows, or lack only quotes. The others a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -22,14 +21,13 @@ from batchcli.core.values.scalars import is_bare, unwrapped
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import is_escapable, unescape
 from batchcli.formats.delimited.parse import parse_cells
-from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.fast.delimited_rows import RowScanner
 from batchcli.formats.shard import Described, Replayer
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.from_text import from_cells
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.shards import TextShardDecoder
 
-_HEAD_LINES = 200
 _NESTED = r"[\[{][^\x00-\x1f]*[\]}]"
 _WHOLE = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
 # The cells that `TextDecoder.numerals` turns into JSON, for each sort of type, the commonest kind first.
@@ -49,7 +47,7 @@ class DelimitedDecoder(TextShardDecoder):
 
     def __init__(self, manifest: Described, name: str, tuning: Tuning) -> None:
         super().__init__(manifest, name, tuning)
-        self.dialect = Dialect(DELIMITERS[manifest.options["format"]])
+        self.dialect = Dialect(DELIMITERS[manifest.options["format"]], uses_kernel=tuning.fast_paths)
         self.is_escaped = bool(manifest.options.get("escape_formulas"))
 
     def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
@@ -85,37 +83,25 @@ class _Replay:
                 typed = _TYPED_FLOATS if types.is_floating(type) else _TYPED
                 self._fitting[at] = kinds | (typed if name in as_typed else Kind.EMPTY)
                 groups.setdefault(likely, []).append(at)
-        self._groups = {kind: np.array(it) for kind, it in groups.items()}
-        self._head: tuple[Profiler, LineForm | None] | None = None
+        # With a head that has had every kind, no examples are kept.
+        head = TableStats(np.ones((len(self._types), len(KINDS)), np.int64))
+        self._profiler = Profiler("", Notation(), head, {kind: np.array(it) for kind, it in groups.items()})
 
     def chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
-        lines = stored[0]
-        records = Records(lines, np.zeros(len(lines), np.int64))
-        profiler, form = self._head = self._head or self._look_at(records.between(0, _HEAD_LINES))
-        is_plain = text.matches(lines, form.pattern) if form else np.zeros(len(lines), np.bool_)
-        is_plain &= 2 * is_plain.sum() > len(lines)
-        others = records.select(~is_plain)
-        cells = dict(enumerate(parse_cells(others, self._dialect, len(self._types))))
-        kinds = (profiler.profile(list(cells.values()), others.lines).counts > 0) @ np.array(KINDS)
-        plain = Lines(records, self._dialect, form, is_plain) if form and is_plain.any() else None
-        if plain:
-            kinds |= np.array(plain.form.kinds)
+        records, width = Records(stored[0], np.zeros(len(stored[0]), np.int64)), len(self._types)
+        raw, profile = RowScanner(self._dialect, width, self._profiler).scan(records) or (None, None)
+        if profile is None:
+            cells = dict(enumerate(parse_cells(records, self._dialect, width)))
+            profile = self._profiler.profile(list(cells.values()), records.lines)
+        kinds = (profile.counts > 0) @ np.array(KINDS)
         ready = [self._as_it_stands(at, Kind(it)) for at, it in enumerate(kinds.tolist())]
-        if plain:
-            pending = [at for at, it in enumerate(ready) if it is None]
-            cells = plain.parse(pending) if pending else {}
+        if raw:
+            cells = raw.parse([at for at, it in enumerate(ready) if it is None])
         columns = [
-            self._converted(at, cells[at]) if it is None else it if plain else it.holding(cells[at])
+            self._converted(at, cells[at]) if it is None else it if raw else it.holding(cells[at])
             for at, it in enumerate(ready)
         ]
-        return Chunk(len(lines), columns, plain)
-
-    def _look_at(self, head: Records) -> tuple[Profiler, LineForm | None]:
-        """Any lines will do as the head: it decides only how fast the others are read."""
-        profiler = Profiler.after(TableStats.empty(len(self._types)), "", Notation())
-        profile = profiler.profile(parse_cells(head, self._dialect, len(self._types)), head.lines)
-        form = LineForm.of(profile, self._dialect) if self._shards.tuning.fast_paths else None
-        return replace(profiler, head=profile, groups=self._groups), form
+        return Chunk(len(records), columns, raw)
 
     def _as_it_stands(self, at: int, kinds: Kind) -> Unparsed | None:
         type = self._types[at]

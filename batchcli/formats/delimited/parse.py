@@ -1,7 +1,5 @@
 """Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -14,16 +12,10 @@ from batchcli.formats.text.records import Fault, Records, owned_copy
 _FIRST_BYTE_OF_BOM = 0xEF
 
 
-def parse_cells(
-    records: Records, dialect: Dialect, width: int, types: Mapping[int, pa.DataType] | None = None
-) -> list[pa.Array]:
-    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record.
-
-    With `types`, it gives just those columns, whose cells must be known to fit.
-    """
-    types = types or dict.fromkeys(range(width), text.TEXT)
+def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array]:
+    """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record."""
     if not len(records):
-        return [pa.nulls(0, it) for it in types.values()]
+        return [pa.nulls(0, text.TEXT)] * width
     data = text.bytes_of(records.text)
     # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
     guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
@@ -42,8 +34,7 @@ def parse_cells(
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(
-            column_types={names[at]: it for at, it in types.items()},
-            include_columns=[names[at] for at in types],
+            column_types=dict.fromkeys(names, text.TEXT),
             null_values=[""],
             strings_can_be_null=True,
             check_utf8=False,

@@ -32,7 +32,7 @@ from batchcli.formats.delimited.empty_rows import EmptyRows
 from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
-from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.fast.delimited_rows import DelimitedRows
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader, forced_types
 from batchcli.formats.text.encodings import UTF8, EncodedText, settled
@@ -62,7 +62,7 @@ class DelimitedFile(Reader):
         self._adopt(find_table(source, self._usual, options, context.budget))
 
     def _adopt(self, table: TextTable) -> None:
-        self.table = replace(table, dialect=replace(table.dialect, counts_quotes=self._tuning.fast_paths))
+        self.table = replace(table, dialect=replace(table.dialect, uses_kernel=self._tuning.fast_paths))
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
         self._names, self._renamed = unique_names(table.names)
         self.names = self._names
@@ -140,12 +140,7 @@ class DelimitedFile(Reader):
         types = {
             at: it for at, name in enumerate(self._names) if (it := self._types.get(name, "text")) != "text"
         }
-        is_untouched = (
-            self._tuning.fast_paths and not (types or scanner.cleanup) and self._notation.decimal == "."
-        )
-        scanner = replace(
-            scanner, types=types, form=LineForm.of(head, self.table.dialect) if is_untouched else None
-        )
+        scanner = replace(scanner, types=types)
 
         profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
         self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
@@ -243,7 +238,7 @@ class DelimitedFile(Reader):
 
 
 def as_chunk(content: Content, rows: int, wanted: Sequence[Unparsed]) -> Chunk:
-    if isinstance(content, Lines):
+    if isinstance(content, DelimitedRows):
         return Chunk(rows, wanted, content)
     return Chunk(rows, [it.holding(content[it.position]) for it in wanted])
 

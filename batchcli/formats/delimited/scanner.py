@@ -15,17 +15,16 @@ from batchcli.core.cells.stats import Profiler, TableStats
 from batchcli.core.chunk import Cells, convert
 from batchcli.core.record import record
 from batchcli.formats.delimited.parse import parse_cells, ragged
-from batchcli.formats.fast.plain_lines import LineForm, Lines
+from batchcli.formats.fast.delimited_rows import DelimitedRows, RowScanner
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Fault, Records
 from batchcli.formats.text.rejects import Rejected, set_aside
 from batchcli.formats.text.validation import undecodable
 
-# A block's rows: unparsed if most are plain, else an array for each column.
-Content: TypeAlias = Lines | list[pa.Array]
+# A block's rows: unparsed if the kernel took them, else an array for each column.
+Content: TypeAlias = DelimitedRows | list[pa.Array]
 _ARRAY_BYTES = 1000
-_MOST_ODD_LINES = 64
 
 
 @record
@@ -40,8 +39,8 @@ class ScannedBlock:
 
     @property
     def held_bytes(self) -> int:
-        if isinstance(self.content, Lines):
-            return int(self.content.records.text.get_total_buffer_size()) + 9 * self.extent.rows
+        if isinstance(self.content, DelimitedRows):
+            return self.content.held_bytes
         return sum(it.get_total_buffer_size() + _ARRAY_BYTES for it in self.content)
 
 
@@ -53,69 +52,52 @@ class BlockScanner:
     profiler: Profiler
     cleanup: Cleanup
     types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
-    form: LineForm | None = None
+
+    @property
+    def _kernel(self) -> RowScanner:
+        return RowScanner(self.dialect, len(self.names), self.profiler, self.cleanup)
 
     def again(self, raw: Records, extent: Extent) -> Content:
         """The content of a block that is known to be the same as when it was scanned."""
-        if self.form and extent.hint == ():
-            return Lines(raw.tidied(self.dialect), self.dialect, self.form, np.ones(len(raw), np.bool_))
-        return replace(self, profiler=replace(self.profiler, groups={})).scan(raw, extent.hint).content
+        if (
+            extent.hint
+            and (rows := self._kernel.again(raw, extent.hint))
+            and (typed := rows.with_types(self.types))
+        ):
+            return typed
+        return replace(self, profiler=replace(self.profiler, groups={}))._scan_cells(raw).content
 
-    def scan(self, raw: Records, odd_lines: tuple[int, ...] | None = None) -> ScannedBlock:
-        """`odd_lines` are the few records that are not plain, where an earlier scan has found them."""
+    def scan(self, raw: Records) -> ScannedBlock:
+        if (found := self._kernel.scan(raw)) and (rows := found[0].with_types(self.types)):
+            extent, nothing = Extent.of(raw, len(raw), rows.findings), raw.lines[:0]
+            return ScannedBlock(rows, extent, found[1], nothing, nothing, [], self._has_suspect_quotes(raw))
+        return self._scan_cells(raw)
+
+    def _scan_cells(self, raw: Records) -> ScannedBlock:
         found = undecodable(raw, self.encoding) | raw.faults
         faults = list(found.values())
-        records = raw.without(found).tidied(self.dialect)
-        is_plain = np.zeros(len(records), np.bool_)
-        if odd_lines is not None:
-            is_plain = ~np.isin(np.arange(len(records)), odd_lines)
-        elif self.form:
-            size = records.size
-            records, is_plain = self.form.matching(records)
-            is_plain &= 2 * is_plain.sum() > len(records)
-            if (
-                not found
-                and records.size == size
-                and len(odd := np.flatnonzero(~is_plain)) <= _MOST_ODD_LINES
-            ):
-                odd_lines = tuple(odd.tolist())
-
-        if self.form and odd_lines == () and len(records):
-            nothing = records.lines[:0]
-            whole = Lines(records, self.dialect, self.form, is_plain)
-            return ScannedBlock(
-                whole, Extent.of(raw, len(raw), ()), self.form.profile(len(raw)), nothing, nothing, [], False
-            )
-
-        others, cells = self._parse(records.select(~is_plain), faults)
-        is_empty = self._is_empty(others, cells)
+        records, cells = self._parse(raw.without(found).tidied(self.dialect), faults)
+        is_empty = self._is_empty(records, cells)
         if self.cleanup:
             cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
-        typed, misfits = self._apply_types(others, cells)
+        typed, misfits = self._apply_types(records, cells)
         if misfits:
             faults += misfits.values()
-            fits = ~np.isin(np.arange(len(others)), list(misfits))
-            others, is_empty = others.select(fits), is_empty[fits]
+            fits = ~np.isin(np.arange(len(records)), list(misfits))
+            records, is_empty = records.select(fits), is_empty[fits]
             cells, typed = ([it.filter(pa.array(fits)) for it in arrays] for arrays in (cells, typed))
-        profile = self.profiler.profile(cells, others.lines)
-
-        content: Content = typed
-        lines, empty_lines = others.lines, others.lines[is_empty]
-        if self.form and is_plain.any():
-            profile.add(self.form.profile(int(is_plain.sum())))
-            is_row = is_plain.copy()
-            is_row[np.searchsorted(records.lines, others.lines)] = True
-            content = Lines(records, self.dialect, self.form, is_plain).select(is_row)
-            lines = content.records.lines
         return ScannedBlock(
-            content=content,
-            extent=Extent.of(raw, len(lines), odd_lines),
-            profile=profile,
-            empty_rows=np.searchsorted(lines, empty_lines),
-            empty_lines=empty_lines,
-            rejected=self._set_aside(raw, faults, lines),
-            suspect_quotes=self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw)),
+            content=typed,
+            extent=Extent.of(raw, len(records)),
+            profile=self.profiler.profile(cells, records.lines),
+            empty_rows=np.flatnonzero(is_empty),
+            empty_lines=records.lines[is_empty],
+            rejected=self._set_aside(raw, faults, records.lines),
+            suspect_quotes=self._has_suspect_quotes(raw),
         )
+
+    def _has_suspect_quotes(self, raw: Records) -> bool:
+        return self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw))
 
     def _set_aside(self, raw: Records, faults: list[Fault], row_lines: Ints) -> list[Rejected]:
         if not faults:

@@ -6,14 +6,14 @@ import pyarrow.compute as pc
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import is_bytes, is_json, is_text
+from batchcli.core.arrow_types import is_bytes, is_json, is_text, working_type
 from batchcli.core.changes import Change, Changes
 from batchcli.core.chunk import Cells
 from batchcli.core.context import Context
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells
-from batchcli.core.values.scalars import scalar_text, unwrapped
+from batchcli.core.values.scalars import NON_FINITE_WORDS, scalar_text, unwrapped
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import FORMULA, escape, is_escapable
 from batchcli.formats.fast.row_text import row_text
@@ -34,8 +34,14 @@ class _DelimitedCells:
     def may_refuse(self) -> bool:
         return self.nested.may_refuse
 
-    def leaves_alone(self, delimiter: str) -> bool:
-        return delimiter == self.delimiter and not self.escape_formulas
+    @property
+    def words(self) -> list[str]:
+        return ["", *NON_FINITE_WORDS]
+
+    def is_plain(self, type: pa.DataType) -> bool:
+        return not (
+            self.one_column or type.num_fields or (self.escape_formulas and is_escapable(working_type(type)))
+        )
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         array = unwrapped(cells.array)
@@ -87,4 +93,4 @@ class DelimitedEncoder(TextEncoder):
             self.as_typed = [it.name for it in table.columns if it.stats or it.is_partly_text]
 
     def joined(self, rows: pa.Array) -> Payload:
-        return [self._header, text.join_all(rows, "\n"), b"\n"]
+        return [self._header, self.all_rows(rows, "\n"), b"\n"]

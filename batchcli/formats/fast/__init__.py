@@ -1,1 +1,1 @@
-"""The fast paths. None has rules of its own, and `Tuning.fast_paths` turns them all off."""
+"""Between the kernel and Arrow: what the kernel is given, and when. `Tuning.fast_paths` turns it all off."""

@@ -1,57 +1,81 @@
-"""Blocks of JSON Lines that hold nothing new go to Arrow's parser."""
+"""Blocks of JSON records that hold nothing new go to the kernel's parser."""
 
-import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
 
 from batchcli.core import text
-from batchcli.formats.json.block import SURROGATE_OR_HUGE, JsonBlock
+from batchcli.formats.fast.buffers import as_array, as_texts
+from batchcli.formats.json.block import JsonBlock
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.text.extents import Extent
-from batchcli.formats.text.records import Records, owned_copy
+from batchcli.formats.text.records import Records
+from batchcli.kernel.library import is_available
+from batchcli.kernel.parse import Field, Parsed, Type, parse_json
+from batchcli.kernel.scan import is_utf8
 
-# What Arrow's parser would read differently: long integers, -0 and the above.
-_NOT_FOR_ARROW = rf"[^.0-9][0-9]{{16}}|-0[,\]}}\s]|{SURROGATE_OR_HUGE}"
+_TYPES = {
+    pa.null().id: Type.NULLS,
+    pa.bool_().id: Type.BOOLEANS,
+    pa.int64().id: Type.INTEGERS,
+    pa.float64().id: Type.FLOATS,
+    pa.string().id: Type.STRINGS,
+    pa.list_(pa.null()).id: Type.LISTS,
+    pa.struct([]).id: Type.STRUCTS,
+}
 
 
-def _is_simple(shape: Shape) -> bool:
-    """Scalars, or lists of them: Arrow would fill in a nested object's missing keys."""
-    if shape.kinds == {list} and shape.items:
-        return _is_simple(shape.items)
-    is_numeric = bool(shape.kinds) and shape.kinds <= {int, float}
-    return is_numeric or shape.kinds == {bool} or (shape.kinds == {str} and shape.has_words)
+class JsonParser:
+    """It expects the values of a file's head: any other makes it decline the block."""
 
+    def __init__(self, head: Mapping[str, Shape]) -> None:
+        self._shapes, self._types = head, [it.column_type for it in head.values()]
+        fields = list(map(_field, head, head.values(), self._types))
+        self._fields = [it for it in fields if it] if all(fields) else []
 
-def parsed_by_arrow(records: Records, head: JsonBlock, raw: Records) -> JsonBlock | None:
-    """The fast path, for a block with nothing that the head did not have."""
-    schema = pa.schema({key: shape.column_type for key, shape in head.shapes.items()})
-    if not all(map(_is_simple, head.shapes.values())) or any("json" in str(it) for it in schema.types):
-        return None
-    data, starts, stops = records.layout()
-    if (data[starts] != ord("{")).any() or (data[stops - 1] != ord("}")).any():
-        return None
-    if pc.match_substring_regex(records.text, _NOT_FOR_ARROW).true_count:
-        return None
-    try:
-        table = pyarrow.json.read_json(
-            owned_copy(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(schema, newlines_in_values=True, unexpected_field_behavior="error"),
+    def block(self, records: Records, raw: Records) -> JsonBlock | None:
+        """`records` are those of `raw` that are not blank."""
+        if not (self._fields and len(records) and is_available() and is_utf8(text.bytes_of(raw.text))):
+            return None
+        if (columns := parse_json(as_texts(records.text), self._fields, text.allocate)) is None:
+            return None
+        parsed = dict(zip(self._shapes, columns, strict=True))
+        return JsonBlock(
+            Extent.of(raw, len(records)),
+            {key: _seen_in(parsed[key], it) for key, it in self._shapes.items()},
+            dict(zip(parsed, map(as_array, columns, self._types), strict=True)),
+            frozenset(key for key, it in parsed.items() if it.is_ever_absent),
+            [],
         )
-    except pa.ArrowException:
+
+
+def _field(key: str, shape: Shape, type: pa.DataType) -> Field | None:
+    # Strings that are all NA and the like may yet turn out to be missing numbers.
+    is_unsettled = shape.kinds == {str} and not shape.has_words
+    if type.id not in _TYPES or is_unsettled or re.search(r'["\\\x00-\x1f]', key):
         return None
-    if len(table) != len(records):
-        return None
-    arrays = {key: text.combined(table[key].chunks) for key in head.shapes}
-    for key, array in arrays.items():
-        if array.null_count and key not in head.absent:
-            # Arrow can't tell a null from an absent key.
-            spelled = pc.match_substring(
-                records.text.filter(array.is_null()), json.dumps(key, ensure_ascii=False)
-            )
-            if spelled.false_count:
-                return None
-    shapes = {key: shape.seen_in(arrays[key]) for key, shape in head.shapes.items()}
-    return JsonBlock(Extent.of(raw, len(records)), shapes, arrays, head.absent, [])
+    inner = _inner_shapes(shape)
+    children = [_field(name, it, type.field(at).type) for at, (name, it) in enumerate(inner.items())]
+    return Field(_TYPES[type.id], 0, key.encode(), [it for it in children if it]) if all(children) else None
+
+
+def _inner_shapes(shape: Shape) -> dict[str, Shape]:
+    return {"": shape.items} if shape.items else shape.fields or {}
+
+
+def _seen_in(parsed: Parsed, shape: Shape) -> Shape:
+    """The head's shape, with the range of this block's integers."""
+    if shape.items:
+        return replace(shape, items=_seen_in(parsed.children[0], shape.items))
+    if shape.fields:
+        return replace(
+            shape,
+            fields=dict(
+                zip(shape.fields, map(_seen_in, parsed.children, shape.fields.values()), strict=True)
+            ),
+        )
+    if shape.kinds - {str} == {int}:
+        return replace(shape, least=int(parsed.values.min(initial=0)), most=int(parsed.values.max(initial=0)))
+    return shape

@@ -15,6 +15,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
+from batchcli.formats.fast.json_blocks import JsonParser
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.json.array import read_json_records
 from batchcli.formats.json.block import JsonBlock
@@ -54,7 +55,7 @@ class JsonFile(TypedReader):
         scanner = JsonScanner(self.name, self._source.encoding)
         first = next(self._records(1 << 16, context.budget), None)
         head = scanner.scan(first.between(0, _HEAD_RECORDS)) if first and context.tuning.fast_paths else None
-        self.scanner = replace(scanner, head=replace(head, arrays={}) if head and head.shapes else None)
+        self.scanner = replace(scanner, parser=JsonParser(head.shapes) if head else None)
         shapes = self.shapes = self._scan(context)
         rows = sum(it.rows for it in self._rereader.extents)
         if not shapes:
@@ -99,7 +100,7 @@ class JsonFile(TypedReader):
         return (
             block
             if self._can_be_cast(block)
-            else replace(self.scanner, head=None, final=self.shapes).scan(records)
+            else replace(self.scanner, parser=None, final=self.shapes).scan(records)
         )
 
     def reshape(self, shapes: dict[str, Shape]) -> None:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from batchcli.core import text
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
-from batchcli.formats.fast.json_blocks import parsed_by_arrow
+from batchcli.formats.fast.json_blocks import JsonParser
 from batchcli.formats.json.block import SURROGATE_OR_HUGE, JsonBlock
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
@@ -88,17 +88,17 @@ def _fault(error: Exception, line: int) -> Fault:
 class JsonScanner:
     file: str
     encoding: str
-    head: JsonBlock | None = None  # with it, Arrow's parser is tried first
+    parser: JsonParser | None = None  # tried first
     final: Mapping[str, Shape] = field(default_factory=dict)  # with them, arrays get the whole file's types
 
     def scan(self, raw: Records) -> JsonBlock:
-        faults = undecodable(raw, self.encoding)
         is_row = ~raw.blank(LINES)
-        is_row[list(faults)] = False
-        records = raw.select(is_row)
-        if self.head and not faults and len(records) and (block := parsed_by_arrow(records, self.head, raw)):
+        if self.parser and (block := self.parser.block(raw.select(is_row), raw)):
             return block
 
+        faults = undecodable(raw, self.encoding)
+        is_row[list(faults)] = False
+        records = raw.select(is_row)
         needs_care = text.as_mask(pc.match_substring_regex(records.text, SURROGATE_OR_HUGE))
         may_be_deep = (
             np.add(*(pc.count_substring(records.text, it).to_numpy() for it in "[{")) > DEEPEST_NESTING

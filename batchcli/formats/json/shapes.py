@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from batchcli.core import text
 from batchcli.core.arrow_types import JSON
@@ -106,15 +105,6 @@ class Shape:
         if not self.kinds or self.column_type == wider.column_type:
             return True
         return wider.column_type != JSON and not (wider.has_missing_words and self.kinds == {str})
-
-    def seen_in(self, array: pa.Array) -> "Shape":
-        """This shape, with the range of the integers in an array of its type."""
-        if self.items and pa.types.is_list(array.type):
-            return Shape(self.kinds, items=self.items.seen_in(array.flatten()))
-        if pa.types.is_integer(array.type) and array.null_count < len(array):
-            extremes = pc.min_max(array).as_py()
-            return Shape(self.kinds, extremes["min"], extremes["max"])
-        return self
 
 
 def _with_nulls_pushed_down(array: pa.Array) -> pa.Array:

@@ -2,7 +2,6 @@
 
 import pyarrow as pa
 
-from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells, json_strings
@@ -22,4 +21,4 @@ class JsonlEncoder(TextEncoder):
         )
 
     def joined(self, rows: pa.Array) -> Payload:
-        return [b"{", text.join_all(rows, "}\n{"), b"}\n"]
+        return [b"{", self.all_rows(rows, "}\n{"), b"}\n"]

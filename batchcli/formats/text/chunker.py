@@ -14,6 +14,9 @@ from batchcli.core.messages import flag, in_bytes
 from batchcli.core.tuning import Tuning
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import CR, LF, QUOTE, Fault, Quotes, Records, positions_of
+from batchcli.kernel import abi
+from batchcli.kernel.library import is_available
+from batchcli.kernel.scan import find_records
 
 
 def longest_record(budget: Budget | None) -> int:
@@ -70,7 +73,7 @@ def read_records(
 
 def _fill(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes, bool]:
     """Reads on to `wanted` bytes, and says whether the stream has ended. Its last line gets a line end."""
-    buffer = np.empty(wanted, np.uint8)
+    buffer = text.allocate(wanted)
     buffer[: len(pending)] = pending
     size = len(pending) + stream.readinto(buffer[len(pending) :].data)
     if size == wanted:
@@ -86,6 +89,14 @@ def whole_records(
     data: Bytes, dialect: Dialect, first_line: int, at_end: bool, width: int | None
 ) -> tuple[Records, int]:
     """The whole records at the start of `data`, and how many lines they take."""
+    if dialect.uses_kernel and is_available():
+        found = find_records(data, abi.Dialect(dialect.delimiter, quoting=dialect.quoting))
+        # What is left at the end has a quote that never closes.
+        if found and not (at_end and found[0][-1] < len(data)):
+            offsets, lines = found
+            return Records(text.from_offsets(data, offsets), first_line + lines[:-1], is_regular=True), int(
+                lines[-1]
+            )
     line_ends = positions_of(LF, data)
     # The block's last byte may be the first half of a CRLF.
     returns = positions_of(CR, data[:-1])

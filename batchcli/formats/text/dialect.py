@@ -9,7 +9,7 @@ class Dialect:
     quoting: bool = True  # false where a quote is a character like any other
     padded: bool = False  # spaces around cells do not count
     aligned: bool = False  # two or more spaces stand for the tab, so a cell may hold single ones
-    counts_quotes: bool = True  # a fast path
+    uses_kernel: bool = True  # where there is one
 
     @property
     def separators(self) -> bytes:

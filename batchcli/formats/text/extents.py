@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import xxhash
 
 from batchcli.core import text
@@ -83,7 +82,7 @@ class Rereader(Generic[Content]):
 
     def _read(self, extent: Extent) -> Content:
         assert self.dialect
-        data = np.empty(extent.size, np.uint8)
+        data = text.allocate(extent.size)
         with self.source.open(extent.offset) as stream:
             size = stream.readinto(data.data)
         # The scan made each record end in LF: the file's last one, and those that ended in a lone CR.

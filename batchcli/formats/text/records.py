@@ -71,26 +71,6 @@ class Quotes:
         quotes = positions_of(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
         is_edge = np.zeros(256, np.bool_)
         is_edge[[LF, CR, *dialect.separators]] = True
-        if not (dialect.counts_quotes and len(quotes) and self._by_counting(data, quotes, is_edge)):
-            self._by_runs(data, quotes, is_edge, dialect)
-
-    def _by_counting(self, data: Bytes, quotes: Ints, is_edge: Mask) -> bool:
-        """Counting does work where each quote opens a cell, closes one, or is doubled."""
-        may_adjoin = is_edge.copy()
-        may_adjoin[QUOTE] = True
-        # At either end of the block, clipping finds the quote itself.
-        before, after = data.take(quotes[::2] - 1, mode="clip"), data.take(quotes[1::2] + 1, mode="clip")
-        if not (may_adjoin.take(before).all() and may_adjoin.take(after).all()):
-            return False
-        self._starts, self._inside = quotes, np.zeros(len(quotes) + 1, np.bool_)
-        self._inside[1::2] = True
-        # Only a cell that is still open can be asked about.
-        self._openings, self.early_closings = quotes[-1:], quotes[:0]
-        if self.left_open:
-            self._openings = quotes[::2][(before != QUOTE) | (quotes[::2] == 0)]
-        return True
-
-    def _by_runs(self, data: Bytes, quotes: Ints, is_edge: Mask, dialect: Dialect) -> None:
         self._starts, stops = runs(quotes)
         odd = (stops - self._starts) % 2 == 1
         starts = self._starts
@@ -129,6 +109,8 @@ class Records:
     lines: Ints  # the line on which each starts, counting from 1
     faults: dict[int, Fault] = field(default_factory=dict)  # by position in this block
     offset: int = 0  # where a block of consecutive records starts in its text
+    # Whether the kernel found them, and so each quote is known to open a cell, close one or be doubled.
+    is_regular: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -138,14 +120,16 @@ class Records:
             return self
         new_position = np.cumsum(mask) - 1
         faults = {int(new_position[old]): fault for old, fault in self.faults.items() if mask[old]}
-        return Records(self.text.filter(text.from_numpy(mask)), self.lines[mask], faults)
+        return Records(self.text.filter(text.from_numpy(mask)), self.lines[mask], faults, 0, self.is_regular)
 
     def between(self, start: int, stop: int | None = None) -> "Records":
         kept = range(len(self))[start:stop]
         faults = {old - kept.start: fault for old, fault in self.faults.items() if old in kept}
         offsets = text.offsets_of(self.text)
         skipped = int(offsets[kept.start] - offsets[0])
-        return Records(self.text[start:stop], self.lines[start:stop], faults, self.offset + skipped)
+        return Records(
+            self.text[start:stop], self.lines[start:stop], faults, self.offset + skipped, self.is_regular
+        )
 
     @property
     def size(self) -> int:

@@ -1,7 +1,7 @@
-"""Encodes each row as text."""
+"""Encodes each row as text, and joins the rows of each batch."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -16,8 +16,16 @@ class CellStyle(Protocol):
     @property
     def may_refuse(self) -> bool: ...
 
-    def leaves_alone(self, delimiter: str) -> bool:
-        """Whether it writes the plain cells of a file with this delimiter as they stand."""
+    @property
+    def delimiter(self) -> str:
+        """Empty for JSON."""
+
+    @property
+    def words(self) -> Sequence[str]:
+        """What `encode` writes for null, NaN, infinity and minus infinity."""
+
+    def is_plain(self, type: pa.DataType) -> bool:
+        """Whether it writes values of this type as any JSON or CSV would."""
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         """Counts what `encode` will change, or refuses it."""
@@ -35,6 +43,18 @@ class Joined:
 
 
 @record
+class Group:
+    """Something of each row of a batch, with text between two rows."""
+
+    items: int | Ints  # which of the outputs, or a number for each row
+    between: str
+
+
+# A piece of a batch's text. An array has a number for each batch.
+Piece: TypeAlias = str | Ints | Group
+
+
+@record
 class RowText:
     names: Sequence[str]
     outputs: Sequence[Joined]
@@ -46,30 +66,35 @@ class RowText:
         return self.style.may_refuse
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        cells = self._encode(dict(enumerate(chunk.cells())), row_ids, changes)
-        return [self._join([[cells[at]] for at in it.positions], it.keys, chunk.rows) for it in self.outputs]
+        cells = chunk.cells()
+        for name, column in zip(self.names, cells, strict=True):
+            self.style.audit(name, column, row_ids, changes)
+        encoded = convert(cells, self.style.encode)
+        return [self._join(encoded, it, chunk.rows).cast(text.VIEW) for it in self.outputs]
 
-    def _encode(self, cells: dict[int, Cells], row_ids: Ints, changes: Changes) -> dict[int, pa.Array]:
-        for at, column in cells.items():
-            self.style.audit(self.names[at], column, row_ids, changes)
-        return dict(zip(cells, convert(list(cells.values()), self.style.encode), strict=True))
+    def punctuated(self, output: Joined) -> list[tuple[str, int]]:
+        """Each of its columns, after the text that goes before it."""
+        return [
+            ((self.separator if nth else "") + (output.keys[nth] if output.keys else ""), at)
+            for nth, at in enumerate(output.positions)
+        ]
 
-    def _join(
-        self, parts: Sequence[Sequence[pa.Array | str]], keys: Sequence[str] | None, rows: int
-    ) -> pa.Array:
-        if not parts:
-            return pa.repeat(text.literal(""), rows).cast(text.VIEW)
-        if not keys and all(len(it) == 1 for it in parts):
-            arrays: list[Any] = [it[0] for it in parts]
-            return (text.concat(*arrays, separator=self.separator) if arrays[1:] else arrays[0]).cast(
-                text.VIEW
+    def _join(self, encoded: Sequence[pa.Array], output: Joined, rows: int) -> pa.Array:
+        if output.keys:
+            return text.concat(
+                *(it for before, at in self.punctuated(output) for it in (before, encoded[at]))
             )
-        # Neighbouring punctuation is joined first, since the kernel pays for each part of each row.
-        merged: list[pa.Array | str] = []
-        for nth, own in enumerate(parts):
-            for part in (self.separator * bool(nth) + (keys[nth] if keys else ""), *own):
-                if isinstance(part, str) and merged and isinstance(merged[-1], str):
-                    merged[-1] += part
-                elif not isinstance(part, str) or part:
-                    merged.append(part)
-        return text.concat(*merged).cast(text.VIEW)
+        arrays = [encoded[at] for at in output.positions] or [pa.repeat(text.literal(""), rows)]
+        return text.concat(*arrays, separator=self.separator) if arrays[1:] else arrays[0]
+
+    def batches(self, pieces: Sequence[Piece], rows: Sequence[pa.Array], bounds: Ints) -> memoryview:
+        """The text of all batches, from encoded rows in plan order."""
+
+        def of_each_batch(piece: Piece) -> pa.Array | str:
+            if not isinstance(piece, Group):
+                return piece if isinstance(piece, str) else text.from_numpy(piece)
+            items = rows[piece.items] if isinstance(piece.items, int) else text.from_numpy(piece.items)
+            return text.join_groups(items.cast(text.TEXT), bounds, piece.between)
+
+        parts = list(map(of_each_batch, pieces))
+        return text.bytes_of(text.concat(*parts) if parts[1:] else parts[0]).data

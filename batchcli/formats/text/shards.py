@@ -14,7 +14,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
-from batchcli.formats.text.row_text import RowText
+from batchcli.formats.text.row_text import Group, RowText
 from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed
 from batchcli.runtime.storage.files import Payload
 
@@ -30,6 +30,9 @@ class TextEncoder(ShardEncoder):
 
     def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         return compressed(self.joined(rows[0]), self._codec)
+
+    def all_rows(self, rows: pa.Array, between: str) -> memoryview:
+        return self._rows.batches([Group(0, between)], [rows], np.array([0, len(rows)], np.int64))
 
     @abstractmethod
     def joined(self, rows: pa.Array) -> Payload: ...
