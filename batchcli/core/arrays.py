@@ -1,6 +1,6 @@
 """NumPy arrays of positions, bounds and flags."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,11 @@ def positions_within(sizes: Ints) -> Ints:
     bounds = bounds_of(sizes)
     positions: Ints = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
     return positions
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    """The narrowest that can number so many."""
+    return np.int32 if count < 2**31 else np.int64
 
 
 def sorted_by(codes: Ints, rows: Ints | None = None) -> Ints:

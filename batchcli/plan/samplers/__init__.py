@@ -26,7 +26,7 @@ SAMPLERS = {
     "sequential": SamplerKind("base:Sampling", 12, has_foreign_order=True),
     "random": SamplerKind("random:RandomSampling", 16, resamples=True, has_foreign_order=True),
     "weighted": SamplerKind("weighted:WeightedSampling", 48, "weights", True, True, has_foreign_order=True),
-    "balanced": SamplerKind("balanced:BalancedSampling", 40, "stratify", resamples=True, replaces=True),
+    "balanced": SamplerKind("balanced:BalancedSampling", 0, "stratify", resamples=True, replaces=True),
     "stratified": SamplerKind("stratified:StratifiedSampling", 32, "stratify"),
     "grouped": SamplerKind("grouped:GroupedSampling", 16, "group"),
     "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length"),

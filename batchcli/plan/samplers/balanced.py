@@ -1,20 +1,23 @@
 """Equal class counts in every batch."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, index_type, sorted_by
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.rng import Purpose, Rng
+from batchcli.plan.rng import Purpose, Rng, stable_argsort
 from batchcli.plan.samplers.base import Sampling
 
 # An epoch longer than both of these is a mistake, such as a column of ids for classes.
 _LONGEST_EPOCH = 10_000_000
 _MOST_PASSES = 100
+_STEP = 1 << 15
 
 
 class BalancedSampling(Sampling):
@@ -54,19 +57,36 @@ def _to_see_all(keys: Keys) -> int | None:
 
 def _balanced_rows(classes: Categories, draws: int, size: int, rng: Rng) -> Ints:
     """The classes take turns, so each batch of `size` is balanced. Each class goes through shuffle after shuffle."""
-    sizes = classes.sizes
-    turns = -(-draws // classes.count)
-    passes = -(-turns // sizes)
-    pass_sizes = np.repeat(sizes, passes)
-    pass_of = np.repeat(np.arange(len(pass_sizes)), pass_sizes)
-    slots = np.repeat(np.repeat(bounds_of(sizes)[:-1], passes), pass_sizes) + positions_within(pass_sizes)
-    shuffles = sorted_by(classes.codes)[
-        slots[sorted_by(pass_of, rng.permutation(Purpose.SHUFFLE, len(slots)))]
-    ]
+    sizes, count = classes.sizes, classes.count
+    turns = -(-draws // count)
+    bounds = bounds_of(-(-turns // sizes) * sizes)
+    shuffles = _shuffles(classes, bounds, rng.stream(Purpose.SHUFFLE))
     # The order of the turns is drawn anew wherever a round of them ends with a batch.
-    period = size // math.gcd(size, classes.count)
-    orders = rng.words(Purpose.CLASSES, -(-turns // period) * classes.count).reshape(-1, classes.count)
-    starts = bounds_of(passes * sizes)[np.argsort(orders, axis=1, kind="stable")]
-    rounds = np.arange(turns)
-    rows: Ints = shuffles[(rounds[:, None] + starts[rounds // period]).ravel()[:draws]]
-    return rows
+    period = size // math.gcd(size, count)
+    step, stream = period * max(1, _STEP // (period * count)), rng.stream(Purpose.CLASSES)
+    rows = np.empty((turns, count), np.int64)
+    for start in range(0, turns, step):
+        rounds = np.arange(min(step, turns - start))
+        orders = stream.random_raw(-(-len(rounds) // period) * count).reshape(-1, count)
+        starts = bounds[np.argsort(orders, axis=1, kind="stable")]
+        rows[start : start + step] = shuffles[start + rounds[:, None] + starts[rounds // period]]
+    return rows.ravel()[:draws]
+
+
+def _shuffles(classes: Categories, bounds: Ints, stream: np.random.BitGenerator) -> NDArray[Any]:
+    """Between each class's `bounds`, shuffle after shuffle of its rows. In steps, to take little more than that."""
+    sizes, dtype = classes.sizes, index_type(len(classes.codes))
+    by_class, firsts = sorted_by(classes.codes).astype(dtype), bounds_of(sizes)
+    shuffles, start = np.empty(bounds[-1], dtype), 0
+    while start < len(shuffles):
+        slots = np.arange(start, min(start + _STEP, len(shuffles)))
+        own = bounds.searchsorted(slots, "right") - 1
+        within = (slots - bounds[own]) % sizes[own]
+        if len(ends := np.flatnonzero(within == sizes[own] - 1)):
+            words = stream.random_raw(ends[-1] + 1)
+            order = sorted_by(slots - within - start, stable_argsort(words))
+            shuffled = by_class[(firsts[own] + within)[order]]
+        else:
+            shuffled = by_class[firsts[own[0]] :][stable_argsort(stream.random_raw(sizes[own[0]]))]
+        shuffles[start : (start := start + len(shuffled))] = shuffled
+    return shuffles
