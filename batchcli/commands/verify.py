@@ -25,7 +25,7 @@ from batchcli.read.shards.reader import ShardReader
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Pieces
 from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.manifest import (
     MANIFEST_NAME,
@@ -124,13 +124,13 @@ class _ComparingSink(ShardSink):
             )
         return self._compare
 
-    def _compare(self, wanted: ShardRecord, payload: Payload) -> None:
-        if wanted.path not in self._listed:
-            path = joined(shown(self._folder), wanted.path)
-            raise IntegrityError(f"{path}: the source gives this shard, but the folder lacks it")
+    def _compare(self, path: str, pieces: Pieces) -> None:
+        if not (listed := self._listed.get(path)):
+            place = joined(shown(self._folder), path)
+            raise IntegrityError(f"{place}: the source gives this shard, but the folder lacks it")
         # Another release of a library may write the same rows as other bytes.
-        if wanted.sha256 != self._listed[wanted.path].sha256:
-            _compare_rows(shard_place(self._folder, wanted), b"".join(payload), self._reader.decoder)
+        if hashlib.sha256(data := b"".join(pieces)).hexdigest() != listed.sha256:
+            _compare_rows(shard_place(self._folder, listed), data, self._reader.decoder)
 
 
 def _outline(manifest: Manifest) -> object:

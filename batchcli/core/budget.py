@@ -54,6 +54,11 @@ class Budget:
     def longest_record(self) -> int:
         return min((self.work + self.room // 2) // RECORD_COPIES, self.tuning.longest_record)
 
+    @property
+    def largest_whole(self) -> int:
+        """A shard beyond this would be at work alone, so it is better made in parts."""
+        return min(self.work // (SHARD_COPIES + 1), self.tuning.whole_bytes)
+
     def fits(self, size: int) -> bool:
         return size + _LEAST_ROOM <= self.room
 

@@ -1,8 +1,8 @@
 """What passes from encode to gather, and on to assemble."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import pyarrow as pa
 
@@ -37,23 +37,34 @@ class EncodedRows:
         return held_bytes(self.arrays)
 
 
+class Rows(NamedTuple):
+    """Encoded rows in plan order."""
+
+    arrays: list[pa.Array]
+    row_ids: Ints
+
+
 @record
 class Block:
-    """Whole batches, and their encoded rows."""
+    """Some of a plan's rows: whole units, or a part of one."""
 
     plan: Plan
+    rows: range
     size: int
     take: Callable[[], list[pa.Array]]  # the rows, in plan order
 
 
 @record
 class Unit:
-    """What must be assembled in one piece: a shard, or the line of one batch."""
+    """What is assembled as one: a shard, or the line of one batch."""
 
     batches: int
     is_file: bool  # then units may be made in any order
     batch_bytes: int = 0  # what a batch takes besides its rows
     is_padded: bool = False
+    # A large unit comes in parts, which keep so many batches together. With 0, they may end at any row.
+    grain: int = 1
+    segment_bytes: int = 0  # how much of it the assembler collects from the parts before it writes
 
 
 class Assembler(Protocol[Piece]):
@@ -67,3 +78,14 @@ class Assembler(Protocol[Piece]):
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> Piece:
         """The output for a plan of whole units."""
+
+
+@runtime_checkable
+class PartAssembler(Assembler[Piece], Protocol):
+    """For a unit whose grain is finer than itself."""
+
+    def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
+        """A worker's share: `span` says which of the plan's rows these are."""
+
+    def assemble_parts(self, unit: Plan, parts: Iterator[Any]) -> Iterator[Piece]:
+        """The output for a plan of one unit."""

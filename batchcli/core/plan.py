@@ -108,6 +108,23 @@ class Plan:
         batch = int(self.batches.bounds.searchsorted(row, "right")) - 1
         return batch if batch == len(self.batches) else max(0, batch - (self.first + batch) % batches_each)
 
+    def edges_around(self, rows: range, batches_each: int) -> range:
+        """The batches of those of `cut`'s pieces that hold any of these rows."""
+        last = self.edge_before(rows.stop - 1, batches_each)
+        stop = last + batches_each - (self.first + last) % batches_each
+        return range(self.edge_before(rows.start, batches_each), min(stop, len(self.batches)))
+
+    def around(self, rows: range, batches_each: int) -> "Plan":
+        edges = self.edges_around(rows, batches_each)
+        return self.between(edges.start, edges.stop)
+
+    def bounds_within(self, rows: range, batches_each: int) -> Ints:
+        """Where these rows begin, where one of `cut`'s pieces does among them, and where they end."""
+        edges = self.edges_around(rows, batches_each)
+        second = edges.start + batches_each - (self.first + edges.start) % batches_each
+        inner = self.batches.bounds[second : edges.stop : batches_each]
+        return np.concatenate([[rows.start], inner, [rows.stop]])
+
     def pieces(self, batches_each: int) -> int:
         return len(self._starts(batches_each))
 

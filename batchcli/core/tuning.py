@@ -1,4 +1,4 @@
-"""Block sizes, thresholds and limits. None of them shows in the output."""
+"""Block sizes, thresholds and limits. None but the segments' shows in the output."""
 
 from batchcli.core.record import record
 
@@ -19,9 +19,14 @@ class Tuning:
     copied_bytes: int = 64 << 20
     # Larger spill files and windows gain nothing until their frames get small.
     spill_bytes: int = 64 << 20
-    least_frame_bytes: int = 4 << 10
+    least_frame_bytes: int = 64 << 10
     # How much of an unshuffled input waits for its batches.
     in_order_bytes: int = 16 << 20
+    # A larger shard is assembled in parts, however much memory there is.
+    whole_bytes: int = 32 << 20
+    # What a file's writer makes whole: a Parquet row group or an Arrow record batch, and a stretch of compressed text.
+    segment_bytes: int = 32 << 20
+    text_segment_bytes: int = 8 << 20
     fast_paths: bool = True
 
     longest_record: int = 128 << 20

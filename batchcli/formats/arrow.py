@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.arrays import Ints
+from batchcli.core import text
 from batchcli.core.context import Context
+from batchcli.core.errors import OutputError
+from batchcli.core.messages import flag, reason
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.typed.batched import BatchedReader, opened
 from batchcli.formats.typed.reader import ArrowTable, TypedReader
+from batchcli.formats.typed.segments import TableWriter
 from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
-from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
 
 _IN_PYTHON = pa.ipc.IpcReadOptions(use_threads=False)
@@ -56,15 +58,35 @@ class ArrowStreams(ArrowFile):
 
 
 class ArrowEncoder(TypedEncoder):
-    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+    def table(self, rows: list[pa.Array]) -> pa.Table:
         # A slice's file would hold bits of its neighbours, which depend on the block size.
-        own_rows = pa.array(np.arange(len(row_ids)))
-        return super().file([it.take(own_rows) for it in rows], row_ids)
+        return super().table([it.take(text.from_numpy(np.arange(len(it)))) for it in rows])
 
-    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
-        options = pa.ipc.IpcWriteOptions(compression=self._codec, use_threads=False, unify_dictionaries=True)
-        with pa.ipc.new_file(sink, table.schema, options=options) as writer:
-            writer.write_table(table)
+    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
+        options = pa.ipc.IpcWriteOptions(
+            compression=self._codec, use_threads=False, emit_dictionary_deltas=True
+        )
+        return _ArrowWriter(pa.ipc.new_file(sink, first.schema, options=options))
+
+
+class _ArrowWriter:
+    """An Arrow file has one dictionary for a column, to which a later record batch may only add."""
+
+    def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
+        self._file, self.close = file, file.close
+        self._last_row: pa.Table | None = None
+
+    def write_table(self, table: pa.Table) -> None:
+        if self._last_row:
+            try:
+                table = pa.concat_tables([self._last_row, table]).unify_dictionaries()[1:]
+            except pa.ArrowException as error:
+                raise OutputError(
+                    f"one Arrow file can't hold these categories ({reason(error)}); use {flag('--format parquet')}"
+                ) from error
+        self._file.write_table(table)
+        if table:
+            self._last_row = table[-1:]
 
 
 class ArrowDecoder(TypedDecoder):

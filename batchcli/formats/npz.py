@@ -34,8 +34,9 @@ from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reading_arrays
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.typed.matrix import Matrix, Slots, check_numeric, measure, needs_measuring, slots_needed
+from batchcli.formats.writers import Appending
 from batchcli.runtime.storage.compression import zip_members
 from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
@@ -157,7 +158,11 @@ class NpzEncoder(ShardEncoder):
                 )
         return [features, *labels, *lengths]
 
-    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+    def writer(self, context: Context | None = None) -> FileWriter:
+        return Appending(b"")
+
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+        """The whole file."""
         first_length = len(rows) - len(self._layout.lengths)
         feature_matrix, label_matrix = self._matrices_for(rows[first_length:])
         members = {"features": feature_matrix.gathered(rows[0])}

@@ -19,6 +19,7 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.segments import TableWriter
 from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
 from batchcli.runtime.storage.origin import Origin
 
@@ -193,17 +194,18 @@ class ParquetEncoder(TypedEncoder):
         self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
         self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 
-    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None:
-        identifiers = {self._schema[at].name for at in self._integers if _is_distinct(table.column(at))}
-        pq.write_table(
-            table,
+    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
+        identifiers = {self._schema[at].name for at in self._integers if _is_distinct(first.column(at))}
+        file: TableWriter = pq.ParquetWriter(
             sink,
-            compression=self._codecs(table),
+            first.schema,
+            compression=self._codecs(first),
             use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
             write_statistics=self._exact_leaves,
             write_batch_size=1 << 14,
             write_page_checksum=True,
         )
+        return file
 
     def _codecs(self, table: pa.Table) -> str | dict[str, str]:
         """Snappy finds nothing in noisy floats, so a long column whose start it can't shrink is stored as it is."""

@@ -12,6 +12,8 @@ from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Cells, Chunk
+from batchcli.core.context import Context
+from batchcli.core.encoded import Rows
 from batchcli.core.errors import InputError
 from batchcli.core.plan import Batches
 from batchcli.core.record import record
@@ -28,12 +30,27 @@ Shards = Iterable[tuple[bytes, int]]
 Replayer = Callable[[list[pa.Array], Batches], Chunk]
 
 
+class FileWriter(ABC):
+    """Makes one file of parts. Each call returns its next bytes, which never show where one part ended."""
+
+    @abstractmethod
+    def add(self, part: Any) -> Payload: ...
+
+    @abstractmethod
+    def flush(self) -> Payload:
+        """Lets go of the rows that it has collected, as more may be long in coming."""
+
+    @abstractmethod
+    def close(self) -> Payload: ...
+
+
 class ShardEncoder(ABC):
     """It is made from the table, the settled Output options and the context."""
 
     extension: str
     may_refuse = False
-    is_one_array = False  # then all of a shard's batches are padded to one width
+    is_one_array = False  # then a shard is one part, and all its batches are padded to one width
+    segment_bytes = 0  # how much its writer collects before it writes
     # For the manifest.
     as_typed: Sequence[str] = ()
     widths: Mapping[str, int] = MappingProxyType({})
@@ -41,9 +58,13 @@ class ShardEncoder(ABC):
     @abstractmethod
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]: ...
 
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Any:
+        """What its writer takes for these encoded rows. Any worker may make it."""
+        return Rows(rows, row_ids)
+
     @abstractmethod
-    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        """One shard's bytes, from its encoded rows."""
+    def writer(self, context: Context | None = None) -> FileWriter:
+        """It may use the threads of `context`, so a task that runs on one of them gives none."""
 
 
 class Described(Protocol):

@@ -1,13 +1,13 @@
 """Gathers one epoch of rows that don't fit in memory: straight from the source, or through spill files."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
 
-from batchcli.core.budget import Budget, release_freed_memory
+from batchcli.core.budget import SHARD_COPIES, Budget, release_freed_memory
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Block
@@ -16,16 +16,18 @@ from batchcli.core.notes import Reporter
 from batchcli.core.passes import bytes_in, section_bytes
 from batchcli.core.plan import Plan
 from batchcli.core.urls import joined
-from batchcli.gather.assembly import Assembled, Assembly
+from batchcli.gather.assembly import Assembled, Assembly, Progress
+from batchcli.gather.blocks import assembly_bytes, check_unit
 from batchcli.gather.encode import EncodedTable
 from batchcli.gather.in_order import InOrder, is_in_order
-from batchcli.gather.inverse_plan import InversePlan
 from batchcli.gather.passes import Passes
-from batchcli.gather.spill_files import Scatter, SpillFile
-from batchcli.gather.spill_sizes import SpillSizes
-from batchcli.gather.windows import Window, Windows
+from batchcli.gather.windows import LaidOut
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import spilling
+from batchcli.spill.files import SpillFile
+from batchcli.spill.inverse_plan import InversePlan
+from batchcli.spill.sorter import Sorter
+from batchcli.spill.window import Window
 
 # Checking that the inputs are unchanged takes at most one part in so many of the time.
 _CHECKING_SHARE = 20
@@ -34,26 +36,25 @@ Output = TypeVar("Output")
 
 
 class BeyondMemory(Generic[Output]):
-    def __init__(self, passes: Passes, assembly: Assembly[Output]) -> None:
+    def __init__(self, passes: Passes, assembly: Assembly[Output], progress: Progress) -> None:
         self._passes, self._table, self._context = passes, passes.table, passes.context
-        self._assembly, self._unit = assembly, assembly.assembler.unit
+        self._assembly, self._unit, self._progress = assembly, assembly.assembler.unit, progress
 
     def goes_straight(self, plans: list[Plan]) -> bool:
         return not self._context.cluster and all(map(is_in_order, plans))
 
     def straight(self, plans: list[Plan]) -> Iterator[Assembled[Output]]:
         """Shards of several plans can come from one pass over the source. Lines must come in order."""
-        unit, source, context, changes = self._unit, self._table.source, self._context, Changes()
-        unit_rows = max(unit.batches * len(it.batches.rows) // len(it.batches) for it in plans)
-        unit_bytes = bytes_in(source) * unit_rows // source.rows + 1
-        at_once = max(1, context.budget.room // 64 // unit_bytes) if unit.is_file else 1
+        unit, context, changes = self._unit, self._context, Changes()
+        at_once = len(plans) if unit.is_file else 1
         # The progress that counts is that of the output.
         unseen = replace(context, reporter=Reporter())
-        for start in range(0, len(plans), at_once):
-            way = InOrder(plans[start : start + at_once], unit, context.budget)
+        while plans:
+            way = InOrder(plans[:at_once], unit, context.budget)
             blocks = way.blocks(self._table.rows(way.span, way.wanted, changes, unseen))
-            assembled = self._assembly.blocks(blocks, context)
+            assembled = self._assembly.blocks(blocks, context, self._progress)
             yield from self._vouched_for(assembled) if unit.is_file else assembled
+            plans, at_once = way.postponed + plans[at_once:], len(way.plans)
         self._passes.end(changes)
 
     def _vouched_for(self, assembled: Iterator[Assembled[Output]]) -> Iterator[Assembled[Output]]:
@@ -70,12 +71,11 @@ class BeyondMemory(Generic[Output]):
         yield from waiting
 
     def spilled(self, plans: list[Plan]) -> Iterator[Assembled[Output]]:
-        context, cluster, source = self._context, self._context.cluster, self._table.source
+        context, cluster, source, unit = self._context, self._context.cluster, self._table.source, self._unit
         budget = Budget(cluster.task_memory, context.tuning) if cluster else context.budget
-        sizes = SpillSizes.of(
-            bytes_in(source) * sum(len(it.batches.rows) for it in plans) // source.rows, budget
-        )
-        folder = context.scratch.new_folder()
+        laid_out, folder = LaidOut(plans, unit), context.scratch.new_folder()
+        data_bytes = bytes_in(source) * len(laid_out.positions) // source.rows
+        sorter = Sorter.of(folder, data_bytes, budget, cluster.slots if cluster else 1)
         if cluster:
             with spilling(folder):
                 files.write_private(joined(folder, "probe"), [b"?"])
@@ -83,49 +83,63 @@ class BeyondMemory(Generic[Output]):
                 {joined(folder, "probe"): 1}, f"give {flag('--temp-dir')} a place that they share"
             )
         release_freed_memory()
-        spills = self._scattered(
-            sizes.scatter(folder, source.rows, budget), InversePlan.of(plans, source.rows)
-        )
+        inverse = InversePlan.of([it.batches.rows for it in plans], source.rows)
+        whole = Window(laid_out.positions, self._scattered(sorter, inverse))
+        del inverse
         release_freed_memory()
-        windows = Windows(plans, spills, self._unit.batches)
-        size, ahead = sizes.windows(windows.largest_unit(), self._unit, budget)
+
+        rounds = sorter.rounds_for(whole)
+        size, grain_size = (laid_out.largest(it, whole) for it in (unit.batches, unit.grain))
+        check_unit(unit, size, grain_size, 3 * grain_size, budget)
+        beyond_work = max(SHARD_COPIES * assembly_bytes(unit, size, grain_size) - budget.work, 0)
+        sorter = sorter.beside(budget.room * 7 // 8 - beyond_work, grain_size)
         if cluster:
-            size = min(size, section_bytes(sum(int(it.frames["size"].sum()) for it in spills), context))
+            size = (
+                whole.size // sorter.sections
+                if rounds
+                else min(sorter.piece, section_bytes(whole.size, context))
+            )
+            tasks = ((it, laid_out.part(it.positions)) for it in whole.cut(size, laid_out.stop_between_units))
             yield from chain.from_iterable(
-                context.spread(partial(_assemble, self._assembly), windows.of_size(size))
+                context.spread(partial(_task, self._assembly, sorter, rounds), tasks)
             )
         else:
-            yield from self._assembly.blocks(self._read_back(windows.of_size(size), ahead), context)
+            blocks = _read_back(sorter, whole, rounds, laid_out, context, may_drop=True)
+            yield from self._assembly.blocks(blocks, context, self._progress)
         files.remove_tree(folder)
 
-    def _scattered(self, scatter: Scatter, inverse: InversePlan) -> list[SpillFile]:
+    def _scattered(self, sorter: Sorter, inverse: InversePlan) -> list[SpillFile]:
         def share_of(span: range) -> InversePlan | None:
             own = inverse.between(span.start, span.stop)
             return own if own.positions.max() >= 0 else None
 
-        return list(
-            chain.from_iterable(
-                self._passes.run("spilling", share_of, partial(_scatter, self._table, scatter))
-            )
-        )
-
-    def _read_back(self, windows: Iterable[Window], ahead: int) -> Iterator[Block]:
-        def load(window: Window) -> tuple[Window, list[Block]]:
-            return window, window.blocks(self._unit, self._context.budget)
-
-        for window, blocks in self._context.map(load, windows, ahead=ahead):
-            for spill in window.spills:
-                spill.drop_before(window.positions.stop)
-            blocks.reverse()
-            while blocks:
-                yield blocks.pop()
+        written = self._passes.run("spilling", share_of, partial(_scatter, self._table, sorter))
+        return list(chain.from_iterable(written))
 
 
 def _scatter(
-    table: EncodedTable, scatter: Scatter, inverse: InversePlan, changes: Changes, context: Context
+    table: EncodedTable, sorter: Sorter, inverse: InversePlan, changes: Changes, context: Context
 ) -> list[SpillFile]:
-    return scatter.spills(table.rows(inverse.span, inverse.wanted, changes, context), inverse, context)
+    encoded = table.rows(inverse.span, inverse.wanted, changes, context)
+    return sorter.scatter(encoded, inverse, table.source.rows, context)
 
 
-def _assemble(assembly: Assembly[Output], window: Window, context: Context) -> list[Assembled[Output]]:
-    return list(map(assembly.block, window.blocks(assembly.assembler.unit, context.budget)))
+def _read_back(
+    sorter: Sorter, window: Window, rounds: int, laid_out: LaidOut, context: Context, may_drop: bool
+) -> Iterator[Block]:
+    cut = partial(laid_out.blocks, context.budget)
+    for blocks in sorter.read_back(window, rounds, laid_out.stop, cut, context, may_drop):
+        blocks.reverse()
+        while blocks:
+            yield blocks.pop()
+
+
+def _task(
+    assembly: Assembly[Output], sorter: Sorter, rounds: int, share: tuple[Window, LaidOut], context: Context
+) -> list[Assembled[Output]]:
+    """A cluster's task. It may run twice, and others read the same files, so it leaves them as they are."""
+    window, laid_out = share
+    if not rounds and window.size <= 2 * sorter.piece:
+        # It was cut to fit, and its size counts the frames at its edges in full.
+        sorter = replace(sorter, piece=window.size)
+    return list(assembly.blocks(_read_back(sorter, window, rounds, laid_out, context, False), context, None))

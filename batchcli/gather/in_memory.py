@@ -15,7 +15,7 @@ from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.gather.blocks import cut_blocks
 from batchcli.gather.passes import Passes, by_mask
-from batchcli.gather.store import MemoryStore
+from batchcli.spill.store import MemoryStore
 
 # What a row takes besides its bytes: its view and its position.
 ROW_OVERHEAD = 24
@@ -71,4 +71,5 @@ class InMemory:
 
     def blocks(self, unit: Unit, budget: Budget, plan: Plan) -> Iterator[Block]:
         rows = plan.batches.rows
-        return cut_blocks(plan, unit, self.store, rows if self.places is None else self.places[rows], budget)
+        places = rows if self.places is None else self.places[rows]
+        return cut_blocks(plan, range(len(rows)), unit, self.store, places, budget)

@@ -17,7 +17,7 @@ from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.table import blaming_changes
-from batchcli.gather.assembly import Assembled, Assembly
+from batchcli.gather.assembly import Assembled, Assembly, Progress
 from batchcli.gather.encode import EncodedTable
 from batchcli.gather.in_memory import InMemory
 from batchcli.gather.passes import Passes
@@ -30,20 +30,23 @@ def gather(
 ) -> Iterator[Output]:
     """The assembler's output, in order. It is called on the worker that holds a block's rows."""
     wanted, epochs, epoch_rows = _begun(schedule, table.source.rows)
-    assembled = _assembled(
-        Passes(table, context), wanted, epochs, Assembly(assembler, table.row_ids), len(schedule.epochs) > 1
-    )
-    changes, done, epoch = Changes(), 0, None
+    changes, done, writing = Changes(), 0, None
+
+    def progress(epoch: int, rows: int) -> None:
+        nonlocal done, writing
+        # Beyond memory, each epoch's spilling comes between.
+        if writing != (writing := epoch):
+            context.begin("writing", epoch_rows * len(schedule.epochs), "rows")
+            context.advance(done)
+        context.advance(rows)
+        done += rows
+
+    passes, assembly = Passes(table, context), Assembly(assembler, table.row_ids)
     with blaming_changes(table.check_unchanged):
-        for it in assembled:
+        for it in _assembled(passes, wanted, epochs, assembly, len(schedule.epochs) > 1, progress):
             yield it.output
             changes.add(it.changes)
-            # Beyond memory, each epoch's spilling comes between.
-            if epoch != (epoch := it.epoch):
-                context.begin("writing", epoch_rows * len(schedule.epochs), "rows")
-                context.advance(done)
-            context.advance(it.rows)
-            done += it.rows
+            progress(it.epoch, it.rows)
     changes.report(context)
 
 
@@ -82,18 +85,19 @@ def _assembled(
     epochs: Iterator[list[Plan]],
     assembly: Assembly[Output],
     has_epochs: bool,
+    progress: Progress,
 ) -> Iterator[Assembled[Output]]:
     context, unit = passes.context, assembly.assembler.unit
     if kept := InMemory.of(passes, wanted):
         blocks = chain.from_iterable(
             map(partial(kept.blocks, unit, context.budget), chain.from_iterable(epochs))
         )
-        yield from assembly.blocks(blocks, context, context.budget.room - kept.store.size)
+        yield from assembly.blocks(blocks, context, progress, context.budget.room - kept.store.size)
         return
     from batchcli.gather.beyond_memory import BeyondMemory
 
     context.budget.forget()
-    way, may_refuse = BeyondMemory(passes, assembly), passes.table.may_refuse
+    way, may_refuse = BeyondMemory(passes, assembly, progress), passes.table.may_refuse
     for plans in epochs:
         if plans := [it for it in plans if len(it.batches)]:
             is_straight = way.goes_straight(plans)

@@ -1,94 +1,70 @@
-"""Reads spilled rows back, a window at a time: a stretch of the output that fits in memory."""
+"""An epoch's plans laid end to end, so that a window of spilled rows can be cut into their blocks."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import bounds_of
+from batchcli.core.arrays import Ints
 from batchcli.core.budget import Budget
 from batchcli.core.encoded import Block, Unit
 from batchcli.core.plan import Plan
-from batchcli.core.record import record
 from batchcli.gather.blocks import cut_blocks
-from batchcli.gather.spill_files import SpillFile
-from batchcli.gather.store import MemoryStore
-
-# In memory, a row also has its views, its place and its size.
-_ROW_BYTES = 48
+from batchcli.spill.store import MemoryStore
+from batchcli.spill.window import Window
 
 
-@record
-class Window:
-    plans: Sequence[Plan]
-    positions: range
-    spills: Sequence[SpillFile]
+class LaidOut:
+    def __init__(self, plans: Sequence[Plan], unit: Unit, first_position: int = 0) -> None:
+        self._plans, self._unit = plans, unit
+        self._starts = list(accumulate((len(it.batches.rows) for it in plans), initial=first_position))
+        self.positions = range(first_position, self._starts[-1])
 
-    def blocks(self, unit: Unit, budget: Budget) -> list[Block]:
-        store, places, filled = MemoryStore(len(self.positions)), np.full(len(self.positions), -1), 0
-        for spill in self.spills:
-            positions, encoded = spill.read(self.positions)
-            if len(positions):
-                store.put(filled, encoded)
-                places[positions - self.positions.start] = np.arange(
-                    filled, filled := filled + len(positions)
-                )
-        if filled != store.rows or places.min() < 0:
-            raise AssertionError(f"{filled} spilled rows were read back for {store.rows} positions")
-        store.seal()
-        blocks: list[Block] = []
-        for plan in self.plans:
-            blocks += cut_blocks(plan, unit, store, places[: len(plan.batches.rows)], budget)
-            places = places[len(plan.batches.rows) :]
-        return blocks
+    def _spans(self, positions: range) -> Iterator[tuple[Plan, range]]:
+        """The plans at these positions, each with those of its rows."""
+        for nth in range(
+            bisect_right(self._starts, positions.start) - 1, bisect_left(self._starts, positions.stop)
+        ):
+            start, stop = self._starts[nth : nth + 2]
+            yield self._plans[nth], range(max(positions.start - start, 0), min(positions.stop, stop) - start)
 
+    def part(self, positions: range) -> Self:
+        """For positions that hold whole units."""
+        plans = [plan.around(rows, self._unit.batches) for plan, rows in self._spans(positions)]
+        return type(self)(plans, self._unit, positions.start)
 
-class Windows:
-    """Cuts by the frames' sizes, so that long rows make short windows wherever they gather."""
+    def _edges_around(self, position: int, batches: int) -> tuple[int, int]:
+        nth = bisect_right(self._starts, position) - 1
+        plan, start = self._plans[nth], self._starts[nth]
+        edges = plan.edges_around(range(position - start, position - start + 1), batches)
+        return start + int(plan.batches.bounds[edges.start]), start + int(plan.batches.bounds[edges.stop])
 
-    def __init__(self, plans: Sequence[Plan], spills: Sequence[SpillFile], batches_per_unit: int) -> None:
-        self._plans, self._spills, self._batches_per_unit = plans, spills, batches_per_unit
-        middles = np.concatenate([(it.frames["first"] + it.frames["last"]) // 2 for it in spills])
-        order = np.argsort(middles)
-        self._positions = np.append(0, middles[order] + 1)
-        self._running = bounds_of(np.concatenate([it.frames["size"] for it in spills])[order])
-        self._running += _ROW_BYTES * self._positions
+    def stop_between_units(self, start: int, reach: int) -> int:
+        before, after = self._edges_around(reach, self._unit.batches)
+        return before if before > start else after
 
-    def _bytes_before(self, position: int) -> int:
-        return int(self._running[self._positions.searchsorted(position, "right") - 1])
+    def stop(self, start: int, reach: int) -> int:
+        """Between units if it can, and else wherever one may be cut."""
+        if (between := self.stop_between_units(start, reach)) <= reach or not self._unit.grain:
+            return min(between, reach)
+        before, after = self._edges_around(reach, self._unit.grain)
+        return before if before > start else after
 
-    def largest_unit(self) -> int:
-        """As far as frames can tell. Small units are not worth telling apart."""
-        largest, start, mean = 0, 0, int(self._running[-1] // self._positions[-1])
-        for plan in self._plans:
-            if plan.pieces(self._batches_per_unit) < len(self._positions):
-                bounds = start + plan.batches.bounds[plan.edges(self._batches_per_unit)]
-                running = self._running[self._positions.searchsorted(bounds, "right") - 1]
-                largest = max(largest, int(np.diff(running).max()), mean * int(np.diff(bounds).max()))
-            start += len(plan.batches.rows)
+    def largest(self, batches: int, window: Window) -> int:
+        """The most bytes in so many batches, as far as frames can tell. Small ones are not worth telling apart."""
+        largest, mean, frames = 0, window.size // len(window.positions), window.frame_count
+        for plan, start in zip(self._plans, self._starts, strict=False):
+            if batches and plan.pieces(batches) <= frames:
+                bounds = start + plan.batches.bounds[plan.edges(batches)]
+                sizes = np.diff(window.bytes_before(bounds))
+                largest = max(largest, int(sizes.max()), mean * int(np.diff(bounds).max()))
         return largest
 
-    def of_size(self, size: int) -> Iterator[Window]:
-        pieces, first, offset = list[Plan](), 0, 0
-        for plan in self._plans:
-            done = 0
-            while done < len(plan.batches):
-                beyond = self._running.searchsorted(self._bytes_before(first) + size, "right")
-                reach = self._positions[beyond] - 1 if beyond < len(self._running) else 2**62
-                stop = plan.edge_before(max(int(reach) - offset, 0), self._batches_per_unit)
-                if stop <= done and not pieces:
-                    unit = self._batches_per_unit
-                    stop = min(done + unit - (plan.first + done) % unit, len(plan.batches))
-                if stop > done:
-                    pieces.append(plan.between(done, stop))
-                    done = stop
-                if done < len(plan.batches):
-                    yield self._window(pieces, first)
-                    pieces, first = [], offset + int(plan.batches.bounds[done])
-            offset += len(plan.batches.rows)
-        if pieces:
-            yield self._window(pieces, first)
-
-    def _window(self, plans: list[Plan], first: int) -> Window:
-        positions = range(first, first + sum(len(it.batches.rows) for it in plans))
-        spills = (it.overlapping(positions) for it in self._spills)
-        return Window(plans, positions, [it for it in spills if len(it.frames)])
+    def blocks(self, budget: Budget, positions: range, store: MemoryStore, places: Ints) -> list[Block]:
+        blocks: list[Block] = []
+        for plan, rows in self._spans(positions):
+            blocks += cut_blocks(plan, rows, self._unit, store, places[: len(rows)], budget)
+            places = places[len(rows) :]
+        return blocks

@@ -11,9 +11,11 @@ from batchcli.core.arrays import Ints, mask_of
 from batchcli.core.chunk import Cells, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
+from batchcli.core.encoded import EncodedRows
 from batchcli.core.passes import bytes_in
 from batchcli.formats.reader import Reader
 from batchcli.read.union import Union
+from batchcli.spill.store import MemoryStore
 
 # Picked rows are joined and then put in order, and some may be longer than the average.
 _WINDOW_COPIES = 8
@@ -29,7 +31,7 @@ def differently_spelled(labels: Union, columns: Sequence[Column], context: Conte
 
 
 class LabelPicker:
-    """Labels in the features' order take one pass. Others take a pass for each window of them that fits."""
+    """Labels in another order than the features' are sorted: in memory if they fit, and else on disk."""
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class LabelPicker:
         self._labels, self._columns, self._as_values, self._context = labels, columns, as_values, context
         self._span = span
         self._rows = None if label_rows is None else label_rows[span.start : span.stop]
-        self._windows = self._in_turn() if self._rows is None else self._by_passes(self._rows)
+        self._windows = self._in_turn() if self._rows is None else self._reordered(self._rows)
         self._window: list[Cells] = []
         self._row_bytes = bytes_in(labels) // max(labels.rows, 1) + 1
 
@@ -65,13 +67,43 @@ class LabelPicker:
         chunks = self._labels.chunks(self._columns, self._span, self._context)
         return self._context.map(self._cells, chunks, lambda it: it.size)
 
-    def _by_passes(self, rows: Ints) -> Iterator[list[Cells]]:
+    def _reordered(self, rows: Ints) -> Iterator[list[Cells]]:
         step = self._context.budget.kept_room // _WINDOW_COPIES // self._row_bytes
         step = max(step, self._context.budget.chunk_bytes // self._row_bytes, 1)
+        if len(rows) > step and (rows[1:] < rows[:-1]).any():
+            yield from self._through_files(rows)
+            return
         for start in range(0, len(rows), step):
             wanted, order = np.unique(rows[start : start + step], return_inverse=True)
             picked = _joined(list(self._context.map(self._cells, self._holding(wanted), lambda it: it.size)))
             yield [replace(it, array=it.array.take(pa.array(order))) for it in picked]
+
+    def _through_files(self, rows: Ints) -> Iterator[list[Cells]]:
+        from batchcli.spill.inverse_plan import InversePlan
+        from batchcli.spill.sorter import Sorter
+        from batchcli.spill.window import Window
+
+        context, count, folder = self._context, self._labels.rows, self._context.scratch.new_folder()
+        inverse, models = InversePlan.of([rows], count), list[Cells]()
+        wanted = np.flatnonzero(inverse.wanted(0, count))
+
+        def picked() -> Iterator[EncodedRows]:
+            done = 0
+            for cells in context.map(self._cells, self._holding(wanted), lambda it: it.size):
+                models[:] = models or cells
+                own = wanted[done : (done := done + len(cells[0].array))]
+                # As one struct, since a store takes some types by themselves to have no nulls.
+                arrays = [it.array for it in cells]
+                yield EncodedRows(own, [pa.StructArray.from_arrays(arrays, [""] * len(arrays))])
+
+        def taken(positions: range, store: MemoryStore, places: Ints) -> list[Cells]:
+            arrays = store.take(places)[0].flatten()
+            return [replace(it, array=array) for it, array in zip(models, arrays, strict=True)]
+
+        sorter = Sorter.of(folder, self._row_bytes * len(rows), context.budget)
+        sorter = sorter.beside(context.budget.kept_room // 2, 0)
+        whole = Window(range(len(rows)), sorter.scatter(picked(), inverse, count, context))
+        yield from sorter.read_back(whole, sorter.rounds_for(whole), lambda _, reach: reach, taken, context)
 
     def _holding(self, wanted: Ints) -> Iterator[LazyChunk]:
         start = int(wanted[0])

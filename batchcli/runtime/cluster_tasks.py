@@ -62,7 +62,8 @@ def run_task(shipped: Shipped, item: bytes, memory: int) -> bytes:
     budget.forget()
     _running_tasks.append(None)
     try:
-        outcome: tuple[Any, Exception | None] = task(pickle.loads(item), Context(budget, Scratch(None))), None
+        with Scratch(None) as scratch:
+            outcome: tuple[Any, Exception | None] = task(pickle.loads(item), Context(budget, scratch)), None
     except BatchcliError as error:
         # Bad data is a result, which neither belongs in the worker's log nor is worth another try.
         outcome = None, type(error)(error.marked)

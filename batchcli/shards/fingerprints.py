@@ -1,5 +1,6 @@
-"""What the manifest records of each input, so that a change to one shows."""
+"""What the manifest records of each input and output, so that a change to one shows."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import islice
 
@@ -7,11 +8,32 @@ import numpy as np
 import xxhash
 
 from batchcli.core.context import Context
+from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.origin import Origin, reading
 from batchcli.shards.manifest import InputRecord
 
 # Reader of the manifest's format: changing it changes every fingerprint.
 _FINGERPRINT_BLOCK = 16 << 20
+
+
+class Digest:
+    """The size and checksum of a file that is being written."""
+
+    def __init__(self) -> None:
+        self.size, self._hash = 0, hashlib.sha256()
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def add(self, piece: bytes | memoryview) -> bytes | memoryview:
+        self.size += len(piece)
+        self._hash.update(piece)
+        return piece
+
+    def passing(self, pieces: Pieces) -> Pieces:
+        """A list stays one, so that its writer can tell that it is all there."""
+        return list(map(self.add, pieces)) if isinstance(pieces, list) else map(self.add, pieces)
 
 
 def fingerprints(origins: Sequence[Origin], context: Context) -> list[InputRecord]:

@@ -8,7 +8,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, reason
 from batchcli.core.notes import Reporter
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Pieces
 from batchcli.shards.journal import Journal
 from batchcli.shards.manifest import Manifest, ShardRecord
 
@@ -46,7 +46,7 @@ class ShardFolder(ABC):
         """Those of an interrupted run's shards that are as it wrote them."""
 
     @abstractmethod
-    def begin(self, kept: Collection[str], context: Context) -> Callable[[ShardRecord, Payload], None]:
+    def begin(self, kept: Collection[str], context: Context) -> Callable[[str, Pieces], None]:
         """Removes every unfinished file, and returns what writes a shard, on any worker."""
 
     @abstractmethod

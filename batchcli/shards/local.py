@@ -15,7 +15,7 @@ from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.lock import Locked, locked, uninterrupted
 from batchcli.runtime.storage.origin import identity
 from batchcli.runtime.storage.scratch import unique_name
@@ -44,16 +44,13 @@ class _Writer:
     # A cluster may run a task twice, or after its client has gone. So it writes here, and then renames.
     partial: str | None
 
-    def __call__(self, shard: ShardRecord, payload: Payload) -> None:
-        self.write(shard.path, payload)
-
-    def write(self, path: str, payload: Payload) -> None:
+    def __call__(self, path: str, pieces: Pieces) -> None:
         target = os.path.join(self.root, path)
         with writing(self.name):
             with open(
                 os.path.join(self.partial, unique_name()) if self.partial else self._placed(path), "xb"
             ) as file:
-                file.writelines(payload)
+                file.writelines(pieces)
                 if self.fsync:
                     file.flush()
                     files.sync_file(file.fileno())
@@ -215,7 +212,7 @@ class LocalFolder(ShardFolder):
         return self._writer
 
     def commit(self, manifest: Manifest) -> None:
-        self._writer.write(MANIFEST_NAME, [manifest.encode()])
+        self._writer(MANIFEST_NAME, [manifest.encode()])
         earlier = self.check()
         with self._writing():
             if self._is_new:

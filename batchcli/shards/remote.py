@@ -11,7 +11,7 @@ from batchcli.core.notes import Reporter
 from batchcli.core.urls import joined, shown
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import remote
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.lease import LEASE_SECONDS, Lease
 from batchcli.runtime.storage.lock import Locked
 from batchcli.shards.folder import IN_USE, NOT_EMPTY, ShardFolder, writing
@@ -97,7 +97,7 @@ class RemoteFolder(ShardFolder):
             sizes = self.sizes()
         return [it for it in shards if sizes.get(it.path) == it.bytes]
 
-    def begin(self, kept: Collection[str], context: Context) -> Callable[[ShardRecord, Payload], None]:
+    def begin(self, kept: Collection[str], context: Context) -> Callable[[str, Pieces], None]:
         self._has_begun = True
         with writing(self.name):
             remote.remove(self._url, [it for it in self.check() if it not in kept])
@@ -121,8 +121,11 @@ class RemoteFolder(ShardFolder):
         self._has_begun = True
 
 
-def _write(url: str, lease: Lease | None, shard: ShardRecord, payload: Payload) -> None:
+def _write(url: str, lease: Lease | None, path: str, pieces: Pieces) -> None:
     with writing(shown(url)):
         if lease and not lease.is_safe():
             raise OutputError(f"{shown(url)}: {_TAKEN_OVER}")
-        remote.write(joined(url, shard.path), b"".join(payload))
+        if isinstance(pieces, list):
+            remote.write(joined(url, path), b"".join(pieces))
+        else:
+            remote.write_pieces(joined(url, path), iter(pieces))

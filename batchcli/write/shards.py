@@ -1,24 +1,24 @@
 """Batches as shards, and their manifest."""
 
-import hashlib
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
+from typing import Any
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
-from batchcli.core.encoded import Assembler, Unit
+from batchcli.core.encoded import Assembler, Encoder, Rows, Unit
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import ORDER_VERSION, Plan, Schedule
 from batchcli.core.record import record
-from batchcli.formats import FORMATS
-from batchcli.formats.shard import ShardEncoder
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Pieces
+from batchcli.shards.fingerprints import Digest
 from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
-from batchcli.write.collating import Collating
+from batchcli.write.parts import FileParts, written
 from batchcli.write.sink import Job, Sink, Totals
 
 MANY_SHARDS = 10_000
@@ -26,49 +26,52 @@ _FEWER = f"a larger {flag('-b')} or {flag('--batches-per-shard')} makes fewer"
 # The manifest, as objects and then as text.
 _LISTED_BATCH_BYTES, _LISTED_SHARD_BYTES = 100, 2000
 
-# It runs on the worker that made the shard.
-PutShard = Callable[[ShardRecord, Payload], None]
+# It writes a shard, given its path and its bytes, and runs on the worker that makes them.
+PutShard = Callable[[str, Pieces], object]
 
 
 @record
 class _ShardAssembler:
-    format: ShardEncoder
-    encoder: Collating
+    parts: FileParts
     unit: Unit
     epochs: int | None  # how many folders of each there may be, if they have any
     ranks: int | None
     put: PutShard
+    context: Context | None  # unless a cluster does the work
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.parts.encoder
 
     def assemble(
         self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
     ) -> list[ShardRecord]:
-        records, start = [], 0
-        for shard in plan.cut(self.unit.batches):
-            stop, bounds = start + len(shard.batches.rows), shard.batches.bounds
-            own_rows, own_ids = [column[start:stop] for column in rows], row_ids[start:stop]
-            own_rows = self.encoder.finish(
-                own_rows, bounds[[0, -1]] if self.format.is_one_array else bounds, own_ids, changes
-            )
-            payload, digest = self.format.file(own_rows, own_ids), hashlib.sha256()
-            for piece in payload:
-                digest.update(piece)
-            records.append(
-                ShardRecord(
-                    path=self._path(shard),
-                    rows=stop - start,
-                    bytes=sum(map(len, payload)),
-                    sha256=digest.hexdigest(),
-                    split=shard.split,
-                    epoch=shard.epoch,
-                    rank=shard.rank,
-                    first_batch=shard.first,
-                    batch_bounds=bounds.tolist(),
-                    batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
-                )
-            )
-            self.put(records[-1], payload)
-            start = stop
-        return records
+        shards = self.parts.each_file(plan, self.unit.batches, Rows(rows, row_ids), changes)
+        return [
+            self._written(shard, list(written(self.parts.format.writer(), [part]))) for shard, part in shards
+        ]
+
+    def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
+        return self.parts.part(plan, span, rows, changes)
+
+    def assemble_parts(self, unit: Plan, parts: Iterator[Any]) -> Iterator[list[ShardRecord]]:
+        yield [self._written(unit, written(self.parts.format.writer(self.context), parts))]
+
+    def _written(self, shard: Plan, pieces: Pieces) -> ShardRecord:
+        path, digest = self._path(shard), Digest()
+        self.put(path, digest.passing(pieces))
+        return ShardRecord(
+            path=path,
+            rows=len(shard.batches.rows),
+            bytes=digest.size,
+            sha256=digest.sha256,
+            split=shard.split,
+            epoch=shard.epoch,
+            rank=shard.rank,
+            first_batch=shard.first,
+            batch_bounds=shard.batches.bounds.tolist(),
+            batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
+        )
 
     def _path(self, shard: Plan) -> str:
         levels = [] if shard.split is None else [shard.split]
@@ -77,7 +80,7 @@ class _ShardAssembler:
         if shard.rank is not None:
             levels.append(_numbered("rank", shard.rank, self.ranks or 1, 3))
         levels.append(_numbered("batch", shard.first, shard.total_batches, 6))
-        return "/".join(levels) + self.format.extension
+        return "/".join(levels) + self.parts.format.extension
 
 
 def _numbered(word: str, number: int, count: int, least_digits: int) -> str:
@@ -103,22 +106,18 @@ class ShardSink(Sink[list[ShardRecord], Manifest]):
         if not (put := self.begin()):
             return None
         table, together = job.table, job.output.batches_per_shard
-        self._format: ShardEncoder = FORMATS[job.output.format or ""].load("encoder")(
-            table, job.output, context
-        )
+        parts = FileParts.of(table, job.output, context)
+        self._format = parts.format
         if schedule.plain_batches is not None:
             # Its plan comes only once the rows have taken their room.
             batches = self._epochs * schedule.plain_batches
             self._hold_manifest(batches, -(-batches // together))
-        unit, epochs = Unit(together, True, is_padded=bool(table.collation)), schedule.epochs.stop
-        encoder = Collating(self._format, table.collation)
-        return _ShardAssembler(
-            self._format, encoder, unit, epochs if schedule.names_epochs else None, schedule.ranks, put
-        )
+        unit, epochs = parts.unit(together, True), schedule.epochs.stop if schedule.names_epochs else None
+        return _ShardAssembler(parts, unit, epochs, schedule.ranks, put, None if context.cluster else context)
 
     def begin(self) -> PutShard | None:
         """It may set `inputs`, and the shards that are `kept` from an earlier run. None if that one finished."""
-        return lambda record, payload: None
+        return lambda path, pieces: deque(pieces, maxlen=0)
 
     def written(self, shards: list[ShardRecord]) -> None:
         """Their inputs were unchanged when they were made."""

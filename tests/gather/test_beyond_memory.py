@@ -15,7 +15,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.gather.spill_files import SpillFile
+from batchcli.formats.parquet import ParquetFile
+from batchcli.spill.files import SpillFile
 from tests.arrow_samples import SAMPLES
 from tests.support import batchcli, ids, save, split, start, tuned, wait_for
 from tests.tables import ORDERS, csv_of, outcome, table
@@ -148,6 +149,84 @@ def test_each_label_stays_with_its_row(match, bad_records):
         result = batchcli("split", *arguments, "--features", "x")
     assert result.flat("labels") == [100 + x for (x,) in result.rows]
     assert len(result.rows) == 500 - 7 * bad_records
+
+
+def test_labels_in_another_order_are_read_a_fixed_number_of_times():
+    keys = np.random.default_rng(0).permutation(2000)[:1900].tolist()
+    tags = [None if n % 7 == 0 else b"%04d" % n for n in range(2000)]
+    pq.write_table(pa.table({"id": range(2000), "y": pa.array(tags, pa.binary(4))}), "y.parquet", 100)
+    save("id,x\n" + "".join(f"{key},{n}\n" for n, key in enumerate(keys)), "x.csv")
+    arguments = [
+        "x.csv",
+        "--labels-file",
+        "y.parquet",
+        "--on",
+        "id",
+        "-b",
+        3000,
+        "-o",
+        "out",
+        "-f",
+        "parquet",
+    ]
+    counted = mock.patch.object(ParquetFile, "chunks", autospec=True, side_effect=ParquetFile.chunks)
+    with spilling(), tuned(expansion=10**5), counted as passes:
+        result = batchcli("split", *arguments)
+    assert result.code == 0, result.stderr
+    assert pq.read_table("out")["y"].to_pylist() == [tags[key] for key in keys]
+    assert 0 < passes.call_count <= 3
+
+
+LARGE_SHARDS = [
+    *("csv", "jsonl", "parquet", "arrow"),
+    *("csv --compression gzip", "jsonl --compression zstd", "tsv --compression xz", "csv --compression bz2"),
+]
+
+
+@pytest.mark.parametrize("order", ["", "--shuffle --seed 1", "--splits a=.7,b=.3 --seed 1"])
+@pytest.mark.parametrize("format", LARGE_SHARDS)
+def test_a_shard_made_in_parts_is_the_shard_made_whole(format, order):
+    arguments = [save(csv_of(table())), *order.split(), "-b", 150, "-o", "out", "-f", *format.split()]
+    with tuned(segment_bytes=2000, text_segment_bytes=2000):
+        wanted = outcome(*arguments, "-j", 1)
+        with tuned(block_bytes=300, whole_bytes=700):
+            assert outcome(*arguments, "-j", 2) == wanted
+            with spilling(2000, 500):
+                assert outcome(*arguments, "-j", 2) == wanted
+                batchcli("split", *arguments, "--overwrite")
+    assert batchcli("verify", "out").code == 0
+    if "splits" not in order:
+        assert batchcli("cat", "out").rows == batchcli("split", *arguments[: -3 - len(format.split())]).rows
+
+
+def test_categories_that_grow_within_an_arrow_shard():
+    words = [f"w{n // 3}" for n in range(900)]
+    pq.write_table(pa.table({"w": pa.array(words).dictionary_encode()}), "data.parquet", 50)
+    with tuned(segment_bytes=500):
+        batchcli("split", "data.parquet", "-b", 900, "-o", "out", "-f", "arrow")
+    with pa.ipc.open_file("out/batch-000000.arrow") as file:
+        assert file.num_record_batches > 5
+        assert file.read_all()["w"].to_pylist() == words
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_shard_need_not_fit(format):
+    save("id,t\n" + "".join(f"{n},{'x' * 9999}\n" for n in range(3000)))
+    arguments = ["-b", 3000, "--shuffle", "-o", "out", "-f", format, "--memory-limit", "180MB"]
+    with tuned(segment_bytes=1 << 20):
+        assert "3,000 rows in 1 batch to 1 shard" in batchcli("split", "data.csv", *arguments).stderr
+
+
+def test_many_spill_files_are_sorted_in_rounds():
+    path = save(ids(12_000))
+    wanted = batchcli("split", path, "--shuffle", "--seed", 1).stdout
+    reads = mock.patch.object(SpillFile, "read", autospec=True, side_effect=SpillFile.read)
+    with tuned(2000, 500, spill_bytes=20_000), reads as read:
+        assert batchcli("split", path, "--shuffle", "--seed", 1).stdout == wanted
+    files = len({call.args[0].path for call in read.call_args_list})
+    assert files > 100
+    # If each window read from each file, this would be about their square.
+    assert read.call_count < 20 * files
 
 
 @given(

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 from batchcli.core.notes import Reporter
-from batchcli.gather.inverse_plan import InversePlan
 from batchcli.plan.cost import plan_bytes
 from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.machine import available_cores
-from tests.support import ids, process, save, split, tuned
+from batchcli.spill.inverse_plan import InversePlan
+from tests.support import batchcli, ids, process, save, split, tuned
+
+VECTORS = ('{"v":[' + "0," * 1249 + "0]}\n") * 3000
 
 
 @pytest.mark.parametrize(
@@ -23,8 +25,8 @@ from tests.support import ids, process, save, split, tuned
     [
         (ids(3), "", "no run"),
         (ids(10), "--num-samples 1000000 --replacement -b 100000", "the plan"),
-        ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000 --shuffle", "a shard of"),
-        ("t\n" + ("x" * 9999 + "\n") * 3000, "-b 3000", "a shard of"),
+        (VECTORS, "-b 3000 -f npz --shuffle", "a batch of"),
+        (VECTORS, "-b 3000 -f npz", "a batch of"),
     ],
     ids=["baseline", "plan", "shuffled shard", "shard"],
 )
@@ -34,6 +36,12 @@ def test_a_refusal_names_a_limit_that_does(content, arguments, what):
     refused.fails(2, what)
     assert os.listdir() == ["data.csv"]
     assert split(content, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
+
+
+def test_a_million_rows_are_balanced_in_little_memory():
+    np.save("data.npy", np.random.default_rng(0).integers(0, 5, 1_000_000))
+    arguments = ["--sampler", "balanced", "--stratify", 0, "-b", 1000, "--memory-limit", "256MB", "--dry-run"]
+    assert batchcli("split", "data.npy", *arguments).code == 0
 
 
 def test_a_record_too_long_for_the_limit():
@@ -78,6 +86,8 @@ PLANS = [
     {"weights": "w"},
     {"weights": "w", "replacement": False},
     {"sampler": "balanced", "stratify": "c"},
+    {"sampler": "balanced", "stratify": "c", "batch_size": 2, "num_samples": 2_000_000},
+    {"sampler": "balanced", "stratify": "c", "splits": "a=.8,b=.2"},
     {"stratify": "c", "shuffle": True},
     {"group": "g", "shuffle": True},
     {"length": "l", "shuffle": True},
@@ -102,7 +112,7 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
     )
     tracemalloc.start()
     for plans in plan_epochs(keys, options, Reporter()):
-        InversePlan.of([it for plan in plans for it in plan.by_rank()], rows)
+        InversePlan.of([it.batches.rows for plan in plans for it in plan.by_rank()], rows)
         del plans
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -246,14 +246,14 @@ def test_resume_finds_its_shards_once_the_folder_has_been_made():
 def test_resume_keeps_no_shard_of_an_input_that_changed_and_was_restored():
     np.save("data.npy", numbers := np.arange(20_000))
     arguments = ["split", "data.npy", "-b", 500, "-o", "out", "--resume", "-j", 1]
-    shards, file = itertools.count(), DelimitedEncoder.file
+    shards, writer = itertools.count(), DelimitedEncoder.writer
 
     def changing(*arguments):
         if next(shards) == 3:
             np.save("data.npy", -numbers)
-        return file(*arguments)
+        return writer(*arguments)
 
-    with tuned(1000, 1, spill_bytes=4000), mock.patch.object(DelimitedEncoder, "file", changing):
+    with tuned(1000, 1, spill_bytes=4000), mock.patch.object(DelimitedEncoder, "writer", changing):
         batchcli(*arguments).fails(1, "the file changed")
     np.save("data.npy", numbers)
     assert "resuming" in batchcli(*arguments).stderr

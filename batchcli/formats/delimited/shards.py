@@ -85,12 +85,14 @@ class DelimitedEncoder(TextEncoder):
             delimiter, options.escape_formulas, len(names) == 1, JsonCells(options.non_finite)
         )
         super().__init__(
-            row_text(names, [Joined(range(len(names)))], style, delimiter, context.tuning), options
+            row_text(names, [Joined(range(len(names)))], style, delimiter, context.tuning),
+            options,
+            context.tuning,
         )
         header = style.encode(Cells(pa.array(names, text.TEXT), pa.string())).to_pylist()
-        self._header = f"{delimiter.join(header)}\n".encode()
+        self.header = f"{delimiter.join(header)}\n".encode()
         if not table.collation:
             self.as_typed = [it.name for it in table.columns if it.stats or it.is_partly_text]
 
     def joined(self, rows: pa.Array) -> Payload:
-        return [self._header, self.all_rows(rows, "\n"), b"\n"]
+        return [self.all_rows(rows, "\n"), b"\n"]

@@ -17,7 +17,9 @@ class JsonlEncoder(TextEncoder):
         names = table.layout.names()
         record = Joined(range(len(names)), [f"{it}:" for it in json_strings(names)])
         super().__init__(
-            row_text(names, [record], JsonCells(options.non_finite), ",", context.tuning), options
+            row_text(names, [record], JsonCells(options.non_finite), ",", context.tuning),
+            options,
+            context.tuning,
         )
 
     def joined(self, rows: pa.Array) -> Payload:

@@ -10,32 +10,44 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints, mask_of
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
+from batchcli.core.context import Context
+from batchcli.core.tuning import Tuning
+from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.row_text import Group, RowText
-from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed
+from batchcli.formats.writers import Appending, Compressing
+from batchcli.runtime.storage.compression import SUFFIXES, decompressed
 from batchcli.runtime.storage.files import Payload
 
 
 class TextEncoder(ShardEncoder):
-    def __init__(self, rows: RowText, options: OutputOptions) -> None:
+    header = b""
+
+    def __init__(self, rows: RowText, options: OutputOptions, tuning: Tuning) -> None:
         assert options.compression
         self._rows, self._codec, self.may_refuse = rows, options.compression, rows.may_refuse
-        self.extension = f".{options.format}{SUFFIXES.get(self._codec, '')}"
+        self.extension = FORMATS[options.format or ""].suffixes.split()[0] + SUFFIXES.get(self._codec, "")
+        self.segment_bytes = 0 if self._codec == "none" else tuning.text_segment_bytes
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         return self._rows.encode(chunk, row_ids, changes)
 
-    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        return compressed(self.joined(rows[0]), self._codec)
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+        return self.joined(rows[0])
 
     def all_rows(self, rows: pa.Array, between: str) -> memoryview:
         return self._rows.batches([Group(0, between)], [rows], np.array([0, len(rows)], np.int64))
 
     @abstractmethod
     def joined(self, rows: pa.Array) -> Payload: ...
+
+    def writer(self, context: Context | None = None) -> FileWriter:
+        if self._codec == "none":
+            return Appending(self.header)
+        return Compressing(self.header, self._codec, self.segment_bytes, context)
 
 
 class TextShardDecoder(ShardDecoder):

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,18 +13,15 @@ from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.typed.packed_rows import PackedRows, is_packable
-from batchcli.runtime.storage.files import Payload
-
-# Well below the 2 GiB that the 32-bit offsets of `string` and `list` can address.
-_RECORD_BATCH_BYTES = 512 << 20
+from batchcli.formats.typed.segments import SegmentWriter, TableWriter
 
 
 class TypedEncoder(ShardEncoder):
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         layout, self.extension = table.layout, f".{options.format}"
-        self._columns = layout.columns
+        self._columns, self.segment_bytes = layout.columns, context.tuning.segment_bytes
         self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
         self._codec = None if options.compression == "none" else options.compression
         types = [working_type(column.type) for column in layout.columns]
@@ -34,31 +30,28 @@ class TypedEncoder(ShardEncoder):
         self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
 
     @abstractmethod
-    def _write(self, table: pa.Table, sink: pa.NativeFile) -> None: ...
+    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
+        """For a file that will start with these rows."""
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         values = chunk.values()
         packed = [self._packer.pack([values[at] for at in self._packed])] if self._packer else []
         return [*packed, *(values[at] for at in self._loose)]
 
-    def file(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+    def writer(self, context: Context | None = None) -> FileWriter:
+        return SegmentWriter(self.table, self.open, self.segment_bytes)
+
+    def table(self, rows: list[pa.Array]) -> pa.Table:
+        """Of encoded rows. A file with no rows has no arrays."""
+        if not rows:
+            return pa.Table.from_batches([], self._schema)
         if self._packer:
             arrays = dict(
                 zip(self._packed + self._loose, self._packer.unpack(rows[0]) + rows[1:], strict=True)
             )
             rows = [arrays[at] for at in range(len(arrays))]
-        sink = pa.BufferOutputStream()
-        self._write(pa.Table.from_batches(self._record_batches(rows), self._schema), sink)
-        return [memoryview(sink.getvalue())]
-
-    def _record_batches(self, rows: list[pa.Array]) -> list[pa.RecordBatch]:
-        count = len(rows[0])
-        if count > 1 and any(it.nbytes > _RECORD_BATCH_BYTES for it in rows):
-            halves = np.array_split(np.arange(count), 2)
-            return [
-                batch for half in halves for batch in self._record_batches([it.take(half) for it in rows])
-            ]
-        return [pa.RecordBatch.from_arrays(list(map(_restored, rows, self._columns)), schema=self._schema)]
+        batch = pa.RecordBatch.from_arrays(list(map(_restored, rows, self._columns)), schema=self._schema)
+        return pa.Table.from_batches([batch])
 
 
 def _restored(array: pa.Array, column: Column) -> pa.Array:

@@ -15,7 +15,6 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, reason
-from batchcli.runtime.storage.files import Payload
 
 SUFFIXES = {"gzip": ".gz", "zstd": ".zst", "bz2": ".bz2", "xz": ".xz"}
 DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, pa.ArrowInvalid)
@@ -106,10 +105,8 @@ def decompressed(data: bytes, codec: str, name: str) -> bytes:
 _LEVELS = {"gzip": 6, "zstd": 3}
 
 
-def compressed(payload: Payload, codec: str) -> Payload:
-    if codec == "none":
-        return payload
-    data = b"".join(payload)
+def compressed(data: bytearray, codec: str) -> bytes:
     if codec in _LEVELS:
-        return [pa.Codec(codec, _LEVELS[codec]).compress(data, asbytes=True)]
-    return [bz2.compress(data) if codec == "bz2" else lzma.compress(data)]
+        packed: bytes = pa.Codec(codec, _LEVELS[codec]).compress(data, asbytes=True)
+        return packed
+    return bz2.compress(data) if codec == "bz2" else lzma.compress(data)

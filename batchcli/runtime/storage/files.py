@@ -12,6 +12,8 @@ from batchcli.core.urls import is_url
 
 # A file's bytes, in pieces.
 Payload: TypeAlias = Sequence[bytes | memoryview]
+# The same, where they may be made only as they are asked for.
+Pieces: TypeAlias = Iterable[bytes | memoryview]
 
 
 def size_of(path: str) -> int | None:
