@@ -5,10 +5,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, race
+from benchmarks import beyond_memory, cliffs, race
 from benchmarks.running import ROOT, Bench, python
 
-PARTS = ("race", "cliffs", "spill", "shapes", "planning", "loader")
+PARTS = ("race", "variations", "cliffs", "files", "spill", "shapes", "planning", "loader")
 
 
 def main():
@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="the best time of all rounds counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
     parser.add_argument(
-        "--only", default="", help="of race and cliffs, run the jobs whose name holds this text"
+        "--only", default="", help="of the first three parts, run the jobs whose name holds this text"
     )
     parser.add_argument("--tables", type=Path, help="keep the tables in this folder, for the next run")
     arguments = parser.parse_args()
@@ -31,9 +31,13 @@ def main():
         tables.mkdir(parents=True, exist_ok=True)
         bench = Bench(tables, Path(scratch), arguments.scale, arguments.rounds)
         for part in arguments.parts or PARTS:
-            if part in ("race", "cliffs"):
-                jobs = race.RACE if part == "race" else race.CLIFFS
+            if part in ("race", "variations"):
+                jobs = race.RACE if part == "race" else race.VARIATIONS
                 race.race(bench, [it for it in jobs if arguments.only in it.name])
+            elif part == "cliffs":
+                cliffs.cliffs(bench, arguments.only)
+            elif part == "files":
+                cliffs.small_files(bench)
             elif part in ("spill", "shapes"):
                 (beyond_memory.against_duckdb if part == "spill" else beyond_memory.shapes)(bench)
             else:

@@ -31,26 +31,31 @@ SHAPES = [
 
 
 def against_duckdb(bench):
-    print(
-        f"| CSV, shuffled into shards in {LIMIT_MB} MB | tool | seconds | peak MB | |\n|---|---|--:|--:|---|"
-    )
-    times = []
-    for name in ("numeric.csv", "tenfold.csv"):
-        table = bench.table(name)
-        size = f"{table.stat().st_size / 1e6:,.0f} MB"
-        command = split(table, "--shuffle", "-b", 10_000, "-o", bench.output, *limited(bench))
+    print(f"| CSV, shuffled into shards in {LIMIT_MB} MB | tool | seconds | of processor | peak MB | |")
+    print("|---|---|--:|--:|--:|---|")
+
+    def runs_of(command, table):
         check = python("benchmarks.check", table, bench.output, 10_000)
-        runs = [bench.measure(command, True, check=None if nth else check) for nth in range(bench.rounds)]
-        times.append(min(runs)[0])
-        growth = f"{times[-1] / times[0]:.1f}× the time" if times[1:] else ""
-        print(f"| {size} | batchcli | {times[-1]:.1f} | {peak_within_limit(runs)} | {growth} |", flush=True)
-    peer = python("benchmarks.peers", "duckdb-limited", table, LIMIT_MB, "csv", bench.output)
-    seconds, peak = min(
-        bench.measure(peer, True, check=None if nth else check) for nth in range(bench.rounds)
+        return [bench.measure(command, True, check=None if nth else check) for nth in range(bench.rounds)]
+
+    def show(table, tool, run, peak, remark):
+        size = f"{table.stat().st_size / 1e6:,.0f} MB"
+        print(
+            f"| {size} | {tool} | {run.seconds:.1f} | {run.processor_seconds:.1f} | {peak} | {remark} |",
+            flush=True,
+        )
+
+    best = []
+    for table in map(bench.table, ("numeric.csv", "tenfold.csv")):
+        runs = runs_of(split(table, "--shuffle", "-b", 10_000, "-o", bench.output, *limited(bench)), table)
+        best.append(min(runs))
+        growth = f"{best[-1].processor_seconds / best[0].processor_seconds:.1f}× the processor time"
+        show(table, "batchcli", best[-1], peak_within_limit(runs), growth if best[1:] else "")
+    peer = min(
+        runs_of(python("benchmarks.peers", "duckdb-limited", table, LIMIT_MB, "csv", bench.output), table)
     )
-    print(
-        f"| {size} | duckdb | {seconds:.1f} | {peak / 1e6:.0f} | batchcli is {seconds / times[-1]:.1f}× as fast |"
-    )
+    ratio = peer.seconds / best[-1].seconds
+    show(table, "duckdb", peer, f"{peer.peak / 1e6:.0f}", f"batchcli is {ratio:.1f}× as fast")
 
 
 def shapes(bench):
@@ -62,7 +67,7 @@ def shapes(bench):
         command = split("-" if is_piped else path, *words, *[bench.output] * to_folder, *limited(bench))
         run = bench.measure(command, to_folder, path)
         print(
-            f"| {name} | {path.stat().st_size / 1e6:,.0f} | {run[0]:.1f} | {peak_within_limit([run])} |",
+            f"| {name} | {path.stat().st_size / 1e6:,.0f} | {run.seconds:.1f} | {peak_within_limit([run])} |",
             flush=True,
         )
 
@@ -72,7 +77,7 @@ def limited(bench):
 
 
 def peak_within_limit(runs):
-    peak = max(peak for _, peak in runs) / 1e6
+    peak = max(it.peak for it in runs) / 1e6
     if peak > LIMIT_MB:
         sys.exit(f"batchcli took {peak:.0f} MB, over its limit")
     return f"{peak:.0f}"

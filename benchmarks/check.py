@@ -11,9 +11,11 @@ import orjson
 import polars as pl
 
 
-def read(path, like=None):
-    if path.suffix == ".parquet":
+def read(path, format, like=None):
+    if format == ".parquet":
         return pl.read_parquet(path)
+    if format == ".jsonl":
+        return pl.read_ndjson(path, schema=None if like is None else like.schema)
     if like is None:
         return pl.read_csv(path, schema_overrides={"zip": pl.String} if path.stem == "mixed" else None)
     # `split` names its files without a suffix, and gives them no header.
@@ -35,16 +37,16 @@ def from_lines(path, source):
     return sizes, pl.concat(frames)
 
 
-def from_shards(folder, source):
+def from_shards(folder, source, source_format):
     if (folder / "whole.csv").exists():
-        return None, read(folder / "whole.csv", source)
-    shards = [read(path, source) for path in sorted(folder.glob("batch-*"))]
+        return None, read(folder / "whole.csv", ".csv", source)
+    shards = [read(path, path.suffix or source_format, source) for path in sorted(folder.glob("batch-*"))]
     return set(map(len, shards)), pl.concat(shards)
 
 
 def main(path, output, size):
-    source = read(path)
-    sizes, rows = from_shards(output, source) if output.is_dir() else from_lines(output, source)
+    source = read(path, path.suffix)
+    sizes, rows = from_shards(output, source, path.suffix) if output.is_dir() else from_lines(output, source)
     if sizes and not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
         sys.exit(f"{output}: batches of {sorted(sizes)} rows, not {size}")
     if rows["id"].is_sorted():

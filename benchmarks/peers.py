@@ -4,6 +4,7 @@ Each is the fastest way that we found with its library, and imports only that li
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 
@@ -12,6 +13,8 @@ def _shuffled_by_polars(path):
 
     if path.suffix == ".parquet":
         table = pl.read_parquet(path)
+    elif path.suffix == ".jsonl":
+        table = pl.read_ndjson(path)
     else:
         table = pl.read_csv(path, schema_overrides={"zip": pl.String} if path.stem == "mixed" else None)
     return table.with_row_index("indices").sample(fraction=1, shuffle=True, seed=0)
@@ -21,14 +24,18 @@ def polars(path, size, form, folder):
     import polars as pl
 
     table = _shuffled_by_polars(path)
-    if form in ("csv", "parquet"):
+    if form != "lines":
+        write = {
+            "csv": pl.DataFrame.write_csv,
+            "jsonl": pl.DataFrame.write_ndjson,
+            "parquet": partial(pl.DataFrame.write_parquet, compression="snappy"),
+        }[form]
         for nth, shard in enumerate(table.drop("indices").iter_slices(size)):
-            target = folder / f"batch-{nth:06d}.{form}"
-            shard.write_csv(target) if form == "csv" else shard.write_parquet(target, compression="snappy")
+            write(shard, folder / f"batch-{nth:06d}.{form}")
         return
     names = [name for name in table.columns if name not in ("indices", "label")]
     # A polars list has one type, so rows of mixed types must be objects.
-    numbers = form == "values" and all(table.schema[name].is_numeric() for name in names)
+    numbers = all(table.schema[name].is_numeric() for name in names)
     common = pl.Float64 if any(table.schema[name].is_float() for name in names) else pl.Int64
     row = pl.concat_arr(pl.col(names).cast(common)) if numbers else pl.struct(names)
     table.select(

@@ -10,8 +10,16 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+
+
+class Run(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    peak: int
+    written: int  # to stdout
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Bench:
         return self.scratch / "output"
 
     def measure(self, command, to_folder, stdin=os.devnull, check=None):
-        """Seconds and peak bytes of one run, whose output is then checked and removed."""
+        """One run, whose output is then checked and removed."""
         if to_folder:
             self.output.mkdir()
         with open(os.devnull if to_folder else self.output, "wb") as stdout, open(stdin, "rb") as source:
@@ -42,8 +50,21 @@ class Bench:
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode or (check and subprocess.call(check, cwd=ROOT)):
             sys.exit(f"this failed, or did not do the whole job: {' '.join(map(str, command))}")
+        written = 0 if to_folder else self.output.stat().st_size
         shutil.rmtree(self.output) if to_folder else self.output.unlink()
-        return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Run(seconds, usage.ru_utime + usage.ru_stime, peak, written)
+
+    def in_turns(self, commands, to_folder):
+        """Each command's runs. They take turns, so they share the machine's moods.
+
+        A turn is two runs, because the first pays for the state in which the previous command left the memory.
+        """
+        runs = [[] for _ in commands]
+        for _ in range(self.rounds):
+            for command, own in zip(commands, runs, strict=True):
+                own += (self.measure(command, to_folder) for _ in range(2))
+        return runs
 
 
 def python(module, *arguments):

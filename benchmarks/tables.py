@@ -67,6 +67,7 @@ TABLES = {
     "precise": (lambda *it: numeric(*it, digits=18), 1_000_000, {}),
     "exponents": (numeric, 2_000_000, {"float_scientific": True, "float_precision": 6}),
     "crlf": (numeric, 2_000_000, {"line_terminator": "\r\n"}),
+    "semicolons": (numeric, 2_000_000, {"separator": ";"}),
     "quoted": (numeric, 2_000_000, {"quote_style": "always"}),
     "one-group": (numeric, 5_000_000, {"row_group_size": 10**9}),
     "long-labels": (lambda rows, random: texts([150] * rows, random).drop("id"), 2_000_000, {}),
