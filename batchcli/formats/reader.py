@@ -44,6 +44,7 @@ class Reader(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.names: list[str] | None = None  # None where only the scan can tell
+        self.is_scanned = False  # as it was opened
         self.rows = 0
         self.columns: list[Column] = []
         self.metadata: dict[bytes, bytes] = {}

@@ -34,7 +34,8 @@ class Partition(Reader):
 
     def scan(self, context: Context) -> None:
         file = self._file
-        file.scan(context)
+        if not file.is_scanned:
+            file.scan(context)
         self.format, self.rows, self.metadata, self.rejected = (
             file.format,
             file.rows,

@@ -25,6 +25,7 @@ from batchcli.read.opening import open_file
 from batchcli.read.partition import Partition
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.selection import Selection, select
+from batchcli.read.small_files import runs, scan_joined
 from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
@@ -38,6 +39,7 @@ class Files:
 
     features: Sequence[Entry]
     labels: Sequence[Entry]
+    are_apart: bool = False  # whether each must have a reader of its own
 
     @classmethod
     def of(cls, options: InputOptions, reporter: Reporter, output_folder: str | None = None) -> "Files":
@@ -60,7 +62,7 @@ class Scan:
     options: InputOptions  # as settled: they name each column exactly
     format: str
     origins: Sequence[Origin]
-    readers: Sequence[Reader]  # one for each of `origins`
+    readers: Sequence[Reader]  # one for each of `origins`, if the files `are_apart`
     rejected: Sequence[Rejected]
 
 
@@ -88,8 +90,10 @@ def scan(
 ) -> Scan:
     locator, count, labels = Locator(context), len(files.features), None
     origins = locator.locate([*files.features, *files.labels])
+    context.begin("reading", sum(it.size for it in origins), "B")
     with blaming_changes(partial(check_all_unchanged, origins)):
-        features = _open(files.features, origins[:count], options, locator, context)
+        may_join = context.tuning.fast_paths and not (files.are_apart or options.encoding or context.cluster)
+        features = _open(files.features, origins[:count], options, locator, context, may_join)
         if files.labels:
             labels = _open(files.labels, origins[count:], _for_labels(options), locator, context)
         return scan_readers(features, labels, origins, options, keys, context, counted_rows)
@@ -110,7 +114,6 @@ def scan_readers(
     if counted_rows and (declared := sum(reader.rows for reader in features.readers)):
         # Some formats say it before they are read.
         counted_rows(declared)
-    context.begin("reading", sum(it.size for it in origins), "B")
     unions = [features, *([labels] if labels else [])]
     for union in unions:
         union.scan(context)
@@ -205,17 +208,25 @@ def _open(
     options: InputOptions,
     locator: Locator,
     context: Context,
+    may_join: bool = False,
 ) -> Union:
-    readers: list[Reader] = []
-    for entry, origin in zip(entries, origins, strict=True):
-        if entry.shard_folder:
-            from batchcli.read.shards.input import ShardFolderInput
+    def alone(entry: Entry, origin: Origin) -> Reader:
+        if not entry.shard_folder:
+            return open_file(origin, options, locator, context)
+        from batchcli.read.shards.input import ShardFolderInput
 
-            reader: Reader = ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
+        return ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
+
+    inputs = list(zip(entries, origins, strict=True))
+    opened = [(entries[0], first := alone(*inputs[0]))]
+    for run in runs(inputs[1:], context.tuning.chunk_bytes if may_join else 0):
+        if run[1:] and (joined := scan_joined([it for _, it in run], first, options, locator, context)):
+            opened.append((run[0][0], joined))
         else:
-            reader = open_file(origin, options, locator, context)
-        readers.append(Partition(reader, dict(entry.partition), options) if entry.partition else reader)
-    return Union(readers)
+            opened += ((entry, alone(entry, origin)) for entry, origin in run)
+    return Union(
+        [Partition(it, dict(entry.partition), options) if entry.partition else it for entry, it in opened]
+    )
 
 
 def _report(readers: Sequence[Reader], options: InputOptions, reporter: Reporter) -> None:

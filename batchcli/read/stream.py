@@ -83,6 +83,7 @@ class Stream:
         )
         locator = Locator(context)
         origin = locator.copied(shown(path), arrivals.blocks())
+        context.begin("reading", origin.size, "B")
         reader = open_file(origin, options, locator, context)
         return scan_readers(Union([reader]), None, [origin], options, self._keys, context)
 
@@ -109,6 +110,7 @@ class Stream:
                 return None
             if encoding != UTF8 and not self._options.encoding:
                 reader.notes.append(Note.guess(f"reading the text as {encoding}", flag("--encoding")))
+            context.begin("reading", origin.size, "B")
             found = scan_readers(Union([reader]), None, [origin], options, self._keys, context)
             if is_whole or found.table.rows >= rows:
                 break

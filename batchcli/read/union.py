@@ -88,7 +88,8 @@ class Union(Reader):
 
 
 def _scanned(reader: Reader, context: Context) -> Reader:
-    reader.scan(context)
+    if not reader.is_scanned:
+        reader.scan(context)
     return reader
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, groupby, islice, starmap
 
 import numpy as np
 import xxhash
@@ -12,8 +12,9 @@ from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.origin import Origin, reading
 from batchcli.shards.manifest import InputRecord
 
-# Reader of the manifest's format: changing it changes every fingerprint.
+# Part of the manifest's format: changing it changes every fingerprint.
 _FINGERPRINT_BLOCK = 16 << 20
+_SMALL_FILE, _FILES_PER_TASK = 1 << 18, 256
 
 
 class Digest:
@@ -39,20 +40,30 @@ class Digest:
 def fingerprints(origins: Sequence[Origin], context: Context) -> list[InputRecord]:
     """Each is a hash of its blocks' hashes, so that many workers can compute it."""
     starts = [range(0, it.size, _FINGERPRINT_BLOCK) for it in origins]
-    digests = context.spread(
-        _digest, ((it, at) for it, own in zip(origins, starts, strict=True) for at in own)
-    )
+    blocks = ((it, at) for it, own in zip(origins, starts, strict=True) for at in own)
+    # Handing over a small local file costs more than hashing it.
+    tasks = groupby(enumerate(blocks), lambda it: _task_of(*it))
+    digests = chain.from_iterable(context.spread(_digests, ([it for _, it in own] for _, own in tasks)))
     return [
         InputRecord(it.path, it.size, xxhash.xxh3_128_hexdigest(b"".join(islice(digests, len(own)))))
         for it, own in zip(origins, starts, strict=True)
     ]
 
 
-def _digest(block: tuple[Origin, int], context: Context) -> bytes:
-    (origin, start), digest = block, xxhash.xxh3_128()
+def _task_of(nth: int, block: tuple[Origin, int]) -> tuple[bool, int]:
+    is_small = block[0].size < _SMALL_FILE and not block[0].is_remote
+    return is_small, nth // _FILES_PER_TASK if is_small else nth
+
+
+def _digests(blocks: list[tuple[Origin, int]], context: Context) -> list[bytes]:
+    return list(starmap(_digest, blocks))
+
+
+def _digest(origin: Origin, start: int) -> bytes:
+    digest = xxhash.xxh3_128()
     buffer = np.empty(4 << 20 if origin.is_remote else 1 << 18, np.uint8).data
     with reading(origin.name), origin.open_stored(reads_ahead=False) as file:
         file.seek(start)
-        for _ in range(_FINGERPRINT_BLOCK // len(buffer)):
+        for _ in range(0, min(_FINGERPRINT_BLOCK, origin.size - start), len(buffer)):
             digest.update(buffer[: file.readinto(buffer)])
     return digest.digest()

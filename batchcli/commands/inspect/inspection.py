@@ -34,7 +34,7 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
             return Inspection(*inspect_folder(folder, source.label, context))
     if will_plot and not (source.label or source.labels_file):
         raise OptionError(f"{flag('--plot')} draws a table's class mix, so it needs {flag('--label')}")
-    files = Files.of(source, reporter)
+    files = replace(Files.of(source, reporter), are_apart=True)
     with lend(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
         found = Inspection(*inspect_table(read(files, source, {}, context, dry_run=True), context))
