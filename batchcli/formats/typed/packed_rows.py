@@ -8,9 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchcli.core import text
-
-# Rows are transposed in steps that stay in the processor's cache.
-_STEP_BYTES = 256 << 10
+from batchcli.kernel.library import is_available
+from batchcli.kernel.take import move_cells
 
 
 def is_packable(type: pa.DataType) -> bool:
@@ -31,15 +30,14 @@ class PackedRows:
             self._groups.setdefault(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}", []).append(nth)
         cells = [(name, name, (len(group),)) for name, group in self._groups.items()]
         self._dtype = np.dtype([*cells, ("valid", "u1", (-(-len(types) // 8),))], align=True)
-        self._step = max(64, _STEP_BYTES // self._dtype.itemsize)
 
     def pack(self, arrays: Sequence[pa.Array]) -> pa.Array:
         count = len(arrays[0])
         rows = np.empty(count, self._dtype)
         flags = np.full((*self._dtype["valid"].shape, count), 0xFF, np.uint8)
+        moves = []
         for name, group in self._groups.items():
-            columns = []
-            for nth in group:
+            for nth, cells in zip(group, rows[name].T, strict=True):
                 array = arrays[nth]
                 values = np.frombuffer(array.buffers()[1], name, count, array.offset * array.type.byte_width)
                 if array.null_count:
@@ -47,19 +45,17 @@ class PackedRows:
                     flags[nth // 8] ^= nulls.view(np.uint8) << nth % 8
                     # What lies under a null is arbitrary, and Arrow files would show it.
                     values = np.where(nulls, np.zeros(1, name), values)
-                columns.append(values)
-            rows[name] = np.stack(columns).T
-        for nth, byte in enumerate(flags):
-            rows["valid"][:, nth] = byte
+                moves.append((values, cells))
+        _move([*moves, *zip(flags, rows["valid"].T, strict=True)])
         return text.from_matrix(rows.view(np.uint8).reshape(count, -1))
 
     def unpack(self, packed: pa.Array) -> list[pa.Array]:
         rows = text.as_matrix(packed).ravel().view(self._dtype)
-        flags = self._transposed(rows["valid"])
+        flags = _transposed(rows["valid"])
         always_valid = np.bitwise_and.reduce(flags, axis=1).tolist()
         arrays = {}
         for name, group in self._groups.items():
-            for nth, values in zip(group, self._transposed(rows[name]).view(np.uint8), strict=True):
+            for nth, values in zip(group, _transposed(rows[name]).view(np.uint8), strict=True):
                 bit, validity = 1 << nth % 8, None
                 if not always_valid[nth // 8] & bit:
                     validity = pa.py_buffer(np.packbits(flags[nth // 8] & bit, bitorder="little"))
@@ -68,8 +64,16 @@ class PackedRows:
                 )
         return [arrays[nth] for nth in range(len(arrays))]
 
-    def _transposed(self, cells: NDArray[Any]) -> NDArray[Any]:
-        columns = np.empty(cells.shape[::-1], cells.dtype)
-        for start in range(0, len(cells), self._step):
-            columns[:, start : start + self._step] = cells[start : start + self._step].T
-        return columns
+
+def _transposed(cells: NDArray[Any]) -> NDArray[Any]:
+    columns = np.empty(cells.shape[::-1], cells.dtype)
+    _move(list(zip(cells.T, columns, strict=True)))
+    return columns
+
+
+def _move(moves: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+    if is_available():
+        move_cells(moves)
+    else:
+        for source, target in moves:
+            target[:] = source

@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import cuts_by
 from batchcli.core.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import as_dictionary, recast, working_type
 from batchcli.core.changes import Changes
