@@ -58,6 +58,8 @@ def read_records(
             return
         at_end = exhausted and len(pending) <= window
         records, lines_taken = whole_records(pending[:window], dialect, line, at_end, width)
+        if records.is_regular and not exhausted:
+            records, lines_taken = _leaving_room(records, lines_taken, window)
         if len(records):
             taken = records.size
             # After a block that a stray quote cut short, a small one keeps the cost of many such linear.
@@ -69,6 +71,14 @@ def read_records(
             raise too_long(name, line, budget, detail)
         else:
             window = min(2 * window, longest)
+
+
+def _leaving_room(records: Records, lines: int, size: int) -> tuple[Records, int]:
+    """The kernel reads a little past the last record. Leaving that one to the next block saves copying this block."""
+    count = int(np.searchsorted(text.offsets_of(records.text), size - abi.PADDING, side="right")) - 1
+    if not 0 < count < len(records):
+        return records, lines
+    return records.between(0, count), int(records.lines[count] - records.lines[0])
 
 
 def _fill(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes, bool]:

@@ -1,6 +1,7 @@
 """Where a scan found each block of a text file, so that a later pass can read it again."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ from batchcli.formats.text.chunker import whole_records
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import CR, LF, Records
+from batchcli.kernel.abi import PADDING
 from batchcli.runtime.storage.origin import changed
 
 Content = TypeVar("Content")
@@ -82,7 +84,8 @@ class Rereader(Generic[Content]):
 
     def _read(self, extent: Extent) -> Content:
         assert self.dialect
-        data = text.allocate(extent.size)
+        padded = text.allocate(extent.size + PADDING)
+        data = padded[: extent.size]
         with self.source.open(extent.offset) as stream:
             size = stream.readinto(data.data)
         # The scan made each record end in LF: the file's last one, and those that ended in a lone CR.
@@ -91,6 +94,8 @@ class Rereader(Generic[Content]):
             stop -= 1
         data[stop:] = LF
         records = whole_records(data, self.dialect, extent.line, True, self.width)[0]
+        # With room after the last record, the kernel needs no copy.
+        records = replace(records, text=text.from_offsets(padded, text.offsets_of(records.text)))
         return self._parsed(records if size >= extent.size - 1 else None, extent)
 
     def _parsed(self, records: Records | None, extent: Extent) -> Content:
