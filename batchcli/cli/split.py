@@ -8,6 +8,7 @@ import click
 from batchcli.cli.console import Console, raw_stdout, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
+from batchcli.cli.startup import read_ahead
 from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.formats.input_options import InputOptions
@@ -53,6 +54,8 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
+    if run.tuning.owns_process:
+        read_ahead(source.inputs[0])
     from batchcli.commands.call import Call
     from batchcli.commands.split import check_split, split_to_lines, split_to_shards
     from batchcli.write.lines import LinesSink

@@ -3,10 +3,13 @@
 import gc
 import os
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_READ_AHEAD_BYTES = 256 << 20
 
 
 class _NoPandas:
@@ -34,3 +37,14 @@ def _keep_freed_memory() -> None:
         if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
             set_option(_M_TRIM_THRESHOLD, 24 << 20)
             set_option(_M_MMAP_THRESHOLD, 16 << 20)
+
+
+def read_ahead(path: str) -> None:
+    """Brings the start of an input from the disk into the system's cache, while the libraries are imported."""
+
+    def read() -> None:
+        with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
+            os.sendfile(nowhere.fileno(), file.fileno(), 0, _READ_AHEAD_BYTES)
+
+    if sys.platform == "linux" and path != "-" and os.path.isfile(path):
+        threading.Thread(target=read, daemon=True).start()

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 
 from batchcli.commands.flow import flow
 from batchcli.commands.recorded import recorded_call
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 

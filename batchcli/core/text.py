@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from batchcli.core import compute as pc
 from batchcli.core.arrays import Bytes, Ints, Mask
 
 # 64-bit offsets, so that no column overflows at 2 GiB.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from batchcli.core import compute as pc
 from batchcli.core.arrow_types import leaves
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context

@@ -1,5 +1,5 @@
 /* Moves rows. In a shuffle each is a cache miss, so they are fetched some rows ahead. Nothing here needs padding. */
-#include "cells.h"
+#include "kernel.h"
 
 enum { AHEAD = 12, MOST_FETCHED = 512, CACHE_LINE = 64, LONGEST_INLINE = 12, TILE_ROWS = 128 };
 
@@ -18,10 +18,10 @@ INLINE const u8 *text_of(const View *view, const u8 *const *buffers) {
     return view->size > LONGEST_INLINE ? buffers[view->buffer] + view->offset : (const u8 *)view + sizeof view->size;
 }
 
-/* Views of the texts in buffer 0, or of the records there without their line ends. */
-EXPORT void make_views(const Texts *texts, i64 has_line_ends, View *views) {
+/* Views of the texts in buffer 0. */
+EXPORT void make_views(const Texts *texts, View *views) {
     for (i64 nth = 0; nth < texts->count; nth++) {
-        Span text = has_line_ends ? without_line_end(text_at(texts, nth)) : text_at(texts, nth);
+        Span text = text_at(texts, nth);
         View view = {.size = (int32_t)text.size};
         if (text.size <= LONGEST_INLINE) memcpy((u8 *)&view + sizeof view.size, text.at, text.size);
         else memcpy(view.prefix, text.at, 4), view.offset = (int32_t)texts->offsets[nth];

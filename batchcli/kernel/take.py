@@ -13,11 +13,11 @@ _VIEW_BYTES = 16
 LONGEST_VIEWED = 2**31 - 1
 
 
-def make_views(texts: Texts, has_line_ends: bool = False) -> Bytes:
-    """Arrow's string views of the texts, which lie in buffer 0. Line ends are left out."""
+def make_views(texts: Texts) -> Bytes:
+    """Arrow's string views of the texts, which lie in buffer 0."""
     assert texts.offsets[-1] <= LONGEST_VIEWED
     views = allocate(_VIEW_BYTES * len(texts))
-    run("make_views", texts.struct, has_line_ends, views)
+    run("make_views", texts.struct, views)
     return views
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type

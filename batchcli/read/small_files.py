@@ -1,4 +1,4 @@
-"""A fast path: neighbouring small files that are written alike are read as one, since each reader has a high fixed cost.
+"""A fast path: neighbouring small files are read as one, since each reader has a high fixed cost.
 
 Where the joined text gives any reason to name a file (an error, a note, a rejected record), each is read alone.
 """

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core.arrow_types import is_list, is_text, working_type
 from batchcli.core.cells.kinds import BLANK, Kind, type_of
 from batchcli.core.column import Column

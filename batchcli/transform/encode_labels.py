@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_vector, list_parts, with_items, working_type
 from batchcli.core.column import Column

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
 from batchcli.commands.inspect.facts import ClassFacts, Json, LabelFacts, RangeFacts
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints
 from batchcli.core.arrow_types import is_json, is_vector, list_parts, present, working_type

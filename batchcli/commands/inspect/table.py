@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from batchcli.commands.inspect.facts import InputFacts, Json, TableColumnFacts, TableFacts
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
+from batchcli.core import compute as pc
 from batchcli.core.arrow_types import is_text
 from batchcli.core.cells.kinds import Kind
 from batchcli.core.chunk import Cells, Chunk, convert

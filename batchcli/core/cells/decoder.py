@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import is_text, working_type
 from batchcli.core.cells.kinds import BLANK, INFINITY, SPACES, Kind, Notation

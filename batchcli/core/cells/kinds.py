@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 

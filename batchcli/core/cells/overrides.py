@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.cells.kinds import GROUPED, SPACES, Notation

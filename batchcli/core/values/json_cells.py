@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import is_json, is_text, leaves, list_parts

@@ -6,9 +6,9 @@ from decimal import Decimal
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import (
     is_bytes,

@@ -4,8 +4,8 @@ import datetime
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 

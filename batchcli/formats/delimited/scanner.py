@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.cells.overrides import Cleanup, misfit, read_as

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_bytes, is_json, is_text, working_type
@@ -20,7 +20,6 @@ from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Joined
 from batchcli.formats.text.shards import TextEncoder
-from batchcli.runtime.storage.files import Payload
 
 
 @record
@@ -85,14 +84,15 @@ class DelimitedEncoder(TextEncoder):
             delimiter, options.escape_formulas, len(names) == 1, JsonCells(options.non_finite)
         )
         super().__init__(
-            row_text(names, [Joined(range(len(names)))], style, delimiter, context.tuning),
+            row_text(names, [Joined(range(len(names)), end="\n")], style, delimiter, context.tuning),
             options,
             context.tuning,
         )
-        header = style.encode(Cells(pa.array(names, text.TEXT), pa.string())).to_pylist()
+        # Plain words need no quotes, and so spare the import of Arrow's kernels.
+        is_plain = all(map(str.isidentifier, names))
+        header = (
+            names if is_plain else style.encode(Cells(pa.array(names, text.TEXT), pa.string())).to_pylist()
+        )
         self.header = f"{delimiter.join(header)}\n".encode()
         if not table.collation:
             self.as_typed = [it.name for it in table.columns if it.stats or it.is_partly_text]
-
-    def joined(self, rows: pa.Array) -> Payload:
-        return [self.all_rows(rows, "\n"), b"\n"]

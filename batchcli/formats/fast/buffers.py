@@ -20,8 +20,8 @@ def as_texts(array: pa.Array) -> Texts:
     return Texts(_bytes(array.buffers()[2]), text.offsets_of(array))
 
 
-def as_views(texts: Texts, has_line_ends: bool = False) -> pa.Array:
-    buffers = make_views(texts, has_line_ends), texts.data
+def as_views(texts: Texts) -> pa.Array:
+    buffers = make_views(texts), texts.data
     return pa.Array.from_buffers(text.VIEW, len(texts), [None, *map(pa.py_buffer, buffers)])
 
 

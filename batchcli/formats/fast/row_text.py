@@ -60,7 +60,7 @@ class KernelRowText(RowText):
     def _layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
         """The text before each column of a row, and after the last."""
         (output,) = self.outputs
-        return [(before.encode(), at) for before, at in self.punctuated(output)], b""
+        return [(before.encode(), at) for before, at in self.punctuated(output)], output.end.encode()
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         if not is_available():
@@ -91,14 +91,8 @@ class KernelRowText(RowText):
 
         steps, positions = self._steps({**cuts, **values}, raw)
         records = as_texts(raw.records.text) if raw else None
-        if (
-            raw
-            and records
-            and steps[0].value == (Source.CELLS, 0, raw.dialect.width - 1)
-            and not (steps[0].before or steps[1:])
-        ):
-            # The records are the rows already.
-            return as_views(records, has_line_ends=True)
+        if raw and records and _are_the_rows(records, raw.dialect.width, steps):
+            return as_views(records)
         expected = (records.size if records else 0) + sum(_likely_bytes(it, chunk.rows) for it in steps)
         likely = int(expected * self._growth[0] * 1.02)
         output = render(
@@ -233,6 +227,12 @@ class MarkedRowText(KernelRowText):
 
     def _records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, Dialect | None]:
         return as_texts(rows[0]), Dialect(_MARK, sum(map(len, self._fields)))
+
+
+def _are_the_rows(records: Texts, width: int, steps: Sequence[Step]) -> bool:
+    if steps != [Step(b"", Cut(Source.CELLS, 0, width - 1)), Step(b"\n")]:
+        return False
+    return not (records.data[records.offsets[1:] - 2] == ord("\r")).any()
 
 
 def _as_json(raw: DelimitedRows, at: int, type: pa.DataType) -> Source | None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
 from batchcli.core.arrow_types import JSON, is_text, working_type

@@ -8,8 +8,8 @@ from dataclasses import field
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.messages import quoted
 from batchcli.core.record import record

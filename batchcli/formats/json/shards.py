@@ -1,7 +1,5 @@
 """JSONL shards: one record a line."""
 
-import pyarrow as pa
-
 from batchcli.core.context import Context
 from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells, json_strings
@@ -9,18 +7,15 @@ from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Joined
 from batchcli.formats.text.shards import TextEncoder
-from batchcli.runtime.storage.files import Payload
 
 
 class JsonlEncoder(TextEncoder):
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         names = table.layout.names()
-        record = Joined(range(len(names)), [f"{it}:" for it in json_strings(names)])
+        first, *others = (f"{it}:" for it in json_strings(names))
+        record = Joined(range(len(names)), ["{" + first, *others], "}\n")
         super().__init__(
             row_text(names, [record], JsonCells(options.non_finite), ",", context.tuning),
             options,
             context.tuning,
         )
-
-    def joined(self, rows: pa.Array) -> Payload:
-        return [b"{", self.all_rows(rows, "}\n{"), b"}\n"]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import (
     is_bytes,

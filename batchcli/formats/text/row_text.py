@@ -40,6 +40,7 @@ class Joined:
 
     positions: Sequence[int]
     keys: Sequence[str] | None = None
+    end: str = ""
 
 
 @record
@@ -80,10 +81,9 @@ class RowText:
         ]
 
     def _join(self, encoded: Sequence[pa.Array], output: Joined, rows: int) -> pa.Array:
-        if output.keys:
-            return text.concat(
-                *(it for before, at in self.punctuated(output) for it in (before, encoded[at]))
-            )
+        if output.keys or output.end:
+            parts = (it for before, at in self.punctuated(output) for it in (before, encoded[at]))
+            return text.concat(*parts, output.end)
         arrays = [encoded[at] for at in output.positions] or [pa.repeat(text.literal(""), rows)]
         return text.concat(*arrays, separator=self.separator) if arrays[1:] else arrays[0]
 

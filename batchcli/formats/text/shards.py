@@ -1,7 +1,6 @@
 """What shards of text share: a record for each row, and compression of the whole file."""
 
 import io
-from abc import abstractmethod
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
-from batchcli.formats.text.row_text import Group, RowText
+from batchcli.formats.text.row_text import RowText
 from batchcli.formats.writers import Appending, Compressing
 from batchcli.runtime.storage.compression import SUFFIXES, decompressed
 from batchcli.runtime.storage.files import Payload
@@ -36,13 +35,8 @@ class TextEncoder(ShardEncoder):
         return self._rows.encode(chunk, row_ids, changes)
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        return self.joined(rows[0])
-
-    def all_rows(self, rows: pa.Array, between: str) -> memoryview:
-        return self._rows.batches([Group(0, between)], [rows], np.array([0, len(rows)], np.int64))
-
-    @abstractmethod
-    def joined(self, rows: pa.Array) -> Payload: ...
+        records = rows[0] if rows[0].type == text.TEXT else rows[0].cast(text.TEXT)
+        return [text.bytes_of(records).data]
 
     def writer(self, context: Context | None = None) -> FileWriter:
         if self._codec == "none":
