@@ -5,7 +5,8 @@ comes first in the file, so that the file can shrink as it is read, and the shar
 """
 
 import os
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Self
@@ -27,13 +28,14 @@ from batchcli.spill.store import MemoryStore
 
 # What is known of a frame. The first two are positions in the output.
 FIRST, LAST, OFFSET, SIZE, CHECKSUM = FIELDS = range(5)
-_ALONE = pa.ipc.IpcWriteOptions(use_threads=False, allow_64bit=True)
+_TAKEN_BYTES = 2 << 20
 
 
 @record
 class SpillFile:
     path: str
     frames: Ints  # a row for each of the `FIELDS`
+    schema: pa.Schema  # of a frame
     are_views: list[bool]
 
     @classmethod
@@ -46,19 +48,33 @@ class SpillFile:
         cuts = cuts_by(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
         frames = np.zeros((len(FIELDS), len(cuts) - 1), np.int64)
 
+        def taken(start: int, stop: int) -> pa.RecordBatch:
+            arrays = [text.from_numpy(positions[start:stop]), *store.take(order[start:stop])]
+            return pa.RecordBatch.from_arrays(arrays, [""] * len(arrays))
+
         def encoded() -> Iterator[pa.Buffer]:
-            offset = 0
-            for nth, (start, stop) in reversed(list(enumerate(pairwise(cuts)))):
-                frame = _encoded([text.from_numpy(positions[start:stop]), *store.take(order[start:stop])])
-                frames[:, nth] = positions[start], positions[stop - 1], offset, len(frame), _checksum(frame)
-                offset += len(frame)
-                yield frame
+            # Small frames are taken together: each call costs the threads a handover of the GIL.
+            offset, together = 0, max(1, _TAKEN_BYTES // frame_bytes)
+            for first in reversed(range(0, len(cuts) - 1, together)):
+                own = cuts[first : first + together + 1]
+                batch = taken(own[0], own[-1])
+                for nth, (start, stop) in reversed(list(enumerate(pairwise(own), first))):
+                    frame = batch.slice(start - own[0], stop - start).serialize()
+                    frames[:, nth] = (
+                        positions[start],
+                        positions[stop - 1],
+                        offset,
+                        len(frame),
+                        _checksum(frame),
+                    )
+                    offset += len(frame)
+                    yield frame
 
         # A cluster may run a task twice, so each attempt has a name of its own.
         path = joined(folder, unique_name())
         with spilling(path):
             files.write_private(path, encoded())
-        return cls(path, frames, are_views)
+        return cls(path, frames, taken(0, 0).schema, are_views)
 
     @property
     def size(self) -> int:
@@ -68,12 +84,11 @@ class SpillFile:
         start = self.frames[LAST].searchsorted(positions.start)
         return replace(self, frames=self.frames[:, start : self.frames[FIRST].searchsorted(positions.stop)])
 
-    def read(self, positions: range) -> EncodedRows:
+    def read(self, positions: range) -> Iterator[pa.RecordBatch]:
         """Its rows at these positions, which all of its frames overlap."""
         start = int(self.frames[OFFSET, -1])
         with spilling(self.path):
             data = memoryview(files.read(self.path, start, self.size))
-        batches = []
         for first, last, offset, size, checksum in self.frames.T.tolist():
             frame = data[offset - start : offset - start + size]
             if _checksum(frame) != checksum:
@@ -81,15 +96,11 @@ class SpillFile:
                     f"{shown(self.path)}: the spill file has changed since it was written; "
                     f"check that disk, or name another with {flag('--temp-dir')}"
                 )
-            batch = pa.ipc.open_stream(pa.py_buffer(frame)).read_next_batch()
+            batch = pa.ipc.read_record_batch(pa.py_buffer(frame), self.schema)
             if first < positions.start or last >= positions.stop:
-                batch = batch[
-                    slice(*batch.column(0).to_numpy().searchsorted([positions.start, positions.stop]))
-                ]
-            batches.append(batch)
-        # A copy, which lets go of the rows at the edges that other windows want.
-        found, *arrays = pa.concat_batches(batches).columns
-        return EncodedRows(found.to_numpy(), text.viewed(arrays, self.are_views))
+                own = memoryview(batch.column(0).buffers()[1]).cast("q")[: len(batch)]
+                batch = batch[bisect_left(own, positions.start) : bisect_left(own, positions.stop)]
+            yield batch
 
     def drop_before(self, position: int) -> None:
         """No later read may go below it."""
@@ -98,13 +109,16 @@ class SpillFile:
                 os.truncate(self.path, int(self.frames[OFFSET, done - 1]))
 
 
+def read_rows(spilled: Sequence[SpillFile], positions: range) -> Iterator[EncodedRows]:
+    """The files' rows at these positions, in pieces that are not empty."""
+    cuts = cuts_by(np.cumsum([0, *(it.size for it in spilled)]), _TAKEN_BYTES)
+    for start, stop in pairwise(cuts):
+        # A copy, which lets go of the rows at the edges that other windows want.
+        batch = pa.concat_batches([it for file in spilled[start:stop] for it in file.read(positions)])
+        if len(batch):
+            found, *arrays = batch.columns
+            yield EncodedRows(found.to_numpy(), text.viewed(arrays, spilled[0].are_views))
+
+
 def _checksum(frame: pa.Buffer | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(frame) >> 1
-
-
-def _encoded(arrays: list[pa.Array]) -> pa.Buffer:
-    batch = pa.RecordBatch.from_arrays(arrays, [""] * len(arrays))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema, options=_ALONE) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()

@@ -18,7 +18,7 @@ from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows
 from batchcli.core.messages import in_bytes
 from batchcli.core.record import record
-from batchcli.spill.files import SpillFile
+from batchcli.spill.files import SpillFile, read_rows
 from batchcli.spill.inverse_plan import InversePlan
 from batchcli.spill.store import MemoryStore
 from batchcli.spill.window import Stop, Window
@@ -126,15 +126,17 @@ class Sorter:
             def loaded(window: Window) -> tuple[Window, list[Result]]:
                 return window, [task(window.positions, *window.load())]
 
+            step, dropped = len(whole.positions) // self.sections, whole.positions.start
             for window, result in context.map(loaded, whole.cut(self.piece, stop_at), ahead=self.ahead):
-                if may_drop:
-                    window.drop()
+                # Shrinking every file is slow, so it is done a section at a time.
+                if may_drop and window.positions.stop >= min(dropped + step, whole.positions.stop):
+                    whole.drop_before(dropped := window.positions.stop)
                 yield result.pop()
             return
         for section in whole.cut(whole.size // self.sections + 1, stop_at):
             resorted = self._resorted(section, rounds - 1, context)
             if may_drop:
-                section.drop()
+                section.drop_before(section.positions.stop)
             yield from self.read_back(resorted, rounds - 1, stop_at, task, context)
 
     def _resorted(self, section: Window, rounds: int, context: Context) -> Window:
@@ -143,7 +145,7 @@ class Sorter:
         running = np.cumsum(sizes * section.size // sizes.sum())
 
         def write(files: Sequence[SpillFile]) -> list[SpillFile]:
-            pieces = [it for file in files if len((it := file.read(section.positions)).rows)]
+            pieces = list(read_rows(files, section.positions))
             if not pieces:
                 return []
             positions = np.concatenate([it.rows for it in pieces])

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.record import record
-from batchcli.spill.files import FIRST, LAST, SIZE, SpillFile
+from batchcli.spill.files import FIRST, LAST, SIZE, SpillFile, read_rows
 from batchcli.spill.store import MemoryStore
 
 # In memory, a row also has its views, its place and its size.
@@ -59,16 +59,15 @@ class Window:
     def load(self) -> tuple[MemoryStore, Ints]:
         """Its rows, and where the store has the one of each position."""
         store, places, filled = MemoryStore(len(self.positions)), np.full(len(self.positions), -1), 0
-        for piece in (it.read(self.positions) for it in self.files):
-            if count := len(piece.rows):
-                store.put(filled, piece.arrays)
-                places[piece.rows - self.positions.start] = np.arange(filled, filled := filled + count)
+        for piece in read_rows(self.files, self.positions):
+            store.put(filled, piece.arrays)
+            places[piece.rows - self.positions.start] = np.arange(filled, filled := filled + len(piece.rows))
         if filled != store.rows or places.min() < 0:
             raise AssertionError(f"{filled} spilled rows were read back for {store.rows} positions")
         store.seal()
         return store, places
 
-    def drop(self) -> None:
-        """Frees the disk of its rows, and of all before them."""
+    def drop_before(self, position: int) -> None:
+        """Frees the disk of the rows before it."""
         for file in self.files:
-            file.drop_before(self.positions.stop)
+            file.drop_before(position)
