@@ -6,12 +6,12 @@ from batchcli.core.record import record
 @record
 class Tuning:
     # What a task reads. Some costs are paid once for each column, so wide tables get more.
-    chunk_bytes: int = 2 << 20
+    chunk_bytes: int = 4 << 20
     chunk_bytes_per_column: int = 2 << 10
     # A task takes up to so many times its chunk's size.
     expansion: int = 24
-    # What a task assembles: small enough to stay in the processor's cache.
-    block_bytes: int = 2 << 20
+    # What a task assembles: small enough for the processor's cache, and large enough that threads seldom meet.
+    block_bytes: int = 4 << 20
     block_bytes_per_column: int = 16 << 10
     # The most of the budget's room that the scan may keep, and that the encoded rows may then take.
     kept_share: float = 0.4

@@ -219,7 +219,7 @@ def _open(
 
     inputs = list(zip(entries, origins, strict=True))
     opened = [(entries[0], first := alone(*inputs[0]))]
-    for run in runs(inputs[1:], context.tuning.chunk_bytes if may_join else 0):
+    for run in runs(inputs[1:], context.chunk_size(1) if may_join else 0):
         if run[1:] and (joined := scan_joined([it for _, it in run], first, options, locator, context)):
             opened.append((run[0][0], joined))
         else:
