@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from batchcli.core.tuning import Tuning
 from batchcli.formats.delimited.reader import DelimitedFile
 from batchcli.formats.delimited.shards import DelimitedEncoder
 from tests.support import (
@@ -176,7 +177,7 @@ def test_a_failed_spill_leaves_nothing():
 
 
 def test_resume_goes_on_after_a_failed_write():
-    save("t\n" + "x\n" * 20 + "y" * 3_000_000 + "\n")
+    save("t\n" + "x\n" * 20 + "y" * 2 * Tuning.block_bytes + "\n")
     arguments = ["data.csv", "-b", 5, "-o", "out", "--resume"]
     with_files_of_at_most(100_000, *arguments).fails(1, "too large")
     assert "with 4 shards already finished" in batchcli("split", *arguments).stderr
