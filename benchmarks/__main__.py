@@ -1,6 +1,7 @@
 """Measures batchcli beside its peers, and prints Markdown tables."""
 
 import argparse
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,8 +24,8 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    # Installed packages have their bytecode cached, so a checkout gets the same.
-    subprocess.check_call(python("compileall", "-q", ROOT / "batchcli"))
+    # Each tool's first run must cache its bytecode, or the later ones would time Python's compiler.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     with tempfile.TemporaryDirectory() as scratch:
         tables = Path(arguments.tables or scratch).resolve() / f"scale-{arguments.scale:g}"
