@@ -14,6 +14,8 @@ import polars as pl
 def read(path, format, like=None):
     if format == ".parquet":
         return pl.read_parquet(path)
+    if format == ".txt":
+        return pl.DataFrame({"text": path.read_text().splitlines()})
     if format == ".jsonl":
         return pl.read_ndjson(path, schema=None if like is None else like.schema)
     if like is None:
@@ -47,6 +49,10 @@ def from_shards(folder, source, source_format):
 def main(path, output, size):
     source = read(path, path.suffix)
     sizes, rows = from_shards(output, source, path.suffix) if output.is_dir() else from_lines(output, source)
+    if path.suffix == ".txt":
+        source, rows = (
+            it.with_columns(id=pl.col("text").str.extract(r"\d+", 0).cast(int)) for it in (source, rows)
+        )
     if sizes and not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
         sys.exit(f"{output}: batches of {sorted(sizes)} rows, not {size}")
     if rows["id"].is_sorted():

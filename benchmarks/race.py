@@ -23,6 +23,7 @@ RACE = [
     Job("numeric Parquet → Parquet shards", "numeric.parquet", 10_000, "parquet", ("polars", "pandas")),
     Job("mixed JSON Lines → JSON lines", "mixed.jsonl", 10),
     Job("mixed JSON Lines → JSON Lines shards", "mixed.jsonl", 10_000, "jsonl", ("shuf + split", "polars")),
+    Job("lines of text → CSV shards", "prose.txt", 10_000, "csv", ("shuf + split",)),
     Job("1,000 rows → JSON lines", "tiny.csv", 10),
 ]
 VARIATIONS = [

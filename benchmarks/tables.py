@@ -38,6 +38,14 @@ def mixed(rows, random):
     )
 
 
+def prose(rows, random):
+    """Sentences of a dozen words. About two in three have a comma or a quote."""
+    words = ["batch", "shard", "label", "epoch", "sample", "train", "model", "tensor", "weight", "random"] * 3
+    words += ['"quoted"', "comma,", "clause,", "naïve"]
+    picks = [pl.Series(words).gather(random.integers(0, len(words), rows)) for _ in range(12)]
+    return pl.select(text=pl.concat_str([pl.int_range(rows), *picks], separator=" "))
+
+
 def wide(rows, random):
     """Like MNIST's pixels, four in five are 0."""
     pixels = random.integers(0, 256, (783, rows)) * (random.random((783, rows)) < 0.2)
@@ -72,6 +80,7 @@ TABLES = {
     "one-group": (numeric, 5_000_000, {"row_group_size": 10**9}),
     "long-labels": (lambda rows, random: texts([150] * rows, random).drop("id"), 2_000_000, {}),
     "mixed": (mixed, 1_000_000, {}),
+    "prose": (prose, 4_000_000, {"include_header": False, "quote_style": "never"}),
     "wide": (wide, 140_000, {}),
     "long-rows": (lambda rows, random: texts([2_000_000] * (rows // 1000), random), 400_000, {}),
     "skewed": (skewed, 400_000, {}),
