@@ -14,7 +14,8 @@ from batchcli.core.tuning import Tuning
 from batchcli.core.urls import shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.plan.resume import check_start, epoch_name, start_batches, training_split
-from batchcli.read.inputs import Entry, list_inputs, suffix_of
+from batchcli.read.entry import Entry, suffix_of
+from batchcli.read.inputs import list_inputs
 from batchcli.read.shards.reader import ShardReader
 from batchcli.read.shards.replay import ShardSequence
 from batchcli.shards.manifest import level_prefix
@@ -64,7 +65,7 @@ class Folder:
             entries = list_inputs([path], Reporter())
         if entries and (folder := cls.among(entries, tuning)):
             return folder
-        if entries == [Entry(path)] and suffix_of(path) in FORMAT_OF_SUFFIX:
+        if [it.path for it in entries] == [path] and suffix_of(path) in FORMAT_OF_SUFFIX:
             raise InputError(f"{path}: it is not a shard folder; 'batchcli split' streams a table's batches")
         return cls(path, path, tuning)
 

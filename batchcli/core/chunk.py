@@ -12,6 +12,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.cells.decoder import TextDecoder
+from batchcli.core.cells.kinds import Kind, Notation
 from batchcli.core.column import Column
 from batchcli.core.record import record
 
@@ -106,6 +107,12 @@ def within(span: range, placed: Iterable[tuple[int, LazyChunk]]) -> Iterator[Laz
             lazy = lazy.select((positions >= span.start) & (positions < span.stop))
         if lazy.rows:
             yield lazy
+
+
+def null_cells(column: Column, rows: int) -> Cells:
+    if column.stats:
+        return Cells(pa.nulls(rows, text.TEXT), column.type, TextDecoder(Kind.EMPTY, Notation()))
+    return Cells(pa.nulls(rows, working_type(column.type)), column.type)
 
 
 def filtered(cells: Cells, mask: Mask) -> Cells:

@@ -1,11 +1,14 @@
 """A column: as an input has it, or as transforms make it from one."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.cells.stats import ColumnStats
+from batchcli.core.cells.kinds import Kind
+from batchcli.core.cells.stats import ColumnStats, Example
 from batchcli.core.record import record
 
 # From values and their rows' ids to other values.
@@ -19,6 +22,8 @@ class Column:
     categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
     is_partly_text: bool = False  # typed in some inputs, and read from text in others
     is_forced: bool = False  # whether --types gave it its type
+    written_as: str | None = None  # amount or json, for text that is yet to be parsed as that
+    is_respelled: bool = False  # whether JSON gave it integers among floats
     note: str | None = None  # worth saying if the column is used
     refusal: str | None = None  # an error if the column is used
     steps: tuple[Step, ...] = ()  # that make its values
@@ -33,6 +38,11 @@ class Column:
     @property
     def type(self) -> pa.DataType:
         return self.field.type
+
+    def with_nulls(self, count: int) -> "Column":
+        """For when rows with no value are added to those that were scanned."""
+        empty = ColumnStats(count, Counter({Kind.EMPTY: count}), {Kind.EMPTY: Example("", 0, "")})
+        return replace(self, field=self.field.with_nullable(True), stats=self.stats and self.stats + empty)
 
     def then(self, type: pa.DataType, step: Step, may_refuse: bool = False) -> "Column":
         stored = self.stored if self.steps else self

@@ -31,7 +31,8 @@ class Format:
 
 
 _TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")
-_SHEET = ("header", "names", "skip_rows", "na_values", "trim")
+_SHEET = ("header", "names", "skip_rows", "na_values", "trim", "comment")
+_LINES = ("encoding", "skip_rows", "comment")
 _DELIMITED: dict[str, Any] = {
     "reader": "delimited.reader:DelimitedFile",
     "encoder": "delimited.shards:DelimitedEncoder",
@@ -61,10 +62,16 @@ FORMATS = {it.name: it for it in (
     Format("jsonl", ".jsonl .ndjson", "json.reader:JsonFile", "json.shards:JsonlEncoder", "json.decoder:JsonlDecoder",
            _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True),
     # Its suffix says too little: folders hold other JSON than tables.
-    Format("json", "", "json.reader:JsonFile", heeds=["encoding"], is_text=True),
+    Format("json", "", "json.reader:JsonFile", heeds=["encoding", "records"], is_text=True),
+    Format("lines", "", "lines.plain:PlainText", heeds=_LINES, is_text=True, is_line_by_line=True),
+    Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True),
+    Format("fasttext", "", "lines.fasttext:FastTextFile", heeds=_LINES, is_text=True),
+    Format("arff", ".arff", "lines.arff:ArffFile", heeds=_LINES, is_text=True),
     Format("arrow", ".arrow .feather .arrows .ipc", "arrow:open_arrow", "arrow:ArrowEncoder", "arrow:ArrowDecoder",
            ("none", "zstd", "lz4"), ["index_column"], rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff"),
     Format("orc", ".orc", "orc:OrcFile", magic=rb"(?s)ORC.{0,12}[\0\x08]"),
+    # A folder, whose log picks its Parquet files.
+    Format("delta", "", ""),
     Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
     Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
            in_zip=_is_npz),

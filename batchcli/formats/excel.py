@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -15,6 +16,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag, listed, quoted, reason
 from batchcli.formats.delimited.reader import DelimitedFile
+from batchcli.formats.excel_dates import column_number, mend_early_dates
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.text.encodings import UTF8, EncodedText
@@ -51,8 +53,10 @@ class Workbook(DelimitedFile):
                 )
             workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
             sheet = _choose_sheet(workbook, options.sheet, origin.name)
-            content, has_fractions = _as_csv(sheet, options.decimal or ".")
-        except (*DAMAGE, CalamineError, RuntimeError) as error:
+            rows = sheet.to_python(skip_empty_area=True)
+            notes += mend_early_dates(rows, sheet, data)
+            content, has_fractions = _as_csv(rows, sheet, options.decimal or ".")
+        except (*DAMAGE, CalamineError, RuntimeError, ParseError, LookupError, OverflowError) as error:
             raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
         if options.sheet is None and len(workbook.sheet_names) > 1:
             notes.append(
@@ -105,7 +109,7 @@ def _check_limits(data: bytes, name: str, largest: int) -> int:
                     letters.update(column for column, _ in cells)
                     rows = max(rows, *(int(row[:18]) for row in {row for _, row in cells}))
                     lost += len(_LOST_CELL.findall(block))
-            if rows * max(map(_column_number, letters), default=0) > MOST_CELLS:
+            if rows * max(map(column_number, letters), default=0) > MOST_CELLS:
                 raise InputError(
                     f"{name}: a sheet spans more than the limit of {MOST_CELLS:,} cells; clear its far corner"
                 )
@@ -122,10 +126,6 @@ def _xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[b
             rest = block[cut:]
             yield block[:cut]
     yield rest
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[:8].upper()[::-1]))
 
 
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
@@ -147,13 +147,13 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> 
     return fallback
 
 
-def _as_csv(sheet: Any, decimal: str) -> tuple[bytes, bool]:
+def _as_csv(rows: list[list[Any]], sheet: Any, decimal: str) -> tuple[bytes, bool]:
     """Also whether any number cell has a fraction. Each row is a line, unless a cell holds a line break."""
     buffer = io.StringIO()
     buffer.write("\n" * (sheet.start[0] if sheet.start else 0))
     writer = csv.writer(buffer, delimiter=_DELIMITER)
     has_fractions = False
-    for row in sheet.to_python():
+    for row in rows:
         has_fractions = has_fractions or any(isinstance(it, float) and not it.is_integer() for it in row)
         cells = [_cell_text(it, decimal) for it in row]
         if cells == [""]:

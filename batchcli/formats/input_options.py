@@ -1,10 +1,12 @@
 """The Input options."""
 
 import codecs
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, quoted
+from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.options import Options, Takes, check_choice, option, refuse
 from batchcli.formats import FORMATS
 
@@ -19,7 +21,7 @@ DELIMITER_NAMES = {
     "semicolon": ";",
     "pipe": "|",
 }
-COLUMN_TYPES = ("text", "int", "float", "bool", "date", "timestamp", "timestamptz")
+COLUMN_TYPES = ("text", "int", "float", "bool", "date", "timestamp", "timestamptz", "amount", "json")
 _TYPE_ALIASES = {
     **dict.fromkeys(["str", "string"], "text"),
     **dict.fromkeys(["integer", "int64"], "int"),
@@ -55,11 +57,29 @@ class InputOptions(Options):
     on: str | None = option(
         "KEY", "Match labels to rows by this column. Default: by position.", takes=Takes.INTEGER
     )
+    unmatched: str = option(
+        "RULE",
+        "Rows for which --on finds no label: error (the default), null or drop.",
+        "error",
+        choices=("error", "null", "drop"),
+    )
+    keep_key: bool = option(None, "Keep the column of --on among the features.", False)
+    labels_header: bool | None = option(None, "Whether the labels file has a header. Default: as --header.")
+    union: bool = option(None, "Take inputs whose columns differ. What one lacks is null.", False)
+    rename: tuple[str, ...] = option(
+        "OLD=NEW",
+        "Rename a column in each input that has it. Other options use NEW.",
+        (),
+        takes=Takes.MAPPING,
+    )
+    source_column: str | None = option("NAME", "Add a column with each row's INPUT, as it was typed.")
     input_format: str | None = option(
         "NAME", f"{', '.join(FORMATS)}. Default: detected.", choices=list(FORMATS)
     )
     delimiter: str | None = option(
-        "CHAR", "One character, tab, or space for any run of whitespace. Default: detected.", short="-d"
+        "CHAR",
+        "A character, several such as ::, tab, or space for any run of whitespace. Default: detected.",
+        short="-d",
     )
     encoding: str | None = option("NAME", "Such as utf-8, gb18030 or cp1252. Default: detected.")
     header: bool | None = option(None, "Whether the first row names the columns. Default: detected.")
@@ -69,8 +89,12 @@ class InputOptions(Options):
     )
     quoting: str | None = option(
         "RULE",
-        "standard, or none where a quote is just a character. Default: standard; detected in TSV.",
-        choices=("standard", "none"),
+        'standard (""), backslash (\\"), or none where a quote is just a character. Default: detected.',
+        choices=("standard", "backslash", "none"),
+    )
+    comment: str | None = option("CHAR", "Pass over the lines that start with this, anywhere in the file.")
+    records: str | None = option(
+        "KEY", "The list of records inside one JSON object. Default: the only one, or as pandas wrote it."
     )
     decimal: str | None = option("MARK", "The decimal mark: . or ,. Default: detected.")
     sheet: str | None = option(
@@ -105,14 +129,28 @@ class InputOptions(Options):
             raise OptionError(
                 f"{flag('--on')} needs {flag('--labels-file')}: it names the key by which the two are matched"
             )
+        for name in ("unmatched", "keep_key"):
+            refuse(self.is_given(name) and self.on is None, f"{flag_of(name)} needs {flag('--on')}")
+        refuse(
+            self.labels_header is not None and self.labels_file is None,
+            f"{flag('--labels-header')} needs {flag('--labels-file')}",
+        )
+        if (column := self.source_column) is not None and not (column.strip() and column.isprintable()):
+            raise OptionError(f"{flag('--source-column')} needs a name, not {quoted(column)}")
+        if (mark := self.comment) is not None and not re.fullmatch("[!#-~]{1,8}", mark):
+            raise OptionError(f"{flag('--comment')} must be a mark such as # or //, not {quoted(mark)}")
         if self.rejects in ("", "-"):
             raise OptionError(f"{flag('--rejects')} needs a file: stdout carries only batches")
         if self.decimal not in (None, *DECIMAL_MARKS):
             raise OptionError(f"{flag('--decimal')} must be '.' or ',', not {quoted(self.decimal)}")
         mark = self.delimiter_character
-        if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in '"\r\n\0'):
+        # A word is more likely a misspelt name than a delimiter.
+        if mark is not None and not re.fullmatch(
+            r'(?![\0\r\n"])[\0-\x7f]|[^\w\0\r\n"\ud800-\udfff]{1,8}', mark
+        ):
             raise OptionError(
-                f"{flag('--delimiter')} must be tab, space or one ASCII character, not {quoted(mark)}"
+                f"{flag('--delimiter')} must be tab, space, one ASCII character or a few signs such as ::, "
+                f"not {quoted(mark)}"
             )
         try:
             b"\0\0\0\0".decode(self.encoding or "utf-8", "ignore")
@@ -122,6 +160,7 @@ class InputOptions(Options):
                 f"{flag('--encoding')}: {quoted(self.encoding)} is not a known text encoding"
             ) from None
         self.column_types()
+        self.renamings()
 
     @property
     def delimiter_character(self) -> str | None:
@@ -131,14 +170,32 @@ class InputOptions(Options):
 
     def column_types(self) -> list[tuple[str, str]]:
         """Each column that `types` mentions, as it was typed, with one of COLUMN_TYPES."""
-        pairs = []
-        for entries in self.types:
-            # A column's name may hold a comma.
-            for entry in entries.split(",") if entries.count("=") > 1 else [entries]:
-                column, equals, name = entry.rpartition("=")
-                if not equals:
-                    raise OptionError(f"{flag('--types')} takes COL=TYPE, not {quoted(entry)}")
-                name = _TYPE_ALIASES.get(name.strip().lower(), name.strip().lower())
-                check_choice(f"a type in {flag('--types')}", name, COLUMN_TYPES)
-                pairs.append((column, name))
+        pairs = [
+            (column, it.strip().lower()) for column, it in _pairs(self.types, flag("--types"), "COL=TYPE")
+        ]
+        for _, name in pairs:
+            check_choice(f"a type in {flag('--types')}", _TYPE_ALIASES.get(name, name), COLUMN_TYPES)
+        return [(column, _TYPE_ALIASES.get(name, name)) for column, name in pairs]
+
+    def by_name_only(self) -> Self:
+        """Without the entries that name a column by its position."""
+
+        def named(pairs: list[tuple[str, str]]) -> tuple[str, ...]:
+            return tuple(f"{name}={it}" for name, it in pairs if not re.fullmatch(r"\s*-?\d+\s*", name))
+
+        return replace(self, types=named(self.column_types()), rename=named(self.renamings()))
+
+    def renamings(self) -> list[tuple[str, str]]:
+        pairs = _pairs(self.rename, flag("--rename"), "OLD=NEW")
+        for old, new in pairs:
+            if not (new.strip() and new.isprintable()):
+                raise OptionError(f"{flag('--rename')}: {quoted(old)} needs a new name, not {quoted(new)}")
         return pairs
+
+
+def _pairs(lists: tuple[str, ...], option: str, form: str) -> list[tuple[str, str]]:
+    # A column's name may hold a comma.
+    entries = [entry for it in lists for entry in (it.split(",") if it.count("=") > 1 else [it])]
+    for entry in (it for it in entries if "=" not in it):
+        raise OptionError(f"{option} takes {form}, not {quoted(entry)}")
+    return [(column, value) for column, _, value in (it.rpartition("=") for it in entries)]

@@ -22,7 +22,11 @@ from batchcli.formats.typed.reader import Placed, TypedReader
 from batchcli.runtime.storage.compression import DAMAGE
 from batchcli.runtime.storage.origin import Origin
 
-_VERSION_3_HEADER_AT = 8
+_HEADER_AT = 8
+# Room for the limit of columns. NumPy's own default is 10 kB.
+_LONGEST_HEADER = 8 << 20
+# The nearest units that Arrow has.
+_FINER_UNITS = {"m": "s", "h": "s", "W": "D"}
 
 
 @record
@@ -122,10 +126,14 @@ def read_array_header(file: Any, member: str | None, size: int, name: str) -> St
     read_header = (
         np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     )
-    shape, is_by_column, dtype = read_header(file)
+    length = int.from_bytes(file.read(2 if version == (1, 0) else 4), "little")
+    if length > _LONGEST_HEADER:
+        raise InputError(f"{name}: an array's header is longer than the limit of {_LONGEST_HEADER >> 20} MiB")
+    file.seek(_HEADER_AT)
+    shape, is_by_column, dtype = read_header(file, max_header_size=_LONGEST_HEADER)
     if version >= (3, 0):
         # That header is UTF-8, and NumPy has no public reader for it.
-        file.seek(_VERSION_3_HEADER_AT)
+        file.seek(_HEADER_AT)
         written = file.read(int.from_bytes(file.read(4), "little")).decode()
         dtype = np.lib.format.descr_to_dtype(ast.literal_eval(written)["descr"])
     if dtype.hasobject:
@@ -152,6 +160,8 @@ def _columns(array: NDArray[Any], name: str) -> list[pa.Array]:
 def _column(array: NDArray[Any], name: str) -> pa.Array:
     """Further dimensions nest as lists."""
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).ravel()
+    if flat.dtype.kind in "Mm":
+        flat = _without_step(flat, name)
     try:
         # Arrow would cut NumPy's text short at a NUL.
         column = (
@@ -169,3 +179,15 @@ def _column(array: NDArray[Any], name: str) -> pa.Array:
     for size in array.shape[:0:-1]:
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column
+
+
+def _without_step(times: NDArray[Any], name: str) -> NDArray[Any]:
+    """Arrow would read a count of 10 s as one of seconds."""
+    unit, step = np.datetime_data(times.dtype)
+    if step == 1 and unit not in _FINER_UNITS:
+        return times
+    plain = np.dtype(f"{times.dtype.kind}8[{_FINER_UNITS.get(unit, unit)}]")
+    factor = int(np.timedelta64(step, unit) // np.timedelta64(1, _FINER_UNITS.get(unit, unit)))  # type: ignore[call-overload]
+    if np.abs(times[~np.isnat(times)].view(np.int64)).max(initial=0) > (2**63 - 1) // factor:
+        raise InputError(f"{name}: some of its times in {times.dtype} are beyond the range of {plain}")
+    return times.astype(plain)

@@ -5,22 +5,24 @@ options and the context. The file is an `Origin`, or for a text format, an `Enco
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, Self
 
-from batchcli.core.chunk import LazyChunk
+from batchcli.core.chunk import Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
-from batchcli.core.errors import InputError
-from batchcli.core.messages import flag
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import flag, quoted
+from batchcli.core.names import unique_names
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
 
 if TYPE_CHECKING:
-    from batchcli.formats.text.stream_parser import StreamParser
+    from batchcli.formats.text.arrivals import Arrivals
 
 MOST_COLUMNS = 200_000
 DEEPEST_NESTING = 64
@@ -34,6 +36,14 @@ class Note:
     @classmethod
     def guess(cls, what: str, option: str) -> "Note":
         return cls(f"{what}; {option} changes that")
+
+
+class Follower(Protocol):
+    """What reads on, once a reader has scanned a stream's first rows."""
+
+    columns: list[Column]
+
+    def follow(self, arrivals: "Arrivals") -> Iterator[Chunk | Rejected]: ...
 
 
 class Reader(ABC):
@@ -52,8 +62,29 @@ class Reader(ABC):
         self.fillers: set[str] = set()
         # The delimiter, and the decimal mark that was guessed with it.
         self.guessed_decimal: tuple[str, str] | None = None
+        self.renamed: set[str] = set()  # the entries of --rename that found a column, by their OLD
         self.notes: list[Note] = []
         self.rejected: list[Rejected] = []
+
+    def name_columns(self, written: Sequence[str], options: InputOptions) -> tuple[list[str], str | None]:
+        """Their names after --rename, and a note if a repeated one had to change."""
+        names, note = unique_names(written)
+        changed = self.renamed_columns(names, options)
+        names = [changed.get(it, it) for it in names]
+        for name in (it for it, count in Counter(names).items() if count > 1) if changed else ():
+            raise OptionError(f"{flag('--rename')}: {self.name} would have two columns named {quoted(name)}")
+        return names, note
+
+    def renamed_columns(self, names: Sequence[str], options: InputOptions) -> dict[str, str]:
+        finder = ColumnFinder(names if options.rename else ())
+        found = {old: new for old, new in options.renamings() if finder.has(old)}
+        self.renamed = self.renamed | set(found)
+        return {finder.one(flag("--rename"), old): new for old, new in found.items()}
+
+    @classmethod
+    def settle(cls, readers: Sequence[Self], context: Context) -> None:
+        """For a format whose files must agree on their columns, once all have been scanned."""
+        return
 
     def dialect(self) -> dict[str, object] | None:
         """How delimited text was read, whether given or detected, by the names of the Input options."""
@@ -70,8 +101,8 @@ class Reader(ABC):
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         """The rows and rough bytes of each block that can be read without those before it."""
 
-    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
-        """For a format that `is_line_by_line`: what reads on, once this has scanned a stream's first rows."""
+    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> Follower:
+        """For a format that `is_line_by_line`."""
         raise NotImplementedError
 
     @property

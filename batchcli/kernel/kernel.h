@@ -51,6 +51,7 @@ typedef struct {
     i64 type, descendants;
     i64 cell; /* its source, in a delimited record */
     Span key; /* or in a JSON object */
+    i64 wholes; /* how many of its JSON numbers were written as integers */
     i64 absent, count, nulls, room;
     u8 *is_null;
     i64 *values; /* each one's bits, or where its text or its items end */

@@ -174,6 +174,7 @@ INLINE bool read_value(Cursor *cursor, Column *column) {
         if (numeral.is_whole) {
             if (column->type == FLOATS && numeral.digit_count > MOST_EXACT_DIGITS) return false;
             numeral.negative &= numeral.digits > 0;
+            column->wholes++;
         }
         return append_number(column, &numeral);
     case BOOLEANS:

@@ -10,7 +10,7 @@ import numpy as np
 from batchcli.kernel.abi import PADDING, Allocate, Bytes, Dialect, Ints, Literals, Texts, allocate, compiled
 from batchcli.kernel.library import call, run, word
 
-_FIELDS, _COUNTS = 14, slice(5, None)
+_FIELDS, _COUNTS = 15, slice(5, None)
 
 
 class Type(IntEnum):
@@ -39,6 +39,7 @@ class Parsed(NamedTuple):
     text: Bytes
     children: "list[Parsed]"
     is_ever_absent: bool
+    has_integers: bool  # as JSON wrote them, whatever its type
 
 
 def _walk(fields: Sequence[Field]) -> Iterator[tuple[Field, int]]:
@@ -71,13 +72,19 @@ class Builders:
         return [self._finish(it, states) for it in self._fields]
 
     def _finish(self, field: Field, states: Iterator[list[int]]) -> Parsed:
-        absent, count, nulls, _, nulls_at, values_at, text_at, text_size, _ = next(states)
+        wholes, absent, count, nulls, _, nulls_at, values_at, text_at, text_size, _ = next(states)
         validity = np.packbits(self._copy(nulls_at, count) == 0, bitorder="little") if nulls else None
         has_offsets = field.type in (Type.STRINGS, Type.LISTS)
         values = self._copy(values_at, 8 * count, before=8 * has_offsets).view(np.int64)
         text = self._copy(text_at, text_size, after=PADDING) if field.type == Type.STRINGS else _NO_TEXT
         return Parsed(
-            count, validity, values, text, [self._finish(it, states) for it in field.children], absent > 0
+            count,
+            validity,
+            values,
+            text,
+            [self._finish(it, states) for it in field.children],
+            absent > 0,
+            wholes > 0,
         )
 
     def _copy(self, address: int, size: int, before: int = 0, after: int = 0) -> Bytes:

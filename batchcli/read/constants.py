@@ -1,98 +1,89 @@
-"""Hive's partitions."""
+"""Columns that have one value in a whole file: Hive's and Delta's partitions, and --source-column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
+from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import Notation, type_of
-from batchcli.core.cells.overrides import TYPES, misfit, read_as
+from batchcli.core.cells.overrides import forced_column, misfit, read_as
 from batchcli.core.cells.stats import Profiler, TableStats
-from batchcli.core.chunk import Cells, Chunk, LazyChunk
+from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.column import Column
-from batchcli.core.context import Context
-from batchcli.core.errors import InputError
-from batchcli.core.messages import flag, listed
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import flag, listed, quoted
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader, forced_types
+from batchcli.read.entry import Entry
+from batchcli.read.wrapper import Wrapper
 
 
-class Partition(Reader):
-    """A file, with a column for each KEY=VALUE folder above it. Values are typed as a text file's cells are."""
-
-    def __init__(self, file: Reader, values: dict[str, str | None], options: InputOptions) -> None:
-        super().__init__(file.name)
-        self._file, self._values, self._options = file, values, options
+class Constants(Wrapper):
+    def __init__(self, file: Reader, entry: Entry, options: InputOptions) -> None:
+        super().__init__(file)
         self._cells: dict[str, tuple[pa.Array, TextDecoder | None]] = {}
-        self.names = file.names and list(dict.fromkeys([*file.names, *values]))
-
-    def dialect(self) -> dict[str, object] | None:
-        return self._file.dialect()
-
-    def scan(self, context: Context) -> None:
-        file = self._file
-        if not file.is_scanned:
-            file.scan(context)
-        self.format, self.rows, self.metadata, self.rejected = (
-            file.format,
-            file.rows,
-            file.metadata,
-            file.rejected,
-        )
-        self.fillers, self.guessed_decimal = file.fillers, file.guessed_decimal
-        own = {column.name for column in file.columns}
-        forced = forced_types(
-            [*(it.name for it in file.columns), *(it for it in self._values if it not in own)], self._options
-        )
-        added = [
-            self._column(key, value, forced.get(key)) for key, value in self._values.items() if key not in own
-        ]
-        self.columns = file.columns + added
-        self.notes = file.notes
-        if added:
+        values = dict(entry.partition) | {field.name: value for field, value in entry.declared}
+        types = {field.name: field.type for field, _ in entry.declared}
+        # A position counts the file's own columns.
+        names = self.renamed_columns(list(values), options.by_name_only())
+        by_name = {column.name: column for column in file.columns}
+        keys = {name: key for key in values if (name := names.get(key, key)) not in by_name}
+        forced = forced_types([*by_name, *keys], options)
+        for name, key in keys.items():
+            by_name[name] = self._column(name, values[key], types.get(key), forced.get(name))
+        if entry.declared:
+            by_name = {name: by_name[name] for name in (names.get(it, it) for it in types)}
+        elif keys:
             self.notes.append(
-                Note(
-                    f"adding {listed(self._cells)} from the folder names; {flag('--exclude')} leaves columns out"
-                )
+                Note(f"adding {listed(keys)} from the folder names; {flag('--exclude')} leaves columns out")
             )
+        if (name := options.source_column) is not None:
+            if name in by_name:
+                raise OptionError(
+                    f"{flag('--source-column')}: {self.name} has a column {quoted(name)} already"
+                )
+            by_name[name] = self._column(name, entry.argument, pa.string(), None)
+        self.columns = list(by_name.values())
 
-    def _column(self, key: str, value: str | None, forced: str | None) -> Column:
-        cell = pa.array([value and value.encode(errors="backslashreplace").decode()], text.TEXT)
+    def _column(self, name: str, value: object, type: pa.DataType | None, forced: str | None) -> Column:
+        """With no type, the value is typed as a text file's cells are."""
+        if isinstance(value, str):
+            value = value.encode(errors="backslashreplace").decode()
+        cell = pa.array([value], text.TEXT if type is None else type)
         if forced and forced != "text":
-            typed, wrong = read_as(cell, forced, Notation())
+            typed, wrong = read_as(cell.cast(text.TEXT), forced, Notation())
             if wrong.any():
-                raise InputError(f"{self.name}: {misfit(value, key, forced)}")
-            self._cells[key] = typed, None
-            return Column(pa.field(key, TYPES[forced]), is_forced=True)
+                raise InputError(f"{self.name}: {misfit(value, name, forced)}")
+            self._cells[name] = typed, None
+            return forced_column(name, forced)
+        if type is not None:
+            self._cells[name] = cell, None
+            return Column(pa.field(name, pa.string() if forced else type), is_forced=bool(forced))
         profiler = Profiler.after(TableStats.empty(1), self.name, Notation())
         (stats,) = profiler.profile([cell], np.ones(1, np.int64)).stats()
-        self._cells[key] = cell, TextDecoder(stats.kinds, Notation())
+        self._cells[name] = cell, TextDecoder(stats.kinds, Notation())
         return Column(
-            pa.field(key, pa.string() if forced else type_of(stats.kinds)),
-            stats,
-            is_forced=bool(forced),
+            pa.field(name, pa.string() if forced else type_of(stats.kinds)), stats, is_forced=bool(forced)
         )
 
-    @property
-    def shares_its_scan(self) -> bool:
-        return self._file.shares_its_scan
+    def stored(self, columns: Sequence[Column]) -> list[Column]:
+        return [it for it in columns if it.name not in self._cells]
 
-    def block_sizes(self) -> Iterator[tuple[int, int]]:
-        return self._file.block_sizes()
+    def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
+        own, first = iter(chunk.columns), pa.array(np.zeros(chunk.rows, np.int8))
 
-    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
-        def completed(chunk: Chunk) -> Chunk:
-            own, first = iter(chunk.columns), pa.array(np.zeros(chunk.rows, np.int8))
-            cells = [
-                Cells(self._cells[it.name][0].take(first), it.type, self._cells[it.name][1])
-                if it.name in self._cells
-                else next(own)
-                for it in columns
-            ]
-            return replace(chunk, columns=cells)
+        def repeated(column: Column) -> Cells:
+            cell, decoder = self._cells[column.name]
+            return Cells(
+                (cell if decoder else recast(cell, working_type(column.type))).take(first),
+                column.type,
+                decoder,
+            )
 
-        stored = [it for it in columns if it.name not in self._cells] or self._file.columns[:1]
-        return (it.then(completed) for it in self._file.chunks(stored, span, context))
+        return replace(
+            chunk, columns=[repeated(it) if it.name in self._cells else next(own) for it in columns]
+        )

@@ -1,13 +1,14 @@
 """Labels from a second table, matched by position or by key."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from batchcli.core.arrays import mask_of
-from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells, within
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder, find_column
 from batchcli.core.context import Context
@@ -45,18 +46,28 @@ class Labelled:
         # Columns that serve only as keys are neither labels nor features.
         self.hidden = [it.name for it in own_keys.values() if it.name not in self._stored]
         self._stored |= {it.name: it for it in own_keys.values()}
-        if options.on is not None:
+        if options.on is not None and not options.keep_key:
             self.hidden.append(
                 find_column(features.columns, f"{flag('--on')}, in {features.name}", options.on).name
             )
-        self.columns = features.columns + [
-            replace(it, field=it.field.with_name(name)) for name, it in self._stored.items()
-        ]
         matched = (
             by_position(features, labels, context)
             if options.on is None
-            else by_key(features, labels, options.on, context)
+            else by_key(features, labels, options.on, options.unmatched, context)
         )
+        # With --unmatched null, the rows that have a label. None where that is all of them.
+        self._has_label = None
+        if matched is not None and options.unmatched == "null" and matched.min(initial=0) < 0:
+            self._has_label = np.flatnonzero(matched >= 0)
+            matched = matched[self._has_label]
+        nulls = 0 if self._has_label is None else features.rows - len(self._has_label)
+        self.columns = features.columns + [
+            replace(
+                it.with_nulls(nulls) if nulls else it,
+                field=it.field.with_name(name).with_nullable(it.field.nullable or bool(nulls)),
+            )
+            for name, it in self._stored.items()
+        ]
         # Each is None where it would be 0, 1, 2...
         self.feature_rows = (
             None if matched is None or matched.min(initial=0) >= 0 else np.flatnonzero(matched >= 0)
@@ -64,9 +75,9 @@ class Labelled:
         self._label_rows = (
             matched if matched is None or self.feature_rows is None else matched[self.feature_rows]
         )
-        self.rows = features.rows if self._label_rows is None else len(self._label_rows)
+        self.rows = features.rows if self._label_rows is None else len(self._label_rows) + nulls
         self._as_values = differently_spelled(labels, list(self._stored.values()), context)
-        if unlabelled := features.rows - self.rows:
+        if options.unmatched == "error" and (unlabelled := features.rows - self.rows):
             context.note(
                 f"{features.name}: leaving out {counted(unlabelled, 'row')} whose label was rejected"
             )
@@ -123,7 +134,7 @@ class Labelled:
         names = [it.name for it in columns if it.name in self._stored]
         own = [it for it in columns if it.name not in self._stored]
         stored = [self._stored[name] for name in names]
-        picker = LabelPicker(self._labels, stored, self._as_values, self._label_rows, span, context)
+        picker = self._picker(stored, span, context)
 
         def joined(features: LazyChunk, labels: list[Cells]) -> Chunk:
             chunk = features.load() if own else Chunk(features.rows, [])
@@ -135,11 +146,33 @@ class Labelled:
         for features in self._labelled(own or self._features.columns[:1], span, context):
             done = 0
             while done < features.rows:
-                labels = picker.next(features.rows - done) if stored else []
+                labels = picker(features.rows - done) if stored else []
                 count = len(labels[0].array) if stored else features.rows
                 (piece,) = within(range(done, done := done + count), [(0, features)])
                 size = piece.size + sum(it.array.nbytes for it in labels)
                 yield LazyChunk(count, size, partial(joined, piece, labels))
+
+    def _picker(
+        self, stored: Sequence[Column], span: range, context: Context
+    ) -> Callable[[int], list[Cells]]:
+        """Gives the labels of the next rows: as many as it is asked for, or fewer."""
+        has_label, done = self._has_label, span.start
+        own = span if has_label is None else range(*has_label.searchsorted([span.start, span.stop]))
+        picker = LabelPicker(self._labels, stored, self._as_values, self._label_rows, own, context)
+        if has_label is None:
+            return picker.next
+
+        def with_gaps(most: int) -> list[Cells]:
+            nonlocal done
+            places = has_label[slice(*has_label.searchsorted([done, done + most]))] - done
+            labels = picker.next(len(places)) if len(places) else [null_cells(it, 0) for it in stored]
+            picked = len(labels[0].array)
+            sources = np.full(most if picked == len(places) else places[picked], -1)
+            sources[places[:picked]] = np.arange(picked)
+            done += len(sources)
+            return [replace(it, array=it.array.take(pa.array(sources, mask=sources < 0))) for it in labels]
+
+        return with_gaps
 
     def _labelled(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         if self.feature_rows is None or not span:

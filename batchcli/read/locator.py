@@ -5,15 +5,17 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, starmap
 from typing import IO
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.urls import is_url, is_web, shown
-from batchcli.read.inputs import Entry
+from batchcli.read.archives import in_archive, unpacked_members
+from batchcli.read.entry import Entry
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import STDIN, Origin, reading, version_of
 from batchcli.runtime.storage.scratch import spilling
@@ -28,14 +30,32 @@ class Locator:
         )
         self._counting = threading.Lock()
 
-    def locate(self, entries: Sequence[Entry]) -> list[Origin]:
+    def locate(self, entries: Sequence[Entry]) -> list[tuple[Entry, Origin]]:
+        """An entry that names several members of an archive comes back for each."""
         # Signals reach only this thread, so it is the one that waits on pipes.
-        fetched = self._context.map(self._remote, (it for it in entries if is_url(it.file)))
-        origins = [next(fetched) if is_url(it.file) else self._local(it.file) for it in entries]
+        fetched = self._context.map(self._fetched, (it for it in entries if is_url(it.file)))
+        files = [next(fetched) if is_url(it.file) else (it, self._local(it.file)) for it in entries]
+        found = [(entry, it) for entry, origin in files for it in self._members(entry, origin)]
         if self._context.cluster:
-            shared = {str(it.content): it.size for it in origins if it.version is not None}
+            shared = {str(it.content): it.size for _, it in found if it.version is not None}
             self._context.cluster.check_sees(shared, "put the inputs on storage that they share")
-        return origins
+        return found
+
+    def _members(self, entry: Entry, origin: Origin) -> Iterable[Origin]:
+        return (
+            [origin]
+            if entry.members is None
+            else starmap(self.copied, unpacked_members(origin, entry.members))
+        )
+
+    def _fetched(self, entry: Entry) -> tuple[Entry, Origin]:
+        try:
+            return entry, self._remote(entry)
+        except InputError:
+            # Only by asking can we tell that a web address ends in an archive's member.
+            if not (is_web(entry.path) and (member := in_archive(entry.path))):
+                raise
+        return replace(member, argument=entry.argument), self._remote(member)
 
     def unpacked(self, origin: Origin) -> Origin:
         """The same input without compression, for formats that are not read from start to end."""

@@ -29,7 +29,7 @@ def by_position(features: Reader, labels: Reader, context: Context) -> Ints | No
     counts = [it.rows + len(it.rejected) for it in (features, labels)]
     if counts[0] != counts[1]:
         hint = (
-            "check that each has a header line, or neither"
+            f"check that each has a header line, or neither; {flag('--no-labels-header')} says the labels have none"
             if abs(counts[0] - counts[1]) == 1
             else f"match them by a key with {flag('--on')}"
         )
@@ -45,7 +45,7 @@ def by_position(features: Reader, labels: Reader, context: Context) -> Ints | No
     return by_number[kept_row_ids(features.rows, features.rejected)]
 
 
-def by_key(features: Reader, labels: Reader, wanted: str, context: Context) -> Ints:
+def by_key(features: Reader, labels: Reader, wanted: str, unmatched: str, context: Context) -> Ints:
     readers = features, labels
     columns = [find_column(it.columns, f"{flag('--on')}, in {it.name}", wanted) for it in readers]
     type = common_type(*(working_type(it.type) for it in columns))
@@ -55,20 +55,27 @@ def by_key(features: Reader, labels: Reader, wanted: str, context: Context) -> I
         )
     most = max(features.rows, labels.rows)
     context.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
-    keys = [_keys(reader, column, type, context) for reader, column in zip(readers, columns, strict=True)]
+    keys = [
+        _keys(reader, column, type, reader is features and unmatched != "error", context)
+        for reader, column in zip(readers, columns, strict=True)
+    ]
     found = pc.index_in(keys[0], keys[1])
     missing = keys[0].filter(found.is_null())
-    if len(missing) <= len(labels.rejected):
+    if unmatched == "error" and len(missing) <= len(labels.rejected):
         # Those that appear in a rejected label record are accounted for.
         words = {word for it in labels.rejected for word in _words(it.record)}
         missing = missing.filter(
             pa.array([not words.issuperset(_words(str(it))) for it in _shown(missing)], pa.bool_())
         )
     if len(missing):
-        raise InputError(
+        problem = (
             f"{labels.name} has no label for {counted(len(missing), 'key')} of {features.name}, "
             f"such as {listed(_shown(missing[:3]))}"
         )
+        if unmatched == "error":
+            raise InputError(problem, f"{flag('--unmatched null')} or drop goes on")
+        outcome = "are left out" if unmatched == "drop" else "get null labels"
+        context.note(f"{problem}; those rows {outcome}")
     if unused := labels.rows - (len(found) - found.null_count):
         spare = keys[1].filter(pc.invert(pc.is_in(keys[1], keys[0])))
         context.note(
@@ -78,7 +85,9 @@ def by_key(features: Reader, labels: Reader, wanted: str, context: Context) -> I
     return matched
 
 
-def _keys(reader: Reader, column: Column, type: pa.DataType | None, context: Context) -> pa.Array:
+def _keys(
+    reader: Reader, column: Column, type: pa.DataType | None, may_be_null: bool, context: Context
+) -> pa.Array:
     """Keys of unlike types are compared as they are written."""
     as_written = type is None and column.stats is not None
     (keys,) = read_values(
@@ -96,14 +105,14 @@ def _keys(reader: Reader, column: Column, type: pa.DataType | None, context: Con
             f"{reader.name}: the keys in {quoted(column.name)} are {column.type}, "
             f"unlike the other file's; use {flag('--types')}"
         ) from error
-    if keys.null_count:
+    if keys.null_count and not may_be_null:
         row = kept_row_ids(reader.rows, reader.rejected)[text.as_mask(keys.is_null()).argmax()]
         raise InputError(
             f"{reader.name}, row {row}: the key {quoted(column.name)} is missing "
             f"({counted(keys.null_count, 'row')} in all)"
         )
-    counts = pc.value_counts(keys)
-    if len(counts) < len(keys):
+    counts = pc.value_counts(keys.drop_null())
+    if len(counts) < len(keys) - keys.null_count:
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
         raise InputError(
             f"{reader.name}: column {quoted(column.name)} has {counted(len(repeated), 'duplicate key')}, "

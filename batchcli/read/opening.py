@@ -1,22 +1,23 @@
 """Recognises an input's compression and format, by its first bytes and else by its name."""
 
 import re
-import zipfile
 from dataclasses import replace
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.messages import flag, reason
+from batchcli.core.messages import flag
 from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS, Format
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Reader
+from batchcli.formats.reader import Note, Reader
 from batchcli.formats.text.encodings import as_text
-from batchcli.read.inputs import suffix_of
+from batchcli.read.archives import opened_archive
+from batchcli.read.entry import suffix_of
 from batchcli.read.locator import Locator
-from batchcli.runtime.storage.compression import DAMAGE, ZIP, codec_of, zip_members
+from batchcli.runtime.storage.compression import ZIP, codec_of, zip_members
 from batchcli.runtime.storage.origin import Origin
 
 MOST_LAYERS = 3
+_HEAD_BYTES = 1 << 16
 _NOT_TABLES = {
     rb"\x80[\x02-\x05]": "a pickle, which batchcli never loads; save the table as Parquet or CSV",
     rb"(?s).{257}ustar": "a tar archive; unpack it, and name the folder",
@@ -73,7 +74,8 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
             return origin, suffix, None
         if codec == ZIP:
             origin = locator.unpacked(origin)
-            members = _members(origin)
+            with opened_archive(origin) as archive:
+                members = zip_members(archive)
             for format in (it for it in FORMATS.values() if it.in_zip and it.in_zip(members, origin.path)):
                 return origin, suffix, format
             suffix = suffix_of(members[0]) if members else suffix
@@ -81,43 +83,49 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
     raise InputError(f"{origin.name}: it is compressed more than the limit of {MOST_LAYERS} times over")
 
 
-def _members(origin: Origin) -> list[str]:
-    with origin.open() as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return zip_members(archive)
-        except (*DAMAGE, ValueError, NotImplementedError) as error:
-            raise InputError(
-                f"{origin.name}: the zip archive is cut short or damaged ({reason(error)})"
-            ) from error
-
-
 def _open_text(
     origin: Origin, format: str | None, suffix: str, options: InputOptions, context: Context
 ) -> Reader:
     source = as_text(origin, options.encoding)
-    head = source.head(1 << 16)
+    head = source.head(_HEAD_BYTES)
     if b"\0" in head[:4096] and len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) > len(head) / 20:
         raise InputError(
             f"{origin.name}: it is neither text nor a known format; if it is text, name its {flag('--encoding')}"
         )
-    if not options.input_format:
-        if re.match(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]\s*")', head) and format not in ("csv", "tsv"):
-            format = "json"
-        elif re.match(rb'\s*\{\s*(?:"(?:[^"\\]|\\.)*"\s*:|\}\s*[\r\n])', head) and format != "jsonl":
-            is_one_line = b"\n" not in (head.strip() if suffix == ".json" else head)
-            format = (
-                "json"
-                if is_one_line
-                else "jsonl"
-                if format is None or head.splitlines()[0].endswith(b"}")
-                else format
-            )
-        elif format is None and re.match(rb'\s*\[\s*[-0-9"][^\r\n]*,[^\r\n]*\]\s*\[', head):
-            # Lists are no records, and that is worth an error. As CSV, they would be cut at their commas.
-            format = "jsonl"
-        elif suffix == ".json" or (format is None and re.match(rb"\s*\[\s*\[", head)):
-            format = "json"
+    note = None
+    if options.records is not None and format in (None, "jsonl") and not options.input_format:
+        format = "json"
+    elif not options.input_format:
+        format = _json_format(head, format, suffix) or format
+    if format is None:
+        from batchcli.formats.lines.signs import format_of
+
+        if format := format_of(head, len(head) < _HEAD_BYTES, suffix, options):
+            note = Note.guess(f"reading it as {format}", flag("--input-format"))
     found = FORMATS[format if format and FORMATS[format].is_text else "csv"]
     reader: Reader = found.load("reader")(found.name, source, options, context)
+    reader.notes += filter(None, [note])
     return reader
+
+
+def _json_format(head: bytes, named: str | None, suffix: str) -> str | None:
+    if re.match(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]\s*")', head) and named not in ("csv", "tsv"):
+        return "json"
+    if re.match(rb'\s*\{\s*(?:"(?:[^"\\]|\\.)*"\s*:|\}\s*[\r\n])', head) and named != "jsonl":
+        if b"\n" not in (head.strip() if suffix == ".json" else head) or (named is None and _goes_on(head)):
+            return "json"
+        return "jsonl" if named is None or head.splitlines()[0].endswith(b"}") else None
+    if named is None and re.match(rb'\s*\[\s*[-0-9"][^\r\n]*,[^\r\n]*\]\s*\[', head):
+        # Lists are no records, and that is worth an error. As CSV, they would be cut at their commas.
+        return "jsonl"
+    return "json" if suffix == ".json" or (named is None and re.match(rb"\s*\[\s*\[", head)) else None
+
+
+def _goes_on(head: bytes) -> bool:
+    """Whether the first line leaves an object open for the next. A bad line of JSON Lines has a whole one after it."""
+    first, second, *_ = [*map(bytes.strip, head.strip().split(b"\n", 2)), b""]
+    outside = re.sub(rb'"(?:[^"\\]|\\.)*+"', b"", first)
+    if outside.count(b"{") <= outside.count(b"}") or not second or b'"' in outside:
+        return False
+    is_in_list = outside.count(b"[") > outside.count(b"]") and first.endswith((b"[", b"},", b"],"))
+    return is_in_list or not second.startswith(b"{")

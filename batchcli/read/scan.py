@@ -1,6 +1,5 @@
 """The read stage: opens the inputs, scans them, and makes one table of them."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,8 +7,8 @@ from functools import partial
 
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
-from batchcli.core.errors import InputError
-from batchcli.core.messages import counted, flag, flag_of, listed
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import counted, flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.core.table import Table, blaming_changes
@@ -18,14 +17,17 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
 from batchcli.formats.typed import pandas_metadata
-from batchcli.read.inputs import Entry, list_inputs
+from batchcli.read.entry import Entry
+from batchcli.read.hints import why_text
+from batchcli.read.inputs import list_inputs
 from batchcli.read.labels import Labelled
+from batchcli.read.labels_file import for_labels, scan_labels
 from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
-from batchcli.read.partition import Partition
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.selection import Selection, select
 from batchcli.read.small_files import runs, scan_joined
+from batchcli.read.split_names import note_splits
 from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
@@ -88,36 +90,43 @@ def scan(
     context: Context,
     counted_rows: Callable[[int], None] | None = None,
 ) -> Scan:
-    locator, count, labels = Locator(context), len(files.features), None
-    origins = locator.locate([*files.features, *files.labels])
+    locator = Locator(context)
+    inputs, label_inputs = locator.locate(files.features), locator.locate(files.labels)
+    origins = [origin for _, origin in (*inputs, *label_inputs)]
+    note_splits(inputs, context)
     context.begin("reading", sum(it.size for it in origins), "B")
     with blaming_changes(partial(check_all_unchanged, origins)):
-        may_join = context.tuning.fast_paths and not (files.are_apart or options.encoding or context.cluster)
-        features = _open(files.features, origins[:count], options, locator, context, may_join)
-        if files.labels:
-            labels = _open(files.labels, origins[count:], _for_labels(options), locator, context)
+        are_apart = files.are_apart or options.encoding or options.comment or options.source_column
+        may_join = context.tuning.fast_paths and not (are_apart or context.cluster)
+        features = _open(inputs, locator, context, options, may_join)
+        labels = partial(_open, label_inputs, locator, context) if label_inputs else None
         return scan_readers(features, labels, origins, options, keys, context, counted_rows)
 
 
 def scan_readers(
     features: Union,
-    labels: Union | None,
+    open_labels: Callable[[InputOptions], Union] | None,
     origins: Sequence[Origin],
     options: InputOptions,
     keys: Mapping[str, str],
     context: Context,
     counted_rows: Callable[[int], None] | None = None,
 ) -> Scan:
-    if features.names and not labels:
+    labels = open_labels and open_labels(for_labels(options))
+    if features.names and not (labels or options.rename):
         # A mistyped name should not cost a whole scan.
         _select(features.names, options, keys)
     if counted_rows and (declared := sum(reader.rows for reader in features.readers)):
         # Some formats say it before they are read.
         counted_rows(declared)
+    features.scan(context)
+    if open_labels and labels:
+        labels = scan_labels(labels, open_labels, features, options, context)
     unions = [features, *([labels] if labels else [])]
-    for union in unions:
-        union.scan(context)
     readers = [reader for union in unions for reader in union.readers]
+    for old in (it for it, _ in options.renamings() if not any(it in union.renamed for union in unions)):
+        ColumnFinder([it.name for it in features.columns]).one(flag("--rename"), old)
+        raise OptionError(f"{flag('--rename')}: no input has a column {quoted(old)} before it is renamed")
     _report(readers, options, context)
     if counted_rows:
         counted_rows(features.rows)
@@ -134,10 +143,12 @@ def scan_readers(
     for column in (by_name[name] for name in dict.fromkeys([*selection.columns, *key_names.values()])):
         if column.refusal:
             raise InputError(column.refusal)
-        if note := column.note or (
-            column.stats and not column.is_forced and column.stats.why_text(column.name)
-        ):
+        if note := column.note or why_text(column, source, context):
             context.note(note)
+    if respelled := [it.name for it in columns if it.is_respelled]:
+        context.note(
+            f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0"
+        )
 
     row_ids = None
     if features.rejected or source.rows < features.rows:
@@ -146,7 +157,9 @@ def scan_readers(
         row_ids = row_ids[joined.feature_rows] if joined and joined.feature_rows is not None else row_ids
     # Other metadata may describe the columns, so it is kept only with all of them.
     metadata = (
-        dict(features.metadata) if selection.columns == tuple(it.name for it in features.columns) else {}
+        dict(features.metadata)
+        if selection.columns == tuple(it.name for it in features.columns) and not options.rename
+        else {}
     )
     metadata.pop(pandas_metadata.KEY, None)
     metadata |= pandas_metadata.for_shards(features.metadata, columns)
@@ -194,39 +207,33 @@ def _select(
     return select(names, options, joined.label_names if joined else (), hidden), key_names
 
 
-def _for_labels(options: InputOptions) -> InputOptions:
-    """The overrides that describe one particular file are for the inputs alone."""
-    types = tuple(
-        f"{name}={type}" for name, type in options.column_types() if not re.fullmatch(r"\s*-?\d+\s*", name)
-    )
-    return replace(options, input_format=None, names=(), skip_rows=None, sheet=None, types=types)
-
-
 def _open(
-    entries: Sequence[Entry],
-    origins: Sequence[Origin],
-    options: InputOptions,
+    inputs: Sequence[tuple[Entry, Origin]],
     locator: Locator,
     context: Context,
+    options: InputOptions,
     may_join: bool = False,
 ) -> Union:
     def alone(entry: Entry, origin: Origin) -> Reader:
+        if options.input_format == "delta" and not entry.delta_table:
+            raise InputError(
+                f"{entry.argument}: it is not a Delta table, which is a folder with a _delta_log"
+            )
+        if entry.delta_table:
+            return open_file(origin, replace(options, input_format="parquet"), locator, context)
         if not entry.shard_folder:
             return open_file(origin, options, locator, context)
         from batchcli.read.shards.input import ShardFolderInput
 
         return ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
 
-    inputs = list(zip(entries, origins, strict=True))
-    opened = [(entries[0], first := alone(*inputs[0]))]
+    opened = [(inputs[0][0], first := alone(*inputs[0]))]
     for run in runs(inputs[1:], context.chunk_size(1) if may_join else 0):
         if run[1:] and (joined := scan_joined([it for _, it in run], first, options, locator, context)):
             opened.append((run[0][0], joined))
         else:
             opened += ((entry, alone(entry, origin)) for entry, origin in run)
-    return Union(
-        [Partition(it, dict(entry.partition), options) if entry.partition else it for entry, it in opened]
-    )
+    return Union(opened, options)
 
 
 def _report(readers: Sequence[Reader], options: InputOptions, reporter: Reporter) -> None:

@@ -16,11 +16,12 @@ from batchcli.core.cells.stats import Example
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError
 from batchcli.core.record import record
+from batchcli.formats.delimited.odd_rows import is_total
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
 from batchcli.formats.text.chunker import whole_records
 from batchcli.formats.text.dialect import LINES, Dialect
-from batchcli.read.inputs import Entry, suffix_of
+from batchcli.read.entry import Entry, suffix_of
 from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
 from batchcli.runtime.storage.compression import codec_of
@@ -35,7 +36,11 @@ def runs(inputs: Sequence[Input], most_bytes: int) -> Iterator[list[Input]]:
     """The inputs in order, with those that may be joined in one list."""
     run, size, last_kind = list[Input](), 0, None
     for entry, origin in inputs:
-        format = None if entry.shard_folder or origin.is_remote else _SUFFIXES.get(suffix_of(entry.path))
+        format = (
+            None
+            if entry.shard_folder or entry.members or origin.is_remote
+            else _SUFFIXES.get(suffix_of(entry.path))
+        )
         kind = format and (format, entry.partition)
         if run and not (kind and kind == last_kind and size + origin.size <= most_bytes):
             yield run
@@ -78,6 +83,8 @@ def scan_joined(
         header = contents[0][: contents[0].index(b"\n") + 1] if format == "csv" else b""
         if not all(it.startswith(header) and not (it.isspace() or codec_of(it)) for it in contents):
             return None
+        if header and any(is_total(it.rstrip().rpartition(b"\n")[2]) for it in contents):
+            return None
         data = _join(header, iter(contents))
         starts = list(accumulate((len(it) - len(header) for it in contents[:-1]), initial=len(header)))
         if (lines := _lines_at(data, starts, Dialect() if header else LINES)) is None:
@@ -94,7 +101,7 @@ def scan_joined(
     if (
         reader.notes
         or reader.rejected
-        or any(it.note or it.refusal or "struct" in str(it.type) for it in reader.columns)
+        or any(it.note or it.refusal or it.written_as or "struct" in str(it.type) for it in reader.columns)
     ):
         return None
     for examples in (it.stats.examples for it in reader.columns if it.stats):

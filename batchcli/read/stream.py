@@ -19,13 +19,14 @@ from batchcli.core.table import Table
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note
+from batchcli.formats.reader import Follower, Note
 from batchcli.formats.text.arrivals import Arrivals
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import UTF8, as_text
 from batchcli.formats.text.records import Quotes
 from batchcli.formats.text.rejects import Rejected
-from batchcli.formats.text.stream_parser import StreamParser
+from batchcli.read.archives import in_archive
+from batchcli.read.entry import Entry
 from batchcli.read.locator import Locator, blocks_of, downloaded, opened
 from batchcli.read.opening import MOST_LAYERS, is_line_by_line, open_file, open_text
 from batchcli.read.rejects import save_rejects
@@ -58,13 +59,21 @@ class Stream:
         context: Context,
     ) -> None:
         self._options, self._keys, self._context = options, keys, context
-        self._live: tuple[StreamParser, Arrivals] | None = None
+        self._live: tuple[Follower, Arrivals] | None = None
         self.head = self._open(files, first_rows, cleanup)
 
     def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
         (entry, *others), options, context = files.features, self._options, self._context
         path, name = entry.path, "stdin" if entry.path == STDIN else shown(entry.path)
-        if others or entry.shard_folder or entry.partition or (is_url(path) and not is_web(path)):
+        is_listed = (
+            entry.shard_folder
+            or entry.partition
+            or entry.delta_table
+            or options.input_format == "delta"
+            or in_archive(path)
+            or entry.members
+        )
+        if others or is_listed or (is_url(path) and not is_web(path)):
             return scan(files, options, self._keys, context)
         blocks = downloaded(path) if is_web(path) else blocks_of(cleanup.enter_context(opened(path)), name)
         arrivals, is_file = Arrivals(blocks, name, context.budget), identity(path) is not None
@@ -73,7 +82,7 @@ class Stream:
                 arrivals = arrivals.decompressed(codec)
         if is_line_by_line(arrivals.first_bytes(16), shown(path), options):
             if head := self._follow(
-                arrivals, shown(path), max(first_rows, _FIRST_ROWS_OF_A_FILE if is_file else 0)
+                arrivals, entry, max(first_rows, _FIRST_ROWS_OF_A_FILE if is_file else 0)
             ):
                 return head
         elif is_file and path != STDIN:
@@ -85,11 +94,11 @@ class Stream:
         origin = locator.copied(shown(path), arrivals.blocks())
         context.begin("reading", origin.size, "B")
         reader = open_file(origin, options, locator, context)
-        return scan_readers(Union([reader]), None, [origin], options, self._keys, context)
+        return scan_readers(Union([(entry, reader)], options), None, [origin], options, self._keys, context)
 
-    def _follow(self, arrivals: Arrivals, path: str, rows: int) -> Scan | None:
+    def _follow(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
         """None unless the input is lines of text."""
-        start = arrivals.first_lines(rows)[0]
+        start, path = arrivals.first_lines(rows)[0], shown(entry.path)
         encoding = as_text(Origin(path, start, len(start)), self._options.encoding).encoding
         arrivals.convert_from(encoding)
         options, lines = replace(self._options, encoding=UTF8), rows + (self._options.skip_rows or 0)
@@ -111,13 +120,15 @@ class Stream:
             if encoding != UTF8 and not self._options.encoding:
                 reader.notes.append(Note.guess(f"reading the text as {encoding}", flag("--encoding")))
             context.begin("reading", origin.size, "B")
-            found = scan_readers(Union([reader]), None, [origin], options, self._keys, context)
+            found = scan_readers(
+                Union([(entry, reader)], options), None, [origin], options, self._keys, context
+            )
             if is_whole or found.table.rows >= rows:
                 break
             lines += rows - found.table.rows
         for message in held.messages:
             self._context.note(message)
-        self._live = reader.stream_parser(_with_keys(found.table), self._context), arrivals
+        self._live = found.readers[0].stream_parser(_with_keys(found.table), self._context), arrivals
         return found
 
     def arrivals(self) -> Iterator[Arrival]:
@@ -170,11 +181,14 @@ def _with_keys(table: Table) -> list[Column]:
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:
     """Whether these lines are blank, or end inside a quoted cell."""
-    if not head.strip() or head.lstrip().startswith(b"{") or options.quoting == "none":
+    if (
+        not head.strip()
+        or head.lstrip().startswith(b"{")
+        or options.quoting == "none"
+        or options.input_format == "lines"
+    ):
         return not head.strip()
     data = np.frombuffer(head, np.uint8)
     delimiters = options.delimiter_character or max(",;\t|", key=lambda it: head.count(it.encode()))
-    return (
-        Quotes(data, Dialect(delimiters, padded=True)).left_open
-        and Quotes(data, Dialect(delimiters)).left_open
-    )
+    dialect = Dialect(delimiters, backslashes=options.quoting == "backslash", comment=options.comment)
+    return Quotes(data, replace(dialect, padded=True)).left_open and Quotes(data, dialect).left_open

@@ -1,24 +1,35 @@
 """Many inputs as one table, matched by column name."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 
 import pyarrow as pa
 
-from batchcli.core.chunk import LazyChunk
+from batchcli.core.chunk import Chunk, LazyChunk, null_cells
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed, quoted
+from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
+from batchcli.read.constants import Constants
+from batchcli.read.entry import Entry
 from batchcli.read.widen import widened, with_text
+from batchcli.read.wrapper import Wrapper
 
 
 class Union(Reader):
-    def __init__(self, readers: Sequence[Reader]) -> None:
+    def __init__(self, files: Sequence[tuple[Entry, Reader]], options: InputOptions) -> None:
+        self._entries, readers = zip(*files, strict=True)
         super().__init__(readers[0].name if len(readers) == 1 else f"{readers[0].name} and the other inputs")
-        self.readers = readers
-        self.names = readers[0].names
+        self.readers: Sequence[Reader] = readers
+        self._options = options
+        if not (options.union or self._has_constants(self._entries[0])):
+            self.names = readers[0].names
+
+    def _has_constants(self, entry: Entry) -> bool:
+        return bool(entry.partition or entry.declared or self._options.source_column)
 
     def scan(self, context: Context) -> None:
         self._scan_all(context)
@@ -34,7 +45,8 @@ class Union(Reader):
         }
         columns_of = {reader: [it for it in reader.columns if it.name in real] for reader in self.readers}
         for reader in self.readers:
-            _check_names(first.name, columns_of[first], reader.name, columns_of[reader])
+            if not self._options.union:
+                _check_names(first.name, columns_of[first], reader.name, columns_of[reader])
             self.rejected += (it.after(self.rows) for it in reader.rejected)
             self.rows += reader.rows
             for column in columns_of[reader]:
@@ -51,6 +63,9 @@ class Union(Reader):
                 )
             else:
                 self.columns += (column for column, _ in views.values())
+        if self._options.union:
+            self._fill_in()
+        self.renamed = set().union(*(it.renamed for it in self.readers))
         self.format = first.format if all(it.format == first.format for it in self.readers) else "csv"
         self.metadata = {
             key: value
@@ -58,8 +73,8 @@ class Union(Reader):
             if all(key in it.metadata for it in self.readers)
         }
         types = {column.name: column.type for column in self.columns}
-        for reader in self.readers:
-            for column in columns_of[reader]:
+        for reader, columns in columns_of.items():
+            for column in columns:
                 if not column.stats and column.type not in (types[column.name], pa.null()):
                     reader.notes.append(
                         Note(
@@ -75,6 +90,28 @@ class Union(Reader):
             next(sent) if elsewhere else _scanned(reader, context)
             for reader, elsewhere in zip(self.readers, is_sent, strict=True)
         ]
+        for kind in dict.fromkeys(type(it) for it in self.readers):
+            kind.settle([it for it in self.readers if type(it) is kind], context)
+        self.readers = [
+            Constants(reader, entry, self._options) if self._has_constants(entry) else reader
+            for entry, reader in zip(self._entries, self.readers, strict=True)
+        ]
+        if any(it.written_as for reader in self.readers for it in reader.columns):
+            from batchcli.read.parsed import parsed
+
+            self.readers = parsed(self.readers, self._options, context)
+
+    def _fill_in(self) -> None:
+        """For --union. The source column stays last."""
+        columns = sorted(self.columns, key=lambda it: it.name == self._options.source_column)
+        by_name, readers = {it.name: it for it in columns}, list(self.readers)
+        for at, reader in enumerate(readers):
+            own = {it.name for it in reader.columns}
+            if lacking := [it for it in by_name if it not in own]:
+                reader.notes.append(Note(f"there is no {listed(lacking)}; that is read as null"))
+                by_name |= {name: by_name[name].with_nulls(reader.rows) for name in lacking}
+                readers[at] = _Lacking(reader, set(lacking))
+        self.columns, self.readers = list(by_name.values()), readers
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return (it for reader in self.readers for it in reader.block_sizes())
@@ -85,6 +122,20 @@ class Union(Reader):
             if own := range(max(span.start - start, 0), min(span.stop - start, reader.rows)):
                 yield from reader.chunks(columns, own, context)
             start += reader.rows
+
+
+class _Lacking(Wrapper):
+    def __init__(self, file: Reader, names: set[str]) -> None:
+        super().__init__(file)
+        self._names = names
+
+    def stored(self, columns: Sequence[Column]) -> list[Column]:
+        return [it for it in columns if it.name not in self._names]
+
+    def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
+        own = iter(chunk.columns)
+        cells = [null_cells(it, chunk.rows) if it.name in self._names else next(own) for it in columns]
+        return replace(chunk, columns=cells)
 
 
 def _scanned(reader: Reader, context: Context) -> Reader:
@@ -121,7 +172,8 @@ def _check_names(first: str, first_columns: Sequence[Column], name: str, columns
         hint = (
             f"; {flag('--header')} or {flag('--no-header')} reads them alike"
             if ("column_0" in wanted) != ("column_0" in found)
-            else ""
+            else f"; {flag('--union')} takes them all"
+            + (f", and {flag('--rename OLD=NEW')} makes two names one" if differences[1:] else "")
         )
         raise InputError(
             f"{name}: its columns differ from those of {first}: it {' and '.join(differences)}{hint}"

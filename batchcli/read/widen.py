@@ -14,7 +14,12 @@ from batchcli.formats.typed.reader import with_categories
 
 def widened(first: Column, second: Column) -> Column | None:
     """For two columns read from text, or two that are not."""
-    merged = replace(first, note=first.note or second.note, refusal=first.refusal or second.refusal)
+    merged = replace(
+        first,
+        note=first.note or second.note,
+        refusal=first.refusal or second.refusal,
+        is_respelled=first.is_respelled or second.is_respelled,
+    )
     if first.stats and second.stats:
         stats = first.stats + second.stats
         type = first.type if first.is_forced else type_of(stats.kinds)

@@ -68,10 +68,10 @@ def test_the_facts_of_a_table():
         "rows": 4,
         "rejected_rows": 0,
         "columns": [
-            {"name": "id", "type": "string", "role": "feature", "missing": 0},
-            {"name": "price", "type": "double", "role": "feature", "missing": 1},
-            {"name": "note", "type": "string", "role": "feature", "missing": 1},
-            {"name": "y", "type": "string", "role": "label", "missing": 1},
+            {"name": "id", "type": "string", "role": "feature", "missing": 0, "missing_words": 0},
+            {"name": "price", "type": "double", "role": "feature", "missing": 1, "missing_words": 0},
+            {"name": "note", "type": "string", "role": "feature", "missing": 1, "missing_words": 1},
+            {"name": "y", "type": "string", "role": "label", "missing": 1, "missing_words": 0},
         ],
         "first_rows": [
             ["007", 1.5, None, "a"],

@@ -235,7 +235,7 @@ def test_overrides(content, arguments, columns, rows):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["-d", "::"],
+        ["-d", "tabs"],
         ["-d", '"'],
         ["--names", "x"],
         ["--names", "x,y,z"],

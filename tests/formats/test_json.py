@@ -131,11 +131,10 @@ def test_bad_records(record, message):
         ('[\n{"a":1},\n{"a":}\n]', "line 3: not valid JSON"),
         ('[{"a":1},\n{"a":2}', "line 2: the JSON array is cut short"),
         ('[{"a":1}] x', "more follows"),
-        ("[[1,2],[3,4]]", "must be a JSON object"),
+        ("[1,2]", "must be a JSON object"),
         ('[{"a":' + "[" * 100_000, "limit of 64"),
         ("[]", "empty"),
-        ('{"data":[{"a":1}],"n":1}', "not a list of records"),
-        ('{"a":{"0":1},"b":{"0":2}}', "not a list of records"),
+        ('{"data":{"a":1},"n":[1]}', "none of them is a list of records"),
     ],
     ids=lambda it: it[:20],
 )

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 from pyarrow import orc
 
 from tests.support import COMMAND, batchcli, same, save, shards, split, tuned
@@ -295,3 +297,44 @@ def test_number_cells_are_never_reinterpreted(arguments, text):
     assert split(workbook(data=[["w", "t"], [1.125, "1,2"]]), *arguments, name="t.xlsx").rows == [
         [1.125, text]
     ]
+
+
+@pytest.mark.parametrize("engine", ["openpyxl", "xlsxwriter"])
+def test_dates_before_1900(engine):
+    dates = [dt.datetime(1850, 1, 1), dt.datetime(1899, 12, 28, 6, 30), dt.datetime(1900, 3, 1)]
+    frame = pd.DataFrame({"n": [-1, -2, -3], "d": dates})
+    with pd.ExcelWriter("d.xlsx", engine=engine) as book:
+        frame[::-1].to_excel(book, sheet_name="a", index=False)
+        frame.to_excel(book, sheet_name="b", index=False, startrow=1, startcol=2)
+    result = batchcli("split", "d.xlsx", "--sheet", "b", "--skip-rows", 1)
+    assert result.rows == [[-1, "1850-01-01"], [-2, "1899-12-28T06:30:00"], [-3, "1900-03-01"]]
+    pd.DataFrame({"d": [dt.datetime(1899, 12, 31), *dates]}).to_excel("d.xlsx", engine=engine, index=False)
+    assert "1 cell among dates can be read only as a time of day" in batchcli("split", "d.xlsx").stderr
+
+
+def test_escapes_and_huge_dates_in_a_workbook():
+    with xlsxwriter.Workbook("d.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["t", "d"])
+        sheet.write(1, 0, "a\r\nb")
+        sheet.write(1, 1, 1e15, book.add_format({"num_format": "yyyy-mm-dd"}))
+    assert batchcli("split", "d.xlsx").rows == [["a\r\nb", 10**15]]
+
+
+@pytest.mark.parametrize(
+    ("stepped", "plain"),
+    [("M8[10s]", "M8[s]"), ("m8[25ms]", "m8[ms]"), ("M8[15m]", "M8[s]"), ("M8[7D]", "M8[D]")],
+)
+def test_numpy_times_keep_their_step(stepped, plain):
+    times = np.array([1, -3, "NaT"], stepped)
+    wanted = split(npy(times.astype(plain)), name="a.npy").rows
+    assert split(npy(times), name="a.npy").rows == split(npz(t=times), name="a.npz").rows == wanted
+    assert wanted != split(npy(times.view(plain)), name="a.npy").rows
+    split(npy(np.array([2**62], stepped)), name="a.npy").fails(1, "beyond the range")
+
+
+def test_a_numpy_file_of_many_fields():
+    names = [f"field_{n}" for n in range(700)]
+    result = split(npy(np.ones(2, [(it, "i4") for it in names])), name="a.npy")
+    assert (result.columns, result.rows) == (names, [[1] * 700] * 2)
+    split(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", name="a.npy").fails(1, "limit of 8 MiB")

@@ -8,6 +8,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
 from tests.runtime.s3 import S3Server
 
@@ -76,7 +77,10 @@ def s3_server(buckets, refuses):
 
 
 class Files(BaseHTTPRequestHandler):
-    """Serves the current folder, with no ranges and no HEAD. A file named cut.* breaks off."""
+    """Serves the current folder, with no ranges and no HEAD. A file named cut.* breaks off.
+
+    The query may set the `status`, and the `coding` that the file is said to be sent in.
+    """
 
     def do_GET(self):
         path = Path(self.path.split("?")[0][1:])
@@ -84,7 +88,10 @@ class Files(BaseHTTPRequestHandler):
             self.send_error(404)
             return
         content = path.read_bytes()
-        self.send_response(200)
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        self.send_response(int(query.get("status", 200)))
+        if "coding" in query:
+            self.send_header("Content-Encoding", query["coding"])
         self.send_header("Content-Length", str(len(content) + (path.stem == "cut")))
         self.end_headers()
         self.wfile.write(content)

@@ -137,3 +137,13 @@ def test_a_local_cluster():
 def test_every_type(address):
     columns = {name: pa.concat_arrays([array] * 30) for name, (array, _) in SAMPLES.items()}
     assert_same_on_cluster(address, save(columns), "--shuffle", "-b", 50)
+
+
+def test_unlike_inputs_of_many_formats(address):
+    save("".join(f"{n % 2} 1:{n}\n" for n in range(200)), "a.svm")
+    save(gzip.compress(b'{"label":[5,6],"price":["$1.50","$2"]}'), "b.json.gz")
+    save("label::v\n" + '# "a\n7::"[1,\n2]"\n' * 200, "c.dat")
+    options = (
+        "--union --source-column from --comment # --types price=amount,v=json --rename label=y --shuffle"
+    )
+    assert_same_on_cluster(address, "a.svm", "b.json.gz", "c.dat", *options.split())

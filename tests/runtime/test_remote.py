@@ -4,13 +4,16 @@ import gzip
 import json
 import os
 import time
+import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from deltalake import DeltaTable, write_deltalake
 
 from tests.runtime.servers import dask_cluster, s3_server, web_server
 from tests.support import batchcli, ids, manifest, save, snapshot, split, start, tuned
@@ -248,3 +251,36 @@ def test_a_run_that_has_lost_its_lease_writes_no_more(store, bucket, objects):
     REFUSED.clear()
     result.fails(1, "took this folder over")
     assert max(objects(f"{bucket}/out")) == "batch-000002.csv"
+
+
+def test_a_download_is_the_whole_file_or_an_error():
+    whole = gzip.compress(ids(5000).encode())
+    save(whole[: len(whole) // 2], "half.csv")
+    save(gzip.compress(b"a\n1\n") + gzip.compress(b"2\n"), "two.csv")
+    save(ids(3))
+    with web_server() as address:
+        batchcli("split", f"{address}/half.csv?coding=gzip").fails(1, "half.csv", "cut short")
+        assert batchcli("split", f"{address}/half.csv?coding=gzip", "--stream").code == 1
+        assert batchcli("split", f"{address}/two.csv?coding=gzip").rows == [[1], [2]]
+        batchcli("split", f"{address}/data.csv?coding=br").fails(1, "encoded as br")
+        for status in (202, 206):
+            batchcli("split", f"{address}/data.csv?status={status}").fails(1, f"answered {status}")
+
+
+def test_archives_tables_and_lines_behind_urls(store, bucket):
+    with zipfile.ZipFile("d.zip", "w") as archive:
+        archive.writestr("train.svm", "1 1:2\n")
+        archive.writestr("test.svm", "0 1:3\n")
+    write_deltalake("t", pa.table({"id": [1, 2, 3], "k": [0, 0, 1]}), partition_by=["k"])
+    DeltaTable("t").delete("id = 2")
+    save("{}", "ice/metadata/v1.metadata.json")
+    save("x\n1\n", "real.zip/a.csv")
+    for path, content in snapshot().items():
+        if content is not None:
+            store.pipe_file(f"{bucket}/{path}", content)
+    assert sorted(batchcli("split", f"{bucket}/t").rows) == [[1, 0], [3, 1]]
+    batchcli("split", f"{bucket}/ice").fails(1, "Iceberg")
+    with web_server() as address:
+        for root in (bucket, address):
+            assert batchcli("split", f"{root}/d.zip/train.svm").rows == [[1, 2]]
+            assert batchcli("split", f"{root}/real.zip/a.csv").rows == [[1]]

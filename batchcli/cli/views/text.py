@@ -28,7 +28,12 @@ _TYPE_WORDS = {
     "null": "empty",
 }
 _DELIMITER_WORDS = {",": "commas", "\t": "tabs", " ": "whitespace", "  ": "two or more spaces"}
-_ODDITIES = {("quoting", "none"): "no quoting", ("decimal", ","): "decimal commas", ("trim", True): "trimmed"}
+_ODDITIES = {
+    ("quoting", "none"): "no quoting",
+    ("quoting", "backslash"): "backslash quoting",
+    ("decimal", ","): "decimal commas",
+    ("trim", True): "trimmed",
+}
 
 
 def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
@@ -83,7 +88,7 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
     def interest(at: int) -> tuple[bool, bool, bool, int]:
         """Labels, the two ends, and then those that stand out from their neighbours."""
         column = facts.columns[at]
-        is_odd = bool(column.missing) or column.type != facts.columns[at - 1].type
+        is_odd = bool(column.missing or column.missing_words) or column.type != facts.columns[at - 1].type
         return column.role == "label", not 10 <= at < len(facts.columns) - 2, is_odd, -at
 
     positions = list(range(len(facts.columns)))
@@ -94,6 +99,7 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
     for before, at in zip([-1, *positions], positions, strict=False):
         rows += [None, facts.columns[at]] if at > before + 1 else [facts.columns[at]]
     screen.heading(f"Columns: {_type_counts(screen, facts.columns)}")
+    words = [f"{it.missing_words:,}" if it and it.missing_words else "" for it in rows]
     screen.table(
         [
             Strip("name", [it.name if it else screen.more for it in rows], most=28),
@@ -102,6 +108,7 @@ def _show_columns(screen: Screen, facts: TableFacts) -> None:
             Strip(
                 "", [percent(it.missing, facts.rows) if it and it.missing else "" for it in rows], right=True
             ),
+            *([Strip("?, NA", words, right=True)] if any(words) else []),
             Strip("", ["label" if it and it.role == "label" else "" for it in rows]),
         ]
     )

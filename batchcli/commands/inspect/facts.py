@@ -58,6 +58,7 @@ class ColumnFacts:
 @dataclass(frozen=True)
 class TableColumnFacts(ColumnFacts):
     missing: int
+    missing_words: int  # ?, NA and the like, which stay text in a column of text
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import pyarrow as pa
 from batchcli.commands.inspect.facts import InputFacts, Json, TableColumnFacts, TableFacts
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
 from batchcli.core import compute as pc
-from batchcli.core.arrow_types import is_text
-from batchcli.core.cells.kinds import Kind
+from batchcli.core import text
+from batchcli.core.arrow_types import is_text, working_type
+from batchcli.core.cells.kinds import SPACES, Kind, Notation
 from batchcli.core.chunk import Cells, Chunk, convert
 from batchcli.core.column import Column
 from batchcli.core.context import Context
@@ -47,7 +48,7 @@ def inspect_table(scan: Scan, context: Context) -> tuple[TableFacts, Sample]:
                 it.name,
                 str(it.type),
                 "label" if it.name in table.labels else "feature",
-                missing.get(it.name, 0),
+                *missing.get(it.name, (0, 0)),
             )
             for it in table.columns
         ],
@@ -65,13 +66,13 @@ def _input(reader: Reader, origin: Origin) -> InputFacts:
     return InputFacts(reader.name, reader.format, codec, reader.rows, dialect)
 
 
-def _missing(table: Table, context: Context) -> dict[str, int]:
+def _missing(table: Table, context: Context) -> dict[str, list[int]]:
     columns = list(filter(_may_lack_values, table.columns))
 
-    def count(start: int, chunk: Chunk) -> tuple[int, list[int]]:
+    def count(start: int, chunk: Chunk) -> tuple[int, list[tuple[int, int]]]:
         return chunk.rows, list(map(_missing_in, chunk.cells()))
 
-    totals = np.zeros(len(columns), np.int64)
+    totals = np.zeros((len(columns), 2), np.int64)
     context.begin("counting missing values", table.rows, "rows")
     for rows, counts in each_chunk(table.source, columns, count, context) if columns else ():
         totals += counts
@@ -86,12 +87,16 @@ def _may_lack_values(column: Column) -> bool:
     return bool(column.stats.kinds & (Kind.EMPTY | Kind.MISSING))
 
 
-def _missing_in(cells: Cells) -> int:
+def _missing_in(cells: Cells) -> tuple[int, int]:
+    """Nulls and NaNs, and the words that stand for them."""
     is_parsed = not cells.decoder or cells.decoder.kinds & Kind.MISSING
     values = cells.values() if is_parsed else cells.array
-    return int(pc.is_nan(values).true_count if pa.types.is_floating(values.type) else 0) + int(
-        values.null_count
+    nans = pc.is_nan(values).true_count if pa.types.is_floating(values.type) else 0
+    is_words = is_text(working_type(cells.type))
+    words = (
+        Notation().is_missing(pc.utf8_trim(values, SPACES)) & (text.lengths(values) > 0) if is_words else ()
     )
+    return nans + values.null_count, int(np.count_nonzero(words))
 
 
 def _first_rows(table: Table, context: Context) -> list[list[Json]]:

@@ -1,5 +1,6 @@
 """What --trim, --na-values and --types do to cells of text."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -9,7 +10,9 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
+from batchcli.core.cells.amounts import Amounts
 from batchcli.core.cells.kinds import GROUPED, SPACES, Notation
+from batchcli.core.column import Column
 from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
 
@@ -21,7 +24,11 @@ TYPES = {
     "date": pa.date32(),
     "timestamp": pa.timestamp("us"),
     "timestamptz": pa.timestamp("us", "UTC"),
+    "amount": pa.string(),
+    "json": pa.string(),
 }
+# A cell of these is only checked. It stays text until its whole column has been seen.
+PARSED_LATER = ("amount", "json")
 _WANTED = {
     "int": "a whole number within 64 bits",
     "float": "a number",
@@ -29,6 +36,8 @@ _WANTED = {
     "date": "an ISO 8601 date",
     "timestamp": "an ISO 8601 time in microseconds with no zone (timestamptz takes zones)",
     "timestamptz": "an ISO 8601 time in microseconds with a zone",
+    "amount": "an amount such as $1,200.00 or 12.5%",
+    "json": "valid JSON",
 }
 _BOOLEANS = ["false", "true", "0", "1", "no", "yes", "f", "t", "n", "y"]
 
@@ -66,11 +75,29 @@ def read_as(cells: pa.Array, type: str, notation: Notation) -> tuple[pa.Array, M
     if type == "bool":
         found = pc.index_in(pc.ascii_lower(bare), pa.array(_BOOLEANS, text.TEXT))
         values = pc.bit_wise_and(found, 1).cast(pa.bool_())
+    elif type == "amount":
+        values = text.nulled(bare, ~Amounts.of(bare).is_valid)
+    elif type == "json":
+        values = text.nulled(bare, np.array([not _is_json(it) for it in bare.to_pylist()], np.bool_))
     else:
         values = cast_where_possible(
             _numerals(bare, type, notation) if type in ("int", "float") else bare, TYPES[type]
         )
     return values, given & text.as_mask(values.is_null())
+
+
+def _is_json(cell: str | None) -> bool:
+    try:
+        json.loads(cell or "null")
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def forced_column(name: str, type: str) -> Column:
+    return Column(
+        pa.field(name, TYPES[type]), is_forced=True, written_as=type if type in PARSED_LATER else None
+    )
 
 
 def misfit(cell: object, column: str, type: str) -> str:

@@ -24,6 +24,7 @@ class Example:
     file: str
     line: int
     cell: str
+    is_explained: bool = False  # by a note on its whole line
 
     @classmethod
     def of(cls, file: str, line: SupportsInt, cell: pa.Scalar) -> "Example":
@@ -61,7 +62,8 @@ class ColumnStats:
         """A note for a column that looks like numbers or booleans, but is text."""
         if not self.counts or not (culprits := obstacles(self.kinds)):
             return None
-        first = self.first(culprits)
+        if (first := self.first(culprits)).is_explained:
+            return None
         place = f"{first.file}, line {first.line}: {quoted(first.cell)} makes column {quoted(name)} text"
         if self.is_separated:
             return (

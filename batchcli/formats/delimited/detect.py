@@ -19,6 +19,7 @@ from batchcli.formats.text.dialect import ALIGNED, Dialect
 
 # Between equally good readings, the delimiter that is rarer in text wins.
 _DELIMITERS = "\t;|,"
+_LONG_DELIMITERS = ("::", "||", "|~|", "~|~")
 _QUOTED = re.compile('"[^"]*"')
 
 
@@ -73,9 +74,7 @@ class _Sample:
     def best_with(self, delimiter: str) -> Reading | None:
         """Settles padding and quoting for one delimiter."""
         options, mark = self.options, delimiter.encode()
-        best = self.read(
-            Dialect(delimiter, options.quoting != "none", bool(options.trim) and delimiter != " ")
-        )
+        best = self.read(replace(_given(delimiter, options), padded=bool(options.trim) and delimiter != " "))
         if (
             best
             and options.trim is None
@@ -93,7 +92,7 @@ class _Sample:
         if (
             best
             and options.quoting is None
-            and delimiter == "\t"
+            and best.dialect.may_not_quote
             and (best.misquoted or any("\n" in it.text for it in best.rows))
         ):
             literal = self.read(replace(best.dialect, quoting=False))
@@ -106,7 +105,12 @@ class _Sample:
         best = self.best_with(" ")
         if best is None or best.width == 1:
             return None
-        if best.is_aligned and best.agreement < 1 and (wide := self.read(ALIGNED)) and wide.agreement == 1:
+        if (
+            best.is_aligned
+            and best.agreement < 1
+            and (wide := self.read(replace(ALIGNED, comment=self.options.comment)))
+            and wide.agreement == 1
+        ):
             return wide
         is_numeric = best.numbers >= (0.3 if best.agreement > 0.9 else 0.6) and best.agreement > 0.5
         return best if is_numeric or (best.is_aligned and best.agreement > 0.5) else None
@@ -114,13 +118,47 @@ class _Sample:
 
 def detect(data: bytes, is_whole: bool, usual: str, options: InputOptions) -> tuple[Dialect, int]:
     """The dialect, and how many lines come before the table. `usual` is the delimiter that the name suggests."""
-    sample, given = _Sample(data, is_whole, options), options.delimiter_character
-    best = None if given else _best(sample, usual)
-    # With nothing to separate, the table has one column.
-    fallback = given or (";" if options.decimal == usual else usual)
-    if best := best or sample.best_with(fallback):
+    if best := best_reading(data, is_whole, usual, options):
         return best.dialect, best.rows[0].line - 1 if best.titles else 0
-    return Dialect(fallback), 0
+    return _given(_fallback(usual, options), options), 0
+
+
+def best_reading(data: bytes, is_whole: bool, usual: str, options: InputOptions) -> Reading | None:
+    sample = _Sample(data, is_whole, options)
+    best = None if options.delimiter_character else _or_longer(_best(sample, usual), sample)
+    return best or sample.best_with(_fallback(usual, options))
+
+
+def _fallback(usual: str, options: InputOptions) -> str:
+    """With nothing to separate, the table has one column."""
+    return options.delimiter_character or (";" if options.decimal == usual else usual)
+
+
+def _given(delimiter: str, options: InputOptions) -> Dialect:
+    return Dialect(
+        delimiter,
+        options.quoting != "none",
+        backslashes=options.quoting == "backslash",
+        comment=options.comment,
+    )
+
+
+def _or_longer(best: Reading | None, sample: _Sample) -> Reading | None:
+    """`std::map` is text, so a delimiter of several characters must fit every row, and explain more."""
+    for delimiter in (it for it in _LONG_DELIMITERS if it.encode() in sample.data):
+        long = sample.best_with(delimiter)
+        if not long or long.agreement < 1 or long.width == 1 or long.titles > (best.titles if best else 0):
+            continue
+        if best is None or best.agreement < 1:
+            is_better = long.numbers > 0 or long.width > 2
+        elif best.dialect.delimiter in delimiter:
+            # Its pipes must all be within the longer delimiter.
+            is_better = best.width - 1 == delimiter.count("|") * (long.width - 1)
+        else:
+            is_better = long.numbers > best.numbers and long.width > best.width
+        if is_better:
+            return long
+    return best
 
 
 def _best(sample: _Sample, usual: str) -> Reading | None:

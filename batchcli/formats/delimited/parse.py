@@ -1,11 +1,13 @@
 """Splits records into cells. Every cell is read as text: Arrow's own guesses change values."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from batchcli.core import text
-from batchcli.core.messages import counted
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import Fault, Records, owned_copy
 
@@ -16,7 +18,7 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
     """One array a column, with null for an empty cell. Raises `pa.ArrowInvalid` on a ragged record."""
     if not len(records):
         return [pa.nulls(0, text.TEXT)] * width
-    data = text.bytes_of(records.text)
+    data, dialect = text.bytes_of(records.text), dialect.standard
     # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
     guarded = int(data[0] == _FIRST_BYTE_OF_BOM)
     if guarded:
@@ -51,6 +53,13 @@ def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
         int(at): Fault(
             int(records.lines[at]),
             f"{counted(int(counts[at]), 'cell')}, but the table has {counted(width, 'column')}",
+            _way_out(records.raw(int(at)), width),
         )
         for at in np.flatnonzero(counts != width)
     }
+
+
+def _way_out(record: bytes, width: int) -> str:
+    if mark := re.match(rb"#|%|//", record):
+        return f"{flag('--comment', quoted(mark[0].decode()))} passes over such lines"
+    return f"{flag('--input-format lines')} reads each line as text" if width == 1 else ""

@@ -5,6 +5,7 @@ The head of a file decides how it is read. If the rest proves that wrong, the fi
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,20 +16,20 @@ import pyarrow as pa
 from batchcli.core.budget import Budget
 from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import Notation, type_of
-from batchcli.core.cells.overrides import TYPES, Cleanup
+from batchcli.core.cells.overrides import Cleanup, forced_column
 from batchcli.core.cells.stats import ColumnStats, Profiler, TableStats
 from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, within
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
-from batchcli.core.names import unique_names
 from batchcli.core.notes import Reporter
 from batchcli.core.options import items
 from batchcli.core.passes import section_bytes
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
 from batchcli.formats.delimited.empty_rows import EmptyRows
+from batchcli.formats.delimited.odd_rows import OddRows
 from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
@@ -51,6 +52,10 @@ class _SuspectQuotes(Exception):
     """A TSV's quotes may be literal, though its head did not show that."""
 
 
+class _SuspectBackslashes(Exception):
+    """A bad record has \\" in it."""
+
+
 class DelimitedFile(Reader):
     usual_delimiter: str | None = None  # by default, the one that the format's name stands for
 
@@ -59,12 +64,13 @@ class DelimitedFile(Reader):
         self._options, self._tuning = options, context.tuning
         self._usual = self.usual_delimiter or DELIMITERS.get(format, ",")
         self._notation = Notation(options.decimal or ".")
+        self._may_have_backslashes = options.quoting is None
         self._adopt(find_table(source, self._usual, options, context.budget))
 
     def _adopt(self, table: TextTable) -> None:
         self.table = replace(table, dialect=replace(table.dialect, uses_kernel=self._tuning.fast_paths))
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
-        self._names, self._renamed = unique_names(table.names)
+        self._names, self._renamed = self.name_columns(table.names, self._options)
         self.names = self._names
         self._types = forced_types(self._names, self._options)
 
@@ -73,7 +79,11 @@ class DelimitedFile(Reader):
         return {
             "encoding": table.source.encoding,
             "delimiter": "  " if table.dialect.aligned else table.dialect.delimiter,
-            "quoting": "standard" if table.dialect.quoting else "none",
+            "quoting": "backslash"
+            if table.dialect.backslashes
+            else "standard"
+            if table.dialect.quoting
+            else "none",
             "header": bool(table.header_line),
             "skip_rows": table.skipped_lines,
             "decimal": self._notation.decimal,
@@ -98,14 +108,14 @@ class DelimitedFile(Reader):
         if guess_decimal:
             self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
         self._note_guesses()
-        self.notes += self._empty.notes()
+        self.notes += self._empty.notes() + self._odd.notes()
         refusals = ambiguity(self._names, stats) if guess_decimal and self._notation != comma else {}
         for name, found in zip(self._names, stats, strict=True):
             forced = self._types.get(name)
-            field = pa.field(name, TYPES[forced] if forced else type_of(found.kinds))
-            refusal = None if forced == "text" else refusals.get(name)
-            kept = None if forced and forced != "text" else found
-            self.columns.append(Column(field, kept, is_forced=bool(forced), refusal=refusal))
+            column = forced_column(name, forced) if forced else Column(pa.field(name, type_of(found.kinds)))
+            refusal = None if forced == "text" or column.written_as else refusals.get(name)
+            kept = None if forced and forced != "text" else self._odd.explaining(found)
+            self.columns.append(replace(column, stats=kept, refusal=refusal))
         for at in range(len(self.columns) - 1, 0, -1):
             if self.table.names[at].strip() or self.columns[at].type != pa.null():
                 break
@@ -132,6 +142,19 @@ class DelimitedFile(Reader):
             except InputError:
                 self._adopt(table)
                 trust_quotes = True
+        except _SuspectBackslashes:
+            self._may_have_backslashes = False
+            with suppress(InputError):
+                escaping = replace(self._options, quoting="backslash")
+                try:
+                    self._adopt(find_table(table.source, self._usual, escaping, context.budget))
+                    return self._scan(context, trust_quotes=True, is_strict=True)
+                except _NotUtf8:
+                    self._adopt(
+                        find_table(settled(table.source.origin), self._usual, escaping, context.budget)
+                    )
+                    return self._scan(context, trust_quotes=True, is_strict=True)
+            self._adopt(table)
         return self._scan_with_second_thoughts(context, trust_quotes)
 
     def _scan(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
@@ -144,8 +167,10 @@ class DelimitedFile(Reader):
 
         profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
         self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
+        self._odd = OddRows()
         budget, key, extents = context.budget, os.urandom(8), list[Extent]()
         size = context.chunk_size(len(self._names))
+        may_have_backslashes = self._may_have_backslashes and self.table.dialect.quoting
         if self.table.source.origin.size > budget.kept_room:
             budget.forget()
         for block in self._blocks(size, context, is_strict):
@@ -153,11 +178,15 @@ class DelimitedFile(Reader):
                 raise _NotUtf8
             if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
                 raise _SuspectQuotes
+            if may_have_backslashes and any('\\"' in it.record for it in block.rejected):
+                raise _SuspectBackslashes
             if block.rejected and is_strict:
                 raise block.rejected[0].error()
             self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
             profile.add(block.profile)
             self._empty.add(block)
+            if block.odd:
+                self._odd.add(block.odd)
             if not context.cluster:
                 budget.keep((key, len(extents)), block.content, block.held_bytes)
             extents.append(block.extent)
@@ -191,7 +220,9 @@ class DelimitedFile(Reader):
     def _scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
         cleanup = Cleanup(bool(self._options.trim), items(self._options.na_values))
         profiler = Profiler.after(head, self.name, notation)
-        return BlockScanner(self.table.dialect, self.table.source.encoding, self._names, profiler, cleanup)
+        return BlockScanner(
+            self.table.dialect, self.table.source.encoding, self._names, profiler, cleanup, self.table.header
+        )
 
     def _head(self, notation: Notation, budget: Budget) -> TableStats:
         empty = TableStats.empty(len(self._names))
@@ -209,6 +240,8 @@ class DelimitedFile(Reader):
                     "reading quotes as they stand, since they don't pair up in a line", flag("--quoting")
                 )
             )
+        if table.dialect.backslashes and not options.quoting:
+            self.notes.append(Note.guess('reading \\" within quotes as a quote', flag("--quoting")))
         if self._notation.decimal == "," and not options.decimal:
             self.notes.append(Note.guess("reading commas in numbers as decimal marks", flag("--decimal")))
         if self._renamed:

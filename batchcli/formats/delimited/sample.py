@@ -27,12 +27,12 @@ class Row:
 
 def sample_rows(records: Records, dialect: Dialect) -> list[Row]:
     """The rows that are not blank. Very wide ones are sampled more thinly."""
-    records = records.between(0, 4 * MOST_ROWS)
+    records = records.without_comments(dialect).between(0, 4 * MOST_ROWS)
     records = records.select(~records.blank(dialect)).between(0, MOST_ROWS)
     rows: list[Row] = []
     cell_count = 0
     for at, (raw, tidy) in enumerate(zip(_strings(records), _strings(records.tidied(dialect)), strict=True)):
-        cells = _split(tidy, dialect)
+        cells = _split(tidy, dialect.standard)
         # Between spaces, a header's comment mark would count as a name.
         is_marked = dialect.delimiter == " " and cells[0] == "#" and len(cells) > 1
         cells = [f"# {cells[1]}", *cells[2:]] if is_marked else cells

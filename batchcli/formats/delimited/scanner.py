@@ -14,6 +14,7 @@ from batchcli.core.cells.overrides import Cleanup, misfit, read_as
 from batchcli.core.cells.stats import Profiler, TableStats
 from batchcli.core.chunk import Cells, convert
 from batchcli.core.record import record
+from batchcli.formats.delimited.odd_rows import Sighting
 from batchcli.formats.delimited.parse import parse_cells, ragged
 from batchcli.formats.fast.delimited_rows import DelimitedRows, RowScanner
 from batchcli.formats.text.dialect import Dialect
@@ -36,6 +37,7 @@ class ScannedBlock:
     empty_lines: Ints
     rejected: list[Rejected]
     suspect_quotes: bool  # whether the file may not use quoting at all
+    odd: Sighting | None = None
 
     @property
     def held_bytes(self) -> int:
@@ -51,6 +53,7 @@ class BlockScanner:
     names: list[str]
     profiler: Profiler
     cleanup: Cleanup
+    header: bytes = b""
     types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
 
     @property
@@ -68,15 +71,19 @@ class BlockScanner:
         return replace(self, profiler=replace(self.profiler, groups={}))._scan_cells(raw).content
 
     def scan(self, raw: Records) -> ScannedBlock:
+        odd = Sighting.among(raw.without_comments(self.dialect), self.header)
         if (found := self._kernel.scan(raw)) and (rows := found[0].with_types(self.types)):
             extent, nothing = Extent.of(raw, len(raw), rows.findings), raw.lines[:0]
-            return ScannedBlock(rows, extent, found[1], nothing, nothing, [], self._has_suspect_quotes(raw))
-        return self._scan_cells(raw)
+            return ScannedBlock(
+                rows, extent, found[1], nothing, nothing, [], self._has_suspect_quotes(raw), odd
+            )
+        return replace(self._scan_cells(raw), odd=odd)
 
     def _scan_cells(self, raw: Records) -> ScannedBlock:
-        found = undecodable(raw, self.encoding) | raw.faults
+        records = raw.without_comments(self.dialect)
+        found = undecodable(records, self.encoding) | records.faults
         faults = list(found.values())
-        records, cells = self._parse(raw.without(found).tidied(self.dialect), faults)
+        records, cells = self._parse(records.without(found).tidied(self.dialect), faults)
         is_empty = self._is_empty(records, cells)
         if self.cleanup:
             cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
@@ -97,7 +104,7 @@ class BlockScanner:
         )
 
     def _has_suspect_quotes(self, raw: Records) -> bool:
-        return self.dialect.delimiter == "\t" and (bool(raw.faults) or self._merges_rows(raw))
+        return self.dialect.may_not_quote and (bool(raw.faults) or self._merges_rows(raw))
 
     def _set_aside(self, raw: Records, faults: list[Fault], row_lines: Ints) -> list[Rejected]:
         if not faults:
@@ -146,5 +153,5 @@ class BlockScanner:
         if records.lines[-1] - records.lines[0] == len(records) - 1 and not (last == ord("\n")).any():
             return False
         raw = records.text.view(pa.large_binary())
-        lines, tabs = (pc.count_substring(raw, it).to_numpy() for it in "\n\t")
+        lines, tabs = (pc.count_substring(raw, it).to_numpy() for it in ("\n", self.dialect.delimiter))
         return bool(((lines > 1) & (tabs == lines * (len(self.names) - 1))).any())

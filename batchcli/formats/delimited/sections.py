@@ -76,6 +76,8 @@ def _guess(table: TextTable, block_size: int, span: range, context: Context) -> 
 
 
 def _looks_like_rows(sample: np.ndarray, table: TextTable) -> bool:
-    records = whole_records(sample, table.dialect, 1, False, None)[0].between(0, 10)
+    records = (
+        whole_records(sample, table.dialect, 1, False, None)[0].without_comments(table.dialect).between(0, 10)
+    )
     counts = records.tidied(table.dialect).cell_counts(table.dialect) if len(records) else np.zeros(1)
     return not records.faults and bool((counts == len(table.names)).all())

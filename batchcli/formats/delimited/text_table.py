@@ -36,6 +36,7 @@ class TextTable:
     skipped_lines: int
     skipped_bytes: int
     header_line: int = 0  # 0 where there is none
+    header: bytes = b""  # as written
     names: tuple[str, ...] = ()  # as written: some may be empty or repeated
     notes: tuple[Note, ...] = ()
 
@@ -59,7 +60,7 @@ def find_table(source: EncodedText, usual: str, options: InputOptions, budget: B
     """`usual` is the delimiter that the file's name suggests, and that needs no note."""
     notes = []
     skipped = options.skip_rows or 0
-    sample, is_whole = _sample(source, _bytes_in_lines(source, skipped))
+    sample, is_whole = _sample(source, _bytes_in_lines(source, skipped), options.comment)
     # Excel's way of naming the delimiter.
     if named := re.match(rb'"?sep=([ -!#-~\t])"?[,;]*(?:\r\n?|\n|$)', sample, re.IGNORECASE):
         options = replace(options, delimiter=options.delimiter or named[1].decode())
@@ -80,7 +81,8 @@ def find_table(source: EncodedText, usual: str, options: InputOptions, budget: B
     ):
         notes.append(
             Note.guess(
-                f"reading cells as separated by {_DELIMITER_WORDS[dialect.delimiter]}", flag("--delimiter")
+                f"reading cells as separated by {_DELIMITER_WORDS.get(dialect.delimiter, dialect.delimiter)}",
+                flag("--delimiter"),
             )
         )
     if dialect.padded and not options.trim:
@@ -92,11 +94,12 @@ def find_table(source: EncodedText, usual: str, options: InputOptions, budget: B
     return _with_names(table, options, budget)
 
 
-def _sample(source: EncodedText, skip_bytes: int) -> tuple[bytes, bool]:
+def _sample(source: EncodedText, skip_bytes: int, comment: str | None) -> tuple[bytes, bool]:
     size = HEAD_BYTES
     while True:
         sample = source.head(size, skip_bytes)
-        if len(sample) < size or size >= _LONGEST_SAMPLE or max(map(sample.count, b"\r\n")) >= _ENOUGH_LINES:
+        lines = max(map(sample.count, b"\r\n")) - (sample.count(f"\n{comment}".encode()) if comment else 0)
+        if len(sample) < size or size >= _LONGEST_SAMPLE or lines >= _ENOUGH_LINES:
             return sample, len(sample) < size
         size *= 8
 
@@ -148,6 +151,14 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
             notes.append(
                 Note.guess("taking the first row as the header, though it could be data", flag("--no-header"))
             )
+        elif (
+            options.header is None
+            and name.lower().endswith(".txt")
+            and len(written) == 1
+            and " " in written[0].strip()
+            and not verdict.is_clear_header
+        ):
+            notes.append(Note.guess("taking the first line as the header", flag("--input-format lines")))
     else:
         written = [""] * len(rows[0].cells)
         if options.header is None and not given:
@@ -167,7 +178,13 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
         )
     names = (*given, *[""] * (len(written) - len(given))) if given else tuple(written)
     header_line = rows[0].line if has_header else 0
-    return replace(table, header_line=header_line, names=names, notes=(*table.notes, *notes))
+    return replace(
+        table,
+        header_line=header_line,
+        header=first.raw(0) if has_header else b"",
+        names=names,
+        notes=(*table.notes, *notes),
+    )
 
 
 def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:
@@ -175,6 +192,7 @@ def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:
     first, rows = None, list[Row]()
     for records in table.records(HEAD_BYTES, budget):
         if first is None:
+            records = records.without_comments(table.dialect)
             records = records.select(~records.blank(table.dialect))
             if not len(records):
                 continue

@@ -151,8 +151,10 @@ class RowScanner:
             return None
         if any('"' in word for word in sentinels):
             return None
+        if len(records.without_comments(dialect)) < len(records):
+            return None
         own = abi.Dialect(
-            dialect.delimiter,
+            dialect.standard.delimiter,
             self.width,
             dialect.quoting,
             self.profiler.notation.decimal,

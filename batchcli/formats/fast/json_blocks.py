@@ -66,7 +66,7 @@ def _inner_shapes(shape: Shape) -> dict[str, Shape]:
 
 
 def _seen_in(parsed: Parsed, shape: Shape) -> Shape:
-    """The head's shape, with the range of this block's integers."""
+    """The head's shape, with this block's integers."""
     if shape.items:
         return replace(shape, items=_seen_in(parsed.children[0], shape.items))
     if shape.fields:
@@ -78,4 +78,4 @@ def _seen_in(parsed: Parsed, shape: Shape) -> Shape:
         )
     if shape.kinds - {str} == {int}:
         return replace(shape, least=int(parsed.values.min(initial=0)), most=int(parsed.values.max(initial=0)))
-    return shape
+    return replace(shape, kinds=shape.kinds | {int}) if parsed.has_integers else shape

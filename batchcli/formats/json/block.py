@@ -17,3 +17,7 @@ class JsonBlock:
     arrays: dict[str, pa.Array]
     absent: frozenset[str]  # the keys that some of its records lack
     rejected: list[Rejected]
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(it.get_total_buffer_size() for it in self.arrays.values())

@@ -1,9 +1,7 @@
-"""Reads JSON Lines, and a JSON array of records."""
+"""Reads JSON Lines, a JSON array of records, and a table inside one JSON object."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -17,18 +15,18 @@ from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.formats.fast.json_blocks import JsonParser
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.json.array import read_json_records
+from batchcli.formats.json.array import in_blocks, top_values
 from batchcli.formats.json.block import JsonBlock
+from batchcli.formats.json.cursor import Cursor
+from batchcli.formats.json.document import Table, find_table
 from batchcli.formats.json.scanner import JsonScanner
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.reader import Note
-from batchcli.formats.text.chunker import read_records
-from batchcli.formats.text.dialect import LINES
-from batchcli.formats.text.encodings import UTF8, EncodedText
-from batchcli.formats.text.extents import Extent, Rereader
+from batchcli.formats.text.encodings import EncodedText
+from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Records
-from batchcli.formats.text.rejects import held
-from batchcli.formats.typed.reader import Placed, TypedReader
+from batchcli.formats.text.scanned import RecordFile
+from batchcli.formats.typed.reader import Placed
 
 if TYPE_CHECKING:
     from batchcli.formats.text.stream_parser import StreamParser
@@ -36,60 +34,54 @@ if TYPE_CHECKING:
 _HEAD_RECORDS = 200
 
 
-class JsonFile(TypedReader):
+class JsonFile(RecordFile[JsonBlock]):
     def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
-        super().__init__(source.origin.name, pa.schema([]), 0, options)
-        # A key may first appear in the last record.
-        self.names = None
-        self.format = format
-        self._source = source
+        super().__init__(format, source, options, context)
+        self._table: Table | None = None
+        self._spare_path = None
+        if format == "json":
+            self.record_dialect = None
+            # A cluster's worker can't choose one.
+            is_object = source.head(1 << 12).lstrip().startswith(b"{")
+            self._spare_path = context.scratch.new_path() if is_object and not source.is_seekable else None
 
-    def _records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
-        with self._source.open() as stream:
-            if self.format == "json":
-                yield from read_json_records(stream, self.name, block_size, budget)
-            else:
-                yield from read_records(stream, self.name, LINES, block_size, budget=budget)
+    def records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
+        if self.format == "jsonl":
+            yield from super().records(block_size, budget)
+        elif self._table:
+            yield from in_blocks(self._table.values(block_size, budget), block_size)
+        else:
+            with self.source.open() as stream:
+                yield from in_blocks(
+                    top_values(Cursor(stream.read, self.name, block_size, budget)), block_size
+                )
 
     def scan(self, context: Context) -> None:
-        scanner = JsonScanner(self.name, self._source.encoding)
-        first = next(self._records(1 << 16, context.budget), None)
+        if self.format == "json":
+            self._table = find_table(self.source, self.options, self._spare_path, context)
+        if self._table and self.options.records is None:
+            self.notes.append(Note(f"reading {self._table.reading}"))
+        scanner = JsonScanner(self.name, self.source.encoding)
+        first = next(self.records(1 << 16, context.budget), None)
         head = scanner.scan(first.between(0, _HEAD_RECORDS)) if first and context.tuning.fast_paths else None
         self.scanner = replace(scanner, parser=JsonParser(head.shapes) if head else None)
         shapes = self.shapes = self._scan(context)
-        rows = sum(it.rows for it in self._rereader.extents)
         if not shapes:
             raise InputError(f"{self.name}: the input is empty: no record in it has a key")
-        if rows == 1 and self.format == "json" and not self.options.input_format:
-            self._refuse_a_document(shapes)
-        self.declare(pa.schema({key: shape.column_type for key, shape in shapes.items()}), rows)
+        self.declare(pa.schema({key: shape.column_type for key, shape in shapes.items()}), self.rows)
         super().scan(context)
-        self._add_notes(shapes)
+        self._add_notes()
 
     def _scan(self, context: Context) -> dict[str, Shape]:
-        budget, key, extents = context.budget, os.urandom(8), list[Extent]()
         # Python's objects take several times the room of Arrow's arrays.
-        size = min(context.tuning.chunk_size(1), budget.chunk_bytes // 2)
-        shapes, rows, in_all = dict[str, Shape](), 0, None
-        for block in context.map(self.scanner.scan, self._records(size, budget), lambda it: 2 * it.size):
-            if block.rejected and self.options.rejects is None:
-                raise block.rejected[0].error()
-            self.rejected += (it.after(rows) for it in held(block.rejected, budget))
+        size = min(context.tuning.chunk_size(1), context.budget.chunk_bytes // 2)
+        shapes, in_all = dict[str, Shape](), None
+        for block in self.scan_blocks(self.scanner.scan, self._again, size, context):
             for name, shape in block.shapes.items():
                 shapes[name] = shapes[name] | shape if name in shapes else shape
             if block.extent.rows:
                 in_all = (set(block.shapes) if in_all is None else in_all & set(block.shapes)) - block.absent
-            rows += block.extent.rows
-            budget.keep(
-                (key, len(extents)), block, sum(it.get_total_buffer_size() for it in block.arrays.values())
-            )
-            extents.append(block.extent)
-            context.advance(block.extent.size)
         self._absent = [name for name in shapes if name not in (in_all or ())]
-        dialect = LINES if self.format == "jsonl" else None
-        self._rereader = Rereader(
-            self._source, dialect, None, extents, key, partial(self._records, size), self._again
-        )
         return shapes
 
     def _again(self, records: Records, extent: Extent) -> JsonBlock:
@@ -111,23 +103,12 @@ class JsonFile(TypedReader):
     def _can_be_cast(self, block: JsonBlock) -> bool:
         return all(own.can_be_cast_to(self.shapes.get(name, own)) for name, own in block.shapes.items())
 
-    def _refuse_a_document(self, shapes: dict[str, Shape]) -> None:
-        """{"data": [{...}, ...]} and {"x": [1, 2], "y": [3, 4]} are tables, but not of one row."""
-        if self._source.head(1 << 16).lstrip().startswith(b"["):
-            return
-        wraps_records = any(it.items and it.items.kinds & {dict, list} for it in shapes.values())
-        if wraps_records or all(it.kinds & {dict, list} for it in shapes.values()):
-            raise InputError(
-                f"{self.name}: it is one JSON object with the keys {listed(shapes)}, not a list of records; "
-                f"extract the records, or pass {flag('--input-format json')} to read it as one row"
-            )
-
-    def _add_notes(self, shapes: dict[str, Shape]) -> None:
-        if self._source.encoding != UTF8 and not self.options.encoding:
-            self.notes.append(Note.guess(f"reading the text as {self._source.encoding}", flag("--encoding")))
+    def _add_notes(self) -> None:
         if self._absent:
             self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
-        for at, column in enumerate(self.columns):
+        for at, (column, shape) in enumerate(zip(self.columns, self.shapes.values(), strict=True)):
+            if column.type != JSON and shape.mixes_numbers and not column.is_forced:
+                self.columns[at] = replace(column, is_respelled=True)
             if column.type == JSON:
                 note = (
                     f"{self.name}: no one type holds all values of column {quoted(column.name)}, so they stay JSON, "
@@ -140,14 +121,11 @@ class JsonFile(TypedReader):
 
         return JsonStreamParser(self, columns, reporter)
 
-    def block_sizes(self) -> Iterator[tuple[int, int]]:
-        return self._rereader.block_sizes(self.rows)
-
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
         def load(found: tuple[int, Extent, Callable[[], JsonBlock]]) -> Placed:
             return found[0], self.as_batch(found[2](), positions)
 
-        blocks = self._rereader.blocks(span, context.budget, self._can_be_cast)
+        blocks = self.rereader.blocks(span, context.budget, self._can_be_cast)
         return context.map(load, blocks, lambda it: 2 * it[1].size)
 
     def as_batch(self, block: JsonBlock, positions: Sequence[int]) -> pa.RecordBatch:

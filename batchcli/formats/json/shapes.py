@@ -64,6 +64,12 @@ class Shape:
         )
 
     @property
+    def mixes_numbers(self) -> bool:
+        """Whether it has integers beside floats, at any depth."""
+        inner = [*filter(None, [self.items]), *(self.fields or {}).values()]
+        return {int, float} <= self.kinds or any(it.mixes_numbers for it in inner)
+
+    @property
     def column_type(self) -> pa.DataType:
         found = self._type(self.kinds - {str} if self.has_missing_words else self.kinds)
         return JSON if found is None else found

@@ -10,9 +10,9 @@ from batchcli.core.budget import Budget
 from batchcli.core.messages import flag
 from batchcli.formats.text.chunker import longest_record, too_long, whole_records
 from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.encodings import UTF8, BlockFile, transcoded
+from batchcli.formats.text.encodings import UTF8, transcoded
 from batchcli.formats.text.records import CR, LF, Records
-from batchcli.runtime.storage.compression import decompressing
+from batchcli.runtime.storage.compression import decompressed_blocks
 
 _HEAD_COPIES = 8
 
@@ -67,11 +67,7 @@ class Arrivals:
         return (it[at : at + step] for it in chain([seen], self._blocks) for at in range(0, len(it), step))
 
     def decompressed(self, codec: str) -> "Arrivals":
-        def blocks() -> Iterator[bytes]:
-            with decompressing(BlockFile(self.blocks()), codec, self.name) as stream:
-                yield from iter(lambda: stream.read1(1 << 20), b"")
-
-        return Arrivals(blocks(), self.name, self._budget)
+        return Arrivals(decompressed_blocks(self.blocks(), codec, self.name), self.name, self._budget)
 
     def convert_from(self, encoding: str) -> None:
         """To UTF-8, without a byte order mark."""

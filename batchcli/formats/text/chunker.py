@@ -99,7 +99,7 @@ def whole_records(
     data: Bytes, dialect: Dialect, first_line: int, at_end: bool, width: int | None
 ) -> tuple[Records, int]:
     """The whole records at the start of `data`, and how many lines they take."""
-    if dialect.uses_kernel and is_available():
+    if dialect.uses_kernel and dialect.is_standard and is_available():
         found = find_records(data, abi.Dialect(dialect.delimiter, quoting=dialect.quoting))
         # What is left at the end has a quote that never closes.
         if found and not (at_end and found[0][-1] < len(data)):
@@ -111,7 +111,7 @@ def whole_records(
     # The block's last byte may be the first half of a CRLF.
     returns = positions_of(CR, data[:-1])
     lone_returns = returns[data[returns + 1] != LF]
-    if len(lone_returns):
+    if len(lone_returns) and dialect.lone_returns:
         line_ends = np.sort(np.concatenate([line_ends, lone_returns]))
     if not len(line_ends):
         return Records(text.from_offsets(data, np.zeros(1, np.int64)), line_ends), 0
@@ -157,5 +157,5 @@ def _quote_fault(opened: int, closed: int | None) -> Fault:
 def _are_rows(data: Bytes, line_ends: Ints, line: int, dialect: Dialect, width: int) -> bool:
     """Whether a line and the next each have a row's delimiters, and so are not one cell's two halves."""
     bounds = [line_ends[line - 1] if line else 0, line_ends[line], line_ends[line + 1]]
-    counts = (np.count_nonzero(data[bounds[at] : bounds[at + 1]] == ord(dialect.delimiter)) for at in (0, 1))
+    counts = (data[bounds[at] : bounds[at + 1]].tobytes().count(dialect.delimiter.encode()) for at in (0, 1))
     return all(count >= width - 1 for count in counts)

@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 from batchcli.core.record import record
+from batchcli.runtime.storage.compression import BlockFile
 from batchcli.runtime.storage.origin import Origin
 
 UTF8 = "utf-8"
@@ -39,22 +39,6 @@ def readable(data: bytes, encoding: str) -> str:
 def transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     """In UTF-8. No block of the result is empty."""
     return (it.encode(errors="surrogatepass") for it in codecs.iterdecode(blocks, encoding, _KEEP_BAD_BYTES))
-
-
-class BlockFile(io.RawIOBase):
-    """Blocks of bytes as a file. A read returns no more than the next block."""
-
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._ready = blocks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._ready = self._ready or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
 
 
 @record

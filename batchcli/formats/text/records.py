@@ -1,6 +1,7 @@
 """Blocks of whole records of delimited text, and where their quotes and padding are."""
 
-from dataclasses import field
+import re
+from dataclasses import field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,11 +9,11 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.record import record
-from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.dialect import FILLER, STAND_IN, Dialect
 
 # A very long record must not cost its size again in flags.
 _STEP = 8 << 20
-LF, CR, QUOTE = b'\n\r"'
+LF, CR, QUOTE, BACKSLASH = b'\n\r"\\'
 
 
 @record
@@ -68,6 +69,7 @@ class Quotes:
     """
 
     def __init__(self, data: Bytes, dialect: Dialect) -> None:
+        data = _plainly(data, dialect) if dialect.quoting and not dialect.is_standard else data
         quotes = positions_of(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
         is_edge = np.zeros(256, np.bool_)
         is_edge[[LF, CR, *dialect.separators]] = True
@@ -99,6 +101,43 @@ class Quotes:
     def opening_before(self, positions: Ints) -> Ints:
         openings: Ints = self._openings[np.searchsorted(self._openings, positions, side="right") - 1]
         return openings
+
+
+def _plainly(data: Bytes, dialect: Dialect) -> Bytes:
+    """A copy in which each quote that is left counts, and each delimiter is of `separators`."""
+    data = _with_stand_ins(data, dialect)
+    if dialect.backslashes:
+        escaped = _escapes(data) + 1
+        data[escaped[data[escaped] == QUOTE]] = ord("'")
+    if not dialect.comment:
+        return data
+    # A line within a quoted cell is no comment, and a comment's quote opens no cell: so they go one by one.
+    pattern = rb'(?<![^\r\n])%s[^\r\n"]*+"[^\r\n]*' % re.escape(dialect.comment.encode())
+    start, is_inside, plain = 0, False, replace(dialect, backslashes=False, comment=None)
+    for found in re.finditer(pattern, data.tobytes()):
+        before = np.append(np.frombuffer(b'"x' if is_inside else b"", np.uint8), data[start : found.start()])
+        is_inside, start = Quotes(before, plain).left_open, found.start()
+        if not is_inside:
+            data[start : found.end()] = ord("#")
+    return data
+
+
+def _with_stand_ins(data: Bytes, dialect: Dialect) -> Bytes:
+    """A copy."""
+    if not dialect.is_long:
+        return data.copy()
+    mark = dialect.delimiter.encode()
+    return np.frombuffer(
+        bytearray(data).replace(mark, bytes([STAND_IN, *[FILLER] * (len(mark) - 1)])), np.uint8
+    )
+
+
+def _escapes(data: Bytes) -> Ints:
+    """The backslashes that escape the next byte: every other one of a run."""
+    found = positions_of(BACKSLASH, data[:-1])
+    starts, stops = runs(found)
+    escapes: Ints = found[(found - np.repeat(starts, stops - starts)) % 2 == 0]
+    return escapes
 
 
 @record
@@ -148,7 +187,7 @@ class Records:
 
     def cell_counts(self, dialect: Dialect) -> Ints:
         """For records that are already tidy."""
-        data, starts, _ = self.layout()
+        (data, starts, _), dialect = self.layout(), dialect.standard
         if len(self) == 1 and not (data == QUOTE).any():
             # The header may be millions of delimiters, whose positions would take eight times its size.
             return np.array([np.count_nonzero(data == ord(dialect.delimiter)) + 1])
@@ -157,10 +196,12 @@ class Records:
         return np.diff(np.searchsorted(delimiters, starts), append=len(delimiters)) + 1
 
     def tidied(self, dialect: Dialect) -> "Records":
-        """Without the padding around cells, and with one delimiter for a run of blanks that separates two."""
+        """In the `standard` dialect, without padding, and with one delimiter for a run of blanks."""
+        if (dialect.is_long or dialect.backslashes) and len(self):
+            return self._standardised(dialect).tidied(dialect.standard)
         if not (dialect.padded or dialect.aligned or dialect.delimiter == " ") or not len(self):
             return self
-        data, record_starts, _ = self.layout()
+        data = text.bytes_of(self.text)
         blanks = Blanks(data, dialect)
         outside = Quotes(data, dialect).outside(blanks.starts)
         starts, stops = blanks.starts[outside], blanks.stops[outside]
@@ -175,9 +216,49 @@ class Records:
         steps = np.zeros(len(data), np.int8)
         steps[starts] += 1
         steps[stops] -= 1
-        kept = np.cumsum(steps, dtype=np.int8) == 0
-        offsets = np.append(0, np.cumsum(np.add.reduceat(kept, record_starts, dtype=np.int64)))
+        return self._with_bytes(data, np.cumsum(steps, dtype=np.int8) == 0)
+
+    def _standardised(self, dialect: Dialect) -> "Records":
+        original = text.bytes_of(self.text)
+        data, quotes = _with_stand_ins(original, dialect), Quotes(original, dialect)
+        marks = np.flatnonzero(data != original)
+        quoted = marks[~quotes.outside(marks)]
+        data[quoted] = original[quoted]
+        kept = (data != FILLER) | (original == FILLER)
+        if dialect.backslashes:
+            escapes = _escapes(original)
+            escapes = escapes[~quotes.outside(escapes)]
+            data[escapes[original[escapes + 1] == QUOTE]] = QUOTE
+            kept[escapes[np.isin(original[escapes + 1], [BACKSLASH, LF])]] = False
+        return self._with_bytes(data, kept)
+
+    def _with_bytes(self, data: Bytes, kept: Mask) -> "Records":
+        offsets = np.append(0, np.cumsum(np.add.reduceat(kept, self.layout()[1], dtype=np.int64)))
         return Records(text.from_offsets(data[kept], offsets), self.lines, self.faults)
+
+    def bare(self) -> pa.Array:
+        """Their text without the line ends."""
+        data, starts, stops = self.layout()
+        bounds = np.append(np.stack([starts, stops], axis=1), len(data))
+        return text.from_offsets(data, bounds).take(text.from_numpy(np.arange(0, 2 * len(self), 2)))
+
+    def starting_with(self, start: bytes) -> Mask:
+        data, starts, _ = self.layout()
+        found = np.ones(len(self), np.bool_)
+        for at, byte in enumerate(start):
+            found &= data.take(starts + at, mode="clip") == byte
+        return found
+
+    def equal_to(self, line: bytes) -> list[int]:
+        """Their positions."""
+        data, starts, stops = self.layout()
+        found = np.flatnonzero(stops - starts == len(line))
+        for at, byte in enumerate(line[:32]):
+            found = found[data[starts[found] + at] == byte] if len(found) else found
+        return [at for at in found.tolist() if self.raw(at) == line]
+
+    def without_comments(self, dialect: Dialect) -> "Records":
+        return self.select(~self.starting_with(dialect.comment.encode())) if dialect.comment else self
 
     def blank(self, dialect: Dialect) -> Mask:
         """The records of nothing but spaces, or DOS's end-of-file mark."""

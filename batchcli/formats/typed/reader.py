@@ -16,13 +16,12 @@ from batchcli.core import text
 from batchcli.core.arrays import cuts_by
 from batchcli.core.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
 from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import TYPES, misfit, read_as
+from batchcli.core.cells.overrides import forced_column, misfit, read_as
 from batchcli.core.chunk import Cells, Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import flag, quoted, reason
-from batchcli.core.names import unique_names
 from batchcli.core.sizes import total_row_bytes
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import DEEPEST_NESTING, Note, Reader, check_width, forced_types
@@ -48,9 +47,21 @@ class TypedReader(Reader):
         self.schema, self.rows, self.metadata = schema, rows, schema.metadata or {}
         index = range_index(schema, rows)
         self._index = index[1] if index else None
-        self._names, self._renamed = unique_names(schema.names + ([index[0]] if index else []))
+        self._names, self._renamed = self.name_columns(
+            schema.names + ([index[0]] if index else []), self.options
+        )
         self.names = self._names
         self._types = forced_types(self._names, self.options)
+        for name, field in zip(self._names, schema, strict=False):
+            # They need no parsing.
+            if (
+                self._types.get(name) == "amount"
+                and not is_text(working_type(field.type))
+                and not is_json(field.type)
+            ):
+                self._types[name] = "float"
+            elif self._types.get(name) == "json" and not is_text(working_type(field.type)):
+                del self._types[name]
 
     @abstractmethod
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
@@ -82,7 +93,7 @@ class TypedReader(Reader):
                     note=f"column {quoted(name)} is the index that pandas saved; {flag('--exclude')} leaves it out",
                 )
             if name in self._types:
-                column = Column(pa.field(name, TYPES[self._types[name]]), is_forced=True)
+                column = forced_column(name, self._types[name])
             self.columns.append(column)
         self._find_categories(context)
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import re
 import zipfile
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.errors import InputError
-from batchcli.core.messages import listed, reason
+from batchcli.core.messages import listed, quoted, reason
 
 SUFFIXES = {"gzip": ".gz", "zstd": ".zst", "bz2": ".bz2", "xz": ".xz"}
 DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, pa.ArrowInvalid)
@@ -45,6 +46,28 @@ def decompressing(stream: Any, codec: str, name: str) -> Iterator[io.BufferedIOB
             yield opened.enter_context(_open(stream, codec, name, opened))
         except DAMAGE as error:
             raise InputError(f"{name}: the {codec} data is cut short or damaged ({reason(error)})") from error
+
+
+class BlockFile(io.RawIOBase):
+    """Blocks of bytes as a file. A read returns no more than the next block."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._ready = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._ready = self._ready or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+
+def decompressed_blocks(blocks: Iterator[bytes], codec: str, name: str) -> Iterator[bytes]:
+    """Each leaves as soon as it can."""
+    with decompressing(BlockFile(blocks), codec, name) as stream:
+        yield from iter(lambda: stream.read1(1 << 20), b"")
 
 
 class _Streams(io.RawIOBase):
@@ -86,8 +109,12 @@ def _open(stream: Any, codec: str, name: str, opened: ExitStack) -> Any:
     archive = opened.enter_context(zipfile.ZipFile(stream))
     members = zip_members(archive)
     if len(members) != 1:
-        contents = f"several files ({listed(members)})" if members else "no file"
-        raise InputError(f"{name}: the zip archive holds {contents}; unpack it, and name the table")
+        if not members:
+            raise InputError(f"{name}: the zip archive holds no file")
+        raise InputError(
+            f"{name}: the zip archive holds several files ({listed(members, 10)})",
+            f"name the table as if the archive were a folder: {quoted(f'{os.path.basename(name)}/{members[0]}')}",
+        )
     try:
         return archive.open(members[0])
     except RuntimeError as error:

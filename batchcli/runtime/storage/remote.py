@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.messages import missing_extra, reason
 from batchcli.core.urls import is_web, shown, without_credentials
+from batchcli.runtime.storage.compression import decompressed_blocks
 
 # What fsspec, botocore and their connections take.
 LIBRARY_BYTES = 100 << 20
@@ -154,12 +155,23 @@ def download(url: str) -> Iterator[bytes]:
         session = sync(system.loop, system.set_session)
 
         async def request() -> Any:
-            return await session.get(system.encode_url(path), raise_for_status=True)
+            # aiohttp's own decoder takes half of a gzip stream for all of it.
+            return await session.get(
+                system.encode_url(path), headers={"Accept-Encoding": "gzip"}, auto_decompress=False
+            )
 
         response = sync(system.loop, request)
         try:
-            while block := sync(system.loop, response.content.read, 1 << 20):
-                yield block
+            # The body of a 202 or a 206 is not the file.
+            if response.status not in (200, 203):
+                raise OSError(f"the server answered {response.status} {response.reason or ''}"[:100])
+            coding = response.headers.get("Content-Encoding", "").strip().lower().removeprefix("x-")
+            blocks = iter(lambda: sync(system.loop, response.content.read, 1 << 20), b"")
+            if coding in ("gzip", "zstd"):
+                blocks = decompressed_blocks(blocks, coding, shown(url))
+            elif coding in ("br", "deflate", "compress") or "," in coding:
+                raise OSError(f"the server sent it encoded as {coding[:40]}, though gzip was asked for")
+            yield from blocks
         finally:
             system.loop.call_soon_threadsafe(response.close)
 

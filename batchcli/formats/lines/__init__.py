@@ -1,0 +1,1 @@
+"""Formats that have one row on each line, and no delimiter."""

@@ -1,0 +1,80 @@
+"""What the readers share that parse a text file's records straight into typed columns."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+import pyarrow as pa
+
+from batchcli.core.budget import Budget
+from batchcli.core.context import Context
+from batchcli.core.messages import flag
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Note
+from batchcli.formats.text.chunker import read_records
+from batchcli.formats.text.dialect import LINES, Dialect
+from batchcli.formats.text.encodings import UTF8, EncodedText
+from batchcli.formats.text.extents import Extent, Rereader
+from batchcli.formats.text.records import Records
+from batchcli.formats.text.rejects import Rejected, held
+from batchcli.formats.typed.reader import TypedReader
+
+
+class Block(Protocol):
+    @property
+    def extent(self) -> Extent: ...
+
+    @property
+    def rejected(self) -> list[Rejected]: ...
+
+    @property
+    def held_bytes(self) -> int: ...
+
+
+Own = TypeVar("Own", bound=Block)
+
+
+class RecordFile(TypedReader, Generic[Own]):
+    # None where its records are not stretches of the text.
+    record_dialect: Dialect | None = LINES
+
+    def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
+        super().__init__(source.origin.name, pa.schema([]), 0, options)
+        # A column may first appear in the last record.
+        self.names = None
+        self.format, self.source = format, source
+
+    def records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
+        with self.source.open() as stream:
+            yield from read_records(
+                stream, self.name, self.record_dialect or LINES, block_size, budget=budget
+            )
+
+    def scan_blocks(
+        self,
+        scan: Callable[[Records], Own],
+        again: Callable[[Records, Extent], Own],
+        size: int,
+        context: Context,
+    ) -> Iterator[Own]:
+        """Counts the rows, and keeps or refuses the bad records. `again` gives a block in a later pass."""
+        budget, key, extents = context.budget, os.urandom(8), list[Extent]()
+        self.rows, self.rejected = 0, []
+        for block in context.map(scan, self.records(size, budget), lambda it: 2 * it.size):
+            yield block
+            if block.rejected and self.options.rejects is None:
+                raise block.rejected[0].error()
+            self.rejected += (it.after(self.rows) for it in held(block.rejected, budget))
+            self.rows += block.extent.rows
+            budget.keep((key, len(extents)), block, block.held_bytes)
+            extents.append(block.extent)
+            context.advance(block.extent.size)
+        self.rereader = Rereader(
+            self.source, self.record_dialect, None, extents, key, partial(self.records, size), again
+        )
+        if self.source.encoding != UTF8 and not self.options.encoding:
+            self.notes.append(Note.guess(f"reading the text as {self.source.encoding}", flag("--encoding")))
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        return self.rereader.block_sizes(self.rows)

@@ -1,0 +1,53 @@
+"""One file of the input, as the listing found it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from batchcli.core.urls import joined
+from batchcli.shards.manifest import MANIFEST_NAME
+
+if TYPE_CHECKING:
+    from batchcli.runtime.storage.remote import Status
+
+PATTERN = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    shard_folder: str | None = None  # the shard folder that `path` is, or is a level of
+    partition: tuple[tuple[str, str | None], ...] = ()  # from folders named KEY=VALUE
+    status: "Status | None" = None  # of a URL, where a listing has given it
+    argument: str = ""  # the INPUT that led to it, less any credentials
+    members: str | None = None  # a name or a pattern, where `path` is a zip archive
+    delta_table: str | None = None  # the folder of the one that it belongs to
+    # That table's columns, each with its value for a file that does not store it.
+    declared: tuple[tuple[pa.Field, object], ...] = ()
+
+    @property
+    def file(self) -> str:
+        """The file that stands for it."""
+        return joined(self.shard_folder, MANIFEST_NAME) if self.shard_folder else self.path
+
+
+def suffix_of(path: str) -> str:
+    """What says the format, under any that say the compression."""
+    return os.path.splitext(re.sub(r"(\.(gz|gzip|zst|zstd|bz2|xz|zip))+$", "", path.lower()))[1]
+
+
+def is_passed_over(name: str) -> bool:
+    """Like other table readers, we pass over names that start with . or _, partition folders aside."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def natural(path: str) -> list[tuple[list[str | int], str]]:
+    """part-2 comes before part-10, on any system and in any locale."""
+    return [
+        ([int(it) if at % 2 else it for at, it in enumerate(re.split("([0-9]+)", name))], name)
+        for name in Path(path).parts
+    ]

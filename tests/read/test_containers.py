@@ -1,0 +1,192 @@
+"""Folders and archives that are more than their files: Delta tables, published splits, zip members."""
+
+import gzip
+import json
+import shlex
+import sys
+import time
+import zipfile
+from datetime import date
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable, write_deltalake
+
+from tests.support import batchcli, save
+
+
+@pytest.fixture
+def table():
+    write_deltalake("t", pa.table({"id": [1, 2, 3]}))
+    DeltaTable("t").delete("id = 2")
+    return "t"
+
+
+def commit(*actions):
+    """What only other writers do."""
+    version = len(list(Path("t/_delta_log").glob("*.json")))
+    save("".join(json.dumps(it) + "\n" for it in actions), f"t/_delta_log/{version:020d}.json")
+
+
+def logged(kind):
+    lines = (
+        line for it in sorted(Path("t/_delta_log").glob("*.json")) for line in it.read_text().splitlines()
+    )
+    return [it[kind] for it in map(json.loads, lines) if kind in it][-1]
+
+
+def with_features(*features):
+    versions = {"minReaderVersion": 3, "minWriterVersion": 7}
+    return {"protocol": versions | {"readerFeatures": features, "writerFeatures": features}}
+
+
+def test_a_delta_table_gives_its_live_rows(table):
+    for arguments in ([table], [table, "--input-format", "delta"], [table, "--stream"], ["."]):
+        assert batchcli("split", *arguments).rows == [[1], [3]]
+    assert batchcli("split", table, "-o", "out").code == 0
+    assert batchcli("verify", "out", "--source").code == 0
+    assert Path("out/batch-000000.parquet").exists()
+    DeltaTable(table).delete("id = 3")
+    assert batchcli("verify", "out", "--source").code == 1
+    DeltaTable(table).delete()
+    batchcli("split", table).fails(1, "holds no rows")
+
+
+def test_partitions_have_their_declared_types_and_later_columns_are_null():
+    first = {"zip": ["007"], "x": [1], "day": [date(2024, 1, 2)], "odd": ["a/b %20é"]}
+    later = {
+        "zip": pa.array([None], pa.string()),
+        "x": [2],
+        "day": [date(2020, 3, 4)],
+        "odd": ["="],
+        "new": [[0.5]],
+    }
+    write_deltalake("t", pa.table(first), partition_by=["zip", "day", "odd"])
+    time.sleep(0.01)
+    write_deltalake("t", pa.table(later), mode="append", schema_mode="merge")
+    DeltaTable("t").create_checkpoint()
+    result = batchcli("split", "t")
+    assert result.columns == DeltaTable("t").schema().to_arrow().names
+    assert [dict(zip(result.columns, row, strict=True)) for row in result.rows] == [
+        {"zip": "007", "x": 1, "day": "2024-01-02", "odd": "a/b %20é", "new": None},
+        {"zip": None, "x": 2, "day": "2020-03-04", "odd": "=", "new": [0.5]},
+    ]
+    assert result.stderr == ""
+
+
+def test_deletion_vectors_are_refused_only_where_there_are_some(table):
+    commit(with_features("deletionVectors"))
+    assert batchcli("split", table).rows == [[1], [3]]
+    add = logged("add")
+    vector = {
+        "storageType": "u",
+        "pathOrInlineDv": "ab^-aqEH.-t@S}K{vb[*k^",
+        "offset": 1,
+        "sizeInBytes": 34,
+        "cardinality": 1,
+    }
+    commit({"remove": {"path": add["path"], "dataChange": True}}, {"add": add | {"deletionVector": vector}})
+    batchcli("split", table).fails(1, "Delta table", "deletion vectors")
+
+
+def test_what_cannot_be_read_exactly_is_refused(table):
+    commit({"add": logged("add") | {"path": "../elsewhere.parquet"}})
+    batchcli("split", table).fails(1, "outside its folder")
+    commit(with_features("somethingNew"))
+    batchcli("split", table).fails(1, "Delta table", "somethingNew")
+    save("{", "t/_delta_log/00000000000000000003.json")
+    batchcli("split", table).fails(1, "the Delta table's log")
+
+
+def test_column_mapping_is_refused(table):
+    metadata, physical = (
+        logged("metaData"),
+        {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "col-1"},
+    )
+    schema = json.loads(metadata["schemaString"])
+    schema["fields"][0]["metadata"] = physical
+    changes = {"schemaString": json.dumps(schema), "configuration": {"delta.columnMapping.mode": "name"}}
+    commit(with_features("columnMapping"), {"metaData": metadata | changes})
+    batchcli("split", table).fails(1, "Delta table", "column mapping")
+
+
+def test_without_the_extra(table, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    batchcli("split", table).fails(1, "a Delta table", "'.[delta]'")
+    batchcli("split", save({"a": [1]}), "--input-format", "delta").fails(1, "not a Delta table")
+
+
+def test_files_named_without_their_log_get_a_note(table):
+    assert "deleted and replaced rows" in batchcli("split", "t/*.parquet").stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "sign"), [("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")]
+)
+def test_other_tables_are_refused_by_name(kind, sign):
+    save("{}", f"lake/t/{sign}")
+    save({"a": [1]}, "lake/t/data/k=1/0.parquet")
+    for folder in ("lake/t", "lake"):
+        batchcli("split", folder).fails(1, kind)
+    assert f"the {kind} table" in batchcli("split", "lake/t/data").stderr
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "d/data/{}-00000-of-00001.parquet",
+        "d/{}/0.parquet",
+        "d/imdb_{}.parquet",
+        "d/en/{0}.parquet d/fr/{0}.parquet",
+    ],
+)
+def test_published_splits_get_a_note_with_a_glob_that_works(pattern):
+    count = len([save({"of": [it]}, name) for it in ("train", "test") for name in pattern.format(it).split()])
+    result = batchcli("split", "d")
+    assert len(result.rows) == count
+    assert "the splits 'test', 'train'" in result.stderr
+    one = batchcli("split", shlex.split(result.stderr.split("; ")[-1])[0])
+    assert (one.rows, one.stderr) == ([["train"]] * (count // 2), "")
+
+
+def test_other_names_get_none():
+    for name in ("train/latest.csv", "train/device.csv", "train/trains.csv"):
+        save("a\n1\n", name)
+    assert batchcli("split", "train").stderr == ""
+
+
+@pytest.fixture
+def archive():
+    with zipfile.ZipFile("d.zip", "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("train.csv", "a\n1\n")
+        file.writestr("test.csv", "a\n2\n")
+        file.writestr("more/p10.csv.gz", gzip.compress(b"a\n4\n"))
+        file.write(save({"a": [3]}), "more/p9.parquet")
+        file.writestr("__MACOSX/._train.csv", "junk")
+
+
+@pytest.mark.usefixtures("archive")
+def test_members_of_an_archive():
+    assert batchcli("split", "d.zip/train.csv").rows == [[1]]
+    assert batchcli("split", "d.zip/*.csv", "--stream").rows == [[2], [1]]
+    assert batchcli("split", "d.zip/more/*").rows == [[3], [4]]
+    assert batchcli("split", "d.zip/**/*.csv*").rows == [[4], [2], [1]]
+    result = batchcli("split", "d.zip/train.csv", "--labels-file", "d.zip/test.csv", "--rename", "0=x")
+    assert (result.flat("labels"), result.stderr) == ([2], "")
+    facts = json.loads(batchcli("inspect", "d.zip/more/*", "--json").stdout)
+    assert [it["path"] for it in facts["inputs"]] == ["d.zip/more/p9.parquet", "d.zip/more/p10.csv.gz"]
+    assert batchcli("split", "d.zip/train.csv", "-o", "out").code == 0
+    assert batchcli("verify", "out", "--source").code == 0
+    assert "the splits 'test', 'train'" in batchcli("split", "d.zip/*.csv").stderr
+
+
+@pytest.mark.usefixtures("archive")
+def test_an_archive_lists_what_it_holds():
+    batchcli("split", "d.zip").fails(1, "'train.csv', 'test.csv'", "'d.zip/train.csv'")
+    batchcli("split", "d.zip/nope.csv").fails(1, "no member", "'train.csv'")
+    data = Path("d.zip").read_bytes()
+    save(data[:39] + b"\xff" + data[40:], "d.zip")
+    batchcli("split", "d.zip/train.csv").fails(1, "d.zip/train.csv", "can't unpack")
+    save(data[:50], "d.zip")
+    batchcli("split", "d.zip/train.csv").fails(1, "cut short or damaged")

@@ -1,0 +1,129 @@
+"""--union, --rename, --source-column, and labels that do not quite match."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from batchcli import batches
+from tests.support import CODECS, Trickle, batchcli, same, save, split, tuned
+
+
+def test_union_fills_with_nulls():
+    files = save("a,b\n1,x\n", "1.csv"), save({"c": [[1]], "a": [2]}), save('{"d":true}\n', "3.jsonl")
+    batchcli("split", *files).fails(1, "--union", "--rename")
+    result = batchcli("split", *files, "--union", "--source-column", "from")
+    assert result.columns == ["a", "b", "c", "d", "from"]
+    assert same(
+        result.rows,
+        [
+            [1, "x", None, None, "1.csv"],
+            [2, None, [1], None, "data.parquet"],
+            [None, None, None, True, "3.jsonl"],
+        ],
+    )
+    assert "1.csv: there is no 'c', 'd'; that is read as null" in result.stderr
+    assert batchcli("split", *files, "--union", "--features", "d").rows == [[None], [None], [True]]
+
+
+@pytest.mark.parametrize("format", [it for it in CODECS if it != "npz"])
+def test_nulls_that_no_file_held_reach_the_shards(format):
+    files = save("a,b\n1,2\n3,4\n", "1.csv"), save("a\n5\n", "2.csv")
+    save("a,y\n1,7\n5,8\n", "y.csv")
+    arguments = "--union", "--labels-file", "y.csv", "--on", "a", "--keep-key", "--unmatched", "null"
+    assert batchcli("split", *files, *arguments, "-o", "out", "-f", format).code == 0
+    result = batchcli("cat", "out")
+    assert same((result.rows, result.flat("labels")), ([[1, 2], [3, 4], [5, None]], [7, None, 8]))
+    assert batchcli("verify", "out", "--source").code == 0
+
+
+def test_rename_comes_before_every_other_option():
+    files = (
+        save("ID,y\n007,1\n", "a.csv"),
+        save({"key": ["8"], "y": [0]}),
+        save('{"y":1,"id":"9"}\n', "c.jsonl"),
+    )
+    result = batchcli(
+        "split", *files, "--rename", "ID=id,key=id", "--rename", "y=label", "--types", "id=int", "-l", "label"
+    )
+    assert (result.columns, result.rows, result.flat("labels")) == (["id"], [[7], [8], [9]], [1, 0, 1])
+    assert split("a,b\n1,2\n", "--rename", "a=b,b=a", "--features", "a").rows == [[2]]
+    assert next(batches("data.csv", rename={"a": "x"}))["columns"] == ["x", "b"]
+    save("v\n1\n", "t/day=3/p.csv")
+    assert batchcli("split", "t", "--rename", "day=d").columns == ["v", "d"]
+
+
+def test_rename_refuses_what_it_cannot_do():
+    split("name,b\n1,2\n", "--rename", "nme=x").fails(2, "--rename", "did you mean 'name'")
+    split("a,b\n1,2\n", "--rename", "a=b").fails(2, "two columns named 'b'")
+    split("a,b\n1,2\n", "--rename", "a").fails(2, "OLD=NEW")
+    split("a,b\n1,2\n", "--rename", "a=").fails(2, "needs a new name")
+
+
+@pytest.mark.parametrize("lines", [[b"a,b\n1,\n", b"2,x\n"], [b'{"a":1,"b":null}\n', b'{"a":2,"b":"x"}\n']])
+def test_both_work_on_a_stream(lines):
+    arguments = "--stream", "-b", 1, "--rename", "b=c", "--source-column", "s"
+    result = batchcli("split", "-", *arguments, stdin=Trickle(lines))
+    assert (result.columns, result.rows) == (["a", "c", "s"], [[1, None, "-"], [2, "x", "-"]])
+
+
+def test_the_source_is_the_input_as_it_was_typed():
+    for name in ("web/1.csv", "web/2.csv", "web/3.csv", "007"):
+        save("a\n1\n", name)
+    result = batchcli("split", "./web/", "007", "--source-column", "s", "-l", "s")
+    assert result.flat("labels") == ["./web/", "./web/", "./web/", "007"]
+    batchcli("split", "007", "--source-column", "a").fails(2, "has a column 'a' already")
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+def test_unmatched(is_small):
+    save("id,x\n" + "".join(f"{n},{n * 2}\n" for n in range(500)) + ",1\n")
+    has_label = [n for n in range(500) if n % 3 and not 100 < n < 300]
+    save("id,y\n" + "".join(f"{n},y{n}\n" for n in reversed(has_label)), "y.csv")
+    arguments = "split", "data.csv", "--labels-file", "y.csv", "--on", "id"
+    with tuned(**({"chunk_bytes": 100, "block_bytes": 100, "spill_bytes": 2000} if is_small else {})):
+        kept, dropped = (
+            batchcli(*arguments, "--unmatched", "null"),
+            batchcli(*arguments, "--unmatched", "drop"),
+        )
+    assert kept.flat("labels") == [f"y{n}" if n in has_label else None for n in range(501)]
+    assert f"no label for {501 - len(has_label)} keys" in kept.stderr
+    assert (dropped.flat("indices"), dropped.rows) == (has_label, [[n * 2] for n in has_label])
+    assert dropped.flat("labels") == [f"y{n}" for n in has_label]
+    assert "left out" in dropped.stderr
+
+
+def test_unmatched_is_an_error_by_default_and_may_be_every_row():
+    arguments = "--labels-file", save({"id": [9], "y": [1]}), "--on", "id"
+    split("id,x\n1,2\n", *arguments).fails(1, "--unmatched null")
+    assert split("id,x\n1,2\n", *arguments, "--unmatched", "null", "-o", "out", "-f", "parquet").code == 0
+    assert pq.read_table("out/batch-000000.parquet").to_pylist() == [{"x": 2, "y": None}]
+    assert split("id,x\n1,2\n", *arguments, "--unmatched", "drop").rows == []
+    split("id,x\n1,2\n", "--keep-key").fails(2, "--keep-key needs --on")
+
+
+@pytest.mark.parametrize(
+    ("labels", "arguments", "wanted"),
+    [
+        ("1\n0\n1\n", [], [1, 0, 1]),
+        ("1\n0\n1\n", ["--header"], [1, 0, 1]),
+        ("cat\ndog\ncat\n", [], ["cat", "dog", "cat"]),
+        ("cat\ndog\nowl\n", ["--no-labels-header"], ["cat", "dog", "owl"]),
+        ("c,owl\na,cat\nb,dog\n", ["--on", "id"], ["cat", "dog", "owl"]),
+        ("c,3\na,1\nb,2\n", ["--on", "id"], [1, 2, 3]),
+    ],
+)
+def test_labels_without_a_header(labels, arguments, wanted):
+    result = split("id,x\na,1\nb,2\nc,3\n", "--labels-file", save(labels, "y.txt"), *arguments)
+    assert result.flat("labels") == wanted
+
+
+def test_a_real_header_never_makes_up_for_a_lost_label():
+    split("x\n1\n2\n3\n", "--labels-file", save("kind\ndog\nowl\n", "y.csv")).fails(1, "--no-labels-header")
+
+
+def test_inspect_counts_the_missing_words_of_text():
+    save("job,n\nclerk,1\n ?,NA\nNA,2\n,3\n")
+    columns = json.loads(batchcli("inspect", "data.csv", "--json").stdout)["columns"]
+    assert [(it["missing"], it["missing_words"]) for it in columns] == [(1, 2), (1, 0)]
+    assert "?, NA" in batchcli("inspect", "data.csv").stdout.decode()
