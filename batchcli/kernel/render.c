@@ -86,6 +86,12 @@ static u8 *write_csv_string(const Writer *writer, u8 *out, Span text, bool is_do
         needs_quotes |= own & BITS((bytes == (u8)writer->style.delimiter) | (bytes == '\n') | (bytes == '\r'));
         has_quotes |= own & BITS(bytes == '"');
     }
+    /* Where a null must be quoted so as not to be a blank line, so must blank text. */
+    if (writer->style.null.size) {
+        i64 blanks = 0;
+        while (blanks < text.size && (text.at[blanks] == ' ' || text.at[blanks] == '\t')) blanks++;
+        needs_quotes |= blanks == text.size;
+    }
     if (!(needs_quotes | has_quotes)) return put(writer, out, text);
     *out++ = '"';
     /* Each quote ends one piece and starts the next, and so is written twice. */

@@ -35,12 +35,10 @@ class _DelimitedCells:
 
     @property
     def words(self) -> list[str]:
-        return ["", *NON_FINITE_WORDS]
+        return ['""' if self.one_column else "", *NON_FINITE_WORDS]
 
     def is_plain(self, type: pa.DataType) -> bool:
-        return not (
-            self.one_column or type.num_fields or (self.escape_formulas and is_escapable(working_type(type)))
-        )
+        return not (type.num_fields or (self.escape_formulas and is_escapable(working_type(type))))
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
         array = unwrapped(cells.array)

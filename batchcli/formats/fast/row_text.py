@@ -139,7 +139,9 @@ class KernelRowText(RowText):
     def _cut(self, raw: DelimitedRows, column: Unparsed) -> Cut | None:
         """How the kernel writes a column straight from the records, if it can."""
         at, type = column.position, column.type
-        if not self.style.is_plain(type) or at in raw.typed:
+        # A cell that is copied as it stands could leave a blank line.
+        quotes_blanks = self.style.delimiter and self.style.words[0]
+        if not self.style.is_plain(type) or at in raw.typed or quotes_blanks:
             return None
         source: Source | None
         if at in raw.types:

@@ -36,6 +36,7 @@ Own = TypeVar("Own", bound=Block)
 
 
 class RecordFile(TypedReader, Generic[Own]):
+    checks_its_text = True
     # None where its records are not stretches of the text.
     record_dialect: Dialect | None = LINES
 

@@ -35,6 +35,8 @@ Placed: TypeAlias = tuple[int, pa.RecordBatch]
 
 
 class TypedReader(Reader):
+    checks_its_text = False  # to be UTF-8
+
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
         self.options = options
@@ -164,7 +166,7 @@ class TypedReader(Reader):
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} does not fit {column.type} without loss ({reason(error)})") from error
         try:
-            for strings in leaves(array, is_text):
+            for strings in () if self.checks_its_text else leaves(array, is_text):
                 strings.validate(full=True)
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} is declared as text but is not valid UTF-8") from error
