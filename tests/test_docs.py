@@ -106,7 +106,11 @@ def test_the_option_reference_is_the_help():
 @needs_a_shell
 def test_the_examples_in_the_help_run(warm_shell):
     shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
-    examples = [line for text in helps().values() for line in text.split("Examples:\n")[1].splitlines()]
+    examples = [
+        line
+        for text in helps().values()
+        for line in text.split("Examples:\n")[1].split("\n\n")[0].splitlines()
+    ]
     assert len(examples) > 4
     for example in examples:
         warm_shell(example)

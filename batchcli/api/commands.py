@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from decimal import Decimal
@@ -13,30 +14,40 @@ import pyarrow as pa
 from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
-from batchcli.commands.split import check_split, split_to_lines, split_to_shards
+from batchcli.commands.pairs import check_split
+from batchcli.commands.plain import PlainRun
+from batchcli.commands.split import split_to_shards
 from batchcli.commands.verify import verify_folder
 from batchcli.core.arrow_types import inner_types, is_json
 from batchcli.core.errors import OptionError
 from batchcli.core.layout import Layout
+from batchcli.core.options import refuse
+from batchcli.formats.file_names import STDOUT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.manifest import Manifest
-from batchcli.write.lines import LinesSink
 
 Location = str | os.PathLike[str]
 
 
 def split(*inputs: Location | Iterable[Location], **options: Any) -> dict[str, Any]:
-    """Writes shards to the folder `output`, as `batchcli split -o` does, and returns their manifest.
+    """Writes shards to the folder `output`, or plain files to `output_file`, and returns their manifest.
 
     Each long flag is a keyword: `split("data.csv", batch_size=10, shuffle=True, output="out")`.
     """
-    if options.get("output") is None:
-        raise OptionError("split() needs output=FOLDER; batches() yields the batches instead")
+    if options.get("output") is None and options.get("output_file") in (None, STDOUT):
+        raise OptionError(
+            "split() needs output=FOLDER or output_file=PATH; batches() yields the batches instead"
+        )
     call, run = _call("split", inputs, options)
-    return _as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
+    if call.output.output:
+        return _as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
+    refuse(call.order.stream, "split() returns a manifest, which a stream does not have; use batches()")
+    plain = PlainRun(call, run, Notes(run.quiet), wants_manifest=True)
+    deque(plain.output(), maxlen=0)
+    return _as_stored(plain.manifest)
 
 
 def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator[dict[str, Any], None, None]:
@@ -46,6 +57,10 @@ def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator
     """
     if options.get("output") is not None:
         raise OptionError("batches() writes nothing, so it takes no output; split() writes shards")
+    refuse(
+        not build(OutputOptions, options).writes_lines,
+        "batches() yields dicts, so it takes no output_file, format or verbatim; split() writes files",
+    )
     return _batches(*_call("batches", inputs, options))
 
 
@@ -80,9 +95,10 @@ def _call(function: str, inputs: Iterable[object], options: Mapping[str, object]
 
 
 def _batches(call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
-    with closing(split_to_lines(call, run, sink := LinesSink(), Notes(run.quiet))) as blocks:
+    plain = PlainRun(call, run, Notes(run.quiet))
+    with closing(plain.output()) as blocks:
         for lines in blocks:
-            yield from map(_LineParser(sink.layout).parse, bytes(lines).splitlines())
+            yield from map(_LineParser(plain.sink.job.table.layout).parse, bytes(lines).splitlines())
 
 
 def _as_stored(manifest: Manifest) -> dict[str, Any]:

@@ -35,8 +35,8 @@ class Console(Reporter):
         elif (
             progress is None
             and not quiet
-            and _is_terminal(sys.stderr)
-            and not (uses_stdout and _is_terminal(sys.stdout))
+            and is_terminal(sys.stderr)
+            and not (uses_stdout and is_terminal(sys.stdout))
         ):
             self._show_from = time.monotonic() + PATIENCE_SECONDS
         self._stage: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class Console(Reporter):
     @contextmanager
     def hinting(self, hint: str) -> Iterator[None]:
         """Follows batches that went to a terminal with a hint, which they would scroll away if it came first."""
-        if not _is_terminal(sys.stdout):
+        if not is_terminal(sys.stdout):
             yield
             return
         try:
@@ -93,13 +93,13 @@ class Console(Reporter):
             self._bar = None
 
 
-def _is_terminal(stream: Any) -> bool:
+def is_terminal(stream: Any) -> bool:
     return stream is not None and bool(stream.isatty())
 
 
 def wants_color() -> bool:
     """Only stdout is ever coloured."""
-    return _is_terminal(sys.stdout) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def raw_stdout() -> BinaryIO:

@@ -55,12 +55,14 @@ def flags(
         def with_options(**values: Any) -> None:
             values |= {name: it for name, it in click.get_current_context().obj.items() if name in others}
             # A flag that is not given is None, and takes the default of its field.
-            given = {name: it for name in (*declared, *others) if (it := values.pop(name)) is not None}
+            given = {name: it for name in (*declared, *others) if (it := values.pop(name, None)) is not None}
             callback(**values, **{argument: given if as_dict else kind(**given)})
 
         command: Callback = with_options
         for own, declaration in reversed(declared.values()):
-            command = _flag(own, declaration, "Options" if as_dict else kind.heading)(command)
+            command = _flag(own, declaration, "Options" if as_dict else declaration.heading or kind.heading)(
+                command
+            )
         return command
 
     return decorate

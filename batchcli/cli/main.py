@@ -45,6 +45,7 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle
+batchcli split data.csv --splits train=.8,test=.2 -O '{split}.csv' --overwrite
 batchcli split data.csv -b 1000 --shuffle --seed 0 -o out
 batchcli verify out --source
 batchcli inspect out

@@ -1,35 +1,68 @@
 """`batchcli split`."""
 
-from contextlib import closing, suppress
+import sys
+from collections.abc import Iterator
+from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchcli.cli.console import Console, raw_stdout, say
+from batchcli.cli.console import Console, is_terminal, raw_stdout, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.startup import read_ahead
-from batchcli.core.messages import counted
+from batchcli.core.messages import counted, flag
+from batchcli.core.options import refuse
 from batchcli.core.urls import shown
+from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 if TYPE_CHECKING:
+    from batchcli.commands.plain import PlainRun
     from batchcli.write.sink import Sink
 
 _TERMINAL_HINT = (
-    "these batches went to the terminal; -o DIR writes them as shards, and | hands them to a program"
+    "these batches went to the terminal; -O FILE saves the rows, -o DIR writes shards, "
+    "and | hands them to a program"
 )
+_EXAMPLES = """
+batchcli split data.csv --shuffle -O shuffled.csv
+batchcli split data.csv --splits train=.8,test=.2 -O '{split}.csv'
+batchcli split data.csv --num-batches 16 -O 'part-{batch}.parquet'
+batchcli split texts.jsonl --verbatim --max-bytes 200MB -O 'p{batch}.jsonl'
+batchcli split churn.csv --partition-by plan -O '{partition}.csv'
+batchcli split data.csv -b 10 --shuffle --label y | head -1
+"""
+_BRIEF = f"""\
+Usage: batchcli split INPUT... [OPTIONS]
+Shuffle, split and cut tables. With no -O or -o, batches print as JSON lines.
+
+{"".join(f"  {it}" for it in _EXAMPLES.lstrip().splitlines(keepends=True))}
+  -O PATH              Write a file, or one per {{split}}, {{batch}}, {{partition}}
+  -o DIR               Write a folder of shards, with a manifest
+  -f FORMAT            csv, parquet, ...; -f csv alone prints the rows
+  --shuffle, --seed S  Shuffle; the same seed gives the same result
+  --num-samples N      Take N rows at random
+  -b N                 Rows a batch; or --num-batches N, --max-bytes SIZE
+  --partition-by COLS  A batch for each value
+  --splits A=.8,B=.2   Hold rows out at random
+  --stratify COL       ... with each class's share in each split
+  --group COL          ... with each user's rows in one split
+  -l, --features COLS  Label columns; the columns to keep
+  --overwrite          Replace existing files
+--help lists every option.
+"""
 
 
 @click.command(
     cls=Command,
-    short_help="Cut a table into batches: JSON lines on stdout, or shards with -o.",
-    epilog="""
-batchcli split data.csv --batch-size 10 --shuffle
-batchcli split data.csv -b 10 --shuffle --seed 0 --label y | head -1
+    brief=_BRIEF,
+    short_help="Shuffle, split and cut a table: into files, shards or JSON lines.",
+    epilog=_EXAMPLES
+    + """\
 batchcli split data.csv -b 256 --shuffle --seed 0 -o out --format parquet
 batchcli split features.csv --labels-file labels.csv --on id -b 100
 batchcli split churn.csv -l churned --sampler balanced --seed 0
@@ -45,11 +78,10 @@ cat data.csv | batchcli split - --features x2,x1 --orient records
 @flags("output", OutputOptions)
 @flags("run", RunOptions)
 def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions) -> None:
-    """Cut a table into batches: one JSON line each on stdout, or numbered shards with -o.
+    """Shuffle, split and cut a table: into files with -O, shards with -o, or a JSON line for each batch.
 
-    INPUT is a file, a folder, a glob, a URL, or - for stdin; several are one table. CSV and its dialects, JSON
-    Lines, JSON, Parquet, Arrow, NumPy and Excel are recognised, compressed or not. The input is checked
-    whole before the first batch is written, and may be larger than memory.
+    INPUT is a file, a folder, a glob, a URL, or - for stdin; several are one table. Its format and
+    compression are detected. It is checked whole before anything is written, and may be larger than memory.
 
     COLS is comma-separated or repeated. A column is found by its exact name, else ignoring case and
     surrounding spaces, else by position: 0 is the first and -1 the last.
@@ -57,36 +89,65 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     if run.tuning.owns_process:
         read_ahead(source.inputs[0])
     from batchcli.commands.call import Call
-    from batchcli.commands.split import check_split, split_to_lines, split_to_shards
-    from batchcli.write.lines import LinesSink
-    from batchcli.write.stdout import write_lines
+    from batchcli.commands.pairs import check_split
 
-    call, folder = Call(source, order, output), output.output and shown(output.output)
+    call = Call(source, order, output)
     check_split(call, run)
-    streams = folder is None and not run.dry_run
+    uses_stdout = not (output.output or output.file or run.dry_run)
     # A reader that closes the pipe has all that it wants.
-    with Console(run.quiet, run.progress, streams) as console, suppress(BrokenPipeError):
+    with Console(run.quiet, run.progress, uses_stdout) as console, suppress(BrokenPipeError):
         sink: Sink[Any, Any]
-        if folder is None:
-            with closing(split_to_lines(call, run, sink := LinesSink(), console)) as lines:
-                if streams:
-                    stdout = raw_stdout()
-                    with console.hinting(_TERMINAL_HINT):
-                        write_lines(stdout, lines)
-                else:
-                    next(lines, None)
-        elif (sink := split_to_shards(call, run, console)).was_finished:
-            console.note(f"{folder} is already finished")
-        elif not run.dry_run:
-            console.note(f"wrote {_summary(sink, folder)}")
+        if output.output:
+            from batchcli.commands.split import split_to_shards
+
+            if (sink := split_to_shards(call, run, console)).was_finished:
+                console.note(f"{shown(output.output)} is already finished")
+                if not run.dry_run:
+                    return
+        else:
+            from batchcli.commands.plain import PlainRun
+
+            plain = PlainRun(call, run, console)
+            _print(plain, output, console) if uses_stdout else next(plain.output(), None)
+            sink = plain.sink
         if run.dry_run:
             console.close_bar()
-            say(f"dry run: would write {_summary(sink, folder)}")
+            say(f"dry run: would write {_summary(sink, output)}")
+        elif not uses_stdout:
+            console.note(f"wrote {_summary(sink, output)}")
 
 
-def _summary(sink: "Sink[Any, Any]", folder: str | None) -> str:
+def _print(plain: "PlainRun", output: OutputOptions, console: Console) -> None:
+    from batchcli.write.stdout import write_lines
+
+    def checked(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
+        """The format may be the input's, so it is known only once that has been read."""
+        for piece in pieces:
+            settled = plain.sink.job.output
+            refuse(
+                not settled.writes_lines
+                and (not FORMATS[settled.format or ""].is_text or settled.compression != "none"),
+                f"a terminal can't show these bytes; redirect them, or name a file with {flag('-O')}",
+            )
+            yield piece
+
+    stdout = raw_stdout()
+    with (
+        closing(plain.output()) as pieces,
+        console.hinting(_TERMINAL_HINT) if output.writes_lines else nullcontext(),
+    ):
+        write_lines(stdout, checked(pieces) if is_terminal(sys.stdout) else pieces)
+
+
+def _summary(sink: "Sink[Any, Any]", output: OutputOptions) -> str:
     total = sink.total()
     by_split = ", ".join(f"{name} {it.rows:,}" for name, it in sink.totals.items() if name)
     what = counted(total.rows, "row") + (f" ({by_split})" if by_split else "")
-    where = "stdout" if folder is None else f"{counted(total.shards, 'shard')} in {folder}"
+    if output.file:
+        names = [it.path for it in sink.files]
+        if 0 < len(names) <= 3:
+            return f"{what} to {', '.join(names)}"
+        files = f"{counted(sink.file_count, 'file')} named " if sink.file_count > 1 else ""
+        return f"{what} to {files}{shown(output.file)}"
+    where = f"{counted(total.shards, 'shard')} in {shown(output.output)}" if output.output else "stdout"
     return f"{what} in {counted(total.batches, 'batch', 'batches')} to {where}"

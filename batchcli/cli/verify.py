@@ -26,7 +26,7 @@ batchcli verify out --source
 )
 @flags("run", RunOptions, READING)
 def verify(folder: str, source: bool, run: RunOptions) -> None:
-    """Check that a shard folder holds exactly what its manifest lists.
+    """Check that a shard folder holds exactly what its manifest lists. DIR may also be a file of --manifest.
 
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
     too. Exits with 0 if all is well, and 1 if not.
@@ -36,5 +36,8 @@ def verify(folder: str, source: bool, run: RunOptions) -> None:
     with Console(run.quiet, run.progress) as console:
         manifest = verify_folder(folder, source, run, console)
         against = "the manifest and the source" if source else "the manifest"
-        contents = f"{counted(manifest.rows, 'row')} in {counted(len(manifest.shards), 'shard')}"
+        held = (
+            counted(len(manifest.files), "file") if manifest.files else counted(len(manifest.shards), "shard")
+        )
+        contents = f"{counted(manifest.rows, 'row')} in {held}"
         console.note(f"{shown(folder)} is OK: {contents}, checked against {against}")

@@ -1,12 +1,14 @@
 """A call of `split`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from batchcli.core.notes import Reporter
 from batchcli.core.options import Options
 from batchcli.core.record import record
 from batchcli.core.urls import shown
+from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
@@ -32,10 +34,21 @@ class Call:
     output: OutputOptions
     unknown: Sequence[str] = ()  # options in a manifest that only a newer batchcli has
 
+    @property
+    def reading(self) -> InputOptions:
+        return replace(self.source, is_verbatim=self.output.verbatim)
+
     def settled(self, scan: Scan, reporter: Reporter) -> "Call":
         """With nothing left to a default, a guess or chance."""
         output = self.output.settled(scan.format, reporter)
-        return Call(scan.options, self.order.settled(reporter), output)
+        order = self.order
+        is_uncut = not (output.writes_lines or output.output or "batch" in fields_in(output.file or ""))
+        if is_uncut and order.sampler_kind.key == "group" and not (order.batch_size or order.has_other_cut):
+            # No batch shows in the output, so none may be too small for a group.
+            order = replace(
+                order, batch_size=max(scan.table.rows // (order.world_size or 1), 1), oversize="alone"
+            )
+        return Call(scan.options, order.settled(reporter), output)
 
     def recorded(self) -> dict[str, Any]:
         source, groups = self.source, (self.source, self.order, self.output)

@@ -13,6 +13,7 @@ from batchcli.plan.schedule import plan
 from batchcli.read.scan import Files, read
 from batchcli.transform import fit
 from batchcli.write.sink import Job, Sink
+from batchcli.write.sizes import measure
 
 Result = TypeVar("Result")
 
@@ -23,10 +24,11 @@ def flow(
     """read → fit → plan → encode → gather → assemble → write"""
     # A plan that can't fit is refused as soon as the rows are counted.
     check_plan = partial(hold_plan, options=call.order, budget=context.budget)
-    scan = read(files, call.source, call.order.keys, context, dry_run, check_plan)
+    scan = read(files, call.reading, call.order.key_columns, context, dry_run, check_plan)
     call = call.settled(scan, context)
     table = fit(scan.table, call.output, context)
-    schedule = plan(table, call.order, context)
+    sizes = measure(table, call.output, context) if call.order.max_bytes else None
+    schedule = plan(table, call.order, sizes, context)
     assembler = sink.open(
         Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected)), context
     )

@@ -25,7 +25,7 @@ _LARGEST_COUNT = 2**42
 def recorded_call(folder: str, manifest: Manifest) -> Call:
     """The options of `split`, once the manifest's columns and shards have been found to agree with them."""
     try:
-        call = _call(folder, manifest.options)
+        call = _call(folder, manifest.options, manifest.files is None)
         _check_columns(manifest, call.output)
         _check_shards(manifest, call.order)
     except (OptionError, TypeError, ValueError) as error:
@@ -35,10 +35,11 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
     return call
 
 
-def _call(folder: str, options: dict[str, Any]) -> Call:
+def _call(folder: str, options: dict[str, Any], is_folder: bool) -> Call:
     values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
     values |= {
-        "output": _as_output(folder),
+        "output": _as_output(folder) if is_folder else None,
+        "manifest": None,
         "rejects": os.devnull if values.get("rejects") else None,
     }
 

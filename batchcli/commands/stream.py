@@ -15,6 +15,7 @@ from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
+from batchcli.core.options import refuse_in_a_stream
 from batchcli.core.plan import Schedule
 from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.encode import encode
@@ -25,6 +26,7 @@ from batchcli.read.scan import Files
 from batchcli.read.stream import Arrival, Stream
 from batchcli.transform import fit
 from batchcli.write.sink import Job, Sink
+from batchcli.write.sizes import Scale
 
 # A merge copies the waiting rows, among which may be as many that have left.
 _WAITING_COPIES = 3
@@ -38,8 +40,9 @@ def stream(call: Call, files: Files, sink: Sink[Any, Result], context: Context) 
     order = call.order.settled(context)
     planner = StreamPlanner(order, context)
     with ExitStack() as cleanup:
-        source = Stream(files, call.source, order.keys, planner.first_rows, cleanup, context)
+        source = Stream(files, call.reading, order.keys, planner.first_rows, cleanup, context)
         output = call.output.settled(source.head.format, context)
+        refuse_in_a_stream(output.format == "npz", flag("--format npz"))
         yield from sink.write(_Batching(source, planner, output, sink, context).outputs())
 
 
@@ -59,14 +62,17 @@ class _Batching(Generic[Output]):
             sink,
             context,
         )
-        self._waiting, self._lengths, self._changes = WaitingRows(), WaitingRows(), Changes()
+        self._waiting, self._measures, self._changes = WaitingRows(), WaitingRows(), Changes()
         self._lay_out(source.head.table.columns, context)
 
     def _lay_out(self, columns: Sequence[Column], context: Context) -> None:
-        self._types = [it.type for it in columns]
         table = fit(replace(self._source.head.table, columns=columns), self._output, context)
+        self._types = [it.type for it in (table.encoded_columns if table.is_verbatim else columns)]
+        self._scale = Scale(table, self._output, context) if self._planner.has_byte_cap else None
+        self._planner.overhead = self._scale.overhead if self._scale else None
         assembler = self._sink.open(
-            Job(table, Schedule(iter(()), range(1)), self._output, {}, [], 0), context
+            Job(table, Schedule(iter(()), range(1), ranks=self._planner.ranks), self._output, {}, [], 0),
+            context,
         )
         assert assembler
         self._assembler, self._rows = assembler, encode(table, assembler.encoder)
@@ -101,11 +107,12 @@ class _Batching(Generic[Output]):
             lengths = row_lengths(values, arrival.columns[width], row_ids)
         self._context.advance(chunk.rows)
         chunk, found = replace(chunk, columns=chunk.columns[:width]), Changes()
-        if (kept := self._planner.fitting(row_ids, lengths)) is not None:
-            chunk, row_ids, lengths = chunk.select(kept), row_ids[kept], lengths[kept]
+        measures = np.stack([lengths, self._scale.row_bytes(chunk, row_ids) if self._scale else lengths])
+        if (kept := self._planner.fitting(row_ids, measures)) is not None:
+            chunk, row_ids, measures = chunk.select(kept), row_ids[kept], measures[:, kept]
         if chunk.rows:
             self._waiting.add(row_ids, self._rows.encode(chunk, row_ids, found))
-            self._lengths.add(row_ids, [pa.array(lengths)])
+            self._measures.add(row_ids, list(map(pa.array, measures)))
             self._report(found)
             size, other_way = (
                 _WAITING_COPIES * self._waiting.size,
@@ -117,9 +124,10 @@ class _Batching(Generic[Output]):
         return row_ids
 
     def _emit(self, rows: Ints, is_last: bool = False) -> Iterator[Output]:
-        lengths = self._lengths.remove(rows)[0].to_numpy() if len(rows) else rows
-        whole, plan = self._planner.add(rows, lengths, is_last)
+        measures = [it.to_numpy() for it in self._measures.remove(rows)] if len(rows) else [rows, rows]
+        whole, plan = self._planner.add(rows, np.stack(measures), is_last)
         if len(plan.batches):
+            self._sink.counted([plan])
             found, row_ids = Changes(), plan.batches.rows
             yield self._assembler.assemble(plan, self._waiting.remove(row_ids), row_ids, found)
             self._report(found)

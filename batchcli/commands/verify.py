@@ -1,6 +1,7 @@
 """Checks a shard folder against its manifest, and against its source."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -35,10 +36,15 @@ from batchcli.shards.manifest import (
     unlisted_shards,
     visible_files,
 )
-from batchcli.write.shards import PutShard, ShardSink
+from batchcli.write.assembler import PutFile
+from batchcli.write.shards import ShardSink
 
 
 def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
+    if os.path.isfile(folder):
+        from batchcli.commands.verify_files import verify_files
+
+        return verify_files(folder, source, run, reporter)
     reader = ShardReader(folder, run.tuning)
     inputs = [it.path for it in reader.manifest.inputs if source]
     with lend(run, reporter, [folder, *inputs]) as context:
@@ -117,7 +123,7 @@ class _ComparingSink(ShardSink):
         self._folder, self._reader = folder, reader
         self._listed = {shard.path: shard for shard in reader.manifest.shards}
 
-    def begin(self) -> PutShard:
+    def begin(self) -> PutFile:
         for changed in set(fingerprints(self.job.origins, self.context)) ^ set(self._reader.manifest.inputs):
             raise IntegrityError(
                 f"{changed.path}: the input has changed since {shown(self._folder)} was written"

@@ -52,3 +52,7 @@ class Column:
             stored=stored,
             may_refuse=may_refuse or self.may_refuse,
         )
+
+
+# A row as a file of JSON Lines or plain text has it, with its line end. No real column has this name.
+RECORD = Column(pa.field("\0record", pa.large_string()))

@@ -1,6 +1,6 @@
 """The columns that every output is given."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import field
 from typing import Protocol
 
@@ -24,6 +24,17 @@ class Layout:
         return [
             self.columns[at].name for at in (range(len(self.columns)) if positions is None else positions)
         ]
+
+    def without(self, names: Collection[str]) -> "Layout":
+        """Other metadata may describe the columns, so it goes."""
+        kept = {
+            at: nth for nth, at in enumerate(at for at, it in enumerate(self.columns) if it.name not in names)
+        }
+        features, labels, null_padded = (
+            [kept[at] for at in it if at in kept] for it in (self.features, self.labels, self.null_padded)
+        )
+        lengths = {kept[at]: kept[own] for at, own in self.lengths.items()}
+        return Layout([self.columns[at] for at in kept], features, labels, {}, lengths, null_padded)
 
 
 class Collation(Protocol):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from enum import Flag, auto
+from fractions import Fraction
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,10 @@ from batchcli.core.record import record
 from batchcli.core.urls import as_place, is_url, is_web, shown
 
 _LARGEST_COUNT = 2**63 - 1
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+# Headings in the help, for options that serve another task than the rest of their group.
+COLUMNS, CUTTING, HOLDING_OUT, EPOCHS = "Columns", "Cutting into batches", "Holdouts", "Epochs and ranks"
 
 
 class Takes(Flag):
@@ -44,6 +49,7 @@ class Option:
     takes: Takes = Takes.TEXT
     is_path: bool = False
     needs_all_rows: bool = False  # so that --stream refuses it
+    heading: str | None = None  # in the help. By default, its group's
     is_recorded: bool = True  # in the manifest, unless it is a Run option
 
 
@@ -122,13 +128,22 @@ def check_range(option: str, value: int | None, least: int, most: int = _LARGEST
         raise OptionError(f"{option} must be at most {most}, not {value}")
 
 
-def settle_folder(options: object, name: str) -> None:
-    """For a folder that is written to."""
+def size_in_bytes(option: str, value: str | int | None) -> int | None:
+    if value is None:
+        return None
+    if not (size := _SIZE.fullmatch(str(value).strip())):
+        raise OptionError(f"{option} takes a size such as 512MB or 4GiB, not {quoted(value)}")
+    power = "kmgt".index(size[2].lower()) + 1 if size[2] else 0
+    return int(Fraction(size[1]) * (1024 if size[3] else 1000) ** power)
+
+
+def settle_place(options: object, name: str) -> None:
+    """For a folder or a file that is written to."""
     path, option = as_place(getattr(options, name)), flag_of(name)
     object.__setattr__(options, name, path)
     if path and is_web(path):
         raise OptionError(
-            f"{option} can't be a web address; give a folder, or a URL such as s3://bucket/folder"
+            f"{option} can't be a web address; give a path, or a URL such as s3://bucket/folder"
         )
     # fsspec would take it for a pattern when it removes files.
     if path and is_url(path) and re.search(r"[*?[]", shown(path)):

@@ -1,9 +1,9 @@
 """Which rows go into which batch, and everything that names the batches. Pure NumPy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,6 +66,22 @@ class Plan:
     rank: int | None = None
     ranks: int | None = None
     tokens: Ints | None = None  # of each batch
+    partitions: Ints | None = None  # of each batch, by their place in the schedule's
+
+    @classmethod
+    def joined(cls, plans: Sequence["Plan"]) -> "Plan":
+        """Their batches end to end, under the first one's names."""
+        if len(plans) == 1:
+            return plans[0]
+        sizes = np.concatenate([it.batches.sizes for it in plans])
+        batches = Batches(np.concatenate([it.batches.rows for it in plans]), bounds_of(sizes))
+        partitions = None if plans[0].partition is None else np.full(len(batches), plans[0].partition)
+        return replace(plans[0], batches=batches, tokens=None, partitions=partitions)
+
+    @property
+    def partition(self) -> int | None:
+        """That of its first batch."""
+        return None if self.partitions is None or not len(self.partitions) else int(self.partitions[0])
 
     @property
     def numbers(self) -> Ints:
@@ -78,10 +94,12 @@ class Plan:
         return None if self.rank is None else np.full(len(self.batches), self.rank)
 
     def between(self, start: int, stop: int) -> "Plan":
-        tokens = None if self.tokens is None else self.tokens[start:stop]
-        return replace(
-            self, batches=self.batches.between(start, stop), first=self.first + start, tokens=tokens
-        )
+        own = self._of_each(slice(start, stop))
+        return replace(self, batches=self.batches.between(start, stop), first=self.first + start, **own)
+
+    def _of_each(self, batches: Ints | slice) -> dict[str, Any]:
+        arrays = {"tokens": self.tokens, "partitions": self.partitions}
+        return {name: it[batches] for name, it in arrays.items() if it is not None}
 
     def from_batch(self, number: int) -> "Plan":
         """Each rank's batches from this number on."""
@@ -136,7 +154,6 @@ class Plan:
         assert self.ranks
         start = (rank - self.first) % self.ranks
         own = np.arange(start, len(self.batches), self.ranks)
-        tokens = None if self.tokens is None else self.tokens[own]
         batches = self.batches.take(own)
         return replace(
             self,
@@ -144,15 +161,36 @@ class Plan:
             first=(self.first + start) // self.ranks,
             rank=rank,
             ranks=None,
-            tokens=tokens,
+            **self._of_each(own),
         )
 
-    def by_rank(self) -> list["Plan"]:
-        return (
-            [self]
-            if self.ranks is None
-            else [self.of_rank(it) for it in range(min(self.ranks, len(self.batches)))]
-        )
+    def by_rank(self, even_empty: bool = False) -> list["Plan"]:
+        if self.ranks is None:
+            return [self]
+        count = self.ranks if even_empty else min(self.ranks, len(self.batches))
+        return [self.of_rank((self.first + it) % self.ranks) for it in range(count)]
+
+    def by_partition(self) -> list["Plan"]:
+        """Each stretch of batches that share one."""
+        if self.partitions is None:
+            return [self]
+        edges = np.flatnonzero(np.diff(self.partitions, prepend=-1, append=-1))
+        return [self.between(start, stop) for start, stop in pairwise(edges.tolist())]
+
+
+@record
+class Partitions:
+    columns: Sequence[str]
+    values: Sequence[tuple[str | None, ...]]  # as text
+
+
+@record
+class Sizes:
+    """As they will be written."""
+
+    rows: Ints
+    # What a batch takes besides its rows, given the keys that come before them in its JSON line.
+    overhead: Callable[[dict[str, object]], int]
 
 
 @record
@@ -166,3 +204,4 @@ class Schedule:
     names_epochs: bool = False  # whether they were asked for, be there only one
     # An epoch's batches, where it takes every row once. Then the rows can be encoded while it is planned.
     plain_batches: int | None = None
+    partitions: Partitions | None = None

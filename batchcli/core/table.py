@@ -1,6 +1,6 @@
 """A table: its columns in their roles, and any span of its rows. `read` makes one, and each transform another."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import Chunk, stored_for, transformed
-from batchcli.core.column import Column
+from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.layout import Collation, Layout
@@ -35,6 +35,12 @@ class Table:
     check_unchanged: Callable[[], None]
     label_classes: dict[str, list[Any]]  # a label's code is its position here
     collation: Collation | None
+    is_verbatim: bool = False  # then the output gets each row's `RECORD`, not its columns
+    unwritten: Collection[str] = ()  # columns that the names of its files hold instead
+
+    @property
+    def encoded_columns(self) -> Sequence[Column]:
+        return [RECORD] if self.is_verbatim else self.columns
 
     @property
     def rows(self) -> int:
@@ -44,10 +50,11 @@ class Table:
     def layout(self) -> Layout:
         """Of the output."""
         if self.collation:
-            return self.collation.layout
+            return self.collation.layout.without(self.unwritten) if self.unwritten else self.collation.layout
         position_of = {column.name: at for at, column in enumerate(self.columns)}
         features, labels = ([position_of[name] for name in it] for it in (self.features, self.labels))
-        return Layout(self.columns, features, labels, self.metadata)
+        layout = Layout(self.columns, features, labels, self.metadata)
+        return layout.without(self.unwritten) if self.unwritten else layout
 
     def with_columns(self, changed: Mapping[str, Column]) -> Self:
         """The metadata goes, since it may describe what they were."""

@@ -144,6 +144,10 @@ def take_views(values: pa.Array, positions: Ints) -> pa.Array:
     return _with_views(values, views_of(values).take(positions))
 
 
+def taken(values: pa.Array, positions: Ints) -> pa.Array:
+    return take_views(values, positions) if values.type == VIEW else values.take(from_numpy(positions))
+
+
 class ViewCollector:
     """Many arrays of views as one. Each is placed by the thread that made it, unlike in `concat_arrays`."""
 

@@ -63,7 +63,8 @@ FORMATS = {it.name: it for it in (
            _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True),
     # Its suffix says too little: folders hold other JSON than tables.
     Format("json", "", "json.reader:JsonFile", heeds=["encoding", "records"], is_text=True),
-    Format("lines", "", "lines.plain:PlainText", heeds=_LINES, is_text=True, is_line_by_line=True),
+    Format("lines", "", "lines.plain:PlainText", "lines.shards:LinesEncoder", "lines.shards:LinesDecoder",
+           _TEXT_CODECS, heeds=_LINES, is_text=True, is_line_by_line=True),
     Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True),
     Format("fasttext", "", "lines.fasttext:FastTextFile", heeds=_LINES, is_text=True),
     Format("arff", ".arff", "lines.arff:ArffFile", heeds=_LINES, is_text=True),

@@ -7,7 +7,7 @@ from typing import Self
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of, quoted
-from batchcli.core.options import Options, Takes, check_choice, option, refuse
+from batchcli.core.options import COLUMNS, Options, Takes, check_choice, option, refuse
 from batchcli.formats import FORMATS
 
 DECIMAL_MARKS = (".", ",")
@@ -35,44 +35,57 @@ _TYPE_ALIASES = {
 class InputOptions(Options):
     """What to read, and which columns to use."""
 
-    heading = "Input options"
+    heading = "Reading"
 
     inputs: tuple[str, ...]
     label: tuple[str, ...] = option(
-        "COLS", "Label columns. None is ever guessed.", (), short="-l", takes=Takes.INTEGER
+        "COLS", "Label columns. None is ever guessed.", (), short="-l", takes=Takes.INTEGER, heading=COLUMNS
     )
     features: tuple[str, ...] = option(
         "COLS",
         "Feature columns, in this order. Default: every column but the labels.",
         (),
         takes=Takes.INTEGER,
+        heading=COLUMNS,
     )
-    exclude: tuple[str, ...] = option("COLS", "Columns to leave out.", (), takes=Takes.INTEGER | Takes.SET)
+    exclude: tuple[str, ...] = option(
+        "COLS", "Columns to leave out.", (), takes=Takes.INTEGER | Takes.SET, heading=COLUMNS
+    )
     labels_file: str | None = option(
         "FILE",
         "Take labels from a second table: all its columns, unless --label names some.",
         is_path=True,
         needs_all_rows=True,
+        heading=COLUMNS,
     )
     on: str | None = option(
-        "KEY", "Match labels to rows by this column. Default: by position.", takes=Takes.INTEGER
+        "KEY",
+        "Match labels to rows by this column. Default: by position.",
+        takes=Takes.INTEGER,
+        heading=COLUMNS,
     )
     unmatched: str = option(
         "RULE",
         "Rows for which --on finds no label: error (the default), null or drop.",
         "error",
         choices=("error", "null", "drop"),
+        heading=COLUMNS,
     )
-    keep_key: bool = option(None, "Keep the column of --on among the features.", False)
-    labels_header: bool | None = option(None, "Whether the labels file has a header. Default: as --header.")
+    keep_key: bool = option(None, "Keep the column of --on among the features.", False, heading=COLUMNS)
+    labels_header: bool | None = option(
+        None, "Whether the labels file has a header. Default: as --header.", heading=COLUMNS
+    )
     union: bool = option(None, "Take inputs whose columns differ. What one lacks is null.", False)
     rename: tuple[str, ...] = option(
         "OLD=NEW",
         "Rename a column in each input that has it. Other options use NEW.",
         (),
         takes=Takes.MAPPING,
+        heading=COLUMNS,
     )
-    source_column: str | None = option("NAME", "Add a column with each row's INPUT, as it was typed.")
+    source_column: str | None = option(
+        "NAME", "Add a column with each row's INPUT, as it was typed.", heading=COLUMNS
+    )
     input_format: str | None = option(
         "NAME", f"{', '.join(FORMATS)}. Default: detected.", choices=list(FORMATS)
     )
@@ -103,7 +116,11 @@ class InputOptions(Options):
         takes=Takes.INTEGER,
     )
     types: tuple[str, ...] = option(
-        "COL=TYPE", f"Read columns as {', '.join(COLUMN_TYPES)}.", (), takes=Takes.TYPE | Takes.MAPPING
+        "COL=TYPE",
+        f"Read columns as {', '.join(COLUMN_TYPES)}.",
+        (),
+        takes=Takes.TYPE | Takes.MAPPING,
+        heading=COLUMNS,
     )
     na_values: tuple[str, ...] = option(
         "CELLS",
@@ -117,6 +134,7 @@ class InputOptions(Options):
     rejects: str | None = option(
         "FILE", "Set malformed records aside in this file, as JSON lines, and go on.", is_path=True
     )
+    is_verbatim: bool = False  # follows from the Output option: rows will leave as their records
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,8 +6,9 @@ from typing import Self
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.options import Options, Takes, check_choice, items, option, settle_folder
+from batchcli.core.options import COLUMNS, Options, Takes, check_choice, items, option, refuse, settle_place
 from batchcli.formats import FORMATS
+from batchcli.formats.file_names import STDOUT, fields_in, named_by
 
 DTYPES = (
     "float16",
@@ -34,27 +35,44 @@ def _codecs_help() -> str:
 class OutputOptions(Options):
     """Where the batches go, and in what form."""
 
-    heading = "Output options"
+    heading = "Output"
 
+    output_file: str | None = option(
+        "PATH",
+        "Write the rows to this file, in the format that its name says; - is stdout. With {split}, {batch}, "
+        "{partition}, {epoch} or {rank} in it, to one file for each.",
+        short="-O",
+        is_path=True,
+        is_recorded=False,
+    )
     output: str | None = option(
         "DIR",
-        "Write numbered shards to this folder or URL. Default: JSON lines on stdout.",
+        "Write a folder of numbered shards, with a manifest. Without -O or -o, JSON lines go to stdout.",
         short="-o",
         is_path=True,
         is_recorded=False,
     )
     format: str | None = option(
         "NAME",
-        f"Of the shards: {', '.join(_SHARD_FORMATS)}. Default: the input's, else csv.",
+        f"{', '.join(_SHARD_FORMATS)}. Default: by the name, else the input's, else csv. Alone, any but jsonl "
+        "puts the rows on stdout.",
         short="-f",
         choices=_SHARD_FORMATS,
     )
     compression: str | None = option(
         "NAME",
-        f"Of the shards, with the default first. {_codecs_help()}",
+        f"With the default first. {_codecs_help()}",
         choices=list(dict.fromkeys(it for codecs in _CODECS.values() for it in codecs)),
     )
-    batches_per_shard: int = option("K", "Batches in one file. Default: 1.", 1, least=1)
+    verbatim: bool = option(None, "Copy each record of JSON Lines or plain text byte for byte.", False)
+    manifest: str | None = option(
+        "FILE",
+        "Without -o, save the run's seed, options and checksums here.",
+        is_path=True,
+        is_recorded=False,
+        needs_all_rows=True,
+    )
+    batches_per_shard: int = option("K", "With -o, batches in one file. Default: 1.", 1, least=1)
     orient: str = option(
         "SHAPE",
         "Features in a JSON line: values (a list a row, the default), records (an object a row) or columns "
@@ -62,24 +80,29 @@ class OutputOptions(Options):
         "values",
         choices=("values", "records", "columns"),
     )
-    index_column: str | None = option("NAME", "Add the source row number to shards, as their first column.")
+    index_column: str | None = option(
+        "NAME", "Add the source row number to files, as their first column.", heading=COLUMNS
+    )
     dtype: tuple[str, ...] = option(
         "TYPE",
         "Cast the numeric features: float32, int16, ... COL=TYPE casts one column, a label too.",
         (),
         takes=Takes.TYPE | Takes.MAPPING,
+        heading=COLUMNS,
     )
     encode_labels: bool = option(
         None,
         "Replace labels by 0, 1, 2, ... in sorted order. The mapping goes to stderr and the manifest.",
         False,
         needs_all_rows=True,
+        heading=COLUMNS,
     )
     pad: tuple[str, ...] = option(
         "VALUE",
         "Fill lists up to the batch's longest, and add their lengths. COL=VALUE is for one column.",
         (),
         takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
+        heading=COLUMNS,
     )
     non_finite: str = option(
         "RULE",
@@ -88,7 +111,7 @@ class OutputOptions(Options):
         choices=("null", "string", "error"),
     )
     escape_formulas: bool = option(
-        None, "In csv and tsv shards, put ' before text that a spreadsheet would run.", False
+        None, "In csv and tsv files, put ' before text that a spreadsheet would run.", False
     )
 
     def __post_init__(self) -> None:
@@ -98,19 +121,52 @@ class OutputOptions(Options):
             raise OptionError(
                 f"{flag('--output')} needs a folder; leave it out to stream JSON lines to stdout"
             )
-        settle_folder(self, "output")
+        for name in ("output", "output_file", "manifest"):
+            settle_place(self, name)
         if self.index_column is not None and not (self.index_column and self.index_column.isprintable()):
             raise OptionError(f"{flag('--index-column')} needs a name, not {quoted(self.index_column)}")
-        if self.output is None and self.format not in (None, "jsonl"):
+        refuse(self.output_file == "", f"{flag('--output-file')} needs a name, or - for stdout")
+        refuse(self.manifest in ("", STDOUT), f"{flag('--manifest')} needs a file")
+        if self.output is not None:
+            refuse(self.output_file, f"{flag('-o')} writes a folder and {flag('-O')} plain files; use one")
+            refuse(
+                self.manifest,
+                f"the folder of {flag('-o')} has its own manifest, so leave out {flag('--manifest')}",
+            )
+        fields_in(self.file or "")
+        if not self.writes_lines:
+            self._written_as(None)
+
+    @property
+    def file(self) -> str | None:
+        return None if self.output_file == STDOUT else self.output_file
+
+    @property
+    def writes_lines(self) -> bool:
+        """A JSON line for each batch. `-f jsonl` alone has always meant that."""
+        return not (self.output or self.output_file or self.verbatim) and self.format in (None, "jsonl")
+
+    def _written_as(self, input_format: str | None) -> tuple[str | None, str | None]:
+        """The format and the compression, as far as they are known."""
+        suffix, named, codec = named_by(self.file or "")
+        if suffix and not (named or self.format):
             raise OptionError(
-                f"{flag('--format', self.format)} needs {flag('-o DIR')}: stdout carries only JSON lines"
+                f"{flag('--output-file')}: batchcli writes no {quoted(suffix)} files; "
+                f"use .csv, .tsv, .jsonl, .txt, .parquet, .arrow or .npz, or pass {flag('--format')}"
             )
-        if self.output is not None and self.format is not None:
-            check_choice(
-                f"{flag('--compression')} for {self.format} shards",
-                self.compression,
-                FORMATS[self.format].codecs,
-            )
+        default = input_format and (input_format if input_format in _SHARD_FORMATS else "csv")
+        if (format := self.format or named or default) is None:
+            return None, None
+        refuse(
+            codec and (self.compression not in (None, codec) or not FORMATS[format].is_text),
+            f"{flag('--output-file')}: its name says {codec}, which does not fit {self.compression or format}",
+        )
+        check_choice(f"{flag('--compression')} for {format} shards", self.compression, FORMATS[format].codecs)
+        refuse(
+            format == "npz" and not (self.output or self.file),
+            f"an npz file can't be written in pieces; name one with {flag('-O')}, or a folder with {flag('-o DIR')}",
+        )
+        return format, self.compression or codec or FORMATS[format].codecs[0]
 
     def dtypes(self) -> tuple[str | None, list[tuple[str, str]]]:
         """The type for all features, and those for single columns."""
@@ -131,11 +187,26 @@ class OutputOptions(Options):
         """With the format and compression named, and the idle options back at their defaults."""
         optional = {*_FOR_LINES, *_FOR_SHARDS, *(it for own in FORMATS.values() for it in own.heeds)}
         names = [it for it in self.declared() if it in optional]
-        if self.output is None:
+        if self.writes_lines:
+            if self.format:
+                reporter.note(
+                    f"stdout gets a JSON line for each batch; {flag('--output-file -')} gives one for each row"
+                )
             return self.without_idle(
                 (it for it in names if it not in _FOR_LINES), f"without {flag('-o')}", reporter
             )
-        format = FORMATS[self.format or (input_format if input_format in _SHARD_FORMATS else "csv")]
-        named = replace(self, format=format.name, compression=self.compression or format.codecs[0])
-        idle = (it for it in names if it not in (*_FOR_SHARDS, *format.heeds))
-        return named.without_idle(idle, f"on {format.name} shards", reporter)
+        name, compression = self._written_as(input_format)
+        format = FORMATS[name or ""]
+        refuse(
+            self.verbatim and not (input_format == name and name in ("jsonl", "lines")),
+            f"{flag('--verbatim')} copies JSON Lines or plain text to their own format, not {input_format} to {name}",
+        )
+        if self.output and named_by(self.output.rstrip("/"))[1]:
+            reporter.note(f"{flag('-o')} makes a folder, whatever its name; {flag('-O')} writes one file")
+        named = replace(self, format=name, compression=compression)
+        idle = (
+            it
+            for it in names
+            if it not in (*(_FOR_SHARDS if self.output else ["compression"]), *format.heeds)
+        )
+        return named.without_idle(idle, f"on {name} {'shards' if self.output else 'files'}", reporter)

@@ -41,7 +41,8 @@ class Note:
 class Follower(Protocol):
     """What reads on, once a reader has scanned a stream's first rows."""
 
-    columns: list[Column]
+    @property
+    def columns(self) -> list[Column]: ...
 
     def follow(self, arrivals: "Arrivals") -> Iterator[Chunk | Rejected]: ...
 

@@ -70,13 +70,26 @@ class ShardEncoder(ABC):
 class Described(Protocol):
     """What a manifest says of its shards."""
 
-    options: dict[str, Any]
-    schema: list[pa.Field]
-    features: list[str]
-    labels: list[str]
-    lengths: dict[str, str]
-    as_typed: list[str]
-    widths: dict[str, int]
+    @property
+    def options(self) -> dict[str, Any]: ...
+
+    @property
+    def schema(self) -> list[pa.Field]: ...
+
+    @property
+    def features(self) -> list[str]: ...
+
+    @property
+    def labels(self) -> list[str]: ...
+
+    @property
+    def lengths(self) -> dict[str, str]: ...
+
+    @property
+    def as_typed(self) -> list[str]: ...
+
+    @property
+    def widths(self) -> dict[str, int]: ...
 
 
 @record

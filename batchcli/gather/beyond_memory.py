@@ -31,6 +31,8 @@ from batchcli.spill.window import Window
 
 # Checking that the inputs are unchanged takes at most one part in so many of the time.
 _CHECKING_SHARE = 20
+# Each plan is looked at for each chunk, and many would need many passes.
+_MOST_PLANS = 128
 
 Output = TypeVar("Output")
 
@@ -41,7 +43,7 @@ class BeyondMemory(Generic[Output]):
         self._assembly, self._unit, self._progress = assembly, assembly.assembler.unit, progress
 
     def goes_straight(self, plans: list[Plan]) -> bool:
-        return not self._context.cluster and all(map(is_in_order, plans))
+        return not self._context.cluster and len(plans) <= _MOST_PLANS and all(map(is_in_order, plans))
 
     def straight(self, plans: list[Plan]) -> Iterator[Assembled[Output]]:
         """Shards of several plans can come from one pass over the source. Lines must come in order."""

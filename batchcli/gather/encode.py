@@ -69,4 +69,4 @@ class EncodedTable:
 
 
 def encode(table: Table, encoder: Encoder) -> EncodedTable:
-    return EncodedTable(table.source, table.columns, table.row_ids, encoder, table.check_unchanged)
+    return EncodedTable(table.source, table.encoded_columns, table.row_ids, encoder, table.check_unchanged)

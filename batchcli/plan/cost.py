@@ -7,7 +7,7 @@ from batchcli.plan.options import OrderOptions
 # Bytes for each row of the source, or each draw if those are more.
 _SHUFFLE = 8
 # Groups are numbered through a hash table.
-_BY_OPTION = {"max_tokens": 56, "world_size": 24, "group": 80}
+_BY_OPTION = {"max_tokens": 56, "max_bytes": 80, "partition_by": 64, "world_size": 24, "group": 80}
 _CLASSES = 24  # for each row, however often it is drawn
 _HOLDOUT, _PARTIAL, _OTHER_LIBRARY, _REPEATS = 24, 16, 16, 24
 _BATCH, _TIE = 40, 96
@@ -23,7 +23,7 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
     draws = max(rows, draws or options.num_samples or 0)
     repeats = options.resamples * (draws - rows * sees_all)
     each = _SHUFFLE if options.is_plain_shuffle else options.sampler_kind.row_bytes
-    each += sum(cost for name, cost in _BY_OPTION.items() if getattr(options, name) is not None)
+    each += sum(cost for name, cost in _BY_OPTION.items() if options.is_given(name))
     each += _HOLDOUT * bool(options.split_names) + _PARTIAL * (not options.is_plain)
     each += _OTHER_LIBRARY * (options.rng != "native")
     # One epoch's plan is still there while the next is made.
@@ -31,7 +31,12 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
     # Beyond 2^31, row numbers don't fit half a word. And the more rows, the more of their keys tie.
     each += _SHUFFLE * (draws >= 2**31) + min(_TIE * (draws << draws.bit_length()) >> 65, _TIE)
     classes = _CLASSES * rows * (options.stratify is not None or options.sampler_kind.key == "stratify")
-    return each * draws + classes + _REPEATS * repeats + _BATCH * (draws // (options.row_cap or 1) + 1)
+    return (
+        each * draws
+        + classes
+        + _REPEATS * repeats
+        + _BATCH * (min(options.num_batches or 0, draws) or draws // (options.row_cap or 1) + 1)
+    )
 
 
 def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:

@@ -60,6 +60,10 @@ class _SplitPlans:
     ) -> None:
         self._name, self._rows, self._options, self._reporter = name, rows, options, reporter
         self._keys = keys if rows is None else keys.take(rows)
+        if name and (sizes := self._keys.sizes):
+            self._keys = replace(
+                self._keys, sizes=replace(sizes, overhead=lambda it: sizes.overhead({"split": name} | it))
+            )
         self._epoch = options.epoch_range.start
         self._said: set[Notice] = set()
         with self._placed():
@@ -96,6 +100,8 @@ class _SplitPlans:
                 f"{flag('--max-batches')} leaves out {counted(len(whole.rows) - len(batches.rows), 'row')}",
             )
         tokens = None if options.max_tokens is None else self._sampling.caps.tokens_in(batches)
+        codes = self._keys.partitions
+        partitions = None if codes is None else codes[batches.rows[batches.bounds[:-1]]]
         if self._rows is not None:
             batches = replace(batches, rows=self._rows[batches.rows])
         return Plan(
@@ -105,6 +111,7 @@ class _SplitPlans:
             split=self._name,
             ranks=options.world_size,
             tokens=tokens,
+            partitions=partitions,
         )
 
     def _dealt_by_batch(self) -> Iterator[Batches]:

@@ -28,7 +28,7 @@ _LONGEST_ROW = 2**31 - 1
 
 
 def read_keys(table: Table, options: OrderOptions, context: Context) -> Keys:
-    columns = dict(table.keys)
+    columns = {role: it for role, it in table.keys.items() if role in options.keys}
     if options.sampler_kind.key == "stratify" and "stratify" not in columns:
         if len(table.labels) != 1:
             raise OptionError(

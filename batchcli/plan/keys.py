@@ -1,11 +1,13 @@
 """The key columns, as the arrays that planning needs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchcli.core.arrays import Ints
+from batchcli.core.plan import Sizes
 from batchcli.core.record import record
 
 
@@ -38,6 +40,8 @@ class Keys:
     weights: NDArray[np.float64] | None = None
     lengths: Ints | None = None
     row_ids: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
+    partitions: Ints | None = None
+    sizes: Sizes | None = None
 
     def take(self, rows: Ints) -> "Keys":
         return Keys(
@@ -47,6 +51,8 @@ class Keys:
             None if self.weights is None else self.weights[rows],
             None if self.lengths is None else self.lengths[rows],
             rows if self.row_ids is None else self.row_ids[rows],
+            None if self.partitions is None else self.partitions[rows],
+            self.sizes and replace(self.sizes, rows=self.sizes.rows[rows]),
         )
 
     def row_id(self, row: int) -> int:

@@ -4,21 +4,23 @@ import os
 from dataclasses import dataclass, replace
 from typing import Self
 
-from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, flag_of
+from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.options import (
+    CUTTING,
+    EPOCHS,
+    HOLDING_OUT,
     Options,
     Takes,
-    check_choice,
-    check_range,
+    items,
     option,
-    refuse,
     refuse_in_a_stream,
+    size_in_bytes,
 )
 from batchcli.plan.holdouts import HOLDOUTS
 from batchcli.plan.holdouts.splits import parse_splits
-from batchcli.plan.samplers import SAMPLERS, SamplerKind
+from batchcli.plan.rules import check_order
+from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BUFFER_SIZE = 10_000
@@ -29,22 +31,46 @@ RNGS = ("native", "torch", "python", "numpy", "sklearn")
 class OrderOptions(Options):
     """Which rows go into which batch."""
 
-    heading = "Order options"
+    heading = "Shuffling and sampling"
 
     batch_size: int | None = option(
         "N",
-        f"Rows in a batch. Default: {DEFAULT_BATCH_SIZE}, or no limit with --max-tokens.",
+        f"Rows in a batch. Default: {DEFAULT_BATCH_SIZE}, or no limit with another way to cut.",
         short="-b",
         least=1,
+        heading=CUTTING,
+    )
+    num_batches: int | None = option(
+        "N",
+        "Cut into N batches of equal size, within one row.",
+        least=1,
+        most=2**40,
+        needs_all_rows=True,
+        heading=CUTTING,
+    )
+    max_bytes: str | int | None = option(
+        "SIZE",
+        "Cap each batch's size as it is written, before compression: 200MB.",
+        takes=Takes.INTEGER,
+        heading=CUTTING,
+    )
+    partition_by: tuple[str, ...] = option(
+        "COLS",
+        "Keep each value's rows in batches of their own. With -o, in COL=VALUE folders.",
+        (),
+        takes=Takes.INTEGER,
+        needs_all_rows=True,
+        heading=CUTTING,
     )
     shuffle: bool = option(None, "Shuffle, anew in each epoch.", False)
     seed: int | None = option(
         "S", "0 to 2^64-1. One seed gives one result. Default: drawn, and shown on stderr.", most=2**64 - 1
     )
-    drop_last: bool = option(None, "Leave out the last batch if it is short.", False)
+    drop_last: bool = option(None, "Leave out the last batch if it is short.", False, heading=CUTTING)
     sampler: str | None = option(
         "NAME",
-        f"{', '.join(SAMPLERS)}. Default: sequential, random with --shuffle, or the one whose key column is given.",
+        f"{', '.join(SAMPLERS)}. Default: sequential, random with --shuffle, "
+        "or the one that --weights, --stratify, --group or --length implies.",
         choices=list(SAMPLERS),
     )
     weights: str | None = option(
@@ -55,15 +81,20 @@ class OrderOptions(Options):
         "The class column, for holdouts and the stratified and balanced samplers. Those default to the label.",
         takes=Takes.INTEGER,
         needs_all_rows=True,
+        heading=HOLDING_OUT,
     )
     group: str | None = option(
         "COL",
         "Keep rows that share this column's value in one split, or in one batch.",
         takes=Takes.INTEGER,
         needs_all_rows=True,
+        heading=HOLDING_OUT,
     )
     length: str | None = option(
-        "COL", "A row's length: a number column, or the length of a text or list column.", takes=Takes.INTEGER
+        "COL",
+        "A row's length: a number column, or the length of a text or list column.",
+        takes=Takes.INTEGER,
+        heading=CUTTING,
     )
     replacement: bool | None = option(
         None,
@@ -77,55 +108,73 @@ class OrderOptions(Options):
         most=2**40,
         needs_all_rows=True,
     )
-    max_tokens: int | None = option("N", "Cap each batch's total --length.", least=1, most=2**40)
+    max_tokens: int | None = option(
+        "N", "Cap each batch's total --length.", least=1, most=2**40, heading=CUTTING
+    )
     budget: str = option(
         "RULE",
         "What --max-tokens counts: sum (the default), or padded: rows times the longest.",
         "sum",
         choices=("sum", "padded"),
+        heading=CUTTING,
     )
     oversize: str = option(
         "RULE",
         "For a row or group too big for a batch: error (the default), alone or drop.",
         "error",
         choices=("error", "alone", "drop"),
+        heading=CUTTING,
     )
     splits: str | None = option(
         "NAME=SHARE,...",
         "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
         takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING,
         needs_all_rows=True,
+        heading=HOLDING_OUT,
     )
-    folds: int | None = option("K", "Cross-validate with K folds.", least=2, most=2**20, needs_all_rows=True)
-    fold: int | None = option("I", "The fold that is validation, from 0. The rest is train.")
-    only: str | None = option("NAME", "Emit just this split.")
+    folds: int | None = option(
+        "K", "Cross-validate with K folds.", least=2, most=2**20, needs_all_rows=True, heading=HOLDING_OUT
+    )
+    fold: int | None = option(
+        "I", "The fold that is validation, from 0. The rest is train.", heading=HOLDING_OUT
+    )
+    only: str | None = option("NAME", "Emit just this split.", heading=HOLDING_OUT)
     split_order: str = option(
         "RULE",
         "random (the default), or source: cut in file order, for time series.",
         "random",
         choices=list(HOLDOUTS),
+        heading=HOLDING_OUT,
     )
     epochs: int | None = option(
-        "N", "Stop before epoch N. With -o, each epoch gets a folder. Default: one epoch.", least=1
+        "N",
+        "Go through the rows N times: epochs 0 to N-1. With -o, each gets a folder. Default: 1.",
+        least=1,
+        heading=EPOCHS,
     )
     start_epoch: int | None = option(
-        "E", "Resume at this epoch, from 0.", most=2**63 - 2, needs_all_rows=True
+        "E", "Resume at this epoch, from 0.", most=2**63 - 2, needs_all_rows=True, heading=EPOCHS
     )
-    start_batch: int | None = option("K", "Resume at this batch of the first epoch, from 0.")
-    max_batches: int | None = option("N", "Stop before batch N, in each split, epoch and rank.", least=1)
-    world_size: int | None = option("W", "Deal the batches to W data-parallel ranks.", least=1, most=2**20)
-    rank: int | None = option("R", "Emit just this rank, from 0.")
+    start_batch: int | None = option("K", "Resume at this batch of the first epoch, from 0.", heading=EPOCHS)
+    max_batches: int | None = option(
+        "N", "Keep only batches 0 to N-1 of each split, epoch and rank.", least=1, heading=CUTTING
+    )
+    world_size: int | None = option(
+        "W", "Deal the batches to W data-parallel ranks.", least=1, most=2**20, heading=EPOCHS
+    )
+    rank: int | None = option("R", "Emit just this rank, from 0.", heading=EPOCHS)
     uneven: str | None = option(
         "RULE",
         "If batches don't divide among ranks: spread (cut the last ones smaller; the default), pad, drop or keep.",
         choices=("spread", "pad", "drop", "keep"),
+        heading=EPOCHS,
     )
     rng: str = option(
         "NAME", f"Whose shuffle to reproduce: {', '.join(RNGS)}. Default: native.", "native", choices=RNGS
     )
     stream: bool = option(
         None,
-        "One pass over endless input, to stdout: each batch leaves as soon as its rows have arrived.",
+        "One pass over endless input: each batch leaves as soon as its rows have arrived.",
         False,
         is_recorded=False,
     )
@@ -138,25 +187,14 @@ class OrderOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_ranges()
-        if self.stream:
-            self.check_streamable()
-        self._check_sampler()
-        self._check_holdout()
-        self._check_rng()
-        if self.seed is None and self.is_random:
-            for name in ("rank", "only", "fold", "start_epoch", "start_batch"):
-                refuse(
-                    getattr(self, name) is not None,
-                    f"{flag_of(name)} needs {flag('--seed')}: separate runs must agree on what is random",
-                )
+        check_order(self)
 
     def settled(self, reporter: Reporter) -> Self:
         """With nothing left open, the idle options at their defaults, and a seed just if one is used."""
         has_effect = {
             "replacement": self.sampler_kind.resamples,
             "budget": self.max_tokens is not None,
-            "oversize": self.max_tokens is not None or self.sampler_kind.key == "group",
+            "oversize": bool(self.max_tokens or self.max_bytes) or self.sampler_kind.key == "group",
             "split_order": bool(self.split_names),
             "uneven": self.world_size is not None,
             "buffer_size": self.stream and self.is_random,
@@ -171,7 +209,12 @@ class OrderOptions(Options):
             reporter.note(f"using seed {seed}; pass {flag('--seed', seed)} to get this result again")
         shuffle = self.shuffle or self.is_plain_shuffle
         return replace(
-            options, sampler=self.sampler_name, seed=seed, batch_size=self.row_cap, shuffle=shuffle
+            options,
+            sampler=self.sampler_name,
+            seed=seed,
+            batch_size=self.row_cap,
+            shuffle=shuffle,
+            max_bytes=self.byte_cap,
         )
 
     @property
@@ -181,11 +224,26 @@ class OrderOptions(Options):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
+    def key_columns(self) -> dict[str, str]:
+        """With those of --partition-by, which each have a number after that name."""
+        return self.keys | {f"partition_by {nth}": it for nth, it in enumerate(items(self.partition_by))}
+
+    @property
+    def byte_cap(self) -> int | None:
+        size = size_in_bytes(flag("--max-bytes"), self.max_bytes)
+        return size and min(size, 2**60)
+
+    @property
+    def has_other_cut(self) -> bool:
+        """Than by a number of rows."""
+        return bool(self.max_tokens or self.num_batches or self.max_bytes or self.partition_by)
+
+    @property
     def sampler_name(self) -> str:
         if self.sampler:
             return self.sampler
-        if spare := self._spare_keys():
-            return _samplers_with(spare[0])[0]
+        if spare := self.spare_keys():
+            return samplers_with(spare[0])[0]
         return "random" if self.shuffle or self.replacement or self.num_samples else "sequential"
 
     @property
@@ -224,13 +282,13 @@ class OrderOptions(Options):
     @property
     def is_plain(self) -> bool:
         """Whether every row comes once in each epoch, with nothing to decide but the order."""
-        extras = (self.sampler_kind.key, self.resamples, self.max_tokens, self.drop_last, self.split_names)
+        extras = (self.sampler_kind.key, self.resamples, self.has_other_cut, self.drop_last, self.split_names)
         return not any((*extras, self.start_batch, self.max_batches, self.world_size))
 
     @property
     def row_cap(self) -> int | None:
-        """The most rows in a batch. With --max-tokens there need be no such limit."""
-        return self.batch_size or (None if self.max_tokens else DEFAULT_BATCH_SIZE)
+        """The most rows in a batch. With another way to cut, there need be no such limit."""
+        return self.batch_size or (None if self.has_other_cut else DEFAULT_BATCH_SIZE)
 
     @property
     def split_names(self) -> list[str]:
@@ -243,48 +301,11 @@ class OrderOptions(Options):
         first = self.start_epoch or 0
         return range(first, self.epochs or first + 1)
 
-    def _spare_keys(self) -> list[str]:
+    def spare_keys(self) -> list[str]:
         """Those that neither the holdout nor --max-tokens uses."""
         has_holdout = self.splits is not None or self.folds is not None
         used = {"stratify": has_holdout, "group": has_holdout, "length": self.max_tokens is not None}
         return [name for name in self.keys if not used.get(name)]
-
-    def _check_holdout(self) -> None:
-        refuse(
-            self.splits is not None and self.folds is not None,
-            f"{flag('--splits')} and {flag('--folds')} are two kinds of holdout; use one",
-        )
-        refuse(
-            (self.folds is None) != (self.fold is None),
-            f"{flag('--folds K')} and {flag('--fold I')} go together: fold I is the validation split",
-        )
-        check_range(flag("--fold"), self.fold, 0, (self.folds or 1) - 1)
-        names = self.split_names
-        refuse(
-            self.only is not None and not names,
-            f"{flag('--only')} needs {flag('--splits')} or {flag('--folds')}",
-        )
-        check_choice(flag("--only"), self.only, names)
-        refuse(
-            bool(names)
-            and not HOLDOUTS[self.split_order].stratifies
-            and "stratify" in self.keys
-            and self.sampler_kind.key != "stratify",
-            f"{flag('--split-order', self.split_order)} cuts in file order, so it can't also {flag('--stratify')}",
-        )
-
-    def _check_ranges(self) -> None:
-        if self.rng == "sklearn":
-            check_range(flag("--seed"), self.seed, 0, 2**32 - 1)
-        refuse(
-            not self.epoch_range,
-            f"{flag('--start-epoch')} must be below {flag('--epochs', self.epochs)}, which counts from epoch 0",
-        )
-        refuse(
-            self.rank is not None and self.world_size is None,
-            f"{flag('--rank')} needs {flag('--world-size')}",
-        )
-        check_range(flag("--rank"), self.rank, 0, (self.world_size or 1) - 1)
 
     def check_streamable(self) -> None:
         super().check_streamable()
@@ -292,60 +313,3 @@ class OrderOptions(Options):
         refuse_in_a_stream(bool(self.sampler_kind.key), flag("--sampler", self.sampler_name))
         refuse_in_a_stream(self.rng != "native", flag("--rng", self.rng))
         refuse_in_a_stream(self.uneven in ("spread", "pad"), flag("--uneven", self.uneven))
-
-    def _check_sampler(self) -> None:
-        name, kind, max_tokens = self.sampler_name, self.sampler_kind, flag("--max-tokens")
-        refuse(
-            self.shuffle and name == "sequential",
-            f"{flag('--shuffle')} conflicts with {flag('--sampler sequential')}; leave one out",
-        )
-        for key in self._spare_keys():
-            users = " or ".join(_samplers_with(key))
-            refuse(
-                kind.key != key,
-                f"{flag_of(key)} is for the {users} sampler, and can't be combined with the {name} one",
-            )
-        # The classes default to the label.
-        if kind.key and kind.key != "stratify":
-            refuse(kind.key not in self.keys, f"{flag('--sampler', name)} needs {flag_of(kind.key, 'COL')}")
-        if (self.replacement or self.num_samples) and not kind.resamples:
-            *others, last = (name for name, it in SAMPLERS.items() if it.resamples)
-            raise OptionError(
-                f"{flag('--replacement')} and {flag('--num-samples')} are for {', '.join(others)} and {last}: "
-                f"{name} gives each row once"
-            )
-        if self.max_tokens is not None:
-            refuse(
-                self.length is None, f"{max_tokens} needs {flag('--length COL')}, to count each row's tokens"
-            )
-            refuse(
-                kind.key == "stratify",
-                f"{max_tokens} varies the batch size, so it can't keep a {name} class mix",
-            )
-            refuse(
-                self.drop_last,
-                f"{flag('--drop-last')} has no meaning with {max_tokens}, where no size is the full one; "
-                f"for ranks, use {flag('--uneven drop')}",
-            )
-
-    def _check_rng(self) -> None:
-        if self.rng != "native":
-            refuse(
-                not self.sampler_kind.has_foreign_order or (self.resamples and self.rng != "torch"),
-                f"{flag('--rng', self.rng)} has no order for this sampling to reproduce; leave it out",
-            )
-        if self.deals_rows:
-            rule = f"{flag('--rng torch')} with {flag('--world-size')} follows DistributedSampler, which"
-            refuse(self.resamples, f"{rule} neither weights nor resamples")
-            refuse(
-                self.max_tokens,
-                f"{rule} deals rows, so {flag('--max-tokens')} would give ranks unequal batch counts",
-            )
-            refuse(self.uneven in ("spread", "keep"), f"{rule} knows only {flag('--uneven pad')} and drop")
-
-
-def _samplers_with(key: str) -> list[str]:
-    """Given alone, the key selects the first: one that takes each row once, if there is one."""
-    return sorted(
-        (name for name, it in SAMPLERS.items() if it.key == key), key=lambda it: SAMPLERS[it].resamples
-    )

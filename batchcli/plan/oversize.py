@@ -28,6 +28,8 @@ class Oversize:
         name, rows = name_of(int(over.rows[0])), int(over.sizes[0])
         if caps.rows and rows > caps.rows:
             example = f"{name} has {counted(rows, 'row')}, more than {flag('--batch-size', caps.rows)}"
+        elif caps.bytes and (size := int(caps.bytes.most_in(over, caps.tokens)[0])) > caps.bytes.most:
+            example = f"{name} alone takes {counted(size, 'byte')}, more than {flag('--max-bytes', caps.bytes.most)}"
         else:
             tokens = counted(int(caps.tokens_in(over)[0]), "token")
             example = f"{name} has {tokens}, more than {flag('--max-tokens', caps.tokens)}"

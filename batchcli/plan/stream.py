@@ -1,5 +1,6 @@
 """Plans a stream: cuts rows into batches as they come, and holds back just those that a later row could change."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
-from batchcli.core.plan import Batches, Plan
+from batchcli.core.plan import Batches, Plan, Sizes
 from batchcli.plan.buffer import ShuffleBuffer
 from batchcli.plan.caps import Caps
+from batchcli.plan.keys import Keys
 from batchcli.plan.notes import NO_ROWS
 from batchcli.plan.options import DEFAULT_BUFFER_SIZE, OrderOptions
 from batchcli.plan.oversize import Oversize
@@ -21,21 +23,36 @@ class StreamPlanner:
     def __init__(self, options: OrderOptions, reporter: Reporter) -> None:
         """The options are settled."""
         self._options, self._reporter, self._ranks = options, reporter, options.world_size or 1
+        self.ranks = options.world_size
         buffer_size = (options.buffer_size or DEFAULT_BUFFER_SIZE) if options.shuffle else 0
         self._buffer = ShuffleBuffer(buffer_size, Rng(options.seed or 0)) if buffer_size else None
         # No batch can leave before so many rows have arrived.
-        self.first_rows = buffer_size + (1 if options.max_tokens else options.row_cap or 1)
-        self._rows = self._lengths = np.empty(0, np.int64)
+        self.first_rows = buffer_size + (1 if options.has_other_cut else options.row_cap or 1)
+        # Each row's measures are its length and its size.
+        self._rows, self._measures = np.empty(0, np.int64), np.empty((2, 0), np.int64)
+        self.overhead: Callable[[dict[str, object]], int] | None = None  # under --max-bytes
         self._batches, self._has_rows, self._oversize = 0, False, Oversize(options.oversize)
+
+    @property
+    def has_byte_cap(self) -> bool:
+        return self._options.max_bytes is not None
 
     @property
     def is_done(self) -> bool:
         return self._batches >= (self._options.max_batches or np.inf) * self._ranks
 
-    def fitting(self, row_ids: Ints, lengths: Ints) -> Mask | None:
+    def _caps(self, measures: Ints) -> Caps:
+        sizes = Sizes(measures[1], self.overhead) if self.overhead else None
+        caps = Caps.of(self._options, Keys(measures.shape[1], lengths=measures[0], sizes=sizes))
+        # How many batches will come is not known, so a row alone must leave room for any number.
+        return replace(
+            caps, bytes=caps.bytes and replace(caps.bytes, first_batch=self._batches, last_batch=10**12)
+        )
+
+    def fitting(self, row_ids: Ints, measures: Ints) -> Mask | None:
         """Which of these rows stay, if not all."""
-        caps, is_first = Caps.of(self._options, lengths), not self._oversize.example
-        if caps.tokens is None:
+        caps, is_first = self._caps(measures), not self._oversize.example
+        if caps.is_by_rows:
             return None
         units = Batches.of_size(np.arange(len(row_ids)), 1)
         fits = self._oversize.fitting(units, caps, lambda row: f"row {row_ids[row]}", are_all=False)
@@ -53,11 +70,11 @@ class StreamPlanner:
     def rest(self) -> Ints:
         return self._buffer.rest() if self._buffer else np.empty(0, np.int64)
 
-    def add(self, rows: Ints, lengths: Ints, is_last: bool = False) -> tuple[Plan, Plan]:
+    def add(self, rows: Ints, measures: Ints, is_last: bool = False) -> tuple[Plan, Plan]:
         """The batches that are now complete, and those of them that are to be emitted."""
         options = self._options
-        rows, lengths = np.append(self._rows, rows), np.append(self._lengths, lengths)
-        caps = Caps.of(options, lengths)
+        rows, measures = np.append(self._rows, rows), np.append(self._measures, measures, axis=1)
+        caps = self._caps(measures)
         batches = caps.cut(np.arange(len(rows)))
         count = len(batches)
         if count and batches.sizes[-1] != caps.rows and (options.drop_last or not is_last):
@@ -67,7 +84,7 @@ class StreamPlanner:
         if options.max_batches:
             count = min(count, options.max_batches * self._ranks - self._batches)
         batches = batches.between(0, count)
-        self._rows, self._lengths = rows[len(batches.rows) :], lengths[len(batches.rows) :]
+        self._rows, self._measures = rows[len(batches.rows) :], measures[:, len(batches.rows) :]
         tokens = caps.tokens_in(batches) if caps.tokens else None
         batches = replace(batches, rows=rows[batches.rows])
         whole = Plan(batches, 0, 0, self._batches, ranks=options.world_size, tokens=tokens)

@@ -20,13 +20,13 @@ from batchcli.read.entry import PATTERN, Entry, is_passed_over, natural, suffix_
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.origin import STDIN, reading
 from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, level_prefix, load_manifest
+from batchcli.shards.partitions import HIVE_NULL
 
 # In a folder, these are tables only where nothing else is.
 _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 _UNFINISHED = "a run is writing to this shard folder, or was killed while it did"
 _SHARD_FOLDER_LEVELS = 3
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
@@ -92,7 +92,9 @@ def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
     if not statuses:
         raise InputError(f"{shown(folder)}: there is no such object or folder")
     if any(map(SHARD_PATH.fullmatch, statuses)) and MANIFEST_NAME not in statuses:
-        for above in (folder.rsplit("/", depth)[0] for depth in range(1, _SHARD_FOLDER_LEVELS + 1)):
+        for above in (
+            folder.rsplit("/", depth)[0] for depth in range(1, _SHARD_FOLDER_LEVELS + folder.count("=") + 1)
+        ):
             if not above.endswith((":", "/")) and _lists_shards_in(above, folder):
                 return [Entry(folder, shard_folder=above)]
     inner = [it.removesuffix(MANIFEST_NAME) for it in statuses if it.rpartition("/")[2] == MANIFEST_NAME]
@@ -124,7 +126,7 @@ def _matches(argument: str) -> list[str]:
 
 
 def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
-    for depth in range(1, _SHARD_FOLDER_LEVELS + 1):
+    for depth in range(1, _SHARD_FOLDER_LEVELS + folder.count("=") + 1):
         above = os.path.normpath(os.path.join(folder, *[os.pardir] * depth))
         if os.path.exists(os.path.join(above, MANIFEST_NAME)) and _lists_shards_in(above, folder):
             return [Entry(folder, shard_folder=above)]
@@ -189,5 +191,5 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
 def _partition(folders: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
     levels = [name.split("=", 1) for name in folders if "=" in name[1:]]
     return tuple(
-        (unquote(key), None if value in ("", _HIVE_NULL) else unquote(value)) for key, value in levels
+        (unquote(key), None if value in ("", HIVE_NULL) else unquote(value)) for key, value in levels
     )

@@ -46,10 +46,10 @@ class Labelled:
         # Columns that serve only as keys are neither labels nor features.
         self.hidden = [it.name for it in own_keys.values() if it.name not in self._stored]
         self._stored |= {it.name: it for it in own_keys.values()}
+        self.key = None
         if options.on is not None and not options.keep_key:
-            self.hidden.append(
-                find_column(features.columns, f"{flag('--on')}, in {features.name}", options.on).name
-            )
+            self.key = find_column(features.columns, f"{flag('--on')}, in {features.name}", options.on).name
+            self.hidden.append(self.key)
         matched = (
             by_position(features, labels, context)
             if options.on is None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from batchcli.core.arrow_types import is_number
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
@@ -136,18 +137,31 @@ def scan_readers(
     by_name = {column.name: column for column in source.columns}
     selection, key_names = _select(list(by_name), options, keys, joined, labels)
     columns = [by_name[name] for name in selection.columns]
-    if staying := [
-        it for it in dict.fromkeys(key_names.values()) if it in selection.features and not options.features
-    ]:
+    # What is measured by its own text or lists is what is being batched.
+    helpers = (
+        name
+        for role, name in key_names.items()
+        if role in ("stratify", "group") or (role == "length" and is_number(by_name[name].type))
+    )
+    if staying := [it for it in dict.fromkeys(helpers) if it in selection.features and not options.features]:
         context.note(f"the key {listed(staying)} stays among the features; {flag('--exclude')} leaves it out")
-    for column in (by_name[name] for name in dict.fromkeys([*selection.columns, *key_names.values()])):
+    if (
+        joined
+        and joined.key
+        and not options.features
+        and joined.key not in (*selection.columns, *selection.excluded)
+    ):
+        context.note(f"leaving out the key {quoted(joined.key)}; {flag('--keep-key')} keeps it")
+    written = () if options.is_verbatim else selection.columns
+    for column in (by_name[name] for name in dict.fromkeys([*written, *key_names.values()])):
         if column.refusal:
             raise InputError(column.refusal)
         if note := column.note or why_text(column, source, context):
             context.note(note)
-    if respelled := [it.name for it in columns if it.is_respelled]:
+    if respelled := [it for it in written if by_name[it].is_respelled]:
         context.note(
-            f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0"
+            f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0; "
+            f"{flag('--verbatim')} copies JSON Lines as they are"
         )
 
     row_ids = None
@@ -183,6 +197,7 @@ def scan_readers(
         unchanged,
         {},
         None,
+        options.is_verbatim,
     )
     return Scan(table, settled, features.format, origins, readers, rejected)
 
@@ -200,7 +215,7 @@ def _select(
     )
     for column, _ in options.column_types():
         everywhere.one(flag("--types"), column)
-    key_names = {role: ColumnFinder(names).one(flag_of(role), name) for role, name in keys.items()}
+    key_names = {role: ColumnFinder(names).one(flag_of(role.split()[0]), name) for role, name in keys.items()}
     hidden = [name for role, name in key_names.items() if role == "weights"] + (
         joined.hidden if joined else []
     )

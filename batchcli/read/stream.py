@@ -123,6 +123,9 @@ class Stream:
             found = scan_readers(
                 Union([(entry, reader)], options), None, [origin], options, self._keys, context
             )
+            if options.is_verbatim and reader.format not in ("jsonl", "lines"):
+                # It is about to be refused.
+                return found
             if is_whole or found.table.rows >= rows:
                 break
             lines += rows - found.table.rows
@@ -176,7 +179,7 @@ class Stream:
 
 
 def _with_keys(table: Table) -> list[Column]:
-    return [*table.columns, *table.keys.values()]
+    return [*table.encoded_columns, *table.keys.values()]
 
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,12 +18,14 @@ from batchcli.core.messages import quoted, reason
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
+from batchcli.runtime.storage.origin import reading
 
 MANIFEST_NAME = ".manifest.json"
 STAGING_NAME = ".batchcli-staging"
-FORMAT_VERSION = 1
+# A manifest has the lowest version whose readers understand it.
+FORMAT_VERSION = 2
 
-SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*batch-[0-9]+\.[a-z0-9.]+")
+SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*(?:[^./\\:=\0][^/\\:=\0]*=[^/\\:\0]+/)*batch-[0-9]+\.[a-z0-9.]+")
 
 
 Value = TypeVar("Value")
@@ -36,6 +38,17 @@ class InputRecord:
     fingerprint: str
 
 
+@dataclass(frozen=True)
+class FileRecord:
+    """Of a run with no shard folder. The path of stdout is -."""
+
+    path: str
+    rows: int
+    batches: int
+    bytes: int
+    sha256: str
+
+
 @dataclass(kw_only=True)
 class ShardRecord:
     path: str
@@ -45,6 +58,7 @@ class ShardRecord:
     split: str | None = None
     epoch: int
     rank: int | None = None
+    partition: list[str | None] | None = None
     first_batch: int
     batch_bounds: list[int]
     batch_tokens: list[int] | None = None
@@ -77,23 +91,34 @@ class Manifest:
     widths: dict[str, int]  # the places that each list column takes in a shard that is one array
     rejected_rows: int
     shards: list[ShardRecord]
+    partition_columns: list[str] = field(default_factory=list)
+    in_folder_names: list[str] = field(
+        default_factory=list
+    )  # those columns of the schema that no shard holds
+    files: list[FileRecord] | None = None
 
     @property
     def rows(self) -> int:
-        return sum(shard.rows for shard in self.shards)
+        return sum(it.rows for it in self.files or self.shards)
 
     @property
     def batches(self) -> int:
-        return sum(shard.batches for shard in self.shards)
+        return sum(it.batches for it in self.files or self.shards)
 
     def as_dict(self) -> dict[str, Any]:
+        later: dict[str, Any] = {} if self.files is None else {"files": list(map(vars, self.files))}
+        if self.partition_columns:
+            later |= {"partition_columns": self.partition_columns, "in_folder_names": self.in_folder_names}
+        is_first_version = not (
+            later or self.options.get("verbatim") or self.options.get("format") == "lines"
+        )
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if is_first_version else 2,
             "order_version": self.order_version,
             "options": self.options,
             "inputs": [vars(record) for record in self.inputs],
             "source_rows": self.source_rows,
-            "schema": [_describe(field) for field in self.schema],
+            "schema": [_describe(it) for it in self.schema],
             "features": self.features,
             "labels": self.labels,
             "label_classes": self.label_classes,
@@ -103,6 +128,7 @@ class Manifest:
             "rejected_rows": self.rejected_rows,
             "rows": self.rows,
             "batches": self.batches,
+            **later,
             "shards": [shard.as_dict() for shard in self.shards],
         }
 
@@ -136,6 +162,8 @@ def load_manifest(folder: str | Path) -> Manifest:
     try:
         data = files.read(path)
     except (FileNotFoundError, NotADirectoryError) as error:
+        if os.path.isfile(folder):
+            raise IntegrityError(f"{name} is a file, not a shard folder") from error
         if not (is_url(path) or os.path.isdir(folder)):
             raise IntegrityError(f"{name}: there is no such folder") from error
         raise IntegrityError(
@@ -144,6 +172,18 @@ def load_manifest(folder: str | Path) -> Manifest:
         ) from error
     except OSError as error:
         raise IntegrityError(f"{shown(path)}: can't read the manifest: {reason(error)}") from error
+    manifest = _decoded(data, path)
+    if manifest.files is not None:
+        raise IntegrityError(f"{shown(path)}: it describes plain files, not a shard folder")
+    return manifest
+
+
+def read_manifest(path: str) -> Manifest:
+    with reading(shown(path)):
+        return _decoded(files.read(path), path)
+
+
+def _decoded(data: bytes, path: str) -> Manifest:
     try:
         return _parse(json.loads(data), shown(path))
     except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
@@ -159,7 +199,11 @@ def _parse(document: Any, path: str) -> Manifest:
     manifest = _checked(document, Manifest)
     for shard in manifest.shards:
         _check_shard(shard)
-    if not {field.name for field in manifest.schema}.issuperset(manifest.features + manifest.labels):
+        if len(shard.partition or ()) != len(manifest.partition_columns):
+            raise ValueError(f"{shard.path} lacks a value for a partition column")
+    if not set(manifest.partition_columns).issuperset(manifest.in_folder_names):
+        raise ValueError("it has a column in its folder names that is no partition column")
+    if not {it.name for it in manifest.schema}.issuperset(manifest.features + manifest.labels):
         raise ValueError("it names a column that is not in its schema")
     if len({shard.path for shard in manifest.shards}) != len(manifest.shards):
         raise ValueError("it lists a shard twice")

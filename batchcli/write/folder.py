@@ -13,7 +13,8 @@ from batchcli.runtime.options import RunOptions
 from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.folder import ShardFolder, note_fresh_start, writing
 from batchcli.shards.manifest import Manifest, ShardRecord
-from batchcli.write.shards import PutShard, ShardSink
+from batchcli.write.assembler import PutFile
+from batchcli.write.shards import ShardSink
 
 # Other releases may write the same rows as other bytes.
 _WRITERS = f"batchcli {VERSION} and pyarrow {pa.__version__}"
@@ -35,7 +36,7 @@ class FolderSink(ShardSink):
             return self._interrupted["options"].get("seed")
         return self._finished and self._finished.options.get("seed")
 
-    def begin(self) -> PutShard | None:
+    def begin(self) -> PutFile | None:
         folder, context = self._folder, self.context
         self.inputs = fingerprints(self.job.origins, context)
         call = _as_stored({"options": self.job.options, "inputs": list(map(vars, self.inputs))})

@@ -1,10 +1,14 @@
 """Batches as JSON lines."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import count
 
+import numpy as np
+import orjson
 import pyarrow as pa
 
+from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
@@ -82,7 +86,7 @@ class BatchLines:
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
-        rows, outputs = self._collating.finish(rows, bounds, row_ids, changes), count()
+        rows = self._collating.finish(rows, bounds, row_ids, changes)
         pieces: list[Piece] = [
             "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
             f'"epoch":{plan.epoch}',
@@ -90,22 +94,49 @@ class BatchLines:
             *_numbers("batch", plan.numbers),
             *_numbers("size", plan.batches.sizes),
             *_numbers("tokens", plan.tokens),
+            *self._body(row_ids),
+        ]
+        return self._text.batches(pieces, rows, bounds)
+
+    def _body(self, row_ids: Ints) -> list[Piece]:
+        outputs = count()
+        return [
             *((',"indices":[', Group(row_ids, ","), "]") if self.has_indices else ()),
             self._columns,
             *(it for member in self._members for it in member.pieces(outputs)),
             "}\n",
         ]
-        return self._text.batches(pieces, rows, bounds)
+
+    def row_bytes(self, chunk: Chunk, row_ids: Ints) -> Ints:
+        """What each row adds to a line, with the punctuation between it and another."""
+        groups = [it for it in self._body(row_ids) if isinstance(it, Group)]
+        rows, bounds = self.encode(chunk, row_ids, Changes()), np.arange(chunk.rows + 1)
+        written = np.frombuffer(
+            self._text.batches([*groups, "\n"], [it.cast(text.TEXT) for it in rows], bounds), np.uint8
+        )
+        sizes: Ints = (
+            np.diff(text.where(written == ord("\n")), prepend=-1) - 1 + sum(len(it.between) for it in groups)
+        )
+        return sizes
+
+    def overhead(self, head: dict[str, object]) -> int:
+        """The rest of a line that starts with these keys."""
+        return len(orjson.dumps(head)) - len("}") + self._fixed_bytes
+
+    @cached_property
+    def _fixed_bytes(self) -> int:
+        body = self._body(np.empty(0, np.int64))
+        return sum(len(it.encode()) for it in body if isinstance(it, str)) - sum(
+            len(it.between) for it in body if isinstance(it, Group)
+        )
 
 
 class LinesSink(Sink[memoryview, memoryview]):
     """Yields the lines, many at a time."""
 
-    layout: Layout
-
     def open(self, job: Job, context: Context) -> BatchLines:
-        self.layout = job.table.layout
-        return BatchLines(self.layout, job.output, job.table.collation, context.tuning)
+        self.job = job
+        return BatchLines(job.table.layout, job.output, job.table.collation, context.tuning)
 
     def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:
         return outputs

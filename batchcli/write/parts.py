@@ -1,18 +1,54 @@
 """Turns gathered rows into the parts of files in a shard format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
+import pyarrow as pa
+
+from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
+from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
-from batchcli.core.encoded import Rows, Unit
+from batchcli.core.encoded import Encoder, Rows, Unit
+from batchcli.core.errors import OutputError
+from batchcli.core.messages import flag
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardEncoder
+from batchcli.formats.text.verbatim import VerbatimEncoder
 from batchcli.write.collating import Collating
+
+
+def unwritten_columns(table: Table, options: OutputOptions) -> list[str]:
+    """Hive's readers refuse a column that is both in a folder's name and in its files."""
+    if options.output is None or options.format in ("npz", "lines") or table.is_verbatim:
+        return []
+    keys = {it.name for role, it in table.keys.items() if role.startswith("partition_by")}
+    names = [it for it in table.layout.names() if it in keys]
+    if len(names) == len(table.layout.columns):
+        raise OutputError(
+            f"the folder names of {flag('--partition-by')} would leave the shards no column; use {flag('-O')}"
+        )
+    return names
+
+
+@record
+class _Narrowed:
+    encoder: Encoder
+    positions: Sequence[int]
+
+    @property
+    def may_refuse(self) -> bool:
+        return self.encoder.may_refuse
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        return self.encoder.encode(
+            replace(chunk, columns=[chunk.columns[at] for at in self.positions]), row_ids, changes
+        )
 
 
 @record
@@ -22,8 +58,11 @@ class FileParts:
 
     @classmethod
     def of(cls, table: Table, options: OutputOptions, context: Context) -> Self:
-        format = FORMATS[options.format or ""].load("encoder")(table, options, context)
-        return cls(format, Collating(format, table.collation))
+        unwritten = unwritten_columns(table, options)
+        kind = VerbatimEncoder if table.is_verbatim else FORMATS[options.format or ""].load("encoder")
+        format = kind(replace(table, unwritten=unwritten), options, context)
+        kept = [at for at, it in enumerate(table.layout.names()) if it not in unwritten]
+        return cls(format, Collating(_Narrowed(format, kept) if unwritten else format, table.collation))
 
     def unit(self, batches: int, is_file: bool) -> Unit:
         is_padded = bool(self.encoder.collation)

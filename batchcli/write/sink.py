@@ -12,6 +12,7 @@ from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.runtime.storage.origin import Origin
+from batchcli.shards.manifest import FileRecord
 
 Output = TypeVar("Output")
 Result = TypeVar("Result")
@@ -39,8 +40,13 @@ class Totals:
 class Sink(ABC, Generic[Output, Result]):
     """It serves one run."""
 
+    job: Job  # once it is open
+
     def __init__(self) -> None:
         self.totals: dict[str | None, Totals] = {}  # by split
+        # Where there is no shard folder.
+        self.files: list[FileRecord] = []
+        self.file_count = 0
 
     @abstractmethod
     def open(self, job: Job, context: Context) -> Assembler[Output] | None:

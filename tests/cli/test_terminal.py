@@ -37,7 +37,7 @@ def test_batches_on_a_terminal_end_with_a_hint():
 
 def test_the_hint_follows_a_flood_that_is_stopped():
     lines = on_a_terminal("split", save(ids(1000)), "--epochs", 10**9, stop=signal.SIGTERM)
-    assert lines[-1].startswith("batchcli: these batches went to the terminal; -o DIR")
+    assert lines[-1].startswith("batchcli: these batches went to the terminal; -O FILE")
 
 
 def test_shards_get_no_hint_and_cat_gets_its_own():

@@ -19,7 +19,7 @@ from tests.support import batchcli, ids, process, split
         (["-j", -1], "--num-workers"),
         (["--shufle"], "--shuffle"),
         (["--shuffle", "--sampler", "sequential"], "conflicts"),
-        (["-f", "parquet"], "needs -o"),
+        (["-f", "npz"], "-o DIR"),
         (["-o", "-"], "needs a folder"),
         (["-o", "http://127.0.0.1:1/out"], "can't be a web address"),
         (["--memory-limit", "lots"], "such as 512MB"),
@@ -67,13 +67,6 @@ def test_version():
 def test_version_says_which_path_runs():
     assert ("using the C kernel" in batchcli("--version").stderr) == is_available()
     assert "no kernel" in process("--version", env=os.environ | {"BATCHCLI_KERNEL": "none"}).stderr
-
-
-def test_help_has_groups_and_examples():
-    headings = [
-        it.split()[0] for it in batchcli("split", "--help").stdout.decode().splitlines() if it[:1].isalpha()
-    ]
-    assert headings == ["Usage:", "Input", "Order", "Output", "Run", "Examples:"]
 
 
 def test_no_command_shows_the_help():

@@ -182,7 +182,9 @@ class Epochs:
                     described[name.lstrip("_")] = value
         if isinstance(self._core, PlannedBatchSampler):
             options = vars(self._core._options).items()
-            described |= {key: it for key, it in options if it is not None and key not in ("rank", "seed")}
+            described |= {
+                key: it for key, it in options if it not in (None, ()) and key not in ("rank", "seed")
+            }
         if self._source is not None:
             with suppress(TypeError, NotImplementedError):
                 described["rows"] = len(self._dataset)

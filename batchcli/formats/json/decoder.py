@@ -5,6 +5,7 @@ We wrote them, so each has the same keys in the same order, and no spaces. Any o
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +13,9 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
-from batchcli.core.arrow_types import JSON, is_text, working_type
+from batchcli.core.arrow_types import JSON, is_number, is_text, working_type
 from batchcli.core.cells.decoder import COPIED
+from batchcli.core.cells.kinds import is_missing_word
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.plan import Batches
 from batchcli.formats.shard import Replayer
@@ -26,8 +28,17 @@ _CURLY = 0x20
 
 
 class JsonlDecoder(TextShardDecoder):
+    @property
+    def _is_verbatim(self) -> bool:
+        return bool(self.manifest.options.get("verbatim"))
+
     def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
         fields = [self.schema[at] for at in positions]
+        if self._is_verbatim:
+            records = list(map(parse_json, stored[0].to_pylist()))
+            return [
+                _as_read([it.get(field.name) for it in records], working_type(field.type)) for field in fields
+            ]
         if self.tuning.fast_paths and (cells := _cut_cells(stored[0], self.schema.names, positions)):
             return [_values(it, working_type(field.type)) for it, field in zip(cells, fields, strict=True)]
         records = list(map(parse_json, stored[0].to_pylist()))
@@ -41,12 +52,19 @@ class JsonlDecoder(TextShardDecoder):
             columns = [Cells(it, pa.int64() if at == index else JSON, COPIED) for at, it in enumerate(cells)]
             return Chunk(len(stored[0]), columns)
 
-        return copied if copies_json else self.typed_chunk
+        return copied if copies_json and not self._is_verbatim else self.typed_chunk
+
+
+def _as_read(values: list[Any], type: pa.DataType) -> pa.Array:
+    """In an input's own records, NA and the like stand for a missing number."""
+    if is_number(type):
+        values = [None if isinstance(it, str) and is_missing_word(it) else it for it in values]
+    return from_json(values, type)
 
 
 def _values(cells: pa.Array, type: pa.DataType) -> pa.Array:
-    is_number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
-    if (is_number or is_text(type)) and not (text.bytes_of(cells) == ord("\\")).any():
+    is_bare = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
+    if (is_bare or is_text(type)) and not (text.bytes_of(cells) == ord("\\")).any():
         bare = text.nulled(pc.ascii_trim(cells, '"'), text.as_mask(pc.equal(cells, text.literal("null"))))
         return from_cells(bare, type)
     return from_json(parse_json(f"[{str(text.join_all(cells, ','), 'utf-8')}]"), type)

@@ -104,7 +104,7 @@ class JsonFile(RecordFile[JsonBlock]):
         return all(own.can_be_cast_to(self.shapes.get(name, own)) for name, own in block.shapes.items())
 
     def _add_notes(self) -> None:
-        if self._absent:
+        if self._absent and not self.options.is_verbatim:
             self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
         for at, (column, shape) in enumerate(zip(self.columns, self.shapes.values(), strict=True)):
             if column.type != JSON and shape.mixes_numbers and not column.is_forced:

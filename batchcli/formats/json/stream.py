@@ -18,8 +18,8 @@ from batchcli.formats.text.stream_parser import StreamParser, Surprise
 class JsonStreamParser(StreamParser):
     def __init__(self, head: JsonFile, columns: Sequence[Column], reporter: Reporter) -> None:
         super().__init__(columns, reporter)
-        self._head, self._takes_all, self._rows = head, not head.options.features, 0
-        self._keys = [head.schema[at].name for at in head.positions_of(columns)]
+        self._head, self._takes_all, self._rows = head, not (head.options.features or self._wants_records), 0
+        self._keys = [head.schema[at].name for at in head.positions_of(self._parsed)]
 
     def _records(self, arrivals: Arrivals) -> Iterator[Records]:
         return arrivals.records(LINES, None, 0, 1)
@@ -37,15 +37,17 @@ class JsonStreamParser(StreamParser):
         if not block.extent.rows:
             return [*block.rejected]
         shapes = {name: own | block.shapes.get(name, own) for name, own in head.shapes.items()}
-        for at, (column, key) in enumerate(zip(self.columns, self._keys, strict=True)):
+        for at, (column, key) in enumerate(zip(self._parsed, self._keys, strict=True)):
             before, type = head.shapes[key].column_type, shapes[key].column_type
             if type != before and not column.is_forced:
                 self._settle(at, type, place, "its value", is_alone)
         head.reshape(shapes)
         if absent := [it for it in self._keys if it in block.absent or it not in block.shapes]:
             self._say_once(head.name, f"some records lack {listed(absent[:1])}; that is read as null")
-        positions = head.positions_of(self.columns)
-        batch = head.as_batch(head.in_final_shapes(records, block), positions)
-        chunk = head.as_chunk(batch, self.columns, positions, self._rows)
+        positions = head.positions_of(self._parsed)
+        chunk = Chunk(block.extent.rows, [])
+        if positions:
+            batch = head.as_batch(head.in_final_shapes(records, block), positions)
+            chunk = head.as_chunk(batch, self._parsed, positions, self._rows)
         self._rows += chunk.rows
-        return [chunk]
+        return [self._with_records(chunk, records.select(head.are_rows(records)))]

@@ -34,12 +34,16 @@ class _Parser(StreamParser):
         return arrivals.records(self._head.record_dialect, None, 0, 1)
 
     def _read(self, records: Records) -> list[Chunk | Rejected]:
-        block, count = self._head.block(records), len(self.columns)
+        block, count = self._head.block(records), len(self._parsed)
         if block.rejected and len(records) > 1:
             raise Surprise
         if not block.extent.rows:
             return [*block.rejected]
-        batch = pa.record_batch(block.arrays * count, [""] * count)
-        chunk = self._head.as_chunk(batch, self.columns, [0] * count, self._rows)
+        chunk = self._head.as_chunk(
+            pa.record_batch(block.arrays * (count + 1), [""] * (count + 1)),
+            self._parsed,
+            [0] * count,
+            self._rows,
+        )
         self._rows += chunk.rows
-        return [chunk]
+        return [self._with_records(chunk, records.select(self._head.are_rows(records)))]

@@ -81,10 +81,14 @@ class LineFile(RecordFile[LineBlock]):
             reader.declare(reader.fields(), reader.rows)
             TypedReader.scan(reader, context)
 
+    def are_rows(self, records: Records) -> Mask:
+        is_row = records.lines > self.header_lines
+        return (
+            is_row & ~records.starting_with(self.options.comment.encode()) if self.options.comment else is_row
+        )
+
     def block(self, raw: Records) -> LineBlock:
-        is_row = raw.lines > self.header_lines
-        if self.options.comment:
-            is_row &= ~raw.starting_with(self.options.comment.encode())
+        is_row = self.are_rows(raw)
         faults = {at: it for at, it in undecodable(raw, self.source.encoding).items() if is_row[at]}
         is_row[list(faults)] = False
         positions, found = np.flatnonzero(is_row), self.parse(raw.select(is_row).bare())

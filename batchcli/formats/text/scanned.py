@@ -1,13 +1,18 @@
 """What the readers share that parse a text file's records straight into typed columns."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
+from batchcli.core.arrays import Mask
 from batchcli.core.budget import Budget
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
+from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.messages import flag
 from batchcli.formats.input_options import InputOptions
@@ -79,3 +84,21 @@ class RecordFile(TypedReader, Generic[Own]):
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self.rereader.block_sizes(self.rows)
+
+    def are_rows(self, records: Records) -> Mask:
+        """Or bad records, as against blank lines and comments."""
+        return ~records.blank(LINES)
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        if columns[0].name != RECORD.name:
+            return super().chunks(columns, span, context)
+        bad_lines = np.array([it.fault.line for it in self.rejected], np.int64)
+
+        def as_written(records: Records, extent: Extent) -> Chunk:
+            if len(records) > extent.rows:
+                records = records.select(self.are_rows(records) & ~np.isin(records.lines, bad_lines))
+            return Chunk(len(records), [Cells(records.text, RECORD.type)])
+
+        rereader: Rereader[Any] = self.rereader
+        blocks = replace(rereader, key=None, parse=as_written).blocks(span, context.budget)
+        return within(span, ((start, LazyChunk(it.rows, it.size, load)) for start, it, load in blocks))

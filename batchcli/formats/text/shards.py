@@ -25,13 +25,19 @@ from batchcli.runtime.storage.files import Payload
 class TextEncoder(ShardEncoder):
     header = b""
 
-    def __init__(self, rows: RowText, options: OutputOptions, tuning: Tuning) -> None:
+    def __init__(self, rows: RowText | None, options: OutputOptions, tuning: Tuning) -> None:
         assert options.compression
-        self._rows, self._codec, self.may_refuse = rows, options.compression, rows.may_refuse
-        self.extension = FORMATS[options.format or ""].suffixes.split()[0] + SUFFIXES.get(self._codec, "")
+        self._rows, self._codec = rows, options.compression
+        if rows:
+            self.may_refuse = rows.may_refuse
+        # No format is known by .txt, since any text may be called so.
+        self.extension = (FORMATS[options.format or ""].suffixes or ".txt").split()[0] + SUFFIXES.get(
+            self._codec, ""
+        )
         self.segment_bytes = 0 if self._codec == "none" else tuning.text_segment_bytes
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        assert self._rows
         return self._rows.encode(chunk, row_ids, changes)
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from batchcli.core.chunk import Chunk
-from batchcli.core.column import Column
+from batchcli.core.chunk import Cells, Chunk
+from batchcli.core.column import RECORD, Column
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
@@ -24,9 +24,23 @@ class StreamParser(ABC):
     """What it yields does not depend on how many records arrive at a time."""
 
     def __init__(self, columns: Sequence[Column], reporter: Reporter) -> None:
-        self.columns = list(columns)  # one that has held only nulls gets the type of its first value
+        self._wants_records = columns[0].name == RECORD.name
+        # Those that it parses. One that has held only nulls gets the type of its first value.
+        self._parsed = list(columns[self._wants_records :])
         self._reporter = reporter
         self._said: set[str] = set()
+
+    @property
+    def columns(self) -> list[Column]:
+        return [RECORD, *self._parsed] if self._wants_records else self._parsed
+
+    def _with_records(self, chunk: Chunk, records: Records) -> Chunk:
+        """Where they are wanted. They are the chunk's."""
+        return (
+            replace(chunk, columns=[Cells(records.text, RECORD.type), *chunk.columns])
+            if self._wants_records
+            else chunk
+        )
 
     def follow(self, arrivals: Arrivals) -> Iterator[Chunk | Rejected]:
         for records in self._records(arrivals):
@@ -45,7 +59,7 @@ class StreamParser(ABC):
         self, at: int, type: pa.DataType, place: str, value: str, is_alone: bool, has_comma: bool = False
     ) -> None:
         """Only a column, or a list in it, that has held nothing yet may change its type."""
-        column = self.columns[at]
+        column = self._parsed[at]
         if not is_alone:
             raise Surprise
         if not _only_fills_in(column.type, type):
@@ -62,7 +76,7 @@ class StreamParser(ABC):
                 f"{place}: {value} does not fit column {quoted(column.name)}, which the stream's first rows made "
                 f"{column.type}; {way_out}"
             )
-        self.columns[at] = replace(column, field=column.field.with_type(type))
+        self._parsed[at] = replace(column, field=column.field.with_type(type))
 
     def _say_once(self, place: str, message: str) -> None:
         if message not in self._said:

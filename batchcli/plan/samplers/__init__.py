@@ -31,3 +31,10 @@ SAMPLERS = {
     "grouped": SamplerKind("grouped:GroupedSampling", 16, "group"),
     "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length"),
 }
+
+
+def samplers_with(key: str) -> list[str]:
+    """Given alone, the key selects the first: one that takes each row once, if there is one."""
+    return sorted(
+        (name for name, it in SAMPLERS.items() if it.key == key), key=lambda it: SAMPLERS[it].resamples
+    )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Sampling:
 
     def __init__(self, keys: Keys, options: OrderOptions, say: Say) -> None:
         self.keys, self.options, self.say = keys, options, say
-        self.caps = Caps.of(options, keys.lengths)
+        self.caps = Caps.of(options, keys)
         self.draws = self.count_draws() if keys.rows else 0
         self.fits = self._fitting() if keys.rows else None
 
@@ -58,12 +59,19 @@ class Sampling:
         options, size, orders = self.options, self.caps.rows, self.orders()
         for epoch in options.epoch_range:
             if not self.keys.rows:
-                yield Batches.of_size(np.empty(0, np.int64), 1)
+                yield self.caps.cut(np.empty(0, np.int64))
                 continue
+            if self.caps.bytes:
+                self.caps = replace(self.caps, bytes=replace(self.caps.bytes, epoch=epoch))
             shuffle = Rng(options.seed, epoch) if options.shuffle and options.seed is not None else None
             batches, count = self.batches(orders, shuffle)
             if options.drop_last and size:
-                batches = batches.without_short_last(size)
+                is_partitioned = self.caps.partitions is not None
+                batches = (
+                    batches.take(np.flatnonzero(batches.sizes == size))
+                    if is_partitioned
+                    else batches.without_short_last(size)
+                )
                 report_short(count, len(batches.rows), size, self.say)
             yield batches
 
@@ -88,7 +96,7 @@ class Sampling:
 
     def _fitting(self) -> Mask | None:
         keys, groups = self.keys, self.whole_groups
-        if not groups and self.caps.tokens is None:
+        if not (groups or self.caps.tokens or self.caps.bytes):
             return None
 
         def name_of(row: int) -> str:

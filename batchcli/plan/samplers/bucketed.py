@@ -19,7 +19,9 @@ class BucketedSampling(Sampling):
     def batches(self, orders: Iterator[Ints], shuffle: Rng | None) -> tuple[Batches, int]:
         rows, size = self.only_fitting(in_order(shuffle, self.keys.rows)), self.caps.rows
         # The rows to drop are chosen before sorting, or they would always be the longest.
-        kept = len(rows) - (len(rows) % size if self.options.drop_last and size else 0)
+        kept = len(rows) - (
+            len(rows) % size if self.options.drop_last and size and self.caps.is_by_rows else 0
+        )
         return _bucketed(rows[:kept], self.caps, shuffle), len(rows)
 
 
@@ -27,10 +29,15 @@ def _bucketed(rows: Ints, caps: Caps, rng: Rng | None) -> Batches:
     """`rows` by length, with ties in their given order. With chance, the batches are then shuffled."""
     assert caps.lengths is not None
     rows = sorted_by(caps.lengths, rows)
-    if caps.tokens is not None:
+    if caps.count or not caps.is_by_rows:
         batches = caps.cut(rows)
-        batches = _with_less_padding(batches, caps) if caps.padded else batches
-        return batches.take(in_order(rng, len(batches), Purpose.BATCHES))
+        batches = _with_less_padding(batches, caps) if caps.padded and caps.tokens else batches
+        order = in_order(rng, len(batches), Purpose.BATCHES)
+        if caps.count:
+            order = sorted_by(batches.sizes[0] - batches.sizes, order)
+        elif caps.partitions is not None:
+            order = sorted_by(caps.partitions[batches.rows[batches.bounds[:-1]]], order)
+        return batches.take(order)
     assert caps.rows is not None
     batches, full = Batches.of_size(rows, caps.rows), len(rows) // caps.rows
     return batches.take(np.append(in_order(rng, full, Purpose.BATCHES), np.arange(full, len(batches))))

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.errors import InputError
+from batchcli.core.messages import flag, quoted
 from batchcli.core.plan import Batches
 from batchcli.plan.caps import by_group, packed
 from batchcli.plan.keys import Keys
@@ -24,4 +26,13 @@ class GroupedSampling(Sampling):
         units = by_group(self.keys.groups, shuffle)
         if self.fits is not None:
             units = units.take(np.flatnonzero(self.fits[units.rows[units.bounds[:-1]]]))
+        if (partitions := self.keys.partitions) is not None:
+            codes = partitions[units.rows]
+            firsts = codes[units.bounds[:-1]]
+            for row in units.rows[codes != np.repeat(firsts, units.sizes)][:1]:
+                name = quoted(self.keys.groups.name_of(int(self.keys.groups.codes[row])))
+                raise InputError(
+                    f"group {name} has several values of {flag('--partition-by')}, so no batch can hold it"
+                )
+            units = units.take(sorted_by(firsts))
         return packed(units, self.caps), len(units.rows)

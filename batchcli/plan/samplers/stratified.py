@@ -7,6 +7,7 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
 from batchcli.core.plan import Batches
+from batchcli.plan.caps import equal_bounds
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.notes import Say
 from batchcli.plan.options import OrderOptions
@@ -20,8 +21,19 @@ class StratifiedSampling(Sampling):
         super().__init__(keys, options, say)
 
     def batches(self, orders: Iterator[Ints], shuffle: Rng | None) -> tuple[Batches, int]:
-        assert self.keys.classes and self.caps.rows
+        assert self.keys.classes
+        if self.caps.count:
+            return _dealt(self.keys.classes, self.caps.count, shuffle), self.keys.rows
+        assert self.caps.rows
         return _stratified(self.keys.classes, self.caps.rows, shuffle), self.keys.rows
+
+
+def _dealt(classes: Categories, count: int, rng: Rng | None) -> Batches:
+    """Class by class, round `count` batches."""
+    order = in_order(rng, len(classes.codes))
+    bounds, batch_of = equal_bounds(len(order), count), np.empty(len(order), np.int64)
+    batch_of[sorted_by(classes.codes[order])] = np.arange(len(order)) % count
+    return Batches(order[sorted_by(batch_of)], bounds)
 
 
 def _stratified(classes: Categories, size: int, rng: Rng | None) -> Batches:

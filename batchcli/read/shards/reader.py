@@ -13,6 +13,7 @@ from batchcli.core.tuning import Tuning
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.shard import UNREADABLE, ShardDecoder
+from batchcli.read.shards.partitioned import PartitionedDecoder, without_partitions
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
 from batchcli.shards.manifest import MANIFEST_NAME, ShardRecord, load_manifest, shard_place
@@ -26,7 +27,11 @@ class ShardReader:
         if not isinstance(format, str) or format not in FORMATS or codec not in FORMATS[format].codecs:
             path = joined(self._name, MANIFEST_NAME)
             raise IntegrityError(f"{path}: the manifest is damaged: its format or compression is unknown")
-        self.decoder: ShardDecoder = FORMATS[format].load("decoder")(self.manifest, self._name, tuning)
+        self.decoder: ShardDecoder = FORMATS[format].load("decoder")(
+            without_partitions(self.manifest), self._name, tuning
+        )
+        if self.manifest.in_folder_names:
+            self.decoder = PartitionedDecoder(self.manifest, self.decoder)
         self.schema = self.decoder.schema
 
     def groups(self, shards: Iterable[ShardRecord]) -> Iterator[list[ShardRecord]]:
@@ -43,11 +48,18 @@ class ShardReader:
     def read(self, shards: Sequence[ShardRecord]) -> list[list[pa.Array]]:
         """The shards' rows in order, in pieces. Each piece has an array for each column of `schema`."""
         with self.decoding():
+            if self.manifest.in_folder_names:
+                return [self.decoder.values(self.stored(shards), range(len(self.schema)))]
             return [piece[: len(self.schema)] for piece in self.decoder.pieces(map(self._checked, shards))]
 
     def stored(self, shards: Sequence[ShardRecord]) -> list[pa.Array]:
         with self.decoding():
-            return self.decoder.stored(map(self._checked, shards))
+            stored = self.decoder.stored(map(self._checked, shards))
+            return (
+                stored + self.decoder.added(shards)
+                if isinstance(self.decoder, PartitionedDecoder)
+                else stored
+            )
 
     @contextmanager
     def decoding(self) -> Iterator[None]:

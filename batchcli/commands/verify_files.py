@@ -1,0 +1,69 @@
+"""Checks the files of a run against the manifest that --manifest has kept of it."""
+
+import hashlib
+from collections import deque
+
+from batchcli.commands.plain import PlainRun
+from batchcli.commands.recorded import recorded_call
+from batchcli.core.errors import InputError, IntegrityError, OptionError
+from batchcli.core.messages import flag
+from batchcli.core.notes import Reporter
+from batchcli.core.plan import ORDER_VERSION
+from batchcli.formats.file_names import STDOUT
+from batchcli.runtime.options import RunOptions
+from batchcli.runtime.storage import files
+from batchcli.runtime.storage.origin import reading
+from batchcli.shards.manifest import FileRecord, Manifest, read_manifest
+
+_BLOCK = 8 << 20
+
+
+def verify_files(path: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
+    with reading(path):
+        is_manifest = files.read(path, 0, 64).lstrip().lstrip(b"{").lstrip().startswith(b'"format_version"')
+    manifest = read_manifest(path) if is_manifest else None
+    if manifest is None or manifest.files is None:
+        raise IntegrityError(
+            f"{path} is a file, not a shard folder",
+            f"verify takes the folder of {flag('-o')} or the file of {flag('--manifest')}, "
+            "and 'batchcli inspect' checks that a table can be read",
+        )
+    on_disk = [it for it in manifest.files if it.path != STDOUT]
+    if manifest.files and not (on_disk or source):
+        raise IntegrityError(
+            f"{path}: that run wrote to stdout, so only {flag('--source')} has anything to check"
+        )
+    for listed in on_disk:
+        _check(listed)
+    if source:
+        _compare_with_source(path, manifest, run)
+    return manifest
+
+
+def _check(listed: FileRecord) -> None:
+    digest = hashlib.sha256()
+    with reading(listed.path):
+        if (size := files.size_of(listed.path)) is None:
+            raise IntegrityError(f"{listed.path}: the file is missing; verify from where split was run")
+        for start in range(0, size if size == listed.bytes else 0, _BLOCK):
+            digest.update(files.read(listed.path, start, min(_BLOCK, size - start)))
+    if (size, digest.hexdigest()) != (listed.bytes, listed.sha256):
+        raise IntegrityError(f"{listed.path}: its size or its SHA-256 checksum differs from the manifest's")
+
+
+def _compare_with_source(path: str, manifest: Manifest, run: RunOptions) -> None:
+    call = recorded_call(path, manifest)
+    if call.unknown or manifest.order_version > ORDER_VERSION:
+        raise IntegrityError(f"{path}: a newer batchcli wrote it; upgrade to check it against its source")
+    again = PlainRun(call, run, Reporter(), wants_manifest=True)
+    try:
+        deque(again.output(keeps_files=False), maxlen=0)
+    except (InputError, OptionError) as error:
+        way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
+        raise IntegrityError(error.marked, way_out) from error
+    for changed in set(again.manifest.inputs) ^ set(manifest.inputs):
+        raise IntegrityError(f"{changed.path}: the input has changed since {path} was written")
+    for differing in set(again.manifest.files or ()) ^ set(manifest.files or ()):
+        raise IntegrityError(
+            f"{differing.path}: the source gives other bytes, as another release of pyarrow may"
+        )

@@ -1,0 +1,40 @@
+"""Puts a run's manifest together."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchcli.core.context import Context
+from batchcli.core.plan import ORDER_VERSION
+from batchcli.core.urls import shown
+from batchcli.shards.fingerprints import fingerprints
+from batchcli.shards.manifest import Manifest
+from batchcli.write.sink import Job, Sink
+
+
+def describe(job: Job) -> Manifest:
+    """All that does not depend on where the rows went."""
+    table, layout, names = job.table, job.table.layout, job.table.layout.names()
+    return Manifest(
+        order_version=ORDER_VERSION,
+        options=job.options,
+        inputs=[],
+        source_rows=table.rows,
+        schema=[column.field for column in layout.columns],
+        features=layout.names(layout.features),
+        labels=layout.names(layout.labels),
+        label_classes=table.label_classes,
+        lengths={names[at]: names[own] for at, own in layout.lengths.items()},
+        as_typed=[],
+        widths={},
+        rejected_rows=job.rejected_rows,
+        shards=[],
+    )
+
+
+def describe_files(sink: Sink[Any, Any], context: Context) -> Manifest:
+    job = sink.job
+    inputs = fingerprints(job.origins, context)
+    job.table.check_unchanged()
+    path = job.output.output_file
+    options = job.options | ({} if path is None else {"output_file": shown(path)})
+    return replace(describe(job), options=options, inputs=inputs, files=sink.files)

@@ -1,0 +1,60 @@
+"""The short help, and the way out of common slips."""
+
+import re
+
+import pytest
+
+from tests.support import batchcli, save, split
+
+TABLE = "id,amount,user,device\n1,2,a,x\n3,4,b,y\n"
+
+
+def test_the_short_help_fits_one_screen_and_names_real_flags():
+    brief, whole = (batchcli("split", it).stdout.decode() for it in ("-h", "--help"))
+    assert len(brief.splitlines()) <= 24
+    assert max(map(len, brief.splitlines())) <= 80
+    assert set(re.findall(r"--[a-z-]+", brief)) <= set(re.findall(r"--[a-z-]+", whole))
+    headings = re.findall(r"^([A-Z][a-z ]+?)(?: \(.*\))?:$", whole, re.MULTILINE)
+    assert headings == [
+        *("Examples", "Reading", "Columns", "Cutting into batches", "Shuffling and sampling"),
+        *("Holdouts", "Epochs and ranks", "Output", "Running"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "way_out"),
+    [
+        ("data.csv", 2, "batchcli split data.csv"),
+        ("split data.csv out", 1, "use -o out"),
+        ("split data.csv --shuffle out.csv", 1, "use -O out.csv"),
+        ("split data.csv --features id amount", 1, "--features id,amount"),
+        ("split data.csv --shuffle true", 1, "--shuffle takes no value"),
+        ("split data.csv --test-size .2", 2, "--splits"),
+        ("split data.csv --batch_size 2", 2, "--batch-size"),
+        ("verify data.csv", 1, "is a file, not a shard folder"),
+    ],
+)
+def test_slips(line, code, way_out):
+    save(TABLE)
+    batchcli(*line.split()).fails(code, way_out)
+
+
+def test_one_flag_is_suggested():
+    assert re.findall(r"--[a-z-]+", split(TABLE, "--max-batch", 1).stderr) == [
+        "--max-batch",
+        "--max-batches",
+        "--help",
+    ]
+
+
+def test_a_flag_given_twice_gets_a_warning():
+    result = split(TABLE, "--group", "user", "--group=device", "--features", "id", "--features", "amount")
+    assert result.stderr == "batchcli: warning: --group is given twice, and only the last counts: 'device'\n"
+
+
+def test_notes_are_for_surprises():
+    assert split(TABLE, "--length", "user", "--max-tokens", 5).stderr == ""
+    call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"
+    assert "leaving out the key 'id'; --keep-key keeps it" in split(TABLE, *call).stderr
+    assert split(TABLE, *call, "--keep-key").stderr == ""
+    assert "-O writes one file" in split(TABLE, "-o", "x.parquet").stderr
