@@ -73,7 +73,7 @@ class InputOptions(Options):
     )
     keep_key: bool = option(None, "Keep the column of --on among the features.", False, heading=COLUMNS)
     labels_header: bool | None = option(
-        None, "Whether the labels file has a header. Default: as --header.", heading=COLUMNS
+        None, "Whether the labels file has a header. Default: detected.", heading=COLUMNS
     )
     union: bool = option(None, "Take inputs whose columns differ. What one lacks is null.", False)
     rename: tuple[str, ...] = option(

@@ -1,5 +1,6 @@
 """Members of a zip archive, named as if it were a folder."""
 
+import glob
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,9 @@ from fnmatch import fnmatchcase
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, quoted, reason
-from batchcli.read.entry import Entry, is_passed_over, natural
+from batchcli.formats import FORMAT_OF_SUFFIX
+from batchcli.read.entry import Entry, is_passed_over, natural, suffix_of
+from batchcli.read.lakehouse import tables_among
 from batchcli.runtime.storage.compression import DAMAGE, zip_members
 from batchcli.runtime.storage.origin import Origin
 
@@ -32,7 +35,7 @@ def opened_archive(origin: Origin) -> Iterator[zipfile.ZipFile]:
 
 
 def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Each one's path and bytes, which must be read before the next is asked for."""
+    """Each one's name and bytes, which must be read before the next is asked for."""
 
     def blocks(member: str) -> Iterator[bytes]:
         try:
@@ -43,7 +46,13 @@ def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterato
 
     with opened_archive(origin) as archive:
         members = zip_members(archive)
-        if not (found := [wanted] if wanted in members else _matching(members, wanted)):
+        found = [wanted] if wanted in members else _matching(members, wanted) or _in_folder(members, wanted)
+        for start, kind in tables_among(members).items():
+            if found[1:] and any(it.startswith(start) for it in found):
+                raise InputError(
+                    f"{origin.name}: it holds a table of {kind}'s, whose files may hold deleted rows; unpack it"
+                )
+        if not found:
             raise InputError(
                 f"{origin.name}: no member is named {quoted(wanted)}, or matches it as a pattern; "
                 f"it holds {listed(members, 10) or 'no file'}"
@@ -51,7 +60,7 @@ def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterato
         if len(set(found)) < sum(map(set(found).__contains__, members)):
             raise InputError(f"{origin.name}: several of its members have one name; unpack it first")
         for member in found:
-            yield f"{origin.path}/{member}", blocks(member)
+            yield member, blocks(member)
 
 
 def _matching(members: Sequence[str], pattern: str) -> list[str]:
@@ -62,4 +71,12 @@ def _matching(members: Sequence[str], pattern: str) -> list[str]:
         if (fnmatchcase(it, pattern) or fnmatchcase(it, pattern.replace("**/", "")))
         and ("**" in pattern or it.count("/") == pattern.count("/"))
         and not is_passed_over(it.rpartition("/")[2])
+    ]
+
+
+def _in_folder(members: Sequence[str], folder: str) -> list[str]:
+    return [
+        it
+        for it in _matching(members, f"{glob.escape(folder.rstrip('/'))}/**")
+        if suffix_of(it) in FORMAT_OF_SUFFIX
     ]

@@ -2,14 +2,17 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from batchcli.core.urls import joined
 from batchcli.shards.manifest import MANIFEST_NAME
+from batchcli.shards.partitions import HIVE_NULL
 
 if TYPE_CHECKING:
     from batchcli.runtime.storage.remote import Status
@@ -51,3 +54,10 @@ def natural(path: str) -> list[tuple[list[str | int], str]]:
         ([int(it) if at % 2 else it for at, it in enumerate(re.split("([0-9]+)", name))], name)
         for name in Path(path).parts
     ]
+
+
+def partition_of(folders: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
+    levels = [name.split("=", 1) for name in folders if "=" in name[1:]]
+    return tuple(
+        (unquote(key), None if value in ("", HIVE_NULL) else unquote(value)) for key, value in levels
+    )

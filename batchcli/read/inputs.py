@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
 
 from batchcli.core.errors import InputError, IntegrityError
 from batchcli.core.messages import counted, listed
@@ -16,11 +15,10 @@ from batchcli.core.urls import is_url, is_web, joined, shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.read import lakehouse
 from batchcli.read.archives import in_archive
-from batchcli.read.entry import PATTERN, Entry, is_passed_over, natural, suffix_of
+from batchcli.read.entry import PATTERN, Entry, is_passed_over, natural, partition_of, suffix_of
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.origin import STDIN, reading
 from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, level_prefix, load_manifest
-from batchcli.shards.partitions import HIVE_NULL
 
 # In a folder, these are tables only where nothing else is.
 _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
@@ -54,7 +52,7 @@ def _entries(argument: str, is_alone: bool, reporter: Reporter) -> Iterator[Entr
         root = len(Path(path).parts) if is_alone and argument == path else 0
         for it in found:
             folders = () if it.delta_table else Path(it.path).parts[root : None if it.shard_folder else -1]
-            yield replace(it, partition=_partition(folders))
+            yield replace(it, partition=partition_of(folders))
 
 
 def _local(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]]]:
@@ -186,10 +184,3 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
     for name in (it for it in names if not is_passed_over(it)):
         path = os.path.join(folder, name)
         yield from _walk(path, (*above, real)) if os.path.isdir(path) else [Entry(path)]
-
-
-def _partition(folders: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
-    levels = [name.split("=", 1) for name in folders if "=" in name[1:]]
-    return tuple(
-        (unquote(key), None if value in ("", HIVE_NULL) else unquote(value)) for key, value in levels
-    )

@@ -117,7 +117,8 @@ class Labelled:
             if new_name in taken or new_name in chosen:
                 raise OptionError(
                     f"column {quoted(new_name)} is in both {self._features.name} and {self._labels.name}; "
-                    f"match rows by it with {flag('--on')}, or choose the labels with {flag('--label')}"
+                    f"match rows by it with {flag('--on')}, choose the labels with {flag('--label')}, "
+                    f"or rename the input's by its position, as in {flag('--rename 0=NAME')}"
                 )
             chosen[new_name] = by_name[name]
         return chosen

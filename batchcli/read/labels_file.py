@@ -14,7 +14,6 @@ from batchcli.core.context import Context
 from batchcli.core.messages import flag, quoted
 from batchcli.core.names import positional_name
 from batchcli.core.passes import each_chunk
-from batchcli.formats.delimited.header import shape_of
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
 from batchcli.read.union import Union
@@ -79,8 +78,7 @@ def _header_is_a_row(labels: Union, features: Reader, options: InputOptions, con
         )
     lacking = features.rows + len(features.rejected) - labels.rows - len(labels.rejected)
     return lacking == len(labels.readers) and all(
-        _holds(labels, it, it.name, context) or (shape_of(it.name) == "number" and it.name != "0")
-        for it in labels.columns
+        _holds(labels, it, it.name, context) for it in labels.columns
     )
 
 

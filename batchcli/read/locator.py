@@ -5,17 +5,17 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, starmap
+from itertools import chain
 from typing import IO
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.read.archives import in_archive, unpacked_members
-from batchcli.read.entry import Entry
+from batchcli.read.entry import Entry, partition_of
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import STDIN, Origin, reading, version_of
 from batchcli.runtime.storage.scratch import spilling
@@ -35,18 +35,23 @@ class Locator:
         # Signals reach only this thread, so it is the one that waits on pipes.
         fetched = self._context.map(self._fetched, (it for it in entries if is_url(it.file)))
         files = [next(fetched) if is_url(it.file) else (it, self._local(it.file)) for it in entries]
-        found = [(entry, it) for entry, origin in files for it in self._members(entry, origin)]
+        found = [it for entry, origin in files for it in self._members(entry, origin)]
         if self._context.cluster:
             shared = {str(it.content): it.size for _, it in found if it.version is not None}
             self._context.cluster.check_sees(shared, "put the inputs on storage that they share")
         return found
 
-    def _members(self, entry: Entry, origin: Origin) -> Iterable[Origin]:
-        return (
-            [origin]
-            if entry.members is None
-            else starmap(self.copied, unpacked_members(origin, entry.members))
-        )
+    def _members(self, entry: Entry, origin: Origin) -> Iterator[tuple[Entry, Origin]]:
+        if entry.members is None:
+            yield entry, origin
+            return
+        for member, blocks in unpacked_members(origin, entry.members):
+            # What is named alone is the table itself, as on a disk.
+            inner = () if member == entry.members else partition_of(member.split("/")[:-1])
+            yield (
+                replace(entry, partition=entry.partition + inner),
+                self.copied(f"{origin.path}/{member}", blocks),
+            )
 
     def _fetched(self, entry: Entry) -> tuple[Entry, Origin]:
         try:

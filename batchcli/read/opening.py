@@ -86,7 +86,7 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
 def _open_text(
     origin: Origin, format: str | None, suffix: str, options: InputOptions, context: Context
 ) -> Reader:
-    source = as_text(origin, options.encoding)
+    source, suffix = as_text(origin, options.encoding), suffix.replace(".geojson", ".json")
     head = source.head(_HEAD_BYTES)
     if b"\0" in head[:4096] and len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) > len(head) / 20:
         raise InputError(
@@ -124,7 +124,7 @@ def _json_format(head: bytes, named: str | None, suffix: str) -> str | None:
 def _goes_on(head: bytes) -> bool:
     """Whether the first line leaves an object open for the next. A bad line of JSON Lines has a whole one after it."""
     first, second, *_ = [*map(bytes.strip, head.strip().split(b"\n", 2)), b""]
-    outside = re.sub(rb'"(?:[^"\\]|\\.)*+"', b"", first)
+    outside = re.sub(rb'"(?:[^"\\]|\\.)*+(?:"|(\\?)$)', lambda it: b"" if it[1] is None else b'"', first)
     if outside.count(b"{") <= outside.count(b"}") or not second or b'"' in outside:
         return False
     is_in_list = outside.count(b"[") > outside.count(b"]") and first.endswith((b"[", b"},", b"],"))

@@ -172,6 +172,8 @@ def _check_names(first: str, first_columns: Sequence[Column], name: str, columns
         hint = (
             f"; {flag('--header')} or {flag('--no-header')} reads them alike"
             if ("column_0" in wanted) != ("column_0" in found)
+            else f"; if both are plain text, pass {flag('--input-format lines')}"
+            if len(wanted) == len(found) == 1 and "text" in (*wanted, *found)
             else f"; {flag('--union')} takes them all"
             + (f", and {flag('--rename OLD=NEW')} makes two names one" if differences[1:] else "")
         )

@@ -99,3 +99,21 @@ def test_integers_among_floats_are_said_to_be_respelled():
     assert "numbers in 'body' are respelled" in result.stderr
     assert "lack 'note'" in result.stderr
     assert "respelled" not in batchcli("split", "r.jsonl", "--features", "id").stderr
+
+
+def test_nothing_beside_the_records_is_lost_without_a_word():
+    read({"data": [[1, 2], [3, 4]], "target": [0, 1], "name": "iris"}).fails(
+        1, "'target' is as long as 'data'"
+    )
+    read({"columns": ["a"], "index": [5, 6, 7], "data": [[1], [3]]}).fails(1, "index has 3 entries")
+    read('{"d":[{"a":1}],"d":[{"a":2}]}', "--records", "d").fails(1, "appears twice")
+    result = read({"schema": "v1", "data": [{"index": 0, "a": 1}, {"index": 1, "a": 2}]})
+    assert (result.columns, "leaving out 'schema'" in result.stderr) == (["index", "a"], True)
+    result = read({"columns": [["a", "x"], ["a", "y"]], "index": ["r"], "data": [[1, 2]]})
+    assert (result.columns, result.rows) == (["a_x", "a_y", "__index_level_0__"], [[1, 2, "r"]])
+
+
+def test_a_document_on_one_line():
+    line = b'{"type":"c","features":[{"id":1},{"id":2}]}\n'
+    assert read(line, name="c.geojson").rows == [[1], [2]]
+    assert "--records 'features'" in batchcli("split", "-", stdin=line).stderr

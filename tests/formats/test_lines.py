@@ -122,7 +122,10 @@ def test_a_legacy_encoding_may_show_late():
         ("the text of it,n\nIt rained all day,1\nThe bus was late,2\n", [], ["the text of it", "n"]),
         ("a b c d\t1\ne f g h\t2\n", [], ["column_0", "column_1"]),
         ("It rained all day\nThe bus was late\n", ["--header"], ["It rained all day"]),
-        ("1 12:30\n2 13:45\n", [], ["column_0", "column_1"]),
+        ("1 12:30\n2 31:45\n", [], ["column_0", "column_1"]),
+        ("2019 3:1\n2020 2:0\n", [], ["column_0", "column_1"]),
+        ("Product no.\nred apple\ngreen pear\n", [], ["Product no."]),
+        ("comment\rThis is the first line.\rAnd this is the second.\r", [], ["comment"]),
     ],
 )
 def test_tables_in_txt_stay_tables(content, arguments, columns):
@@ -169,6 +172,7 @@ def test_libsvm_files_share_their_columns():
         ("1 -2:1", "'-2:1' is not INDEX:VALUE"),
         ("cat 2:1", "'cat' is not a number"),
         ("1 2:1 1:1 2:3", "index 2 appears twice"),
+        ("9007199254740993 2:1", "would be rounded"),
         ("1 2:1e999", "'1e999' is beyond the range"),
     ],
 )
@@ -224,6 +228,8 @@ def test_arff_has_its_declared_types():
         ("1,'yes", "quotes pair up"),
         ("{2 1}", "index 2 is past the last column"),
         ("{0 1, 0 2}", "index 0 appears twice"),
+        ("9007199254740993,yes", "a number that a float holds"),
+        ("1,yes% off", "is not among"),
         ("{0 1", "closing brace"),
     ],
 )
@@ -238,3 +244,43 @@ def test_a_bad_arff_header():
     split("@relation r\n@attribute bag relational\n@data\n", name="w.arff").fails(1, "line 2", "relational")
     split("@relation r\n@attribute a real\n", name="w.arff").fails(1, "no @data line")
     split("a,b\n1,2\n", name="w.arff").fails(1, "line 1", "@attribute NAME TYPE")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name, city, age\nAnn Lee, Rome, 30\nBob Ray, Paris, 41\nCy, Ray, Los Angeles, 41\nDi Fox, Bonn, 3\n",
+        "name,amount\n" + "Ann Lee,100\n" * 2 + "Bob Ray\n" + "Ann Lee,100\n" * 5,
+        "review\n" + "It was a good film\n" * 2 + "Long, but good\n" + "It was a bad film\n" * 2,
+    ],
+)
+def test_a_table_with_a_bad_row_does_not_turn_into_prose(content):
+    split(content, name="t.txt").fails(1, "line 4")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["这家餐厅的菜很好吃", "服务态度太差了", "物流很快质量不错"],
+        [
+            "First Citizen:",
+            "Before we proceed any further, hear me speak.",
+            "",
+            "All:",
+            "Speak, speak.",
+            "We know it well.",
+        ],
+        ["Hello, my old friend.", "Well, here we are again!"],
+    ],
+)
+def test_more_prose(lines):
+    assert split("\n".join(lines), name="c.txt").rows == [[it] for it in lines]
+
+
+def test_a_short_first_line_is_a_header_with_a_note():
+    assert "--input-format lines" in split("好评\n服务态度太差了\n", name="c.txt").stderr
+
+
+def test_odd_arff_headers():
+    split("@relation r\n@attribute a real\n@data 1\n2\n", name="w.arff").fails(1, "line 3")
+    assert split('@relation r\n@attribute a date "dd dd"\n@data\n"1 2"\n', name="w.arff").rows == [["1 2"]]

@@ -131,3 +131,19 @@ def test_other_last_rows_get_none():
 def test_each_small_file_gets_its_own():
     names = [save(f"item,n\nx,1\n{'Total' if n == 2 else 'y'},1\n", f"in/{n}.csv") for n in range(5)]
     assert "2.csv, line 3: the last row" in batchcli("split", *names).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ("1,0::5::1\n2,3::9::2\n", [1, "0::5::1"]),
+        ("fe80::1\nfe80::2\n", ["fe80::1"]),
+        ("1||3\n4||6\n", [1, None, 3]),
+    ],
+)
+def test_a_long_delimiter_overrules_no_sound_reading(content, first):
+    assert split(content, "--no-header").rows[0] == first
+
+
+def test_the_byte_that_stands_for_a_long_delimiter_separates_nothing():
+    split("a::b::c\n1::x\x1fy\n", "-d", "::").fails(1, "line 2", "0x1f")

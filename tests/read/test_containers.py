@@ -3,6 +3,7 @@
 import gzip
 import json
 import shlex
+import shutil
 import sys
 import time
 import zipfile
@@ -190,3 +191,14 @@ def test_an_archive_lists_what_it_holds():
     batchcli("split", "d.zip/train.csv").fails(1, "d.zip/train.csv", "can't unpack")
     save(data[:50], "d.zip")
     batchcli("split", "d.zip/train.csv").fails(1, "cut short or damaged")
+
+
+def test_folders_in_an_archive_mean_what_they_do_on_a_disk(table):
+    shutil.make_archive("lake", "zip", base_dir=table)
+    batchcli("split", "lake.zip/**/*.parquet").fails(1, "Delta", "deleted rows")
+    for label in (1, 2):
+        save("x\n0\n", f"hive/y={label}/a.csv")
+    shutil.make_archive("h", "zip", base_dir="hive")
+    assert (
+        batchcli("split", "h.zip/**/*.csv").rows == batchcli("split", "h.zip/hive").rows == [[0, 1], [0, 2]]
+    )

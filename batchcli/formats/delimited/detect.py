@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from batchcli.core.record import record
-from batchcli.formats.delimited.header import Header, shape_of
+from batchcli.formats.delimited.header import Header, Verdict, shape_of
 from batchcli.formats.delimited.sample import Row, sample_rows
 from batchcli.formats.delimited.titles import count_titles
 from batchcli.formats.input_options import InputOptions
@@ -149,13 +149,18 @@ def _or_longer(best: Reading | None, sample: _Sample) -> Reading | None:
         long = sample.best_with(delimiter)
         if not long or long.agreement < 1 or long.width == 1 or long.titles > (best.titles if best else 0):
             continue
+        has_header = Header.of(long.rows).verdict.is_clear_header
         if best is None or best.agreement < 1:
-            is_better = long.numbers > 0 or long.width > 2
-        elif best.dialect.delimiter in delimiter:
-            # Its pipes must all be within the longer delimiter.
-            is_better = best.width - 1 == delimiter.count("|") * (long.width - 1)
+            is_better = long.width > 2 or has_header
         else:
-            is_better = long.numbers > best.numbers and long.width > best.width
+            # All its pipes must be within the longer delimiter. In rows of data, `||` may be an empty cell.
+            is_within = best.dialect.delimiter == "|" and best.width - 1 == delimiter.count("|") * (
+                long.width - 1
+            )
+            is_data = Header.of(long.rows).verdict is Verdict.DATA or not all(long.rows[0].cells)
+            is_better = is_within and not (
+                delimiter == "||" and (is_data or sample.options.names or sample.options.header is False)
+            )
         if is_better:
             return long
     return best

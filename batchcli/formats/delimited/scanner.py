@@ -21,7 +21,7 @@ from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Fault, Records
 from batchcli.formats.text.rejects import Rejected, set_aside
-from batchcli.formats.text.validation import undecodable
+from batchcli.formats.text.validation import holding_stand_ins, undecodable
 
 # A block's rows: unparsed if the kernel took them, else an array for each column.
 Content: TypeAlias = DelimitedRows | list[pa.Array]
@@ -82,6 +82,8 @@ class BlockScanner:
     def _scan_cells(self, raw: Records) -> ScannedBlock:
         records = raw.without_comments(self.dialect)
         found = undecodable(records, self.encoding) | records.faults
+        if self.dialect.is_long:
+            found |= holding_stand_ins(records)
         faults = list(found.values())
         records, cells = self._parse(records.without(found).tidied(self.dialect), faults)
         is_empty = self._is_empty(records, cells)

@@ -155,7 +155,7 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
             options.header is None
             and name.lower().endswith(".txt")
             and len(written) == 1
-            and " " in written[0].strip()
+            and not re.fullmatch("[!-~]+", written[0].strip())
             and not verdict.is_clear_header
         ):
             notes.append(Note.guess("taking the first line as the header", flag("--input-format lines")))

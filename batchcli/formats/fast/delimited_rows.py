@@ -15,6 +15,7 @@ from batchcli.core.record import record
 from batchcli.formats.fast.buffers import as_array, as_texts
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import Records
+from batchcli.formats.text.validation import holding_stand_ins
 from batchcli.kernel import abi
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Type, parse_delimited
@@ -151,7 +152,9 @@ class RowScanner:
             return None
         if any('"' in word for word in sentinels):
             return None
-        if len(records.without_comments(dialect)) < len(records):
+        if len(records.without_comments(dialect)) < len(records) or (
+            dialect.is_long and holding_stand_ins(records)
+        ):
             return None
         own = abi.Dialect(
             dialect.standard.delimiter,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
@@ -92,12 +92,14 @@ def find_table(
 
 def _named(name: str, whole: Part, wanted: str) -> tuple[Part, Part]:
     """By its key, or by keys with dots between them. Also the object that holds it."""
-    found = {it.name: it for it in whole.inner}
+    found = _by_name(name, whole)
     first, _, rest = wanted.partition(".")
     if wanted not in found and rest and first in found and found[first].kind == "{":
         return _named(name, found[first], rest)
     if wanted not in found or found[wanted].kind != "[":
-        problem = "is not a list" if wanted in found else f"is not among its keys, {listed(found, 10)}"
+        problem = (
+            "is not a list" if wanted in found else f"is not among its keys ({listed(found, 10) or 'none'})"
+        )
         raise OptionError(f"{flag('--records')}: in {name}, {quoted(wanted)} {problem}")
     return found[wanted], whole
 
@@ -107,9 +109,7 @@ def _detected(source: EncodedText, whole: Part) -> Table | None:
     if whole.item_kinds == {"{"}:
         return _keyed(source, whole)
     check_width(name, whole.count)
-    lists, by_name = [it for it in parts if it.holds_rows], {it.name: it for it in parts}
-    if len(by_name) < len(parts):
-        return None
+    lists, by_name = [it for it in parts if it.holds_rows], _by_name(name, whole)
     if (
         {"columns", "data"} <= by_name.keys() <= {"columns", "index", "data"}
         and by_name["data"].item_kinds <= {"["}
@@ -119,7 +119,15 @@ def _detected(source: EncodedText, whole: Part) -> Table | None:
     are_equal = whole.item_kinds == {"["} and len({it.count for it in parts}) == 1
     if are_equal and not all("{" in it.item_kinds for it in parts):
         return Table(source, parts, partial(_columns, parts, False), "each list as a column")
-    if len(lists) == 1 and (lists[0].item_kinds == {"{"} or whole.item_kinds != {"["}):
+    if len(lists) == 1:
+        # One as long as the rows may well be their labels.
+        beside = [it for it in parts if it is not lists[0] and it.kind == "[" and it.count == lists[0].count]
+        if beside and not (beside[0].name in ("columns", "index") and "columns" in by_name):
+            _refuse(
+                name,
+                whole,
+                f"{quoted(beside[0].name)} is as long as {quoted(lists[0].name)}, so it may be a column",
+            )
         return _under(source, lists[0], whole)
     if lists[1:]:
         raise InputError(
@@ -136,26 +144,55 @@ def _detected(source: EncodedText, whole: Part) -> Table | None:
 def _refuse(name: str, whole: Part, cause: str) -> NoReturn:
     raise InputError(
         f"{name}: it is one JSON object with the keys {listed(it.name for it in whole.inner)}, and {cause}",
-        f"{flag('--records KEY.KEY')} names a list further in, and {flag('--input-format json')} reads it as one row",
+        f"{flag('--records KEY')} or KEY.KEY picks a list, and {flag('--input-format json')} reads it as one row",
     )
+
+
+def _by_name(name: str, whole: Part) -> dict[str, Part]:
+    found: dict[str, Part] = {}
+    for part in whole.inner:
+        if found.setdefault(part.name, part) is not part:
+            raise InputError(
+                f"{name}, line {part.line}: the key {quoted(part.name)} appears twice in one object"
+            )
+    return found
 
 
 def _under(source: EncodedText, part: Part, whole: Part) -> Table:
     """The list of rows, with the names and the index that pandas writes beside it."""
-    name, beside = source.origin.name, {it.name: it for it in whole.inner}
-    reading = f"the records under {quoted(part.name)}"
-    if part.item_kinds != {"["}:
-        return Table(source, [part], partial(_objects, "schema" in beside and part.counts_up), reading)
-    names, index = beside.get("columns"), beside.get("index")
-    keys = None
-    if names and names.kind == "[" and not names.item_kinds & {"{", "["}:
-        with source.open(names.offset) as stream:
-            written = json.loads(Cursor(stream.read, name, 1 << 16, None).value().decode(errors="replace"))
-        keys = [json.dumps(it).encode() for it in unique_names(list(map(str, written)))[0]]
-    has_index = keys and index and index.kind == "[" and index.count == part.count and not index.counts_up
-    return Table(
-        source, [part, index] if index and has_index else [part], partial(_lists, name, keys), reading
-    )
+    name = source.origin.name
+    beside = {key: it for key, it in _by_name(name, whole).items() if it is not part}
+    parts, rows = [part], partial(_objects, False)
+    if part.item_kinds == {"["}:
+        keys = None
+        if "columns" in beside and beside["columns"].kind == "[":
+            # The levels of a MultiIndex make one name.
+            written = (
+                "_".join(map(str, it)) if isinstance(it, list) else str(it)
+                for it in _parsed(source, beside.pop("columns"))
+            )
+            keys = [json.dumps(it).encode() for it in unique_names(list(written))[0]]
+            if (index := beside.pop("index", None)) and index.count != part.count:
+                raise InputError(
+                    f"{name}: its index has {index.count:,} entries, but {quoted(part.name)} has {part.count:,}"
+                )
+            parts += [index] if index and not index.counts_up else []
+        rows = partial(_lists, name, keys)
+    elif (
+        "schema" in beside
+        and beside["schema"].kind == "{"
+        and "pandas_version" in (schema := _parsed(source, beside["schema"]))
+    ):
+        del beside["schema"]
+        rows = partial(_objects, part.counts_up and schema.get("primaryKey") == ["index"])
+    others = f", and leaving out {listed(beside)}" if beside else ""
+    return Table(source, parts, rows, f"the records under {quoted(part.name)}{others}")
+
+
+def _parsed(source: EncodedText, part: Part) -> Any:
+    with source.open(part.offset) as stream:
+        value = Cursor(stream.read, source.origin.name, 1 << 16, None, part.line).value()
+    return json.loads(value.decode(errors="replace"))
 
 
 def _keyed(source: EncodedText, whole: Part) -> Table:

@@ -1,5 +1,6 @@
 """Reads JSON Lines, a JSON array of records, and a table inside one JSON object."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -104,6 +105,14 @@ class JsonFile(RecordFile[JsonBlock]):
         return all(own.can_be_cast_to(self.shapes.get(name, own)) for name, own in block.shapes.items())
 
     def _add_notes(self) -> None:
+        lists = [name for name, it in self.shapes.items() if it.items and dict in it.items.kinds]
+        is_named = self.options.input_format or re.search(r"\.(?:jsonl|ndjson)\b", self.name.lower())
+        if self.rows == 1 and lists and not (is_named or self._table or self.format == "json"):
+            self.notes.append(
+                Note(
+                    f"reading its one line as one row; {flag('--records', quoted(lists[0]))} reads that list"
+                )
+            )
         if self._absent and not self.options.is_verbatim:
             self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
         for at, (column, shape) in enumerate(zip(self.columns, self.shapes.values(), strict=True)):

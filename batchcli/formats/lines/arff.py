@@ -12,21 +12,25 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
+from batchcli.core.budget import Budget
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import TYPES, read_as
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, listed, quoted
 from batchcli.core.record import record
-from batchcli.formats.lines.reader import LineFile, Parsed
+from batchcli.formats.lines.reader import LineFile, Parsed, rounded
 from batchcli.formats.reader import check_width
+from batchcli.formats.text.records import Records
 from batchcli.formats.text.validation import undecodable
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_CELL = rf"""\s*+({_QUOTED}|(?!['"])[^,%]*+)\s*+(?:(,)|%.*|$)"""
+_CELL = rf"""\s*+({_QUOTED}|(?!['"])(?:[^,%]|(?<=[^\s,])%)*+)\s*+(?:(,)|%.*|$)"""
 _DENSE, _SPARSE = re.compile(_CELL), re.compile(rf"\s*+([0-9]{{1,9}})\s{_CELL}")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
-_BRACED = re.compile(rf"\{{((?:{_QUOTED}|[^}}])*+)\}}\s*(?:%.*)?")
+# Only a quote that starts a value opens one.
+_BRACED = re.compile(rf"""\{{((?:{_QUOTED}|[^}}'"]|(?<=\w)['"])*+)\}}\s*(?:%.*)?""")
+_CELL_BYTES = 16
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _KINDS = {"numeric": "float", "real": "float", "integer": "int", "string": "text", "date": "timestamp"}
 _JAVA_DATES = {
@@ -66,12 +70,11 @@ class _Attribute:
             values = pa.DictionaryArray.from_arrays(pc.index_in(cells, categories), categories)
         elif self.date_format:
             values = pa.array([self._date(it) for it in cells.to_pylist()], self.type)
+        elif self.kind == "text":
+            values = cells
         else:
-            return (
-                (cells, np.zeros(len(cells), np.bool_))
-                if self.kind == "text"
-                else read_as(cells, self.kind, Notation())
-            )
+            values, is_wrong = read_as(cells, self.kind, Notation())
+            return values, is_wrong | rounded(cells) if self.kind == "float" else is_wrong
         return values, text.as_mask(values.is_null()) & text.as_mask(cells.is_valid())
 
     def _date(self, cell: str | None) -> datetime | None:
@@ -80,13 +83,17 @@ class _Attribute:
         return None
 
     def misfit(self, cell: str) -> str:
-        wanted = {"float": "a number", "int": "a whole number", "timestamp": "a date in its format"}
+        wanted = {
+            "float": "a number that a float holds",
+            "int": "a whole number",
+            "timestamp": "a date in its format",
+        }
         what = f"among {listed(self.values)}" if self.values else wanted[self.kind]
         return f"column {quoted(self.name)}: {quoted(cell)} is not {what}, as the header says it is"
 
 
 class ArffFile(LineFile):
-    _data_line, _is_sparse = 0, False
+    _data_line = 0
 
     @property
     def header_lines(self) -> int:
@@ -96,12 +103,10 @@ class ArffFile(LineFile):
         self._attributes: list[_Attribute] = []
         self._data_line = 0
         for number, line in self._lines(context):
-            if self._data_line:
-                self._is_sparse = line.startswith("{")
-                break
-            if re.match(r"(?i)@data\b", line):
+            if re.fullmatch(r"(?i)@data\s*(?:%.*)?", line):
                 self._data_line = number
-            elif not re.match(r"(?i)@relation\b", line):
+                break
+            if not re.match(r"(?i)@relation\b", line):
                 self._declare(line, number)
         if not (self._data_line and self._attributes):
             raise InputError(
@@ -111,16 +116,11 @@ class ArffFile(LineFile):
 
     def _lines(self, context: Context) -> Iterator[tuple[int, str]]:
         """Those that are neither blank nor comments."""
-        for records in self.records(1 << 16, context.budget):
+        for records in super().records(1 << 16, context.budget):
             for at, number in enumerate(records.lines.tolist()):
                 line = records.raw(at).strip()
                 if line and not line.startswith(b"%") and number > (self.options.skip_rows or 0):
-                    # A bad byte in a row is the scan's to report.
-                    for fault in (
-                        ()
-                        if self._data_line
-                        else undecodable(records.between(at, at + 1), self.source.encoding).values()
-                    ):
+                    for fault in undecodable(records.between(at, at + 1), self.source.encoding).values():
                         raise InputError(f"{self.name}, line {fault.line}: {fault.cause}", fault.way_out)
                     yield number, line.decode(errors="replace")
 
@@ -135,20 +135,32 @@ class ArffFile(LineFile):
         return pa.schema([(it.name, it.type) for it in self._attributes])
 
     def block_bytes(self, context: Context) -> int:
-        # Each cell is a Python object for a while, and a sparse row stands for all of them.
         width = len(self._attributes)
-        return context.chunk_size(width) // (max(8, width) if self._is_sparse else 8) + 1
+        # Each cell is a Python object for a while, and a sparse row stands for all of them.
+        self._most_rows = max(1, self.step_bytes(width, context) // (_CELL_BYTES * width))
+        return context.chunk_size(width)
+
+    def records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
+        for block in super().records(block_size, budget):
+            yield from (
+                block.between(at, at + self._most_rows) for at in range(0, len(block), self._most_rows)
+            )
+
+    def are_rows(self, records: Records) -> Mask:
+        return super().are_rows(records) & ~text.matches(
+            records.text.view(pa.large_binary()), r"\s*(?:%.*\n)?"
+        )
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return ((rows, max(size, rows * 8 * len(self.schema))) for rows, size in super().block_sizes())
 
     def parse(self, lines: pa.Array) -> Parsed:
-        is_row, causes = ~text.matches(lines, r"\s*(?:%.*)?"), dict[int, str]()
+        causes = dict[int, str]()
         zeros, width = [it.zero for it in self._attributes], len(self._attributes)
         cells: list[str | None] = []
         for at, line in enumerate(lines.to_pylist()):
             try:
-                cells += _row(line.strip(), zeros) if is_row[at] else zeros
+                cells += _row(line.strip(), zeros)
             except ValueError as error:
                 causes[at] = str(error)
                 cells += zeros
@@ -159,7 +171,7 @@ class ArffFile(LineFile):
             arrays.append(values)
             for at in np.flatnonzero(is_wrong).tolist():
                 causes.setdefault(at, attribute.misfit(own[at].as_py()))
-        return Parsed(arrays, is_row, causes)
+        return Parsed(arrays, None, causes)
 
 
 def _attribute(line: str) -> _Attribute:
@@ -174,8 +186,12 @@ def _attribute(line: str) -> _Attribute:
     if kind != "timestamp" or not (pattern := _cells(rest)[0]):
         return _Attribute(name, kind)
     try:
-        converted = _JAVA_PART.sub(lambda it: _JAVA_DATES[it[0]] if it[1] is None else it[1], pattern)
-    except KeyError:
+        converted = _JAVA_PART.sub(
+            lambda it: _JAVA_DATES[it[0]] if it[1] is None else it[1].replace("%", "%%"), pattern
+        )
+        with suppress(ValueError):
+            datetime.strptime("", converted)
+    except (KeyError, re.error):
         # Its dates stay as they were written.
         return _Attribute(name, "text")
     return _Attribute(name, kind, date_format=converted)

@@ -19,7 +19,7 @@ from batchcli.core.cells.overrides import read_as
 from batchcli.core.context import Context
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
-from batchcli.formats.lines.reader import LineFile, Parsed, only_items
+from batchcli.formats.lines.reader import LineFile, Parsed, only_items, rounded
 from batchcli.formats.lines.signs import LIBSVM_LABELS, LIBSVM_PAIR
 from batchcli.formats.reader import MOST_COLUMNS
 
@@ -132,7 +132,7 @@ class LibsvmFile(LineFile):
         wanted = np.unique(positions)
         slots = np.full(len(self.schema), len(wanted))
         slots[wanted] = np.arange(len(wanted))
-        step = max(1, context.chunk_size(len(positions), 4) // (8 * len(positions)))
+        step = max(1, self.step_bytes(len(positions), context) // (8 * len(positions)))
         for start in range(0, len(labels), step):
             (bounds, indices), (_, values) = (list_parts(it[start : start + step]) for it in arrays[2:])
             matrix = np.zeros((len(wanted) + 1, len(bounds) - 1))
@@ -155,6 +155,8 @@ def _numbers(words: pa.Array, rows: Ints, causes: dict[int, str]) -> pa.Array:
     suspects = np.flatnonzero(np.isinf(sizes) | (sizes == 0))
     for at in suspects[read_as(words.take(text.from_numpy(suspects)), "float", Notation())[1]]:
         causes.setdefault(int(rows[at]), f"{quoted(words[at].as_py())} is beyond the range of a float")
+    for at in np.flatnonzero(rounded(words)):
+        causes.setdefault(int(rows[at]), f"{quoted(words[at].as_py())} would be rounded as a float")
     return values
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.arrow_types import list_parts
+from batchcli.core.cells.kinds import MOST_PLAIN_DIGITS, Kind, Notation, classify
 from batchcli.core.context import Context
 from batchcli.core.record import record
 from batchcli.formats.text.dialect import Dialect
@@ -21,6 +22,8 @@ from batchcli.formats.text.rejects import Rejected, set_aside
 from batchcli.formats.text.scanned import RecordFile
 from batchcli.formats.text.validation import undecodable
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+
+_LEAST_ROWS, _CELL_BYTES, _CHUNK_COPIES = 256, 8, 16
 
 
 @record
@@ -61,6 +64,11 @@ class LineFile(RecordFile[LineBlock]):
 
     def block_bytes(self, context: Context) -> int:
         return context.chunk_size(1)
+
+    def step_bytes(self, width: int, context: Context) -> int:
+        """A chunk has a cost for each column, so one of a wide table needs some rows to be worth it."""
+        least = min(_LEAST_ROWS * _CELL_BYTES * width, context.budget.room // _CHUNK_COPIES)
+        return max(super().step_bytes(width, context), least)
 
     def as_batches(
         self, arrays: list[pa.Array], positions: Sequence[int], context: Context
@@ -121,3 +129,13 @@ def only_items(lists: pa.Array) -> pa.Array:
     """Of lists that each have one item, or none."""
     bounds, items = list_parts(lists)
     return items.take(pa.array(bounds[:-1], mask=np.diff(bounds) == 0))
+
+
+def rounded(words: pa.Array) -> Mask:
+    """Which are whole numbers that a float can't hold."""
+    is_rounded = np.zeros(len(words), np.bool_)
+    if len(long := np.flatnonzero(text.lengths(words) > MOST_PLAIN_DIGITS)):
+        is_rounded[long] = (
+            classify(words.take(long), Notation(), Kind.FLOAT) & np.uint32(Kind.INEXACT | Kind.HUGE) != 0
+        )
+    return is_rounded

@@ -9,22 +9,28 @@ _NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf
 LIBSVM_LABELS, LIBSVM_PAIR = f"{_NUMBER}(?:,{_NUMBER})*", f"[0-9]+:{_NUMBER}"
 
 _SAMPLE_LINES = 200
-_LONGEST_HEADER_WORDS = 3
+_LONGEST_NAME_WORDS = 3
+# Scripts that have no spaces between their words.
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 # In prose, a comma or a semicolon has a space after it, unless it is within a number.
-_SEPARATES = r'\t|[,;|](?![\s"”’]|[0-9]{3}\b|$)|[,;]"\w'
-_WORDS = r"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|[。，、！？]"
+_SEPARATES = r'\t|[,;|](?![\s"”’]|$)(?!(?<=[0-9],)[0-9]{3}\b)|[,;]"\w'
+_WORDS = rf"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|{_UNSPACED}{{4}}"
+# A one-column table may have a stray comma here and there. Prose has them all over.
+_MOST_STRAYS = 0.15
 
 
 def format_of(head: bytes, is_whole: bool, suffix: str, options: InputOptions) -> str | None:
     """An option that describes a table says that it is one."""
-    if options.delimiter or options.names or options.quoting or options.header is not None:
+    if any(
+        map(options.is_given, ("delimiter", "names", "quoting", "header", "trim", "decimal", "na_values"))
+    ):
         return None
     lines = head.decode(errors="replace").split("\n")[options.skip_rows or 0 :]
     lines = lines if is_whole else lines[:-1] or [it.rpartition(" ")[0] for it in lines]
     lines = [it for it in map(str.strip, lines) if it and not it.startswith(options.comment or "\n")]
     if re.match(r"(?i)@relation\s", next((it for it in lines if it[0] != "%"), "")):
         return "arff"
-    if not (lines := lines[:_SAMPLE_LINES]):
+    if not (lines := lines[:_SAMPLE_LINES]) or "\r" in lines[0]:
         return None
     if re.match(r"__label__[^\s,]+ ", lines[0]) and _most([it.startswith("__label__") for it in lines]):
         return "fasttext"
@@ -38,12 +44,14 @@ def _most(signs: list[bool]) -> bool:
 
 
 def _is_libsvm(lines: list[str]) -> bool:
-    """`1 12:30` may be an id and a time, unless some row shows that it is not."""
+    """`1 3:1` may be an id and a score, and `1 9:30 12:45` two times of day."""
     start = rf"{LIBSVM_LABELS}(?:\s+qid:\d+)?(?:\s+{LIBSVM_PAIR}){{0,20}}(?:\s+{LIBSVM_PAIR}.*|\s*)"
     rows = [it for it in lines if re.fullmatch(start, it)]
-    has_pairs = [":" in it for it in rows]
-    are_times = all(re.fullmatch(r"\S+(?:\s+[012]?\d:[0-5]\d)*\s*", it) for it in rows)
-    return bool(rows) and rows[0] == lines[0] and 2 * sum(has_pairs) >= len(lines) and not are_times
+    is_clear = any(re.search(r":\S*\s+\d+:|:\S*[-.]", it) for it in rows)
+    are_times = all(re.fullmatch(r"\S+(?:\s+\d+:[0-5]\d(?:\.\d+)?)*\s*", it) for it in rows)
+    return (
+        is_clear and not are_times and rows[0] == lines[0] and 2 * sum(":" in it for it in rows) >= len(lines)
+    )
 
 
 def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptions) -> bool:
@@ -52,23 +60,19 @@ def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptio
     if not _most([bool(re.search(_WORDS, it)) for it in lines]):
         return False
     table = best_reading(head, is_whole, ",", options)
-    if table is None or table.agreement <= 0.9 or (table.width == 1 and table.agreement < 1):
-        return True
-    if table.width > 1:
-        # One comma in each of a few sentences proves nothing, but a header does.
-        return (
-            table.dialect.delimiter == ","
-            and _is_sentence(table.rows[0].text)
-            and not table.numbers
-            and _ends(lines)
-        )
-    is_quoted = _most([it[0] == it[-1] == '"' for it in lines])
-    return not is_quoted and _is_sentence(lines[0])
-
-
-def _ends(lines: list[str]) -> bool:
-    return all(it[-1] in ".!?" for it in lines)
+    if table is None or table.numbers > 0.2:
+        return False
+    if table.width > 1 and table.agreement > 0.5:
+        # A comma in each of a few sentences makes no table, but a first row of names does.
+        is_ragged = table.agreement <= 0.9 or all(it[-1] in ".!?" for it in lines)
+        has_names = not any(map(_is_sentence, table.rows[0].cells)) and table.rows[0].text[-1] not in ".!?"
+        return is_ragged and not has_names
+    if _most([it[0] == it[-1] == '"' for it in lines]) and table.agreement == 1:
+        return False
+    # A short first line may be a header or a title. One lowercase word is a header.
+    is_title = table.agreement < 1 - _MOST_STRAYS and not re.fullmatch("[a-z0-9_]+", lines[0])
+    return _is_sentence(lines[0]) or is_title or table.width > 1
 
 
 def _is_sentence(line: str) -> bool:
-    return len(line.split()) > _LONGEST_HEADER_WORDS or bool(re.search(r"\w ?[.!]$|[。，！？]", line))
+    return len(line.split()) > _LONGEST_NAME_WORDS or bool(re.search(f"[。，！？]|{_UNSPACED}{{8}}", line))

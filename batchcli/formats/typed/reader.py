@@ -114,9 +114,12 @@ class TypedReader(Reader):
         for at, categories in found.items():
             self.columns[at] = with_categories(self.columns[at], categories)
 
+    def step_bytes(self, width: int, context: Context) -> int:
+        return context.chunk_size(width, 4)
+
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         positions, done = self.positions_of(columns), span.start
-        step_bytes = context.chunk_size(len(columns), 4)
+        step_bytes = self.step_bytes(len(columns), context)
         for first, batch in self.batches(
             [at for at in positions if at < len(self.schema)] or [0], span, context
         ):
