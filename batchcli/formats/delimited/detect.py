@@ -152,11 +152,11 @@ def _or_longer(best: Reading | None, sample: _Sample) -> Reading | None:
         has_header = Header.of(long.rows).verdict.is_clear_header
         if best is None or best.agreement < 1:
             is_better = long.width > 2 or has_header
+        elif best.dialect.delimiter not in delimiter:
+            is_better = long.width > best.width and long.numbers > best.numbers == 0
         else:
             # All its pipes must be within the longer delimiter. In rows of data, `||` may be an empty cell.
-            is_within = best.dialect.delimiter == "|" and best.width - 1 == delimiter.count("|") * (
-                long.width - 1
-            )
+            is_within = not any("|" in cell for row in long.rows for cell in row.cells)
             is_data = Header.of(long.rows).verdict is Verdict.DATA or not all(long.rows[0].cells)
             is_better = is_within and not (
                 delimiter == "||" and (is_data or sample.options.names or sample.options.header is False)
