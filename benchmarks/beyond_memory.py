@@ -26,6 +26,9 @@ SHAPES = [
     ("skewed rows, sorted by length", "skewed.csv", "--shuffle --length text -b 32 -o"),
     ("Parquet in one row group", "one-group.parquet", "--shuffle -b 10000 -o"),
     ("Parquet whose last rows are 1,000 times longer", "skewed.parquet", "--shuffle -b 32"),
+    ("to one CSV file", "tenfold.csv", "--shuffle -O whole.csv"),
+    ("to one Parquet file", "tenfold.csv", "--shuffle -O whole.parquet"),
+    ("to 10,000 partitions", "partitioned.csv", "--shuffle --partition-by part -o"),
     ("`--stream --shuffle`", "numeric.csv", "--stream --shuffle -b 10"),
 ]
 
@@ -63,9 +66,12 @@ def shapes(bench):
     for name, table, options in SHAPES:
         path, is_piped = bench.table(table), "stdin" in name
         words = [bench.table(it[1:-1]) if it[0] == "{" else it for it in options.split()]
-        to_folder = words[-1] == "-o"
-        command = split("-" if is_piped else path, *words, *[bench.output] * to_folder, *limited(bench))
-        run = bench.measure(command, to_folder, path)
+        if "-o" in words:
+            words.append(bench.output)
+        elif "-O" in words:
+            words[-1] = bench.output / words[-1]
+        command = split("-" if is_piped else path, *words, *limited(bench))
+        run = bench.measure(command, "-o" in words or "-O" in words, path)
         print(
             f"| {name} | {path.stat().st_size / 1e6:,.0f} | {run.seconds:.1f} | {peak_within_limit([run])} |",
             flush=True,

@@ -42,6 +42,11 @@ def from_lines(path, source):
 def from_shards(folder, source, source_format):
     if (folder / "whole.csv").exists():
         return None, read(folder / "whole.csv", ".csv", source)
+    if (folder / "train.csv").exists():
+        train, test = (read(folder / it, ".csv", source) for it in ("train.csv", "test.csv"))
+        if len(train) != round(len(source) * 0.8):
+            sys.exit(f"{folder}: train has {len(train)} of {len(source)} rows")
+        return None, pl.concat([train, test])
     shards = [read(path, path.suffix or source_format, source) for path in sorted(folder.glob("batch-*"))]
     return set(map(len, shards)), pl.concat(shards)
 

@@ -24,6 +24,12 @@ def polars(path, size, form, folder):
     import polars as pl
 
     table = _shuffled_by_polars(path)
+    if form.endswith(".csv"):
+        rows, cut = table.drop("indices"), round(len(table) * 0.8)
+        parts = {"train": rows[:cut], "test": rows[cut:]} if "{split}" in form else {"": rows}
+        for name, part in parts.items():
+            part.write_csv(folder / form.format(split=name))
+        return
     if form != "lines":
         write = {
             "csv": pl.DataFrame.write_csv,

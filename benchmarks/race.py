@@ -13,6 +13,7 @@ class Job:
     batch_size: int
     shards: str | None = None  # their format
     peers: tuple[str, ...] = ("polars",)
+    files: str | None = None  # the name of plain files, in place of shards
 
 
 RACE = [
@@ -24,6 +25,8 @@ RACE = [
     Job("mixed JSON Lines → JSON lines", "mixed.jsonl", 10),
     Job("mixed JSON Lines → JSON Lines shards", "mixed.jsonl", 10_000, "jsonl", ("shuf + split", "polars")),
     Job("lines of text → CSV shards", "prose.txt", 10_000, "csv", ("shuf + split",)),
+    Job("numeric CSV → one CSV", "numeric.csv", 0, "csv", ("shuf", "polars"), "whole.csv"),
+    Job("numeric CSV → train and test files", "numeric.csv", 0, "csv", files="{split}.csv"),
     Job("1,000 rows → JSON lines", "tiny.csv", 10),
 ]
 VARIATIONS = [
@@ -37,18 +40,22 @@ VARIATIONS = [
 SCRIPTS = {
     # `shuf` is quicker on a file than on a pipe, so `head` first moves its stdin past the header.
     "shuf + split": '{ head -n "$4" >/dev/null; shuf; } <"$1" | split -a 6 -d -l "$2" - "$3/batch-"',
+    "shuf": '{ head -n 1; shuf; } <"$1" >"$3/whole.csv"',
     "qsv": 'qsv sort --random --rng faster "$1" | qsv split -q -s "$2" --filename "batch-{}.csv" "$3"',
 }
 
 
 def command(tool, job, table, output):
+    if tool == "batchcli" and job.files:
+        holdout = ["--splits", "train=.8,test=.2"] if "{split}" in job.files else []
+        return split(table, "--shuffle", *holdout, "-O", output / job.files)
     if tool == "batchcli":
         options = ["-o", output, "-f", job.shards] if job.shards else ["--label", "label"]
         return split(table, "-b", job.batch_size, "--shuffle", *options)
     if tool in SCRIPTS:
         header_lines = int(table.suffix == ".csv")
         return ["sh", "-c", SCRIPTS[tool], "sh", table, job.batch_size, output, header_lines]
-    return python("benchmarks.peers", tool, table, job.batch_size, job.shards or "lines", output)
+    return python("benchmarks.peers", tool, table, job.batch_size, job.files or job.shards or "lines", output)
 
 
 def race(bench, jobs):

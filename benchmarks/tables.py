@@ -18,6 +18,10 @@ def label_first(rows, random):
     return numeric(rows, random).select("label", pl.exclude("label"))
 
 
+def partitioned(rows, random):
+    return numeric(rows, random).with_columns(part=pl.col("id") % max(rows // 200, 1))
+
+
 def mixed(rows, random):
     words = ["batch", "shard", "label", "epoch", "sample", "train", "model", "tensor", "weight", "random"] * 4
     words += ['"quoted"', "comma,", "line\nbreak", "naïve"]
@@ -72,6 +76,7 @@ TABLES = {
     "short": (numeric, 200_000, {}),
     "tiny": (numeric, 1000, {}),
     "label-first": (label_first, 2_000_000, {}),
+    "partitioned": (partitioned, 2_000_000, {}),
     "precise": (lambda *it: numeric(*it, digits=18), 1_000_000, {}),
     "exponents": (numeric, 2_000_000, {"float_scientific": True, "float_precision": 6}),
     "crlf": (numeric, 2_000_000, {"line_terminator": "\r\n"}),

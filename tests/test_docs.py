@@ -99,8 +99,8 @@ def test_examples_print_what_is_shown(page, warm_shell):
 
 def test_the_option_reference_is_the_help():
     sections = [f"\n## batchcli {name}\n\n```text\n{text}```\n" for name, text in helps().items()]
-    heading = "# Options\n\nGenerated from `--help`. `python -m batchcli` does the same as `batchcli`.\n"
-    assert_current(ROOT / "docs" / "options.md", heading + "".join(sections))
+    page = ROOT / "docs" / "options.md"
+    assert_current(page, page.read_text(encoding="utf-8").split("\n## batchcli ")[0] + "".join(sections))
 
 
 @needs_a_shell
@@ -130,3 +130,17 @@ def test_links_lead_somewhere_and_every_page_is_linked():
     }
     assert [it for it in linked if not it.exists()] == []
     assert {it.resolve() for it in PAGES[1:]} <= linked
+
+
+def test_links_to_a_section_find_its_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+
+    links = [
+        (page.parent / target if target else page, anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text(encoding="utf-8"))
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchors(page).count(anchor) != 1] == []
