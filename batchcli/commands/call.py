@@ -36,7 +36,8 @@ class Call:
 
     @property
     def reading(self) -> InputOptions:
-        return replace(self.source, is_verbatim=self.output.verbatim)
+        is_plain = not (self.output.writes_lines or self.output.output)
+        return replace(self.source, is_verbatim=self.output.verbatim, is_plain=is_plain)
 
     def settled(self, scan: Scan, reporter: Reporter) -> "Call":
         """With nothing left to a default, a guess or chance."""

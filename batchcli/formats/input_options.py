@@ -134,7 +134,9 @@ class InputOptions(Options):
     rejects: str | None = option(
         "FILE", "Set malformed records aside in this file, as JSON lines, and go on.", is_path=True
     )
-    is_verbatim: bool = False  # follows from the Output option: rows will leave as their records
+    # These follow from the Output options: rows will leave as their records, and as no batches or shards.
+    is_verbatim: bool = False
+    is_plain: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -143,8 +143,12 @@ def scan_readers(
         for role, name in key_names.items()
         if role in ("stratify", "group") or (role == "length" and is_number(by_name[name].type))
     )
-    if staying := [it for it in dict.fromkeys(helpers) if it in selection.features and not options.features]:
-        context.note(f"the key {listed(staying)} stays among the features; {flag('--exclude')} leaves it out")
+    # With no label, a plain file is just the table again, and nobody expects a column to go.
+    if not (options.features or (options.is_plain and not selection.labels)):
+        for name in (it for it in dict.fromkeys(helpers) if it in selection.features):
+            context.note(
+                f"the key {quoted(name)} stays among the features; {flag('--exclude')} leaves it out"
+            )
     if (
         joined
         and joined.key

@@ -117,6 +117,15 @@ def test_groups_need_no_batch_size():
     assert ids_in("x.csv") == [*range(0, 200, 3), *(n for n in range(200) if n % 3)]
 
 
+def test_keys_that_stay_are_noted_only_beside_a_label():
+    table = {"user": [1, 2, 3, 4], "kind": list("abab"), "y": [0, 1, 0, 1]}
+    cut = "--splits", "a=.5,b=.5", "--group", "user", "--stratify", "kind", "--seed", 0
+    assert "key" not in split(table, *cut, "-O", "{split}.csv").stderr
+    notes = split(table, *cut, "--label", "y", "-O", "{split}.tsv").stderr
+    assert "the key 'user' stays" in notes
+    assert "the key 'kind' stays" in notes
+
+
 def test_existing_files():
     save("old", "b.csv")
     os.chmod("b.csv", 0o600)
