@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="the best time of all rounds counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
     parser.add_argument(
-        "--only", default="", help="of the first three parts, run the jobs whose name holds this text"
+        "--only", default="", help="of the first three parts and shapes, the jobs whose name holds this text"
     )
     parser.add_argument("--tables", type=Path, help="keep the tables in this folder, for the next run")
     arguments = parser.parse_args()
@@ -39,8 +39,10 @@ def main():
                 cliffs.cliffs(bench, arguments.only)
             elif part == "files":
                 cliffs.small_files(bench)
-            elif part in ("spill", "shapes"):
-                (beyond_memory.against_duckdb if part == "spill" else beyond_memory.shapes)(bench)
+            elif part == "spill":
+                beyond_memory.against_duckdb(bench)
+            elif part == "shapes":
+                beyond_memory.shapes(bench, arguments.only)
             else:
                 subprocess.check_call(python(f"benchmarks.{part}", arguments.scale), cwd=ROOT)
             print(flush=True)

@@ -61,9 +61,9 @@ def against_duckdb(bench):
     show(table, "duckdb", peer, f"{peer.peak / 1e6:.0f}", f"batchcli is {ratio:.1f}× as fast")
 
 
-def shapes(bench):
+def shapes(bench, only):
     print(f"| job in {LIMIT_MB} MB | input MB | seconds | peak MB |\n|---|--:|--:|--:|")
-    for name, table, options in SHAPES:
+    for name, table, options in (it for it in SHAPES if only in it[0]):
         path, is_piped = bench.table(table), "stdin" in name
         words = [bench.table(it[1:-1]) if it[0] == "{" else it for it in options.split()]
         if "-o" in words:

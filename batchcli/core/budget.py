@@ -6,7 +6,8 @@ the whole run, such as the plan, is held. The `room` that is left keeps rows: al
 
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -85,6 +86,18 @@ class Budget:
         if size > (earlier := self._largest.get(purpose, 0)):
             self.hold(size - earlier, what, other_way, later)
             self._largest[purpose] = size
+
+    @contextmanager
+    def lending(self, purpose: str, size: int) -> Iterator[None]:
+        """Part of what is held for this purpose is room for a while."""
+        size = min(size, self._largest.get(purpose, 0))
+        with self._lock:
+            self._held -= size
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._held += size
 
     def limit_for(self, size: int) -> int:
         """With a margin, since later steps hold a little too."""

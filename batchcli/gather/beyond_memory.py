@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
 
-from batchcli.core.budget import SHARD_COPIES, Budget, release_freed_memory
+from batchcli.core.budget import Budget, release_freed_memory
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Block
@@ -17,7 +17,7 @@ from batchcli.core.passes import bytes_in, section_bytes
 from batchcli.core.plan import Plan
 from batchcli.core.urls import joined
 from batchcli.gather.assembly import Assembled, Assembly, Progress
-from batchcli.gather.blocks import assembly_bytes, check_unit
+from batchcli.gather.blocks import beyond_work, check_unit
 from batchcli.gather.encode import EncodedTable
 from batchcli.gather.in_order import InOrder, is_in_order
 from batchcli.gather.passes import Passes
@@ -87,15 +87,23 @@ class BeyondMemory(Generic[Output]):
         release_freed_memory()
         inverse = InversePlan.of([it.batches.rows for it in plans], source.rows)
         whole = Window(laid_out.positions, self._scattered(sorter, inverse))
+        freed = inverse.positions.nbytes
         del inverse
         release_freed_memory()
+        with budget.lending("plan", freed):
+            yield from self._gathered(whole, sorter, laid_out, budget)
+        files.remove_tree(folder)
 
+    def _gathered(
+        self, whole: Window, sorter: Sorter, laid_out: LaidOut, budget: Budget
+    ) -> Iterator[Assembled[Output]]:
+        context, unit = self._context, self._unit
         rounds = sorter.rounds_for(whole)
         size, grain_size = (laid_out.largest(it, whole) for it in (unit.batches, unit.grain))
         check_unit(unit, size, grain_size, 3 * grain_size, budget)
-        beyond_work = max(SHARD_COPIES * assembly_bytes(unit, size, grain_size) - budget.work, 0)
-        sorter = sorter.beside(budget.room * 7 // 8 - beyond_work, grain_size)
-        if cluster:
+        room = budget.room * 7 // 8 - beyond_work(unit, size, grain_size, budget)
+        sorter = sorter.beside(room, grain_size)
+        if context.cluster:
             size = (
                 whole.size // sorter.sections
                 if rounds
@@ -108,7 +116,6 @@ class BeyondMemory(Generic[Output]):
         else:
             blocks = _read_back(sorter, whole, rounds, laid_out, context, may_drop=True)
             yield from self._assembly.blocks(blocks, context, self._progress)
-        files.remove_tree(folder)
 
     def _scattered(self, sorter: Sorter, inverse: InversePlan) -> list[SpillFile]:
         def share_of(span: range) -> InversePlan | None:

@@ -69,21 +69,30 @@ def cut_blocks(
             yield Block(plan, span, size, partial(store.take, own(span)))
 
 
-def assembly_bytes(unit: Unit, size: int, grain_size: int) -> int:
+def _assembly_bytes(unit: Unit, size: int, grain_size: int) -> int:
     """How much of a unit of this size is held at once, where its largest grain has `grain_size`."""
     return max(grain_size, min(size, unit.segment_bytes))
 
 
+def beyond_work(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
+    """What assembling such a unit takes of the budget's room."""
+    held = _assembly_bytes(unit, size, grain_size)
+    if size > unit.segment_bytes > grain_size:
+        # While one segment is written, the workers are making the parts of the next.
+        return (SHARD_COPIES + 1) * held
+    return max(SHARD_COPIES * held - budget.work, 0)
+
+
 def check_unit(unit: Unit, size: int, grain_size: int, beside: int, budget: Budget) -> None:
-    held = assembly_bytes(unit, size, grain_size)
-    if SHARD_COPIES * held <= budget.work or budget.fits(beside + SHARD_COPIES * held - budget.work):
+    if not (extra := beyond_work(unit, size, grain_size, budget)) or budget.fits(beside + extra):
         return
+    held = _assembly_bytes(unit, size, grain_size)
     if held > grain_size:
-        what = f"a shard that is written {in_bytes(held)} at a time"
+        what, lower = f"a file that is written {in_bytes(held)} at a time", "write smaller files"
         # A refusal may come before all of it has been seen.
         held = unit.segment_bytes
     else:
         what = f"a {'shard' if unit.grain > 1 else 'batch'} of {in_bytes(held)}, which is assembled whole,"
-    lower = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
+        lower = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
     # Enough for it to pass through spill files too.
-    budget.require(max(beside, 3 * held) + SHARD_COPIES * held, what, lower)
+    budget.require(max(beside, 3 * held) + max(extra, SHARD_COPIES * held), what, lower)

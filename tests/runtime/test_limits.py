@@ -38,6 +38,15 @@ def test_a_refusal_names_a_limit_that_does(content, arguments, what):
     assert split(content, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
 
 
+def test_a_file_of_several_segments_needs_room_beside_the_workers():
+    np.save("data.npy", np.arange(5_000_000).reshape(-1, 50))
+    arguments = "split", "data.npy", "--shuffle", "-O", "out.parquet", "--memory-limit"
+    refused = batchcli(*arguments, "300MB")
+    refused.fails(2, "a file that is written 34MB at a time")
+    assert os.listdir() == ["data.npy"]
+    assert batchcli(*arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
+
+
 def test_a_million_rows_are_balanced_in_little_memory():
     np.save("data.npy", np.random.default_rng(0).integers(0, 5, 1_000_000))
     arguments = ["--sampler", "balanced", "--stratify", 0, "-b", 1000, "--memory-limit", "256MB", "--dry-run"]

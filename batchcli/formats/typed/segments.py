@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of, cuts_by
+from batchcli.core.budget import release_freed_memory
 from batchcli.core.encoded import Rows
 from batchcli.core.sizes import total_row_bytes
 from batchcli.formats.shard import FileWriter
@@ -78,18 +79,25 @@ class SegmentWriter(FileWriter):
             self._file.close()
             return [*pieces, *self._sink.drained()]
         # A file of one segment needs no Python between Arrow and its bytes.
-        sink, table = pa.BufferOutputStream(), self._segment()
+        sink, table = pa.BufferOutputStream(), self._as_table(self._segment())
         file = self._open_file(sink, table)
         file.write_table(table)
         file.close()
         return [memoryview(sink.getvalue())]
 
-    def _segment(self) -> pa.Table:
+    def _segment(self) -> list[pa.Array]:
         rows = [text.combined(it) for it in zip(*self._waiting, strict=True)]
         self._waiting, self._waiting_bytes = [], 0
-        return self._as_table(rows)
+        return rows
 
     def _write_waiting(self) -> None:
-        table = self._segment()
+        # Each step copies the segment, and the allocators would keep every copy.
+        rows = self._segment()
+        release_freed_memory()
+        table = self._as_table(rows)
+        del rows
+        release_freed_memory()
         self._file = self._file or self._open_file(pa.PythonFile(self._sink, "w"), table)
         self._file.write_table(table)
+        del table
+        release_freed_memory()
