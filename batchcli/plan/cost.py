@@ -31,12 +31,16 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
     # Beyond 2^31, row numbers don't fit half a word. And the more rows, the more of their keys tie.
     each += _SHUFFLE * (draws >= 2**31) + min(_TIE * (draws << draws.bit_length()) >> 65, _TIE)
     classes = _CLASSES * rows * (options.stratify is not None or options.sampler_kind.key == "stratify")
-    return (
-        each * draws
-        + classes
-        + _REPEATS * repeats
-        + _BATCH * (min(options.num_batches or 0, draws) or draws // (options.row_cap or 1) + 1)
-    )
+    return each * draws + classes + _REPEATS * repeats + _BATCH * _most_batches(options, draws)
+
+
+def _most_batches(options: OrderOptions, draws: int) -> int:
+    """But for the last one of each partition, which is held with the partition's name."""
+    if options.num_batches:
+        return min(options.num_batches, draws)
+    if options.row_cap:
+        return draws // options.row_cap + 1
+    return draws if options.max_tokens or options.max_bytes or not options.partition_by else 1
 
 
 def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:

@@ -104,6 +104,10 @@ PLANS = [
     {"length": "l", "max_tokens": 900, "shuffle": True},
     {"splits": "a=.8,b=.2", "shuffle": True},
     {"splits": "a=.8,b=.2", "stratify": "c", "group": "g", "epochs": 2},
+    {"num_batches": 16, "shuffle": True},
+    {"partition_by": ("p",)},
+    {"partition_by": ("p",), "shuffle": True, "batch_size": 2, "splits": "a=.8,b=.2"},
+    {"partition_by": ("p",), "group": "g"},
 ]
 
 
@@ -118,6 +122,7 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
         Categories(np.arange(rows) // 2, rows // 2, str) if options.group else None,
         chance.random(rows) ** 8 if options.weights else None,
         chance.integers(1, 99, rows) if options.length else None,
+        partitions=np.arange(rows) // 2 % 1000 if options.partition_by else None,
     )
     tracemalloc.start()
     for plans in plan_epochs(keys, options, Reporter()):
