@@ -30,10 +30,12 @@ def folder_levels(partitions: Partitions) -> list[str]:
     return list(map("/".join, found))
 
 
-def file_words(partitions: Partitions) -> list[str]:
-    """What stands for each partition in a file's name."""
+def file_words(partitions: Partitions, pattern: str) -> list[str]:
+    """What stands for each partition in this pattern of --output-file."""
     also = _UNSAFE_START + ("|," if partitions.columns[1:] else "")
-    return list(map(",".join, _names(partitions, also)))
+    words = list(map(",".join, _names(partitions, also)))
+    # After COL=, a null must be Hive's very word. At the start of a name, that would hide the file from readers.
+    return [re.sub("^_", "%5F", it) for it in words] if "/{partition}" in f"/{pattern}" else words
 
 
 def folded(name: str) -> str:

@@ -58,7 +58,8 @@ class FileSink(Sink[list[ShardRecord], None]):
     def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]]:
         self.job, self.context, schedule, pattern = job, context, job.schedule, job.output.output_file or ""
         self._fields = fields_in(pattern)
-        words = file_words(schedule.partitions) if schedule.partitions and "partition" in self._fields else ()
+        partitions = schedule.partitions if "partition" in self._fields else None
+        words = file_words(partitions, pattern) if partitions else ()
         self._names = _Names(pattern, schedule.epochs.stop, schedule.ranks or 1, words)
         self._together = 1 if "batch" in self._fields else _ALL_BATCHES
         parts = FileParts.of(job.table, job.output, context)

@@ -234,7 +234,19 @@ def test_any_text_stays_inside_and_reads_back():
     for name in names:
         (value,) = set(pq.ParquetFile(f"files/{name}").read()["k"].to_pylist())
         assert unquote(name) == f"{value or '__HIVE_DEFAULT_PARTITION__'}.parquet"
-        assert not name.startswith((".", "-", "CON"))
+        assert not name.startswith((".", "_", "-", "CON"))
+    assert (
+        sorted(batchcli("split", "files").rows, key=lambda it: it[1])
+        == batchcli("split", "data.parquet").rows
+    )
+    assert ds.dataset("files").count_rows() == len(table["k"])
+
+
+def test_a_null_after_a_columns_name_is_hives():
+    options = "--partition-by", "k", "--exclude", "k", "-O", "out/k={partition}/rows.parquet"
+    assert split("n,k\n0,a\n1,\n", *options).code == 0
+    assert sorted(os.listdir("out")) == ["k=__HIVE_DEFAULT_PARTITION__", "k=a"]
+    assert ds.dataset("out", partitioning="hive").to_table().sort_by("n")["k"].to_pylist() == ["a", None]
 
 
 @pytest.mark.parametrize("output", ["-o out", "-O out/{partition}.csv"])
