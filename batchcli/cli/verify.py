@@ -12,7 +12,7 @@ from batchcli.runtime.options import RunOptions
 
 @click.command(
     cls=Command,
-    short_help="Check a shard folder against its manifest, or its source.",
+    short_help="Check a shard folder, or the files of a --manifest.",
     epilog="""
 batchcli verify out
 batchcli verify out --source

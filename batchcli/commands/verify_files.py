@@ -1,7 +1,9 @@
 """Checks the files of a run against the manifest that --manifest has kept of it."""
 
 import hashlib
+import os
 from collections import deque
+from dataclasses import replace
 
 from batchcli.commands.plain import PlainRun
 from batchcli.commands.recorded import recorded_call
@@ -9,6 +11,7 @@ from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import ORDER_VERSION
+from batchcli.core.urls import is_url
 from batchcli.formats.file_names import STDOUT
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
@@ -34,21 +37,25 @@ def verify_files(path: str, source: bool, run: RunOptions, reporter: Reporter) -
             f"{path}: that run wrote to stdout, so only {flag('--source')} has anything to check"
         )
     for listed in on_disk:
-        _check(listed)
+        _check(
+            listed.path if is_url(listed.path) else os.path.join(os.path.dirname(path), listed.path), listed
+        )
     if source:
         _compare_with_source(path, manifest, run)
     return manifest
 
 
-def _check(listed: FileRecord) -> None:
+def _check(path: str, listed: FileRecord) -> None:
     digest = hashlib.sha256()
-    with reading(listed.path):
-        if (size := files.size_of(listed.path)) is None:
-            raise IntegrityError(f"{listed.path}: the file is missing; verify from where split was run")
+    with reading(path):
+        if (size := files.size_of(path)) is None:
+            raise IntegrityError(
+                f"{path}: the file is missing; the manifest and its files must move together"
+            )
         for start in range(0, size if size == listed.bytes else 0, _BLOCK):
-            digest.update(files.read(listed.path, start, min(_BLOCK, size - start)))
+            digest.update(files.read(path, start, min(_BLOCK, size - start)))
     if (size, digest.hexdigest()) != (listed.bytes, listed.sha256):
-        raise IntegrityError(f"{listed.path}: its size or its SHA-256 checksum differs from the manifest's")
+        raise IntegrityError(f"{path}: its size or its SHA-256 checksum differs from the manifest's")
 
 
 def _compare_with_source(path: str, manifest: Manifest, run: RunOptions) -> None:
@@ -63,7 +70,7 @@ def _compare_with_source(path: str, manifest: Manifest, run: RunOptions) -> None
         raise IntegrityError(error.marked, way_out) from error
     for changed in set(again.manifest.inputs) ^ set(manifest.inputs):
         raise IntegrityError(f"{changed.path}: the input has changed since {path} was written")
-    for differing in set(again.manifest.files or ()) ^ set(manifest.files or ()):
-        raise IntegrityError(
-            f"{differing.path}: the source gives other bytes, as another release of pyarrow may"
-        )
+    # The manifest's paths start from its own folder, which this run does not know.
+    made, listed = ([replace(it, path="") for it in own.files or ()] for own in (again.manifest, manifest))
+    if made != listed:
+        raise IntegrityError(f"{path}: the source gives other bytes, as another release of pyarrow may")

@@ -1,11 +1,13 @@
 """Puts a run's manifest together."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 from batchcli.core.context import Context
 from batchcli.core.plan import ORDER_VERSION
-from batchcli.core.urls import shown
+from batchcli.core.urls import is_url, shown
+from batchcli.formats.file_names import STDOUT
 from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.manifest import Manifest
 from batchcli.write.sink import Job, Sink
@@ -37,4 +39,15 @@ def describe_files(sink: Sink[Any, Any], context: Context) -> Manifest:
     job.table.check_unchanged()
     path = job.output.output_file
     options = job.options | ({} if path is None else {"output_file": shown(path)})
-    return replace(describe(job), options=options, inputs=inputs, files=sink.files)
+    files = [replace(it, path=_seen_from(job.output.manifest, it.path)) for it in sink.files]
+    return replace(describe(job), options=options, inputs=inputs, files=files)
+
+
+def _seen_from(manifest: str | None, path: str) -> str:
+    """So that a copy of the manifest and its files stands for the copies."""
+    if manifest is None or path == STDOUT or is_url(path) or is_url(manifest):
+        return path
+    folder, name = os.path.split(path)
+    return os.path.relpath(
+        os.path.join(os.path.realpath(folder), name), os.path.realpath(os.path.dirname(manifest))
+    )

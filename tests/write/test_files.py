@@ -5,6 +5,7 @@ import io
 import json
 import os
 import resource
+import shutil
 import signal
 import stat
 from pathlib import Path
@@ -237,9 +238,30 @@ def test_a_manifest_is_verified(output):
     save(TABLE.replace("199", "991"))
     batchcli("verify", "runs/m.json", "--source").fails(1, "data.csv: the input has changed")
     if (path := manifest["files"][0]["path"]) != "-":
+        path = path.removeprefix("../")
         assert batchcli("verify", "runs/m.json").code == 0
         save(before[path][:-1] + b"?", path)
         batchcli("verify", "runs/m.json").fails(1, path, "checksum")
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_copied_manifest_stands_for_the_copied_files(is_absolute):
+    pattern = os.path.join(os.getcwd() * is_absolute, "old/{batch}.csv")
+    assert split(TABLE, "--num-batches", 2, "-O", pattern, "--manifest", "old/m.json").code == 0
+    shutil.copytree("old", "new")
+    save("damaged", "new/000001.csv")
+    batchcli("verify", "new/m.json").fails(1, "new/000001.csv", "checksum")
+    os.rename("old", "moved")
+    assert batchcli("verify", "moved/m.json", "--source").code == 0
+    os.chdir("moved")
+    assert batchcli("verify", "m.json").code == 0
+
+
+def test_a_manifest_behind_a_link_finds_its_files():
+    os.makedirs("deep/down")
+    os.symlink("deep/down", "runs")
+    assert split(TABLE, "-O", "x.csv", "--manifest", "runs/m.json").code == 0
+    assert batchcli("verify", "runs/m.json").code == 0
 
 
 def test_the_library_writes_files_too():
