@@ -78,8 +78,8 @@ def beyond_work(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
     """What assembling such a unit takes of the budget's room."""
     held = _assembly_bytes(unit, size, grain_size)
     if size > unit.segment_bytes > grain_size:
-        # While one segment is written, the workers are making the parts of the next.
-        return (SHARD_COPIES + 1) * held
+        # While one segment is written, the workers are making the parts of the next, which may be few.
+        return min((SHARD_COPIES + 1) * held, max(SHARD_COPIES * size - budget.work, 0))
     return max(SHARD_COPIES * held - budget.work, 0)
 
 

@@ -13,7 +13,7 @@ from batchcli.core.encoded import Block, EncodedRows, Unit
 from batchcli.core.passes import bytes_in
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.gather.blocks import cut_blocks
+from batchcli.gather.blocks import beyond_work, cut_blocks
 from batchcli.gather.passes import Passes, by_mask
 from batchcli.spill.store import MemoryStore
 
@@ -68,6 +68,15 @@ class InMemory:
         context.budget.forget()
         store.seal()
         return cls(store, places)
+
+    def crowds_out(self, unit: Unit, budget: Budget, plans: list[Plan], rows: int) -> bool:
+        """Whether the largest file has room to be written only if the table's rows wait elsewhere."""
+        if unit.grain or not unit.segment_bytes or not self.store.size:
+            return False
+        stored = rows if self.places is None else int(self.places[-1]) + 1
+        sizes = (np.diff(it.batches.bounds[it.edges(unit.batches)]).max(initial=0) for it in plans)
+        extra = beyond_work(unit, self.store.size * int(max(sizes, default=0)) // stored, 0, budget)
+        return extra > 0 and budget.fits(extra) and not budget.fits(self.store.size + extra)
 
     def blocks(self, unit: Unit, budget: Budget, plan: Plan) -> Iterator[Block]:
         rows = plan.batches.rows

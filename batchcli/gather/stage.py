@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchcli.core.arrays import Mask
+from batchcli.core.budget import release_freed_memory
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
@@ -67,16 +68,17 @@ def _begun(schedule: Schedule, rows: int) -> tuple[Mask | None, Iterator[list[Pl
         wanted = np.zeros(rows, np.bool_)
         for plan in first[0]:
             wanted[plan.batches.rows] = True
-
-    def epochs() -> Iterator[list[Plan]]:
-        yield first.pop()
-        yield from schedule.plans
-
     return (
         None if wanted is None or wanted.all() else wanted,
-        epochs(),
+        _put_back(first, schedule.plans),
         sum(len(it.batches.rows) for it in first[0]),
     )
+
+
+def _put_back(first: list[list[Plan]], later: Iterator[list[Plan]]) -> Iterator[list[Plan]]:
+    """Empties `first`, so that its plans are freed with their epoch."""
+    yield first.pop()
+    yield from later
 
 
 def _assembled(
@@ -88,7 +90,12 @@ def _assembled(
     progress: Progress,
 ) -> Iterator[Assembled[Output]]:
     context, unit = passes.context, assembly.assembler.unit
-    if kept := InMemory.of(passes, wanted):
+    kept, first = InMemory.of(passes, wanted), [next(epochs, [])]
+    if kept and kept.crowds_out(unit, context.budget, first[0], passes.table.source.rows):
+        kept = None
+        release_freed_memory()
+    epochs = _put_back(first, epochs)
+    if kept:
         blocks = chain.from_iterable(
             map(partial(kept.blocks, unit, context.budget), chain.from_iterable(epochs))
         )

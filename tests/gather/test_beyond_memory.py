@@ -212,7 +212,7 @@ def test_categories_that_grow_within_an_arrow_shard():
 @pytest.mark.parametrize("format", ["csv", "parquet"])
 def test_a_shard_need_not_fit(format):
     save("id,t\n" + "".join(f"{n},{'x' * 9999}\n" for n in range(3000)))
-    arguments = ["-b", 3000, "--shuffle", "-o", "out", "-f", format, "--memory-limit", "180MB"]
+    arguments = ["-b", 3000, "--shuffle", "-o", "out", "-f", format, "--memory-limit", "200MB"]
     with tuned(segment_bytes=1 << 20):
         assert "3,000 rows in 1 batch to 1 shard" in batchcli("split", "data.csv", *arguments).stderr
 

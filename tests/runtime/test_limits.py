@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from batchcli.core.notes import Reporter
@@ -39,12 +40,20 @@ def test_a_refusal_names_a_limit_that_does(content, arguments, what):
 
 
 def test_a_file_of_several_segments_needs_room_beside_the_workers():
-    np.save("data.npy", np.arange(5_000_000).reshape(-1, 50))
+    np.save("data.npy", np.arange(10_000_000).reshape(-1, 50))
     arguments = "split", "data.npy", "--shuffle", "-O", "out.parquet", "--memory-limit"
     refused = batchcli(*arguments, "300MB")
     refused.fails(2, "a file that is written 34MB at a time")
     assert os.listdir() == ["data.npy"]
     assert batchcli(*arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(3600, "300MB"), (7000, "380MB")])
+def test_a_large_parquet_shard_takes_no_more_room_than_it_needs(rows, limit):
+    save("id,t\n" + "".join(f"{n},{'x' * 9999}\n" for n in range(rows)))
+    arguments = "-b", rows, "--shuffle", "-o", "out", "-f", "parquet", "--memory-limit", limit
+    assert batchcli("split", "data.csv", *arguments).code == 0
+    assert sorted(pq.read_table("out/batch-000000.parquet")["id"].to_pylist()) == list(range(rows))
 
 
 def test_a_million_rows_are_balanced_in_little_memory():
