@@ -62,7 +62,7 @@ class ArrowEncoder(TypedEncoder):
         # A slice's file would hold bits of its neighbours, which depend on the block size.
         return super().table([it.take(text.from_numpy(np.arange(len(it)))) for it in rows])
 
-    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
+    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
         options = pa.ipc.IpcWriteOptions(
             compression=self._codec, use_threads=False, emit_dictionary_deltas=True
         )

@@ -28,6 +28,7 @@ _SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS = 8
 _SAMPLE = 256
+_WRITE_VALUES, _WRITE_BYTES = 1 << 14, 2 << 20
 
 
 class ParquetFile(TypedReader):
@@ -194,7 +195,7 @@ class ParquetEncoder(TypedEncoder):
         self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
         self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 
-    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
+    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
         identifiers = {self._schema[at].name for at in self._integers if _is_distinct(first.column(at))}
         file: TableWriter = pq.ParquetWriter(
             sink,
@@ -202,7 +203,7 @@ class ParquetEncoder(TypedEncoder):
             compression=self._codecs(first),
             use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
             write_statistics=self._exact_leaves,
-            write_batch_size=1 << 14,
+            write_batch_size=_values_at_once(len(first), size),
             write_page_checksum=True,
         )
         return file
@@ -213,6 +214,11 @@ class ParquetEncoder(TypedEncoder):
             return self._codec or "none"
         noisy = {self._schema[at].name: "none" for at in self._floats if _is_noise(table.column(at).chunk(0))}
         return dict.fromkeys(self._leaves, "snappy") | noisy
+
+
+def _values_at_once(rows: int, size: int) -> int:
+    """A page ends only between such runs of values, and the writer holds several copies of a page."""
+    return min(_WRITE_VALUES, rows * _WRITE_BYTES // size + 1) if size > _WRITE_BYTES else _WRITE_VALUES
 
 
 def _is_noise(floats: pa.Array) -> bool:

@@ -155,3 +155,14 @@ def test_a_containers_limits_count():
     assert available_cores(".") == 1
     with tuned(system_root="."):
         split(ids(3)).fails(2, "fit in --memory-limit 62MB")
+
+
+def test_long_values_do_not_share_one_parquet_page():
+    """The writer holds several copies of a page, and so does each reader."""
+    rng = np.random.default_rng(0)
+    values = [rng.bytes(5000).hex() for _ in range(2000)]
+    save("t\n" + "".join(f"x{it}\n" for it in values))
+    batchcli("split", "data.csv", "-O", "out.parquet")
+    column = pq.read_metadata("out.parquet").row_group(0).column(0)
+    assert column.data_page_offset - column.dictionary_page_offset < 4 << 20
+    assert pq.read_table("out.parquet")["t"].to_pylist() == [f"x{it}" for it in values]

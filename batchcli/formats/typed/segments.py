@@ -43,7 +43,7 @@ class SegmentWriter(FileWriter):
     def __init__(
         self,
         as_table: Callable[[list[pa.Array]], pa.Table],
-        open_file: Callable[[pa.NativeFile, pa.Table], TableWriter],
+        open_file: Callable[[pa.NativeFile, pa.Table, int], TableWriter],
         segment_bytes: int,
     ) -> None:
         self._as_table, self._open_file, self._segment_bytes = as_table, open_file, segment_bytes
@@ -79,8 +79,9 @@ class SegmentWriter(FileWriter):
             self._file.close()
             return [*pieces, *self._sink.drained()]
         # A file of one segment needs no Python between Arrow and its bytes.
+        size = self._waiting_bytes
         sink, table = pa.BufferOutputStream(), self._as_table(self._segment())
-        file = self._open_file(sink, table)
+        file = self._open_file(sink, table, size)
         file.write_table(table)
         file.close()
         return [memoryview(sink.getvalue())]
@@ -92,12 +93,12 @@ class SegmentWriter(FileWriter):
 
     def _write_waiting(self) -> None:
         # Each step copies the segment, and the allocators would keep every copy.
-        rows = self._segment()
+        size, rows = self._waiting_bytes, self._segment()
         release_freed_memory()
         table = self._as_table(rows)
         del rows
         release_freed_memory()
-        self._file = self._file or self._open_file(pa.PythonFile(self._sink, "w"), table)
+        self._file = self._file or self._open_file(pa.PythonFile(self._sink, "w"), table, size)
         self._file.write_table(table)
         del table
         release_freed_memory()

@@ -30,8 +30,8 @@ class TypedEncoder(ShardEncoder):
         self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
 
     @abstractmethod
-    def open(self, sink: pa.NativeFile, first: pa.Table) -> TableWriter:
-        """For a file that will start with these rows."""
+    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
+        """For a file that will start with these rows, of `size` bytes."""
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         values = chunk.values()
