@@ -69,13 +69,12 @@ class InMemory:
         store.seal()
         return cls(store, places)
 
-    def crowds_out(self, unit: Unit, budget: Budget, plans: list[Plan], rows: int) -> bool:
+    def crowds_out(self, unit: Unit, budget: Budget, plans: list[Plan]) -> bool:
         """Whether the largest file has room to be written only if the table's rows wait elsewhere."""
         if unit.grain or not unit.segment_bytes or not self.store.size:
             return False
-        stored = rows if self.places is None else int(self.places[-1]) + 1
         sizes = (np.diff(it.batches.bounds[it.edges(unit.batches)]).max(initial=0) for it in plans)
-        extra = beyond_work(unit, self.store.size * int(max(sizes, default=0)) // stored, 0, budget)
+        extra = beyond_work(unit, self.store.size * int(max(sizes, default=0)) // self.store.rows, 0, budget)
         return extra > 0 and budget.fits(extra) and not budget.fits(self.store.size + extra)
 
     def blocks(self, unit: Unit, budget: Budget, plan: Plan) -> Iterator[Block]:

@@ -91,7 +91,7 @@ def _assembled(
 ) -> Iterator[Assembled[Output]]:
     context, unit = passes.context, assembly.assembler.unit
     kept, first = InMemory.of(passes, wanted), [next(epochs, [])]
-    if kept and kept.crowds_out(unit, context.budget, first[0], passes.table.source.rows):
+    if kept and kept.crowds_out(unit, context.budget, first[0]):
         kept = None
         release_freed_memory()
     epochs = _put_back(first, epochs)

@@ -79,21 +79,23 @@ class SegmentWriter(FileWriter):
             self._file.close()
             return [*pieces, *self._sink.drained()]
         # A file of one segment needs no Python between Arrow and its bytes.
-        size = self._waiting_bytes
-        sink, table = pa.BufferOutputStream(), self._as_table(self._segment())
+        rows, size = self._segment()
+        sink, table = pa.BufferOutputStream(), self._as_table(rows)
+        del rows
         file = self._open_file(sink, table, size)
         file.write_table(table)
         file.close()
         return [memoryview(sink.getvalue())]
 
-    def _segment(self) -> list[pa.Array]:
-        rows = [text.combined(it) for it in zip(*self._waiting, strict=True)]
+    def _segment(self) -> tuple[list[pa.Array], int]:
+        """Takes the rows that wait, and their size."""
+        rows, size = [text.combined(it) for it in zip(*self._waiting, strict=True)], self._waiting_bytes
         self._waiting, self._waiting_bytes = [], 0
-        return rows
+        return rows, size
 
     def _write_waiting(self) -> None:
         # Each step copies the segment, and the allocators would keep every copy.
-        size, rows = self._waiting_bytes, self._segment()
+        rows, size = self._segment()
         release_freed_memory()
         table = self._as_table(rows)
         del rows
