@@ -6,10 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, race
+from benchmarks import beyond_memory, cliffs, preparing, race
 from benchmarks.running import ROOT, Bench, python
 
-PARTS = ("race", "variations", "cliffs", "files", "spill", "shapes", "planning", "loader")
+PARTS = ("race", "variations", "cliffs", "preparing", "files", "spill", "shapes", "planning", "loader")
 
 
 def main():
@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="the best time of all rounds counts")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
     parser.add_argument(
-        "--only", default="", help="of the first three parts and shapes, the jobs whose name holds this text"
+        "--only", default="", help="of the first four parts and shapes, the jobs whose name holds this text"
     )
     parser.add_argument("--tables", type=Path, help="keep the tables in this folder, for the next run")
     arguments = parser.parse_args()
@@ -37,6 +37,8 @@ def main():
                 race.race(bench, [it for it in jobs if arguments.only in it.name])
             elif part == "cliffs":
                 cliffs.cliffs(bench, arguments.only)
+            elif part == "preparing":
+                preparing.race(bench, arguments.only)
             elif part == "files":
                 cliffs.small_files(bench)
             elif part == "spill":

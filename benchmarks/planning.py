@@ -11,6 +11,7 @@ from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.holdouts.holdout import holdout
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.selection import Selection
 
 SPLITS = "train=.8,validation=.1,test=.1"
 PLANS = {
@@ -58,7 +59,9 @@ def timed(work, runs=3):
 
 def plan_seconds(keys, settings):
     options = OrderOptions(batch_size=256, shuffle=True, seed=0, **settings).settled(Reporter())
-    seconds, plans = timed(lambda: next(plan_epochs(keys, options, Reporter())), runs=2)
+    seconds, plans = timed(
+        lambda: next(plan_epochs(Selection.of(keys, options, Reporter()), options, Reporter())), runs=2
+    )
     if sum(len(plan.batches.rows) for plan in plans) < keys.rows:
         sys.exit(f"rows are missing from the plan for {settings}")
     return seconds

@@ -36,6 +36,7 @@ VARIATIONS = [
     Job("20,000 CSV shards of 10 rows", "short.csv", 10, "csv"),
     Job("20,000 Parquet shards of 10 rows", "short.parquet", 10, "parquet"),
 ]
+HEADING = "| job | tool | seconds | peak MB | batchcli is faster by |\n|---|---|--:|--:|--:|"
 # Each is left out where its first word is not installed.
 SCRIPTS = {
     # `shuf` is quicker on a file than on a pipe, so `head` first moves its stdin past the header.
@@ -59,7 +60,7 @@ def command(tool, job, table, output):
 
 
 def race(bench, jobs):
-    print("| job | tool | seconds | peak MB | batchcli is faster by |\n|---|---|--:|--:|--:|")
+    print(HEADING)
     for job in jobs:
         table = bench.table(job.table)
         tools = [it for it in ("batchcli", *job.peers) if it not in SCRIPTS or shutil.which(it.split()[0])]
@@ -68,9 +69,12 @@ def race(bench, jobs):
             bench.measure(
                 it, job.shards, check=python("benchmarks.check", table, bench.output, job.batch_size)
             )
-        by_tool = bench.in_turns(commands, job.shards)
-        ours = min(by_tool[0]).seconds
-        for tool, runs in zip(tools, by_tool, strict=True):
-            seconds, peak = min(runs).seconds, max(it.peak for it in runs)
-            name, ratio = (job.name, "") if tool == "batchcli" else ("", f"{seconds / ours:.2f}×")
-            print(f"| {name} | {tool} | {seconds:.2f} | {peak / 1e6:,.0f} | {ratio} |", flush=True)
+        print_runs(job.name, tools, bench.in_turns(commands, job.shards))
+
+
+def print_runs(job, tools, by_tool):
+    ours = min(by_tool[0]).seconds
+    for tool, runs in zip(tools, by_tool, strict=True):
+        seconds, peak = min(runs).seconds, max(it.peak for it in runs)
+        name, ratio = (job, "") if tool == "batchcli" else ("", f"{seconds / ours:.2f}×")
+        print(f"| {name} | {tool} | {seconds:.2f} | {peak / 1e6:,.0f} | {ratio} |", flush=True)

@@ -2,10 +2,12 @@
 
 import gzip
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 
@@ -69,6 +71,38 @@ def skewed(rows, random):
     return texts([200] * (rows - rows // 100) + [200_000] * (rows // 100), random)
 
 
+def tokens(rows, random):
+    """Log-normal lengths, with a mean of a tenth of 2,048."""
+    bounds = np.append(0, random.lognormal(5, 0.8, rows).astype(int).clip(1, 2048).cumsum())
+    ids = (50_000 ** random.random(bounds[-1], np.float32)).astype(np.int32)
+    return pl.from_arrow(pa.table({"input_ids": pa.LargeListArray.from_arrays(bounds, ids)}))
+
+
+def source(name, rows, random):
+    return prose(rows, random).with_columns(source=pl.lit(name))
+
+
+def census(rows, random):
+    """Six columns of numbers with gaps, and four of categories."""
+    numbers = {
+        f"x{nth}": pl.Series(random.lognormal(3, 1, rows).round(2)).set(
+            pl.Series(random.random(rows) < 0.05), None
+        )
+        for nth in range(6)
+    }
+    words = {
+        f"kind{it}": pl.Series([f"value-{nth}" for nth in range(it)]).gather(random.integers(0, it, rows))
+        for it in (2, 5, 9, 16)
+    }
+    return pl.DataFrame({**numbers, **words, "label": random.integers(0, 2, rows)})
+
+
+def repeating(rows, random):
+    """One row in ten is a copy of another."""
+    distinct = rows * 9 // 10
+    return numeric(distinct, random)[random.permutation(rows) % distinct]
+
+
 # Each table's maker, its rows at scale 1, and how it is saved.
 TABLES = {
     "numeric": (numeric, 2_000_000, {}),
@@ -89,6 +123,12 @@ TABLES = {
     "wide": (wide, 140_000, {}),
     "long-rows": (lambda rows, random: texts([2_000_000] * (rows // 1000), random), 400_000, {}),
     "skewed": (skewed, 400_000, {}),
+    "tokens": (tokens, 1_000_000, {"row_group_size": 50_000}),
+    "web": (partial(source, "web"), 600_000, {}),
+    "code": (partial(source, "code"), 300_000, {}),
+    "chat": (partial(source, "chat"), 100_000, {}),
+    "census": (census, 1_000_000, {}),
+    "repeating": (repeating, 2_000_000, {}),
 }
 
 

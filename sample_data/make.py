@@ -55,6 +55,19 @@ def texts(random):
         yield {"text": " ".join(words[it - 1] for it in tokens), "tokens": tokens, "long": bool(length > 10)}
 
 
+def sales(random):
+    """Three shops over 200 days, shop by shop. A few prices are missing."""
+    day, shop = np.tile(np.arange(200), 3), np.repeat(np.arange(3), 200)
+    price = random.uniform(4, 6, 600).round(2)
+    sold = random.poisson(60 + 20 * shop - 6 * price + day / 20)
+    return {
+        "day": (np.datetime64("2024-01-01") + day).astype(str),
+        "shop": np.array(["north", "south", "west"])[shop],
+        "price": np.where(random.random_sample(600) < 0.03, "", price.astype(str)),
+        "sold": sold,
+    }
+
+
 def main(folder):
     # RandomState is frozen, so every release of NumPy makes the same tables.
     data = regression(np.random.RandomState(0))
@@ -64,6 +77,7 @@ def main(folder):
     write_csv(folder / "features.csv", features)
     write_csv(folder / "labels.csv", labels)
     write_csv(folder / "churn.csv", churn(np.random.RandomState(2)))
+    write_csv(folder / "sales.csv", sales(np.random.RandomState(4)))
     lines = (json.dumps(record) + "\n" for record in texts(np.random.RandomState(3)))
     (folder / "texts.jsonl").write_bytes("".join(lines).encode())
 

@@ -1,5 +1,6 @@
 """Turns Python keywords into the option groups that the flags would have given."""
 
+import datetime
 import difflib
 import numbers
 import os
@@ -59,7 +60,7 @@ def _converted(field: Field[Any], takes: Takes, value: Any) -> object:
         raise _wrong(name, "a whole number", value)
     if str not in kinds:
         return value
-    if Takes.MAPPING in takes and _is_collection(value):
+    if takes & (Takes.MAPPING | Takes.LIST) and _is_collection(value):
         return ",".join(_entries(name, takes, value))
     return _text(name, takes, value)
 
@@ -84,6 +85,10 @@ def _text(name: str, takes: Takes, value: Any) -> str:
     if Takes.TYPE in takes and not _is_collection(value):
         # float, numpy.float32, numpy.dtype("float32") and torch.float32 all name a type.
         return str(getattr(value, "__name__", value)).removeprefix("torch.")
+    if Takes.TIME in takes and isinstance(value, datetime.date):
+        return value.isoformat()
+    if Takes.TIME in takes and isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds():f}s"
     if Takes.SHARE in takes and isinstance(value, float):
         return f"{value:.15f}".rstrip("0")
     if Takes.BOOLEAN in takes and isinstance(value, bool):
@@ -96,6 +101,9 @@ def _text(name: str, takes: Takes, value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     """A NumPy scalar as Python's own."""
+    if type(value).__name__ == "datetime64":
+        # In nanoseconds, it would become a bare number.
+        return str(value)
     return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
 
 

@@ -8,9 +8,19 @@ import click
 
 from batchcli.cli.console import say
 from batchcli.core.errors import InputError
-from batchcli.core.options import COLUMNS, CUTTING, EPOCHS, HOLDING_OUT
+from batchcli.core.options import COLUMNS, CUTTING, EPOCHS, FEATURES, HOLDING_OUT
 
-_ORDER = ("Options", "Reading", COLUMNS, CUTTING, "Shuffling and sampling", HOLDING_OUT, EPOCHS, "Output")
+_ORDER = (
+    "Options",
+    "Reading",
+    COLUMNS,
+    CUTTING,
+    "Shuffling and sampling",
+    HOLDING_OUT,
+    EPOCHS,
+    FEATURES,
+    "Output",
+)
 
 
 class Command(click.Command):

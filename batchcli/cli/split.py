@@ -68,6 +68,9 @@ batchcli split features.csv --labels-file labels.csv --on id -b 100
 batchcli split churn.csv -l churned --sampler balanced --seed 0
 batchcli split churn.csv --splits train=.8,test=.2 --stratify churned --group user -o splits
 batchcli split texts.jsonl --max-tokens 256 --length tokens --sampler bucketed --pad 0
+batchcli split sales.csv --time day --split-at 2024-06-01 --gap 7d -o periods
+batchcli split sales.csv -l sold --exclude day --fill median --scale standard --categories onehot -O sales.npz
+batchcli split texts.jsonl --length tokens --max-tokens 64 --sampler packed --concat -O packed.parquet
 batchcli split data.csv --shuffle --seed 0 --world-size 4 --rank 1 --start-epoch 3 --start-batch 2
 cat data.csv | batchcli split - --features x2,x1 --orient records
 """,

@@ -66,6 +66,7 @@ class Call:
                 "labels_file": source.labels_file and shown(source.labels_file),
                 "rejects": source.rejects is not None,
             }
+            | ({"fit_from": shown(self.output.fit_from)} if self.output.fit_from else {})
         )
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchcli.commands.replay import Folder, Wanted
 from batchcli.core import text
 from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import is_list, list_parts
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
@@ -19,6 +20,7 @@ from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan
 from batchcli.core.tuning import Tuning
 from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.text.row_text import Group
 from batchcli.read.shards.replay import map_pieces
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
@@ -52,19 +54,20 @@ class _Replay:
             lengths={place[name]: place[own] for name, own in manifest.lengths.items()},
         )
         # The shards' lists are padded already.
-        self._lines = BatchLines(layout, options, None, tuning)
+        self._lines = BatchLines(layout, options, None, tuning, folder.call.output.concat)
         self._lines.has_indices = self._index is not None
         copies_json = folder.call.output.non_finite != "string" or options.non_finite == "string"
-        self._chunk = self._reader.decoder.replayer(copies_json, self._index)
+        self._is_joined = folder.call.output.concat
+        self._chunk = self._reader.decoder.replayer(copies_json, None if self._is_joined else self._index)
 
     def lines(self, plan: Plan, stored: list[pa.Array]) -> tuple[memoryview, Changes]:
         changes = Changes()
         try:
             with self._reader.decoding():
                 chunk = self._chunk(stored, plan.batches)
-                row_ids = self._row_ids(chunk, stored)
+                row_ids, indices = self._row_ids(chunk, stored)
                 rows = [it.cast(text.TEXT) for it in self._lines.encode(chunk, row_ids, changes)]
-                return self._lines.assemble(plan, rows, row_ids, changes), changes
+                return self._lines.lines(plan, rows, plan.batches.bounds, indices), changes
         except OutputError as error:
             if self._index is not None:
                 raise
@@ -78,12 +81,15 @@ class _Replay:
             place = "".join(f"{level} {it}, " for level, it in levels.items() if it is not None)
             raise OutputError(f"{place}batch {plan.numbers[0]}, {error.marked}") from None
 
-    def _row_ids(self, chunk: Chunk, stored: list[pa.Array]) -> Ints:
+    def _row_ids(self, chunk: Chunk, stored: list[pa.Array]) -> tuple[Ints, Group]:
+        """One for each row, and those that the lines show."""
         if self._index is None:
-            return np.arange(chunk.rows)
-        if self._reader.decoder.has_row_ids:
-            column = stored[self._index]
+            column = text.from_numpy(np.arange(chunk.rows))
+        elif self._reader.decoder.has_row_ids or self._is_joined:
+            (column,) = self._reader.decoder.values(stored, [self._index])
         else:
             (column,) = replace(chunk, columns=[chunk.columns[self._index]]).values()
-        row_ids: Ints = column.to_numpy()
-        return row_ids
+        if not is_list(column.type):
+            return column.to_numpy(), Group(column.to_numpy(), ",")
+        bounds, items = list_parts(column)
+        return items.to_numpy()[bounds[:-1]], Group(items.to_numpy(), ",", bounds)

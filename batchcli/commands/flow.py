@@ -1,6 +1,7 @@
 """The one way from the input to the output."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from batchcli.gather.encode import encode
 from batchcli.gather.stage import gather, rehearse
 from batchcli.plan.cost import hold_plan
 from batchcli.plan.schedule import plan
+from batchcli.plan.selection import select
 from batchcli.read.scan import Files, read
 from batchcli.transform import fit
 from batchcli.write.sink import Job, Sink
@@ -21,14 +23,18 @@ Result = TypeVar("Result")
 def flow(
     call: Call, files: Files, sink: Sink[Any, Result], context: Context, dry_run: bool = False
 ) -> Iterator[Result]:
-    """read → fit → plan → encode → gather → assemble → write"""
+    """read → select → fit → plan → encode → gather → assemble → write"""
     # A plan that can't fit is refused as soon as the rows are counted.
     check_plan = partial(hold_plan, options=call.order, budget=context.budget)
+    files = replace(files, are_apart=bool(call.order.mix))
     scan = read(files, call.reading, call.order.key_columns, context, dry_run, check_plan)
     call = call.settled(scan, context)
-    table = fit(scan.table, call.output, context)
+    table, selection = select(scan.table, call.order, context)
+    table = fit(table, call.output, context)
     sizes = measure(table, call.output, context) if call.order.max_bytes else None
-    schedule = plan(table, call.order, sizes, context)
+    schedule = plan(table, selection, call.order, sizes, context)
+    # The schedule keeps what it needs of the keys.
+    del selection
     assembler = sink.open(
         Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected)), context
     )

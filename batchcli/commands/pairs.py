@@ -4,14 +4,16 @@ import os
 from pathlib import Path
 
 from batchcli.commands.call import Call
-from batchcli.core.messages import flag, flag_of
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import counted, flag, flag_of
 from batchcli.core.options import refuse
 from batchcli.core.urls import is_url
 from batchcli.formats.file_names import fields_in
 from batchcli.runtime.options import RunOptions
 
 # The options that would change a record, or choose among its keys.
-_NOT_VERBATIM = "features exclude labels_file rename source_column types dtype encode_labels pad index_column"
+_NOT_VERBATIM = """features exclude labels_file rename source_column types dtype encode_labels pad index_column
+    fill scale categories fit_from concat"""
 
 
 def check_split(call: Call, run: RunOptions) -> None:
@@ -37,7 +39,24 @@ def check_split(call: Call, run: RunOptions) -> None:
         refuse(run.cluster, f"{flag('--stream')} runs on one machine, so leave out {flag('--cluster')}")
         for group in (call.source, output, run):
             group.check_streamable()
+    if order.mix is not None and (weights := order.mix.count(",") + 1) != len(call.source.inputs):
+        raise OptionError(
+            f"{flag('--mix')} has {counted(weights, 'weight')} for {counted(len(call.source.inputs), 'input')}",
+            "a folder or a quoted glob is one input",
+        )
+    refuse(
+        output.concat and order.length is None,
+        f"{flag('--concat')} needs {flag('--length COL')}, to know which lists to join",
+    )
+    refuse(
+        order.oversize == "truncate" and not (output.concat and order.max_tokens),
+        f"{flag('--oversize truncate')} needs {flag('--concat')} and {flag('--max-tokens')}",
+    )
     if order.max_bytes is not None:
+        refuse(
+            output.concat,
+            f"with {flag('--concat')}, a row's size depends on its batch; use {flag('--max-tokens')}",
+        )
         refuse(
             output.pad, f"with {flag('--pad')}, a row's size depends on its batch; use {flag('--max-tokens')}"
         )

@@ -67,8 +67,11 @@ def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
     types = {field.name: field.type for field in manifest.schema}
     _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
     _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
-    for name in [*manifest.lengths.values(), *filter(None, [output.index_column])]:
-        _require(types.get(name) == pa.int64(), f"its schema has no column of integers {quoted(name)}")
+    integers = dict.fromkeys(manifest.lengths.values(), pa.int64())
+    if output.index_column:
+        integers[output.index_column] = pa.list_(pa.int64()) if output.concat else pa.int64()
+    for name, type in integers.items():
+        _require(types.get(name) == type, f"its schema has no column of integers {quoted(name)}")
     for name in manifest.lengths:
         _require(name in types and is_list(types[name]), f"its schema has no column of lists {quoted(name)}")
 

@@ -107,16 +107,17 @@ class Folder:
         self, found: list[ShardSequence], epoch: int, splits: Sequence[str | None], batch: int
     ) -> list[ShardSequence]:
         split, starts = training_split(splits), start_batches(splits, batch)
+        shards = [it for own in found if (own.epoch, own.split) == (epoch, split) for it in own.shards]
         first = (self.call.order.start_batch or 0) if (epoch, split) == self._first_resumed else 0
+        first = shards[0].first_batch if shards else first
         if batch < first:
             place = epoch_name(epoch, split)
             raise OptionError(
                 f"{flag('--start-batch', batch)}: {self.path} holds {place} only from batch {first} on"
             )
-        stops = (
-            it.stop_batch for own in found if (own.epoch, own.split) == (epoch, split) for it in own.shards
+        check_start(
+            batch, max((it.stop_batch for it in shards), default=first), epoch, split, bool(self.ranks)
         )
-        check_start(batch, max(stops, default=first), epoch, split, bool(self.ranks))
         return [
             it if it.epoch > epoch else replace(it, start=starts[it.split])
             for it in found

@@ -11,7 +11,8 @@ import pyarrow as pa
 from batchcli.commands.call import Call
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
-from batchcli.core.column import Column
+from batchcli.core.chunk import stored_for
+from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
@@ -20,7 +21,7 @@ from batchcli.core.plan import Schedule
 from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.encode import encode
 from batchcli.gather.waiting import WaitingRows
-from batchcli.plan.key_columns import row_lengths
+from batchcli.plan.columns.key import row_lengths
 from batchcli.plan.stream import StreamPlanner
 from batchcli.read.scan import Files
 from batchcli.read.stream import Arrival, Stream
@@ -66,7 +67,9 @@ class _Batching(Generic[Output]):
         self._lay_out(source.head.table.columns, context)
 
     def _lay_out(self, columns: Sequence[Column], context: Context) -> None:
-        table = fit(replace(self._source.head.table, columns=columns), self._output, context)
+        table = fit(replace(self._source.head.table, columns=columns, is_stream=True), self._output, context)
+        place_of = {it.name: at for at, it in enumerate(columns)} | {RECORD.name: 0}
+        self._places = [place_of[it.name] for it in stored_for(table.encoded_columns)]
         self._types = [it.type for it in (table.encoded_columns if table.is_verbatim else columns)]
         self._scale = Scale(table, self._output, context) if self._planner.has_byte_cap else None
         self._planner.overhead = self._scale.overhead if self._scale else None
@@ -106,7 +109,7 @@ class _Batching(Generic[Output]):
             (values,) = replace(chunk, columns=chunk.columns[width:]).values()
             lengths = row_lengths(values, arrival.columns[width], row_ids)
         self._context.advance(chunk.rows)
-        chunk, found = replace(chunk, columns=chunk.columns[:width]), Changes()
+        chunk, found = replace(chunk, columns=[chunk.columns[at] for at in self._places]), Changes()
         measures = np.stack([lengths, self._scale.row_bytes(chunk, row_ids) if self._scale else lengths])
         if (kept := self._planner.fitting(row_ids, measures)) is not None:
             chunk, row_ids, measures = chunk.select(kept), row_ids[kept], measures[:, kept]
@@ -125,7 +128,9 @@ class _Batching(Generic[Output]):
 
     def _emit(self, rows: Ints, is_last: bool = False) -> Iterator[Output]:
         measures = [it.to_numpy() for it in self._measures.remove(rows)] if len(rows) else [rows, rows]
-        whole, plan = self._planner.add(rows, np.stack(measures), is_last)
+        if done := self._planner.passed_over(np.stack(measures)):
+            self._waiting.remove(rows[:done])
+        whole, plan = self._planner.add(rows[done:], np.stack(measures)[:, done:], is_last)
         if len(plan.batches):
             self._sink.counted([plan])
             found, row_ids = Changes(), plan.batches.rows

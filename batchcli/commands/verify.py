@@ -147,6 +147,7 @@ def _outline(manifest: Manifest) -> object:
         manifest.labels,
         manifest.source_rows,
         manifest.label_classes,
+        (manifest.duplicate_rows, manifest.sources, manifest.fitted),
         shards,
     )
 

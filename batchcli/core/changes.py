@@ -1,4 +1,4 @@
-"""Counts the values that an output format can't hold as they are, so that each change is reported."""
+"""Counts the values that the output can't hold as they are, so that each change is reported."""
 
 from collections import Counter
 from enum import Enum
@@ -17,6 +17,7 @@ class Change(Enum):
         f"written as empty cells, like nulls; {flag('--format parquet')} or jsonl keeps them apart",
     )
     FORMULA = "formula-like cell", f"prefixed with ' by {flag('--escape-formulas')}"
+    UNSEEN = "unseen value", "not among the fitted categories, so written as all zeros, or as code -1"
 
 
 class Changes:

@@ -13,7 +13,8 @@ from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import Kind, Notation
-from batchcli.core.column import Column
+from batchcli.core.changes import Changes
+from batchcli.core.column import Column, CountedStep, Step
 from batchcli.core.record import record
 
 
@@ -142,7 +143,9 @@ def stored_for(columns: Sequence[Column]) -> list[Column]:
     return list({it.name: it for it in needed if it}.values())
 
 
-def transformed(chunk: Chunk, columns: Sequence[Column], row_ids: Ints) -> Chunk:
+def transformed(
+    chunk: Chunk, columns: Sequence[Column], row_ids: Ints, changes: Changes | None = None
+) -> Chunk:
     """A chunk of the columns that `stored_for` gives, as one of `columns`."""
     if not any(it.steps for it in columns):
         return chunk
@@ -150,10 +153,18 @@ def transformed(chunk: Chunk, columns: Sequence[Column], row_ids: Ints) -> Chunk
     inputs = {it.stored.name: found[it.stored.name] for it in columns if it.stored}
     values = dict(zip(inputs, replace(chunk, columns=list(inputs.values())).values(), strict=True))
 
+    # One-hot columns share all their steps but the last.
+    done: dict[tuple[str, tuple[Step, ...]], pa.Array] = {}
+
     def made(column: Column) -> Cells:
-        array = values[column.stored.name] if column.stored else pa.nulls(chunk.rows)
-        for step in column.steps:
-            array = step(array, row_ids)
+        name = column.stored.name if column.stored else column.name
+        array = values[name] if column.stored else pa.nulls(chunk.rows)
+        for at, step in enumerate(column.steps, 1):
+            if (key := (name, column.steps[:at])) not in done:
+                done[key] = step(array, row_ids)
+                if changes and isinstance(step, CountedStep):
+                    changes.count(step.change, name, step.count(done[key]))
+            array = done[key]
         return Cells(recast(array, working_type(column.type)), column.type)
 
     return replace(chunk, columns=[made(it) if it.steps else found[it.name] for it in columns])

@@ -9,10 +9,23 @@ import pyarrow as pa
 from batchcli.core.arrays import Ints
 from batchcli.core.cells.kinds import Kind
 from batchcli.core.cells.stats import ColumnStats, Example
+from batchcli.core.changes import Change
 from batchcli.core.record import record
 
 # From values and their rows' ids to other values.
 Step = Callable[[pa.Array, Ints], pa.Array]
+
+
+@record
+class CountedStep:
+    """A step whose result says how many values it could not keep."""
+
+    step: Step
+    change: Change
+    count: Callable[[pa.Array], int]
+
+    def __call__(self, values: pa.Array, row_ids: Ints) -> pa.Array:
+        return self.step(values, row_ids)
 
 
 @record

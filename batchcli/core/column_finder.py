@@ -3,11 +3,14 @@
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from batchcli.core.column import Column
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import listed, quoted
+
+# By their option: one column's name, or comma-separated lists.
+KeyNames = Mapping[str, str | Sequence[str]]
 
 
 class ColumnFinder:
@@ -20,8 +23,13 @@ class ColumnFinder:
 
     def all(self, option: str, lists: Sequence[str]) -> list[str]:
         """The columns in comma-separated lists. A name that itself holds a comma is taken whole."""
-        wanted = [part for it in lists for part in ([it] if _loosely(it) in self._loose else it.split(","))]
-        return list(dict.fromkeys(self.one(option, name) for name in wanted))
+        return list(dict.fromkeys(self.one(option, name) for name in self.parts(lists)))
+
+    def parts(self, wanted: str | Sequence[str]) -> list[str]:
+        """The names as they were typed: of one column, or in such lists."""
+        if isinstance(wanted, str):
+            return [wanted]
+        return [part for it in wanted for part in ([it] if _loosely(it) in self._loose else it.split(","))]
 
     def has(self, wanted: str) -> bool:
         try:

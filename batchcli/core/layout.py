@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import field
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
@@ -43,5 +44,14 @@ class Collation(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def joins_rows(self) -> bool:
+        """Whether each batch becomes one row."""
+
     def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
         """From the table's columns to the layout's. `bounds` are the batches'."""
+
+
+def collated_bounds(collation: Collation | None, bounds: Ints) -> Ints:
+    """Those of the batches in the output."""
+    return np.arange(len(bounds)) if collation and collation.joins_rows else bounds

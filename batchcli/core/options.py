@@ -23,6 +23,7 @@ _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])(i?))?b?", re.I
 
 # Headings in the help, for options that serve another task than the rest of their group.
 COLUMNS, CUTTING, HOLDING_OUT, EPOCHS = "Columns", "Cutting into batches", "Holdouts", "Epochs and ranks"
+FEATURES = "Features for a model"
 
 
 class Takes(Flag):
@@ -35,6 +36,8 @@ class Takes(Flag):
     BOOLEAN = auto()
     TYPE = auto()  # float, numpy.float32 and the like
     MAPPING = auto()
+    LIST = auto()  # for an option that is one comma-separated text
+    TIME = auto()  # a date, a datetime or a timedelta
     SET = auto()  # where order does not matter
 
 

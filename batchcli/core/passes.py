@@ -1,6 +1,7 @@
 """Passes over some columns of a table, by threads or by a cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
-from batchcli.core.chunk import Chunk, LazyChunk
+from batchcli.core.chunk import Chunk, LazyChunk, stored_for
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 
@@ -18,6 +19,8 @@ _LARGEST_SECTION = 256 << 20
 _SECTIONS_PER_SLOT = 4
 # A whole column is joined from its pieces, and then hashed or converted.
 _COLUMN_COPIES = 3
+# A cell that a transform adds is copied far less often than one that is read.
+_CELL_BYTES, _ADDED_SHARE = 8, 4
 
 
 class RowSource(Protocol):
@@ -60,11 +63,25 @@ def cluster_sections(source: RowSource, context: Context) -> list[range]:
 def placed(
     source: RowSource, columns: Sequence[Column], span: range, context: Context
 ) -> Iterator[tuple[int, LazyChunk]]:
-    """Each chunk with its first row's position."""
-    start = span.start
-    for lazy in source.chunks(columns, span, context):
-        yield start, lazy
-        start += lazy.rows
+    """Each chunk of what is stored for these columns, with its first row's position."""
+    start, stored = span.start, stored_for(columns)
+    added_bytes = _CELL_BYTES * (len(columns) - len(stored))
+    for lazy in source.chunks(stored, span, context):
+        for piece in _in_pieces(lazy, added_bytes, context) if len(columns) > len(stored) + 1 else [lazy]:
+            yield start, piece
+            start += piece.rows
+
+
+def _in_pieces(lazy: LazyChunk, added_bytes: int, context: Context) -> Iterator[LazyChunk]:
+    """Where transforms add so much to each row, a chunk may outgrow a task's room."""
+    lazy = replace(lazy, size=lazy.size + added_bytes * lazy.rows // _ADDED_SHARE)
+    count = min(-(-lazy.size // context.chunk_size(1, 2)), lazy.rows)
+    if count < 2:
+        yield lazy
+        return
+    chunk, piece_of = lazy.load(), np.arange(lazy.rows) * count // lazy.rows
+    loaded = LazyChunk(lazy.rows, lazy.size // count, lambda: chunk)
+    yield from (loaded.select(piece_of == nth) for nth in range(count))
 
 
 def each_chunk(

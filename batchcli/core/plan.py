@@ -1,7 +1,7 @@
 """Which rows go into which batch, and everything that names the batches. Pure NumPy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -193,6 +193,16 @@ class Sizes:
     overhead: Callable[[dict[str, object]], int]
 
 
+@dataclass
+class SourceTotals:
+    """An input of --mix."""
+
+    input: str
+    share: float
+    rows: int  # that it has in the training split
+    drawn: int = 0  # in the epochs that have been planned so far
+
+
 @record
 class Schedule:
     """All that a run emits: epoch by epoch, and split by split."""
@@ -205,3 +215,5 @@ class Schedule:
     # An epoch's batches, where it takes every row once. Then the rows can be encoded while it is planned.
     plain_batches: int | None = None
     partitions: Partitions | None = None
+    duplicate_rows: int = 0
+    sources: Sequence[SourceTotals] = ()

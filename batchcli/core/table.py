@@ -9,11 +9,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Chunk, stored_for, transformed
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.chunk import Chunk, transformed
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.fitted import Fitted
 from batchcli.core.layout import Collation, Layout
 from batchcli.core.passes import RowSource, each_chunk, row_ids_at
 from batchcli.core.record import record
@@ -27,7 +28,7 @@ class Table:
     columns: Sequence[Column]  # in the order of a shard's
     features: Sequence[str]
     labels: Sequence[str]
-    keys: Mapping[str, Column]  # by the option that names them
+    keys: Mapping[str, Sequence[Column]]  # by the option that names them
     row_ids: (
         Ints | None
     )  # each row's number in the source, where rejected records make it differ from its position
@@ -37,6 +38,11 @@ class Table:
     collation: Collation | None
     is_verbatim: bool = False  # then the output gets each row's `RECORD`, not its columns
     unwritten: Collection[str] = ()  # columns that the names of its files hold instead
+    inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its rows, if the files were read apart
+    training: Mask | None = None  # the rows that figures are fitted on, if not all
+    longest: int | None = None  # the tokens that --oversize truncate leaves of a row
+    is_stream: bool = False  # then `source` has only the first rows
+    fitted: Sequence[Fitted] = ()
 
     @property
     def encoded_columns(self) -> Sequence[Column]:
@@ -72,7 +78,7 @@ class Table:
             row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
             return summary(transformed(chunk, columns, row_ids).values())
 
-        return each_chunk(self.source, stored_for(columns), task, context)
+        return each_chunk(self.source, columns, task, context)
 
 
 @contextmanager

@@ -1,12 +1,25 @@
 """The Output options."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, quoted
+from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.options import COLUMNS, Options, Takes, check_choice, items, option, refuse, settle_place
+from batchcli.core.options import (
+    COLUMNS,
+    CUTTING,
+    FEATURES,
+    Options,
+    Takes,
+    check_choice,
+    items,
+    option,
+    refuse,
+    refuse_in_a_stream,
+    settle_place,
+)
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT, fields_in, named_by
 
@@ -16,8 +29,8 @@ DTYPES = (
     "float64",
     *(f"{it}{bits}" for it in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
-
-
+STATISTICS = ("mean", "median", "mode")
+_FITTING_RULES = {"fill": (), "scale": ("standard", "minmax"), "categories": ("onehot", "codes")}
 _SHARD_FORMATS = [name for name, it in FORMATS.items() if it.encoder]
 _CODECS = {name: FORMATS[name].codecs for name in _SHARD_FORMATS}
 # Of the options that only some outputs heed, those of the JSON lines. Each shard format lists its own.
@@ -83,6 +96,36 @@ class OutputOptions(Options):
     index_column: str | None = option(
         "NAME", "Add the source row number to files, as their first column.", heading=COLUMNS
     )
+    fill: tuple[str, ...] = option(
+        "RULE",
+        "Replace missing values by the training rows' mean, median or mode, or by a VALUE. "
+        "COL=RULE is for one column.",
+        (),
+        takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
+        heading=FEATURES,
+    )
+    scale: tuple[str, ...] = option(
+        "RULE",
+        "Scale numbers by the training rows: standard or minmax. COL=RULE is for one column.",
+        (),
+        takes=Takes.MAPPING,
+        needs_all_rows=True,
+        heading=FEATURES,
+    )
+    categories: tuple[str, ...] = option(
+        "RULE",
+        "Turn text and booleans into numbers: onehot or codes. COL=RULE is for any one column.",
+        (),
+        takes=Takes.MAPPING,
+        needs_all_rows=True,
+        heading=FEATURES,
+    )
+    fit_from: str | None = option(
+        "MANIFEST",
+        "Apply the figures, categories and label codes of an earlier run: its folder or its manifest.",
+        is_path=True,
+        heading=FEATURES,
+    )
     dtype: tuple[str, ...] = option(
         "TYPE",
         "Cast the numeric features: float32, int16, ... COL=TYPE casts one column, a label too.",
@@ -104,6 +147,16 @@ class OutputOptions(Options):
         takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
         heading=COLUMNS,
     )
+    concat: bool = option(
+        None,
+        "Make each batch one row: lists as long as --length are joined, and seq_lengths is added.",
+        False,
+        needs_all_rows=True,
+        heading=CUTTING,
+    )
+    position_ids: bool = option(
+        None, "With --concat, add positions that restart with each source row.", False, heading=CUTTING
+    )
     non_finite: str = option(
         "RULE",
         "NaN and infinities in JSON: null (the default, counted on stderr), string or error.",
@@ -117,6 +170,18 @@ class OutputOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.dtypes()
+        for name in filter(self.is_given, _FITTING_RULES):
+            self.rules(name)
+            refuse(
+                self.fit_from,
+                f"{flag('--fit-from')} takes the earlier run's figures, so leave out {flag_of(name)}",
+            )
+        refuse(self.fit_from == "", f"{flag('--fit-from')} needs a folder or a manifest")
+        refuse(self.position_ids and not self.concat, f"{flag('--position-ids')} needs {flag('--concat')}")
+        refuse(
+            self.concat and self.pad,
+            f"{flag('--concat')} leaves one row in a batch, so {flag('--pad')} has nothing to match",
+        )
         if self.output in ("", "-"):
             raise OptionError(
                 f"{flag('--output')} needs a folder; leave it out to stream JSON lines to stdout"
@@ -163,6 +228,10 @@ class OutputOptions(Options):
         )
         check_choice(f"{flag('--compression')} for {format} shards", self.compression, FORMATS[format].codecs)
         refuse(
+            self.concat and format in ("npz", "lines"),
+            f"{format} files can't hold the lists of {flag('--concat')}; use {flag('--format parquet')} or jsonl",
+        )
+        refuse(
             format == "npz" and not (self.output or self.file),
             f"an npz file can't be written in pieces; name one with {flag('-O')}, or a folder with {flag('-o DIR')}",
         )
@@ -182,6 +251,35 @@ class OutputOptions(Options):
                 f"{flag('--dtype')} takes one type for all features, and COL=TYPE for single columns"
             )
         return general[0] if general else None, [it for it in entries if it[0]]
+
+    def rules(self, name: str) -> tuple[str | None, list[tuple[str, str]]]:
+        """Of --fill, --scale or --categories: the rule for all features, and those for single columns."""
+        if choices := _FITTING_RULES[name]:
+            entries = [
+                (column, it.strip().lower())
+                for column, _, it in (it.rpartition("=") for it in items(getattr(self, name)))
+            ]
+            for _, rule in entries:
+                check_choice(flag_of(name), rule, choices)
+        else:
+            # A value may hold a comma.
+            parts = (it for entry in self.fill for it in re.split(",(?=[^,]*=)", entry))
+            entries = [(it.partition("=")[::2] if "=" in it else ("", it)) for it in parts]
+            refuse(
+                not all(it for _, it in entries),
+                f"{flag('--fill')} takes mean, median, mode or a value that is not empty",
+            )
+        general = [rule for column, rule in entries if not column]
+        refuse(
+            general[1:], f"{flag_of(name)} takes one rule for all features, and COL=RULE for single columns"
+        )
+        return general[0] if general else None, [it for it in entries if it[0]]
+
+    def check_streamable(self) -> None:
+        super().check_streamable()
+        general, named = self.rules("fill")
+        for rule in (it for it in (general, *(rule for _, rule in named)) if it in STATISTICS):
+            refuse_in_a_stream(True, flag("--fill", rule))
 
     def settled(self, input_format: str, reporter: Reporter) -> Self:
         """With the format and compression named, and the idle options back at their defaults."""

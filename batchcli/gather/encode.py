@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, LazyChunk, stored_for, transformed
+from batchcli.core.chunk import Chunk, LazyChunk, transformed
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows, Encoder
@@ -35,7 +35,7 @@ class EncodedTable:
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         """For a chunk of the stored columns."""
-        return self.encoder.encode(transformed(chunk, self.columns, row_ids), row_ids, changes)
+        return self.encoder.encode(transformed(chunk, self.columns, row_ids, changes), row_ids, changes)
 
     def rows(
         self,
@@ -60,7 +60,7 @@ class EncodedTable:
                 keep(encoded)
             return count, encoded, found
 
-        chunks = placed(self.source, stored_for(self.columns), span, context)
+        chunks = placed(self.source, self.columns, span, context)
         for count, encoded, found in context.map(task, chunks, lambda it: it[1].size):
             changes.add(found)
             context.advance(count)

@@ -1,1 +1,1 @@
-"""The plan stage: which rows go into which batch. Only `key_columns` sees the table; the rest is pure NumPy."""
+"""The select and plan stages: which rows take part, and in which batch. Only `columns` reads the table."""

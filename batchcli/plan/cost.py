@@ -8,9 +8,10 @@ from batchcli.plan.options import OrderOptions
 _SHUFFLE = 8
 # Groups are numbered through a hash table.
 _BY_OPTION = {"max_tokens": 56, "max_bytes": 80, "partition_by": 64, "world_size": 24, "group": 80}
+_BY_OPTION |= {"dedupe": 56, "dedupe_by": 56, "time": 48, "mix": 56, "stratify_bins": 32, "start_sample": 16}
 _CLASSES = 24  # for each row, however often it is drawn
 _HOLDOUT, _PARTIAL, _OTHER_LIBRARY, _REPEATS = 24, 16, 16, 24
-_BATCH, _TIE = 40, 96
+_BATCH, _TIE, _HASHES = 40, 96, 24
 _KEY_BYTES, _PAGE_BYTES = 64, 64 << 20
 
 
@@ -25,6 +26,7 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
     each = _SHUFFLE if options.is_plain_shuffle else options.sampler_kind.row_bytes
     each += sum(cost for name, cost in _BY_OPTION.items() if options.is_given(name))
     each += _HOLDOUT * bool(options.split_names) + _PARTIAL * (not options.is_plain)
+    each += _HASHES * options.is_hashed
     each += _OTHER_LIBRARY * (options.rng != "native")
     # One epoch's plan is still there while the next is made.
     each += _SHUFFLE * (len(options.epoch_range) > 1)
@@ -46,7 +48,7 @@ def _most_batches(options: OrderOptions, draws: int) -> int:
 def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:
     size, kind = plan_bytes(rows, options, draws), options.sampler_kind
     # A refusal names a limit that also has room for what is known only later: keys, pages and further draws.
-    later = _PAGE_BYTES + (_KEY_BYTES * rows if options.keys or kind.key else 0)
+    later = _PAGE_BYTES + (_KEY_BYTES * rows if options.keys or kind.key or options.time else 0)
     if kind.key == "stratify" and kind.resamples and not draws:
         later += size
     budget.hold_once("plan", size, f"the plan for {counted(rows, 'row')}", later=later)

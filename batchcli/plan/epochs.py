@@ -4,39 +4,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from batchcli.core.arrays import Ints
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Batches, Plan
-from batchcli.plan.keys import Keys
 from batchcli.plan.notes import Notice
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.ranks import dealt_rows, evened, report_evening
 from batchcli.plan.resume import check_start, start_batches, training_split
 from batchcli.plan.samplers.base import report_short, sampling
+from batchcli.plan.selection import Selection
 
 
-def plan_epochs(keys: Keys, options: OrderOptions, reporter: Reporter) -> Iterator[list[Plan]]:
+def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter) -> Iterator[list[Plan]]:
     """Each epoch's plans, computed only when they are asked for. The options are settled."""
-    members: dict[str | None, Ints | None] = {None: None}
-    if options.split_names:
-        from batchcli.plan.holdouts.holdout import holdout
-
-        members = dict(holdout(keys, options, reporter).items())
-    training = training_split(list(members))
-    splits = {
-        name: _SplitPlans(
-            name, rows, keys, options if name == training else _for_evaluation(options), reporter
-        )
-        for name, rows in members.items()
-        if options.only in (None, name)
-    }
+    training = training_split(list(selection.splits))
+    names = [it for it in selection.splits if options.only in (None, it)]
+    starts = start_batches(names, options.start_batch or options.start_sample or 0)
+    splits = []
+    for name in names:
+        own = options if name == training else _for_evaluation(options)
+        own = replace(own, start_sample=starts.get(name) if options.start_sample else None)
+        splits.append(_SplitPlans(name, selection, own, reporter))
+    del selection
     for epoch in options.epoch_range:
-        plans = [it.next_plan(epoch) for it in splits.values()]
-        if epoch == options.epoch_range.start and options.start_batch:
-            starts = start_batches(list(splits), options.start_batch)
-            plans = [_resumed(it, starts[it.split]) for it in plans if it.split in starts]
+        plans = [it.next_plan(epoch) for it in splits]
+        if epoch == options.epoch_range.start:
+            plans = [it for it in plans if it.split in starts]
+            plans = [_resumed(it, starts[it.split]) for it in plans] if options.start_batch else plans
         yield plans if options.rank is None else [it.of_rank(options.rank) for it in plans]
 
 
@@ -47,19 +42,27 @@ def _resumed(plan: Plan, batch: int) -> Plan:
 
 def _for_evaluation(options: OrderOptions) -> OrderOptions:
     """Each row once."""
-    options = replace(options, drop_last=False)
+    options = replace(options, drop_last=False, mix=None, num_samples=None)
     if not options.sampler_kind.resamples:
         return options
     sampler = "random" if options.shuffle else "sequential"
-    return replace(options, sampler=sampler, replacement=None, num_samples=None, weights=None, stratify=None)
+    return replace(
+        options, sampler=sampler, replacement=None, weights=None, stratify=None, stratify_bins=None
+    )
 
 
 class _SplitPlans:
     def __init__(
-        self, name: str | None, rows: Ints | None, keys: Keys, options: OrderOptions, reporter: Reporter
+        self, name: str | None, selection: Selection, options: OrderOptions, reporter: Reporter
     ) -> None:
-        self._name, self._rows, self._options, self._reporter = name, rows, options, reporter
-        self._keys = keys if rows is None else keys.take(rows)
+        self._name, self._rows, self._options, self._reporter = (
+            name,
+            selection.positions(name),
+            options,
+            reporter,
+        )
+        places = selection.splits[name]
+        self._keys = selection.keys if places is None else selection.keys.take(places)
         if name and (sizes := self._keys.sizes):
             self._keys = replace(
                 self._keys, sizes=replace(sizes, overhead=lambda it: sizes.overhead({"split": name} | it))
@@ -93,8 +96,9 @@ class _SplitPlans:
         with self._placed():
             batches = next(self._epochs)
         ranks = options.world_size or 1
-        if options.max_batches and len(batches) > options.max_batches * ranks:
-            whole, batches = batches, batches.between(0, options.max_batches * ranks)
+        first = self._sampling.first_batch if epoch == options.epoch_range.start else 0
+        if options.max_batches and len(batches) > (most := max(options.max_batches * ranks - first, 0)):
+            whole, batches = batches, batches.between(0, most)
             self._say(
                 Notice.MAX_BATCHES,
                 f"{flag('--max-batches')} leaves out {counted(len(whole.rows) - len(batches.rows), 'row')}",
@@ -107,7 +111,8 @@ class _SplitPlans:
         return Plan(
             batches,
             epoch,
-            -(-len(batches) // ranks),
+            -(-(first + len(batches)) // ranks),
+            first,
             split=self._name,
             ranks=options.world_size,
             tokens=tokens,
@@ -126,10 +131,13 @@ class _SplitPlans:
     def _dealt_by_row(self) -> Iterator[Batches]:
         options, rule = self._options, self._options.uneven_rule
         assert options.world_size and options.batch_size
+        start = options.start_sample
         for order in self._sampling.orders():
+            rest = self._sampling.resumed(Batches.of_size(order, options.batch_size)).rows if start else order
             batches, count = dealt_rows(
-                order, options.world_size, rule, options.batch_size, options.drop_last
+                rest, order, options.world_size, rule, options.batch_size, options.drop_last
             )
-            report_evening(rule, count - len(order), self._say)
+            report_evening(rule, count - len(rest), self._say)
             report_short(count, len(batches.rows), options.batch_size, self._say)
+            start = None
             yield batches

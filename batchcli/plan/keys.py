@@ -1,7 +1,8 @@
 """The key columns, as the arrays that planning needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 from batchcli.core.arrays import Ints
 from batchcli.core.plan import Sizes
 from batchcli.core.record import record
+
+if TYPE_CHECKING:
+    from batchcli.plan.columns.times import Times
 
 
 @record
@@ -33,6 +37,14 @@ class Categories:
 
 
 @record
+class Sources:
+    """The inputs of --mix."""
+
+    codes: Ints
+    names: Sequence[str]
+
+
+@record
 class Keys:
     rows: int
     classes: Categories | None = None
@@ -42,8 +54,12 @@ class Keys:
     row_ids: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
     partitions: Ints | None = None
     sizes: Sizes | None = None
+    times: "Times | None" = None  # they ascend
+    hashes: NDArray[np.uint64] | None = None
+    sources: Sources | None = None
 
     def take(self, rows: Ints) -> "Keys":
+        """For a split, so without what only a holdout needs."""
         return Keys(
             len(rows),
             self.classes and self.classes.take(rows),
@@ -53,6 +69,7 @@ class Keys:
             rows if self.row_ids is None else self.row_ids[rows],
             None if self.partitions is None else self.partitions[rows],
             self.sizes and replace(self.sizes, rows=self.sizes.rows[rows]),
+            sources=self.sources and replace(self.sources, codes=self.sources.codes[rows]),
         )
 
     def row_id(self, row: int) -> int:

@@ -14,6 +14,9 @@ class Notice(Enum):
     NO_BATCHES = auto()
     UNEVEN = auto()
     MAX_BATCHES = auto()
+    RESUMED = auto()
+    MIX = auto()
+    PACKS = auto()
 
 
 Say = Callable[[Notice, str], None]

@@ -6,184 +6,17 @@ from typing import Self
 
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.options import (
-    CUTTING,
-    EPOCHS,
-    HOLDING_OUT,
-    Options,
-    Takes,
-    items,
-    option,
-    refuse_in_a_stream,
-    size_in_bytes,
-)
-from batchcli.plan.holdouts import HOLDOUTS
-from batchcli.plan.holdouts.splits import parse_splits
+from batchcli.core.options import refuse_in_a_stream, size_in_bytes
+from batchcli.plan.holdouts import HOLDOUTS, HoldoutRule
+from batchcli.plan.holdouts.splits import names_at_times, parse_splits
+from batchcli.plan.option_fields import DEFAULT_BATCH_SIZE, OrderFields
 from batchcli.plan.rules import check_order
 from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 
-DEFAULT_BATCH_SIZE = 32
-DEFAULT_BUFFER_SIZE = 10_000
-RNGS = ("native", "torch", "python", "numpy", "sklearn")
-
 
 @dataclass(frozen=True)
-class OrderOptions(Options):
+class OrderOptions(OrderFields):
     """Which rows go into which batch."""
-
-    heading = "Shuffling and sampling"
-
-    batch_size: int | None = option(
-        "N",
-        f"Rows in a batch. Default: {DEFAULT_BATCH_SIZE}, or no limit with another way to cut.",
-        short="-b",
-        least=1,
-        heading=CUTTING,
-    )
-    num_batches: int | None = option(
-        "N",
-        "Cut into N batches of equal size, within one row.",
-        least=1,
-        most=2**40,
-        needs_all_rows=True,
-        heading=CUTTING,
-    )
-    max_bytes: str | int | None = option(
-        "SIZE",
-        "Cap each batch's size as it is written, before compression: 200MB.",
-        takes=Takes.INTEGER,
-        heading=CUTTING,
-    )
-    partition_by: tuple[str, ...] = option(
-        "COLS",
-        "Keep each value's rows in batches of their own. With -o, in COL=VALUE folders.",
-        (),
-        takes=Takes.INTEGER,
-        needs_all_rows=True,
-        heading=CUTTING,
-    )
-    shuffle: bool = option(None, "Shuffle, anew in each epoch.", False)
-    seed: int | None = option(
-        "S", "0 to 2^64-1. One seed gives one result. Default: drawn, and shown on stderr.", most=2**64 - 1
-    )
-    drop_last: bool = option(None, "Leave out the last batch if it is short.", False, heading=CUTTING)
-    sampler: str | None = option(
-        "NAME",
-        f"{', '.join(SAMPLERS)}. Default: sequential, random with --shuffle, "
-        "or the one that --weights, --stratify, --group or --length implies.",
-        choices=list(SAMPLERS),
-    )
-    weights: str | None = option(
-        "COL", "Draw rows in proportion to this column.", takes=Takes.INTEGER, needs_all_rows=True
-    )
-    stratify: str | None = option(
-        "COL",
-        "The class column, for holdouts and the stratified and balanced samplers. Those default to the label.",
-        takes=Takes.INTEGER,
-        needs_all_rows=True,
-        heading=HOLDING_OUT,
-    )
-    group: str | None = option(
-        "COL",
-        "Keep rows that share this column's value in one split, or in one batch.",
-        takes=Takes.INTEGER,
-        needs_all_rows=True,
-        heading=HOLDING_OUT,
-    )
-    length: str | None = option(
-        "COL",
-        "A row's length: a number column, or the length of a text or list column.",
-        takes=Takes.INTEGER,
-        heading=CUTTING,
-    )
-    replacement: bool | None = option(
-        None,
-        "Whether a row may be drawn again. Default: for weighted and balanced, not for random.",
-        needs_all_rows=True,
-    )
-    num_samples: int | None = option(
-        "N",
-        "Rows to draw in an epoch. Default: as many as there are; for balanced, until all are seen.",
-        least=1,
-        most=2**40,
-        needs_all_rows=True,
-    )
-    max_tokens: int | None = option(
-        "N", "Cap each batch's total --length.", least=1, most=2**40, heading=CUTTING
-    )
-    budget: str = option(
-        "RULE",
-        "What --max-tokens counts: sum (the default), or padded: rows times the longest.",
-        "sum",
-        choices=("sum", "padded"),
-        heading=CUTTING,
-    )
-    oversize: str = option(
-        "RULE",
-        "For a row or group too big for a batch: error (the default), alone or drop.",
-        "error",
-        choices=("error", "alone", "drop"),
-        heading=CUTTING,
-    )
-    splits: str | None = option(
-        "NAME=SHARE,...",
-        "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
-        takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING,
-        needs_all_rows=True,
-        heading=HOLDING_OUT,
-    )
-    folds: int | None = option(
-        "K", "Cross-validate with K folds.", least=2, most=2**20, needs_all_rows=True, heading=HOLDING_OUT
-    )
-    fold: int | None = option(
-        "I", "The fold that is validation, from 0. The rest is train.", heading=HOLDING_OUT
-    )
-    only: str | None = option("NAME", "Emit just this split.", heading=HOLDING_OUT)
-    split_order: str = option(
-        "RULE",
-        "random (the default), or source: cut in file order, for time series.",
-        "random",
-        choices=list(HOLDOUTS),
-        heading=HOLDING_OUT,
-    )
-    epochs: int | None = option(
-        "N",
-        "Go through the rows N times: epochs 0 to N-1. With -o, each gets a folder. Default: 1.",
-        least=1,
-        heading=EPOCHS,
-    )
-    start_epoch: int | None = option(
-        "E", "Resume at this epoch, from 0.", most=2**63 - 2, needs_all_rows=True, heading=EPOCHS
-    )
-    start_batch: int | None = option("K", "Resume at this batch of the first epoch, from 0.", heading=EPOCHS)
-    max_batches: int | None = option(
-        "N", "Keep only batches 0 to N-1 of each split, epoch and rank.", least=1, heading=CUTTING
-    )
-    world_size: int | None = option(
-        "W", "Deal the batches to W data-parallel ranks.", least=1, most=2**20, heading=EPOCHS
-    )
-    rank: int | None = option("R", "Emit just this rank, from 0.", heading=EPOCHS)
-    uneven: str | None = option(
-        "RULE",
-        "If batches don't divide among ranks: spread (cut the last ones smaller; the default), pad, drop or keep.",
-        choices=("spread", "pad", "drop", "keep"),
-        heading=EPOCHS,
-    )
-    rng: str = option(
-        "NAME", f"Whose shuffle to reproduce: {', '.join(RNGS)}. Default: native.", "native", choices=RNGS
-    )
-    stream: bool = option(
-        None,
-        "One pass over endless input: each batch leaves as soon as its rows have arrived.",
-        False,
-        is_recorded=False,
-    )
-    buffer_size: int | None = option(
-        "N",
-        f"With --stream, --shuffle is approximate: it draws from a buffer of N rows. Default: {DEFAULT_BUFFER_SIZE}.",
-        is_recorded=False,
-        least=1,
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,10 +37,12 @@ class OrderOptions(Options):
             (it for it in has_effect if not has_effect[it]), "with these options", reporter
         )
         seed = self.seed if self.is_random else None
+        if self.is_hashed:
+            seed = self.seed or 0
         if self.is_random and seed is None:
             seed = int.from_bytes(os.urandom(4))
             reporter.note(f"using seed {seed}; pass {flag('--seed', seed)} to get this result again")
-        shuffle = self.shuffle or self.is_plain_shuffle
+        shuffle = self.shuffle or self.is_plain_shuffle or bool(self.mix and self.sampler_name == "random")
         return replace(
             options,
             sampler=self.sampler_name,
@@ -224,9 +59,11 @@ class OrderOptions(Options):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
-    def key_columns(self) -> dict[str, str]:
-        """With those of --partition-by, which each have a number after that name."""
-        return self.keys | {f"partition_by {nth}": it for nth, it in enumerate(items(self.partition_by))}
+    def key_columns(self) -> dict[str, str | tuple[str, ...]]:
+        """Every option that names columns: one as text, and comma-separated lists in a tuple."""
+        lists = {name: (it,) for name, it in self.keys.items() if name in ("stratify", "group")}
+        others = {name: getattr(self, name) for name in ("time", "dedupe_by", "partition_by")}
+        return {**self.keys, **lists, **{name: it for name, it in others.items() if self.is_given(name)}}
 
     @property
     def byte_cap(self) -> int | None:
@@ -244,7 +81,8 @@ class OrderOptions(Options):
             return self.sampler
         if spare := self.spare_keys():
             return samplers_with(spare[0])[0]
-        return "random" if self.shuffle or self.replacement or self.num_samples else "sequential"
+        draws = self.replacement or (self.num_samples and not self.mix)
+        return "random" if self.shuffle or draws else "sequential"
 
     @property
     def sampler_kind(self) -> SamplerKind:
@@ -257,7 +95,7 @@ class OrderOptions(Options):
     @property
     def resamples(self) -> bool:
         """Whether an epoch may be anything but each row once."""
-        return bool(self.sampler_kind.replaces or self.replacement or self.num_samples)
+        return bool(self.sampler_kind.replaces or self.replacement or self.num_samples or self.mix)
 
     @property
     def deals_rows(self) -> bool:
@@ -271,8 +109,21 @@ class OrderOptions(Options):
         return "drop" if self.drop_last else "keep" if self.stream else "spread"
 
     @property
+    def holdout_rule(self) -> HoldoutRule:
+        return HOLDOUTS[self.split_order if self.time is None else "time"]
+
+    @property
+    def is_hashed(self) -> bool:
+        """Then the seed is 0 unless it is given, since a drawn one would move rows from run to run."""
+        return bool(self.split_names) and self.split_order == "hash"
+
+    @property
+    def dedupes(self) -> bool:
+        return self.dedupe or bool(self.dedupe_by)
+
+    @property
     def is_random(self) -> bool:
-        has_random_holdout = bool(self.split_names) and HOLDOUTS[self.split_order].is_random
+        has_random_holdout = bool(self.split_names) and self.holdout_rule.is_random
         return self.shuffle or self.sampler_kind.resamples or has_random_holdout
 
     @property
@@ -283,7 +134,8 @@ class OrderOptions(Options):
     def is_plain(self) -> bool:
         """Whether every row comes once in each epoch, with nothing to decide but the order."""
         extras = (self.sampler_kind.key, self.resamples, self.has_other_cut, self.drop_last, self.split_names)
-        return not any((*extras, self.start_batch, self.max_batches, self.world_size))
+        parts = (self.start_batch, self.start_sample, self.max_batches, self.world_size)
+        return not any((*extras, *parts, self.dedupes, self.time is not None))
 
     @property
     def row_cap(self) -> int | None:
@@ -292,6 +144,8 @@ class OrderOptions(Options):
 
     @property
     def split_names(self) -> list[str]:
+        if self.split_at is not None:
+            return names_at_times(self.splits, self.split_at)
         if self.splits is not None:
             return [it.name for it in parse_splits(self.splits)]
         return ["train", "validation"] if self.folds else []
@@ -303,7 +157,7 @@ class OrderOptions(Options):
 
     def spare_keys(self) -> list[str]:
         """Those that neither the holdout nor --max-tokens uses."""
-        has_holdout = self.splits is not None or self.folds is not None
+        has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
         used = {"stratify": has_holdout, "group": has_holdout, "length": self.max_tokens is not None}
         return [name for name in self.keys if not used.get(name)]
 

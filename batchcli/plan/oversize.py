@@ -15,7 +15,7 @@ from batchcli.plan.notes import Notice, Say
 class Oversize:
     def __init__(self, rule: str, noun: str = "row") -> None:
         self._rule, self._noun = rule, noun
-        self._units = self._rows = 0
+        self._units = self._rows = self._tokens = 0
         self.example = ""  # the first
 
     def fitting(
@@ -36,11 +36,18 @@ class Oversize:
         if self._rule == "error":
             raise InputError(
                 f"{example} ({counted(len(over), self._noun)} in all)" if are_all else example,
-                f"{flag('--oversize alone')} gives each its own batch, and drop leaves them out",
+                f"{flag('--oversize alone')} gives each its own batch, and drop leaves them out"
+                + (
+                    f"; with {flag('--concat')}, truncate cuts them"
+                    if caps.tokens and self._noun == "row"
+                    else ""
+                ),
             )
         self.example = self.example or example
         self._units, self._rows = self._units + len(over), self._rows + len(over.rows)
-        if self._rule == "alone":
+        if self._rule == "truncate" and caps.tokens:
+            self._tokens += int((caps.tokens_in(over) - caps.tokens).sum())
+        if self._rule != "drop":
             return None
         fits = np.ones(len(units.rows), np.bool_)
         fits[over.rows] = False
@@ -49,6 +56,8 @@ class Oversize:
     def report(self, say: Say) -> None:
         if self._rule == "drop":
             outcome = f"leaves out {counted(self._rows, 'row')}"
+        elif self._rule == "truncate":
+            outcome = f"loses {counted(self._tokens, 'token')} from the end of {counted(self._rows, 'row')}"
         else:
             outcome = f"lets {counted(self._units, self._noun)} exceed the cap, each in a batch of its own"
         if self._units:

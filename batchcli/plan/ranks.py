@@ -75,10 +75,15 @@ def _cut(batches: Batches, cuts: int, groups: Categories | None, classes: Catego
     return Batches(rows, bounds_of(np.concatenate(sizes)))
 
 
-def dealt_rows(order: Ints, ranks: int, rule: str, size: int, drop_last: bool) -> tuple[Batches, int]:
-    """As DistributedSampler: rank r takes every W-th row. Also returns how many rows there are before --drop-last."""
+def dealt_rows(
+    order: Ints, epoch: Ints, ranks: int, rule: str, size: int, drop_last: bool
+) -> tuple[Batches, int]:
+    """As DistributedSampler: rank r takes every W-th row, and padding comes from the start of the `epoch`.
+
+    Also returns how many rows there are before --drop-last.
+    """
     each = len(order) // ranks if rule == "drop" else -(-len(order) // ranks)
-    by_rank = np.resize(order, (each, ranks)).T
+    by_rank = np.append(order, np.resize(epoch[:ranks], ranks))[: each * ranks].reshape(each, ranks).T
     full, short = divmod(each, size)
     rounds = by_rank[:, : full * size].reshape(ranks, full, size if full else 0).transpose(1, 0, 2)
     batches = Batches.of_size(rounds.ravel(), size)

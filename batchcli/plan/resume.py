@@ -1,4 +1,4 @@
-"""--start-batch gives the tail of the unbroken run: what comes before that batch is left out, and the rest is whole."""
+"""--start-batch and --start-sample give the tail of the unbroken run: what comes before is left out."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ def training_split(splits: Sequence[str | None]) -> str | None:
 
 
 def start_batches(splits: Sequence[str | None], batch: int) -> dict[str | None, int]:
-    """The splits that the first epoch keeps, and where each starts. `batch` counts in the training split."""
+    """The splits that the first epoch keeps, and where each starts. A start counts in the training split."""
     resumed = training_split(splits)
     kept = splits[splits.index(resumed) :] if batch else splits
     return {name: batch if name == resumed else 0 for name in kept}
@@ -27,3 +27,15 @@ def check_start(batch: int, count: int, epoch: int, split: str | None, has_ranks
             f"{flag('--start-batch', batch)} is past the end: there are {counted(count, 'batch', 'batches')} "
             f"in {epoch_name(epoch, split)}{' for each rank' if has_ranks else ''}"
         )
+
+
+def check_start_sample(start: int, rows: int) -> None:
+    if start > rows:
+        raise OptionError(
+            f"{flag('--start-sample', start)} is past the end: the epoch has {counted(rows, 'row')}"
+        )
+
+
+def whole_rounds(batches: int, ranks: int | None) -> int:
+    """After --start-sample, numbers go on from the batches before, and rank 0 comes first."""
+    return batches + -batches % (ranks or 1)

@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     HOLDOUT = 4
     HOLDOUT_CLASSES = 5
     BUFFER = 6
+    MIX = 7  # in place of the epoch, its key has the input's number
 
 
 @record

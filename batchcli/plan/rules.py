@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of
 from batchcli.core.options import check_choice, check_range, items, refuse
-from batchcli.plan.holdouts import HOLDOUTS
+from batchcli.plan.holdouts.splits import parse_gap, parse_splits, parse_weights
 from batchcli.plan.samplers import SAMPLERS, samplers_with
 
 if TYPE_CHECKING:
@@ -21,9 +21,12 @@ def check_order(options: "OrderOptions") -> None:
     _check_sampler(options)
     _check_cuts(options)
     _check_holdout(options)
+    _check_time(options)
+    _check_mix(options)
+    _check_packing(options)
     _check_rng(options)
-    if options.seed is None and options.is_random:
-        for name in ("rank", "only", "fold", "start_epoch", "start_batch"):
+    if options.seed is None and options.is_random and not options.is_hashed:
+        for name in ("rank", "only", "fold", "start_epoch", "start_batch", "start_sample"):
             refuse(
                 getattr(options, name) is not None,
                 f"{flag_of(name)} needs {flag('--seed')}: separate runs must agree on what is random",
@@ -46,12 +49,70 @@ def _check_holdout(options: "OrderOptions") -> None:
         f"{flag('--only')} needs {flag('--splits')} or {flag('--folds')}",
     )
     check_choice(flag("--only"), options.only, names)
+    rule = options.holdout_rule
+    asked_by = flag("--split-order", options.split_order) if options.time is None else flag("--time")
+    for key in ("stratify", "group") if names else ():
+        refuse(
+            key in options.keys and key not in (*rule.heeds, options.sampler_kind.key),
+            f"{asked_by} cuts {rule.how}, so it can't also {flag_of(key)}",
+        )
     refuse(
-        bool(names)
-        and not HOLDOUTS[options.split_order].stratifies
-        and "stratify" in options.keys
-        and options.sampler_kind.key != "stratify",
-        f"{flag('--split-order', options.split_order)} cuts in file order, so it can't also {flag('--stratify')}",
+        options.stratify_bins and options.stratify is None and options.sampler_kind.key != "stratify",
+        f"{flag('--stratify-bins')} needs {flag('--stratify COL')}",
+    )
+    if options.is_hashed and options.splits is not None and options.time is None:
+        refuse(
+            any(isinstance(it.size, int) for it in parse_splits(options.splits)),
+            f"{asked_by} can't meet a row count, since no row's split depends on the others; give shares such as .8",
+        )
+
+
+def _check_time(options: "OrderOptions") -> None:
+    for name in filter(options.is_given, ("split_at", "gap")):
+        refuse(options.time is None, f"{flag_of(name)} needs {flag('--time COL')}")
+    refuse(
+        options.time is not None and options.is_given("split_order"),
+        f"{flag('--time')} cuts in its own order, so leave out {flag('--split-order')}",
+    )
+    refuse(
+        options.split_at is not None and options.folds,
+        f"{flag('--split-at')} and {flag('--folds')} are two kinds of holdout; use one",
+    )
+    if options.gap is not None:
+        parse_gap(options.gap)
+        refuse(
+            not options.split_names,
+            f"{flag('--gap')} needs a cut: {flag('--splits')}, {flag('--split-at')} or {flag('--folds')}",
+        )
+
+
+def _check_mix(options: "OrderOptions") -> None:
+    if options.mix is None:
+        return
+    parse_weights(options.mix)
+    mix, name = flag("--mix"), options.sampler_name
+    refuse(
+        not options.sampler_kind.mixes, f"{mix} and the {name} sampler each choose an epoch's rows; use one"
+    )
+    refuse(
+        options.replacement,
+        f"{mix} repeats no row until its input has used them all, so it takes no {flag('--replacement')}",
+    )
+
+
+def _check_packing(options: "OrderOptions") -> None:
+    if options.sampler_name != "packed":
+        return
+    packed = flag("--sampler packed")
+    refuse(options.max_tokens is None, f"{packed} needs {flag('--max-tokens N')}, the size of a pack")
+    refuse(
+        options.budget == "padded",
+        f"{packed} joins unlike lengths, which would be mostly padding; "
+        f"{flag('--budget padded')} suits {flag('--sampler bucketed')}",
+    )
+    refuse(
+        options.max_bytes is not None,
+        f"{packed} fills batches by tokens, so it takes no {flag('--max-bytes')}",
     )
 
 
@@ -65,6 +126,10 @@ def _check_ranges(options: "OrderOptions") -> None:
     refuse(
         options.rank is not None and options.world_size is None,
         f"{flag('--rank')} needs {flag('--world-size')}",
+    )
+    refuse(
+        options.start_batch is not None and options.start_sample is not None,
+        f"{flag('--start-batch')} and {flag('--start-sample')} both say where to resume; use one",
     )
     check_range(flag("--rank"), options.rank, 0, (options.world_size or 1) - 1)
 
@@ -84,7 +149,7 @@ def _check_sampler(options: "OrderOptions") -> None:
     # The classes default to the label.
     if kind.key and kind.key != "stratify":
         refuse(kind.key not in options.keys, f"{flag('--sampler', name)} needs {flag_of(kind.key, 'COL')}")
-    if (options.replacement or options.num_samples) and not kind.resamples:
+    if (options.replacement or options.num_samples) and not (kind.resamples or options.mix):
         *others, last = (name for name, it in SAMPLERS.items() if it.resamples)
         raise OptionError(
             f"{flag('--replacement')} and {flag('--num-samples')} are for {', '.join(others)} and {last}: "
@@ -108,7 +173,9 @@ def _check_sampler(options: "OrderOptions") -> None:
 def _check_rng(options: "OrderOptions") -> None:
     if options.rng != "native":
         refuse(
-            not options.sampler_kind.has_foreign_order or (options.resamples and options.rng != "torch"),
+            not options.sampler_kind.has_foreign_order
+            or options.mix
+            or (options.resamples and options.rng != "torch"),
             f"{flag('--rng', options.rng)} has no order for this sampling to reproduce; leave it out",
         )
     if options.deals_rows:

@@ -1,31 +1,42 @@
-"""The plan stage: a table and the Order options in, a schedule out."""
+"""The plan stage: the selected rows and the Order options in, a schedule out."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from batchcli.core.arrays import bounds_of
 from batchcli.core.context import Context
-from batchcli.core.plan import Schedule, Sizes
+from batchcli.core.plan import Plan, Schedule, Sizes, SourceTotals
 from batchcli.core.table import Table
-from batchcli.plan.cost import hold_plan
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.key_columns import read_keys
-from batchcli.plan.notes import NO_ROWS
+from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.resume import training_split
+from batchcli.plan.selection import Selection
 
 
-def plan(table: Table, options: OrderOptions, sizes: Sizes | None, context: Context) -> Schedule:
+def plan(
+    table: Table, selection: Selection, options: OrderOptions, sizes: Sizes | None, context: Context
+) -> Schedule:
     """The options are settled. --max-bytes needs the `sizes`."""
-    hold_plan(table.rows, options, context.budget)
-    partitions, codes = None, None
+    keys, own, partitions = selection.keys, slice(None) if selection.rows is None else selection.rows, None
     if options.partition_by:
-        from batchcli.plan.partitions import read_partitions
+        from batchcli.plan.columns.partitions import read_partitions
 
         partitions, codes = read_partitions(table, context)
-    keys = replace(read_keys(table, options, context), partitions=codes, sizes=sizes)
-    if draws := options.sampler_kind.load().most_draws(keys, options):
-        hold_plan(table.rows, options, context.budget, draws)
-    if not table.rows:
-        context.note(NO_ROWS)
-    plans, plain_batches = plan_epochs(keys, options, context), None
+        keys = replace(keys, partitions=codes[own])
+    keys = replace(keys, sizes=sizes and replace(sizes, rows=sizes.rows[own]))
+    plans, plain_batches = plan_epochs(replace(selection, keys=keys), options, context), None
+    sources, training = list[SourceTotals](), training_split(list(selection.splits))
+    if options.mix and keys.sources:
+        places = selection.splits[training]
+        counts = np.bincount(
+            keys.sources.codes[slice(None) if places is None else places], minlength=len(table.inputs)
+        )
+        shares = map(float, parse_weights(options.mix))
+        sources = list(map(SourceTotals, keys.sources.names, shares, counts.tolist()))
+        plans = _counting(plans, training, [rows for _, rows in table.inputs], sources)
     if options.is_plain:
         # It has nothing to say or to refuse, so it can be made while the rows are encoded.
         plans = context.started(plans)
@@ -39,4 +50,21 @@ def plan(table: Table, options: OrderOptions, sizes: Sizes | None, context: Cont
         names_epochs,
         plain_batches,
         partitions,
+        table.rows - keys.rows,
+        sources,
     )
+
+
+def _counting(
+    epochs: Iterator[list[Plan]], split: str | None, input_rows: list[int], sources: Sequence[SourceTotals]
+) -> Iterator[list[Plan]]:
+    stops = bounds_of(np.array(input_rows))[1:]
+
+    def counted(plans: list[Plan]) -> list[Plan]:
+        for rows in (it.batches.rows for it in plans if it.split == split):
+            counts = np.bincount(stops.searchsorted(rows, "right"), minlength=len(sources))
+            for source, count in zip(sources, counts.tolist(), strict=True):
+                source.drawn += count
+        return plans
+
+    return map(counted, epochs)

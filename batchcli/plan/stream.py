@@ -13,9 +13,10 @@ from batchcli.plan.buffer import ShuffleBuffer
 from batchcli.plan.caps import Caps
 from batchcli.plan.keys import Keys
 from batchcli.plan.notes import NO_ROWS
-from batchcli.plan.options import DEFAULT_BUFFER_SIZE, OrderOptions
+from batchcli.plan.option_fields import DEFAULT_BUFFER_SIZE
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.oversize import Oversize
-from batchcli.plan.resume import check_start
+from batchcli.plan.resume import check_start, check_start_sample, whole_rounds
 from batchcli.plan.rng import Rng
 
 
@@ -32,6 +33,8 @@ class StreamPlanner:
         self._rows, self._measures = np.empty(0, np.int64), np.empty((2, 0), np.int64)
         self.overhead: Callable[[dict[str, object]], int] | None = None  # under --max-bytes
         self._batches, self._has_rows, self._oversize = 0, False, Oversize(options.oversize)
+        # How many rows --start-sample has passed over, and the measures of those in the last of their batches.
+        self._passed, self._last_passed = 0, self._measures
 
     @property
     def has_byte_cap(self) -> bool:
@@ -70,6 +73,18 @@ class StreamPlanner:
     def rest(self) -> Ints:
         return self._buffer.rest() if self._buffer else np.empty(0, np.int64)
 
+    def passed_over(self, measures: Ints) -> int:
+        """How many of the rows whose turn has come lie before --start-sample. Only their batches are counted."""
+        start = self._options.start_sample or 0
+        if count := min(start - self._passed, measures.shape[1]):
+            measures = np.append(self._last_passed, measures[:, :count], axis=1)
+            batches = self._caps(measures).cut(np.arange(measures.shape[1]))
+            self._passed, self._last_passed = self._passed + count, measures[:, batches.bounds[-2] :]
+            self._batches += len(batches) - 1
+            if self._passed == start:
+                self._batches = whole_rounds(self._batches + 1, self.ranks)
+        return count
+
     def add(self, rows: Ints, measures: Ints, is_last: bool = False) -> tuple[Plan, Plan]:
         """The batches that are now complete, and those of them that are to be emitted."""
         options = self._options
@@ -82,7 +97,7 @@ class StreamPlanner:
         if options.uneven_rule == "drop":
             count -= count % self._ranks
         if options.max_batches:
-            count = min(count, options.max_batches * self._ranks - self._batches)
+            count = min(count, max(options.max_batches * self._ranks - self._batches, 0))
         batches = batches.between(0, count)
         self._rows, self._measures = rows[len(batches.rows) :], measures[:, len(batches.rows) :]
         tokens = caps.tokens_in(batches) if caps.tokens else None
@@ -100,6 +115,8 @@ class StreamPlanner:
         check_start(
             options.start_batch or 0, -(-self._batches // self._ranks), 0, None, bool(options.world_size)
         )
+        if not self.is_done:
+            check_start_sample(options.start_sample or 0, self._passed)
         if self.is_done:
             note(f"{flag('--max-batches')} leaves out any later rows")
         elif len(self._rows):

@@ -27,6 +27,7 @@ class Entry:
     partition: tuple[tuple[str, str | None], ...] = ()  # from folders named KEY=VALUE
     status: "Status | None" = None  # of a URL, where a listing has given it
     argument: str = ""  # the INPUT that led to it, less any credentials
+    nth: int = 0  # that INPUT's place among them all
     members: str | None = None  # a name or a pattern, where `path` is a zip archive
     delta_table: str | None = None  # the folder of the one that it belongs to
     # That table's columns, each with its value for a file that does not store it.

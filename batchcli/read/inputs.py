@@ -29,8 +29,8 @@ _SHARD_FOLDER_LEVELS = 3
 
 def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
     entries = [
-        replace(it, argument=shown(argument))
-        for argument in arguments
+        replace(it, argument=shown(argument), nth=nth)
+        for nth, argument in enumerate(arguments)
         for it in _entries(argument, len(arguments) == 1, reporter)
     ]
     lakehouse.note_files_of_tables(entries, reporter)

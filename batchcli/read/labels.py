@@ -1,6 +1,6 @@
 """Labels from a second table, matched by position or by key."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchcli.core.arrays import mask_of
 from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells, within
 from batchcli.core.column import Column
-from batchcli.core.column_finder import ColumnFinder, find_column
+from batchcli.core.column_finder import ColumnFinder, KeyNames, find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of, listed, quoted
@@ -32,16 +32,18 @@ class Labelled:
         features: Reader,
         labels: Union,
         options: InputOptions,
-        keys: Mapping[str, str],
+        keys: KeyNames,
         context: Context,
     ) -> None:
         self._features, self._labels = features, labels
+        both = ColumnFinder([it.name for table in (features, labels) for it in table.columns])
         own_keys = {
-            role: find_column(labels.columns, flag_of(role), name)
-            for role, name in keys.items()
+            (role, nth): find_column(labels.columns, flag_of(role), name)
+            for role, wanted in keys.items()
+            for nth, name in enumerate(both.parts(wanted))
             if _is_only_in(labels, features, name)
         }
-        self._stored = self._choose_labels(options, own_keys.get("weights"), context)
+        self._stored = self._choose_labels(options, own_keys.get(("weights", 0)), context)
         self.label_names = list(self._stored)
         # Columns that serve only as keys are neither labels nor features.
         self.hidden = [it.name for it in own_keys.values() if it.name not in self._stored]

@@ -1,18 +1,23 @@
 """The read stage: opens the inputs, scans them, and makes one table of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
+import numpy as np
+
+from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import is_number
-from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.column_finder import ColumnFinder, KeyNames
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.core.table import Table, blaming_changes
+from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
@@ -72,7 +77,7 @@ class Scan:
 def read(
     files: Files,
     options: InputOptions,
-    keys: Mapping[str, str],
+    keys: KeyNames,
     context: Context,
     dry_run: bool = False,
     counted_rows: Callable[[int], None] | None = None,
@@ -87,7 +92,7 @@ def read(
 def scan(
     files: Files,
     options: InputOptions,
-    keys: Mapping[str, str],
+    keys: KeyNames,
     context: Context,
     counted_rows: Callable[[int], None] | None = None,
 ) -> Scan:
@@ -109,7 +114,7 @@ def scan_readers(
     open_labels: Callable[[InputOptions], Union] | None,
     origins: Sequence[Origin],
     options: InputOptions,
-    keys: Mapping[str, str],
+    keys: KeyNames,
     context: Context,
     counted_rows: Callable[[int], None] | None = None,
 ) -> Scan:
@@ -140,8 +145,9 @@ def scan_readers(
     # What is measured by its own text or lists is what is being batched.
     helpers = (
         name
-        for role, name in key_names.items()
-        if role in ("stratify", "group") or (role == "length" and is_number(by_name[name].type))
+        for role, names in key_names.items()
+        for name in names
+        if role in ("stratify", "group", "time") or (role == "length" and is_number(by_name[name].type))
     )
     # With no label, a plain file is just the table again, and nobody expects a column to go.
     if not (options.features or (options.is_plain and not selection.labels)):
@@ -157,7 +163,7 @@ def scan_readers(
     ):
         context.note(f"leaving out the key {quoted(joined.key)}; {flag('--keep-key')} keeps it")
     written = () if options.is_verbatim else selection.columns
-    for column in (by_name[name] for name in dict.fromkeys([*written, *key_names.values()])):
+    for column in (by_name[name] for name in dict.fromkeys([*written, *chain(*key_names.values())])):
         if column.refusal:
             raise InputError(column.refusal)
         if note := column.note or why_text(column, source, context):
@@ -188,7 +194,7 @@ def scan_readers(
         exclude=selection.excluded,
     )
     rejected = [it for union in unions for it in union.rejected]
-    key_columns = {role: by_name[name] for role, name in key_names.items()}
+    key_columns = {role: [by_name[it] for it in names] for role, names in key_names.items()}
     unchanged = partial(check_all_unchanged, origins)
     table = Table(
         source,
@@ -202,27 +208,39 @@ def scan_readers(
         {},
         None,
         options.is_verbatim,
+        inputs=_inputs(features, joined.feature_rows if joined else None, options),
     )
     return Scan(table, settled, features.format, origins, readers, rejected)
+
+
+def _inputs(features: Union, kept: Ints | None, options: InputOptions) -> list[tuple[str, int]]:
+    """Each INPUT and its rows, of which only the `kept` may have a label."""
+    counts = np.zeros(len(options.inputs), np.int64)
+    np.add.at(counts, [it.nth for it in features.entries], [it.rows for it in features.readers])
+    if kept is not None:
+        counts = np.diff(kept.searchsorted(bounds_of(counts)))
+    return list(zip(map(shown, options.inputs), counts.tolist(), strict=True))
 
 
 def _select(
     names: Sequence[str],
     options: InputOptions,
-    keys: Mapping[str, str],
+    keys: KeyNames,
     joined: Labelled | None = None,
     labels: Reader | None = None,
-) -> tuple[Selection, dict[str, str]]:
-    """Also each key's exact name."""
+) -> tuple[Selection, dict[str, list[str]]]:
+    """Also the keys' exact names."""
     everywhere = ColumnFinder(
         list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
     )
     for column, _ in options.column_types():
         everywhere.one(flag("--types"), column)
-    key_names = {role: ColumnFinder(names).one(flag_of(role.split()[0]), name) for role, name in keys.items()}
-    hidden = [name for role, name in key_names.items() if role == "weights"] + (
-        joined.hidden if joined else []
-    )
+    finder = ColumnFinder(names if keys else ())
+    key_names = {
+        role: list(dict.fromkeys(finder.one(flag_of(role), it) for it in finder.parts(wanted)))
+        for role, wanted in keys.items()
+    }
+    hidden = key_names.get("weights", []) + (joined.hidden if joined else [])
     return select(names, options, joined.label_names if joined else (), hidden), key_names
 
 

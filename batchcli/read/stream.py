@@ -179,7 +179,7 @@ class Stream:
 
 
 def _with_keys(table: Table) -> list[Column]:
-    return [*table.encoded_columns, *table.keys.values()]
+    return [*table.encoded_columns, *(it for own in table.keys.values() for it in own)]
 
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:

@@ -21,11 +21,11 @@ from batchcli.read.wrapper import Wrapper
 
 class Union(Reader):
     def __init__(self, files: Sequence[tuple[Entry, Reader]], options: InputOptions) -> None:
-        self._entries, readers = zip(*files, strict=True)
+        self.entries, readers = zip(*files, strict=True)
         super().__init__(readers[0].name if len(readers) == 1 else f"{readers[0].name} and the other inputs")
         self.readers: Sequence[Reader] = readers
         self._options = options
-        if not (options.union or self._has_constants(self._entries[0])):
+        if not (options.union or self._has_constants(self.entries[0])):
             self.names = readers[0].names
 
     def _has_constants(self, entry: Entry) -> bool:
@@ -94,7 +94,7 @@ class Union(Reader):
             kind.settle([it for it in self.readers if type(it) is kind], context)
         self.readers = [
             Constants(reader, entry, self._options) if self._has_constants(entry) else reader
-            for entry, reader in zip(self._entries, self.readers, strict=True)
+            for entry, reader in zip(self.entries, self.readers, strict=True)
         ]
         if any(it.written_as for reader in self.readers for it in reader.columns):
             from batchcli.read.parsed import parsed

@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from batchcli.core.errors import IntegrityError
+from batchcli.core.fitted import Fitted
 from batchcli.core.messages import quoted, reason
+from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
@@ -96,6 +98,9 @@ class Manifest:
         default_factory=list
     )  # those columns of the schema that no shard holds
     files: list[FileRecord] | None = None
+    duplicate_rows: int = 0
+    sources: list[SourceTotals] = field(default_factory=list)
+    fitted: list[Fitted] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -109,9 +114,13 @@ class Manifest:
         later: dict[str, Any] = {} if self.files is None else {"files": list(map(vars, self.files))}
         if self.partition_columns:
             later |= {"partition_columns": self.partition_columns, "in_folder_names": self.in_folder_names}
-        is_first_version = not (
-            later or self.options.get("verbatim") or self.options.get("format") == "lines"
-        )
+        is_first_version = not (later or any(map(_needs_second_version, self.options.items())))
+        if self.options.get("dedupe") or self.options.get("dedupe_by"):
+            later["duplicate_rows"] = self.duplicate_rows
+        if self.sources:
+            later["sources"] = list(map(vars, self.sources))
+        if self.fitted:
+            later["fitted"] = [it.as_dict() for it in self.fitted]
         return {
             "format_version": 1 if is_first_version else 2,
             "order_version": self.order_version,
@@ -146,6 +155,12 @@ class Manifest:
             entries.append(f"  {dump(key)}: {body}")
         # A path that is not UTF-8 survives as \udcXX escapes.
         return ("{\n" + ",\n".join(entries) + "\n}\n").encode(errors="backslashreplace")
+
+
+def _needs_second_version(option: tuple[str, Any]) -> bool:
+    """Whether a reader of the first would misread the folder, or take it for damaged."""
+    values = [("format", "lines"), ("sampler", "packed"), ("split_order", "hash")]
+    return option in values or option[0] in ("verbatim", "concat", "mix", "split_at", "start_sample")
 
 
 def _describe(field: pa.Field) -> dict[str, str]:
@@ -209,6 +224,11 @@ def _parse(document: Any, path: str) -> Manifest:
         raise ValueError("it lists a shard twice")
     if (manifest.rows, manifest.batches) != (document.get("rows"), document.get("batches")):
         raise ValueError("its shards do not add up to its totals")
+    names = {it.name for it in manifest.schema}
+    for figures in manifest.fitted:
+        figures.check(names)
+    if len({it.column for it in manifest.fitted}) < len(manifest.fitted):
+        raise ValueError("it has the figures of a column twice")
     return manifest
 
 

@@ -9,16 +9,20 @@ from batchcli.core.options import loaded
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 
-# By the option that asks for each, in the order in which they run.
+# Each with the options that ask for it, in the order in which they run.
 TRANSFORMS = {
-    "index_column": "index_column:with_index",
-    "encode_labels": "encode_labels:with_label_codes",
-    "dtype": "dtype:with_dtypes",
-    "pad": "pad:with_padding",
+    "features.fitting:with_fitted": ("fill", "scale", "categories"),
+    "features.earlier:with_earlier_fit": ("fit_from",),
+    "index_column:with_index": ("index_column",),
+    "encode_labels:with_label_codes": ("encode_labels",),
+    "dtype:with_dtypes": ("dtype",),
+    "pad:with_padding": ("pad",),
+    "concat:with_concatenation": ("concat",),
 }
 
 
 def fit(table: Table, options: OutputOptions, context: Context) -> Table:
-    for name in filter(options.is_given, TRANSFORMS):
-        table = loaded(__name__, TRANSFORMS[name])(table, options, context)
+    for transform, names in TRANSFORMS.items():
+        if any(map(options.is_given, names)):
+            table = loaded(__name__, transform)(table, options, context)
     return table

@@ -26,7 +26,8 @@ def with_label_codes(table: Table, options: OutputOptions, context: Context) -> 
     if not table.labels:
         raise OptionError(f"{flag('--encode-labels')} needs {flag('--label')} or {flag('--labels-file')}")
     by_name, coded, label_classes = {it.name: it for it in table.columns}, {}, {}
-    for column in map(by_name.__getitem__, table.labels):
+    # --fit-from may have coded some.
+    for column in (by_name[it] for it in table.labels if it not in table.label_classes):
         classes = _classes(table, column, context)
         written = JsonCells("string").nullable(classes).to_pylist()
         label_classes[column.name] = list(map(json.loads, written))
@@ -34,10 +35,13 @@ def with_label_codes(table: Table, options: OutputOptions, context: Context) -> 
         if len(written) > _CLASSES_SHOWN:
             shown += f" and {len(written) - _CLASSES_SHOWN:,} more, in sorted order"
         context.note(f"{flag('--encode-labels')} codes {quoted(column.name)} as {shown}")
-        size = getattr(getattr(column.type, "storage_type", column.type), "list_size", -1)
-        type = pa.list_(pa.int64(), size) if is_vector(column.type) else pa.int64()
-        coded[column.name] = column.then(type, partial(_codes, classes))
-    return replace(table.with_columns(coded), label_classes=label_classes)
+        coded[column.name] = column.then(codes_type(column.type), partial(_codes, classes))
+    return replace(table.with_columns(coded), label_classes=table.label_classes | label_classes)
+
+
+def codes_type(type: pa.DataType) -> pa.DataType:
+    size = getattr(getattr(type, "storage_type", type), "list_size", -1)
+    return pa.list_(pa.int64(), size) if is_vector(type) else pa.int64()
 
 
 def _classes(table: Table, column: Column, context: Context) -> pa.Array:

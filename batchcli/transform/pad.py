@@ -27,6 +27,7 @@ from batchcli.transform.dtype import cast
 class Padding:
     layout: Layout  # with one more column for each padded one: its lengths before padding
     fillers: dict[int, pa.Array]
+    joins_rows = False
 
     def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
         for at, filler in self.fillers.items():

@@ -10,6 +10,7 @@ from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
+from batchcli.core.layout import collated_bounds
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.runtime.storage.files import Pieces
@@ -55,9 +56,10 @@ class FileAssembler:
     def _written(self, shard: Plan, pieces: Pieces) -> ShardRecord:
         path, digest = self.path_of(shard), Digest()
         self.put(path, digest.passing(pieces) if self.has_digests else pieces)
+        bounds = collated_bounds(self.parts.encoder.collation, shard.batches.bounds)
         return ShardRecord(
             path=path,
-            rows=len(shard.batches.rows),
+            rows=int(bounds[-1]),
             bytes=digest.size,
             sha256=digest.sha256,
             split=shard.split,
@@ -65,7 +67,7 @@ class FileAssembler:
             rank=shard.rank,
             partition=list(self.partitions[shard.partition or 0]) if self.partitions else None,
             first_batch=shard.first,
-            batch_bounds=shard.batches.bounds.tolist(),
+            batch_bounds=bounds.tolist(),
             batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
         )
 

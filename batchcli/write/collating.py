@@ -7,7 +7,7 @@ from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Cells, Chunk
-from batchcli.core.encoded import Encoder
+from batchcli.core.encoded import Encoder, Rows
 from batchcli.core.layout import Collation
 from batchcli.core.record import record
 
@@ -29,13 +29,17 @@ class Collating:
         values = chunk.values()
         return [pa.StructArray.from_arrays(values, list(map(str, range(len(values)))))]
 
-    def finish(self, rows: list[pa.Array], bounds: Ints, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        """What gathering would have given, had the rows been collated from the start."""
+    @property
+    def pads(self) -> bool:
+        return self.collation is not None and not self.collation.joins_rows
+
+    def finish(self, rows: Rows, bounds: Ints, changes: Changes) -> Rows:
+        """What gathering would have given, had the rows been collated from the start. A joined row has its first id."""
         if not self.collation:
             return rows
-        pairs = zip(
-            self.collation.apply(rows[0].flatten(), bounds), self.collation.layout.columns, strict=True
-        )
+        row_ids = rows.row_ids[bounds[:-1]] if self.collation.joins_rows else rows.row_ids
+        values = self.collation.apply(rows.arrays[0].flatten(), bounds)
+        pairs = zip(values, self.collation.layout.columns, strict=True)
         cells = [Cells(recast(array, working_type(it.type)), it.type) for array, it in pairs]
         encoded = self.encoder.encode(Chunk(len(row_ids), cells), row_ids, changes)
-        return [it.cast(text.TEXT) if it.type == text.VIEW else it for it in encoded]
+        return Rows([it.cast(text.TEXT) if it.type == text.VIEW else it for it in encoded], row_ids)

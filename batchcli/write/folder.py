@@ -14,10 +14,12 @@ from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.folder import ShardFolder, note_fresh_start, writing
 from batchcli.shards.manifest import Manifest, ShardRecord
 from batchcli.write.assembler import PutFile
+from batchcli.write.manifest import describe
 from batchcli.write.shards import ShardSink
 
 # Other releases may write the same rows as other bytes.
 _WRITERS = f"batchcli {VERSION} and pyarrow {pa.__version__}"
+_FIGURES = ("fitted", "label_classes")
 
 
 class FolderSink(ShardSink):
@@ -40,6 +42,10 @@ class FolderSink(ShardSink):
         folder, context = self._folder, self.context
         self.inputs = fingerprints(self.job.origins, context)
         call = _as_stored({"options": self.job.options, "inputs": list(map(vars, self.inputs))})
+        if self.job.output.fit_from:
+            # That manifest may have changed under its name.
+            described = describe(self.job).as_dict()
+            call |= _as_stored({key: described.get(key) for key in _FIGURES})
         if self._finished and self._is_done(self._finished, call):
             self.manifest, self.was_finished = self._finished, True
             folder.settle()
@@ -94,6 +100,8 @@ class FolderSink(ShardSink):
                 return OptionError(
                     f"{start} its {option} was {_spelled(before.get(name))}, not {_spelled(now.get(name))}"
                 )
+        if any(earlier.get(key) != call[key] for key in _FIGURES if key in call):
+            return InputError(f"{start} the figures of {flag('--fit-from')} have changed since")
         was, is_now = (
             {json.dumps(it, sort_keys=True): it for it in own["inputs"]} for own in (earlier, call)
         )

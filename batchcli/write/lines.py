@@ -1,6 +1,7 @@
 """Batches as JSON lines."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
@@ -13,8 +14,8 @@ from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
-from batchcli.core.encoded import Encoder, Unit
-from batchcli.core.layout import Collation, Layout
+from batchcli.core.encoded import Encoder, Rows, Unit
+from batchcli.core.layout import Collation, Layout, collated_bounds
 from batchcli.core.plan import Plan
 from batchcli.core.tuning import Tuning
 from batchcli.core.values.json_cells import JsonCells, json_strings
@@ -52,8 +53,16 @@ class _Member:
 
 class BatchLines:
     def __init__(
-        self, layout: Layout, options: OutputOptions, collation: Collation | None, tuning: Tuning
+        self,
+        layout: Layout,
+        options: OutputOptions,
+        collation: Collation | None,
+        tuning: Tuning,
+        is_joined: bool = False,
     ) -> None:
+        """A row that `is_joined` from several has all their indices."""
+        if is_joined:
+            tuning = replace(tuning, fast_paths=False)
         self._members = [_Member("features", layout.names(layout.features), layout.features, options.orient)]
         if layout.labels:
             shape = "flat" if len(layout.labels) == 1 else options.orient
@@ -71,7 +80,7 @@ class BatchLines:
         )
         self._collating = Collating(self._text, collation)
         self.may_refuse, self.has_indices = self._text.may_refuse, True
-        self.unit = Unit(1, False, len(self._columns) + 100, bool(collation))
+        self.unit = Unit(1, False, len(self._columns) + 100, self._collating.pads)
 
     @property
     def encoder(self) -> Encoder:
@@ -86,22 +95,29 @@ class BatchLines:
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
-        rows = self._collating.finish(rows, bounds, row_ids, changes)
+        rows = self._collating.finish(Rows(rows, row_ids), bounds, changes).arrays
+        own_bounds = collated_bounds(self._collating.collation, bounds)
+        return self.lines(
+            plan, rows, own_bounds, Group(row_ids, ",", None if own_bounds is bounds else bounds)
+        )
+
+    def lines(self, plan: Plan, rows: list[pa.Array], bounds: Ints, indices: Group) -> memoryview:
+        """For collated rows."""
         pieces: list[Piece] = [
             "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
             f'"epoch":{plan.epoch}',
             *_numbers("rank", plan.rank_of_each),
             *_numbers("batch", plan.numbers),
-            *_numbers("size", plan.batches.sizes),
+            *_numbers("size", np.diff(bounds)),
             *_numbers("tokens", plan.tokens),
-            *self._body(row_ids),
+            *self._body(indices),
         ]
         return self._text.batches(pieces, rows, bounds)
 
-    def _body(self, row_ids: Ints) -> list[Piece]:
+    def _body(self, indices: Group) -> list[Piece]:
         outputs = count()
         return [
-            *((',"indices":[', Group(row_ids, ","), "]") if self.has_indices else ()),
+            *((',"indices":[', indices, "]") if self.has_indices else ()),
             self._columns,
             *(it for member in self._members for it in member.pieces(outputs)),
             "}\n",
@@ -109,7 +125,7 @@ class BatchLines:
 
     def row_bytes(self, chunk: Chunk, row_ids: Ints) -> Ints:
         """What each row adds to a line, with the punctuation between it and another."""
-        groups = [it for it in self._body(row_ids) if isinstance(it, Group)]
+        groups = [it for it in self._body(Group(row_ids, ",")) if isinstance(it, Group)]
         rows, bounds = self.encode(chunk, row_ids, Changes()), np.arange(chunk.rows + 1)
         written = np.frombuffer(
             self._text.batches([*groups, "\n"], [it.cast(text.TEXT) for it in rows], bounds), np.uint8
@@ -125,7 +141,7 @@ class BatchLines:
 
     @cached_property
     def _fixed_bytes(self) -> int:
-        body = self._body(np.empty(0, np.int64))
+        body = self._body(Group(np.empty(0, np.int64), ","))
         return sum(len(it.encode()) for it in body if isinstance(it, str)) - sum(
             len(it.between) for it in body if isinstance(it, Group)
         )
@@ -136,7 +152,9 @@ class LinesSink(Sink[memoryview, memoryview]):
 
     def open(self, job: Job, context: Context) -> BatchLines:
         self.job = job
-        return BatchLines(job.table.layout, job.output, job.table.collation, context.tuning)
+        return BatchLines(
+            job.table.layout, job.output, job.table.collation, context.tuning, job.output.concat
+        )
 
     def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:
         return outputs

@@ -30,6 +30,9 @@ def describe(job: Job) -> Manifest:
         widths={},
         rejected_rows=job.rejected_rows,
         shards=[],
+        duplicate_rows=job.schedule.duplicate_rows,
+        sources=list(job.schedule.sources),
+        fitted=list(table.fitted),
     )
 
 

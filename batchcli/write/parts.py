@@ -27,7 +27,7 @@ def unwritten_columns(table: Table, options: OutputOptions) -> list[str]:
     """Hive's readers refuse a column that is both in a folder's name and in its files."""
     if options.output is None or options.format in ("npz", "lines") or table.is_verbatim:
         return []
-    keys = {it.name for role, it in table.keys.items() if role.startswith("partition_by")}
+    keys = {it.name for it in table.keys.get("partition_by", ())}
     names = [it for it in table.layout.names() if it in keys]
     if len(names) == len(table.layout.columns):
         raise OutputError(
@@ -65,18 +65,16 @@ class FileParts:
         return cls(format, Collating(_Narrowed(format, kept) if unwritten else format, table.collation))
 
     def unit(self, batches: int, is_file: bool) -> Unit:
-        is_padded = bool(self.encoder.collation)
-        grain = batches if self.format.is_one_array else int(is_padded)
-        return Unit(batches, is_file, 0, is_padded, grain, self.format.segment_bytes)
+        grain = batches if self.format.is_one_array else int(bool(self.encoder.collation))
+        return Unit(batches, is_file, 0, self.encoder.pads, grain, self.format.segment_bytes)
 
     def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
         """`span` says which of the plan's rows these are."""
-        arrays = rows.arrays
         if self.encoder.collation:
             bounds = plan.bounds_within(span, 1) - span.start
             bounds = bounds[[0, -1]] if self.format.is_one_array else bounds
-            arrays = self.encoder.finish(arrays, bounds, rows.row_ids, changes)
-        return self.format.part(arrays, rows.row_ids)
+            rows = self.encoder.finish(rows, bounds, changes)
+        return self.format.part(*rows)
 
     def each_file(self, plan: Plan, batches: int, rows: Rows, changes: Changes) -> Iterator[tuple[Plan, Any]]:
         """For a plan of whole files of so many batches: each one's plan, and its one part."""

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
+from batchcli.core.layout import collated_bounds
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Table
@@ -62,7 +63,7 @@ class Sink(ABC, Generic[Output, Result]):
     def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
         for plan in epoch:
             totals = self.totals.setdefault(plan.split, Totals())
-            totals.rows += len(plan.batches.rows)
+            totals.rows += int(collated_bounds(self.job.table.collation, plan.batches.bounds)[-1])
             totals.batches += len(plan.batches)
             totals.shards += plan.pieces(batches_per_shard)
         return epoch

@@ -8,7 +8,7 @@ import numpy as np
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, stored_for, transformed
+from batchcli.core.chunk import Chunk, transformed
 from batchcli.core.context import Context
 from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.plan import Sizes
@@ -49,7 +49,7 @@ def measure(table: Table, output: OutputOptions, context: Context) -> Sizes:
         return scale.row_bytes(chunk, row_ids_at(all_ids, np.arange(start, start + chunk.rows)))
 
     context.begin("measuring", table.rows, "rows")
-    for own in each_chunk(table.source, stored_for(table.encoded_columns), task, context):
+    for own in each_chunk(table.source, table.encoded_columns, task, context):
         sizes[done : (done := done + len(own))] = own
         context.advance(len(own))
     return Sizes(sizes, scale.overhead)

@@ -24,7 +24,7 @@ ODD_ONES = {
         b'id,x,t\n7,1,"open\n',
         b"id,x,u\n7,1,c\n",
         b"Title\n\nid,x,t\n7,1,c\n",
-        gzip.compress(b"id,x,t\n7,1,c\n"),
+        gzip.compress(b"id,x,t\n7,1,c\n", mtime=0),
         b"\n",
     ],
     "jsonl": [

@@ -47,6 +47,19 @@ def test_outputs(address, output):
     assert_same_on_cluster(address, save(csv_of(table())), "--shuffle", "-l", "kind", *output.split())
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--dedupe-by kind,text --split-order hash --splits a=.5,b=.5 "
+        "--fill median --scale minmax --categories kind=onehot",
+        "--mix 1,2 --length list --max-tokens 20 --sampler packed --concat --oversize truncate --shuffle",
+    ],
+)
+def test_preparing_a_training_set(address, options):
+    path = save(table().append_column("list", [[[n] * (n % 23) for n in range(400)]]))
+    assert_same_on_cluster(address, path, path, *options.split())
+
+
 @pytest.mark.parametrize("row_group_size", [None, 30])
 def test_parquet(address, row_group_size):
     pq.write_table(

@@ -12,8 +12,9 @@ import pytest
 from batchcli.core.notes import Reporter
 from batchcli.plan.cost import plan_bytes
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.keys import Categories, Keys, Sources
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.selection import Selection
 from batchcli.runtime.machine import available_cores
 from batchcli.spill.inverse_plan import InversePlan
 from tests.support import batchcli, ids, process, save, split, tuned
@@ -117,6 +118,9 @@ PLANS = [
     {"partition_by": ("p",)},
     {"partition_by": ("p",), "shuffle": True, "batch_size": 2, "splits": "a=.8,b=.2"},
     {"partition_by": ("p",), "group": "g"},
+    {"length": "l", "max_tokens": 900, "sampler": "packed", "shuffle": True, "start_sample": 1000},
+    {"mix": "3,1", "shuffle": True, "epochs": 2},
+    {"mix": "3,1", "shuffle": True, "num_samples": 2_000_000},
 ]
 
 
@@ -132,9 +136,10 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
         chance.random(rows) ** 8 if options.weights else None,
         chance.integers(1, 99, rows) if options.length else None,
         partitions=np.arange(rows) // 2 % 1000 if options.partition_by else None,
+        sources=Sources(np.arange(rows) % 2, "ab") if options.mix else None,
     )
     tracemalloc.start()
-    for plans in plan_epochs(keys, options, Reporter()):
+    for plans in plan_epochs(Selection.of(keys, options, Reporter()), options, Reporter()):
         InversePlan.of([it.batches.rows for plan in plans for it in plan.by_rank()], rows)
         del plans
     peak = tracemalloc.get_traced_memory()[1]

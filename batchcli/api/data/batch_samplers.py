@@ -23,6 +23,7 @@ from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.samplers.base import sampling
+from batchcli.plan.selection import Selection
 
 
 class PlannedBatchSampler(Seeded[list[int]]):
@@ -46,7 +47,7 @@ class PlannedBatchSampler(Seeded[list[int]]):
             raise OptionError("a rank needs a seed: separate processes must agree on what is random")
         options = replace(self._options, seed=self.seed if self._is_random else None, start_epoch=self._epoch)
         if self._latest is None or self._latest[0] != options:
-            (plan,) = next(plan_epochs(self._keys, options, ROUTINE))
+            (plan,) = next(plan_epochs(Selection.of(self._keys, options, ROUTINE), options, ROUTINE))
             self._latest = options, plan.batches
         return self._latest[1]
 

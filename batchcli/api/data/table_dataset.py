@@ -25,26 +25,40 @@ from batchcli.api.data.table_arrays import (
 from batchcli.api.keywords import build, names_of, paths, refuse_unknown
 from batchcli.api.notes import Notes
 from batchcli.core import text
+from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
+from batchcli.core.changes import Changes
+from batchcli.core.chunk import Chunk
 from batchcli.core.errors import BatchcliError, InputError, OutputError
 from batchcli.core.messages import reason
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.gather.encode import encode
 from batchcli.read.scan import Files, read
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.transform import TRANSFORMS, fit
 
-# The other two transforms are for batches and shards.
-_TRANSFORMS = [it for it in TRANSFORMS if it not in ("index_column", "pad")]
+# The other transforms are for batches and shards.
+_TRANSFORMS = [
+    it for names in TRANSFORMS.values() for it in names if it not in ("index_column", "pad", "concat")
+]
 _OTHER_OPTIONS = (*_TRANSFORMS, "num_workers", "memory_limit", "temp_dir", "quiet")
+
+
+class _Values:
+    may_refuse = False
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        return chunk.values()
 
 
 class TableDataset(Columnar):
     """A table in memory, whose samples are `(features, labels)`, or just the features if there is no label.
 
     `source` is what the command reads, a list of such paths, a DataFrame or an Arrow table. The keywords are the
-    command's Input options, and `dtype`, `encode_labels`, `num_workers`, `memory_limit`, `temp_dir` and `quiet`.
+    command's Input options, and `fill`, `scale`, `categories`, `fit_from`, `dtype`, `encode_labels`, `num_workers`,
+    `memory_limit`, `temp_dir` and `quiet`.
     The features are one array, or a dict by column if no array could hold them unchanged.
     """
 
@@ -57,7 +71,12 @@ class TableDataset(Columnar):
             files = Files.of(reading, notes)
             with lend(run, notes, files.paths) as context:
                 table = fit(read(files, reading, {}, context).table, collating, context)
-                chunks = list(table.summarise(table.columns, list, context))
+                changes = Changes()
+                chunks = [
+                    it.arrays
+                    for it in encode(table, _Values()).rows(range(table.rows), None, changes, context)
+                ]
+                changes.report(context)
                 table.check_unchanged()
         pieces = zip(*chunks or [[pa.nulls(0, working_type(it.type)) for it in table.columns]], strict=True)
         whole = dict(zip(table.layout.names(), map(text.combined, pieces), strict=True))

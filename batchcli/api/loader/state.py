@@ -204,7 +204,8 @@ class Epochs:
             )
         here, saved = self._described(), state["loader"]
         for name in dict.fromkeys([*here, *saved]):
-            if here.get(name) != saved.get(name):
+            # An earlier release did not know every switch.
+            if (here.get(name) or None) != (saved.get(name) or None):
                 raise OptionError(
                     f"the state was saved with {name}={saved.get(name)!r}, but this loader has {here.get(name)!r}"
                 )

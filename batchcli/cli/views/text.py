@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from batchcli.cli.views.class_mix import percent, show_mix, slice_means
+from batchcli.cli.views.preparation import show_fitted, show_sources
 from batchcli.cli.views.screen import GAP, Screen, Strip, filled
 from batchcli.commands.inspect.command import shell_phrases
 from batchcli.commands.inspect.facts import (
@@ -133,12 +134,17 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
     screen.fact("columns", ", ".join(names) + (f" and {others:,} more" if others else ""))
     screen.fact("types", _type_counts(screen, facts.columns))
     rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" if facts.rejected_rows else ""
-    screen.fact("source", counted(facts.source_rows, "row") + rejected)
+    duplicates = f", less {counted(facts.duplicate_rows, 'duplicate')}" if facts.duplicate_rows else ""
+    screen.fact("source", counted(facts.source_rows, "row") + duplicates + rejected)
     if facts.epochs:
         screen.fact("epochs", _shares(facts.epochs, [it.epoch for it in facts.epochs]))
         if facts.ranks:
             screen.fact("ranks", _shares(facts.ranks, [it.rank for it in facts.ranks]))
         screen.fact("batches", _batch_sizes(facts))
+        if tokens := facts.tokens:
+            screen.fact(
+                "tokens", f"{tokens.total:,}, which fill {tokens.fill:.2%} of {tokens.max_tokens:,} a batch"
+            )
         _show_coverage(screen, facts, sample)
     if splits := facts.splits[:_MOST_SPLITS]:
         screen.lines.append("")
@@ -151,6 +157,8 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
             ]
         )
     screen.others(len(facts.splits) - _MOST_SPLITS, "split")
+    show_sources(screen, facts.sources)
+    show_fitted(screen, facts.fitted)
     _show_labels(screen, facts, sample)
     screen.heading("Made by")
     # Never cut short, since it is there to be copied.

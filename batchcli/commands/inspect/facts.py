@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 
+from batchcli.core.fitted import Fitted
+from batchcli.core.plan import SourceTotals
+
 
 class Json(str):
     """A value as a JSON line would show it, with all its digits."""
@@ -102,6 +105,13 @@ class SizeFacts:
 
 
 @dataclass(frozen=True)
+class TokenFacts:
+    total: int
+    max_tokens: int
+    fill: float  # of all batches, from 0 to 1
+
+
+@dataclass(frozen=True)
 class FolderFacts:
     kind: str = field(default="shards", init=False)
     path: str
@@ -121,6 +131,10 @@ class FolderFacts:
     epochs: list[EpochFacts]
     batch_sizes: list[SizeFacts]
     labels: list[LabelFacts]
+    duplicate_rows: int
+    sources: list[SourceTotals]
+    tokens: TokenFacts | None
+    fitted: list[Fitted]
 
 
 def as_json(facts: TableFacts | FolderFacts) -> str:

@@ -16,10 +16,12 @@ from batchcli.commands.inspect.facts import (
     RankFacts,
     SizeFacts,
     SplitFacts,
+    TokenFacts,
 )
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
 from batchcli.commands.replay import Folder, Wanted
 from batchcli.core.arrays import Ints, positions_within
+from batchcli.core.arrow_types import is_list, list_parts
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.messages import flag, flag_of
@@ -78,13 +80,24 @@ def inspect_folder(
         splits=[SplitFacts(name, *by_split.get(name, (0, 0))) for name in folder.splits],
         ranks=[RankFacts(rank, *it) for rank, it in by_rank.items() if rank is not None],
         epochs=[
-            _epoch(folder, epoch, *it, rows.distinct.get(epoch))
+            _epoch(folder, epoch, *it, rows.seen.get(epoch))
             for epoch, it in _totals(shards, lambda it: it.epoch).items()
         ],
         batch_sizes=[SizeFacts(*it) for it in sorted(sizes.items())],
         labels=mixes,
+        duplicate_rows=manifest.duplicate_rows,
+        sources=manifest.sources,
+        tokens=_tokens(shards, folder.call.order.max_tokens),
+        fitted=manifest.fitted,
     )
     return facts, sample, _first_epoch(first)
+
+
+def _tokens(shards: Sequence[ShardRecord], most: int | None) -> TokenFacts | None:
+    counts = [it for shard in shards for it in shard.batch_tokens or ()]
+    if not (most and counts):
+        return None
+    return TokenFacts(sum(counts), most, sum(min(it, most) for it in counts) / (most * len(counts)))
 
 
 def _first_epoch(sequences: Sequence[ShardSequence]) -> FirstEpoch:
@@ -112,11 +125,11 @@ def _columns(folder: Folder) -> list[ColumnFacts]:
     return [ColumnFacts(it.name, str(it.type), roles.get(it.name, "feature")) for it in manifest.schema]
 
 
-def _epoch(folder: Folder, epoch: int, rows: int, batches: int, distinct: int | None) -> EpochFacts:
-    if distinct is None and _may_repeat(folder.call.order):
+def _epoch(folder: Folder, epoch: int, rows: int, batches: int, seen: tuple[int, int] | None) -> EpochFacts:
+    if seen is None and (_may_repeat(folder.call.order) or folder.call.output.concat):
         return EpochFacts(epoch, rows, batches, None, None)
-    distinct = rows if distinct is None else distinct
-    return EpochFacts(epoch, rows, batches, rows - distinct, folder.manifest.source_rows - distinct)
+    count, distinct = seen or (rows, rows)
+    return EpochFacts(epoch, rows, batches, count - distinct, folder.manifest.source_rows - distinct)
 
 
 class _Rows:
@@ -127,7 +140,7 @@ class _Rows:
     ) -> None:
         self._folder, self._sequences, self._context = folder, sequences, context
         self._labels, self._index = labels, folder.index_position
-        self.distinct: dict[int, int] = {}
+        self.seen: dict[int, tuple[int, int]] = {}  # source rows, and different ones
 
     def pieces(self) -> Iterator[Piece]:
         folder, positions = self._folder, self._labels + ([] if self._index is None else [self._index])
@@ -136,7 +149,7 @@ class _Rows:
             return folder.reader.decoder.values(stored, positions)
 
         sequences = self._sequences if positions else []
-        self.distinct, seen, batches_before = {}, np.zeros(0, np.bool_), 0
+        self.seen, seen, batches_before = {}, np.zeros(0, np.bool_), 0
         for plan, arrays in map_pieces(folder.reader, sequences, read, self._context):
             places, row_ids, sizes = None, None, plan.batches.sizes
             if plan.epoch == sequences[0].epoch:
@@ -145,16 +158,22 @@ class _Rows:
                 )
                 places = batch + (positions_within(sizes) + 0.5) / np.repeat(sizes, sizes)
             if self._index is not None:
-                row_ids = arrays.pop().to_numpy()
-                if plan.epoch not in self.distinct:
+                column = arrays.pop()
+                bounds, items = list_parts(column) if is_list(column.type) else (None, column)
+                row_ids = items.to_numpy()
+                if plan.epoch not in self.seen:
                     seen = np.zeros(folder.manifest.source_rows + folder.manifest.rejected_rows, np.bool_)
                 new = np.sort(row_ids[~seen[row_ids]])
                 seen[new] = True
                 count = len(new) - int(np.count_nonzero(new[1:] == new[:-1]))
-                self.distinct[plan.epoch] = self.distinct.get(plan.epoch, 0) + count
+                total, distinct = self.seen.get(plan.epoch, (0, 0))
+                self.seen[plan.epoch] = total + len(row_ids), distinct + count
+                row_ids = row_ids if bounds is None else row_ids[bounds[:-1]]
             yield Piece(arrays, places, folder.splits.index(plan.split) if plan.split else 0, row_ids)
 
 
 def _may_repeat(order: OrderOptions) -> bool:
     pads = order.world_size and order.uneven_rule == "pad"
-    return bool(pads or order.with_replacement or order.num_samples or order.sampler_name == "balanced")
+    return bool(
+        pads or order.with_replacement or order.num_samples or order.mix or order.sampler_name == "balanced"
+    )

@@ -49,6 +49,7 @@ class Group:
 
     items: int | Ints  # which of the outputs, or a number for each row
     between: str
+    bounds: Ints | None = None  # of each batch's numbers, if not one a row. Only `RowText` itself takes them
 
 
 # A piece of a batch's text. An array has a number for each batch.
@@ -94,7 +95,9 @@ class RowText:
             if not isinstance(piece, Group):
                 return piece if isinstance(piece, str) else text.from_numpy(piece)
             items = rows[piece.items] if isinstance(piece.items, int) else text.from_numpy(piece.items)
-            return text.join_groups(items.cast(text.TEXT), bounds, piece.between)
+            return text.join_groups(
+                items.cast(text.TEXT), bounds if piece.bounds is None else piece.bounds, piece.between
+            )
 
         parts = list(map(of_each_batch, pieces))
         return text.bytes_of(text.concat(*parts) if parts[1:] else parts[0]).data

@@ -60,7 +60,9 @@ def needs_measuring(column: Column) -> bool:
     is_known_whole = (
         column.stats and column.stats.cells and not column.stats.kinds & (Kind.EMPTY | Kind.MISSING)
     )
-    return not (types.is_floating(column.type) or is_known_whole)
+    # A file's own word for it may be wrong.
+    is_required = column.steps and not column.field.nullable
+    return not (types.is_floating(column.type) or is_known_whole or is_required)
 
 
 def measure(

@@ -6,7 +6,12 @@ from batchcli.core.arrays import Ints, sorted_by
 from batchcli.plan.holdouts.groups import assign_groups, by_row
 from batchcli.plan.holdouts.shares import class_counts
 from batchcli.plan.keys import Keys
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.rng import Purpose, Rng
+
+
+def assign_by_seed(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints:
+    return assign_at_random(keys, sizes, Rng(options.seed or 0))
 
 
 def assign_at_random(keys: Keys, sizes: Ints, rng: Rng) -> Ints:

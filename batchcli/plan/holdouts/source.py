@@ -5,10 +5,10 @@ import numpy as np
 from batchcli.core.arrays import Ints
 from batchcli.plan.holdouts.groups import by_row
 from batchcli.plan.keys import Keys
-from batchcli.plan.rng import Rng
+from batchcli.plan.options import OrderOptions
 
 
-def assign_in_order(keys: Keys, sizes: Ints, rng: Rng) -> Ints:
+def assign_in_order(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints:
     if not keys.groups:
         return np.repeat(np.arange(len(sizes)), sizes)
     # Each group goes to the split in which its middle row lies.

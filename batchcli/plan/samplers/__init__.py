@@ -17,19 +17,26 @@ class SamplerKind:
     resamples: bool = False  # whether it heeds --replacement and --num-samples
     replaces: bool = False  # unless told otherwise
     has_foreign_order: bool = False  # for --rng
+    mixes: bool = False  # whether it can take its rows from --mix
+    orders_rows: bool = False  # whether its order is the same however it is cut into batches
 
     def load(self) -> Any:
         return loaded(__name__, self.sampling)
 
 
 SAMPLERS = {
-    "sequential": SamplerKind("base:Sampling", 12, has_foreign_order=True),
-    "random": SamplerKind("random:RandomSampling", 16, resamples=True, has_foreign_order=True),
-    "weighted": SamplerKind("weighted:WeightedSampling", 48, "weights", True, True, has_foreign_order=True),
+    "sequential": SamplerKind("base:Sampling", 12, has_foreign_order=True, mixes=True, orders_rows=True),
+    "random": SamplerKind(
+        "random:RandomSampling", 16, resamples=True, has_foreign_order=True, mixes=True, orders_rows=True
+    ),
+    "weighted": SamplerKind(
+        "weighted:WeightedSampling", 48, "weights", True, True, has_foreign_order=True, orders_rows=True
+    ),
     "balanced": SamplerKind("balanced:BalancedSampling", 0, "stratify", resamples=True, replaces=True),
     "stratified": SamplerKind("stratified:StratifiedSampling", 32, "stratify"),
     "grouped": SamplerKind("grouped:GroupedSampling", 16, "group"),
-    "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length"),
+    "bucketed": SamplerKind("bucketed:BucketedSampling", 48, "length", mixes=True),
+    "packed": SamplerKind("packed:PackedSampling", 64, "length", mixes=True),
 }
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchcli.core.arrays import Ints, Mask
+from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.plan import Batches
 from batchcli.plan.caps import Caps, by_group
@@ -14,6 +15,7 @@ from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.notes import Notice, Say
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.oversize import Oversize
+from batchcli.plan.resume import check_start_sample, whole_rounds
 from batchcli.plan.rng import Rng, in_order
 
 
@@ -26,9 +28,15 @@ class Sampling:
 
     def __init__(self, keys: Keys, options: OrderOptions, say: Say) -> None:
         self.keys, self.options, self.say = keys, options, say
+        self.first_batch = 0  # over all ranks, once an epoch is `resumed`
         self.caps = Caps.of(options, keys)
         self.draws = self.count_draws() if keys.rows else 0
         self.fits = self._fitting() if keys.rows else None
+        self._mixture = None
+        if options.mix and keys.rows:
+            from batchcli.plan.mixture import Mixture
+
+            self._mixture = Mixture(keys, self.fits, self.caps.lengths, options, say)
 
     @staticmethod
     def most_draws(keys: Keys, options: OrderOptions) -> int | None:
@@ -40,7 +48,7 @@ class Sampling:
 
     def draw(self, rng: Rng) -> Ints:
         """An epoch's rows, in the native order."""
-        return in_order(None, self.keys.rows)
+        return in_order(rng if self.options.shuffle else None, self.keys.rows)
 
     def foreign_draws(self, seed: int) -> Iterator[Ints]:
         """Each epoch's rows under --rng."""
@@ -57,27 +65,67 @@ class Sampling:
     def epochs(self) -> Iterator[Batches]:
         """From the first epoch that the options ask for."""
         options, size, orders = self.options, self.caps.rows, self.orders()
+        start, is_partitioned = options.start_sample, self.caps.partitions is not None
+        is_cut_anew = options.sampler_kind.orders_rows and not (self.caps.count or is_partitioned)
         for epoch in options.epoch_range:
             if not self.keys.rows:
-                yield self.caps.cut(np.empty(0, np.int64))
+                yield self.resumed(self.caps.cut(np.empty(0, np.int64)))
                 continue
             if self.caps.bytes:
                 self.caps = replace(self.caps, bytes=replace(self.caps.bytes, epoch=epoch))
             shuffle = Rng(options.seed, epoch) if options.shuffle and options.seed is not None else None
             batches, count = self.batches(orders, shuffle)
+            if start and is_cut_anew:
+                rest, caps = self.resumed(batches).rows, self.caps
+                caps = replace(caps, bytes=caps.bytes and replace(caps.bytes, first_batch=self.first_batch))
+                batches, count = caps.cut(rest), len(rest)
             if options.drop_last and size:
-                is_partitioned = self.caps.partitions is not None
                 batches = (
                     batches.take(np.flatnonzero(batches.sizes == size))
                     if is_partitioned
                     else batches.without_short_last(size)
                 )
                 report_short(count, len(batches.rows), size, self.say)
+            if start and not is_cut_anew:
+                self._check_break(batches, start)
+                batches = self.resumed(batches)
+            start = None
             yield batches
+
+    def resumed(self, batches: Batches) -> Batches:
+        """What --start-sample leaves of an epoch that has not yet been evened out."""
+        start = self.options.start_sample or 0
+        check_start_sample(start, len(batches.rows))
+        done = int(batches.bounds.searchsorted(start))
+        self.first_batch = whole_rounds(done, self.options.world_size)
+        later = batches.bounds[batches.bounds.searchsorted(start, "right") :]
+        return Batches(batches.rows[start:], np.append(0, later - start))
+
+    def _check_break(self, batches: Batches, start: int) -> None:
+        """Only evening out the ranks ends a batch early, so a break inside one hints at other options."""
+        if start >= len(batches.rows) or start in batches.bounds:
+            return
+        inside, groups = f"{flag('--start-sample', start)} lies inside a batch", self.whole_groups
+        way_out = "count the rows of whole batches, and keep the options that made them"
+        if groups and len(set(groups.codes[batches.rows[start - 1 : start + 1]])) == 1:
+            raise OptionError(f"{inside}, and inside a group", way_out)
+        if self.mixed_classes:
+            raise OptionError(
+                f"{inside}, whose rows the earlier run may have taken in another order",
+                f"{way_out}, or use {flag('--start-batch')} with the same {flag('--world-size')}",
+            )
+        if not (groups or self.options.sampler_kind.orders_rows):
+            self.say(
+                Notice.RESUMED,
+                f"{inside}; the {self.options.sampler_name} sampler repeats its order only with the same batch size",
+            )
 
     def orders(self) -> Iterator[Ints]:
         """Each epoch's rows, for the samplers that draw rows and leave the cutting to others."""
         options, seed = self.options, self.options.seed or 0
+        if self._mixture:
+            yield from map(self._mixture.draw, options.epoch_range)
+            return
         native = (self.draw(Rng(seed, epoch)) for epoch in itertools.count(options.epoch_range.start))
         for rows in native if options.rng == "native" else self.foreign_draws(seed):
             if self.draws != self.keys.rows or options.with_replacement:
@@ -109,6 +157,9 @@ class Sampling:
         oversize = Oversize(self.options.oversize, "group" if groups else "row")
         units = by_group(groups, None) if groups else Batches.of_size(in_order(None, keys.rows), 1)
         fits = oversize.fitting(units, self.caps, name_of, are_all=True)
+        if self.options.oversize == "truncate":
+            assert keys.lengths is not None and self.caps.tokens
+            self.caps = replace(self.caps, lengths=np.minimum(keys.lengths, self.caps.tokens))
         oversize.report(self.say)
         return fits
 

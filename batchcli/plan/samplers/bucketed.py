@@ -17,7 +17,7 @@ _MOST_EXTRA_CUTS = 64
 
 class BucketedSampling(Sampling):
     def batches(self, orders: Iterator[Ints], shuffle: Rng | None) -> tuple[Batches, int]:
-        rows, size = self.only_fitting(in_order(shuffle, self.keys.rows)), self.caps.rows
+        rows, size = self.only_fitting(next(orders)), self.caps.rows
         # The rows to drop are chosen before sorting, or they would always be the longest.
         kept = len(rows) - (
             len(rows) % size if self.options.drop_last and size and self.caps.is_by_rows else 0

@@ -20,11 +20,7 @@ Values = tuple[str | None, ...]
 def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
     """Also each row's. They are numbered as they first appear, and have their values as the output would."""
     emitted = {it.name: it for it in table.columns}
-    named = {
-        it.name: emitted.get(it.name, it)
-        for role, it in table.keys.items()
-        if role.startswith("partition_by")
-    }
+    named = {it.name: emitted.get(it.name, it) for it in table.keys["partition_by"]}
     for column in named.values():
         if pa.types.is_nested(unwrapped(pa.nulls(0, working_type(column.type))).type):
             raise OptionError(f"{flag('--partition-by')}: column {quoted(column.name)} holds {column.type}")

@@ -1,6 +1,7 @@
-"""Reads the key columns, checks them, and turns them into the arrays that planning needs."""
+"""One key column, as classes, groups, weights or lengths."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -13,69 +14,26 @@ from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import read_as
 from batchcli.core.column import Column
-from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.passes import read_values
-from batchcli.core.table import Table
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
-from batchcli.plan.keys import Categories, Keys
-from batchcli.plan.options import OrderOptions
+from batchcli.plan.columns.combined import numbered
+from batchcli.plan.keys import Categories
 
 _LONGEST_ROW = 2**31 - 1
 
 
-def read_keys(table: Table, options: OrderOptions, context: Context) -> Keys:
-    columns = {role: it for role, it in table.keys.items() if role in options.keys}
-    if options.sampler_kind.key == "stratify" and "stratify" not in columns:
-        if len(table.labels) != 1:
-            raise OptionError(
-                f"{flag('--sampler', options.sampler)} needs one class column: "
-                f"name it with {flag('--label')} or {flag('--stratify')}"
-            )
-        label = next(it for it in table.columns if it.name in table.labels)
-        columns["stratify"] = label.stored or label
-    if not columns:
-        return Keys(table.rows, row_ids=table.row_ids)
-    # The text of a --length column may be most of the table, so it is measured chunk by chunk.
-    measures = [_measure_of(column) if role == "length" else None for role, column in columns.items()]
-    distinct = list({column.name: column for column in columns.values()}.values())
-    positions = [[it.name for it in distinct].index(column.name) for column in columns.values()]
-
-    def reduced(arrays: list[pa.Array]) -> list[pa.Array]:
-        own = (unwrapped(arrays[at]) for at in positions)
-        return [
-            measure(it).fill_null(0) if measure else it for it, measure in zip(own, measures, strict=True)
-        ]
-
-    arrays = read_values(
-        table.source, distinct, context, f"the key {listed(it.name for it in distinct)}", reduced
-    )
-    key = {
-        role: _Key(role, column.name, values, table.row_ids, context)
-        for (role, column), values in zip(columns.items(), arrays, strict=True)
-    }
-    return Keys(
-        table.rows,
-        classes=key["stratify"].classes() if "stratify" in key else None,
-        groups=key["group"].groups() if "group" in key else None,
-        weights=key["weights"].numbers("weight") if "weights" in key else None,
-        lengths=key["length"].lengths() if "length" in key else None,
-        row_ids=table.row_ids,
-    )
-
-
 def row_lengths(values: pa.Array, column: Column, row_ids: Ints) -> Ints:
     """For some rows of a --length column."""
-    measure, values = _measure_of(column), unwrapped(values)
-    return _Key(
+    measure, values = measure_of(column), unwrapped(values)
+    return Key(
         "length", column.name, measure(values).fill_null(0) if measure else values, row_ids, Reporter()
     ).lengths()
 
 
-def _measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
+def measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
     """For a column of text or lists. A missing one has length 0."""
     # Counting the characters of numbers with a stray word among them would void any cap.
     if column.stats and not column.is_forced and column.stats.why_text(column.name):
@@ -88,22 +46,43 @@ def _measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
     return None
 
 
-class _Key:
+class Key:
     def __init__(
         self, role: str, name: str, values: pa.Array, row_ids: Ints | None, reporter: Reporter
     ) -> None:
-        self._option, self._name, self._values = flag_of(role), name, values
+        self._option, self.name, self.values = flag_of(role), name, values
         self._row_ids, self._reporter = row_ids, reporter
 
-    def classes(self) -> Categories:
+    @property
+    def is_number(self) -> bool:
+        type = self.values.type
+        return bool(types.is_integer(type) or types.is_floating(type) or types.is_decimal(type))
+
+    def classes(self, bins: int | None = None) -> Categories:
         classes, missing = self._categories(missing_apart=False)
+        if bins and self.is_number and classes.count - bool(missing) > bins:
+            classes = self._binned(bins)
         if missing:
             self._note(f"{counted(missing, 'row')} with no class count as one more class")
         if len(classes.codes) >= 20 and 2 * classes.count > len(classes.codes):
             self._note(
                 f"it has {classes.count:,} classes in {len(classes.codes):,} rows; is it a class column?"
+                + (
+                    f" {flag('--stratify-bins')} cuts a number into classes"
+                    if self.is_number and not bins
+                    else ""
+                )
             )
         return classes
+
+    def _binned(self, bins: int) -> Categories:
+        """As pandas' qcut: a value that equals a quantile is in the bin below it."""
+        numbers = self.values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        is_missing = np.isnan(numbers)
+        ranked = np.sort(numbers[~is_missing])
+        tops = ranked[np.arange(1, bins + 1) * (len(ranked) - 1) // bins]
+        places = np.where(is_missing, bins, tops.searchsorted(numbers))
+        return numbered(places, lambda at: f"up to {tops[at]:g}" if at < bins else "(missing)")
 
     def groups(self) -> Categories:
         groups, missing = self._categories(missing_apart=True)
@@ -112,8 +91,8 @@ class _Key:
         return groups
 
     def _categories(self, missing_apart: bool) -> tuple[Categories, int]:
-        is_nested = types.is_nested(self._values.type)
-        values = JsonCells("string").nullable(self._values) if is_nested else as_categories(self._values)
+        is_nested = types.is_nested(self.values.type)
+        values = JsonCells("string").nullable(self.values) if is_nested else as_categories(self.values)
         encoded = pc.dictionary_encode(values, null_encoding="encode")
         codes, names = encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
         if is_text(names.type):
@@ -145,22 +124,14 @@ class _Key:
             )
 
     def numbers(self, noun: str) -> Floats:
-        values = self._values
+        values = self.values
         if is_text(values.type):
             values, wrong = read_as(values, "float", Notation())
-            self._refuse(wrong, f"is not a number, so it can't be a {noun}")
-        elif not (
-            types.is_integer(values.type)
-            or types.is_floating(values.type)
-            or types.is_decimal(values.type)
-            or types.is_boolean(values.type)
-            or types.is_null(values.type)
-        ):
-            raise OptionError(
-                f"{self._option}: column {quoted(self._name)} is {values.type}, which can't be a {noun}"
-            )
+            self.refuse(wrong, f"is not a number, so it can't be a {noun}")
+        elif not (self.is_number or types.is_boolean(values.type) or types.is_null(values.type)):
+            self.refuse_type(noun)
         numbers: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        self._refuse(
+        self.refuse(
             ~(np.isfinite(numbers) & (numbers >= 0)),
             f"can't be a {noun}, which must be a finite number, 0 or more",
         )
@@ -168,19 +139,24 @@ class _Key:
 
     def lengths(self) -> Ints:
         numbers = self.numbers("length")
-        self._refuse(
+        self.refuse(
             (numbers % 1 != 0) | (numbers > _LONGEST_ROW),
             "can't be a length, which must be a whole number below 2^31",
         )
         return numbers.astype(np.int64)
 
-    def _refuse(self, wrong: Mask, why: str) -> None:
+    def refuse_type(self, noun: str) -> NoReturn:
+        raise OptionError(
+            f"{self._option}: column {quoted(self.name)} is {self.values.type}, which can't be a {noun}"
+        )
+
+    def refuse(self, wrong: Mask, why: str) -> None:
         if wrong.any():
             at = int(wrong.argmax())
-            value = self._values[at].as_py()
+            value = self.values[at].as_py()
             number = at if self._row_ids is None else self._row_ids[at]
             shown = "a missing value" if value is None else quoted(value)
-            raise InputError(f"{self._option}: column {quoted(self._name)}, row {number}: {shown} {why}")
+            raise InputError(f"{self._option}: column {quoted(self.name)}, row {number}: {shown} {why}")
 
     def _note(self, message: str) -> None:
-        self._reporter.note(f"column {quoted(self._name)}: {message}")
+        self._reporter.note(f"column {quoted(self.name)}: {message}")

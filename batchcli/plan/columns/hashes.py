@@ -1,0 +1,49 @@
+"""--split-order hash: a number for each row, from nothing but the seed and the row."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from batchcli.core import text
+from batchcli.core.arrays import Mask
+from batchcli.core.column import Column
+from batchcli.core.context import Context
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import flag
+from batchcli.core.table import Table
+from batchcli.core.values.canonical import canonical_text
+from batchcli.plan.rng import Words
+
+
+def read_hashes(table: Table, seed: int, context: Context) -> Words:
+    groups, content = table.keys.get("group", ()), sorted(table.columns, key=lambda it: it.name)
+    if groups[1:]:
+        raise OptionError(
+            f"{flag('--split-order hash')} takes one {flag('--group')} column: with several, a new row could "
+            "join two groups from different splits"
+        )
+    hashes, is_missing = _hashes(table, groups or content, seed, context)
+    if groups and is_missing.any():
+        # Such a row is a group of its own.
+        hashes[is_missing] = _hashes(table, content, seed, context)[0][is_missing]
+    return hashes
+
+
+def _hashes(table: Table, columns: Sequence[Column], seed: int, context: Context) -> tuple[Words, Mask]:
+    hashes, is_missing, done = np.empty(table.rows, np.uint64), np.empty(table.rows, np.bool_), 0
+    context.begin("hashing", table.rows, "rows")
+    for own, own_missing in table.summarise(columns, partial(_of_chunk, seed), context):
+        span = slice(done, done := done + len(own))
+        hashes[span], is_missing[span] = own, own_missing
+        context.advance(len(own))
+    return hashes, is_missing
+
+
+def _of_chunk(seed: int, arrays: list[pa.Array]) -> tuple[Words, Mask]:
+    rows = text.concat(*map(canonical_text, arrays), separator="\x1f")
+    hashes = map(xxh3_64_intdigest, rows.view(pa.large_binary()).to_pylist(), repeat(seed))
+    return np.fromiter(hashes, np.uint64, len(rows)), text.lengths(rows) == 0

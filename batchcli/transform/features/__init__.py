@@ -1,0 +1,1 @@
+"""Features for a model: filled, scaled and coded by figures from the training rows."""

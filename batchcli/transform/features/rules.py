@@ -1,0 +1,111 @@
+"""Which of --fill, --scale and --categories each column gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrow_types import is_text
+from batchcli.core.cells.kinds import Notation
+from batchcli.core.cells.overrides import read_as
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.options import refuse
+from batchcli.core.table import Table
+from batchcli.formats.output_options import STATISTICS, OutputOptions
+from batchcli.transform.features.steps import Value, as_filler, holds_numbers, value_type
+
+
+@dataclass(frozen=True)
+class Rules:
+    column: Column
+    fill: Any = None  # one of STATISTICS, or "value"
+    value: Value | None = None
+    scale: Any = None
+    categories: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+
+def rules_for(table: Table, options: OutputOptions, reporter: Reporter) -> list[Rules]:
+    """For the columns that get any."""
+    by_name = {it.name: it for it in table.columns}
+
+    def chosen(option: str, suits: Callable[[Column, str, bool], bool]) -> tuple[dict[str, str], set[str]]:
+        """Each column's rule, and the columns that were named."""
+        (general, entries), finder = options.rules(option), ColumnFinder(list(by_name))
+        named = {finder.one(flag_of(option), column): rule for column, rule in entries}
+        for name, rule in named.items():
+            if not suits(by_name[name], rule, True):
+                raise OptionError(
+                    f"{flag_of(option)}: column {quoted(name)} is {by_name[name].type}, "
+                    f"so it can't take {quoted(rule)}",
+                    f"{flag('--types')} reads a column as another type",
+                )
+        suited = {it: general for it in table.features if general and suits(by_name[it], general, False)}
+        if general and not suited:
+            reporter.note(f"{flag_of(option, general)} has no effect: it suits no feature")
+        return suited | named, set(named)
+
+    categories, coded = chosen("categories", _has_categories)
+    scales, scaled = chosen("scale", lambda column, *_: holds_numbers(column.type))
+    for name in coded & scaled:
+        refuse(
+            True,
+            f"column {quoted(name)} is in both {flag('--scale')} and {flag('--categories')}; keep it in one",
+        )
+    categories = {name: it for name, it in categories.items() if name not in scaled}
+    fills, filled = chosen("fill", _can_fill)
+    found = []
+    for name, column in by_name.items():
+        fill, value = fills.get(name), None
+        if fill is not None and fill not in STATISTICS:
+            fill, value = "value", _value(fill, column.type)
+        elif fill and name not in filled and (name in categories or not holds_numbers(column.type)):
+            fill = "mode"
+        scale = None if name in categories else scales.get(name)
+        if fill or scale or name in categories:
+            found.append(Rules(column, fill, value, scale, categories.get(name)))
+    return found
+
+
+def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
+    type = value_type(column.type)
+    if is_named:
+        return not types.is_nested(type)
+    is_categorical = types.is_dictionary(column.type) and not types.is_nested(type)
+    return bool(is_text(type) or types.is_boolean(type) or is_categorical)
+
+
+def _can_fill(column: Column, rule: str, is_named: bool) -> bool:
+    type = value_type(column.type)
+    if rule in STATISTICS:
+        has_mode = is_text(type) or types.is_boolean(type) or types.is_date(type) or types.is_timestamp(type)
+        return holds_numbers(type) or (has_mode and (rule == "mode" or not is_named))
+    if is_text(type):
+        # A bare 0 is meant for the numbers.
+        return is_named or not isinstance(_value(rule, pa.float64()), float)
+    return _value(rule, type) is not None
+
+
+def _value(written: str, type: pa.DataType) -> Value | None:
+    """A VALUE of --fill, as a manifest keeps it. None if it does not suit the type."""
+    type, written = value_type(type), written.encode(errors="backslashreplace").decode()
+    cell = pa.array([written], text.TEXT)
+    if holds_numbers(type):
+        for kind in ("float",) if types.is_floating(type) else ("int", "float"):
+            number = read_as(cell, kind, Notation())[0][0].as_py()
+            if number is not None and abs(number) < float("inf"):
+                return number  # type: ignore[no-any-return]
+        return written if types.is_null(type) else None
+    if types.is_boolean(type):
+        return {"true": True, "false": False}.get(written.lower())
+    return None if as_filler(written, type) is None else written

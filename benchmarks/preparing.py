@@ -1,0 +1,42 @@
+"""Preparing a training set, beside the library that does each step."""
+
+from typing import NamedTuple
+
+from benchmarks.preparing_peers import PACK, WEIGHTS
+from benchmarks.race import HEADING, print_runs
+from benchmarks.running import python, split
+
+
+class Job(NamedTuple):
+    name: str
+    peer: str
+    script: str
+    tables: str
+    options: str
+    output: str
+
+
+# fmt: off
+JOBS = [
+    Job("pack, Parquet → Parquet", "TRL", "pack", "tokens.parquet",
+        f"--length input_ids --max-tokens {PACK} --sampler packed --concat --shuffle", "packs.parquet"),
+    Job("mix three JSON Lines files", "Hugging Face", "mix", "web.jsonl code.jsonl chat.jsonl",
+        f"--mix {','.join(map(str, WEIGHTS))} --shuffle", "mix.jsonl"),
+    Job("fill, scale and one-hot, CSV → npz", "scikit-learn", "fit", "census.csv",
+        "-l label --fill median --scale standard --categories onehot", "features.npz"),
+    Job("dedupe and shuffle a CSV", "polars", "dedupe", "repeating.csv", "--dedupe --shuffle", "unique.csv"),
+]
+# fmt: on
+
+
+def race(bench, only):
+    print(HEADING)
+    for job in (it for it in JOBS if only in it.name):
+        tables, output = list(map(bench.table, job.tables.split())), bench.output / job.output
+        script, check = (
+            python("benchmarks.preparing_peers", job.script + it, output, *tables) for it in ("", "_is_right")
+        )
+        commands = [split(*tables, *job.options.split(), "-O", output), script]
+        for it in commands:
+            bench.measure(it, True, check=check)
+        print_runs(job.name, ["batchcli", job.peer], bench.in_turns(commands, True))

@@ -1,0 +1,99 @@
+"""The scripts that prepare a training set without batchcli, and the checks that either did the whole job.
+
+`python -m benchmarks.preparing_peers FUNCTION OUTPUT INPUT...`. Each imports only its own libraries.
+"""
+
+import os
+import sys
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+WEIGHTS, PACK = [0.5, 0.3, 0.2], 2048
+
+
+def pack(output, path):
+    import pyarrow.parquet as pq
+    from datasets import Dataset
+    from trl import pack_dataset
+
+    # Straight through Arrow, which saves it the cache that `load_dataset` writes.
+    packs = pack_dataset(Dataset(pq.read_table(path), fingerprint="0"), PACK, "bfd")
+    pq.write_table(packs.data.table, output)
+
+
+def pack_is_right(output, path):
+    import polars as pl
+
+    def totals(path):
+        lists = pl.col("input_ids").list
+        sums = pl.col("input_ids").explode().cast(pl.Int64).sum()
+        return (
+            pl.scan_parquet(path)
+            .select(most=lists.len().max(), count=lists.len().sum(), total=sums)
+            .collect()
+            .row(0)
+        )
+
+    (most, *found), (_, *wanted) = totals(output), totals(path)
+    return most <= PACK and found == wanted
+
+
+def mix(output, *paths):
+    import pyarrow.json
+    from datasets import Dataset, interleave_datasets
+
+    sources = [Dataset(pyarrow.json.read_json(it), fingerprint=str(nth)) for nth, it in enumerate(paths)]
+    mixed = interleave_datasets(
+        [it.shuffle(0) for it in sources], WEIGHTS, 0, stopping_strategy="all_exhausted"
+    )
+    mixed.select(range(sum(map(len, sources)))).to_json(output, batch_size=10_000, force_ascii=False)
+
+
+def mix_is_right(output, *paths):
+    import polars as pl
+
+    rows, sources = pl.read_ndjson(output), list(map(pl.read_ndjson, paths))
+    shares = [(rows["source"] == it["source"][0]).mean() for it in sources]
+    is_near = all(abs(it - wanted) < 0.03 for it, wanted in zip(shares, WEIGHTS, strict=True))
+    whole = pl.concat(sources)
+    return is_near and len(rows) == len(whole) and rows.join(whole, rows.columns, "anti").is_empty()
+
+
+def _fitted(path):
+    import numpy as np
+    import pandas as pd
+    from sklearn.impute import SimpleImputer
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+    table = pd.read_csv(path, engine="pyarrow")
+    numbers = SimpleImputer(strategy="median").fit_transform(table.filter(like="x"))
+    words = OneHotEncoder(sparse_output=False).fit_transform(table.filter(like="kind"))
+    features = np.hstack([StandardScaler(copy=False).fit_transform(numbers), words])
+    return {"features": features, "labels": table["label"].to_numpy()}
+
+
+def fit(output, path):
+    import numpy as np
+
+    np.savez(output, **_fitted(path))
+
+
+def fit_is_right(output, path):
+    import numpy as np
+
+    return all(np.allclose(np.load(output)[name], it) for name, it in _fitted(path).items())
+
+
+def dedupe(output, path):
+    import polars as pl
+
+    pl.read_csv(path).unique().sample(fraction=1, shuffle=True, seed=0).write_csv(output)
+
+
+def dedupe_is_right(output, path):
+    import polars as pl
+
+    return pl.read_csv(output).sort("id").equals(pl.read_csv(path).unique().sort("id"))
+
+
+if __name__ == "__main__":
+    sys.exit(globals()[sys.argv[1]](*sys.argv[2:]) is False)
