@@ -174,15 +174,36 @@ class NpzEncoder(ShardEncoder):
         members |= {"indices": row_ids, "columns": np.array(feature_matrix.names, np.str_)}
         if self._layout.lengths:
             members["lengths"] = _side_by_side(rows[first_length:])
-        sink = io.BytesIO()
+        sink = _Uncopied()
         with zipfile.ZipFile(sink, "w") as archive:
             for name, array in members.items():
                 # Without a date and with one system's mark, the bytes are the same anywhere.
                 entry = zipfile.ZipInfo(f"{name}.npy")
                 entry.create_system, entry.compress_type = 3, self._method
                 with archive.open(entry, "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        return [sink.getvalue()]
+                    array = np.ascontiguousarray(array)
+                    np.lib.format.write_array_header_1_0(
+                        member, np.lib.format.header_data_from_array_1_0(array)
+                    )
+                    member.write(array.ravel().view(np.uint8).data)
+        return list(sink.pieces.values())
+
+
+class _Uncopied(io.RawIOBase):
+    """A file that keeps what it is given. zipfile goes back only to write a header again, at its old size."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[int, bytes | memoryview] = {}
+        self._position = 0
+
+    def write(self, data: Any) -> int:
+        self.pieces[self._position] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        self._position = position + (self._position if whence == io.SEEK_CUR else 0)
+        return self._position
 
 
 def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:

@@ -17,7 +17,7 @@ def test_the_short_help_fits_one_screen_and_names_real_flags():
     headings = re.findall(r"^([A-Z][a-z ]+?)(?: \(.*\))?:$", whole, re.MULTILINE)
     assert headings == [
         *("Examples", "Reading", "Columns", "Cutting into batches", "Shuffling and sampling"),
-        *("Holdouts", "Epochs and ranks", "Output", "Running"),
+        *("Holdouts", "Epochs and ranks", "Features for a model", "Output", "Running"),
     ]
 
 

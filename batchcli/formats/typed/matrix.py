@@ -120,7 +120,8 @@ class Matrix:
         matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
         start, own_type = 0, pa.from_numpy_dtype(self.dtype)
         for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
-            if array.type == own_type and not array.null_count:
+            # Any type that int8 is promoted to holds all its values.
+            if array.type in (own_type, pa.int8()) and not array.null_count:
                 matrix[:, start], start = array.to_numpy(zero_copy_only=False), start + 1
                 continue
             present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
