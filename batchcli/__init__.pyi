@@ -26,8 +26,10 @@ from .api.data.table_dataset import TableDataset as TableDataset
 from .api.loader.data_iter import data_iter as data_iter
 from .api.loader.loader import DataLoader as DataLoader
 from .api.loader.worker import get_worker_info as get_worker_info
+from .api.run import run as run
 from .core.errors import BatchcliError as BatchcliError
 from .core.errors import ClusterError as ClusterError
+from .core.errors import CommandError as CommandError
 from .core.errors import InputError as InputError
 from .core.errors import IntegrityError as IntegrityError
 from .core.errors import OptionError as OptionError

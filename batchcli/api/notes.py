@@ -18,5 +18,8 @@ class Notes(Reporter):
         if not self._quiet:
             LOGGER.log(self._level, "%s", with_keywords(message))
 
+    def relay(self, line: str) -> None:
+        LOGGER.warning("%s", line)
+
     def say(self, kind: object, message: str) -> None:
         self.note(message)

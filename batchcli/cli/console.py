@@ -3,14 +3,16 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, Self
 
 from batchcli.core.errors import OutputError
-from batchcli.core.messages import with_flags
+from batchcli.core.messages import flag, with_flags
 from batchcli.core.notes import Reporter
+from batchcli.core.options import refuse
 
 # Work that ends sooner than this shows no bar.
 PATIENCE_SECONDS = 1.0
@@ -41,6 +43,8 @@ class Console(Reporter):
             self._show_from = time.monotonic() + PATIENCE_SECONDS
         self._stage: dict[str, Any] = {}
         self._bar: Any = None
+        # Under `run`, many threads speak.
+        self._speaking = threading.RLock()
 
     def __enter__(self) -> Self:
         return self
@@ -50,8 +54,14 @@ class Console(Reporter):
 
     def note(self, message: str) -> None:
         if not self._quiet:
-            self.close_bar()
-            say(message)
+            self.relay(message)
+
+    def relay(self, line: str) -> None:
+        with self._speaking:
+            # The bar is drawn again when it next moves.
+            if self._bar is not None:
+                self._bar.clear()
+            say(line)
 
     def begin(self, stage: str, total: int | None, unit: str) -> None:
         self.close_bar()
@@ -59,17 +69,25 @@ class Console(Reporter):
             "desc": stage,
             "total": total,
             "unit": unit if unit == "B" else f" {unit}",
+            "unit_scale": unit != "batches",
             "initial": 0,
         }
 
-    def advance(self, amount: int) -> None:
-        self._stage["initial"] += amount
-        if self._bar is not None:
-            self._bar.update(amount)
-        elif self._show_from is not None and time.monotonic() >= self._show_from:
-            from tqdm import tqdm
+    def detail(self, text: str) -> None:
+        with self._speaking:
+            has_changed, self._stage["postfix"] = self._stage.get("postfix") != text, text
+            if self._bar is not None and has_changed:
+                self._bar.set_postfix_str(text)
 
-            self._bar = tqdm(**self._stage, unit_scale=True, leave=False, dynamic_ncols=True, file=sys.stderr)
+    def advance(self, amount: int) -> None:
+        with self._speaking:
+            self._stage["initial"] += amount
+            if self._bar is not None:
+                self._bar.update(amount)
+            elif self._show_from is not None and time.monotonic() >= self._show_from:
+                from tqdm import tqdm
+
+                self._bar = tqdm(**self._stage, leave=False, dynamic_ncols=True, file=sys.stderr)
 
     @contextmanager
     def hinting(self, hint: str) -> Iterator[None]:
@@ -95,6 +113,12 @@ class Console(Reporter):
 
 def is_terminal(stream: Any) -> bool:
     return stream is not None and bool(stream.isatty())
+
+
+def refuse_bytes(go_to_terminal: bool) -> None:
+    refuse(
+        go_to_terminal, f"a terminal can't show these bytes; redirect them, or name a file with {flag('-O')}"
+    )
 
 
 def wants_color() -> bool:

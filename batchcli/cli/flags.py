@@ -1,7 +1,7 @@
 """Makes a command's flags from the declarations in an options class."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field, fields, replace
 from functools import wraps
 from typing import Any
 
@@ -43,9 +43,17 @@ class GroupedFlag(click.Option):
 
 
 def flags(
-    argument: str, kind: type[Options], names: Sequence[str] = (), as_dict: bool = False
+    argument: str,
+    kind: type[Options],
+    names: Sequence[str] = (),
+    as_dict: bool = False,
+    hidden: Sequence[str] = (),
+    long_only: Sequence[str] = (),
 ) -> Callable[[Callback], Callback]:
-    """Adds the flags of `kind`, or those of `names`. The command gets them as one `argument`."""
+    """Adds the flags of `kind`, or those of `names`. The command gets them as one `argument`.
+
+    Those that are `hidden` are there only to be refused with a reason.
+    """
     declared = {name: it for name, it in kind.declared().items() if name in names or not names}
     # Fields with no flag are the command's arguments, or what the program that runs it has passed in.
     others = [it.name for it in fields(kind) if not it.metadata]
@@ -60,15 +68,15 @@ def flags(
 
         command: Callback = with_options
         for own, declaration in reversed(declared.values()):
-            command = _flag(own, declaration, "Options" if as_dict else declaration.heading or kind.heading)(
-                command
-            )
+            heading = "Options" if as_dict else declaration.heading or kind.heading
+            declaration = replace(declaration, short=None) if own.name in long_only else declaration
+            command = _flag(own, declaration, heading, own.name in hidden)(command)
         return command
 
     return decorate
 
 
-def _flag(own: Field[Any], declared: Option, heading: str) -> Callable[[Callback], Callback]:
+def _flag(own: Field[Any], declared: Option, heading: str, is_hidden: bool) -> Callable[[Callback], Callback]:
     long = own.name.replace("_", "-")
     names = filter(
         None, [declared.short, f"--{long}/--no-{long}" if own.type == bool | None else f"--{long}"]
@@ -83,5 +91,11 @@ def _flag(own: Field[Any], declared: Option, heading: str) -> Callable[[Callback
     elif own.type in (int, int | None):
         settings["type"] = int
     return click.option(
-        *names, cls=GroupedFlag, group=heading, metavar=declared.metavar, help=declared.help, **settings
+        *names,
+        cls=GroupedFlag,
+        group=heading,
+        metavar=declared.metavar,
+        help=declared.help,
+        hidden=is_hidden,
+        **settings,
     )

@@ -8,10 +8,11 @@ import click
 
 from batchcli.cli.console import say
 from batchcli.core.errors import InputError
-from batchcli.core.options import COLUMNS, CUTTING, EPOCHS, FEATURES, HOLDING_OUT
+from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT
 
 _ORDER = (
     "Options",
+    COMMAND,
     "Reading",
     COLUMNS,
     CUTTING,

@@ -15,6 +15,7 @@ from batchcli.cli.completion import VARIABLE, answer, completion
 from batchcli.cli.console import say
 from batchcli.cli.helptext import Group
 from batchcli.cli.inspect import inspect
+from batchcli.cli.run import run as run_command
 from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
@@ -41,7 +42,7 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
 
 @click.group(
     cls=Group,
-    commands=[split, verify, cat, inspect, completion],
+    commands=[split, run_command, verify, cat, inspect, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle
@@ -50,6 +51,7 @@ batchcli split data.csv -b 1000 --shuffle --seed 0 -o out
 batchcli verify out --source
 batchcli inspect out
 batchcli cat out | head -1
+batchcli run data.csv -b 250 -- wc -l
 """,
 )
 @click.option(
@@ -101,8 +103,12 @@ def main() -> NoReturn:
         # `nohup` and background jobs start with a signal ignored, and mean it.
         if signal.getsignal(stop_signal) != signal.SIG_IGN:
             signal.signal(stop_signal, _stop)
-    code = run(sys.argv[1:], Tuning(owns_process=True))
-    # All cleanup is done. Taking the interpreter apart would add a tenth to a short run.
+    try:
+        code = run(sys.argv[1:], Tuning(owns_process=True))
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+    # All cleanup is done. Taking the interpreter apart would add a tenth to a short run,
+    # and would abort it if a thread is still waiting for stdin.
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchcli.cli.console import Console, is_terminal, raw_stdout, say
+from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.startup import read_ahead
-from batchcli.core.messages import counted, flag
-from batchcli.core.options import refuse
+from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
@@ -127,10 +126,9 @@ def _print(plain: "PlainRun", output: OutputOptions, console: Console) -> None:
         """The format may be the input's, so it is known only once that has been read."""
         for piece in pieces:
             settled = plain.sink.job.output
-            refuse(
+            refuse_bytes(
                 not settled.writes_lines
-                and (not FORMATS[settled.format or ""].is_text or settled.compression != "none"),
-                f"a terminal can't show these bytes; redirect them, or name a file with {flag('-O')}",
+                and (not FORMATS[settled.format or ""].is_text or settled.compression != "none")
             )
             yield piece
 

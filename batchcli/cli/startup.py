@@ -10,6 +10,8 @@ from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _READ_AHEAD_BYTES = 256 << 20
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_added: list[str] = []
 
 
 class _NoPandas:
@@ -22,11 +24,19 @@ class _NoPandas:
 
 def prepare_process() -> None:
     # NumPy's BLAS starts a thread for each core on import, and nothing here uses it.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if _BLAS_THREADS not in os.environ:
+        os.environ[_BLAS_THREADS] = "1"
+        _added.append(_BLAS_THREADS)
     sys.meta_path.insert(0, _NoPandas())
     # Imports make many objects and no garbage; the default threshold would sweep them again and again.
     gc.set_threshold(200_000)
     _keep_freed_memory()
+
+
+def restore_environment() -> None:
+    """Once NumPy has been imported, so that the user's commands inherit nothing of ours."""
+    while _added:
+        del os.environ[_added.pop()]
 
 
 def _keep_freed_memory() -> None:

@@ -1,6 +1,6 @@
 """The one way from the input to the output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,11 +18,13 @@ from batchcli.write.sink import Job, Sink
 from batchcli.write.sizes import measure
 
 Result = TypeVar("Result")
+# `flow`, or one that does more on the way.
+Flow = Callable[[Call, Files, Sink[Any, Any], Context, bool], Iterator[Any]]
 
 
 def flow(
     call: Call, files: Files, sink: Sink[Any, Result], context: Context, dry_run: bool = False
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """read → select → fit → plan → encode → gather → assemble → write"""
     # A plan that can't fit is refused as soon as the rows are counted.
     check_plan = partial(hold_plan, options=call.order, budget=context.budget)
@@ -36,10 +38,14 @@ def flow(
     # The schedule keeps what it needs of the keys.
     del selection
     assembler = sink.open(
-        Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected)), context
+        Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected), scan.format),
+        context,
     )
     if assembler is None:
         return
     rows, schedule = encode(table, assembler.encoder), sink.accept(schedule)
-    outputs = rehearse(rows, schedule, context) if dry_run else gather(rows, schedule, assembler, context)
+    is_rehearsal = dry_run and not sink.assembles_when_dry
+    outputs = (
+        rehearse(rows, schedule, context) if is_rehearsal else gather(rows, schedule, assembler, context)
+    )
     yield from sink.write(outputs)

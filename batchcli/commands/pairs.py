@@ -6,10 +6,13 @@ from pathlib import Path
 from batchcli.commands.call import Call
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of
-from batchcli.core.options import refuse
+from batchcli.core.options import check_choice, refuse
 from batchcli.core.urls import is_url
-from batchcli.formats.file_names import fields_in
+from batchcli.formats import FORMATS
+from batchcli.formats.file_names import fields_in, named_by
+from batchcli.formats.output_options import OutputOptions
 from batchcli.runtime.options import RunOptions
+from batchcli.write.run.options import CommandOptions
 
 # The options that would change a record, or choose among its keys.
 _NOT_VERBATIM = """features exclude labels_file rename source_column types dtype encode_labels pad index_column
@@ -17,6 +20,69 @@ _NOT_VERBATIM = """features exclude labels_file rename source_column types dtype
 
 
 def check_split(call: Call, run: RunOptions) -> None:
+    _check_call(call, run)
+    if call.output.output is None and not call.output.writes_lines:
+        _check_fields(call, True)
+        _check_cuts(call)
+
+
+def check_run(
+    call: Call, batching: Call, options: CommandOptions, makes_table: bool, run: RunOptions
+) -> None:
+    """`batching` makes what the commands are given."""
+    output, attach = call.output, flag("--attach")
+    refuse(run.cluster, f"commands run on this machine, so leave out {flag('--cluster')}")
+    refuse(run.resume, f"{flag('--journal DIR')} keeps finished batches, so leave out {flag('--resume')}")
+    refuse(
+        output.manifest, f"only the folder of {flag('-o')} gets a manifest, so leave out {flag('--manifest')}"
+    )
+    refuse(
+        is_url(run.temp_dir or ""),
+        f"commands read and write local files, so {flag('--temp-dir')} can't be a URL",
+    )
+    for name, place in (("--journal", options.journal), ("--temp-dir", run.temp_dir)):
+        refuse(
+            output.output and place and _is_inside(place, output.output),
+            f"{flag(name)} can't be inside the output folder, which holds only shards",
+        )
+    _check_call(batching, run)
+    _check_places(call)
+    if output.output is None:
+        _check_fields(call, options.attach)
+    if not makes_table:
+        check_choice(f"{flag('--compression')} for this output", output.compression, FORMATS["jsonl"].codecs)
+        refuse(
+            output.batches_per_shard > 1 or output.escape_formulas,
+            f"{flag('--batches-per-shard')} and {flag('--escape-formulas')} are for the shards and tables of {attach}",
+        )
+    if not options.attach:
+        named = named_by(output.file or "")[1]
+        is_joined = named and not FORMATS[named].is_text and "batch" not in fields_in(output.file or "")
+        refuse(
+            output.output or output.format or is_joined,
+            f"the commands' output is written as it is, end to end; {attach} makes a table of it, "
+            f"and {flag('--batch-format')} says what they are given",
+        )
+        return
+    # The name must fit the format.
+    OutputOptions(**vars(output))
+    refuse(
+        output.verbatim and (makes_table or options.batch_format != "jsonl"),
+        f"with {attach}, {flag('--verbatim')} is for JSON Lines in and out",
+    )
+    for name, is_given in (
+        ("--stream", call.order.stream),
+        ("--pad", output.pad),
+        ("--concat", output.concat),
+    ):
+        refuse(
+            makes_table and is_given,
+            f"with {flag(name)}, {attach} writes JSON Lines to stdout or {flag('-O')}, "
+            "as a table's columns are settled by whole rows at the end; batchcli split converts them",
+        )
+
+
+def _check_call(call: Call, run: RunOptions) -> None:
     order, output, folder = call.order, call.output, call.output.output
     refuse(
         run.cluster and folder is None and output.file is None,
@@ -70,53 +136,62 @@ def check_split(call: Call, run: RunOptions) -> None:
                 group.is_given(name),
                 f"{flag('--verbatim')} leaves each record as it is, so {flag_of(name)} can't apply",
             )
+    _check_places(call)
+
+
+def _check_places(call: Call) -> None:
+    output = call.output
     places = [os.path.realpath(it) for it in (output.file, output.manifest, call.source.rejects) if it]
     refuse(
         len(set(places)) < len(places),
         f"{flag('--output-file')}, {flag('--manifest')} and {flag('--rejects')} each need a file of their own",
     )
-    if folder is None and not output.writes_lines:
-        _check_fields(call)
 
 
-def _check_fields(call: Call) -> None:
+def _check_fields(call: Call, are_rows: bool) -> None:
     """Rows that must stay apart need files of their own."""
-    order, path = call.order, call.output.file
-    fields = fields_in(path or "")
-
-    def needs(field: str, is_needed: object, why: str, other_way: str = "") -> None:
-        name = "put" if path else f"write files, with {flag('-O')} and"
-        refuse(
-            is_needed and field not in fields,
-            f"{why}; {name} {{{field}}} in the name{other_way and ', or '}{other_way}",
-        )
-
+    order, fields = call.order, fields_in(call.output.file or "")
     for field, source, is_given in (
         ("split", f"{flag('--splits')} or {flag('--folds')}", order.split_names),
         ("rank", flag("--world-size"), order.world_size),
         ("partition", flag("--partition-by"), order.partition_by),
     ):
         refuse(field in fields and not is_given, f"{{{field}}} in {flag('--output-file')} needs {source}")
-    several_ranks = (order.world_size or 1) > 1 and order.rank is None
-    needs(
-        "split",
-        order.split_names[1:] and not order.only,
-        "the splits would be mixed in one file",
-        f"pick one with {flag('--only')}",
+    if are_rows or "batch" in fields:
+        why, other_way = "the splits would be mixed in one file", f"pick one with {flag('--only')}"
+        _needs(call, "split", order.split_names[1:] and not order.only, why, other_way)
+        why, other_way = "the ranks would be mixed in one file", f"pick one with {flag('--rank')}"
+        _needs(call, "rank", _has_several_ranks(call), why, other_way)
+    _needs(
+        call, "epoch", "batch" in fields and order.epoch_range[1:], "each epoch numbers its batches from 0"
     )
-    needs("rank", several_ranks, "the ranks would be mixed in one file", f"pick one with {flag('--rank')}")
-    needs(
-        "batch",
-        order.stream and several_ranks,
-        "a stream can't write to several files at once",
-        f"pick a {flag('--rank')}",
-    )
-    needs("epoch", "batch" in fields and order.epoch_range[1:], "each epoch numbers its batches from 0")
-    needs(
-        "partition", order.partition_by and "batch" not in fields, "the partitions would be mixed in one file"
+
+
+def _check_cuts(call: Call) -> None:
+    """Where cutting the rows is the whole job, the cuts must show."""
+    order, fields = call.order, fields_in(call.output.file or "")
+    why, other_way = "a stream can't write to several files at once", f"pick a {flag('--rank')}"
+    _needs(call, "batch", order.stream and _has_several_ranks(call), why, other_way)
+    _needs(
+        call,
+        "partition",
+        order.partition_by and "batch" not in fields,
+        "the partitions would be mixed in one file",
     )
     for name in filter(order.is_given, ("num_batches", "max_bytes")):
-        needs("batch", True, f"{flag_of(name)} cuts batches, which would be joined again in one file")
+        _needs(call, "batch", True, f"{flag_of(name)} cuts batches, which would be joined again in one file")
+
+
+def _has_several_ranks(call: Call) -> bool:
+    return (call.order.world_size or 1) > 1 and call.order.rank is None
+
+
+def _needs(call: Call, field: str, is_needed: object, why: str, other_way: str = "") -> None:
+    name = "put" if call.output.file else f"write files, with {flag('-O')} and"
+    refuse(
+        is_needed and field not in fields_in(call.output.file or ""),
+        f"{why}; {name} {{{field}}} in the name{other_way and ', or '}{other_way}",
+    )
 
 
 def _is_inside(path: str, folder: str) -> bool:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from batchcli.commands.call import Call
-from batchcli.commands.flow import flow
+from batchcli.commands.flow import Flow, flow
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.core.urls import shown
@@ -28,8 +28,10 @@ class PlainRun:
     sink: Sink[Any, Any]
     manifest: Manifest
 
-    def __init__(self, call: Call, run: RunOptions, reporter: Reporter, wants_manifest: bool = False) -> None:
-        self._call, self._run, self._reporter = call, run, reporter
+    def __init__(
+        self, call: Call, run: RunOptions, reporter: Reporter, wants_manifest: bool = False, flow: Flow = flow
+    ) -> None:
+        self._call, self._run, self._reporter, self._whole_flow = call, run, reporter, flow
         self._wants_manifest = wants_manifest or call.output.manifest is not None
 
     def output(self, keeps_files: bool = True) -> Generator[memoryview, None, None]:
@@ -37,7 +39,7 @@ class PlainRun:
         output, run, files = self._call.output, self._run, Files.of(self._call.source, self._reporter)
         with ExitStack() as cleanup:
             staging, beside = (
-                self._staging(it, files, cleanup) if it and keeps_files else None
+                staging_for(it, self._call, run, files, cleanup) if it and keeps_files else None
                 for it in (
                     output.file,
                     output.manifest and output.manifest.replace("{", "{{").replace("}", "}}"),
@@ -60,19 +62,6 @@ class PlainRun:
                 from batchcli.shards.staging import commit
 
                 commit(list(filter(None, [staging, beside])))
-
-    def _staging(self, pattern: str, files: Files, cleanup: ExitStack) -> "Staging":
-        from batchcli.shards.staging import Staging
-
-        staging = Staging(pattern, fixed_folder(pattern), self._run, files.paths)
-        # What is known now is refused before the input is read.
-        if (fields := fields_in(pattern)) <= {"split"}:
-            order = self._call.order
-            for split in ([order.only] if order.only else order.split_names) if fields else [""]:
-                staging.check(pattern.format(split=split))
-        if not self._run.dry_run:
-            cleanup.enter_context(staging.opened())
-        return staging
 
     def _written(self, files: Files, staging: "Staging | None", context: Context) -> Iterator[memoryview]:
         call, path = self._call, self._call.output.file
@@ -105,7 +94,7 @@ class PlainRun:
 
     def _flow(self, files: Files, context: Context) -> Iterator[Any]:
         if not self._call.order.stream:
-            return flow(self._call, files, self.sink, context, self._run.dry_run)
+            return self._whole_flow(self._call, files, self.sink, context, self._run.dry_run)
         from batchcli.commands.stream import stream
 
         return stream(self._call, files, self.sink, context)
@@ -119,3 +108,17 @@ class PlainRun:
             yield piece
         total = self.sink.total()
         self.sink.files = [FileRecord(path, total.rows, total.batches, digest.size, digest.sha256)]
+
+
+def staging_for(pattern: str, call: Call, run: RunOptions, files: Files, cleanup: ExitStack) -> "Staging":
+    from batchcli.shards.staging import Staging
+
+    staging = Staging(pattern, fixed_folder(pattern), run, files.paths)
+    # What is known now is refused before the input is read.
+    if (fields := fields_in(pattern)) <= {"split"}:
+        order = call.order
+        for split in ([order.only] if order.only else order.split_names) if fields else [""]:
+            staging.check(pattern.format(split=split))
+    if not run.dry_run:
+        cleanup.enter_context(staging.opened())
+    return staging

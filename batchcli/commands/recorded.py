@@ -52,7 +52,8 @@ def _call(folder: str, options: dict[str, Any], is_folder: bool) -> Call:
             _require(not is_wrong, f"{flag_of(field.name)} can't be {quoted(value)}")
         return kind(**given)
 
-    return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), list(values))
+    has_results = bool(values.pop("attach", False))
+    return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), has_results, list(values))
 
 
 def _as_output(folder: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchcli.commands.call import Call, recorded_defaults
-from batchcli.commands.flow import flow
+from batchcli.commands.flow import Flow, flow
 from batchcli.core.notes import Reporter
 from batchcli.core.urls import is_url
 from batchcli.read.scan import Files
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from batchcli.write.shards import ShardSink
 
 
-def split_to_shards(call: Call, run: RunOptions, reporter: Reporter) -> "ShardSink":
+def split_to_shards(call: Call, run: RunOptions, reporter: Reporter, flow: Flow = flow) -> "ShardSink":
     """Returns the sink, for its totals and its manifest."""
     from batchcli.shards.folder import ShardFolder
     from batchcli.shards.local import LocalFolder

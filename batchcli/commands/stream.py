@@ -1,6 +1,6 @@
 """The flow's stages under --stream: one pass in constant memory, in which each batch leaves as soon as it can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -37,7 +37,9 @@ Output = TypeVar("Output")
 Result = TypeVar("Result")
 
 
-def stream(call: Call, files: Files, sink: Sink[Any, Result], context: Context) -> Iterator[Result]:
+def stream(
+    call: Call, files: Files, sink: Sink[Any, Result], context: Context
+) -> Generator[Result, None, None]:
     order = call.order.settled(context)
     planner = StreamPlanner(order, context)
     with ExitStack() as cleanup:
@@ -74,7 +76,15 @@ class _Batching(Generic[Output]):
         self._scale = Scale(table, self._output, context) if self._planner.has_byte_cap else None
         self._planner.overhead = self._scale.overhead if self._scale else None
         assembler = self._sink.open(
-            Job(table, Schedule(iter(()), range(1), ranks=self._planner.ranks), self._output, {}, [], 0),
+            Job(
+                table,
+                Schedule(iter(()), range(1), ranks=self._planner.ranks),
+                self._output,
+                {},
+                [],
+                0,
+                self._source.head.format,
+            ),
             context,
         )
         assert assembler

@@ -17,6 +17,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.messages import counted, flag, reason
 from batchcli.core.notes import Reporter
+from batchcli.core.options import refuse
 from batchcli.core.plan import ORDER_VERSION
 from batchcli.core.urls import joined, shown
 from batchcli.core.values.json_cells import JsonCells
@@ -104,6 +105,9 @@ def _compare_with_source(folder: str, reader: ShardReader, context: Context) -> 
     """Does the run again, into a sink that compares."""
     name, manifest, sink = shown(folder), reader.manifest, _ComparingSink(folder, reader)
     call = recorded_call(name, manifest)
+    refuse(
+        call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
+    )
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
     try:

@@ -32,3 +32,7 @@ class IntegrityError(BatchcliError):
 
 class ClusterError(BatchcliError):
     """A Dask cluster can't be reached, or can't do the work."""
+
+
+class CommandError(BatchcliError):
+    """The command or function that `run` was given can't be started, or has failed on a batch."""

@@ -13,6 +13,12 @@ class Reporter:
     def advance(self, amount: int) -> None:
         """`amount` more units of the current stage are done."""
 
+    def detail(self, text: str) -> None:
+        """What else there is to say of the current stage's progress."""
+
+    def relay(self, line: str) -> None:
+        """A command of the user's wrote it to stderr."""
+
 
 class HeldNotes(Reporter):
     """Passes on only the progress."""

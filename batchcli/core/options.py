@@ -23,7 +23,7 @@ _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])(i?))?b?", re.I
 
 # Headings in the help, for options that serve another task than the rest of their group.
 COLUMNS, CUTTING, HOLDING_OUT, EPOCHS = "Columns", "Cutting into batches", "Holdouts", "Epochs and ranks"
-FEATURES = "Features for a model"
+FEATURES, COMMAND = "Features for a model", "The command"
 
 
 class Takes(Flag):

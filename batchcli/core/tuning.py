@@ -32,6 +32,7 @@ class Tuning:
     longest_record: int = 128 << 20
     largest_workbook: int = 2 << 30  # unpacked
     connect_seconds: float = 5
+    retry_seconds: float = 0.5  # before a second attempt. It doubles for each later one
     most_classes: int = 100_000  # that `inspect` counts one by one
     sampled_rows: int = 400_000  # for its pictures
 

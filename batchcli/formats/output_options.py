@@ -31,8 +31,8 @@ DTYPES = (
 )
 STATISTICS = ("mean", "median", "mode")
 _FITTING_RULES = {"fill": (), "scale": ("standard", "minmax"), "categories": ("onehot", "codes")}
-_SHARD_FORMATS = [name for name, it in FORMATS.items() if it.encoder]
-_CODECS = {name: FORMATS[name].codecs for name in _SHARD_FORMATS}
+SHARD_FORMATS = [name for name, it in FORMATS.items() if it.encoder]
+_CODECS = {name: FORMATS[name].codecs for name in SHARD_FORMATS}
 # Of the options that only some outputs heed, those of the JSON lines. Each shard format lists its own.
 _FOR_LINES, _FOR_SHARDS = ("orient", "non_finite"), ("compression", "batches_per_shard")
 
@@ -67,10 +67,10 @@ class OutputOptions(Options):
     )
     format: str | None = option(
         "NAME",
-        f"{', '.join(_SHARD_FORMATS)}. Default: by the name, else the input's, else csv. Alone, any but jsonl "
+        f"{', '.join(SHARD_FORMATS)}. Default: by the name, else the input's, else csv. Alone, any but jsonl "
         "puts the rows on stdout.",
         short="-f",
-        choices=_SHARD_FORMATS,
+        choices=SHARD_FORMATS,
     )
     compression: str | None = option(
         "NAME",
@@ -199,6 +199,9 @@ class OutputOptions(Options):
                 f"the folder of {flag('-o')} has its own manifest, so leave out {flag('--manifest')}",
             )
         fields_in(self.file or "")
+        self.check_format()
+
+    def check_format(self) -> None:
         if not self.writes_lines:
             self._written_as(None)
 
@@ -219,7 +222,7 @@ class OutputOptions(Options):
                 f"{flag('--output-file')}: batchcli writes no {quoted(suffix)} files; "
                 f"use .csv, .tsv, .jsonl, .txt, .parquet, .arrow or .npz, or pass {flag('--format')}"
             )
-        default = input_format and (input_format if input_format in _SHARD_FORMATS else "csv")
+        default = input_format and (input_format if input_format in SHARD_FORMATS else "csv")
         if (format := self.format or named or default) is None:
             return None, None
         refuse(

@@ -142,7 +142,8 @@ def opened(path: str) -> Iterator[IO[bytes]]:
         yield sys.stdin.buffer
         return
     with reading(path):
-        file = open(path, "rb")  # noqa: SIM115
+        # A buffer could not be closed while another thread waits to fill it.
+        file = open(path, "rb", buffering=0)  # noqa: SIM115
     with file:
         yield file
 

@@ -46,12 +46,19 @@ class StagedWriter:
 
     def __call__(self, path: str, pieces: Pieces) -> None:
         with writing_file(path):
-            with open(os.path.join(self.folder, unique_name()), "xb") as file:
-                file.writelines(pieces)
-                if self.fsync:
-                    file.flush()
-                    files.sync_file(file.fileno())
-            os.replace(file.name, self.place(path))
+            self._write(own := os.path.join(self.folder, unique_name()), "xb", pieces)
+            os.replace(own, self.place(path))
+
+    def append(self, path: str, pieces: Pieces) -> None:
+        with writing_file(path):
+            self._write(self.place(path), "ab", pieces)
+
+    def _write(self, place: str, mode: str, pieces: Pieces) -> None:
+        with open(place, mode) as file:
+            file.writelines(pieces)
+            if self.fsync:
+                file.flush()
+                files.sync_file(file.fileno())
 
 
 class Staging:

@@ -2,8 +2,9 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.messages import counted, listed
+from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, shown
@@ -31,20 +33,32 @@ _FILE_BYTES, _ROW_BYTES = 1500, 24
 
 
 @record
-class _Names:
+class FileNames:
     pattern: str
+    used: Collection[str]
     epochs: int
     ranks: int
     partitions: Sequence[str]
 
+    @classmethod
+    def of(cls, pattern: str, schedule: Schedule) -> Self:
+        used = fields_in(pattern)
+        partitions = schedule.partitions if "partition" in used else None
+        words = file_words(partitions, pattern) if partitions else ()
+        return cls(pattern, used, schedule.epochs.stop, schedule.ranks or 1, words)
+
+    def fields(self, file: Plan) -> dict[str, object]:
+        values = {
+            "split": file.split,
+            "epoch": padded(file.epoch, self.epochs, 1),
+            "rank": padded(file.rank or 0, self.ranks, 1),
+            "batch": padded(file.first, file.total_batches, 6),
+            "partition": self.partitions[file.partition or 0] if self.partitions else None,
+        }
+        return {name: values[name] for name in self.used}
+
     def __call__(self, file: Plan) -> str:
-        return self.pattern.format(
-            split=file.split,
-            epoch=padded(file.epoch, self.epochs, 1),
-            rank=padded(file.rank or 0, self.ranks, 1),
-            batch=padded(file.first, file.total_batches, 6),
-            partition=None if file.partition is None else self.partitions[file.partition],
-        )
+        return self.pattern.format(**self.fields(file))
 
 
 class FileSink(Sink[list[ShardRecord], None]):
@@ -57,10 +71,7 @@ class FileSink(Sink[list[ShardRecord], None]):
 
     def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]]:
         self.job, self.context, schedule, pattern = job, context, job.schedule, job.output.output_file or ""
-        self._fields = fields_in(pattern)
-        partitions = schedule.partitions if "partition" in self._fields else None
-        words = file_words(partitions, pattern) if partitions else ()
-        self._names = _Names(pattern, schedule.epochs.stop, schedule.ranks or 1, words)
+        self._names, self._fields = FileNames.of(pattern, schedule), fields_in(pattern)
         self._together = 1 if "batch" in self._fields else _ALL_BATCHES
         parts = FileParts.of(job.table, job.output, context)
         put: PutFile = discard
@@ -124,21 +135,22 @@ class FileSink(Sink[list[ShardRecord], None]):
             (FileRecord(shown(it.path), it.rows, it.batches, it.bytes, it.sha256) for it in found),
             key=lambda it: it.path,
         )
-        self._note_leftovers()
+        if self._staging:
+            note_leftovers(self._names.pattern, self._staging, self.context)
         yield None
 
-    def _note_leftovers(self) -> None:
-        """A reader that takes them all by a glob would get the rows of two runs."""
-        pattern = self._names.pattern
-        if not self._staging or is_url(pattern) or "batch" not in self._fields:
-            return
-        stars = dict.fromkeys(FIELDS, "*") | {"batch": "[0-9]" * 6 + "*"}
-        found = glob.iglob(glob.escape(pattern).format(**stars))
-        if others := sorted(it for it in found if folded(it) not in self._staging.paths):
-            self.context.note(
-                f"warning: {counted(len(others), 'file')} with such a name will stay, "
-                f"though this run does not write {'it' if len(others) == 1 else 'them'}: {listed(others, 3)}"
-            )
+
+def note_leftovers(pattern: str, staging: Staging, reporter: Reporter) -> None:
+    """A reader that takes them all by a glob would get the rows of two runs."""
+    if is_url(pattern) or "batch" not in fields_in(pattern):
+        return
+    stars = dict.fromkeys(FIELDS, "*") | {"batch": "[0-9]" * 6 + "*"}
+    found = glob.iglob(glob.escape(pattern).format(**stars))
+    if others := sorted(it for it in found if folded(it) not in staging.paths):
+        reporter.note(
+            f"warning: {counted(len(others), 'file')} with such a name will stay, "
+            f"though this run does not write {'it' if len(others) == 1 else 'them'}: {listed(others, 3)}"
+        )
 
 
 class StreamedFileSink(FileSink):

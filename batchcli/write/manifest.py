@@ -20,7 +20,7 @@ def describe(job: Job) -> Manifest:
         order_version=ORDER_VERSION,
         options=job.options,
         inputs=[],
-        source_rows=table.rows,
+        source_rows=table.rows if job.source_rows is None else job.source_rows,
         schema=[column.field for column in layout.columns],
         features=layout.names(layout.features),
         labels=layout.names(layout.labels),

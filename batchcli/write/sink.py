@@ -29,6 +29,8 @@ class Job:
     options: dict[str, Any]  # all of them, as a manifest records them
     origins: Sequence[Origin]
     rejected_rows: int
+    input_format: str
+    source_rows: int | None = None  # unless the table has just those
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Sink(ABC, Generic[Output, Result]):
     """It serves one run."""
 
     job: Job  # once it is open
+    assembles_when_dry = False
 
     def __init__(self) -> None:
         self.totals: dict[str | None, Totals] = {}  # by split

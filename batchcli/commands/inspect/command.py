@@ -22,6 +22,9 @@ def remake_command(call: Call) -> list[str]:
     name, folder, *others = _flags(output)
     flags = [*_flags(call.source), *_flags(_without_implied_sampler(call.order)), *others, name, folder]
     inputs = call.source.inputs
+    if call.has_results:
+        # The command is not recorded, since its arguments may hold a key.
+        return ["batchcli", "run", *inputs, *flags, "--attach", "--", "COMMAND"]
     if any(it.startswith("-") and it != "-" for it in inputs):
         return ["batchcli", "split", *flags, "--", *inputs]
     return ["batchcli", "split", *inputs, *flags]

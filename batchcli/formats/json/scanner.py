@@ -71,6 +71,15 @@ def _parse(document: str, needs_care: bool, may_be_deep: bool) -> dict[str, Any]
     return record
 
 
+def parse_record(document: str) -> dict[str, Any]:
+    """One, by the rules of a file's. Raises ValueError."""
+    try:
+        may_be_deep = document.count("[") + document.count("{") > DEEPEST_NESTING
+        return _parse(document, True, may_be_deep)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
 def _fault(error: Exception, line: int) -> Fault:
     if isinstance(error, json.JSONDecodeError):
         document = error.doc.rstrip()

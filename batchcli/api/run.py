@@ -1,0 +1,132 @@
+"""`run`."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from batchcli.api.commands import Location
+from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
+from batchcli.api.notes import Notes
+from batchcli.commands.call import Call
+from batchcli.commands.run import CommandRun
+from batchcli.core.messages import counted, reason
+from batchcli.core.notes import Reporter
+from batchcli.core.options import refuse
+from batchcli.formats.file_names import STDOUT
+from batchcli.formats.input_options import InputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.options import RunOptions
+from batchcli.runtime.storage.spool import Spool
+from batchcli.write.run.batches import Batch
+from batchcli.write.run.options import CommandOptions, RunOutputOptions
+from batchcli.write.run.work import Command, Failed, Work
+
+
+def run(
+    inputs: Location | Iterable[Location], command: Sequence[Location] | Callable[[Any], Any], **options: Any
+) -> list[Any] | None:
+    """Starts a command, or calls a function, for each batch. Each long flag of `batchcli run` is a keyword.
+
+    With `output` or `output_file` it writes there. Otherwise it returns each batch's output as bytes, or with
+    `attach`, the joined rows as dicts.
+
+    A function gets the batch's rows as a list of dicts, and is called on several threads at once.
+
+    >>> run("texts.jsonl", lambda rows: [len(it["text"]) for it in rows], attach=True)[0]["result"]
+    """
+    groups = (InputOptions, OrderOptions, RunOutputOptions, RunOptions, CommandOptions)
+    refuse_unknown("run", options, names_of(*groups))
+    own, running = build(CommandOptions, options), build(RunOptions, options)
+    output = build(RunOutputOptions, options)
+    call = Call(build(InputOptions, options, inputs=paths([inputs])), build(OrderOptions, options), output)
+    is_returned = not (output.output or output.file)
+    refuse(
+        is_returned and (output.output_file == STDOUT or output.format or output.compression),
+        "run() returns the output unless output or output_file names a place, so it takes no format or compression",
+    )
+    job, work = CommandRun(call, own, running, notes := Notes(running.quiet)), _work(command, own)
+    if is_returned and not running.dry_run:
+        outputs = job.each(work)
+        return (
+            [json.loads(it) for output in outputs for it in output.splitlines()]
+            if own.attach
+            else list(outputs)
+        )
+    deque(job.output(work), maxlen=0)
+    if running.dry_run:
+        held = job.sink.tally.from_journal
+        started = counted(job.sink.total().batches - held, "batch", "batches")
+        notes.relay(f"dry run: would start {started}; the journal holds {held:,}")
+    return None
+
+
+def _work(command: Any, options: CommandOptions) -> Work:
+    if callable(command):
+        refuse(options.timeout, "a function can't be ended from outside, so timeout is for a command")
+        return _Function(command, options)
+    if not (
+        isinstance(command, list | tuple)
+        and command
+        and all(isinstance(it, str | os.PathLike) for it in command)
+    ):
+        raise WrongTypeError('command must be a function, or a list of words such as ["python", "embed.py"]')
+    return Command(list(map(os.fsdecode, command)), options.seconds_allowed())
+
+
+class _Function(Work):
+    def __init__(self, function: Callable[[Any], Any], options: CommandOptions) -> None:
+        self._function, self._options = function, options
+        # What it returns is written in another way under `attach`.
+        self.identity = repr((_described(function), options.attach)).encode()
+
+    def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
+        given: Any = b"".join(batch.data.blocks())
+        if self._options.batch_format == "jsonl":
+            given = list(map(json.loads, given.splitlines()))
+        elif self._options.batch_format == "batch":
+            given = json.loads(given)
+        try:
+            pieces = self._written(self._function(given))
+        except Exception as error:
+            raise Failed(f"{type(error).__name__}: {reason(error)}".replace("\0", "")) from error
+        output.extended(pieces)
+
+    def _written(self, result: Any) -> list[bytes]:
+        if isinstance(result, str | bytes):
+            return [result.encode() if isinstance(result, str) else result]
+        if hasattr(result, "to_dict") and hasattr(result, "columns"):
+            result = result.to_dicts() if hasattr(result, "to_dicts") else result.to_dict("records")
+        is_one = isinstance(result, Mapping) or not isinstance(result, Iterable)
+        values = [] if result is None else [result] if is_one else result
+        return [f"{_DUMP(it)}\n".encode() for it in values]
+
+
+def _as_lists(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"JSON can't hold the {type(value).__name__} that it returned")
+    return value.tolist()
+
+
+_DUMP = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_lists).encode
+
+
+def _described(value: Any) -> object:
+    """The same in every process: a function's name, code and fixed arguments, but not the variables that it reads."""
+    if isinstance(value, partial):
+        return _described((value.func, value.args, value.keywords))
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _described(value.co_consts)
+    if isinstance(value, Mapping):
+        return _described(list(value.items()))
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, map(_described, value)))
+    if value is None or isinstance(value, str | bytes | int | float | os.PathLike):
+        return value
+    parts = (getattr(value, it, None) for it in ("__code__", "__defaults__", "__kwdefaults__", "__wrapped__"))
+    return getattr(value, "__qualname__", type(value).__qualname__), _described(list(parts))

@@ -1,0 +1,109 @@
+"""`batchcli run`."""
+
+import sys
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
+from batchcli.cli.flags import flags
+from batchcli.cli.helptext import Command
+from batchcli.cli.startup import restore_environment
+from batchcli.core.messages import counted
+from batchcli.core.urls import shown
+from batchcli.formats.input_options import InputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.options import RunOptions
+from batchcli.write.run.options import CommandOptions, RunOutputOptions
+
+if TYPE_CHECKING:
+    from batchcli.write.run.sink import CommandSink
+
+_EXAMPLES = """
+batchcli run data.csv -b 250 -- wc -l
+batchcli run data.csv -b 250 --batch-format csv --jobs 2 -- wc -c {}
+batchcli run texts.jsonl -b 64 --journal .done --attach -O sized.parquet -- awk '{print length}'
+"""
+_BRIEF = f"""\
+Usage: batchcli run INPUT... [OPTIONS] -- COMMAND [ARGUMENT]...
+Start COMMAND for each batch, which is on its stdin. Output keeps its order.
+
+{"".join(f"  {it}" for it in _EXAMPLES.splitlines(keepends=True)[1:3])}
+  -b N                 Rows a batch; or --max-bytes SIZE, --max-tokens N
+  --batch-format NAME  What COMMAND is given: jsonl (the default), csv, ...
+  -j N, --rate N/s     Commands at once; starts a second, or N/min
+  --retries N          Try a failed batch again; --timeout SECONDS ends one
+  --journal DIR        Keep finished batches, so a rerun starts only the rest
+  --attach             Join each line of JSON that COMMAND prints to its row
+  -O PATH              Write to a file; with --attach, in any format
+--help lists every option.
+"""
+
+
+class _WithCommand(Command):
+    """What follows -- is another program's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[at + 1 :]
+        if not (args[at + 1 :] or ctx.resilient_parsing or {*ctx.help_option_names} & {*args}):
+            ctx.fail("name a command after --, as in: batchcli run data.csv -b 100 -- wc -l")
+        return super().parse_args(ctx, args[:at])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "-- COMMAND [ARGUMENT]..."]
+
+
+@click.command(
+    cls=_WithCommand,
+    brief=_BRIEF,
+    short_help="Start a command for each batch: in parallel, in order, and resumable.",
+    epilog=_EXAMPLES,
+)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
+@flags("options", CommandOptions)
+@flags("source", InputOptions)
+@flags("order", OrderOptions)
+@flags("output", RunOutputOptions, hidden=["manifest"])
+@flags("running", RunOptions, hidden=["cluster", "resume"], long_only=["num_workers"])
+def run(
+    options: CommandOptions,
+    source: InputOptions,
+    order: OrderOptions,
+    output: RunOutputOptions,
+    running: RunOptions,
+) -> None:
+    """Start COMMAND once for each batch, with no shell, and print its output in the order of the batches.
+
+    The batch is on its stdin, or in a file whose path replaces an argument {}. BATCHCLI_BATCH, BATCHCLI_EPOCH,
+    BATCHCLI_SPLIT, BATCHCLI_RANK and BATCHCLI_ATTEMPT say which it is. Batches are made as split makes them.
+    """
+    from batchcli.commands.call import Call
+    from batchcli.commands.run import CommandRun
+    from batchcli.write.run.work import Command as Program
+    from batchcli.write.stdout import write_lines
+
+    restore_environment()
+    place = output.output or output.file
+    uses_stdout = not (place or running.dry_run)
+    with Console(running.quiet, running.progress, uses_stdout) as console, suppress(BrokenPipeError):
+        job = CommandRun(Call(source, order, output), options, running, console)
+        refuse_bytes(uses_stdout and job.is_binary and is_terminal(sys.stdout))
+        program = Program(click.get_current_context().meta["command"], options.seconds_allowed())
+        with closing(job.output(program)) as pieces:
+            write_lines(raw_stdout(), map(memoryview, pieces)) if uses_stdout else next(pieces, None)
+        console.close_bar()
+        tally = job.sink.tally
+        if running.dry_run:
+            held = f"; the journal holds {tally.from_journal:,}" if options.journal else ""
+            say(f"dry run: would start {_started(job.sink)}{held}")
+        elif place or tally.from_journal or tally.retried:
+            facts = [f"ran {_started(job.sink)}"]
+            facts += [f"retried {tally.retried:,}"] if tally.retried else []
+            facts += [f"took {tally.from_journal:,} from the journal"] if tally.from_journal else []
+            console.note(", ".join([*facts, *([f"wrote {shown(place)}"] if place else [])]))
+
+
+def _started(sink: "CommandSink") -> str:
+    return counted(sink.total().batches - sink.tally.from_journal, "batch", "batches")

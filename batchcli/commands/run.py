@@ -1,0 +1,133 @@
+"""`run`: the flow, into a command for each batch."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from batchcli.commands.call import Call
+from batchcli.commands.flow import flow
+from batchcli.commands.pairs import check_run
+from batchcli.commands.plain import PlainRun, staging_for
+from batchcli.core.context import Context
+from batchcli.core.notes import Reporter
+from batchcli.formats import FORMATS
+from batchcli.formats.file_names import STDOUT, named_by
+from batchcli.formats.output_options import OutputOptions
+from batchcli.read.scan import Files
+from batchcli.runtime.lending import lend
+from batchcli.runtime.options import RunOptions
+from batchcli.shards.staging import commit
+from batchcli.write.run.journal import Journal
+from batchcli.write.run.options import CommandOptions
+from batchcli.write.run.outputs import into_files, joined
+from batchcli.write.run.sink import CommandSink, Output, SharedBar
+from batchcli.write.run.work import Work
+
+
+class CommandRun:
+    """`sink` has the counts, once it has begun."""
+
+    sink: CommandSink
+
+    def __init__(self, call: Call, options: CommandOptions, run: RunOptions, reporter: Reporter) -> None:
+        self._options, self._run = replace(options, jobs=options.jobs or run.cores()), run
+        self._call, self._bar = call, SharedBar(reporter)
+        output = call.output
+        _, named, codec = named_by(output.file or "")
+        # JSON Lines need no settled columns, so their rows can leave as the results come.
+        self.makes_table = options.attach and bool(
+            output.output or (output.format or named or "jsonl") != "jsonl"
+        )
+        self._codec = output.compression or codec or "none"
+        check_run(call, self._batching(), options, self.makes_table, run)
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether we know that of what goes to stdout."""
+        return self._codec != "none" or not FORMATS[self._call.output.format or "jsonl"].is_text
+
+    def output(self, work: Work) -> Generator[bytes | memoryview, None, None]:
+        """What goes to stdout."""
+        with self._journal(work) as journal:
+            if self.makes_table:
+                yield from self._table(work, journal)
+                return
+            with self._running(work, journal) as (outputs, context):
+                yield from joined(outputs, self._codec, context) if self._prints else ()
+
+    def each(self, work: Work) -> Iterator[bytes]:
+        """Each batch's output, where no file is named."""
+        with self._journal(work) as journal, self._running(work, journal) as (outputs, _):
+            yield from (b"".join(output.blocks()) for _, output in outputs)
+
+    @property
+    def _prints(self) -> bool:
+        return not (self._call.output.file or self._run.dry_run)
+
+    def _batching(self) -> Call:
+        """As if each batch were a file, or a JSON line."""
+        name, output = self._options.batch_format, self._call.output
+        of_the_output = ("output", "compression", "batches_per_shard", "escape_formulas")
+        values = vars(output) | {it: getattr(OutputOptions, it) for it in of_the_output}
+        values |= (
+            {"output_file": None, "format": None}
+            if name == "batch"
+            else {"output_file": "{batch}", "format": name}
+        )
+        return replace(self._call, output=OutputOptions(**values))
+
+    @contextmanager
+    def _journal(self, work: Work) -> Iterator[Journal | None]:
+        """It also settles the seed."""
+        if self._options.journal is None:
+            yield None
+            return
+        journal, order = Journal(self._options.journal, work.identity, self._run.fsync), self._call.order
+        with ExitStack() as cleanup:
+            if not self._run.dry_run:
+                cleanup.enter_context(journal.held())
+            if order.is_random:
+                if order.seed is None and not order.is_hashed and (seed := journal.seed()) is not None:
+                    self._bar.note(f"using the journal's seed, {seed}")
+                    order = replace(order, seed=seed)
+                self._call = replace(self._call, order=(order := order.settled(self._bar)))
+                if not self._run.dry_run:
+                    journal.keep_seed(order.seed or 0)
+            yield journal
+
+    @contextmanager
+    def _running(self, work: Work, journal: Journal | None) -> Iterator[tuple[Iterator[Output], Context]]:
+        """The outputs that the caller leaves go to the files of --output-file."""
+        call, run, files = self._batching(), self._run, Files.of(self._call.source, self._bar)
+        self.sink = CommandSink(work, self._options, journal, self._bar, run.dry_run)
+        with ExitStack() as cleanup:
+            pattern = self._call.output.file
+            staging = staging_for(pattern, call, run, files, cleanup) if pattern else None
+            context = cleanup.enter_context(lend(run, self._bar, [*files.paths, pattern]))
+            if call.order.stream:
+                from batchcli.commands.stream import stream
+
+                outputs = stream(call, files, self.sink, context)
+            else:
+                outputs = flow(call, files, self.sink, context, run.dry_run)
+            yield cleanup.enter_context(closing(outputs)), context
+            if pattern and staging and not run.dry_run:
+                into_files(outputs, self.sink, pattern, self._codec, staging, context)
+                commit([staging])
+            deque(outputs, maxlen=0)
+
+    def _table(self, work: Work, journal: Journal | None) -> Iterator[memoryview]:
+        from batchcli.commands.attach import TableCommandSink, attaching_flow
+        from batchcli.commands.split import split_to_shards
+
+        self.sink = TableCommandSink(work, self._options, journal, self._bar, self._run.dry_run)
+        attaching, output = partial(attaching_flow, self.sink, self._batching()), self._call.output
+        place: dict[str, Any] = {} if output.output else {"output_file": output.output_file or STDOUT}
+        call = replace(self._call, output=OutputOptions(**vars(output) | place))
+        if output.output:
+            split_to_shards(call, self._run, self._bar, attaching)
+        else:
+            yield from PlainRun(call, self._run, self._bar, flow=attaching).output()

@@ -1,0 +1,1 @@
+"""The sink of `run`: a command for each batch."""
