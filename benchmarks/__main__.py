@@ -6,10 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, preparing, race
+from benchmarks import beyond_memory, cliffs, commands, preparing, race
 from benchmarks.running import ROOT, Bench, python
 
-PARTS = ("race", "variations", "cliffs", "preparing", "files", "spill", "shapes", "planning", "loader")
+PARTS = ("race", "variations", "cliffs", "preparing", "run", "files", "spill", "shapes", "planning", "loader")
 
 
 def main():
@@ -39,6 +39,8 @@ def main():
                 cliffs.cliffs(bench, arguments.only)
             elif part == "preparing":
                 preparing.race(bench, arguments.only)
+            elif part == "run":
+                commands.race(bench)
             elif part == "files":
                 cliffs.small_files(bench)
             elif part == "spill":

@@ -170,10 +170,10 @@ class Trickle(io.RawIOBase):
         return next(self.blocks, b"")
 
 
-def start(*arguments, **settings):
+def start(*arguments, command="split", **settings):
     # A test run in the background would hand down an ignored SIGINT.
     return Popen(
-        [*COMMAND, "split", *map(str, arguments)],
+        [*COMMAND, command, *map(str, arguments)],
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **{"stderr": PIPE, **settings},
     )

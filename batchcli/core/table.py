@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -39,7 +39,9 @@ class Table:
     is_verbatim: bool = False  # then the output gets each row's `RECORD`, not its columns
     unwritten: Collection[str] = ()  # columns that the names of its files hold instead
     inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its rows, if the files were read apart
+    read_with: Mapping[str, Any] = field(default_factory=dict)  # the Input options
     training: Mask | None = None  # the rows that figures are fitted on, if not all
+    training_split: str | None = None
     longest: int | None = None  # the tokens that --oversize truncate leaves of a row
     is_stream: bool = False  # then `source` has only the first rows
     fitted: Sequence[Fitted] = ()

@@ -266,8 +266,10 @@ class OutputOptions(Options):
                 check_choice(flag_of(name), rule, choices)
         else:
             # A value may hold a comma.
-            parts = (it for entry in self.fill for it in re.split(",(?=[^,]*=)", entry))
-            entries = [(it.partition("=")[::2] if "=" in it else ("", it)) for it in parts]
+            between = f"(?i),(?=[^,]*=|(?:{'|'.join(STATISTICS)})(?:,|$))"
+            parts = (it for entry in self.fill for it in re.split(between, entry))
+            pairs = ((it.partition("=")[::2] if "=" in it else ("", it)) for it in parts)
+            entries = [(column, it.lower() if it.lower() in STATISTICS else it) for column, it in pairs]
             refuse(
                 not all(it for _, it in entries),
                 f"{flag('--fill')} takes mean, median, mode or a value that is not empty",

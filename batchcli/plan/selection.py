@@ -13,6 +13,7 @@ from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.plan.columns.reading import read_keys
 from batchcli.plan.cost import hold_plan
+from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.keys import Keys, Sources
 from batchcli.plan.notes import NO_ROWS
 from batchcli.plan.options import OrderOptions
@@ -62,8 +63,11 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if not table.rows:
         context.note(NO_ROWS)
     selection, training = Selection.of(keys, options, context, rows), None
-    if (positions := selection.positions(training_split(list(selection.splits)))) is not None:
+    if (positions := selection.positions(split := training_split(list(selection.splits)))) is not None:
         training = np.zeros(table.rows, np.bool_)
         training[positions] = True
+    if options.mix and not all(weights := parse_weights(options.mix)):
+        is_drawn = np.repeat(list(map(bool, weights)), [count for _, count in table.inputs])
+        training = is_drawn if training is None else training & is_drawn
     longest = options.max_tokens if options.oversize == "truncate" else None
-    return replace(table, training=training, longest=longest), selection
+    return replace(table, training=training, training_split=split, longest=longest), selection

@@ -209,6 +209,7 @@ def scan_readers(
         None,
         options.is_verbatim,
         inputs=_inputs(features, joined.feature_rows if joined else None, options),
+        read_with=vars(settled),
     )
     return Scan(table, settled, features.format, origins, readers, rejected)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchcli.core.errors import IntegrityError
 from batchcli.core.fitted import Fitted
-from batchcli.core.messages import quoted, reason
+from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
 from batchcli.core.urls import is_url, joined, shown
@@ -195,6 +195,10 @@ def load_manifest(folder: str | Path) -> Manifest:
 
 def read_manifest(path: str) -> Manifest:
     with reading(shown(path)):
+        if not files.read(path, 0, 1 << 10).lstrip().startswith(b"{"):
+            raise IntegrityError(
+                f"{shown(path)}: it is not a manifest, which {flag('-o')} and {flag('--manifest')} write"
+            )
         return _decoded(files.read(path), path)
 
 

@@ -43,7 +43,7 @@ def offered(line, shell="zsh", last_word=""):
         ("split -l ", []),
         ("split missing.csv -l ", []),
         ("split - -l ", []),
-        ("nonsense -l ", ["cat", "completion", "inspect", "split", "verify"]),
+        ("nonsense -l ", ["cat", "completion", "inspect", "run", "split", "verify"]),
     ],
 )
 def test_what_is_offered(line, words):

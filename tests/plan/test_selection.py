@@ -205,3 +205,23 @@ def test_hashed_folds_share_out_the_rows():
 )
 def test_refusals(options, phrase):
     split("x,y\n1,a\n2,b\n", *options.split()).fails(2, phrase)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        '{"m":{"b":2,"a":1},"v":[1],"s":"x"}',
+        '{"m":{"a":1,"b":2,"c":3},"v":[0.5],"s":7}',
+        '{"m":{"a":1.5,"b":2},"v":[1],"s":"x","new":true}',
+    ],
+)
+def test_a_row_of_another_shape_moves_no_other(added):
+    rows = "".join(f'{{"m":{{"a":{it},"b":null}},"v":[{it},1],"s":"w{it}"}}\n' for it in range(60))
+
+    def tested(content, *more):
+        return set(split(content, *HASHED, "--only", "test", *more, name="a.jsonl").flat("indices"))
+
+    before = tested(rows)
+    assert len(before) > 5
+    assert {it - 1 for it in tested(f"{added}\n{rows}")} - {-1} == before
+    assert tested(rows, "--source-column", "file") == before

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import batchcli as library
-from tests.support import Trickle, batchcli, manifest, same, save, snapshot, split, tuned
+from tests.support import Trickle, batchcli, manifest, same, save, shards, snapshot, split, tuned
 
 ALL = ["--fill", "median", "--scale", "standard", "--categories", "onehot"]
 HOLDOUT = ["--splits", "test=.3,train=.7", "--seed", 0]
@@ -287,3 +287,43 @@ def test_a_folder_is_not_resumed_with_other_figures():
 )
 def test_refusals(options, phrase):
     split("id,t,t=a\n" + "".join(f"{n},a,1\n" for n in range(1001)), *options.split()).fails(2, phrase)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "wanted"),
+    [
+        ("1.1 1.10 beta", "1.10", [[0, 1, 0]]),
+        ("True False unknown", "True", [[0, 1, 0]]),
+        ("1 2 3", "1.0 3 unknown", [[1, 0, 0], [0, 0, 1], [0, 0, 0]]),
+        ("true false", "TRUE unknown", [[0, 1], [0, 0]]),
+    ],
+)
+def test_a_new_cell_has_its_category_whatever_its_neighbours(fitted, new, wanted):
+    def table(cells):
+        return "v,y\n" + "".join(f"{it},{it}\n" for it in cells.split())
+
+    shards(table(fitted), "-l", "y", "--categories", "v=onehot", "--encode-labels")
+    result = split(table(new), "--fit-from", "out", name="new.csv")
+    assert result.rows == wanted
+    assert result.flat("labels") == [it.index(1) if 1 in it else -1 for it in wanted]
+
+
+def test_a_rule_is_never_written_into_the_data():
+    table = "c,x\nred,1\n,2\nblue,\n"
+    assert split(table, "--fill", "c=unknown,Median").rows == [["red", 1], ["unknown", 2], ["blue", 1.5]]
+    for word in ("meadian", "most_frequent"):
+        split(table, "--fill", word).fails(2, "has no rule", word)
+    assert "takes 'other' as a value for 'c'; it does not suit 'x'" in split(table, "--fill", "other").stderr
+
+
+def test_what_was_fitted_on_is_plain():
+    table = "t,x\n1,1\n2,-999\n3,3\n4,4\n"
+    options = ["--scale", "x=minmax", "--time", "t"]
+    assert "from the first, 'test'" in split(table, *options, "--splits", "test=.5,training=.5").stderr
+    split(table, *options, "--split-at", 0).fails(1, "nothing to fit on", "'train'")
+    shards(table, "--scale", "x=minmax", "--na-values", -999)
+    assert "was made with --na-values" in split(table, "--fit-from", "out").stderr
+    split(table, "--fit-from", "data.csv").fails(1, "not a manifest")
+    unused = save("t,x\n9,100\n", "unused.csv")
+    mixed = split("t,x\n1,1\n2,3\n", unused, "--mix", "1,0", "--num-samples", 2, "--scale", "x=minmax")
+    assert mixed.rows == [[1, 0], [2, 1]]

@@ -1,5 +1,7 @@
 """Values as text that does not depend on their column's type, which another format or a later row can change."""
 
+import json
+
 import pyarrow as pa
 from pyarrow import types
 
@@ -12,6 +14,11 @@ from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
 
 _INTEGER = r"[+-]?[0-9]+(?:\.0*)?"
 _FLOAT = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
+_DECODE = json.JSONDecoder(
+    parse_float=lambda digits: int(number) if (number := float(digits)).is_integer() else number,
+    object_pairs_hook=lambda pairs: {key: it for key, it in pairs if it is not None},
+).decode
+_ENCODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
 
 def category_text(values: pa.Array) -> pa.Array:
@@ -31,7 +38,25 @@ def canonical_text(values: pa.Array) -> pa.Array:
     if types.is_integer(values.type) or types.is_floating(values.type) or types.is_boolean(values.type):
         return written
     distinct = pc.dictionary_encode(pc.utf8_trim(written, SPACES))
-    return _as_if_typed(distinct.dictionary).take(distinct.indices)
+    return _as_if_typed(_as_sorted_json(distinct.dictionary)).take(distinct.indices)
+
+
+def _as_sorted_json(cells: pa.Array) -> pa.Array:
+    """Other rows decide the order of an object's keys, which it has, and whether its integers are floats."""
+    # Lists of integers, the longest that there are, need nothing.
+    is_json = text.matches(cells, r'(?s)[\[{"].*[\]}"]') & ~text.matches(cells, r"[-0-9,\[\]]*")
+    if not is_json.any():
+        return cells
+    respelled = pa.array(map(_respelled, cells.filter(pa.array(is_json)).to_pylist()), cells.type)
+    return pc.replace_with_mask(cells, pa.array(is_json), respelled)
+
+
+def _respelled(cell: str) -> str:
+    try:
+        value = _DECODE(cell)
+        return (value.strip(SPACES) if isinstance(value, str) else _ENCODE(value)).encode().decode()
+    except (ValueError, RecursionError):
+        return cell
 
 
 def _as_if_typed(cells: pa.Array) -> pa.Array:

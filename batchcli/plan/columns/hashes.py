@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.column import Column
@@ -20,7 +21,9 @@ from batchcli.plan.rng import Words
 
 
 def read_hashes(table: Table, seed: int, context: Context) -> Words:
-    groups, content = table.keys.get("group", ()), sorted(table.columns, key=lambda it: it.name)
+    # A file's path is no part of a row: it changes with how it is typed.
+    own = [it for it in table.columns if it.name != table.read_with.get("source_column")] or table.columns
+    groups, content = table.keys.get("group", ()), sorted(own, key=lambda it: it.name)
     if groups[1:]:
         raise OptionError(
             f"{flag('--split-order hash')} takes one {flag('--group')} column: with several, a new row could "
@@ -45,5 +48,7 @@ def _hashes(table: Table, columns: Sequence[Column], seed: int, context: Context
 
 def _of_chunk(seed: int, arrays: list[pa.Array]) -> tuple[Words, Mask]:
     rows = text.concat(*map(canonical_text, arrays), separator="\x1f")
+    # Missing values leave no trace, so that a key which only later rows have moves none of the earlier ones.
+    rows = pc.utf8_trim(text.rewrite(rows, "(?s).*\x1f\x1f.*", "\x1f\x1f+", "\x1f"), "\x1f")
     hashes = map(xxh3_64_intdigest, rows.view(pa.large_binary()).to_pylist(), repeat(seed))
     return np.fromiter(hashes, np.uint64, len(rows)), text.lengths(rows) == 0

@@ -109,7 +109,8 @@ def _report_times(
     if empty := [name for name, rows in splits.items() if not len(rows)]:
         reporter.note(
             f"no rows fall to {listed(empty)}: the times run from {times.shown(0)} to {times.shown(-1)}, "
-            "and one time is never on both sides of a cut"
+            + (f"{flag('--gap')} comes off before each cut, " if options.gap else "")
+            + "and one time is never on both sides of a cut"
         )
     last = max((int(rows[-1]) + 1 for rows in splits.values() if len(rows)), default=0)
     later = len(times.values) - last if options.folds else 0

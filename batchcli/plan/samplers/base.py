@@ -117,7 +117,8 @@ class Sampling:
         if not (groups or self.options.sampler_kind.orders_rows):
             self.say(
                 Notice.RESUMED,
-                f"{inside}; the {self.options.sampler_name} sampler repeats its order only with the same batch size",
+                f"{inside}; the {self.options.sampler_name} sampler repeats its order only with the same batch size, "
+                "and N counts source rows",
             )
 
     def orders(self) -> Iterator[Ints]:

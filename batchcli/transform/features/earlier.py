@@ -1,23 +1,24 @@
 """--fit-from: an earlier run's figures, applied to a table that may have been read as other types."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import is_text
 from batchcli.core.cells.kinds import BLANK
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.fitted import Fitted
-from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.table import Table
 from batchcli.core.urls import is_url, shown
-from batchcli.core.values.canonical import category_text
+from batchcli.core.values.canonical import canonical_text, category_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.shards.manifest import Manifest, load_manifest, read_manifest
 from batchcli.transform.concat import ADDED_COLUMNS
@@ -33,6 +34,8 @@ from batchcli.transform.features.steps import (
     with_figures,
 )
 
+_BOOLEANS = {"true", "false", None}
+
 
 def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
     assert options.fit_from
@@ -42,6 +45,8 @@ def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> 
     if not (manifest.fitted or manifest.label_classes):
         raise OptionError(f"{flag('--fit-from')}: the run of {name} fitted nothing, and coded no labels")
     table = _in_earlier_roles(table, manifest, name, context)
+    _note_other_reading(table, manifest, name, context)
+    table = table.with_columns(dict(_spelled_alike(table, manifest)))
     by_name = {it.name: it for it in table.columns}
     figures = [it for it in manifest.fitted if it.column in by_name]
     table = table.with_columns({it.column: _conformed(by_name[it.column], it, name) for it in figures})
@@ -81,6 +86,33 @@ def _in_earlier_roles(table: Table, manifest: Manifest, name: str, reporter: Rep
         )
     columns = [by_name[it] for it in dict.fromkeys([*order, *labels]) if it in kept]
     return replace(table, columns=columns, features=features, labels=labels, metadata={})
+
+
+def _note_other_reading(table: Table, manifest: Manifest, name: str, reporter: Reporter) -> None:
+    for option in ("na_values", "types", "decimal", "trim"):
+        if manifest.options.get(option) and not table.read_with.get(option):
+            reporter.note(
+                f"warning: {name} was made with {flag_of(option)}, which {flag('--fit-from')} does not repeat"
+            )
+
+
+def _spelled_alike(table: Table, manifest: Manifest) -> Iterator[tuple[str, Column]]:
+    """So that a cell's category does not depend on the type that its neighbours give its column."""
+    # Each column that was text, or was numbers or booleans with codes.
+    was_text = {name: all(isinstance(it, str) for it in own) for name, own in manifest.label_classes.items()}
+    for it in manifest.fitted:
+        if it.kind == "text" or (it.categories and (it.kind != "other" or {*it.categories} <= _BOOLEANS)):
+            was_text[it.column] = it.kind == "text"
+    for column in (it for it in table.columns if it.name in was_text and not it.is_forced):
+        is_guessed = column.stats and not (column.is_partly_text or is_text(column.type))
+        if was_text[column.name] and is_guessed and not pa.types.is_temporal(column.type):
+            yield column.name, replace(column, field=column.field.with_type(pa.string()))
+        elif not was_text[column.name] and is_text(column.type):
+            yield column.name, column.then(pa.string(), _as_if_typed)
+
+
+def _as_if_typed(values: pa.Array, row_ids: Ints) -> pa.Array:
+    return canonical_text(values)
 
 
 def _conformed(column: Column, figures: Fitted, name: str) -> Column:

@@ -37,6 +37,9 @@ _EPSILON = sys.float_info.epsilon
 def with_fitted(table: Table, options: OutputOptions, context: Context) -> Table:
     if not (rules := rules_for(table, options, context)):
         return table
+    is_fitted = any(it.fill not in (None, "value") or it.scale or it.categories for it in rules)
+    if is_fitted and table.training_split:
+        _check_training(table, table.training_split, context)
     # A stream has only VALUEs, and any row may yet lack one.
     surveys = [Survey(missing=1)] * len(rules) if table.is_stream else survey(table, rules, context)
     figures = list(map(_figures, rules, surveys))
@@ -46,6 +49,15 @@ def with_fitted(table: Table, options: OutputOptions, context: Context) -> Table
     return with_figures(
         table, figures, {it.name: own.missing for it, own in zip(rules, surveys, strict=True)}, context
     )
+
+
+def _check_training(table: Table, split: str, reporter: Reporter) -> None:
+    if table.rows and table.training is not None and not table.training.any():
+        raise InputError(f"there is nothing to fit on, as the split {quoted(split)} has no rows")
+    if split != "train":
+        reporter.note(
+            f"warning: no split is named train, so the figures come from the first, {quoted(split)}"
+        )
 
 
 def _figures(rules: Rules, found: Survey) -> Fitted:

@@ -1,5 +1,6 @@
 """Which of --fill, --scale and --categories each column gets."""
 
+import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,14 @@ from batchcli.core.cells.overrides import read_as
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
 from batchcli.core.table import Table
 from batchcli.formats.output_options import STATISTICS, OutputOptions
 from batchcli.transform.features.steps import Value, as_filler, holds_numbers, value_type
+
+_FOREIGN_RULES = ("most_frequent", "constant", "average", "avg", "ffill", "bfill", "interpolate", "zero")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,14 @@ def rules_for(table: Table, options: OutputOptions, reporter: Reporter) -> list[
             f"column {quoted(name)} is in both {flag('--scale')} and {flag('--categories')}; keep it in one",
         )
     categories = {name: it for name, it in categories.items() if name not in scaled}
+    _check_bare_value(options.rules("fill")[0])
     fills, filled = chosen("fill", _can_fill)
+    bare = [name for name in fills if name not in filled and fills[name] not in STATISTICS]
+    if bare and (others := [it for it in table.features if it not in fills]):
+        reporter.note(
+            f"{flag('--fill')} takes {quoted(fills[bare[0]])} as a value for {listed(bare)}; "
+            f"it does not suit {listed(others)}"
+        )
     found = []
     for name, column in by_name.items():
         fill, value = fills.get(name), None
@@ -75,6 +85,15 @@ def rules_for(table: Table, options: OutputOptions, reporter: Reporter) -> list[
         if fill or scale or name in categories:
             found.append(Rules(column, fill, value, scale, categories.get(name)))
     return found
+
+
+def _check_bare_value(rule: str | None) -> None:
+    """A rule that is mistyped, or is another library's, would be written into every column of text."""
+    if rule and rule not in STATISTICS:
+        refuse(
+            rule.lower() in _FOREIGN_RULES or difflib.get_close_matches(rule.lower(), STATISTICS, 1, 0.8),
+            f"{flag('--fill')} has no rule {quoted(rule)}; it takes mean, median and mode, or that word as COL=VALUE",
+        )
 
 
 def _has_categories(column: Column, rule: str, is_named: bool) -> bool:

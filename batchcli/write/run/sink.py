@@ -173,10 +173,10 @@ class CommandSink(Sink[list[Batch], Output]):
 
     def _failure(self, first: CommandError) -> CommandError:
         others = self.tally.failed - 1
-        start = f"{counted(others + 1, 'batch', 'batches')} failed, and first, " if others else ""
+        end = f" (and {counted(others, 'later batch', 'later batches')} failed)" if others else ""
         kept = counted(self.tally.done, "finished batch", "finished batches")
         way_out = f"the journal has {kept}, and a rerun starts only the rest" if self._journal else ""
-        return CommandError(start + first.problem, way_out)
+        return CommandError(first.problem + end, way_out)
 
     def _abandon(self, batches: Generator[tuple[Batch, str], None, None]) -> None:
         self._attempts.is_abandoned = self._bar.is_abandoned = True
