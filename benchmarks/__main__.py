@@ -6,10 +6,22 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, commands, preparing, race
+from benchmarks import beyond_memory, cliffs, commands, large_dataset, preparing, race
 from benchmarks.running import ROOT, Bench, python
 
-PARTS = ("race", "variations", "cliffs", "preparing", "run", "files", "spill", "shapes", "planning", "loader")
+PARTS = (
+    "race",
+    "variations",
+    "cliffs",
+    "preparing",
+    "run",
+    "files",
+    "spill",
+    "shapes",
+    "planning",
+    "loader",
+    "dataset",
+)
 
 
 def main():
@@ -41,6 +53,8 @@ def main():
                 preparing.race(bench, arguments.only)
             elif part == "run":
                 commands.race(bench)
+            elif part == "dataset":
+                large_dataset.race(bench)
             elif part == "files":
                 cliffs.small_files(bench)
             elif part == "spill":

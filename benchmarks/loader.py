@@ -51,7 +51,16 @@ def array_tools(torch, rows, size):
     }
     if torch:
         dataset = torch.utils.data.TensorDataset(torch.from_numpy(features), torch.from_numpy(labels))
-        tools['batchcli DataLoader, output="torch"'] = partial(ours, output="torch")
+        import batchcli.torch as bt
+
+        tools["batchcli.torch DataLoader"] = partial(
+            bt.DataLoader, bt.TensorDataset(*dataset.tensors), size, True
+        )
+        if importlib.util.find_spec("accelerate"):
+            from accelerate import Accelerator
+
+            prepare, loader = Accelerator(cpu=True).prepare, tools["batchcli.torch DataLoader"]
+            tools["the same after accelerator.prepare"] = lambda: prepare(loader())
         tools["torch DataLoader"] = partial(torch.utils.data.DataLoader, dataset, size, True)
     return tools
 
@@ -59,6 +68,9 @@ def array_tools(torch, rows, size):
 def worker_tools(torch, dataset):
     tools = {"batchcli DataLoader": partial(batchcli.DataLoader, dataset, 32, True, num_workers=2, seed=0)}
     if torch:
+        import batchcli.torch as bt
+
+        tools["batchcli.torch DataLoader"] = partial(bt.DataLoader, dataset, 32, True, num_workers=2)
         tools["torch DataLoader"] = partial(torch.utils.data.DataLoader, dataset, 32, True, num_workers=2)
     return tools
 

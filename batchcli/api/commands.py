@@ -3,15 +3,17 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from decimal import Decimal
-from typing import Any
+from typing import Any, Unpack
 
 import orjson
 import pyarrow as pa
 
-from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
+from batchcli.api.inputs import Inputs
+from batchcli.api.keyword_types import Location, SplitKeywords
+from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.pairs import check_split
@@ -29,31 +31,39 @@ from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.manifest import Manifest
 
-Location = str | os.PathLike[str]
 
-
-def split(*inputs: Location | Iterable[Location], **options: Any) -> dict[str, Any]:
+@spelled_out
+def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     """Writes shards to the folder `output`, or plain files to `output_file`, and returns their manifest.
 
-    Each long flag is a keyword: `split("data.csv", batch_size=10, shuffle=True, output="out")`.
+    An input is a path, a DataFrame, an Arrow table, a Hugging Face dataset, or a list of those. Each long flag
+    is a keyword.
+
+    >>> split({"x": [1, 2, 3]}, batch_size=2, shuffle=True, seed=0, output="out")["batches"]
+    2
     """
     if options.get("output") is None and options.get("output_file") in (None, STDOUT):
         raise OptionError(
             "split() needs output=FOLDER or output_file=PATH; batches() yields the batches instead"
         )
-    call, run = _call("split", inputs, options)
-    if call.output.output:
-        return _as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
+    call, run = _call(split, given := Inputs(inputs), options)
     refuse(call.order.stream, "split() returns a manifest, which a stream does not have; use batches()")
-    plain = PlainRun(call, run, Notes(run.quiet), wants_manifest=True)
-    deque(plain.output(), maxlen=0)
-    return _as_stored(plain.manifest)
+    with given.stored(run.temp_dir):
+        if call.output.output:
+            return as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
+        plain = PlainRun(call, run, Notes(run.quiet), wants_manifest=True)
+        deque(plain.output(), maxlen=0)
+    return as_stored(plain.manifest)
 
 
-def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator[dict[str, Any], None, None]:
+@spelled_out
+def batches(*inputs: Any, **options: Unpack[SplitKeywords]) -> Generator[dict[str, Any], None, None]:
     """Yields, as dicts, the JSON lines of `batchcli split`. Each long flag is a keyword.
 
     The options are checked at once, and the input is read when the first batch is asked for.
+
+    >>> [it["features"] for it in batches({"x": [1, 2, 3]}, batch_size=2)]
+    [[[1], [2]], [[3]]]
     """
     if options.get("output") is not None:
         raise OptionError("batches() writes nothing, so it takes no output; split() writes shards")
@@ -61,7 +71,8 @@ def batches(*inputs: Location | Iterable[Location], **options: Any) -> Generator
         not build(OutputOptions, options).writes_lines,
         "batches() yields dicts, so it takes no output_file, format or verbatim; split() writes files",
     )
-    return _batches(*_call("batches", inputs, options))
+    given = Inputs(inputs)
+    return _batches(given, *_call(batches, given, options))
 
 
 def verify(
@@ -76,6 +87,10 @@ def verify(
     """Returns a shard folder's manifest if the folder matches it, and raises IntegrityError if not.
 
     With `source`, the inputs are read again and every row is checked.
+
+    >>> manifest = split("sample_data/data.csv", output="out")
+    >>> verify("out", source=True) == manifest
+    True
     """
     if not isinstance(folder, str | os.PathLike):
         raise WrongTypeError(f"folder must be a path, not a {type(folder).__name__}")
@@ -83,25 +98,27 @@ def verify(
         raise WrongTypeError(f"source must be True or False, not {source!r}: the manifest names the inputs")
     options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
     run = build(RunOptions, options)
-    return _as_stored(verify_folder(os.fspath(folder), source, run, Notes(run.quiet)))
+    return as_stored(verify_folder(os.fspath(folder), source, run, Notes(run.quiet)))
 
 
-def _call(function: str, inputs: Iterable[object], options: Mapping[str, object]) -> tuple[Call, RunOptions]:
-    refuse_unknown(function, options, names_of(InputOptions, OrderOptions, OutputOptions, RunOptions))
-    source, run = build(InputOptions, options, inputs=paths(inputs)), build(RunOptions, options)
+def _call(
+    function: Callable[..., Any], inputs: Inputs, options: Mapping[str, object]
+) -> tuple[Call, RunOptions]:
+    refuse_unknown(function, options)
+    source, run = build(InputOptions, options, inputs=inputs.paths), build(RunOptions, options)
     call = Call(source, build(OrderOptions, options), build(OutputOptions, options))
     check_split(call, run)
     return call, run
 
 
-def _batches(call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
+def _batches(inputs: Inputs, call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
     plain = PlainRun(call, run, Notes(run.quiet))
-    with closing(plain.output()) as blocks:
+    with inputs.stored(run.temp_dir), closing(plain.output()) as blocks:
         for lines in blocks:
             yield from map(_LineParser(plain.sink.job.table.layout).parse, bytes(lines).splitlines())
 
 
-def _as_stored(manifest: Manifest) -> dict[str, Any]:
+def as_stored(manifest: Manifest) -> dict[str, Any]:
     stored: dict[str, Any] = json.loads(manifest.encode())
     return stored
 

@@ -23,3 +23,16 @@ class Notes(Reporter):
 
     def say(self, kind: object, message: str) -> None:
         self.note(message)
+
+
+class NotesOnce(Notes):
+    """For what each batch would say again."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__(quiet)
+        self._said: set[str] = set()
+
+    def note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            super().note(message)

@@ -1,15 +1,22 @@
 """`run`."""
 
+import inspect
 import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
 from functools import partial
-from types import CodeType
-from typing import Any
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Unpack
 
-from batchcli.api.commands import Location
-from batchcli.api.keywords import WrongTypeError, build, names_of, paths, refuse_unknown
+import pyarrow as pa
+
+from batchcli.api.inputs import Inputs
+from batchcli.api.keyword_types import Location, RunKeywords
+from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.run import CommandRun
@@ -25,9 +32,13 @@ from batchcli.write.run.batches import Batch
 from batchcli.write.run.options import CommandOptions, RunOutputOptions
 from batchcli.write.run.work import Command, Failed, Work
 
+# Of what a function holds, which may be itself.
+_DEEPEST = 12
 
+
+@spelled_out
 def run(
-    inputs: Location | Iterable[Location], command: Sequence[Location] | Callable[[Any], Any], **options: Any
+    inputs: Any, command: Sequence[Location] | Callable[[Any], Any], **options: Unpack[RunKeywords]
 ) -> list[Any] | None:
     """Starts a command, or calls a function, for each batch. Each long flag of `batchcli run` is a keyword.
 
@@ -36,27 +47,29 @@ def run(
 
     A function gets the batch's rows as a list of dicts, and is called on several threads at once.
 
-    >>> run("texts.jsonl", lambda rows: [len(it["text"]) for it in rows], attach=True)[0]["result"]
+    >>> run({"text": ["a", "bc"]}, lambda rows: [len(it["text"]) for it in rows], attach=True)
+    [{'text': 'a', 'result': 1}, {'text': 'bc', 'result': 2}]
     """
-    groups = (InputOptions, OrderOptions, RunOutputOptions, RunOptions, CommandOptions)
-    refuse_unknown("run", options, names_of(*groups))
+    refuse_unknown(run, options)
+    given = Inputs([inputs])
     own, running = build(CommandOptions, options), build(RunOptions, options)
     output = build(RunOutputOptions, options)
-    call = Call(build(InputOptions, options, inputs=paths([inputs])), build(OrderOptions, options), output)
+    call = Call(build(InputOptions, options, inputs=given.paths), build(OrderOptions, options), output)
     is_returned = not (output.output or output.file)
     refuse(
         is_returned and (output.output_file == STDOUT or output.format or output.compression),
         "run() returns the output unless output or output_file names a place, so it takes no format or compression",
     )
     job, work = CommandRun(call, own, running, notes := Notes(running.quiet)), _work(command, own)
-    if is_returned and not running.dry_run:
-        outputs = job.each(work)
-        return (
-            [json.loads(it) for output in outputs for it in output.splitlines()]
-            if own.attach
-            else list(outputs)
-        )
-    deque(job.output(work), maxlen=0)
+    with given.stored(running.temp_dir):
+        if is_returned and not running.dry_run:
+            outputs = job.each(work)
+            return (
+                [json.loads(it) for each in outputs for it in each.splitlines()]
+                if own.attach
+                else list(outputs)
+            )
+        deque(job.output(work), maxlen=0)
     if running.dry_run:
         held = job.sink.tally.from_journal
         started = counted(job.sink.total().batches - held, "batch", "batches")
@@ -96,37 +109,53 @@ class _Function(Work):
         output.extended(pieces)
 
     def _written(self, result: Any) -> list[bytes]:
-        if isinstance(result, str | bytes):
-            return [result.encode() if isinstance(result, str) else result]
-        if hasattr(result, "to_dict") and hasattr(result, "columns"):
-            result = result.to_dicts() if hasattr(result, "to_dicts") else result.to_dict("records")
+        if isinstance(result, str | bytes | bytearray | memoryview):
+            return [result.encode() if isinstance(result, str) else bytes(result)]
+        if hasattr(result, "columns"):
+            result = (
+                pa.Table.from_pandas(result, preserve_index=False)
+                if hasattr(result, "iloc")
+                else pa.table(result)
+            )
+        result = result.to_pylist() if hasattr(result, "to_pylist") else result
         is_one = isinstance(result, Mapping) or not isinstance(result, Iterable)
         values = [] if result is None else [result] if is_one else result
         return [f"{_DUMP(it)}\n".encode() for it in values]
 
 
-def _as_lists(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"JSON can't hold the {type(value).__name__} that it returned")
-    return value.tolist()
+def _as_json(value: Any) -> Any:
+    for method in filter(None, (getattr(value, it, None) for it in ("tolist", "isoformat"))):
+        return method()
+    raise TypeError(f"JSON can't hold the {type(value).__name__} that it returned")
 
 
-_DUMP = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_lists).encode
+_DUMP = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_json).encode
 
 
-def _described(value: Any) -> object:
-    """The same in every process: a function's name, code and fixed arguments, but not the variables that it reads."""
+def _described(value: Any, depth: int = 0) -> object:
+    """The same in every process: a function's name, code and fixed arguments, and the texts and functions it holds."""
+    if depth > _DEEPEST:
+        return None
+    inner = partial(_described, depth=depth + 1)
     if isinstance(value, partial):
-        return _described((value.func, value.args, value.keywords))
+        return inner((value.func, value.args, value.keywords))
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _described(value.co_consts)
+        return value.co_code, value.co_names, _described(value.co_consts, depth)
     if isinstance(value, Mapping):
-        return _described(list(value.items()))
+        return inner(list(value.items()))
     if isinstance(value, list | tuple):
-        return list(map(_described, value))
+        return list(map(inner, value))
     if isinstance(value, set | frozenset):
-        return sorted(map(repr, map(_described, value)))
-    if value is None or isinstance(value, str | bytes | int | float | os.PathLike):
+        return sorted(map(repr, map(inner, value)))
+    if value is None or isinstance(value, str | bytes | Number | Enum | os.PathLike):
         return value
-    parts = (getattr(value, it, None) for it in ("__code__", "__defaults__", "__kwdefaults__", "__wrapped__"))
-    return getattr(value, "__qualname__", type(value).__qualname__), _described(list(parts))
+    parts = [getattr(value, it, None) for it in ("__code__", "__defaults__", "__kwdefaults__", "__self__")]
+    parts.append(getattr(inspect.getattr_static(type(value), "__call__", None), "__code__", None))
+    held = list(getattr(value, "__dict__", {}).values()) if not isinstance(value, type | ModuleType) else []
+    with suppress(ValueError):
+        held += (it.cell_contents for it in getattr(value, "__closure__", None) or ())
+    # Numbers and containers are too often counters and caches.
+    parts += (
+        it for it in held if isinstance(it, str | Enum | os.PathLike | FunctionType | MethodType | partial)
+    )
+    return getattr(value, "__qualname__", type(value).__qualname__), inner(parts)

@@ -14,11 +14,13 @@ from batchcli.core.chunk import stored_for
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, with_flags
 from batchcli.core.notes import HeldNotes, Reporter
-from batchcli.core.passes import row_ids_at
+from batchcli.core.passes import bytes_in, row_ids_at
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.table import Table
+from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.gather.blocks import check_unit
 from batchcli.gather.encode import encode
 from batchcli.gather.stage import gather
 from batchcli.read.entry import Entry
@@ -32,6 +34,7 @@ from batchcli.write.sink import Job, Sink
 
 # The plans that are kept, and the orders that join the two sides.
 _ROW_BYTES = 56
+_LEAST_RESULT_BYTES = 24
 _RESULTS = "the command's output"
 
 
@@ -43,13 +46,18 @@ class TableCommandSink(CommandSink):
     def open(self, job: Job, context: Context) -> BatchMaker:
         self.joins_rows, self.epochs, self._rows = False, list[list[Plan]](), 0
         self.final = self.final.settled(job.input_format, context)
-        FileParts.of(job.table, self.final, context.without_notes())
+        self._unit = FileParts.of(job.table, self.final, context.without_notes()).unit(1, True)
         return super().open(job, context)
 
     def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
         if not self.epochs:
             rows = sum(len(it.batches.rows) for it in epoch) * len(self.job.schedule.epochs)
             self._context.budget.hold(_ROW_BYTES * rows, f"attaching the results of {counted(rows, 'row')}")
+            if not (self.final.output or "batch" in fields_in(self.final.file or "")):
+                # The results can only add to it.
+                table = self.job.table
+                size = bytes_in(table.source) * rows // max(table.rows, 1) + _LEAST_RESULT_BYTES * rows
+                check_unit(self._unit, size, 0, 0, self._context.budget)
         self.epochs.append(epoch)
         return super().counted(epoch)
 

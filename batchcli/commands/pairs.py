@@ -40,10 +40,10 @@ def check_run(
         is_url(run.temp_dir or ""),
         f"commands read and write local files, so {flag('--temp-dir')} can't be a URL",
     )
-    for name, place in (("--journal", options.journal), ("--temp-dir", run.temp_dir)):
+    for name, place in (("journal", options.journal), ("temp_dir", run.temp_dir)):
         refuse(
             output.output and place and _is_inside(place, output.output),
-            f"{flag(name)} can't be inside the output folder, which holds only shards",
+            f"{flag_of(name)} can't be inside the output folder, which holds only shards",
         )
     _check_call(batching, run)
     _check_places(call)
@@ -64,6 +64,10 @@ def check_run(
             f"and {flag('--batch-format')} says what they are given",
         )
         return
+    refuse(
+        (output.format or named_by(output.file or "")[1]) == "lines",
+        f"lines of text hold one column, and {attach} adds another; without it, the output is the command's own",
+    )
     # The name must fit the format.
     OutputOptions(**vars(output))
     refuse(
@@ -71,13 +75,13 @@ def check_run(
         f"with {attach}, {flag('--verbatim')} is for JSON Lines in and out",
     )
     for name, is_given in (
-        ("--stream", call.order.stream),
-        ("--pad", output.pad),
-        ("--concat", output.concat),
+        ("stream", call.order.stream),
+        ("pad", output.pad),
+        ("concat", output.concat),
     ):
         refuse(
             makes_table and is_given,
-            f"with {flag(name)}, {attach} writes JSON Lines to stdout or {flag('-O')}, "
+            f"with {flag_of(name)}, {attach} writes JSON Lines to stdout or {flag('-O')}, "
             "as a table's columns are settled by whole rows at the end; batchcli split converts them",
         )
 

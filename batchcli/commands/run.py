@@ -13,13 +13,15 @@ from batchcli.commands.pairs import check_run
 from batchcli.commands.plain import PlainRun, staging_for
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
+from batchcli.core.plan import Plan, Schedule
 from batchcli.formats import FORMATS
-from batchcli.formats.file_names import STDOUT, named_by
+from batchcli.formats.file_names import STDOUT, fixed_folder, named_by
 from batchcli.formats.output_options import OutputOptions
 from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
-from batchcli.shards.staging import commit
+from batchcli.shards.staging import Staging, commit
+from batchcli.write.files import FileNames
 from batchcli.write.run.journal import Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.outputs import into_files, joined
@@ -67,6 +69,19 @@ class CommandRun:
     def _prints(self) -> bool:
         return not (self._call.output.file or self._run.dry_run)
 
+    def _check_names(self, schedule: Schedule, first_epoch: list[Plan]) -> None:
+        """A file that is in the way must not come to light after the commands have run."""
+        if not (pattern := self._call.output.file):
+            return
+        names, staging = (
+            FileNames.of(pattern, schedule),
+            Staging(pattern, fixed_folder(pattern), self._run, ()),
+        )
+        plans = [it for plan in first_epoch for own in plan.by_rank() for it in own.by_partition()]
+        for epoch in schedule.epochs[: None if "epoch" in names.used else 1]:
+            for file in (it for plan in plans for it in (plan.cut(1) if "batch" in names.used else [plan])):
+                staging.check(names(replace(file, epoch=epoch)))
+
     def _batching(self) -> Call:
         """As if each batch were a file, or a JSON line."""
         name, output = self._options.batch_format, self._call.output
@@ -94,15 +109,14 @@ class CommandRun:
                     self._bar.note(f"using the journal's seed, {seed}")
                     order = replace(order, seed=seed)
                 self._call = replace(self._call, order=(order := order.settled(self._bar)))
-                if not self._run.dry_run:
-                    journal.keep_seed(order.seed or 0)
+                journal.new_seed = order.seed
             yield journal
 
     @contextmanager
     def _running(self, work: Work, journal: Journal | None) -> Iterator[tuple[Iterator[Output], Context]]:
         """The outputs that the caller leaves go to the files of --output-file."""
         call, run, files = self._batching(), self._run, Files.of(self._call.source, self._bar)
-        self.sink = CommandSink(work, self._options, journal, self._bar, run.dry_run)
+        self.sink = CommandSink(work, self._options, journal, self._bar, run.dry_run, self._check_names)
         with ExitStack() as cleanup:
             pattern = self._call.output.file
             staging = staging_for(pattern, call, run, files, cleanup) if pattern else None
@@ -123,7 +137,9 @@ class CommandRun:
         from batchcli.commands.attach import TableCommandSink, attaching_flow
         from batchcli.commands.split import split_to_shards
 
-        self.sink = TableCommandSink(work, self._options, journal, self._bar, self._run.dry_run)
+        self.sink = TableCommandSink(
+            work, self._options, journal, self._bar, self._run.dry_run, self._check_names
+        )
         attaching, output = partial(attaching_flow, self.sink, self._batching()), self._call.output
         place: dict[str, Any] = {} if output.output else {"output_file": output.output_file or STDOUT}
         call = replace(self._call, output=OutputOptions(**vars(output) | place))

@@ -52,6 +52,10 @@ class Budget:
         return int(self.room * self.tuning.kept_share)
 
     @property
+    def kept_bytes(self) -> int:
+        return self._kept_bytes
+
+    @property
     def longest_record(self) -> int:
         return min((self.work + self.room // 2) // RECORD_COPIES, self.tuning.longest_record)
 

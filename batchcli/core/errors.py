@@ -5,7 +5,12 @@ from batchcli.core.urls import without_credentials
 
 
 class BatchcliError(Exception):
-    """Base of every error that batchcli raises on purpose."""
+    """Base of every error that batchcli raises on purpose.
+
+    >>> try: TableDataset("gone.csv")
+    ... except BatchcliError as error: print(type(error).__name__)
+    InputError
+    """
 
     def __init__(self, message: str, way_out: str = "") -> None:
         # These two keep the options marked. An error that quotes this one starts from them.
@@ -15,24 +20,54 @@ class BatchcliError(Exception):
 
 
 class OptionError(BatchcliError, ValueError):
-    """An option is invalid, conflicts with another, or names a column that does not exist."""
+    """An option is invalid, conflicts with another, or names a column that does not exist.
+
+    >>> batches("data.csv", batch_size=0)
+    Traceback (most recent call last):
+    batchcli.core.errors.OptionError: batch_size must be at least 1, not 0
+    """
 
 
 class InputError(BatchcliError):
-    """An input is missing, unreadable or malformed."""
+    """An input is missing, unreadable or malformed.
+
+    >>> TableDataset("gone.csv")
+    Traceback (most recent call last):
+    batchcli.core.errors.InputError: gone.csv: ...
+    """
 
 
 class OutputError(BatchcliError):
-    """The output can't be written, or can't hold the data without changing it."""
+    """The output can't be written, or can't hold the data without changing it.
+
+    >>> split({"text": ["a"]}, output_file="texts.npz")
+    Traceback (most recent call last):
+    batchcli.core.errors.OutputError: column 'text' is ...
+    """
 
 
 class IntegrityError(BatchcliError):
-    """A shard folder does not match its manifest or its source."""
+    """A shard folder does not match its manifest or its source.
+
+    >>> verify("gone")
+    Traceback (most recent call last):
+    batchcli.core.errors.IntegrityError: gone: there is no such folder
+    """
 
 
 class ClusterError(BatchcliError):
-    """A Dask cluster can't be reached, or can't do the work."""
+    """A Dask cluster can't be reached, or can't do the work.
+
+    >>> def shard(address):
+    ...     try: return split("data.csv", output="out", cluster=address)
+    ...     except ClusterError: return split("data.csv", output="out")
+    """
 
 
 class CommandError(BatchcliError):
-    """The command or function that `run` was given can't be started, or has failed on a batch."""
+    """The command or function that `run` was given can't be started, or has failed on a batch.
+
+    >>> run({"x": [1]}, lambda rows: 1 / 0)
+    Traceback (most recent call last):
+    batchcli.core.errors.CommandError: batch 0 failed: ZeroDivisionError: division by zero
+    """

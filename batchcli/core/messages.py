@@ -9,7 +9,7 @@ from collections.abc import Iterable
 _LONGEST_QUOTE = 60
 # No path holds a NUL, and `quoted` escapes one, so users' text is never taken for an option.
 _MARKED = re.compile("\0(-[^\0 ]+) ?([^\0]*)\0")
-_SHORT = {"-b": "batch_size", "-o": "output"}
+_SHORT = {"-b": "batch_size", "-o": "output", "-O": "output_file"}
 
 
 def flag(typed: str, value: object = None) -> str:

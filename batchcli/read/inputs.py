@@ -11,6 +11,7 @@ from pathlib import Path
 from batchcli.core.errors import InputError, IntegrityError
 from batchcli.core.messages import counted, listed
 from batchcli.core.notes import Reporter
+from batchcli.core.stand_in import StandIn
 from batchcli.core.urls import is_url, is_web, joined, shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.read import lakehouse
@@ -44,7 +45,7 @@ def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
 
 
 def _entries(argument: str, is_alone: bool, reporter: Reporter) -> Iterator[Entry]:
-    if is_web(argument):
+    if isinstance(argument, StandIn) or is_web(argument):
         yield Entry(argument)
         return
     for path, found in (_remote if is_url(argument) else _local)(argument, reporter):

@@ -13,6 +13,7 @@ from typing import IO
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.stand_in import StandIn
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.read.archives import in_archive, unpacked_members
 from batchcli.read.entry import Entry, partition_of
@@ -69,6 +70,8 @@ class Locator:
         return self.copied(origin.path, _decompressed(origin))
 
     def _local(self, path: str) -> Origin:
+        if isinstance(path, StandIn):
+            return Origin(str(path), path.content, os.path.getsize(path.content))
         with opened(path) as file:
             status = None if path == STDIN else os.fstat(file.fileno())
             if status and stat.S_ISREG(status.st_mode) and status.st_size:

@@ -15,6 +15,7 @@ from batchcli.core.messages import counted, flag
 from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.record import record
+from batchcli.core.stand_in import StandIn
 from batchcli.core.table import Table
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.formats import FORMATS
@@ -72,6 +73,7 @@ class Stream:
             or options.input_format == "delta"
             or in_archive(path)
             or entry.members
+            or isinstance(path, StandIn)
         )
         if others or is_listed or (is_url(path) and not is_web(path)):
             return scan(files, options, self._keys, context)

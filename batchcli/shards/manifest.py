@@ -18,6 +18,7 @@ from batchcli.core.fitted import Fitted
 from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
+from batchcli.core.stand_in import StandIn
 from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
@@ -194,6 +195,8 @@ def load_manifest(folder: str | Path) -> Manifest:
 
 
 def read_manifest(path: str) -> Manifest:
+    if isinstance(path, StandIn) and isinstance(path.content, bytes):
+        return _decoded(path.content, path)
     with reading(shown(path)):
         if not files.read(path, 0, 1 << 10).lstrip().startswith(b"{"):
             raise IntegrityError(

@@ -15,7 +15,7 @@ from tests.api.support import Numbers, Stream, described, listed
 from tests.support import SAMPLES, batchcli
 
 torch = pytest.importorskip("torch")
-td = torch.utils.data
+td, bt = torch.utils.data, pytest.importorskip("batchcli.torch")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:This process .* is multi-threaded"
 )
@@ -94,6 +94,9 @@ WRONG = [
     "DistributedSampler(DATA, 2, -1)",
     "DistributedSampler(DATA)",
     "Dataset()[0]",
+    "StackDataset()",
+    "StackDataset(DATA, a=DATA)",
+    "StackDataset(DATA, [1])",
     "iter(Sampler())",
     "TensorDataset(torch.ones(2), torch.ones(3))",
     "ConcatDataset([])",
@@ -126,8 +129,9 @@ def test_errors_are_of_torchs_types(call):
 
     with pytest.raises((ValueError, TypeError, RuntimeError, AssertionError, LookupError)) as theirs:
         run(td)
-    with pytest.raises(theirs.type):
-        run(bc)
+    for library in (bc, bt):
+        with pytest.raises(theirs.type):
+            run(library)
     # torch's half-made iterators complain as they are collected, which must not fall to another test.
     del theirs
     gc.collect(1)
@@ -189,6 +193,8 @@ CALLS = [
     "DataLoader(pairs, None, sampler=BatchSampler(SequentialSampler(pairs), 4, True))",
     "DataLoader(pairs + Subset(pairs, [5, -1]), 6, True, generator=g)",
     "DataLoader(random_split(pairs, [0.45, 0.35, 0.2], g)[1], 3, True, generator=g)",
+    "DataLoader(StackDataset(pairs, DATA), 5, True, generator=g)",
+    "DataLoader(StackDataset(a=pairs, b=Subset(DATA, DATA)), 5)",
     "DataLoader(stream, 2, drop_last=True)",
     "DataLoader(stream, None)",
     "DataLoader(stream + stream, 2, num_workers=2)",
@@ -214,6 +220,7 @@ def test_batches_and_the_generators_state_are_torchs(call):
     assert run(bc) == wanted
     assert run(td, loader=bc) == wanted
     assert run(bc, loader=td) == wanted
+    assert run(bt) == run(bt, loader=td) == run(td, loader=bt) == wanted
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,7 @@ def test_wrong_options_are_refused_at_the_call(keywords, phrase):
     [
         (lambda: bc.split(DATA), "needs output="),
         (lambda: bc.batches(), "give an input"),
-        (lambda: bc.batches(pd.DataFrame({"data.csv": [1]})), "TableDataset"),
+        (lambda: bc.batches(3.5), "a path or a table"),
         (lambda: bc.verify(3), "must be a path"),
         (lambda: bc.verify("out", "data.csv"), "True or False"),
     ],

@@ -329,6 +329,16 @@ class TestJournal:
         assert again().stdout == again().stdout != records(50)
         assert len(started()) == 10
 
+    def test_a_run_that_does_nothing_leaves_the_seed(self):
+        again = partial(run, ids(50), "-b", 5, "--shuffle", "--journal", "j")
+        first = again()
+        again("--seed", 3, "--weights", "nope").fails(2, "nope")
+        assert again().stdout == first.stdout
+
+    def test_an_epoch_keeps_its_own_output(self):
+        again = partial(run, ids(1), "--epochs", 2, "--journal", "j", script="echo $BATCHCLI_EPOCH")
+        assert (again().stdout, again("--start-epoch", 1).stdout) == (b"0\n1\n", b"1\n")
+
     def test_two_runs_cannot_share_it(self):
         with begun(
             save(ids(1)), "--journal", "j", script="touch up; until [ -e go ]; do sleep .01; done"
@@ -464,7 +474,20 @@ class TestAttach:
 
     def test_an_output_that_cannot_be_is_refused_before_any_command(self):
         run("t\nword\n", "--attach", "-O", "x.npz", script=LOGGED).fails(1, "'t'")
+        run(ids(4), "--attach", "-O", "x.txt", script=LOGGED).fails(2, "one column")
+        for name in ("csv", "jsonl"):
+            save("", f"1-000003.{name}")
+            options = ["-b", 1, "--epochs", 2, "--attach", "-O", "{epoch}-{batch}." + name]
+            run(ids(4), *options, script=LOGGED).fails(1, "1-000003", "exists")
         assert not started()
+
+    def test_json_lines_hold_no_nan(self):
+        save('{"a": [NaN, -Infinity], "b": "NaN"}', "results")
+        again = partial(run, ids(1), "--attach", script="cat results")
+        assert again().stdout == b'{"id":0,"a": [null, null], "b": "NaN"}\n'
+        assert "written as null" in again().stderr
+        assert json.loads(again("--non-finite", "string").stdout)["a"] == ["NaN", "-Infinity"]
+        again("--non-finite", "error").fails(1, "batch 0", "NaN")
 
     def test_a_folder_is_read_like_any_other(self):
         assert run(ids(4), "-b", 2, "--attach", "-o", "out", script=DOUBLED).code == 0
@@ -518,6 +541,27 @@ class TestLibrary:
         found = [library.run(save(ids(2)), it, journal="j") for it in functions]
         assert found == [[b"0\n2\n"], [b"0\n2\n"], [b"0\n3\n"], [b"1\n1\n"], [b"2\n2\n"]]
         assert calls == [2, 3]
+
+        class Model:
+            def __init__(self, name):
+                self.name = name
+
+            def __call__(self, rows):
+                return self.name
+
+        def logged(function):
+            return lambda rows: function(rows)
+
+        functions = [Model("a"), Model("b"), Model("c").__call__, Model("d").__call__]
+        functions += [logged(lambda _: "e"), logged(lambda _: "f")]
+        assert b"".join(library.run("data.csv", it, journal="j")[0] for it in functions) == b"abcdef"
+
+    def test_a_function_may_return_a_table(self):
+        table = pa.table({"day": [date(2024, 1, 2)]})
+        for result in (table, table.to_pandas()):
+            assert library.run(save(ids(1)), lambda _, it=result: it, attach=True) == [
+                {"id": 0, "day": "2024-01-02"}
+            ]
 
     def test_wrong_arguments(self):
         with pytest.raises(TypeError, match="a list of words"):

@@ -1,33 +1,31 @@
 """The command's other samplers, for a loader's `batch_sampler`.
 
-With `world_size` and `rank`, each gives one rank's batches, evened out as `uneven` says. Classes, groups and
-lengths are read by the rules of the command's key columns.
+With `world_size` and `rank`, each gives one rank's batches, evened out as `uneven` says.
 """
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import as_list, check_size
-from batchcli.api.data.samplers import ROUTINE, Seeded
+from batchcli.api.data.checks import as_list, check_size, whole_number
+from batchcli.api.data.sampler_keys import categories_of, lengths_of
+from batchcli.api.data.samplers import ROUTINE, Seeded, SequentialSampler
 from batchcli.api.keywords import build
-from batchcli.api.notes import LOGGER, Notes
-from batchcli.core.arrays import Ints
-from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted
+from batchcli.api.notes import Notes
+from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
-from batchcli.core.plan import Batches
+from batchcli.core.plan import Batches, Plan
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.keys import Keys, Sources
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.samplers.base import sampling
 from batchcli.plan.selection import Selection
 
 
 class PlannedBatchSampler(Seeded[list[int]]):
-    _latest: tuple[object, Batches] | None = None
+    _latest: tuple[object, Plan] | None = None
     _running: Batches | None = None
 
     def __init__(self, keys: Keys, seed: int | None, generator: Any, **settings: Any) -> None:
@@ -42,14 +40,27 @@ class PlannedBatchSampler(Seeded[list[int]]):
         self._is_random = self._options.is_random
 
     def _batches(self) -> Batches:
-        """The next pass, without moving on to another epoch."""
+        """This rank's next pass, without moving on to another epoch."""
+        return self._of_rank(self._plan())
+
+    def _of_rank(self, plan: Plan) -> Batches:
+        return plan.batches if self._options.rank is None else plan.of_rank(self._options.rank).batches
+
+    def _plan(self, first_sample: int = 0) -> Plan:
+        """The next pass of all ranks, from so many rows on."""
         if self._is_random and self._options.world_size and not self._is_seed_given:
             raise OptionError("a rank needs a seed: separate processes must agree on what is random")
-        options = replace(self._options, seed=self.seed if self._is_random else None, start_epoch=self._epoch)
+        seed = self.seed if self._is_random else None
+        options = replace(
+            self._options, seed=seed, start_epoch=self._epoch, start_sample=first_sample or None, rank=None
+        )
         if self._latest is None or self._latest[0] != options:
-            (plan,) = next(plan_epochs(Selection.of(self._keys, options, ROUTINE), options, ROUTINE))
-            self._latest = options, plan.batches
+            self._latest = options, self._planned(options)
         return self._latest[1]
+
+    def _planned(self, options: OrderOptions) -> Plan:
+        (plan,) = next(plan_epochs(Selection.of(self._keys, options, ROUTINE), options, ROUTINE))
+        return plan
 
     def __iter__(self) -> Iterator[list[int]]:
         self._running = batches = self._batches()
@@ -64,8 +75,24 @@ class PlannedBatchSampler(Seeded[list[int]]):
         return len(self._batches() if self._running is None else self._running)
 
 
+class RowsOf(SequentialSampler):
+    """A loader's `sampler` beside such a `batch_sampler`. Lightning sets the epoch on it, and shares it out."""
+
+    def __init__(self, dataset: Any, batch_sampler: PlannedBatchSampler) -> None:
+        super().__init__(dataset)
+        self.batch_sampler = batch_sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batch_sampler.set_epoch(epoch)
+
+
 class BalancedBatchSampler(PlannedBatchSampler):
-    """Equal class counts in every batch. An epoch lasts until every row has been seen, or for `num_samples` rows."""
+    """Equal class counts in every batch. An epoch lasts until every row has been seen, or for `num_samples` rows.
+
+    >>> labels = [0, 0, 0, 1]
+    >>> [sum(labels[it] for it in batch) for batch in BalancedBatchSampler(labels, batch_size=2, seed=0)]
+    [1, 1, 1]
+    """
 
     def __init__(
         self,
@@ -81,7 +108,7 @@ class BalancedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        classes = _categories(labels, "class", missing_apart=False)
+        classes = categories_of(labels, "class", missing_apart=False)
         super().__init__(
             Keys(len(classes.codes), classes=classes), seed, generator, sampler="balanced", batch_size=batch_size,
             replacement=replacement, num_samples=num_samples, drop_last=drop_last,
@@ -90,7 +117,11 @@ class BalancedBatchSampler(PlannedBatchSampler):
 
 
 class StratifiedBatchSampler(PlannedBatchSampler):
-    """Every row once, with each class's share in every batch."""
+    """Every row once, with each class's share in every batch.
+
+    >>> [sorted(it) for it in StratifiedBatchSampler(["a", "a", "b", "b"], batch_size=2, shuffle=False)]
+    [[0, 2], [1, 3]]
+    """
 
     def __init__(
         self,
@@ -105,7 +136,7 @@ class StratifiedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        classes = _categories(labels, "class", missing_apart=False)
+        classes = categories_of(labels, "class", missing_apart=False)
         super().__init__(
             Keys(len(classes.codes), classes=classes), seed, generator, sampler="stratified",
             batch_size=batch_size, shuffle=shuffle, drop_last=drop_last,
@@ -114,7 +145,11 @@ class StratifiedBatchSampler(PlannedBatchSampler):
 
 
 class GroupedBatchSampler(PlannedBatchSampler):
-    """Every row once, with the rows of a group in one batch. `oversize` decides about a group that fits in none."""
+    """Every row once, with the rows of a group in one batch. `oversize` decides about a group that fits in none.
+
+    >>> list(GroupedBatchSampler(["ann", "bo", "ann"], batch_size=2, shuffle=False))
+    [[0, 2], [1]]
+    """
 
     def __init__(
         self,
@@ -130,7 +165,7 @@ class GroupedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        coded = _categories(groups, "group", missing_apart=True)
+        coded = categories_of(groups, "group", missing_apart=True)
         super().__init__(
             Keys(len(coded.codes), groups=coded), seed, generator, sampler="grouped", group="groups",
             batch_size=batch_size, shuffle=shuffle, oversize=oversize, drop_last=drop_last,
@@ -139,7 +174,11 @@ class GroupedBatchSampler(PlannedBatchSampler):
 
 
 class BucketedBatchSampler(PlannedBatchSampler):
-    """Every row once, with like lengths together. A batch is capped by `batch_size`, `max_tokens` or both."""
+    """Every row once, with like lengths together. A batch is capped by `batch_size`, `max_tokens` or both.
+
+    >>> sorted(map(sorted, BucketedBatchSampler([9, 1, 8, 2], batch_size=2, seed=0)))
+    [[0, 2], [1, 3]]
+    """
 
     def __init__(
         self,
@@ -158,7 +197,7 @@ class BucketedBatchSampler(PlannedBatchSampler):
         uneven: str | None = None,
     ) -> None:
         refuse(batch_size is None and max_tokens is None, "give a batch_size, max_tokens or both")
-        measured = _lengths(lengths)
+        measured = lengths_of(lengths)
         super().__init__(
             Keys(len(measured), lengths=measured), seed, generator, sampler="bucketed", length="lengths",
             batch_size=batch_size, max_tokens=max_tokens, budget=budget, shuffle=shuffle, oversize=oversize,
@@ -166,55 +205,77 @@ class BucketedBatchSampler(PlannedBatchSampler):
         )  # fmt: skip
 
 
-def _categories(values: Any, noun: str, missing_apart: bool) -> Categories:
-    """Numbered in order of first appearance. Missing values are one category, or with `missing_apart`, one each."""
-    items = _listed(values)
-    if items and (isinstance(items[0], list) or hasattr(items[0], "tolist")):
-        # A tensor hashes by its identity, and a list not at all.
-        items = list(map(_hashable, items))
-    rows = np.arange(len(items))
-    first_row = dict(zip(reversed(items), range(len(items) - 1, -1, -1), strict=True))
-    firsts = np.fromiter(map(first_row.__getitem__, items), np.int64, len(items))
-    missing = np.isin(firsts, [row for name, row in first_row.items() if _is_missing(name)])
-    if missing.any():
-        firsts[missing] = rows[missing] if missing_apart else missing.argmax()
-        fate = f"a {noun} each" if missing_apart else f"one more {noun}"
-        LOGGER.warning("%s with no %s count as %s", counted(int(missing.sum()), "row"), noun, fate)
-    is_first = firsts == rows
-    names = [items[row] for row in np.flatnonzero(is_first).tolist()]
-    return Categories((np.cumsum(is_first) - 1)[firsts], len(names), names.__getitem__)
+class PackedBatchSampler(PlannedBatchSampler):
+    """Every row once, in batches that are as close to `max_tokens` as they can be.
+
+    >>> list(PackedBatchSampler([3, 2, 1, 2], max_tokens=4, shuffle=False))
+    [[0, 2], [1, 3]]
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        max_tokens: int,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        oversize: str = "error",
+        seed: int | None = None,
+        generator: Any = None,
+        world_size: int | None = None,
+        rank: int | None = None,
+        uneven: str | None = None,
+    ) -> None:
+        check_size("max_tokens", max_tokens)
+        measured = lengths_of(lengths)
+        super().__init__(
+            Keys(len(measured), lengths=measured), seed, generator, sampler="packed", length="lengths",
+            batch_size=batch_size, max_tokens=max_tokens, shuffle=shuffle, oversize=oversize,
+            world_size=world_size, rank=rank, uneven=uneven,
+        )  # fmt: skip
 
 
-def _lengths(values: Any) -> Ints:
-    """Whole numbers as they are. Texts and lists are measured, and a missing one has length 0."""
-    items = _listed(values)
-    first = next((it for it in items if not _is_missing(it)), None)
-    if isinstance(first, Sized) and getattr(first, "ndim", None) != 0:
-        items = [0 if _is_missing(it) else len(it) for it in items]
-    numbers = np.array([np.nan if _is_missing(it) else it for it in items], np.float64)
-    if len(wrong := np.flatnonzero(~((numbers >= 0) & (numbers < 2**31) & (numbers == np.floor(numbers))))):
-        raise InputError(
-            f"length {wrong[0]} is {items[wrong[0]]!r}, but must be a whole number from 0 to 2^31-1"
+class MixedBatchSampler(PlannedBatchSampler):
+    """Rows of a `ConcatDataset` whose members have these `sizes`, each in its share of every stretch of an epoch.
+
+    With all the rows' `lengths` and `max_tokens`, the batches are packed.
+
+    >>> list(MixedBatchSampler([4, 2], [1, 1], batch_size=2, shuffle=False))
+    [[0, 4], [1, 5], [2, 4]]
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        batch_size: int | None = None,
+        *,
+        num_samples: int | None = None,
+        lengths: Any = None,
+        max_tokens: int | None = None,
+        shuffle: bool = True,
+        oversize: str = "error",
+        drop_last: bool = False,
+        seed: int | None = None,
+        generator: Any = None,
+        world_size: int | None = None,
+        rank: int | None = None,
+        uneven: str | None = None,
+    ) -> None:
+        counts, shares = [whole_number("a size", it) for it in as_list(sizes)], as_list(weights)
+        refuse(len(counts) != len(shares), f"there are {len(counts)} sizes, but {len(shares)} weights")
+        refuse((lengths is None) != (max_tokens is None), "lengths and max_tokens go together")
+        measured = None if lengths is None else lengths_of(lengths)
+        refuse(
+            measured is not None and len(measured) != sum(counts),
+            f"lengths must have all {sum(counts):,} rows",
         )
-    return numbers.astype(np.int64)
-
-
-def _listed(values: Any) -> list[Any]:
-    if hasattr(values, "columns"):
-        raise InputError("a sampler's keys are one column, not a table")
-    return as_list(values)
-
-
-def _hashable(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list):
-        return value
-    return _hashable(value[0]) if len(value) == 1 else tuple(map(_hashable, value))
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value
-    if isinstance(value, float | np.floating):
-        return bool(value != value)
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
+        sources = Sources(
+            np.repeat(np.arange(len(counts)), counts), [f"source {it}" for it in range(len(counts))]
+        )
+        packing = {} if lengths is None else {"sampler": "packed", "length": "lengths"}
+        super().__init__(
+            Keys(sum(counts), lengths=measured, sources=sources), seed, generator, **packing, mix=shares,
+            batch_size=batch_size, num_samples=num_samples, max_tokens=max_tokens, shuffle=shuffle,
+            oversize=oversize, drop_last=drop_last, world_size=world_size, rank=rank, uneven=uneven,
+        )  # fmt: skip

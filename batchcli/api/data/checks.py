@@ -1,6 +1,8 @@
 """Argument checks. An error is one of ours, and also of the type that torch raises in its place."""
 
 import operator
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,20 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -
         span = f"from {least} to {most}" if names_most else f"{least} or more"
         raise OptionError(f"{name} must be a whole number, {span}, not {value!r}")
     return number
+
+
+def check_values(values: object) -> None:
+    """Iterating over these would give letters or names, to be mistaken for rows."""
+    # A text of few letters, many times each, is one class for each row.
+    if isinstance(values, os.PathLike) or (
+        isinstance(values, str | bytes) and 2 * len(set(values)) > len(values)
+    ):
+        raise InputError(
+            f"a sampler takes a column's values, not the name {values!r}",
+            f"pass dataset.column({values!r}) of a TableDataset, or frame[{values!r}]",
+        )
+    if hasattr(values, "columns") or isinstance(values, Mapping):
+        raise InputError("a sampler's keys are one column, not a table")
 
 
 def as_list(values: Any) -> list[Any]:

@@ -35,9 +35,13 @@ def default_collate(batch: Sequence[Any]) -> Any:
     return _in_one_library(_collated(batch))
 
 
-def default_convert(sample: Any) -> Any:
-    """A sample that is a batch already, with nothing left in common with the dataset."""
-    return _in_one_library(mapped(copied, sample, list))
+def default_convert(data: Any) -> Any:
+    """A sample that is a batch already, with nothing left in common with the dataset.
+
+    >>> default_convert((1, {"a": "b"}))
+    [1, {'a': 'b'}]
+    """
+    return _in_one_library(mapped(copied, data, list))
 
 
 def _in_one_library(batch: Any) -> Any:

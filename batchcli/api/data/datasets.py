@@ -1,27 +1,21 @@
 """The base datasets, and those that join, narrow or split others."""
 
-import math
 import sys
-import warnings
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from batchcli.api.data.checks import MisuseError, check_exact, whole_number
+from batchcli.api.data.checks import MisuseError, check_exact
 from batchcli.api.data.nesting import copied, is_tensor, mapped
-from batchcli.api.data.seeding import TorchDraws, drawn_seed, given_seed, is_torch_generator
+from batchcli.api.data.whole_batches import whole_batch
 from batchcli.api.keywords import WrongTypeError
-from batchcli.core.arrays import sorted_by
+from batchcli.core.arrays import Ints
 from batchcli.core.options import refuse
-from batchcli.plan.foreign import torch_split_sizes
-from batchcli.plan.holdouts.random import assign_at_random
-from batchcli.plan.keys import Keys
-from batchcli.plan.rng import Rng
-from batchcli.plan.twister import Twister, torch_permutation
+from batchcli.core.record import record
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -30,6 +24,12 @@ class Dataset(Generic[Sample]):
     """A mapping from keys to samples. A subclass defines `__getitem__`, and usually `__len__`.
 
     If it also defines `__getitems__(keys)`, which returns a list of samples, a loader calls that once a batch.
+
+    >>> class Squares(Dataset):
+    ...     def __getitem__(self, index): return index**2
+    ...     def __len__(self): return 3
+    >>> list(DataLoader(Squares(), batch_size=3))
+    [array([0, 1, 4])]
     """
 
     def __getitem__(self, index: Any) -> Sample:
@@ -43,6 +43,11 @@ class IterableDataset(Dataset[Sample]):
     """A stream of samples. A subclass defines `__iter__`.
 
     Each worker iterates over its own copy, so `__iter__` should take its share by `get_worker_info()`.
+
+    >>> class Count(IterableDataset):
+    ...     def __iter__(self): return iter(range(3))
+    >>> list(DataLoader(Count(), batch_size=2))
+    [array([0, 1]), array([2])]
     """
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -75,21 +80,52 @@ def inherits(value: object, base: Any, *methods: str) -> bool:
     )
 
 
+def is_stock(value: object, ours: type, *methods: str) -> bool:
+    """Whether these methods are those of that class, or of torch's of the same name."""
+    return any(inherits(value, it, *methods) for it in (ours, torch_class(ours.__name__)))
+
+
 def samples_at(dataset: Any, keys: Any) -> Any:
     batched = getattr(dataset, "__getitems__", None)
     return batched(keys) if callable(batched) else [dataset[key] for key in keys]
 
 
 class Columnar(Dataset[Any]):
-    """Arrays whose rows are the samples. A loader gathers whole batches from them."""
+    """A table's arrays, whose rows are the samples. A loader gathers whole batches from them."""
+
+    _indices: Ints | None = None  # its rows among those of the arrays, if not all
+    _gives_tensors = False
 
     def _columns(self, output: str | None = None) -> Any:
-        """The arrays, nested as a sample is. None if a loader should collate samples instead."""
+        """The arrays, nested as a sample is, or a `Taken`. None if a loader should collate samples instead."""
+        raise NotImplementedError
+
+    def _check_joins(self, other: Any) -> None:
+        """Refuses another table in which the same number means something else."""
+        raise NotImplementedError
+
+    def _samples_across(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
+        """Rows of several tables as one batch, where each table's share would get another shape."""
         raise NotImplementedError
 
 
+@record
+class Taken:
+    """Stands for arrays that are made batch by batch."""
+
+    rows: int
+    batch: Callable[[Ints], Any]
+
+    def __len__(self) -> int:
+        return self.rows
+
+
 class TensorDataset(Dataset[Any]):
-    """Sample i is row i of each of the arrays or tensors."""
+    """Sample i is row i of each of the arrays or tensors.
+
+    >>> list(DataLoader(TensorDataset([1, 2], [0.5, 1.5]), batch_size=2))
+    [[array([1, 2]), array([0.5, 1.5])]]
+    """
 
     def __init__(self, *tensors: Any) -> None:
         if any(hasattr(it, "columns") for it in tensors):
@@ -101,8 +137,10 @@ class TensorDataset(Dataset[Any]):
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
         return tuple([it[index] for it in self.tensors])
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
         """Rows of a copy, so that a `collate_fn` can't change the dataset."""
+        if collated := whole_batch(self, indices):
+            return collated
         is_plain = all(type(it) is np.ndarray or is_tensor(it) for it in self.tensors)
         if is_plain and inherits(self, TensorDataset, "__getitem__") and set(map(type, indices)) == {int}:
             return list(zip(*[it[np.array(indices)] for it in self.tensors], strict=True))
@@ -123,7 +161,11 @@ def _indexable(column: Any) -> Any:
 
 
 class Subset(Dataset[Sample]):
-    """The samples of `dataset` at `indices`."""
+    """The samples of `dataset` at `indices`.
+
+    >>> Subset(["a", "b", "c"], [2, 0])[0]
+    'c'
+    """
 
     def __init__(self, dataset: Any, indices: Sequence[Any]) -> None:
         if inherits(self, Subset, "__getitems__") and not inherits(self, Subset, "__getitem__"):
@@ -139,14 +181,18 @@ class Subset(Dataset[Sample]):
         return sample
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        return samples_at(self.dataset, [self.indices[it] for it in indices])
+        return whole_batch(self, indices) or samples_at(self.dataset, [self.indices[it] for it in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
 
 
 class ConcatDataset(Dataset[Sample]):
-    """Map-style datasets, one after another."""
+    """Map-style datasets, one after another.
+
+    >>> ConcatDataset([["a", "b"], ["c"]])[2]
+    'c'
+    """
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
@@ -155,6 +201,8 @@ class ConcatDataset(Dataset[Sample]):
         if any(map(is_stream, self.datasets)):
             raise MisuseError("ConcatDataset can't index an IterableDataset; ChainDataset joins those")
         self.cumulative_sizes = list(accumulate(map(len, self.datasets)))
+        for first, second in pairwise(_tables_in(self)):
+            first._check_joins(second)
 
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
@@ -168,6 +216,10 @@ class ConcatDataset(Dataset[Sample]):
         if not inherits(self, ConcatDataset, "__getitem__"):
             return [self[it] for it in indices]
         places = list(map(self._locate, indices))
+        roots = [_root(self.datasets[member], it) for member, it in places]
+        is_tables = roots and all(isinstance(it, Columnar) for it, _ in roots)
+        if is_tables and (samples := roots[0][0]._samples_across(roots)) is not None:
+            return samples  # type: ignore[no-any-return]
         wanted = defaultdict(list)
         for member, own_index in places:
             wanted[member].append(own_index)
@@ -182,8 +234,63 @@ class ConcatDataset(Dataset[Sample]):
         return member, index % count - (self.cumulative_sizes[member - 1] if member else 0)
 
 
+def _root(dataset: Any, index: Any) -> tuple[Any, Any]:
+    while inherits(dataset, Subset, "__getitem__"):
+        dataset, index = dataset.dataset, dataset.indices[index]
+    return dataset, index
+
+
+def _tables_in(dataset: Any) -> Iterator[Columnar]:
+    if isinstance(dataset, Columnar):
+        yield dataset
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for member in dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]:
+            yield from _tables_in(member)
+
+
+class StackDataset(Dataset[Any]):
+    """Datasets of one length side by side: sample i is a tuple of theirs, or with keywords, a dict.
+
+    >>> StackDataset(text=["a", "b"], score=[1, 2])[1]
+    {'text': 'b', 'score': 2}
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        refuse(bool(args) == bool(kwargs), "StackDataset takes datasets either by position or by keyword")
+        self.datasets: Any = args or kwargs
+        lengths = list(map(len, args or kwargs.values()))
+        refuse(len(set(lengths)) > 1, f"the datasets must have equally many samples, but have {lengths}")
+        self._length = lengths[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._sample([it[index] for it in self._members()])
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        if not inherits(self, StackDataset, "__getitem__"):
+            return [self[it] for it in indices]
+        columns = [samples_at(it, list(indices)) for it in self._members()]
+        return [self._sample(parts) for _, *parts in zip(indices, *columns, strict=True)]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _members(self) -> Any:
+        return self.datasets.values() if isinstance(self.datasets, dict) else self.datasets
+
+    def _sample(self, parts: Sequence[Any]) -> Any:
+        return (
+            dict(zip(self.datasets, parts, strict=True)) if isinstance(self.datasets, dict) else tuple(parts)
+        )
+
+
 class ChainDataset(IterableDataset[Sample]):
-    """Iterable datasets, one after another."""
+    """Iterable datasets, one after another.
+
+    >>> class Pair(IterableDataset):
+    ...     def __iter__(self): return iter("ab")
+    >>> list(iter(ChainDataset([Pair(), Pair()])))
+    ['a', 'b', 'a', 'b']
+    """
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = datasets
@@ -201,40 +308,3 @@ class ChainDataset(IterableDataset[Sample]):
             if not is_stream(dataset):
                 raise MisuseError(f"ChainDataset joins IterableDatasets, not a {type(dataset).__name__}")
             yield dataset
-
-
-def random_split(
-    dataset: Any,
-    lengths: Sequence[float],
-    generator: Any = None,
-    *,
-    seed: int | None = None,
-    rng: str = "native",
-) -> list[Subset[Any]]:
-    """Disjoint subsets of these lengths, or of these shares if they add up to 1.
-
-    A seed picks the rows that `--splits` picks for the same lengths.
-    """
-    seed, count = given_seed(seed, generator, rng), len(dataset)
-    refuse(rng not in ("native", "torch"), f"rng={rng!r} has no such split to reproduce")
-    sizes = np.array(_sizes(count, lengths), np.int64)
-    seed = drawn_seed("random_split") if seed is None else seed
-    if is_torch_generator(generator):
-        order = TorchDraws(generator).permutation(count)
-    elif rng == "torch":
-        order = torch_permutation(Twister.like_torch(seed), count)
-    else:
-        order = sorted_by(assign_at_random(Keys(count), sizes, Rng(seed)))
-    return [Subset(dataset, rows.tolist()) for rows in np.split(order, np.cumsum(sizes)[:-1])]
-
-
-def _sizes(count: int, lengths: Sequence[float]) -> list[int]:
-    total = sum(lengths)
-    if not math.isclose(total, 1):
-        refuse(total != count, f"the lengths add up to {total}, which is neither 1 nor the {count:,} samples")
-        return [whole_number("a length", it) for it in lengths]
-    refuse(not all(0 <= it <= 1 for it in lengths), f"each share must be from 0 to 1, not {list(lengths)}")
-    sizes = torch_split_sizes(count, lengths)
-    for at in (at for at, size in enumerate(sizes) if not size):
-        warnings.warn(f"split {at} is empty: {count:,} samples are too few for its share", stacklevel=3)
-    return sizes

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from batchcli.core.errors import OutputError
+
 NUMERIC_KINDS = "biufc"
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -73,3 +75,18 @@ def viewed_as_array(tensor: Any) -> Any:
         return tensor.numpy()
     except (TypeError, RuntimeError):
         return None
+
+
+def unstacked(batch: Any, count: int) -> list[Any]:
+    """The samples that collate to this batch. A tuple or a mapping holds columns, and anything else is one."""
+    if isinstance(batch, Mapping):
+        columns = {key: unstacked(it, count) for key, it in batch.items()}
+        return [like_mapping(batch, {key: it[at] for key, it in columns.items()}) for at in range(count)]
+    if isinstance(batch, tuple):
+        samples = zip(*(unstacked(it, count) for it in batch), strict=True)
+        return [type(batch)(*it) for it in samples] if is_namedtuple(batch) else list(samples)
+    if not hasattr(batch, "__len__") or getattr(batch, "ndim", None) == 0 or len(batch) != count:
+        raise OutputError(
+            f"transform must return an array of the batch's {count:,} rows, or a tuple or a dict of those"
+        )
+    return list(batch)

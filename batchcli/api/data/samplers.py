@@ -3,12 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from batchcli.api.data.checks import SampleError, check_size, check_switch, whole_number
+from batchcli.api.data.checks import SampleError, check_size, check_switch, check_values, whole_number
 from batchcli.api.data.nesting import is_tensor
 from batchcli.api.data.seeding import TorchDraws, drawn_seed, given_seed, is_torch_generator
 from batchcli.api.keywords import WrongTypeError
@@ -29,7 +30,13 @@ _LISTED_AT_ONCE = 1 << 16
 
 
 class Sampler(Generic[Key]):
-    """The keys of a dataset in some order. A subclass defines `__iter__`, and usually `__len__`."""
+    """The keys of a dataset in some order. A subclass defines `__iter__`, and usually `__len__`.
+
+    >>> class Backwards(Sampler):
+    ...     def __iter__(self): return iter([2, 1, 0])
+    >>> list(DataLoader([10, 11, 12], batch_size=3, sampler=Backwards()))
+    [array([12, 11, 10])]
+    """
 
     def __iter__(self) -> Iterator[Key]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
@@ -41,9 +48,10 @@ class Seeded(Sampler[Key]):
     # Defaults, for a subclass that never calls `__init__`.
     _epoch, _is_seed_given, _is_seed_borrowed, _is_random = 0, False, False, True
     _seed: int | None = None
+    _epochs_set, _was_given_generator = 0, False
 
     def __init__(self, seed: int | None, generator: Any, rng: str = "native") -> None:
-        self.generator, self._rng = generator, rng
+        self.generator, self._rng, self._was_given_generator = generator, rng, generator is not None
         self._seed = given_seed(seed, generator, rng)
         self._is_seed_given = self._seed is not None
 
@@ -68,7 +76,7 @@ class Seeded(Sampler[Key]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of this epoch."""
-        self._epoch = whole_number("epoch", epoch)
+        self._epoch, self._epochs_set = whole_number("epoch", epoch), self._epochs_set + 1
 
 
 class RowSampler(Seeded[int]):
@@ -78,10 +86,19 @@ class RowSampler(Seeded[int]):
         """The next pass, without moving on to another epoch."""
         raise NotImplementedError
 
-    def __iter__(self) -> Iterator[int]:
-        # A generator, since torch's loader makes an iterator that it never starts, which must cost no epoch.
+    def _pass(self) -> Ints:
+        """For any loader but ours."""
         rows = self._rows()
         self._epoch += 1
+        return rows
+
+    def _draws(self) -> TorchDraws | None:
+        """Where torch's order comes from, if that is the one to give."""
+        return TorchDraws(self.generator) if is_torch_generator(self.generator) else None
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, since torch's loader makes an iterator that it never starts, which must cost no epoch.
+        rows = self._pass()
         for start in range(0, len(rows), _LISTED_AT_ONCE):
             yield from rows[start : start + _LISTED_AT_ONCE].tolist()
 
@@ -101,7 +118,11 @@ class RowSampler(Seeded[int]):
 
 
 class SequentialSampler(Sampler[int]):
-    """0, 1, 2, ..."""
+    """The keys in their order.
+
+    >>> list(SequentialSampler("abc"))
+    [0, 1, 2]
+    """
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -114,7 +135,11 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(RowSampler):
-    """A shuffle, or `num_samples` draws."""
+    """A shuffle, or `num_samples` draws.
+
+    >>> list(RandomSampler(range(10), seed=42))
+    [3, 4, 9, 7, 5, 1, 8, 2, 0, 6]
+    """
 
     def __init__(
         self,
@@ -143,15 +168,19 @@ class RandomSampler(RowSampler):
     def _rows(self) -> Ints:
         count = len(self.data_source)
         refuse(not count, "an empty dataset can't be shuffled")
-        if is_torch_generator(self.generator):
-            return TorchDraws(self.generator).random_rows(count, self.num_samples, self.replacement)
+        if draws := self._draws():
+            return draws.random_rows(count, self.num_samples, self.replacement)
         return self._planned(
             Keys(count), sampler="random", replacement=self.replacement, num_samples=self._num_samples
         )
 
 
 class SubsetRandomSampler(RowSampler):
-    """A shuffle of `indices`, which may be keys of any type."""
+    """A shuffle of `indices`, which may be keys of any type.
+
+    >>> sorted(SubsetRandomSampler([7, 3, 5], seed=0))
+    [3, 5, 7]
+    """
 
     def __init__(
         self, indices: Sequence[Any], generator: Any = None, *, seed: int | None = None, rng: str = "native"
@@ -168,15 +197,19 @@ class SubsetRandomSampler(RowSampler):
 
     def _rows(self) -> Ints:
         """Positions in `indices`."""
-        if is_torch_generator(self.generator):
-            return TorchDraws(self.generator).permutation(len(self.indices))
+        if draws := self._draws():
+            return draws.permutation(len(self.indices))
         if not len(self.indices):
             return np.empty(0, np.int64)
         return self._planned(Keys(len(self.indices)), sampler="random")
 
 
 class WeightedRandomSampler(RowSampler):
-    """`num_samples` draws, each row in proportion to its weight."""
+    """`num_samples` draws, each row in proportion to its weight.
+
+    >>> list(WeightedRandomSampler([0, 1, 0], num_samples=3, seed=0))
+    [1, 1, 1]
+    """
 
     def __init__(
         self,
@@ -192,16 +225,22 @@ class WeightedRandomSampler(RowSampler):
         check_size("num_samples", num_samples)
         check_switch("replacement", replacement)
         refuse(rng not in ("native", "torch"), f"rng={rng!r} has no weighted order to reproduce")
+        check_values(weights)
         weights = weights.double().numpy(force=True) if is_tensor(weights) else weights
-        self.weights = np.array(weights, np.float64)
-        refuse(self.weights.ndim != 1, f"weights must be one number a row, not of shape {self.weights.shape}")
-        self.num_samples, self.replacement = num_samples, replacement
+        weights = np.array(weights, np.float64)
+        refuse(weights.ndim != 1, f"weights must be one number a row, not of shape {weights.shape}")
+        self.weights, self.num_samples, self.replacement = self._as_weights(weights), num_samples, replacement
+
+    def _as_weights(self, weights: Any) -> Any:
+        return weights
 
     def __len__(self) -> int:
         return self.num_samples
 
     def _rows(self) -> Ints:
-        weights = np.asarray(self.weights, np.float64)
+        weights = np.asarray(
+            self.weights.numpy(force=True) if is_tensor(self.weights) else self.weights, np.float64
+        )
         if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
             raise SampleError(
                 f"weight {wrong[0]} is {weights[wrong[0]]}, but must be a finite number, 0 or more"
@@ -211,8 +250,8 @@ class WeightedRandomSampler(RowSampler):
             raise SampleError(
                 f"{usable:,} weights are above 0, too few to draw {self.num_samples:,} rows{how}"
             )
-        if is_torch_generator(self.generator):
-            return TorchDraws(self.generator).weighted_rows(weights, self.num_samples, self.replacement)
+        if draws := self._draws():
+            return draws.weighted_rows(weights, self.num_samples, self.replacement)
         keys = Keys(len(weights), weights=weights)
         return self._planned(
             keys, weights="weights", replacement=self.replacement, num_samples=self.num_samples
@@ -220,7 +259,11 @@ class WeightedRandomSampler(RowSampler):
 
 
 class DistributedSampler(RowSampler):
-    """One rank's share of the rows, in torch's order. Ranks get equally many, by repeating or dropping a few."""
+    """One rank's share of the rows, in torch's order. Ranks get equally many, by repeating or dropping a few.
+
+    >>> list(DistributedSampler(range(6), num_replicas=2, rank=1, shuffle=False))
+    [1, 3, 5]
+    """
 
     def __init__(
         self,
@@ -231,6 +274,8 @@ class DistributedSampler(RowSampler):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
+        if type(self) is DistributedSampler and "torch.utils.data" in sys.modules:
+            self.__class__ = _known_to_torch()
         super().__init__(whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, "torch")
         if num_replicas is None or rank is None:
             group: Any = sys.modules.get("torch.distributed")
@@ -250,7 +295,7 @@ class DistributedSampler(RowSampler):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._epoch = whole_number("epoch", epoch)
+        self.set_epoch(epoch)
 
     def __len__(self) -> int:
         return self.num_samples
@@ -267,8 +312,25 @@ class DistributedSampler(RowSampler):
         return np.resize(order, self.total_size)[self.rank :: self.num_replicas]
 
 
+@cache
+def _known_to_torch() -> Any:
+    """Lightning shards again whatever is not an instance of torch's class."""
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return DistributedSampler, (self.dataset, self.num_replicas, self.rank), self.__getstate__()
+
+    theirs = sys.modules["torch.utils.data"].DistributedSampler
+    return type(
+        "DistributedSampler", (DistributedSampler, theirs), {"__reduce__": reduce, "__module__": __name__}
+    )
+
+
 class BatchSampler(Sampler[list[Any]]):
-    """Another sampler's keys, in lists of `batch_size`."""
+    """Another sampler's keys, in lists of `batch_size`.
+
+    >>> list(BatchSampler(range(5), batch_size=2, drop_last=False))
+    [[0, 1], [2, 3], [4]]
+    """
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         check_size("batch_size", batch_size)

@@ -37,17 +37,27 @@ def given_seed(seed: Any, generator: Any, rng: str = "native") -> int | None:
     return None if seed is None else whole_number("seed", seed, 0, 2 ** (32 if rng == "sklearn" else 64) - 1)
 
 
+def torch_hint() -> str:
+    return (
+        ", or import it from batchcli.torch, which follows torch.manual_seed"
+        if "torch" in sys.modules
+        else ""
+    )
+
+
 def drawn_seed(user: str, level: int = logging.WARNING) -> int:
     seed = secrets.randbits(32)
-    LOGGER.log(level, "%s is using seed %d; pass seed=%d to get this result again", user, seed, seed)
+    LOGGER.log(
+        level, "%s is using seed %d; pass seed=%d to get this result again%s", user, seed, seed, torch_hint()
+    )
     return seed
 
 
 class TorchDraws:
     """Draws from a torch.Generator, and leaves it in the state that torch's own classes would."""
 
-    def __init__(self, generator: Any) -> None:
-        self._torch, self._generator = sys.modules["torch"], generator
+    def __init__(self, generator: Any, is_used_once: bool = False) -> None:
+        self._torch, self._generator, self._is_used_once = sys.modules["torch"], generator, is_used_once
         self._source = {"generator": generator, "device": generator.device}
 
     def worker_seed(self) -> int:
@@ -60,7 +70,8 @@ class TorchDraws:
     def random_rows(self, count: int, draws: int, replacement: bool) -> Ints:
         if replacement:
             return _ints(self._torch.randint(count, (draws,), **self._source))
-        return np.concatenate([self.permutation(count) for _ in range(draws // count + 1)])[:draws]
+        passes = -(-draws // count) if self._is_used_once else draws // count + 1
+        return np.concatenate([self.permutation(count) for _ in range(passes)])[:draws]
 
     def weighted_rows(self, weights: Any, draws: int, replacement: bool) -> Ints:
         weights = self._torch.tensor(weights, device=self._generator.device)

@@ -5,28 +5,21 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from batchcli.api.data.datasets import Dataset, inherits
-from batchcli.api.data.table_arrays import (
-    Columns,
-    as_sample,
-    column_array,
-    framed,
-    holds_numbers,
-    is_block,
-    matrix,
-    objects,
-)
-from batchcli.api.notes import Notes
+from batchcli.api.data.outputs import as_tensors
+from batchcli.api.data.set_aside import SetAside
+from batchcli.api.data.storage import Columns
+from batchcli.api.data.table_arrays import as_sample, batch_part, framed, held, matrix
+from batchcli.api.notes import NotesOnce
 from batchcli.commands.replay import Folder
 from batchcli.core import text
 from batchcli.core.arrays import bounds_of
-from batchcli.core.arrow_types import is_list, is_number, recast, working_type
+from batchcli.core.arrow_types import is_number, recast, working_type
 from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import listed
 from batchcli.core.options import refuse
@@ -49,7 +42,13 @@ class ShardDataset(Dataset[Any]):
 
     A batch is `(features, labels)`, without the labels if there are none, and followed by the lengths if the
     shards are padded. Each shard is checked against the manifest as it is read.
+
+    >>> _ = split({"x": [1, 2, 3]}, batch_size=2, output="out")
+    >>> ShardDataset("out")[1]
+    array([[3]])
     """
+
+    _gives_tensors = False
 
     def __init__(
         self,
@@ -61,7 +60,7 @@ class ShardDataset(Dataset[Any]):
         quiet: bool = False,
     ) -> None:
         opened = Folder.at(os.fspath(folder), Tuning())
-        self._reader, self._shards, self._notes = opened.reader, opened.shards, Notes(quiet)
+        self._reader, self._shards, self._notes = opened.reader, opened.shards, NotesOnce(quiet)
         manifest = opened.manifest
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
             found = [
@@ -78,8 +77,8 @@ class ShardDataset(Dataset[Any]):
         self._firsts = [0, *accumulate(it.batches for it in self._shards)]
         self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
         self._decoded: _Decoded | None = None
-        self._latest: int | None = None
-        self._said: set[str] = set()
+        self._latest, self._step, self._set_aside = -2, 0, SetAside()
+        self._is_ranked = len({it.rank for it in self._shards} - {None}) == 1
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -100,7 +99,7 @@ class ShardDataset(Dataset[Any]):
             else whole[start:stop].copy()
             for nth, whole in enumerate(decoded.arrays)
         ]
-        return as_sample(parts)
+        return as_tensors(as_sample(parts)) if self._gives_tensors else as_sample(parts)
 
     def _as_frames(self, index: int, output: str) -> Any:
         if not inherits(self, ShardDataset, "__getitem__"):
@@ -124,47 +123,43 @@ class ShardDataset(Dataset[Any]):
             for it in columns.values()
         )
         try:
-            return matrix(columns, decoded.bounds[-1], nth > 0, self._warn_once)[0] if is_even else None
+            return (
+                matrix(held(columns, decoded.bounds[-1]), list(columns), nth > 0, self._notes.note)[0]
+                if is_even
+                else None
+            )
         except OutputError:
             return None
 
     def _arrays(self, columns: Columns, rows: int, is_labels: bool, index: int) -> Any:
-        """The schema alone decides between an array and a dict, so that all batches are alike."""
-        padded = self._reader.manifest.lengths
-        if len(columns) == 1:
-            is_array = all(holds_numbers(it.type) or is_block(it.type) for it in columns.values())
-        else:
-            is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
-        if is_array:
-            try:
-                return matrix(columns, rows, is_labels, self._warn_once)[0]
-            except OutputError as error:
-                raise OutputError(
-                    f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "
-                    'output="arrow" or "pandas"'
-                ) from None
-        arrays = {}
-        for name, it in columns.items():
-            is_ragged = is_list(it.type) and name not in padded
-            array = objects(it) if is_ragged else column_array(name, it, self._warn_once)
-            arrays[name] = array.tolist() if array.dtype == np.object_ else array
-        return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._notes.note(message)
+        try:
+            return batch_part(columns, rows, is_labels, self._reader.manifest.lengths, self._notes.note)
+        except OutputError as error:
+            raise OutputError(
+                f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "
+                'output="arrow" or "pandas"'
+            ) from None
 
     def _locate(self, index: int) -> tuple[_Decoded, int, int]:
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"batch {index} is outside the {len(self):,} batches")
         index %= len(self)
-        decoded = self._decoded
+        decoded, step = self._decoded, index - self._latest
+        # A worker or a rank takes every so many, and comes back to a shard only in the next epoch.
+        is_in_order = step in (1, self._step)
+        self._latest, self._step = index, step
         if decoded is None or index not in decoded.batches:
+            if columns := self._set_aside.get(index):
+                rows = len(next(iter(columns.values())))
+                return _Decoded(range(index, index + 1), [0, rows], columns), 0, rows
+            if decoded and not is_in_order and decoded.batches[1:]:
+                for number, (start, stop) in zip(decoded.batches, pairwise(decoded.bounds), strict=True):
+                    self._set_aside.put(
+                        number, {name: it[start:stop] for name, it in decoded.columns.items()}
+                    )
             # Reading ahead pays only if the batches that follow are wanted here, and not by another worker.
-            reads_ahead = self._latest == index - 1
-            self._decoded = decoded = self._decode(bisect_right(self._firsts, index) - 1, reads_ahead)
-        self._latest, at = index, index - decoded.batches.start
+            self._decoded = decoded = self._decode(bisect_right(self._firsts, index) - 1, step == 1)
+        at = index - decoded.batches.start
         return decoded, decoded.bounds[at], decoded.bounds[at + 1]
 
     def _decode(self, first: int, reads_ahead: bool) -> _Decoded:

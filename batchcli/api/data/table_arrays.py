@@ -1,13 +1,16 @@
 """Arrow columns as NumPy or pandas values, with none rounded and none retyped without a note."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from batchcli.api.data.storage import Columns, InMemory, Storage
 from batchcli.core.arrow_types import is_list, is_number, list_parts
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
@@ -17,7 +20,6 @@ from batchcli.core.values.scalars import unwrapped
 from batchcli.formats.typed.matrix import Matrix, item_type, measure, slots_needed
 
 Warn = Callable[[str], None]
-Columns = dict[str, pa.Array]
 
 _RENDERED_BYTES = 1 << 20
 
@@ -27,32 +29,50 @@ def holds_numbers(type: pa.DataType) -> bool:
     return is_number(item_type(type)) and not is_opaque
 
 
-def matrix(columns: Columns, rows: int, is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
+def matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
     """The columns side by side, as in an npz shard, and their names. Raises OutputError where they can't be."""
-    if len(columns) == 1 and (block := _block(*columns.values())) is not None:
-        return block, list(columns)
-    described = [Column(pa.field(name, it.type)) for name, it in columns.items()]
-    for name, values in columns.items():
-        if not holds_numbers(values.type):
-            raise OutputError(f"column {quoted(name)} is {str(values.type).removeprefix('large_')}")
-        if is_list(values.type) and len(np.unique(np.diff(list_parts(values.drop_null())[0]))) > 1:
+    fields, rows, pieces = (
+        list(map(storage.schema.field, names)),
+        storage.rows,
+        partial(storage.pieces, names),
+    )
+    if (
+        len(names) == 1
+        and is_block(fields[0].type)
+        and all(_block(*it.values()) is not None for it in pieces())
+    ):
+        model = _block(pa.nulls(0, fields[0].type))
+        blocks = (_block(*it.values()) for it in pieces())
+        return storage.array((rows, *model.shape[1:]), model.dtype, blocks), list(names)
+    for field in (it for it in fields if not holds_numbers(it.type)):
+        raise OutputError(f"column {quoted(field.name)} is {str(field.type).removeprefix('large_')}")
+    needs = [slots_needed(list(it.values())) for it in pieces()]
+    for at, name in enumerate(names):
+        if len({width for own in needs for width in own[at][0]}) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
-    slots = measure(list(columns), [slots_needed(list(columns.values()))], ())
-    layout = Matrix(described, slots)
-    array = np.empty((rows, len(layout.names)), layout.dtype)
-    # In pieces that stay in the cache while one column after another is written across them.
-    step = max(1024, _RENDERED_BYTES // max(array[:1].nbytes, 1))
+    slots = measure(names, needs, ())
+    layout = Matrix(list(map(Column, fields)), slots)
+    shape = (rows,) if is_labels and layout.is_flat else (rows, len(layout.names))
+
+    def rendered() -> Iterator[Any]:
+        # In pieces that stay in the cache while one column after another is written across them.
+        step, done = max(1024, _RENDERED_BYTES // max(len(layout.names) * layout.dtype.itemsize, 1)), 0
+        for piece in pieces() if layout.names else ():
+            for start in range(0, len(piece[names[0]]), step):
+                arrays = [it.slice(start, step) for it in piece.values()]
+                row_ids = np.arange(done, done := done + len(arrays[0]))
+                yield layout.gathered(layout.encode(arrays, row_ids)).reshape(len(row_ids), *shape[1:])
+
     try:
-        for start in range(0, rows if array.size else 0, step):
-            row_ids = np.arange(start, min(start + step, rows))
-            piece = [it.slice(start, step) for it in columns.values()]
-            array[start : start + step] = layout.gathered(layout.encode(piece, row_ids))
+        array = storage.array(shape, layout.dtype, rendered())
     except OutputError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
         raise OutputError(error.problem) from None
-    if retyped := [name for name, it in columns.items() if _changes_kind(item_type(it.type), array.dtype)]:
+    if retyped := [it.name for it in fields if _changes_kind(item_type(it.type), layout.dtype)]:
         gaps = ", with NaN where one is missing" if any(slots[it].has_nulls for it in retyped) else ""
-        warn(f"the values of {listed(retyped)} are given as {array.dtype}{gaps}; none is rounded")
-    return array[:, 0] if is_labels and layout.is_flat else array, layout.names
+        warn(f"the values of {listed(retyped)} are given as {layout.dtype}{gaps}; none is rounded")
+    return array, layout.names
 
 
 def is_block(type: pa.DataType) -> bool:
@@ -79,22 +99,74 @@ def _changes_kind(type: pa.DataType, dtype: np.dtype[Any]) -> bool:
     return not types.is_null(type) and numpy_type(type).kind.replace("u", "i") != dtype.kind.replace("u", "i")
 
 
-def column_array(name: str, values: pa.Array, warn: Warn) -> Any:
+def column_array(storage: Storage, name: str, warn: Warn) -> Any:
     """Numbers where an array can hold them, and otherwise Python objects."""
     try:
-        return matrix({name: values}, len(values), True, warn)[0]
+        return matrix(storage, [name], True, warn)[0]
     except OutputError:
-        return objects(values)
+        return objects(storage, name)
 
 
-def objects(values: pa.Array) -> Any:
-    """A list of numbers becomes an array, unless it has gaps."""
-    if is_list(values.type) and is_number(values.type.value_type):
-        bounds, items = list_parts(values)
-        if not values.null_count and not items.null_count and len(values):
-            flat = items.to_numpy(zero_copy_only=False, writable=True)
-            return np.fromiter(np.split(flat, bounds[1:-1]), object)
+def objects(storage: Storage, name: str) -> Any:
+    """A list of numbers becomes an array, unless the column has gaps."""
+    type = storage.schema.field(name).type
+    is_whole = (
+        is_list(type)
+        and is_number(type.value_type)
+        and not any(
+            it[name].null_count or list_parts(it[name])[1].null_count for it in storage.pieces([name])
+        )
+    )
+    return storage.objects(name, _as_arrays if is_whole else _as_objects)
+
+
+def _as_arrays(values: pa.Array) -> Any:
+    bounds, items = list_parts(values)
+    flat = items.to_numpy(zero_copy_only=False, writable=True)
+    return np.fromiter((flat[start:stop] for start, stop in pairwise(bounds.tolist())), object, len(values))
+
+
+def _as_objects(values: pa.Array) -> Any:
     return np.fromiter(values.to_pylist(), object, len(values))
+
+
+def table_part(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
+    """The features or the labels of a whole table, whose values decide between an array and a dict."""
+    try:
+        return matrix(storage, names, is_labels, warn)
+    except OutputError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        # A lone label needs no name, and nor does a lone column of sequences.
+        if not names[1:] and (is_labels or holds_numbers(storage.schema.field(names[0]).type)):
+            return objects(storage, names[0]), list(names)
+        warn(
+            f"{error}, so the {'labels' if is_labels else 'features'} are a dict by column and not one array; "
+            f"{'encode_labels or dtype' if is_labels else 'features, exclude or dtype'} can change that"
+        )
+    return {it: column_array(storage, it, warn) for it in names}, list(names)
+
+
+def batch_part(columns: Columns, rows: int, is_labels: bool, padded: Collection[str], warn: Warn) -> Any:
+    """The same of one batch. The schema alone decides, so that all batches are alike. Raises OutputError."""
+    storage = held(columns, rows)
+    if len(columns) == 1:
+        is_array = all(holds_numbers(it.type) or is_block(it.type) for it in columns.values())
+    else:
+        is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
+    if is_array:
+        return matrix(storage, list(columns), is_labels, warn)[0]
+    arrays = {}
+    for name, it in columns.items():
+        is_ragged = is_list(it.type) and name not in padded
+        array = objects(storage, name) if is_ragged else column_array(storage, name, warn)
+        arrays[name] = array.tolist() if array.dtype == np.object_ else array
+    return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
+
+
+def held(columns: Columns, rows: int) -> InMemory:
+    batch = pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
+    return InMemory(batch.schema, [batch])
 
 
 def framed(columns: Columns, rows: int, is_labels: bool, output: str) -> Any:

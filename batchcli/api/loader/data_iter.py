@@ -34,6 +34,9 @@ def data_iter(
     """Yields one epoch of shuffled `(features, labels)` batches, each of the kind that it was given as.
 
     With `rng="python"` and no seed, the order is the one that `random.shuffle` would give at this point.
+
+    >>> list(data_iter(2, ["a", "b", "c"], [1, 2, 3], shuffle=False))
+    [(['a', 'b'], [1, 2]), (['c'], [3])]
     """
     size, epoch = whole_number("batch_size", batch_size, 1), whole_number("epoch", epoch)
     check_switch("shuffle", shuffle)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from batchcli.api.data.collate import default_collate, default_convert
 from batchcli.api.data.datasets import is_stream, samples_at
 from batchcli.api.data.outputs import FRAME_OUTPUTS
 from batchcli.api.loader.gatherer import Gatherer, as_rows, gatherer
@@ -21,14 +20,14 @@ class Recipe:
 
     dataset: Any
     collate: Callable[[Any], Any]
+    is_default: bool  # of `collate`
     is_batched: bool
     batch_size: int | None
     drop_last: bool
     output: str | None
 
     def gatherer(self) -> Gatherer | None:
-        is_default = self.is_batched and self.collate is default_collate
-        return gatherer(self.dataset, self.output) if is_default else None
+        return gatherer(self.dataset, self.output) if self.is_batched and self.is_default else None
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Fetcher:
         keys = keys.rows.tolist() if isinstance(keys, PlannedRows) else keys
         if not recipe.is_batched:
             as_frames = getattr(recipe.dataset, "_as_frames", None)
-            if as_frames and recipe.output in FRAME_OUTPUTS and recipe.collate is default_convert:
+            if as_frames and recipe.output in FRAME_OUTPUTS and recipe.is_default:
                 return as_frames(keys, recipe.output)
             return recipe.collate(recipe.dataset[keys])
         return recipe.collate(samples_at(recipe.dataset, keys))

@@ -1,7 +1,7 @@
 """The fast path: batches cut straight from whole columns, with one `take` for many batches and no sample made."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.datasets import Columnar, Subset, TensorDataset, inherits, torch_class
+from batchcli.api.data.datasets import Columnar, Subset, Taken, TensorDataset, is_stock
 from batchcli.api.data.nesting import NUMERIC_KINDS, holds_tensor, is_tensor, viewed_as_array
+from batchcli.api.data.outputs import as_tensors
+from batchcli.api.data.storage import is_lazy
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
 from batchcli.core.plan import Batches
 
 # Small enough to stay in the cache. It is also the most that a small batch keeps alive of each column.
 _BLOCK_BYTES = 256 << 10
+_FETCHING = ("__getitem__", "__getitems__")
 
 # A column's share of each batch in a block.
 Cutter = Callable[[Batches], Iterable[Any]]
@@ -32,7 +35,8 @@ class Gatherer:
     subset: Ints | None = None
 
     def __len__(self) -> int:
-        return len(self.columns[0] if self.subset is None else self.subset)
+        first = self.columns[0] if self.subset is None else self.subset
+        return int(first.shape[0] if is_lazy(first) else len(first))
 
     def covers(self, rows: Any) -> bool:
         """Any other key is left to the dataset, to find or to refuse."""
@@ -52,7 +56,7 @@ class Gatherer:
 
 def gatherer(dataset: Any, output: str | None) -> Gatherer | None:
     """None for a dataset that has code of its own between its arrays and its samples."""
-    if _is_stock(dataset, Subset):
+    if is_stock(dataset, Subset, *_FETCHING):
         whole = gatherer(dataset.dataset, output)
         rows = None if whole is None else as_rows(dataset.indices)
         if whole is None or rows is None or not whole.covers(rows):
@@ -61,21 +65,16 @@ def gatherer(dataset: Any, output: str | None) -> Gatherer | None:
     is_table = isinstance(dataset, Columnar)
     if is_table:
         tree = dataset._columns(output)
-    elif _is_stock(dataset, TensorDataset):
+        output = output or ("torch" if dataset._gives_tensors else None)
+    elif is_stock(dataset, TensorDataset, *_FETCHING):
         tree = tuple(dataset.tensors)
     else:
         tree = dataset if _is_numeric(dataset) else None
     columns = [] if tree is None else list(_leaves(tree))
     if not columns or not (is_table or all(map(_is_numeric, columns))):
         return None
-    return Gatherer(_tree_cutter(tree, output == "torch" or holds_tensor(tree), list), columns)
-
-
-def _is_stock(dataset: Any, ours: type) -> bool:
-    """Whether it gets its samples as that class does, or as torch's of the same name."""
-    return any(
-        inherits(dataset, it, "__getitem__", "__getitems__") for it in (ours, torch_class(ours.__name__))
-    )
+    cut = _tree_cutter(tree, output == "torch" or holds_tensor(tree), list)
+    return Gatherer(cut, columns, dataset._indices if is_table else None)
 
 
 def as_rows(keys: Any) -> Any:
@@ -117,9 +116,16 @@ def _tree_cutter(tree: Any, to_tensors: bool, sequence: type) -> Cutter:
     if isinstance(tree, dict):
         fields = [_tree_cutter(it, to_tensors, list) for it in tree.values()]
         return lambda block: (dict(zip(tree, it, strict=True)) for it in side_by_side(fields, block))
-    if isinstance(tree, np.ndarray) and tree.dtype.kind not in NUMERIC_KINDS:
+    if isinstance(tree, Taken):
+        return _one_by_one(lambda rows: _as_collated(tree.batch(rows), to_tensors), len(tree))
+    if (isinstance(tree, np.ndarray) or is_lazy(tree)) and tree.dtype.kind not in NUMERIC_KINDS:
         return lambda block: map(sequence, _cut_array(tree, block))
     return cutter(tree, to_tensors)
+
+
+def _as_collated(batch: Any, to_tensors: bool) -> Any:
+    batch = list(batch) if type(batch) is tuple else batch
+    return as_tensors(batch) if to_tensors else batch
 
 
 def cutter(column: Any, to_tensors: bool = False) -> Cutter:
@@ -129,8 +135,8 @@ def cutter(column: Any, to_tensors: bool = False) -> Cutter:
         if array is not None:
             return cutter(array, to_tensors=True)
         return _one_by_one(column.__getitem__, len(column))
-    if type(column) in (np.ndarray, np.memmap):
-        arrays = partial(_cut_array, np.asarray(column))
+    if type(column) in (np.ndarray, np.memmap) or is_lazy(column):
+        arrays = partial(_cut_array, column if is_lazy(column) else np.asarray(column))
         if to_tensors:
             return lambda block: map(sys.modules["torch"].from_numpy, arrays(block))
         return arrays
@@ -164,6 +170,10 @@ def _one_by_one(take: Callable[[Ints], Any], count: int) -> Cutter:
 
 
 def _cut_array(array: Any, block: Batches) -> Iterable[Any]:
+    if is_lazy(array):
+        # The block is too large for a batch to keep it alive.
+        window = array.take(block.rows % array.shape[0])
+        return (window[start:stop].copy() for start, stop in pairwise(block.bounds.tolist()))
     # `take` is the faster, but first copies the whole of an array that is not contiguous.
     is_plain = array.flags.c_contiguous and array.flags.aligned
     taken = array.take(block.rows, 0) if is_plain else np.ascontiguousarray(array[block.rows])
@@ -177,7 +187,8 @@ def _cut_array(array: Any, block: Batches) -> Iterable[Any]:
     return [taken[start:stop] for start, stop in pairwise(block.bounds.tolist())]
 
 
-def in_blocks(cut: Cutter, batches: Batches, columns: Iterable[Any]) -> Iterator[Any]:
+def in_blocks(cut: Cutter, batches: Batches, columns: Sequence[Any]) -> Iterator[Any]:
     widths = (getattr(it, "nbytes", 0) // max(it.shape[0], 1) for it in columns if hasattr(it, "shape"))
-    step = max(1, _BLOCK_BYTES // max([8, *widths]) // int(batches.sizes.max(initial=1)))
+    rows = min((it.block_rows for it in columns if is_lazy(it)), default=_BLOCK_BYTES // max([8, *widths]))
+    step = max(1, rows // int(batches.sizes.max(initial=1)))
     return chain.from_iterable(cut(batches.between(at, at + step)) for at in range(0, len(batches), step))

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import secrets
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -14,15 +15,16 @@ from typing import Any, Generic
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.batch_samplers import PlannedBatchSampler
+from batchcli.api.data.batch_samplers import PlannedBatchSampler, RowsOf
 from batchcli.api.data.checks import MisuseError, check_size, whole_number
 from batchcli.api.data.collate import default_collate, default_convert
 from batchcli.api.data.datasets import Sample, is_stream
 from batchcli.api.data.outputs import OUTPUTS, Finish, converter, import_torch, pinner
 from batchcli.api.data.samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count
-from batchcli.api.data.seeding import TorchDraws, given_seed, is_torch_generator
+from batchcli.api.data.seeding import TorchDraws, given_seed, is_torch_generator, torch_hint
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.loader.fetching import End, Fetcher, PlannedRows, Recipe
+from batchcli.api.loader.iterator import DataLoaderIter, Started
 from batchcli.api.loader.pool import Prefetched, WorkerPool
 from batchcli.api.loader.state import Epochs, Place
 from batchcli.api.notes import LOGGER
@@ -38,7 +40,14 @@ class DataLoader(Generic[Sample]):
 
     `seed` and `rng` decide the order, as the command's flags do. Batches hold NumPy arrays unless the samples hold
     tensors or `output` is "torch", "pandas" or "arrow".
+
+    >>> list(DataLoader(range(10), batch_size=4, shuffle=True, seed=42))
+    [array([3, 4, 9, 7]), array([5, 1, 8, 2]), array([0, 6])]
     """
+
+    # What `batchcli.torch` has its own of.
+    _collate, _convert = staticmethod(default_collate), staticmethod(default_convert)
+    _Epochs, _follows_torch = Epochs, False
 
     def __init__(
         self,
@@ -98,29 +107,38 @@ class DataLoader(Generic[Sample]):
         refuse(drop_last and batch_size is None, "drop_last needs a batch_size")
         _catch_mix_ups(dataset, sampler, batch_sampler, batch_size is not None and collate_fn is None)
         if not is_stream(dataset):
-            if shuffle:
-                shared = generator if is_torch_generator(generator) else None
-                sampler = RandomSampler(dataset, generator=shared, rng=rng)
+            if isinstance(batch_sampler, PlannedBatchSampler):
+                sampler = RowsOf(dataset, batch_sampler)
             elif sampler is None:
-                sampler = SequentialSampler(dataset)
+                sampler = self._sampler(
+                    dataset, shuffle, generator if is_torch_generator(generator) else None, rng
+                )
             if batch_size is not None:
-                batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+                batch_sampler = self._batch_sampler(sampler, batch_size, drop_last, collate_fn)
 
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.sampler: Any = sampler
         self.batch_sampler: Any = batch_sampler
         self._is_batched = batch_size is not None or batch_sampler is not None
-        self.collate_fn = collate_fn or (default_collate if self._is_batched else default_convert)
+        self.collate_fn = collate_fn or (self._collate if self._is_batched else self._convert)
         self.pin_memory, self.pin_memory_device, self.in_order = pin_memory, pin_memory_device, in_order
         self.timeout, self.worker_init_fn = timeout, worker_init_fn
         self.persistent_workers = persistent_workers
         self.generator, self._output = generator, output
         self._pool: WorkerPool | None = None
-        self._running: Callable[[], _DataLoaderIter | None] | None = None
-        self._has_warned = False
+        self._running: Callable[[], DataLoaderIter | None] | None = None
+        self._warned: set[str] = set()
         # Each worker runs a stream of its own, so their number shapes its batches.
         outline = {"batch_size": batch_size, "num_workers": max(self.num_workers, 1)}
-        self._epochs = Epochs(dataset, self._keys, generator, seed, outline if is_stream(dataset) else {})
+        self._epochs = self._Epochs(
+            dataset, self._keys, generator, seed, outline if is_stream(dataset) else {}
+        )
+
+    def _sampler(self, dataset: Any, shuffle: bool | None, generator: Any, rng: str) -> Any:
+        return RandomSampler(dataset, generator=generator, rng=rng) if shuffle else SequentialSampler(dataset)
+
+    def _batch_sampler(self, sampler: Any, batch_size: int, drop_last: bool, collate_fn: object) -> Any:
+        return BatchSampler(sampler, batch_size, drop_last)
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse(name in _FIXED and "_epochs" in vars(self), f"{name} can't be changed; make a new DataLoader")
@@ -141,8 +159,8 @@ class DataLoader(Generic[Sample]):
     def __len__(self) -> int:
         """The batches in the epoch under way, or else in the next."""
         running = self._running and self._running()
-        if running is not None and running._length is not None and not running._place.is_over:
-            return running._length
+        if running is not None and running.length is not None:
+            return running.length
         if self._keys is not None:
             return len(self._keys)
         return batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)
@@ -153,7 +171,10 @@ class DataLoader(Generic[Sample]):
         self._running = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iteration stands, as plain values. "epoch" and "batch" name the next batch."""
+        """Where the latest iteration stands, as plain values. "epoch" and "batch" name the next batch.
+
+        "samples" counts the epoch's rows so far over all ranks, so it also loads at another batch or world size.
+        """
         return copy.deepcopy(self._epochs.state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -166,19 +187,39 @@ class DataLoader(Generic[Sample]):
             raise MisuseError("timeout needs num_workers above 0")
         if self.num_workers and self.prefetch_factor == 0:
             raise MisuseError("prefetch_factor must be above 0")
+        self._running = weakref.ref(iterator := DataLoaderIter(self, self._at_iter()))
+        return iterator
+
+    def _at_iter(self) -> Started | None:
+        self._note_ranks()
+        return self._start()
+
+    def _current(self, started: Started | None) -> Started:
+        """At an iterator's first batch."""
+        return self._start() if started is None or self._epochs.is_outdated(started.place) else started
+
+    def _start(self) -> Started:
         finish, ahead = self._finish(), self.prefetch_factor or 2
         place = self._epochs.begin()
         worker_seed = self._worker_seed(place)
         keys = self._epochs.keys(place, ahead * self.num_workers)
         tasks = map(PlannedRows, keys.each()) if isinstance(keys, Batches) else keys
-        length = place.batch + len(keys) if isinstance(keys, Batches) else None
+        is_default = self.collate_fn is (self._collate if self._is_batched else self._convert)
+        output = "torch" if self._follows_torch else self._output
         recipe = Recipe(
-            self.dataset, self.collate_fn, self._is_batched, self.batch_size, self.drop_last, self._output
+            self.dataset,
+            self.collate_fn,
+            is_default,
+            self._is_batched,
+            self.batch_size,
+            self.drop_last,
+            output,
         )
         batches: Iterator[Any]
         if self.num_workers:
             pool = self._workers(recipe, worker_seed, finish)
-            batches = Prefetched(pool, tasks, ahead, self.timeout, self.persistent_workers)
+            in_order = self.in_order or not self._follows_torch
+            batches = Prefetched(pool, tasks, ahead, self.timeout, self.persistent_workers, in_order)
         elif (gatherer := recipe.gatherer()) and isinstance(keys, Batches) and gatherer.covers(keys.rows):
             batches = gatherer.batches(keys)
             if finish and (self.pin_memory or self._output != "torch"):
@@ -191,15 +232,30 @@ class DataLoader(Generic[Sample]):
             # A stream can be wound forward only by reading it.
             skipped = sum(1 for _ in islice(batches, place.batch))
             refuse(skipped < place.batch, f"the state is at batch {place.batch}, but the epoch has {skipped}")
-        started = _DataLoaderIter(batches, place, length, self)
-        self._running = weakref.ref(started)
-        return started
+        self._epochs.begun(place)
+        return Started(batches, place, len(place.plan.batches) if place.plan else None)
+
+    def _is_first(self, warning: str) -> bool:
+        is_first = warning not in self._warned
+        self._warned.add(warning)
+        return is_first
+
+    def _note_ranks(self) -> None:
+        # A stream may take its share by itself.
+        has_share = (
+            self._keys is None or self._epochs.rank is not None or getattr(self.dataset, "_is_ranked", False)
+        )
+        if not has_share and (ranks := _world_size()) > 1 and self._is_first("ranks"):
+            LOGGER.warning(
+                "this is one of %d processes, but its DataLoader has no rank, so each gets all the rows; use a "
+                "DistributedSampler, or batchcli.torch.DataLoader, which Lightning and Accelerate can share out",
+                ranks,
+            )
 
     def _finish(self) -> Finish | None:
         pin = pinner() if self.pin_memory else None
-        if self.pin_memory and not pin and not self._has_warned:
-            self._has_warned = True
-            warnings.warn("pin_memory=True has no effect: torch has no accelerator to pin for", stacklevel=3)
+        if self.pin_memory and not pin and self._is_first("pin"):
+            warnings.warn("pin_memory=True has no effect: torch has no accelerator to pin for", stacklevel=5)
         return pin or converter(self._output)
 
     def _worker_seed(self, place: Place) -> int:
@@ -208,47 +264,26 @@ class DataLoader(Generic[Sample]):
         if is_torch_generator(self.generator) and not (self.persistent_workers and epoch):
             return TorchDraws(self.generator).worker_seed()
         if not self.num_workers or (entropy := self._epochs.worker_entropy) is None:
+            if self.num_workers and torch_hint() and self._is_first("workers"):
+                LOGGER.warning(
+                    "this DataLoader's workers get new random seeds; pass seed=%s", "N" + torch_hint()
+                )
             return secrets.randbits(63)
         # A resumed stream is read again from its start, and must make the same random choices.
         batch = 0 if self._keys is None else place.batch
         sequence = np.random.SeedSequence(entropy, spawn_key=(epoch, batch, 0))
         return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
+    def _init_fn(self) -> Callable[[int], object] | None:
+        return self.worker_init_fn
+
     def _workers(self, recipe: Recipe, seed: int, finish: Finish | None) -> WorkerPool:
         if self._pool is not None and self._pool.close.alive:
             return self._pool
         context = _context_of(self.multiprocessing_context) or multiprocessing.get_context()
-        pool = WorkerPool(context, self.num_workers, recipe, self.worker_init_fn, seed, finish)
+        pool = WorkerPool(context, self.num_workers, recipe, self._init_fn(), seed, finish)
         self._pool = pool if self.persistent_workers else None
         return pool
-
-
-class _DataLoaderIter:
-    """As with torch's iterator, a batch that raises does not end it: the next call gives the next batch."""
-
-    def __init__(self, batches: Iterator[Any], place: Place, length: int | None, loader: Any) -> None:
-        self._batches, self._place, self._length, self._loader = batches, place, length, loader
-        self._failures = 0
-
-    def __iter__(self) -> "_DataLoaderIter":
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._place.is_over = True
-            raise
-        except Exception:
-            # Counted only if the caller goes on, so that a state saved now tries this batch again.
-            self._failures += 1
-            raise
-        self._place.batch += 1 + self._failures
-        self._failures = 0
-        return batch
-
-    def __len__(self) -> int:
-        return len(self._loader) if self._length is None else self._length
 
 
 def _catch_mix_ups(dataset: Any, sampler: Any, batch_sampler: Any, collates_samples: bool) -> None:
@@ -264,6 +299,13 @@ def _catch_mix_ups(dataset: Any, sampler: Any, batch_sampler: Any, collates_samp
     if is_known and (rows := batch_sampler._keys.rows) < len(dataset):
         message = "the %s was made for %d rows, so the rest of the dataset's %d are left out"
         LOGGER.warning(message, type(batch_sampler).__name__, rows, len(dataset))
+
+
+def _world_size() -> int:
+    group: Any = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return int(group.get_world_size())
+    return int(size) if (size := os.environ.get("WORLD_SIZE", "")).isdecimal() else 1
 
 
 def _context_of(context: object) -> BaseContext | None:

@@ -6,7 +6,7 @@ import socket
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread, current_thread
@@ -77,10 +77,10 @@ class WorkerPool:
         with suppress(OSError):
             channel.send(self._pipes[worker], pieces)
 
-    def answer(self, worker: int, timeout: float) -> Any:
-        """That worker's next batch or Failure."""
+    def answer(self, workers: Sequence[int], timeout: float) -> tuple[int, Any]:
+        """The first of these workers to have one, and its next batch or Failure."""
         deadline = time.monotonic() + (timeout or float("inf"))
-        while not self._ready[worker]:
+        while (worker := next((it for it in workers if self._ready[it]), None)) is None:
             patience = max(0, min(_LOOK_SECONDS, deadline - time.monotonic()))
             try:
                 sender, turn, answer = self._arrivals.get(timeout=patience)
@@ -91,7 +91,7 @@ class WorkerPool:
                 if time.monotonic() < deadline:
                     continue
                 self.close()
-                message = f"DataLoader timed out after {timeout} seconds, waiting for worker {worker}"
+                message = f"DataLoader timed out after {timeout} seconds, waiting for worker {workers[0]}"
                 raise WorkerError(message) from None
             if answer is _HUNG_UP:
                 raise self._death_of(self._processes[sender])
@@ -100,7 +100,7 @@ class WorkerPool:
                 raise answer.exception()
             if turn == self.turn:
                 self._ready[sender].append(answer)
-        return self._ready[worker].popleft()
+        return worker, self._ready[worker].popleft()
 
     def _death_of(self, process: Any) -> WorkerError:
         process.join(GRACE_SECONDS)
@@ -158,10 +158,16 @@ class Prefetched:
     """One pass through a pool. The workers take turns, each at most `ahead` batches in front of the caller."""
 
     def __init__(
-        self, pool: WorkerPool, tasks: Iterator[Any], ahead: int, timeout: float, keeps_pool: bool
+        self,
+        pool: WorkerPool,
+        tasks: Iterator[Any],
+        ahead: int,
+        timeout: float,
+        keeps_pool: bool,
+        in_order: bool,
     ) -> None:
         self._pool, self._tasks, self._timeout, self._keeps_pool = pool, tasks, timeout, keeps_pool
-        self._turn = pool.begin()
+        self._turn, self._in_order = pool.begin(), in_order
         self._awaited = deque[int]()
         for nth in range(ahead * pool.count):
             self._ask(nth % pool.count)
@@ -180,8 +186,10 @@ class Prefetched:
                 raise WorkerError(
                     "this iterator's workers have failed, or serve a newer iterator of the loader"
                 )
-            answer = self._pool.answer(self._awaited[0], self._timeout)
-            worker = self._awaited.popleft()
+            worker, answer = self._pool.answer(
+                [self._awaited[0]] if self._in_order else self._awaited, self._timeout
+            )
+            self._awaited.remove(worker)
             if answer is End:
                 continue
             self._ask(worker)

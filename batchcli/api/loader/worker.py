@@ -41,7 +41,11 @@ _info: WorkerInfo | None = None
 
 
 def get_worker_info() -> Any:
-    """In a worker, ours or torch's: its `id`, `num_workers`, `seed` and own copy of the `dataset`. Otherwise None."""
+    """In a worker, ours or torch's: its `id`, `num_workers`, `seed` and own copy of the `dataset`. Otherwise None.
+
+    >>> get_worker_info() is None
+    True
+    """
     theirs = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return _info or (theirs() if theirs else None)
 

@@ -24,7 +24,7 @@ def remake_command(call: Call) -> list[str]:
     inputs = call.source.inputs
     if call.has_results:
         # The command is not recorded, since its arguments may hold a key.
-        return ["batchcli", "run", *inputs, *flags, "--attach", "--", "COMMAND"]
+        return ["batchcli", "run", *inputs, *flags, with_flags(flag_of("attach")), "--", "COMMAND"]
     if any(it.startswith("-") and it != "-" for it in inputs):
         return ["batchcli", "split", *flags, "--", *inputs]
     return ["batchcli", "split", *inputs, *flags]

@@ -16,6 +16,7 @@ from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.fitted import Fitted
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.stand_in import StandIn
 from batchcli.core.table import Table
 from batchcli.core.urls import is_url, shown
 from batchcli.core.values.canonical import canonical_text, category_text
@@ -40,13 +41,19 @@ _BOOLEANS = {"true", "false", None}
 def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
     assert options.fit_from
     path, name = options.fit_from, shown(options.fit_from)
-    is_file = name.endswith(".json") if is_url(path) else os.path.isfile(path)
+    is_file = name.endswith(".json") if is_url(path) else isinstance(path, StandIn) or os.path.isfile(path)
     manifest = read_manifest(path) if is_file else load_manifest(path)
     if not (manifest.fitted or manifest.label_classes):
         raise OptionError(f"{flag('--fit-from')}: the run of {name} fitted nothing, and coded no labels")
     table = _in_earlier_roles(table, manifest, name, context)
     _note_other_reading(table, manifest, name, context)
-    table = table.with_columns(dict(_spelled_alike(table, manifest)))
+    # Text, and numbers or booleans that have codes.
+    was_text = {
+        it.column: it.kind == "text"
+        for it in manifest.fitted
+        if it.kind == "text" or (it.categories and (it.kind != "other" or {*it.categories} <= _BOOLEANS))
+    }
+    table = table.with_columns(dict(_spelled_alike(table, was_text)))
     by_name = {it.name: it for it in table.columns}
     figures = [it for it in manifest.fitted if it.column in by_name]
     table = table.with_columns({it.column: _conformed(by_name[it.column], it, name) for it in figures})
@@ -54,14 +61,21 @@ def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> 
         table, figures, {} if table.is_stream else _missing(table, figures, context), context
     )
     classes = {label: it for label, it in manifest.label_classes.items() if label in table.labels}
+    return with_classes(table, classes, f"{name}: the manifest is damaged")
+
+
+def with_classes(table: Table, classes: dict[str, list[Any]], blame: str) -> Table:
+    """Codes these labels by their places in the lists."""
+    was_text = {name: all(isinstance(it, str) for it in own) for name, own in classes.items()}
+    table = table.with_columns(dict(_spelled_alike(table, was_text)))
     coded = {
         it.name: it.then(
-            codes_type(it.type), coding(_class_texts(classes[it.name], name), keeps_missing=True)
+            codes_type(it.type), coding(_class_texts(classes[it.name], blame), keeps_missing=True)
         )
         for it in table.columns
         if it.name in classes
     }
-    return replace(table.with_columns(coded), label_classes=classes)
+    return replace(table.with_columns(coded), label_classes=table.label_classes | classes)
 
 
 def _in_earlier_roles(table: Table, manifest: Manifest, name: str, reporter: Reporter) -> Table:
@@ -96,13 +110,8 @@ def _note_other_reading(table: Table, manifest: Manifest, name: str, reporter: R
             )
 
 
-def _spelled_alike(table: Table, manifest: Manifest) -> Iterator[tuple[str, Column]]:
+def _spelled_alike(table: Table, was_text: dict[str, bool]) -> Iterator[tuple[str, Column]]:
     """So that a cell's category does not depend on the type that its neighbours give its column."""
-    # Each column that was text, or was numbers or booleans with codes.
-    was_text = {name: all(isinstance(it, str) for it in own) for name, own in manifest.label_classes.items()}
-    for it in manifest.fitted:
-        if it.kind == "text" or (it.categories and (it.kind != "other" or {*it.categories} <= _BOOLEANS)):
-            was_text[it.column] = it.kind == "text"
     for column in (it for it in table.columns if it.name in was_text and not it.is_forced):
         is_guessed = column.stats and not (column.is_partly_text or is_text(column.type))
         if was_text[column.name] and is_guessed and not pa.types.is_temporal(column.type):
@@ -160,11 +169,11 @@ def _null_counts(arrays: list[pa.Array]) -> list[int]:
     return [present(it).null_count for it in arrays]
 
 
-def _class_texts(classes: list[Any], name: str) -> list[str | None]:
+def _class_texts(classes: list[Any], blame: str) -> list[str | None]:
     texts = [
         as_filler(it, pa.string()) if isinstance(it, bool | int | float | str) else None for it in classes
     ]
     found = [it and it[0].as_py() for it in texts]
     if None in found or len(set(found)) < len(found):
-        raise IntegrityError(f"{name}: the manifest is damaged: its label classes are not distinct values")
+        raise IntegrityError(f"{blame}: its label classes are not distinct values")
     return found

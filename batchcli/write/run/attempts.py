@@ -104,6 +104,7 @@ class Attempts:
 
     def _wait_to_retry(self, batch: Batch, number: int, failure: Failed) -> None:
         if self.no_more_starts.is_set():
+            self._reporter.note(f"{batch.name}: not trying again, as the run is ending. It failed: {failure}")
             return
         if number == 1:
             self._count("retried")

@@ -1,10 +1,11 @@
-"""--journal: a file for each finished batch, named by a hash of the command and the batch's bytes.
+"""--journal: a file for each finished batch, named by a hash of the command, the epoch and the batch's bytes.
 
 A file is the output, and then the SHA-256 of its name and that output. So a torn one needs no other care.
 """
 
 import hashlib
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +26,10 @@ _SEED, _LOCK = "seed", ".batchcli-lock"
 class Journal:
     def __init__(self, folder: str, command: bytes, fsync: bool) -> None:
         self._folder, self._command, self._fsync = folder, hashlib.sha256(command), fsync
-        self._seen = Counter[bytes]()
+        self._seen, self._seeding = Counter[bytes](), threading.Lock()
+        self.new_seed: int | None = (
+            None  # kept with the first entry, so that a run which does nothing loses none
+        )
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -40,9 +44,10 @@ class Journal:
                     raise OutputError(f"{self._folder}: another batchcli run is using this journal") from None
             yield
 
-    def key(self, batch: Iterable[bytes]) -> str:
+    def key(self, batch: Iterable[bytes], epoch: int) -> str:
         """For the run's batches in their order. Equal batches are counted, since each is owed its own command."""
         digest = self._command.copy()
+        digest.update(b"\0%d\0" % epoch)
         for block in batch:
             digest.update(block)
         self._seen[name := digest.digest()[:16]] += 1
@@ -63,6 +68,14 @@ class Journal:
             return False
 
     def write(self, key: str, output: Iterable[bytes]) -> None:
+        with self._seeding:
+            # Writing the same one again would leave an instant in which a kill loses it.
+            if self.new_seed is not None and self.new_seed != self.seed():
+                self._write(_SEED, [b"%d\n" % self.new_seed])
+            self.new_seed = None
+        self._write(key, output)
+
+    def _write(self, key: str, output: Iterable[bytes]) -> None:
         checksum = hashlib.sha256(key.encode())
         with self._writing(), open(os.path.join(self._folder, key), "wb") as file:
             for block in output:
@@ -77,11 +90,6 @@ class Journal:
     def seed(self) -> int | None:
         found = bytearray()
         return int(found) if self.read(_SEED, found.extend) else None
-
-    def keep_seed(self, seed: int) -> None:
-        # Writing it again would leave an instant in which a kill loses it.
-        if seed != self.seed():
-            self.write(_SEED, [b"%d\n" % seed])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

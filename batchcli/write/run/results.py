@@ -1,6 +1,7 @@
 """--attach: a command's output as one JSON object for each row."""
 
 import json
+import re
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -18,17 +19,19 @@ from batchcli.write.run.batches import Batch
 from batchcli.write.run.work import Failed
 
 RESULT = "result"
+_NON_FINITE = re.compile(rb'"(?:[^"\\]|\\.)*+"|(NaN|-?Infinity)')
 _SPACE = b" \t\r\n"
 
 
 class Results:
-    def __init__(self, table: Table, with_rows: bool, context: Context) -> None:
+    def __init__(self, table: Table, with_rows: bool, non_finite: str, context: Context) -> None:
         """`with_rows` puts each row's own keys first."""
         self._taken = {*table.layout.names(), *(it.name for it in stored_for(table.columns))}
         self._is_verbatim, self._with_rows = table.is_verbatim, with_rows
         self._scratch, self._longest = context.scratch, context.budget.longest_record
         # The memory limit has room for one long line at a time.
         self._parsing = threading.Lock()
+        self._non_finite, self._reporter, self._has_noted = non_finite, context, False
         self.has_keys = False
 
     def check_count(self, batch: Batch, output: Spool) -> None:
@@ -61,6 +64,8 @@ class Results:
         ):
             for number, line in enumerate(iter(partial(file.readline, self._longest + 1), b""), 1):
                 text, keys = self._object(line, number)
+                if rows and (b"NaN" in text or b"Infinity" in text):
+                    text = _NON_FINITE.sub(partial(self._finite, batch), text)
                 row = rows.readline().strip(_SPACE) if rows else b"{}"
                 # The records of a stream may have any keys.
                 self._check_keys(keys, json.loads(row) if self._is_verbatim else self._taken, batch)
@@ -82,6 +87,21 @@ class Results:
             raise Failed(f"line {number} of its output is not one JSON value{cause}: {shown}") from None
         # Between JSON's tokens it is a space, but other programs would end the line there.
         return text.replace(b"\r", b" "), found
+
+    def _finite(self, batch: Batch, found: re.Match[bytes]) -> bytes:
+        """Python prints these, but they are not JSON."""
+        if not found[1]:
+            return found[0]
+        rule, what = (
+            flag("--non-finite"),
+            f"{batch.name}: its results hold {found[1].decode()}, which JSON can't",
+        )
+        if self._non_finite == "error":
+            raise CommandError(what, f"{rule} null or string writes it so")
+        if self._non_finite == "null" and not self._has_noted:
+            self._has_noted = True
+            self._reporter.note(f"{what}; each such value is written as null, and {rule} changes that")
+        return b"null" if self._non_finite == "null" else b'"%b"' % found[1]
 
     def _check_keys(self, keys: Collection[str], taken: Collection[str], batch: Batch) -> None:
         self.has_keys |= bool(keys)

@@ -1,7 +1,7 @@
 """Hands each batch to the work, many at once, and yields the outputs in the order of the batches."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -59,9 +59,15 @@ class CommandSink(Sink[list[Batch], Output]):
     assembles_when_dry = True
 
     def __init__(
-        self, work: Work, options: CommandOptions, journal: Journal | None, bar: SharedBar, is_dry: bool
+        self,
+        work: Work,
+        options: CommandOptions,
+        journal: Journal | None,
+        bar: SharedBar,
+        is_dry: bool,
+        check: Callable[[Schedule, list[Plan]], None],
     ) -> None:
-        """The options name the number of jobs."""
+        """The options name the number of jobs. `check` is shown the first epoch before any batch is made."""
         super().__init__()
         self._work, self._options, self._journal, self._bar, self._is_dry = (
             work,
@@ -70,7 +76,7 @@ class CommandSink(Sink[list[Batch], Output]):
             bar,
             is_dry,
         )
-        self.tally = Tally()
+        self.tally, self._check = Tally(), check
         self.results: Results | None = None
         self._is_stream = True  # until there is a schedule. Its next batch may never come
         self.joins_rows = options.attach  # then an output has each row's own keys too
@@ -82,12 +88,14 @@ class CommandSink(Sink[list[Batch], Output]):
         size, what = jobs * _SLOT_BYTES + _WAITING_BYTES, f"{counted(jobs, 'command')} at once"
         context.budget.hold_once("slots", size, what, f"lower {flag('--jobs')}")
         if self._options.attach:
-            self.results = self.results or Results(job.table, self.joins_rows, context)
+            self.results = self.results or Results(job.table, self.joins_rows, job.output.non_finite, context)
         return BatchMaker(job, self.joins_rows, context)
 
     def accept(self, schedule: Schedule) -> Schedule:
         def counted_epoch(plans: list[Plan]) -> list[Plan]:
-            self._expected = self._expected or len(schedule.epochs) * sum(len(it.batches) for it in plans)
+            if self._expected is None:
+                self._expected = len(schedule.epochs) * sum(len(it.batches) for it in plans)
+                self._check(schedule, plans)
             return self.counted(plans)
 
         self._is_stream = False
@@ -131,7 +139,10 @@ class CommandSink(Sink[list[Batch], Output]):
                 batches.reverse()
                 while batches:
                     batch = batches.pop()
-                    yield batch, self._journal.key(batch.data.blocks()) if self._journal else ""
+                    yield (
+                        batch,
+                        self._journal.key(batch.data.blocks(), batch.plan.epoch) if self._journal else "",
+                    )
 
     def _task(self, keyed: tuple[Batch, str]) -> tuple[Plan, Spool | CommandError | None]:
         output = self._attempts.output(*keyed)

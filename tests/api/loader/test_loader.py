@@ -222,7 +222,7 @@ def test_a_stream_resumes_by_reading():
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        ({"batch_size": 3}, "batch_size=2"),
+        ({"drop_last": True}, "drop_last=False"),
         ({"seed": 4}, "seed=3"),
         ({"shuffle": False}, "sampler='RandomSampler'"),
         ({"dataset": range(10)}, "=9"),

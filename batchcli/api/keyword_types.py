@@ -1,0 +1,124 @@
+"""The options as keywords, for editors and type checkers. A test writes the classes from the options' declarations."""
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import date, timedelta
+from typing import Any, TypedDict
+
+Location = str | os.PathLike[str]
+
+
+class TableKeywords(TypedDict, total=False):
+    exclude: str | int | Iterable[str | int] | None
+    labels_file: Location | None
+    on: str | int | None
+    unmatched: str | None
+    keep_key: bool | None
+    labels_header: bool | None
+    union: bool | None
+    rename: str | Iterable[str] | Mapping[str, Any] | None
+    source_column: str | None
+    input_format: str | None
+    delimiter: str | None
+    encoding: str | None
+    header: bool | None
+    names: str | int | Iterable[str | int] | None
+    skip_rows: int | None
+    quoting: str | None
+    comment: str | None
+    records: str | None
+    decimal: str | None
+    sheet: str | int | None
+    types: Any | None
+    na_values: str | float | Iterable[str | float] | None
+    trim: bool | None
+    rejects: Location | None
+    fill: str | float | bool | Iterable[str | float | bool] | Mapping[str, Any] | None
+    scale: str | Iterable[str] | Mapping[str, Any] | None
+    categories: str | Iterable[str] | Mapping[str, Any] | None
+    fit_from: Location | Mapping[str, Any] | None
+    dtype: Any | None
+    encode_labels: bool | None
+    pad: str | float | bool | Iterable[str | float | bool] | Mapping[str, Any] | None
+    dedupe: bool | None
+    dedupe_by: str | int | Iterable[str | int] | None
+    num_workers: int | None
+    memory_limit: str | int | None
+    temp_dir: Location | None
+    quiet: bool | None
+
+
+class HoldoutKeywords(TableKeywords, total=False):
+    splits: str | float | Mapping[str, Any] | None
+    folds: int | None
+    fold: int | None
+    stratify: str | int | Iterable[str | int] | None
+    stratify_bins: int | None
+    group: str | int | Iterable[str | int] | None
+    time: str | int | None
+    split_at: str | float | date | timedelta | Iterable[str | float | date | timedelta] | None
+    gap: str | int | date | timedelta | None
+    split_order: str | None
+    seed: int | None
+    rng: str | None
+
+
+class SplitKeywords(HoldoutKeywords, total=False):
+    label: str | int | Iterable[str | int] | None
+    features: str | int | Iterable[str | int] | None
+    batch_size: int | None
+    num_batches: int | None
+    max_bytes: str | int | None
+    partition_by: str | int | Iterable[str | int] | None
+    shuffle: bool | None
+    drop_last: bool | None
+    sampler: str | None
+    weights: str | int | None
+    length: str | int | None
+    replacement: bool | None
+    num_samples: int | None
+    max_tokens: int | None
+    budget: str | None
+    oversize: str | None
+    mix: str | float | Iterable[str | float] | None
+    only: str | None
+    epochs: int | None
+    start_epoch: int | None
+    start_batch: int | None
+    start_sample: int | None
+    max_batches: int | None
+    world_size: int | None
+    rank: int | None
+    uneven: str | None
+    stream: bool | None
+    buffer_size: int | None
+    output_file: Location | None
+    output: Location | None
+    format: str | None
+    compression: str | None
+    verbatim: bool | None
+    manifest: Location | None
+    batches_per_shard: int | None
+    orient: str | None
+    index_column: str | None
+    concat: bool | None
+    position_ids: bool | None
+    non_finite: str | None
+    escape_formulas: bool | None
+    cluster: str | None
+    overwrite: bool | None
+    resume: bool | None
+    fsync: bool | None
+    dry_run: bool | None
+    progress: bool | None
+
+
+class RunKeywords(SplitKeywords, total=False):
+    batch_format: str | None
+    attach: bool | None
+    jobs: int | None
+    rate: str | None
+    retries: int | None
+    timeout: str | float | None
+    journal: Location | None
+    keep_going: bool | None

@@ -1,0 +1,74 @@
+"""`keyword_types.py` is made from the options' declarations. UPDATE_DOCS=1 makes it again."""
+
+import inspect
+from typing import get_args
+
+import pytest
+
+import batchcli
+from batchcli.core.options import Takes
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.runtime.options import RunOptions
+from batchcli.write.run.options import CommandOptions
+from tests.support import ROOT
+from tests.test_docs import assert_current
+
+OPTIONS = {
+    name: it
+    for group in (InputOptions, OrderOptions, OutputOptions, RunOptions, CommandOptions)
+    for name, it in group.declared().items()
+}
+TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by
+    num_workers memory_limit temp_dir quiet"""
+HOLDOUT = "splits folds fold stratify stratify_bins group time split_at gap split_order seed rng"
+# Each class has its base's keywords too.
+CLASSES = [
+    (
+        "TableKeywords",
+        "TypedDict",
+        [*(it for it in InputOptions.declared() if it not in ("label", "features")), *TABLE.split()],
+    ),
+    ("HoldoutKeywords", "TableKeywords", HOLDOUT.split()),
+    ("SplitKeywords", "HoldoutKeywords", [it for it in OPTIONS if it not in CommandOptions.declared()]),
+    ("RunKeywords", "SplitKeywords", list(OPTIONS)),
+]
+
+
+def annotation(name):
+    field, option = OPTIONS[name]
+    kinds, takes = get_args(field.type) or [field.type], option.takes
+    if str not in kinds:
+        return "bool" if bool in kinds else "int"
+    others = {
+        Takes.INTEGER: "int",
+        Takes.NUMBER: "float",
+        Takes.BOOLEAN: "bool",
+        Takes.TIME: "date | timedelta",
+    }
+    item = " | ".join(
+        ["Location" if option.is_path else "str", *(it for own, it in others.items() if own in takes)]
+    )
+    item = "Any" if Takes.TYPE in takes else item
+    types = [item]
+    types += [f"Iterable[{item}]"] if field.type == tuple[str, ...] or Takes.LIST in takes else []
+    types += ["Mapping[str, Any]"] if Takes.MAPPING in takes or name == "fit_from" else []
+    return "Any" if item == "Any" else " | ".join(types)
+
+
+def test_the_types_are_those_of_the_options():
+    page, seen = ROOT / "batchcli" / "api" / "keyword_types.py", set()
+    text = page.read_text("utf-8").split("\n\nclass ")[0]
+    for name, base, names in CLASSES:
+        text += f"\n\nclass {name}({base}, total=False):\n"
+        text += "".join(f"    {it}: {annotation(it)} | None\n" for it in names if it not in seen)
+        seen.update(names)
+    assert_current(page, text)
+
+
+@pytest.mark.parametrize("name", ["split", "batches", "run", "TableDataset"])
+def test_help_shows_each_keyword(name):
+    parameters = inspect.signature(getattr(batchcli, name)).parameters
+    assert parameters["delimiter"].annotation == str | None
+    assert all(it.kind != it.VAR_KEYWORD for it in parameters.values())
