@@ -61,6 +61,7 @@ def pytest_collection_finish():
 
 def pytest_addoption(parser):
     parser.addoption("--spill", action="store_true", help="make every in-process run go beyond memory")
+    parser.addoption("--stress", type=int, default=24, help="how many random cases test_stress.py draws")
 
 
 @pytest.fixture(autouse=True)

@@ -101,6 +101,7 @@ class SplitKeywords(HoldoutKeywords, total=False):
     batches_per_shard: int | None
     orient: str | None
     index_column: str | None
+    time_unit: str | None
     concat: bool | None
     position_ids: bool | None
     non_finite: str | None

@@ -12,6 +12,7 @@ import click
 from click.shell_completion import ShellComplete, split_arg_string
 
 from batchcli.cli.helptext import Command
+from batchcli.write.stdout import printing
 
 # It holds the shell's name when a script asks. The arguments are then the line up to the cursor, and its last word.
 VARIABLE = "_BATCHCLI_COMPLETING"
@@ -80,7 +81,7 @@ def completion(shell: str) -> None:
     SHELL is bash, zsh or fish. Load the script from the shell's start-up file, or save it where the shell
     looks for completions.
     """
-    with suppress(BrokenPipeError):
+    with suppress(BrokenPipeError), printing():
         click.echo(_SCRIPTS[shell].strip().encode())
 
 

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -9,6 +11,7 @@ import click
 from batchcli.cli.console import say
 from batchcli.core.errors import InputError
 from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT
+from batchcli.write.stdout import printing
 
 _ORDER = (
     "Options",
@@ -22,6 +25,16 @@ _ORDER = (
     FEATURES,
     "Output",
 )
+
+
+@contextmanager
+def _showing_help(ctx: click.Context) -> Iterator[None]:
+    """The help and the version are printed while the arguments are parsed."""
+    try:
+        with printing():
+            yield
+    except BrokenPipeError:
+        ctx.exit()
 
 
 class Command(click.Command):
@@ -50,7 +63,8 @@ class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)
         try:
-            return super().parse_args(ctx, args)
+            with _showing_help(ctx):
+                return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             from batchcli.cli.mistakes import nearest_flag
 
@@ -93,6 +107,10 @@ class Command(click.Command):
 
 class Group(click.Group):
     format_help = Command.format_help
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _showing_help(ctx):
+            return super().parse_args(ctx, args)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -1,11 +1,9 @@
 """The entry point: the commands, and the one place where errors become exit codes."""
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from types import FrameType
 from typing import NoReturn
 
 import click
@@ -16,14 +14,13 @@ from batchcli.cli.console import say
 from batchcli.cli.helptext import Group
 from batchcli.cli.inspect import inspect
 from batchcli.cli.run import run as run_command
+from batchcli.cli.signals import stop_on_signals
 from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.tuning import Tuning
 from batchcli.core.version import VERSION
-
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -70,7 +67,8 @@ def batchcli() -> None:
 def run(arguments: Sequence[str], tuning: Tuning) -> int:
     """Runs a command and returns its exit code."""
     if (shell := os.environ.get(VARIABLE)) and len(arguments) == 2:
-        click.echo(os.fsencode(answer(batchcli, shell, *arguments)), nl=False)
+        with suppress(OSError):
+            click.echo(os.fsencode(answer(batchcli, shell, *arguments)), nl=False)
         return 0
     try:
         return int(batchcli.main(arguments, "batchcli", standalone_mode=False, obj={"tuning": tuning}) or 0)
@@ -90,19 +88,9 @@ def run(arguments: Sequence[str], tuning: Tuning) -> int:
         return 1
 
 
-def _stop(number: int, frame: FrameType | None) -> NoReturn:
-    # An exception, so that cleanup runs. A second signal must not cut that short.
-    for stop_signal in _STOP_SIGNALS:
-        signal.signal(stop_signal, signal.SIG_IGN)
-    raise SystemExit(128 + number)
-
-
 def main() -> NoReturn:
     prepare_process()
-    for stop_signal in _STOP_SIGNALS:
-        # `nohup` and background jobs start with a signal ignored, and mean it.
-        if signal.getsignal(stop_signal) != signal.SIG_IGN:
-            signal.signal(stop_signal, _stop)
+    stop_on_signals()
     try:
         code = run(sys.argv[1:], Tuning(owns_process=True))
     except SystemExit as stop:

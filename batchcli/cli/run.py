@@ -9,7 +9,7 @@ import click
 from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.startup import restore_environment
+from batchcli.cli.startup import fit_allocator, restore_environment
 from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.formats.input_options import InputOptions
@@ -79,6 +79,8 @@ def run(
     The batch is on its stdin, or in a file whose path replaces an argument {}. BATCHCLI_BATCH, BATCHCLI_EPOCH,
     BATCHCLI_SPLIT, BATCHCLI_RANK and BATCHCLI_ATTEMPT say which it is. Batches are made as split makes them.
     """
+    if running.tuning.owns_process:
+        fit_allocator(running.limit())
     from batchcli.commands.call import Call
     from batchcli.commands.run import CommandRun
     from batchcli.write.run.work import Command as Program

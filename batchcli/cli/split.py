@@ -10,7 +10,7 @@ import click
 from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.startup import read_ahead
+from batchcli.cli.startup import fit_allocator, read_ahead
 from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
@@ -90,6 +90,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     """
     if run.tuning.owns_process:
         read_ahead(source.inputs[0])
+        fit_allocator(run.limit())
     from batchcli.commands.call import Call
     from batchcli.commands.pairs import check_split
 

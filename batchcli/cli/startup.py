@@ -10,7 +10,7 @@ from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _READ_AHEAD_BYTES = 256 << 20
-_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_TIGHT_BYTES = 350_000_000
 _added: list[str] = []
 
 
@@ -24,17 +24,27 @@ class _NoPandas:
 
 def prepare_process() -> None:
     # NumPy's BLAS starts a thread for each core on import, and nothing here uses it.
-    if _BLAS_THREADS not in os.environ:
-        os.environ[_BLAS_THREADS] = "1"
-        _added.append(_BLAS_THREADS)
+    _set_default("OPENBLAS_NUM_THREADS", "1")
     sys.meta_path.insert(0, _NoPandas())
     # Imports make many objects and no garbage; the default threshold would sweep them again and again.
     gc.set_threshold(200_000)
     _keep_freed_memory()
 
 
+def fit_allocator(limit: int) -> None:
+    """Before Arrow is imported. Its allocator keeps up to 50 MB that has been freed, for speed."""
+    if limit < _TIGHT_BYTES:
+        _set_default("MIMALLOC_PURGE_DELAY", "0")
+
+
+def _set_default(name: str, value: str) -> None:
+    if name not in os.environ:
+        os.environ[name] = value
+        _added.append(name)
+
+
 def restore_environment() -> None:
-    """Once NumPy has been imported, so that the user's commands inherit nothing of ours."""
+    """Once NumPy and Arrow have been imported, so that the user's commands inherit nothing of ours."""
     while _added:
         del os.environ[_added.pop()]
 

@@ -43,8 +43,9 @@ def flow(
     )
     if assembler is None:
         return
-    rows, schedule = encode(table, assembler.encoder), sink.accept(schedule)
     is_rehearsal = dry_run and not sink.assembles_when_dry
+    rows = encode(table, assembler.encoder)
+    schedule = sink.accept(sink.sampled(schedule, context) if is_rehearsal else schedule)
     outputs = (
         rehearse(rows, schedule, context) if is_rehearsal else gather(rows, schedule, assembler, context)
     )

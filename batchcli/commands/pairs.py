@@ -16,7 +16,7 @@ from batchcli.write.run.options import CommandOptions
 
 # The options that would change a record, or choose among its keys.
 _NOT_VERBATIM = """features exclude labels_file rename source_column types dtype encode_labels pad index_column
-    fill scale categories fit_from concat"""
+    fill scale categories fit_from concat time_unit"""
 
 
 def check_split(call: Call, run: RunOptions) -> None:

@@ -11,6 +11,7 @@ from batchcli.commands.call import Call
 from batchcli.commands.flow import flow
 from batchcli.commands.pairs import check_run
 from batchcli.commands.plain import PlainRun, staging_for
+from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan, Schedule
@@ -21,7 +22,7 @@ from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.staging import Staging, commit
-from batchcli.write.files import FileNames
+from batchcli.write.files import FileNames, files_in, hold_files
 from batchcli.write.run.journal import Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.outputs import into_files, joined
@@ -69,13 +70,16 @@ class CommandRun:
     def _prints(self) -> bool:
         return not (self._call.output.file or self._run.dry_run)
 
-    def _check_names(self, schedule: Schedule, first_epoch: list[Plan]) -> None:
+    def _check_names(self, schedule: Schedule, first_epoch: list[Plan], budget: Budget) -> None:
         """A file that is in the way must not come to light after the commands have run."""
         if not (pattern := self._call.output.file):
             return
         names, staging = (
             FileNames.of(pattern, schedule),
             Staging(pattern, fixed_folder(pattern), self._run, ()),
+        )
+        hold_files(
+            files_in(first_epoch, names.used) * (len(schedule.epochs) if "epoch" in names.used else 1), budget
         )
         plans = [it for plan in first_epoch for own in plan.by_rank() for it in own.by_partition()]
         for epoch in schedule.epochs[: None if "epoch" in names.used else 1]:

@@ -19,6 +19,7 @@ from batchcli.core.tuning import Tuning
 BASELINE = 120 << 20
 # Less than `Tuning.expansion`: one long value, or a whole shard, has fewer offsets to pay for.
 RECORD_COPIES, SHARD_COPIES = 8, 3
+_ORDINARY_WIDTH = 1000
 _WORK_SHARE = 0.2
 _LEAST_WORK, _LEAST_ROOM = 24 << 20, 24 << 20
 _WORK_PER_THREAD = range(12 << 20, 256 << 20)
@@ -90,6 +91,11 @@ class Budget:
         if size > (earlier := self._largest.get(purpose, 0)):
             self.hold(size - earlier, what, other_way, later)
             self._largest[purpose] = size
+
+    def hold_columns(self, purpose: str, width: int, each: int, what: str, later: int = 0) -> None:
+        """For what a column takes however few its rows. `work` has room for an ordinary table's."""
+        width = max(width - _ORDINARY_WIDTH, 0)
+        self.hold_once(f"columns {purpose}", width * each, what, later=width * later)
 
     @contextmanager
     def lending(self, purpose: str, size: int) -> Iterator[None]:

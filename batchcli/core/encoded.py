@@ -11,7 +11,7 @@ from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.core.sizes import held_bytes
+from batchcli.core.sizes import ARRAY_BYTES, held_bytes
 
 Piece = TypeVar("Piece", covariant=True)
 
@@ -34,7 +34,7 @@ class EncodedRows:
 
     @cached_property
     def size(self) -> int:
-        return held_bytes(self.arrays)
+        return held_bytes(self.arrays) + ARRAY_BYTES * (len(self.arrays) - 1)
 
 
 class Rows(NamedTuple):
@@ -65,6 +65,7 @@ class Unit:
     # A large unit comes in parts, which keep so many batches together. With 0, they may end at any row.
     grain: int = 1
     segment_bytes: int = 0  # how much of it the assembler collects from the parts before it writes
+    bytes_per_segment: int = 0  # what it keeps of each until the unit ends
 
 
 class Assembler(Protocol[Piece]):

@@ -45,7 +45,7 @@ class Batches:
         return Batches(self.rows[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def take(self, batches: Ints) -> "Batches":
-        sizes = self.sizes[batches]
+        sizes = self.bounds[batches + 1] - self.bounds[batches]
         return Batches(
             self.rows[np.repeat(self.bounds[batches], sizes) + positions_within(sizes)], bounds_of(sizes)
         )

@@ -11,6 +11,8 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints
 
 _OFFSET_BYTES = 8
+# What an array takes besides its values.
+ARRAY_BYTES = 1000
 
 
 def total_row_bytes(arrays: Iterable[pa.Array]) -> Ints | int:

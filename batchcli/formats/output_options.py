@@ -133,6 +133,12 @@ class OutputOptions(Options):
         takes=Takes.TYPE | Takes.MAPPING,
         heading=COLUMNS,
     )
+    time_unit: str | None = option(
+        "UNIT",
+        "Store timestamps in us (microseconds, as Spark needs), ms or ns. One that would change is an error.",
+        choices=("ms", "us", "ns"),
+        heading=COLUMNS,
+    )
     encode_labels: bool = option(
         None,
         "Replace labels by 0, 1, 2, ... in sorted order. The mapping goes to stderr and the manifest.",

@@ -1,7 +1,10 @@
 """Parquet."""
 
+import os
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,28 +16,36 @@ from batchcli.core.arrow_types import leaves
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
-from batchcli.core.messages import flag, quoted, reason
+from batchcli.core.messages import flag, in_bytes, quoted, reason
 from batchcli.core.table import Table
+from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
 from batchcli.formats.typed.segments import TableWriter
 from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
-from batchcli.runtime.storage.origin import Origin
+from batchcli.runtime.storage.origin import Origin, reading
 
 _MOST_PAGE_BYTES = 3 << 20
 _SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS = 8
+_ORDINARY_FOOTER, _FOOTER_COPIES = 512 << 10, 24
+# What the writer takes for a column, and then for each row group of it.
+_WRITER_BYTES, _ENTRY_BYTES = 7000, 1200
 _SAMPLE = 256
 _WRITE_VALUES, _WRITE_BYTES = 1 << 14, 2 << 20
 
 
 class ParquetFile(TypedReader):
+    # Nearly all of it is Arrow's reader.
+    column_bytes = 1000, 7000
+
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
         self.format, self._int96_unit = format, "ns"
         self._origin, self._options = origin, options
+        self._hold_footer(context.budget)
         with self._open() as file:
             self._footer = file.metadata
             groups = [self._footer.row_group(at) for at in range(self._footer.num_row_groups)]
@@ -43,6 +54,19 @@ class ParquetFile(TypedReader):
         # Encoded pages can be far smaller than the values in them.
         least = 8 * self._footer.num_columns
         self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
+
+    def _hold_footer(self, budget: Budget) -> None:
+        """It has an entry for each column of each row group, and each pass parses it anew."""
+        if self._origin.size < _ORDINARY_FOOTER:
+            return
+        with reading(self._origin.name), self._origin.open_stored(reads_ahead=False) as file:
+            file.seek(-8, os.SEEK_END)
+            size, magic = struct.unpack("<I4s", file.read(8))
+        if magic == b"PAR1" and _ORDINARY_FOOTER < size < self._origin.size:
+            what = f"{self._origin.name}: its footer of {in_bytes(size)}"
+            budget.hold_once(
+                f"footer of {self._origin.name}", _FOOTER_COPIES * size, what, later=_FOOTER_COPIES * size
+            )
 
     def scan(self, context: Context) -> None:
         self._check_pages_fit(context.budget)
@@ -55,6 +79,13 @@ class ParquetFile(TypedReader):
                 )
                 self.notes.append(Note(f"column {quoted(column.path)}: {message}"))
         super().scan(context)
+        if (
+            any(stored := [it.physical_type == "INT96" for it in self._footer.schema])
+            and self._int96_unit == "ns"
+        ):
+            owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
+            for at in np.unique(owners[stored]).tolist():
+                self.columns[at] = replace(self.columns[at], is_int96=not self.columns[at].is_forced)
 
     def _check_pages_fit(self, budget: Budget) -> None:
         """The reader holds a page of every column, stored and decoded, and its dictionary."""
@@ -188,6 +219,12 @@ def _leaf_count(type: pa.DataType) -> int:
 class ParquetEncoder(TypedEncoder):
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         super().__init__(table, options, context)
+        width = sum(map(_leaf_count, self._schema.types))
+        writers = context.budget.threads if options.output or fields_in(options.file or "") else 1
+        context.budget.hold_columns(
+            "written", width, writers * _WRITER_BYTES, f"writing {width:,} columns as Parquet"
+        )
+        self.bytes_per_segment = _ENTRY_BYTES * width
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
         leaves = _parquet_leaves(self._schema)
         self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
@@ -236,15 +273,18 @@ def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
     sink = pa.BufferOutputStream()
     try:
         pq.write_metadata(schema, sink)
-    except pa.ArrowException as error:
+        return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
+    except MemoryError:
+        raise
+    except (OSError, pa.ArrowException) as error:
         if len(schema) > 1:
             for field in schema:
                 _parquet_leaves(pa.schema([field]))
+        cause = "it nests too deeply for Parquet's readers" if "deeply" in str(error) else reason(error)
         raise OutputError(
-            f"column {quoted(schema[0].name)}: Parquet can't hold its type ({reason(error)}); "
+            f"column {quoted(schema[0].name)}: Parquet can't hold its type ({cause}); "
             f"use {flag('--format arrow')}"
         ) from error
-    return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
 
 
 class ParquetDecoder(TypedDecoder):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
+from batchcli.core.budget import Budget
 from batchcli.core.chunk import Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 MOST_COLUMNS = 200_000
 DEEPEST_NESTING = 64
+_WIDE = 10_000
 
 
 @record
@@ -115,6 +117,17 @@ class Reader(ABC):
 def check_width(name: str, width: int) -> None:
     if width > MOST_COLUMNS:
         raise InputError(f"{name}: {width:,} columns are more than the limit of {MOST_COLUMNS:,}")
+
+
+def hold_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_work: int = 1000) -> None:
+    """Before they take their room. A column takes `kept` bytes for each file, and `at_work` for each thread."""
+    check_width(name, width)
+    if width > _WIDE:
+        # Each would cost a great deal, and Python's work on each column can't be shared among threads.
+        budget.threads = min(budget.threads, 2)
+    what, in_flight = f"{name}: its {width:,} columns", at_work * budget.threads
+    budget.hold_columns(f"of {name}", width, kept, what, later=in_flight)
+    budget.hold_columns("at work", width, in_flight, what)
 
 
 def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:

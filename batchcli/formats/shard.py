@@ -51,6 +51,7 @@ class ShardEncoder(ABC):
     may_refuse = False
     is_one_array = False  # then a shard is one part, and all its batches are padded to one width
     segment_bytes = 0  # how much its writer collects before it writes
+    bytes_per_segment = 0  # what the writer then keeps of each, for the file's footer
     # For the manifest.
     as_typed: Sequence[str] = ()
     widths: Mapping[str, int] = MappingProxyType({})

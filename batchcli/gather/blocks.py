@@ -79,7 +79,8 @@ def beyond_work(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
     held = _assembly_bytes(unit, size, grain_size)
     if size > unit.segment_bytes > grain_size:
         # While one segment is written, the workers are making the parts of the next, which may be few.
-        return min((SHARD_COPIES + 1) * held, max(SHARD_COPIES * size - budget.work, 0))
+        footer = size // unit.segment_bytes * unit.bytes_per_segment
+        return footer + min((SHARD_COPIES + 1) * held, max(SHARD_COPIES * size - budget.work, 0))
     return max(SHARD_COPIES * held - budget.work, 0)
 
 

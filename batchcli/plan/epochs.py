@@ -15,6 +15,8 @@ from batchcli.plan.resume import check_start, start_batches, training_split
 from batchcli.plan.samplers.base import report_short, sampling
 from batchcli.plan.selection import Selection
 
+_MOST_IDLE_EPOCHS = 100
+
 
 def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter) -> Iterator[list[Plan]]:
     """Each epoch's plans, computed only when they are asked for. The options are settled."""
@@ -27,12 +29,18 @@ def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter)
         own = replace(own, start_sample=starts.get(name) if options.start_sample else None)
         splits.append(_SplitPlans(name, selection, own, reporter))
     del selection
+    idle = 0
     for epoch in options.epoch_range:
+        if idle == _MOST_IDLE_EPOCHS:
+            reporter.note(f"{idle} epochs in a row have had no batch, so the later ones are not planned")
+            return
         plans = [it.next_plan(epoch) for it in splits]
         if epoch == options.epoch_range.start:
             plans = [it for it in plans if it.split in starts]
             plans = [_resumed(it, starts[it.split]) for it in plans] if options.start_batch else plans
-        yield plans if options.rank is None else [it.of_rank(options.rank) for it in plans]
+        plans = plans if options.rank is None else [it.of_rank(options.rank) for it in plans]
+        idle = 0 if any(len(it.batches) for it in plans) else idle + 1
+        yield plans
 
 
 def _resumed(plan: Plan, batch: int) -> Plan:

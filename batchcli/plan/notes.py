@@ -15,6 +15,7 @@ class Notice(Enum):
     UNEVEN = auto()
     MAX_BATCHES = auto()
     RESUMED = auto()
+    REPLAY = auto()
     MIX = auto()
     PACKS = auto()
 

@@ -17,6 +17,7 @@ from batchcli.shards.partitions import HIVE_NULL
 if TYPE_CHECKING:
     from batchcli.runtime.storage.remote import Status
 
+FOLDER_MARK = "_$folder$"
 PATTERN = re.compile(r"[*?[]")
 
 
@@ -45,8 +46,11 @@ def suffix_of(path: str) -> str:
 
 
 def is_passed_over(name: str) -> bool:
-    """Like other table readers, we pass over names that start with . or _, partition folders aside."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    """Like other table readers, we pass over names that start with . or _, partition folders aside.
+
+    EMR marks a folder with an empty object beside it.
+    """
+    return name.startswith(".") or name.endswith(FOLDER_MARK) or (name.startswith("_") and "=" not in name)
 
 
 def natural(path: str) -> list[tuple[list[str | int], str]]:

@@ -16,7 +16,7 @@ from batchcli.core.urls import is_url, is_web, joined, shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.read import lakehouse
 from batchcli.read.archives import in_archive
-from batchcli.read.entry import PATTERN, Entry, is_passed_over, natural, partition_of, suffix_of
+from batchcli.read.entry import FOLDER_MARK, PATTERN, Entry, is_passed_over, natural, partition_of, suffix_of
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.origin import STDIN, reading
 from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, level_prefix, load_manifest
@@ -116,7 +116,7 @@ def _matches(argument: str) -> list[str]:
     if os.path.lexists(argument) or not PATTERN.search(argument):
         return [argument]
     found = sorted(glob.glob(argument, recursive=True), key=natural)
-    found = [it for it in found if os.path.basename(it) != "_SUCCESS"]
+    found = [it for it in found if os.path.basename(it) != "_SUCCESS" and not it.endswith(FOLDER_MARK)]
     if "**" in argument:
         found = [it for it in found if not os.path.isdir(it)]
     if not found:

@@ -18,6 +18,7 @@ def widened(first: Column, second: Column) -> Column | None:
         first,
         note=first.note or second.note,
         refusal=first.refusal or second.refusal,
+        is_int96=first.is_int96 or second.is_int96,
         is_respelled=first.is_respelled or second.is_respelled,
     )
     if first.stats and second.stats:

@@ -10,33 +10,41 @@ from pathlib import Path
 
 def available_cores(root: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for setting in _cgroup_settings(root, "", "cpu.max"):
+    for setting in (
+        *_cgroup_settings(root, "", "cpu.max"),
+        *_cgroup_settings(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ):
         with suppress(ValueError):
             quota, period = map(int, setting.split())
-            cores = min(cores, math.ceil(quota / period))
+            if quota > 0 < period:
+                cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def available_memory(root: str) -> int:
     settings = [
         *_cgroup_settings(root, "", "memory.max"),
+        # Past this, the system stalls the process.
+        *_cgroup_settings(root, "", "memory.high"),
         *_cgroup_settings(root, "memory", "memory.limit_in_bytes"),
     ]
     return min([_physical_memory(), *(int(it) for it in settings if it.isdecimal())])
 
 
-def _cgroup_settings(root: str, controller: str, name: str) -> Iterator[str]:
+def _cgroup_settings(root: str, controller: str, *names: str) -> Iterator[str]:
     """Of our own group and each one above it. Version 2 has no name for its controller."""
-    groups = {Path()}
+    groups, mounts = {Path()}, {controller}
     with suppress(OSError, ValueError):
         for line in Path(root, "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
                 groups |= {own, *own.parents}
-    for group in groups:
+                # Those that share a hierarchy, as cpu and cpuacct do, may have no folder of their own.
+                mounts.add(controllers)
+    for folder in (Path(root, "sys/fs/cgroup", mount, it) for mount in mounts for it in groups):
         with suppress(OSError):
-            yield Path(root, "sys/fs/cgroup", controller, group, name).read_text().strip()
+            yield " ".join([(folder / it).read_text().strip() for it in names])
 
 
 def _physical_memory() -> int:

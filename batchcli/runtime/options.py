@@ -69,6 +69,9 @@ class RunOptions(Options):
     def memory_bytes(self) -> int | None:
         return size_in_bytes(flag("--memory-limit"), self.memory_limit)
 
+    def limit(self) -> int:
+        return self.default_memory() if (given := self.memory_bytes()) is None else given
+
     def cores(self) -> int:
         return available_cores(self.tuning.system_root)
 

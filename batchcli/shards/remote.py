@@ -63,6 +63,7 @@ class RemoteFolder(ShardFolder):
     def staged(self, reporter: Reporter) -> Iterator[None]:
         self.check()
         with ExitStack() as cleanup:
+            cleanup.callback(self._note_lock_left, reporter)
             with writing(self.name):
                 try:
                     cleanup.enter_context(self._lease)
@@ -72,7 +73,19 @@ class RemoteFolder(ShardFolder):
                     ) from None
                 remote.remove_tree(self.spill_folder)
             cleanup.callback(self._leave)
+            if not self._lease.is_exclusive:
+                reporter.note(
+                    f"{self.name}: the store allows no lock, so nothing stops a run that starts at this moment "
+                    "from writing there too"
+                )
             yield
+
+    def _note_lock_left(self, reporter: Reporter) -> None:
+        if self._lease.is_left_behind:
+            reporter.note(
+                f"warning: can't remove {joined(self.name, STAGING_NAME)}, with this run's lock; "
+                f"it is no part of the data, and the lock runs out in {LEASE_SECONDS} seconds"
+            )
 
     def _leave(self) -> None:
         # If the store can't be reached, the journal stays, and tells the next run whose shards these are.

@@ -20,13 +20,15 @@ from batchcli.core.plan import Plan
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.ranks import evened
 from batchcli.plan.samplers.base import sampling
+from batchcli.torch._samplers import UnderAccelerate
 
 _MOST_DRAWS = 32
 
 
-class _ForFrameworks(PlannedBatchSampler, td.Sampler[list[int]]):
+class _ForFrameworks(UnderAccelerate, PlannedBatchSampler, td.Sampler[list[int]]):
     # Lightning needs both to be there. Accelerate would drop each batch that is not of the size named here.
     batch_size, drop_last = None, False
+    _resumed_draw: str | None = None
     _first_length: tuple[OrderOptions, int] | None = None
 
     def __init_subclass__(cls) -> None:
@@ -61,16 +63,20 @@ class _ForFrameworks(PlannedBatchSampler, td.Sampler[list[int]]):
         """Where Accelerate sets the epoch, and attaches a generator that it keeps equal on all ranks."""
         return self
 
-    def _plan(self, first_sample: int = 0) -> Plan:
+    def _plan(self, first_sample: int = 0, order: str | None = None) -> Plan:
+        if order is not None and order != self._order:
+            self._latest = None
+        self._resumed_draw = order
         if not self._is_seed_given and self.generator is not None:
             self._seed = self.generator.initial_seed()
         return super()._plan(first_sample)
 
     def _planned(self, options: OrderOptions) -> Plan:
         """Every epoch gets as many batches as the first, since Lightning and schedulers ask for that only once."""
+        self._order = "0"
         if not (options.max_tokens or options.sampler_kind.key == "group") or not options.start_epoch:
             return super()._planned(options)
-        # The choice among draws must not depend on the ranks, or a state would not load at another world size.
+        # The same draw for any number of ranks.
         alone = replace(options, world_size=None, uneven=None, start_sample=None)
         first = replace(alone, start_epoch=0)
         if self._first_length is None or self._first_length[0] != first:
@@ -78,8 +84,13 @@ class _ForFrameworks(PlannedBatchSampler, td.Sampler[list[int]]):
         length, seeds = self._first_length[1], [options.seed]
         if options.seed is not None:
             seeds += np.random.SeedSequence(options.seed).generate_state(_MOST_DRAWS).tolist()
-        for seed in seeds:
-            if len(super()._planned(replace(alone, seed=seed)).batches) <= length:
+        for draw, seed in enumerate(seeds):
+            if self._resumed_draw is None:
+                is_chosen = len(super()._planned(replace(alone, seed=seed)).batches) <= length
+            else:
+                is_chosen = self._resumed_draw == str(draw)
+            if is_chosen:
+                self._order = str(draw)
                 return self._spread(super()._planned(replace(options, seed=seed)), options, length)
         plan = super()._planned(options)
         LOGGER.warning(

@@ -17,7 +17,8 @@ def default_collate(batch: Sequence[Any]) -> Any:
     [tensor([1, 2]), ('a', 'b')]
     """
     if isinstance(batch, WholeBatch):
-        return batch.batch
+        # Whoever has looked at the samples may have changed them.
+        return default_collate(batch.data) if "data" in vars(batch) else batch.batch
     rules = collate.default_collate_fn_map
     if (
         isinstance(torch.utils.data.get_worker_info(), WorkerInfo)

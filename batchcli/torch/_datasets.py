@@ -44,6 +44,9 @@ class ConcatDataset(_Joinable, datasets.ConcatDataset[Sample], td.ConcatDataset[
     'c'
     """
 
+    # Random augmentations then draw as in torch.
+    _keeps_order = True
+
 
 class TableDataset(_Joinable, table_dataset.TableDataset, td.Dataset[Any]):
     """`batchcli.TableDataset`, with tensors for its arrays of numbers.
@@ -53,6 +56,10 @@ class TableDataset(_Joinable, table_dataset.TableDataset, td.Dataset[Any]):
     """
 
     _gives_tensors = True
+
+    @staticmethod
+    def _default_seed() -> int | None:
+        return int(torch.randint(2**32, ()))
 
 
 class ShardDataset(_Joinable, shard_dataset.ShardDataset, td.Dataset[Any]):

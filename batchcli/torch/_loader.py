@@ -42,6 +42,8 @@ def _rebuildable(init: Function) -> Function:
                 given |= {it: getattr(own, it) for it in ("sampler", "batch_size", "drop_last")} | {
                     "batch_sampler": None
                 }
+                if given.get("seed") is not None and type(own.sampler) is td.DistributedSampler:
+                    own.sampler.seed = given["seed"]
             init(**given)
         else:
             init(self, *arguments, **keywords)
@@ -61,6 +63,7 @@ class DataLoader(loader.DataLoader[Sample], td.DataLoader[Sample]):
     _collate, _convert = staticmethod(default_collate), staticmethod(td.default_convert)
     _Epochs, _follows_torch = TorchEpochs, True
     _epochs: TorchEpochs
+    seed: int | None = None
     _iterator, _stream_length = None, None
 
     @_rebuildable
@@ -99,7 +102,7 @@ class DataLoader(loader.DataLoader[Sample], td.DataLoader[Sample]):
             given["collate_fn"] = None
         super().__init__(**given, seed=seed)
         # Lightning rebuilds a loader from the attributes that are named as its arguments are.
-        self.__dict__["seed"] = seed
+        self.seed = seed if self.seed is None else self.seed
         self._dataset_kind = int(self._keys is None)
         self.check_worker_number_rationality()
 
@@ -161,7 +164,7 @@ class DataLoader(loader.DataLoader[Sample], td.DataLoader[Sample]):
 
     def _worker_seed(self, place: Place) -> int:
         seed, self._drawn_seed = self._drawn_seed, None
-        if seed is None and (self.generator is not None or vars(self)["seed"] is not None):
+        if seed is None and (self.generator is not None or self._seed is not None):
             return super()._worker_seed(place)
         if self._keys is None and (saved := self._epochs.replayed(place)):
             # A stream is read again from its start, and must make the same random choices.

@@ -1,10 +1,12 @@
 """The samplers of rows."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.utils.data as td
+from xxhash import xxh3_64_intdigest
 
 from batchcli.api.data import samplers
 from batchcli.api.data.seeding import TorchDraws
@@ -13,7 +15,30 @@ from batchcli.api.loader.planning import cut, rows_of
 from batchcli.core.arrays import Ints
 
 
-class _AsTorch(samplers.RowSampler):
+class UnderAccelerate(samplers.Seeded[Any]):
+    """Accelerate sets the epoch before each pass, to the same one again if the last loop ended with `break`."""
+
+    _accelerates_epoch: int | None = None
+    _repeats = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that of this epoch."""
+        # Only its callers tell that from a user who asks for the same epoch.
+        caller = sys._getframe(1)
+        is_automatic = caller.f_globals.get("__name__") == "accelerate.data_loader" and (
+            caller.f_back is not None and caller.f_back.f_code.co_name == "__iter__"
+        )
+        is_repeat = is_automatic and epoch == self._accelerates_epoch
+        self._repeats = self._repeats + (self._epoch != epoch) if is_repeat else 0
+        self._accelerates_epoch = epoch if is_automatic else None
+        super().set_epoch(epoch)
+
+    @property
+    def _drawn_epoch(self) -> int:
+        return self._epoch + (self._repeats << 32)
+
+
+class _AsTorch(UnderAccelerate, samplers.RowSampler):
     """With no seed and no generator, a pass draws from torch's global generator just what torch's class would.
 
     That can't be resumed without a state, which Accelerate never keeps, nor Lightning between epochs. Both set
@@ -22,6 +47,11 @@ class _AsTorch(samplers.RowSampler):
     """
 
     _goes_by_epoch = _is_in_our_loader = False
+    _next_epoch = _salt = 0
+
+    def _seeded(self) -> None:
+        # So that a loader that is made anew for each epoch gets another order.
+        self._salt = xxh3_64_intdigest(torch.get_rng_state().numpy().data)
 
     @property
     def _is_random(self) -> bool:  # type: ignore[override]
@@ -33,6 +63,8 @@ class _AsTorch(samplers.RowSampler):
         """The one given, else that of torch's generator."""
         if self._seed is not None:
             return self._seed
+        if self.generator is None and self._accelerates_epoch is not None:
+            return self._salt
         return int((self.generator or torch.default_generator).initial_seed())
 
     @seed.setter
@@ -45,7 +77,10 @@ class _AsTorch(samplers.RowSampler):
 
     def _draws(self) -> TorchDraws | None:
         # Accelerate attaches a generator that it keeps equal on all ranks.
-        if not self._was_given_generator and (self._is_seed_given or self._goes_by_epoch):
+        is_attached = not self._was_given_generator and (
+            type(self).__module__ == __name__ or not self.generator
+        )
+        if is_attached and (self._is_seed_given or self._goes_by_epoch):
             return None
         return super()._draws() or (None if self._is_seed_given else self._global_draws())
 

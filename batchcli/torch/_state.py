@@ -21,13 +21,16 @@ class TorchEpochs(Epochs):
 
     # Until a batch is asked for, since Lightning makes an iterator that it never uses.
     loaded_generator: Mapping[str, Any] | None = None
-    _next_epoch = 0
 
     def __init__(
         self, dataset: Any, source: Any, generator: Any, seed: int | None, outline: dict[str, Any]
     ) -> None:
         # As in torch, a loader's generator is not its sampler's.
         super().__init__(dataset, source, generator, seed if generator is None else None, outline)
+        # Lightning's wrapper for the ranks hides a sampler's generator.
+        inner = getattr(getattr(getattr(self._core, "dataset", None), "_sampler", None), "generator", None)
+        if isinstance(inner, torch.Generator):
+            self._generators.append(TorchDraws(inner))
 
     @property
     def follows_torch(self) -> bool:
@@ -61,8 +64,8 @@ class TorchEpochs(Epochs):
         if self.loaded_generator:
             core._goes_by_epoch = self.loaded_generator.get("by_epoch", False)
         else:
-            core._goes_by_epoch |= place.start["epoch"] != self._next_epoch
-        self._next_epoch = place.start["epoch"] + 1
+            core._goes_by_epoch |= bool(core._epochs_set) and place.start["epoch"] != core._next_epoch
+        core._next_epoch = place.start["epoch"] + 1
         core._is_in_our_loader = True
         try:
             return super().keys(place, ahead)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
+from batchcli.core.budget import Budget
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
@@ -29,7 +30,9 @@ from batchcli.write.sink import Job, Sink
 
 _ALL_BATCHES = 2**62
 # What a file's name and record take, and a row of an epoch that waits for the later ones.
-_FILE_BYTES, _ROW_BYTES = 1500, 24
+_FILE_BYTES, _ROW_BYTES = 3000, 24
+# A plan itself takes as much as so many rows.
+_PLAN_ROWS = 50
 
 
 @record
@@ -94,9 +97,12 @@ class FileSink(Sink[list[ShardRecord], None]):
         plans, rows = list[Plan](), 0
         for epoch in schedule.plans:
             plans += self.counted(epoch)
-            rows += sum(len(it.batches.rows) for it in epoch)
+            rows = max(rows, sum(len(it.batches.rows) + _PLAN_ROWS for it in epoch if len(it.batches)))
             self.context.budget.hold_once(
-                "epochs", _ROW_BYTES * rows, "the plans of all epochs", "add {epoch} to the name"
+                "epochs",
+                _ROW_BYTES * rows * len(schedule.epochs),
+                "the plans of all epochs",
+                "add {epoch} to the name",
             )
         return replace(
             schedule, plans=iter([self._files(plans)]), epochs=schedule.epochs[:1], plain_batches=None
@@ -104,6 +110,8 @@ class FileSink(Sink[list[ShardRecord], None]):
 
     def _files(self, plans: list[Plan]) -> list[Plan]:
         """A plan for each file, or with {batch}, for each series of them."""
+        epochs = len(self.job.schedule.epochs) if "epoch" in self._fields else 1
+        hold_files(epochs * files_in(plans, self._fields), self.context.budget)
         plans = [it for plan in plans for it in plan.by_rank(even_empty=True)]
         if "partition" in self._fields:
             plans = [it for plan in plans for it in plan.by_partition()]
@@ -116,9 +124,8 @@ class FileSink(Sink[list[ShardRecord], None]):
             plans = list(map(Plan.joined, by_file.values()))
             if not self._assembler.parts.format.is_one_array:
                 self._empty += (it for it in plans if not len(it.batches))
-        self.file_count += sum(it.pieces(self._together) for it in plans)
-        what = f"the list of {counted(self.file_count, 'file')}"
-        self.context.budget.hold_once("files", _FILE_BYTES * self.file_count, what)
+        self.file_count += (self._times if epochs > 1 else 1) * sum(it.pieces(self._together) for it in plans)
+        hold_files(self.file_count, self.context.budget)
         if self._staging:
             for file in (it for plan in plans for it in plan.cut(self._together)):
                 self._staging.expect(self._names(file))
@@ -138,6 +145,17 @@ class FileSink(Sink[list[ShardRecord], None]):
         if self._staging:
             note_leftovers(self._names.pattern, self._staging, self.context)
         yield None
+
+
+def files_in(epoch: Sequence[Plan], fields: Collection[str]) -> int:
+    """At least so many, without the cost of making a plan for each."""
+    if "batch" in fields:
+        return sum(len(it.batches) for it in epoch)
+    return sum({it.split: it.ranks or 1 for it in epoch}.values())
+
+
+def hold_files(count: int, budget: Budget) -> None:
+    budget.hold_once("files", _FILE_BYTES * count, f"the list of {counted(count, 'file')}")
 
 
 def note_leftovers(pattern: str, staging: Staging, reporter: Reporter) -> None:

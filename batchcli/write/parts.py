@@ -66,7 +66,15 @@ class FileParts:
 
     def unit(self, batches: int, is_file: bool) -> Unit:
         grain = batches if self.format.is_one_array else int(bool(self.encoder.collation))
-        return Unit(batches, is_file, 0, self.encoder.pads, grain, self.format.segment_bytes)
+        return Unit(
+            batches,
+            is_file,
+            0,
+            self.encoder.pads,
+            grain,
+            self.format.segment_bytes,
+            self.format.bytes_per_segment,
+        )
 
     def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
         """`span` says which of the plan's rows these are."""

@@ -20,6 +20,7 @@ MANY_SHARDS = 10_000
 _FEWER = f"a larger {flag('-b')} or {flag('--batches-per-shard')} makes fewer"
 # The manifest, as objects and then as text.
 _LISTED_BATCH_BYTES, _LISTED_SHARD_BYTES = 100, 2000
+_PLAN_BYTES = 1500
 
 
 @record
@@ -45,6 +46,7 @@ class ShardSink(Sink[list[ShardRecord], Manifest]):
 
     manifest: Manifest
     was_finished = False  # by an earlier run
+    _has_warned = False
 
     def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]] | None:
         schedule = job.schedule
@@ -83,6 +85,15 @@ class ShardSink(Sink[list[ShardRecord], Manifest]):
 
         def still_to_do(epoch: list[Plan]) -> list[Plan]:
             together, is_first = self.job.output.batches_per_shard, not self.totals
+            if is_first:
+                # Before each rank gets a plan of its own.
+                shards = sum(min(it.ranks or 1, len(it.batches)) for it in epoch)
+                self._hold_manifest(
+                    self._epochs * sum(len(it.batches) for it in epoch), self._epochs * shards
+                )
+                if shards == sum(len(it.batches) for it in epoch):
+                    self._warn_of_many(self._epochs * shards)
+                self.context.budget.hold(_PLAN_BYTES * shards, f"the plans of {counted(shards, 'rank')}")
             plans = self.counted(
                 [it for plan in epoch for own in plan.by_rank() for it in own.by_partition()], together
             )
@@ -96,12 +107,16 @@ class ShardSink(Sink[list[ShardRecord], Manifest]):
         return replace(schedule, plans=map(still_to_do, schedule.plans), plain_batches=plain_batches)
 
     def _announce(self, first_epoch: Totals) -> None:
-        if (shards := self._epochs * first_epoch.shards) > MANY_SHARDS:
+        self._warn_of_many(shards := self._epochs * first_epoch.shards)
+        self._hold_manifest(self._epochs * first_epoch.batches, shards)
+
+    def _warn_of_many(self, shards: int) -> None:
+        if shards > MANY_SHARDS and not self._has_warned:
+            self._has_warned = True
             self.context.note(
                 f"warning: this makes {counted(shards, 'shard')}, "
                 f"and so many files are slow to write and read; {_FEWER}"
             )
-        self._hold_manifest(self._epochs * first_epoch.batches, shards)
 
     def _hold_manifest(self, batches: int, shards: int) -> None:
         size = _LISTED_BATCH_BYTES * batches + _LISTED_SHARD_BYTES * shards

@@ -8,12 +8,15 @@ from typing import Any, Generic, TypeVar
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.layout import collated_bounds
+from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.runtime.storage.origin import Origin
 from batchcli.shards.manifest import FileRecord
+
+_MOST_REHEARSED_EPOCHS = 1000
 
 Output = TypeVar("Output")
 Result = TypeVar("Result")
@@ -51,6 +54,7 @@ class Sink(ABC, Generic[Output, Result]):
         # Where there is no shard folder.
         self.files: list[FileRecord] = []
         self.file_count = 0
+        self._times = 1  # how many epochs the present one stands for
 
     @abstractmethod
     def open(self, job: Job, context: Context) -> Assembler[Output] | None:
@@ -63,12 +67,28 @@ class Sink(ABC, Generic[Output, Result]):
         """What is to be gathered, in the plans that suit this sink."""
         return replace(schedule, plans=map(self.counted, schedule.plans))
 
+    def sampled(self, schedule: Schedule, reporter: Reporter) -> Schedule:
+        """For a dry run of very many epochs. The second stands for the rest, since the first may be resumed."""
+        if len(schedule.epochs) <= _MOST_REHEARSED_EPOCHS:
+            return schedule
+        reporter.note(
+            f"planning 2 of the {len(schedule.epochs):,} epochs, and counting the rest as like the second"
+        )
+
+        def first_two() -> Iterator[list[Plan]]:
+            for self._times, plans in zip((1, len(schedule.epochs) - 1), schedule.plans, strict=False):
+                yield plans
+
+        return replace(schedule, plans=first_two())
+
     def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
         for plan in epoch:
             totals = self.totals.setdefault(plan.split, Totals())
-            totals.rows += int(collated_bounds(self.job.table.collation, plan.batches.bounds)[-1])
-            totals.batches += len(plan.batches)
-            totals.shards += plan.pieces(batches_per_shard)
+            totals.rows += self._times * int(
+                collated_bounds(self.job.table.collation, plan.batches.bounds)[-1]
+            )
+            totals.batches += self._times * len(plan.batches)
+            totals.shards += self._times * plan.pieces(batches_per_shard)
         return epoch
 
     def total(self) -> Totals:

@@ -1,9 +1,10 @@
 """Writes to a stream that may take only part of what it is given."""
 
+import errno
 import select
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from batchcli.core.errors import OutputError
@@ -26,7 +27,7 @@ def _widen_pipe(stream: BinaryIO) -> None:
 
 
 def write_all(stream: BinaryIO, data: memoryview) -> None:
-    try:
+    with printing():
         while data:
             written: int | None = stream.write(data)
             if written is None:
@@ -34,7 +35,16 @@ def write_all(stream: BinaryIO, data: memoryview) -> None:
                 select.select([], [stream], [])
             else:
                 data = data[written:]
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """A closed pipe is a BrokenPipeError on every system, and any other failure one of ours."""
+    try:
+        yield
     except BrokenPipeError:
         raise
     except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:
+            raise BrokenPipeError(errno.EPIPE, "the reader has closed the pipe") from error
         raise OutputError(f"can't write to stdout: {reason(error)}") from error

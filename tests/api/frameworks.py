@@ -35,6 +35,9 @@ if FRAMEWORK == "lightning":
     LOADERS["plain sampler in torch"] = lambda: td.DataLoader(
         it := data(), 4, sampler=batchcli.DistributedSampler(it, RANKS, RANK)
     )
+    LOADERS["generator"] = lambda: bt.DataLoader(
+        data(), 4, sampler=bt.SubsetRandomSampler(range(ROWS), torch.Generator().manual_seed(1))
+    )
     LOADERS["reloaded"] = LOADERS["shuffle"]
     if RANKS == 1:
         LOADERS["plain"] = LOADERS["reloaded plain"] = lambda: batchcli.DataLoader(
@@ -124,6 +127,8 @@ if __name__ == "__main__":
     for name in LOADERS:
         found[name] = train(name, None)
         if "torch" not in name:
-            for checkpoint in ["mid-epoch", "between epochs"][: 1 + (FRAMEWORK == "lightning")]:
+            for checkpoint in ["mid-epoch", "between epochs"][
+                : 1 + (FRAMEWORK == "lightning" and name != "generator")
+            ]:
                 found[f"{name} from {checkpoint}"] = train(name, checkpoint)
     Path(f"rank-{RANK}.json").write_text(json.dumps(found))

@@ -208,3 +208,69 @@ def test_the_plain_library_says_what_it_does_not_follow(caplog):
 def test_only_this_module_imports_torch():
     script = "import sys; from batchcli import *; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", script]) == 0
+
+
+@pytest.mark.parametrize("epoch", range(1, 7))
+def test_a_redrawn_epoch_resumes_at_another_batch_size(epoch):
+    groups = np.random.default_rng(epoch).integers(0, 30, 61)
+    first, resumed = (
+        bt.DataLoader(range(61), batch_sampler=bt.GroupedBatchSampler(groups, it, seed=0)) for it in (6, 8)
+    )
+    first.set_epoch(epoch)
+    before = listed(islice(first, 4))
+    resumed.load_state_dict(first.state_dict())
+    assert sorted(it for batch in before + listed(resumed) for it in batch) == list(range(61))
+
+
+def test_under_accelerate_a_loop_that_breaks_gets_new_rows():
+    prepare = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare
+    data = range(1000)
+    for settings in (
+        {"batch_size": 8, "shuffle": True},
+        {"batch_size": 8, "shuffle": True, "seed": 1},
+        {"batch_sampler": bt.StratifiedBatchSampler([0, 1] * 500, 8)},
+    ):
+        loader = prepare(bt.DataLoader(data, **settings))
+        firsts = [next(iter(loader)).tolist() for _ in range(3)]
+        assert len(set(map(tuple, firsts))) == 3
+        loader.set_epoch(0)
+        assert next(iter(loader)).tolist() == firsts[0]
+    assert listed(prepare(bt.DataLoader(data, 8, True))) != listed(prepare(bt.DataLoader(data, 8, True)))
+
+
+def test_wrappers_and_subclasses_keep_their_say():
+    class Shifted:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __getitem__(self, index):
+            return self.inner[index][0] + 100
+
+        def __len__(self):
+            return 2
+
+    class Endless(bt.DataLoader):
+        def __init__(self, dataset):
+            self.seed = "mine"
+            super().__init__(dataset)
+            object.__setattr__(self, "batch_sampler", [[1], [1], [0]])
+
+    tensors = bt.TensorDataset(torch.arange(2))
+    for inner in (tensors, tensors + tensors, bt.TableDataset({"x": [0, 1]})):
+        assert (
+            listed(bt.DataLoader(Shifted(inner), 2))
+            == listed(td.DataLoader(Shifted(inner), 2))
+            == [[100, 101]]
+        )
+    assert (listed(Endless(DATA)), Endless(DATA).seed) == ([[1], [1], [0]], "mine")
+
+
+def test_holdouts_follow_torchs_seed():
+    def held_out(seed):
+        torch.manual_seed(seed)
+        return bt.TableDataset.splits({"x": range(50)}, splits="train=.8,test=.2")["test"][:].tolist()
+
+    assert held_out(0) == held_out(0) != held_out(1)

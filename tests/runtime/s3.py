@@ -100,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             with self.server.lock:
                 request = self.command, path, query, self.headers, body
-                status, headers, content = answer(self.server.buckets, *request)
+                status, headers, content = self.server.answer(self.server.buckets, *request)
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
@@ -119,4 +119,4 @@ class S3Server(ThreadingHTTPServer):
 
     def __init__(self, address, buckets, refuses):
         super().__init__(address, Handler)
-        self.refuses, self.buckets, self.lock = refuses, buckets, threading.Lock()
+        self.refuses, self.buckets, self.lock, self.answer = refuses, buckets, threading.Lock(), answer

@@ -27,6 +27,7 @@ from batchcli.plan.selection import Selection
 class PlannedBatchSampler(Seeded[list[int]]):
     _latest: tuple[object, Plan] | None = None
     _running: Batches | None = None
+    _order: str | None = None  # whatever else than the seed and the epoch decided the latest plan
 
     def __init__(self, keys: Keys, seed: int | None, generator: Any, **settings: Any) -> None:
         super().__init__(seed, generator)
@@ -46,13 +47,17 @@ class PlannedBatchSampler(Seeded[list[int]]):
     def _of_rank(self, plan: Plan) -> Batches:
         return plan.batches if self._options.rank is None else plan.of_rank(self._options.rank).batches
 
-    def _plan(self, first_sample: int = 0) -> Plan:
-        """The next pass of all ranks, from so many rows on."""
+    def _plan(self, first_sample: int = 0, order: str | None = None) -> Plan:
+        """The next pass of all ranks, from so many rows on. `order` is what `_order` was when the pass began."""
         if self._is_random and self._options.world_size and not self._is_seed_given:
             raise OptionError("a rank needs a seed: separate processes must agree on what is random")
         seed = self.seed if self._is_random else None
         options = replace(
-            self._options, seed=seed, start_epoch=self._epoch, start_sample=first_sample or None, rank=None
+            self._options,
+            seed=seed,
+            start_epoch=self._drawn_epoch,
+            start_sample=first_sample or None,
+            rank=None,
         )
         if self._latest is None or self._latest[0] != options:
             self._latest = options, self._planned(options)

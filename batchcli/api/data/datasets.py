@@ -4,15 +4,15 @@ import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
-from typing import Any, Generic, Self, TypeVar
+from itertools import accumulate, chain, combinations
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 
 from batchcli.api.data.checks import MisuseError, check_exact
 from batchcli.api.data.nesting import copied, is_tensor, mapped
 from batchcli.api.data.whole_batches import whole_batch
-from batchcli.api.keywords import WrongTypeError
+from batchcli.api.keywords import Function, WrongTypeError
 from batchcli.core.arrays import Ints
 from batchcli.core.options import refuse
 from batchcli.core.record import record
@@ -90,6 +90,21 @@ def samples_at(dataset: Any, keys: Any) -> Any:
     return batched(keys) if callable(batched) else [dataset[key] for key in keys]
 
 
+class _Undelegated:
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None and sys._getframe(1).f_code.co_name == "__getattr__":
+            raise AttributeError("__getitems__")
+        return self._method.__get__(instance, owner)
+
+
+def undelegated(method: Function) -> Function:
+    """For a `__getitems__` that torch's class lacks. Through a wrapper's `__getattr__`, it would bypass the wrapper."""
+    return cast(Function, _Undelegated(method))
+
+
 class Columnar(Dataset[Any]):
     """A table's arrays, whose rows are the samples. A loader gathers whole batches from them."""
 
@@ -137,6 +152,7 @@ class TensorDataset(Dataset[Any]):
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
         return tuple([it[index] for it in self.tensors])
 
+    @undelegated
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         """Rows of a copy, so that a `collate_fn` can't change the dataset."""
         if collated := whole_batch(self, indices):
@@ -194,6 +210,8 @@ class ConcatDataset(Dataset[Sample]):
     'c'
     """
 
+    _keeps_order = False  # in which samples are fetched
+
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
         if not self.datasets:
@@ -201,7 +219,7 @@ class ConcatDataset(Dataset[Sample]):
         if any(map(is_stream, self.datasets)):
             raise MisuseError("ConcatDataset can't index an IterableDataset; ChainDataset joins those")
         self.cumulative_sizes = list(accumulate(map(len, self.datasets)))
-        for first, second in pairwise(_tables_in(self)):
+        for first, second in combinations(_tables_in(self), 2):
             first._check_joins(second)
 
     def __len__(self) -> int:
@@ -212,6 +230,7 @@ class ConcatDataset(Dataset[Sample]):
         sample: Sample = self.datasets[member][own_index]
         return sample
 
+    @undelegated
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         if not inherits(self, ConcatDataset, "__getitem__"):
             return [self[it] for it in indices]
@@ -220,6 +239,8 @@ class ConcatDataset(Dataset[Sample]):
         is_tables = roots and all(isinstance(it, Columnar) for it, _ in roots)
         if is_tables and (samples := roots[0][0]._samples_across(roots)) is not None:
             return samples  # type: ignore[no-any-return]
+        if self._keeps_order and not is_tables:
+            return [self.datasets[member][it] for member, it in places]
         wanted = defaultdict(list)
         for member, own_index in places:
             wanted[member].append(own_index)

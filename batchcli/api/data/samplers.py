@@ -54,6 +54,10 @@ class Seeded(Sampler[Key]):
         self.generator, self._rng, self._was_given_generator = generator, rng, generator is not None
         self._seed = given_seed(seed, generator, rng)
         self._is_seed_given = self._seed is not None
+        self._seeded()
+
+    def _seeded(self) -> None:
+        """For a subclass that keeps the signature."""
 
     @property
     def seed(self) -> int:
@@ -65,6 +69,10 @@ class Seeded(Sampler[Key]):
     @seed.setter
     def seed(self, seed: int) -> None:
         self._seed, self._is_seed_given, self._is_seed_borrowed = given_seed(seed, None), True, False
+
+    @property
+    def _drawn_epoch(self) -> int:
+        return self._epoch
 
     def _borrow(self, seed: int) -> None:
         """Takes the seed of its first loader, whose order a later one must not change."""
@@ -111,7 +119,7 @@ class RowSampler(Seeded[int]):
         if self._upcoming and self._upcoming[0] == (call, self._epoch) and self._rng != "native":
             orders = self._upcoming[1]
         else:
-            options = OrderOptions(seed=self.seed, start_epoch=self._epoch, rng=self._rng, **settings)
+            options = OrderOptions(seed=self.seed, start_epoch=self._drawn_epoch, rng=self._rng, **settings)
             orders = sampling(keys, options, ROUTINE.say).orders()
         self._upcoming = ((call, self._epoch + 1), orders) if self._rng != "native" else None
         return next(orders)

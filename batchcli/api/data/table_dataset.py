@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.datasets import Columnar, Taken, inherits
+from batchcli.api.data.datasets import Columnar, Taken, inherits, undelegated
 from batchcli.api.data.nesting import mapped, unstacked
 from batchcli.api.data.outputs import FRAME_OUTPUTS, as_tensors
 from batchcli.api.data.storage import Columns, InMemory, OnDisk, is_lazy, window_for
@@ -25,7 +25,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import OptionError, OutputError
-from batchcli.core.messages import quoted
+from batchcli.core.messages import listed, quoted
 from batchcli.core.options import refuse
 
 Names = str | int | Iterable[str | int] | None
@@ -93,12 +93,20 @@ class TableDataset(Columnar):
         refuse_unknown(TableDataset.splits, options)
         is_cut = any(options.get(it) is not None for it in ("splits", "folds", "split_at"))
         refuse(not is_cut, 'TableDataset.splits() needs splits, as in splits={"train": 0.8, "test": 0.2}')
+        is_drawn = options.get("split_order") in (None, "random") and options.get("time") is None
+        if is_drawn and options.get("seed") is None:
+            options["seed"] = cls._default_seed()
         whole = cls.__new__(cls)
         whole._load(source, label_classes, transform, {**options, "label": label, "features": features})
         parts = {str(name): copy.copy(whole) for name in whole._table.splits}
         for name, part in parts.items():
             part._indices = whole._table.splits[name]
         return parts
+
+    @staticmethod
+    def _default_seed() -> int | None:
+        """None draws one, with a note."""
+        return None
 
     def _load(self, source: Any, classes: Any, transform: Any, options: dict[str, Any]) -> None:
         if not (transform is None or callable(transform)):
@@ -133,6 +141,7 @@ class TableDataset(Columnar):
             return self._batch(self._rows(key))
         return unstacked(self._batch(self._rows([operator.index(key)])), 1)[0]
 
+    @undelegated
     def __getitems__(self, indices: Sequence[int]) -> Any:
         """The rows of one batch, so padded to one length."""
         if collated := whole_batch(self, indices):
@@ -215,6 +224,13 @@ class TableDataset(Columnar):
         return as_sample(self._frames[frames])
 
     def _check_joins(self, other: Any) -> None:
+        for nth, (ours, theirs) in enumerate(zip(self._table.roles, other._table.roles, strict=False)):
+            is_by_name = self._arrays and isinstance(self._arrays[nth], dict)
+            if ours != theirs and sorted(ours) == sorted(theirs) and not is_by_name:
+                raise OptionError(
+                    f"these datasets have the columns {listed(ours)} in different orders",
+                    "give both the same features and label",
+                )
         for label, ours in self.label_classes.items():
             theirs = other.label_classes.get(label, ours)
             if any(map(operator.ne, ours, theirs)):

@@ -48,6 +48,8 @@ class DataLoader(Generic[Sample]):
     # What `batchcli.torch` has its own of.
     _collate, _convert = staticmethod(default_collate), staticmethod(default_convert)
     _Epochs, _follows_torch = Epochs, False
+    # Named as in torch, whose subclasses unset it.
+    __initialized = False
 
     def __init__(
         self,
@@ -130,6 +132,8 @@ class DataLoader(Generic[Sample]):
         self._warned: set[str] = set()
         # Each worker runs a stream of its own, so their number shapes its batches.
         outline = {"batch_size": batch_size, "num_workers": max(self.num_workers, 1)}
+        self._seed = seed
+        self.__initialized = True
         self._epochs = self._Epochs(
             dataset, self._keys, generator, seed, outline if is_stream(dataset) else {}
         )
@@ -141,7 +145,7 @@ class DataLoader(Generic[Sample]):
         return BatchSampler(sampler, batch_size, drop_last)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        refuse(name in _FIXED and "_epochs" in vars(self), f"{name} can't be changed; make a new DataLoader")
+        refuse(name in _FIXED and self.__initialized, f"{name} can't be changed; make a new DataLoader")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,6 +191,9 @@ class DataLoader(Generic[Sample]):
             raise MisuseError("timeout needs num_workers above 0")
         if self.num_workers and self.prefetch_factor == 0:
             raise MisuseError("prefetch_factor must be above 0")
+        if self._keys is not self._epochs.source:
+            # A subclass has put in its own.
+            self._epochs = self._Epochs(self.dataset, self._keys, self.generator, self._seed, {})
         self._running = weakref.ref(iterator := DataLoaderIter(self, self._at_iter()))
         return iterator
 

@@ -31,12 +31,14 @@ class Pass:
     is_batched: bool = True
 
 
-def planned(source: Any, first_sample: int) -> Pass | None:
+def planned(source: Any, first_sample: int, order: str | None) -> Pass | None:
     """The next one, from so many rows into the epoch."""
     if inherits(source, PlannedBatchSampler, "__iter__"):
-        plan, ranks = source._plan(first_sample), source._options.world_size or 1
+        plan, ranks = source._plan(first_sample, order), source._options.world_size or 1
         bounds = plan.batches.bounds
-        return Pass(source._of_rank(plan), first_sample + np.append(bounds[:-1:ranks], bounds[-1]), None)
+        return Pass(
+            source._of_rank(plan), first_sample + np.append(bounds[:-1:ranks], bounds[-1]), source._order
+        )
     if is_distributed(source):
         return _dealt(source, first_sample, 1, False, False)
     if not is_batch_sampler(source):

@@ -58,7 +58,7 @@ class Epochs:
         self, dataset: Any, source: Any, generator: Any, seed: int | None, outline: dict[str, Any]
     ) -> None:
         """`source` gives the keys of each batch, and is None for a stream, whose batching `outline` describes."""
-        self._dataset, self._source, self._seed, self._outline = dataset, source, seed, outline
+        self._dataset, self.source, self._seed, self._outline = dataset, source, seed, outline
         self._samplers = [source]
         while (
             inner := getattr(self._samplers[-1], "sampler", None)
@@ -131,7 +131,7 @@ class Epochs:
     def keys(self, place: Place, ahead: int) -> Batches | Iterator[Any]:
         """What is left of the pass: as a plan, or else key by key, up to `ahead` in front of the caller."""
         keys: Batches | Iterator[Any]
-        if plan := planned(self._source, place.start["first_sample"]):
+        if plan := planned(self.source, place.start["first_sample"], place.start["order"]):
             if place.batch > (count := len(plan.batches)):
                 raise OptionError(f"the state is at batch {place.batch}, but the epoch has {count}")
             place.plan = plan
@@ -143,7 +143,7 @@ class Epochs:
                 f"can't resume at another batch size or number of ranks with a {type(self._core).__name__}",
                 "use one of batchcli's samplers",
             )
-        elif self._source is None:
+        elif self.source is None:
             keys = repeat(None)
         else:
             keys = self._drawn(place, ahead)
@@ -151,7 +151,7 @@ class Epochs:
         return keys
 
     def _drawn(self, place: Place, ahead: int) -> Iterator[Any]:
-        keys = _continuing(iter(self._source))
+        keys = _continuing(iter(self.source))
         if place.batch:
             place.recent.update(deque(enumerate(islice(keys, place.batch), 1), maxlen=1))
             self._check_order(place, "give it a generator, or use one of batchcli's samplers")
@@ -223,7 +223,7 @@ class Epochs:
             described |= {
                 key: it for key, it in options if it not in (None, ()) and key not in ("rank", "seed")
             }
-        if self._source is not None:
+        if self.source is not None:
             with suppress(TypeError, NotImplementedError):
                 described["rows"] = len(self._dataset)
         return self._outline | described
@@ -282,7 +282,7 @@ class Epochs:
 
     def _why_fixed(self, name: str, state: Mapping[str, Any]) -> str | None:
         """None if a setting may differ from the state's."""
-        if name not in _SHAPE or self._source is None:
+        if name not in _SHAPE or self.source is None:
             return ""
         if not (state["batch"] or state.get("first_sample")):
             return None

@@ -16,7 +16,7 @@ from batchcli.formats.delimited.detect import detect
 from batchcli.formats.delimited.header import Header, Verdict, shape_of
 from batchcli.formats.delimited.sample import Row, sample_rows
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, check_width
+from batchcli.formats.reader import Note, hold_columns
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES, Dialect
 from batchcli.formats.text.encodings import EncodedText
@@ -197,9 +197,8 @@ def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:
             if not len(records):
                 continue
             first = records.between(0, 1)
-            check_width(
-                table.source.origin.name, int(first.tidied(table.dialect).cell_counts(table.dialect)[0])
-            )
+            width = int(first.tidied(table.dialect).cell_counts(table.dialect)[0])
+            hold_columns(table.source.origin.name, width, budget)
         elif len(text.bytes_of(records.text)) > _LONGEST_SAMPLE:
             break
         rows += sample_rows(records, table.dialect)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -22,7 +24,7 @@ from batchcli.formats.json.cursor import Cursor
 from batchcli.formats.json.document import Table, find_table
 from batchcli.formats.json.scanner import JsonScanner
 from batchcli.formats.json.shapes import Shape
-from batchcli.formats.reader import Note
+from batchcli.formats.reader import MOST_COLUMNS, Note, hold_columns
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Records
@@ -33,13 +35,18 @@ if TYPE_CHECKING:
     from batchcli.formats.text.stream_parser import StreamParser
 
 _HEAD_RECORDS = 200
+# The kernel's parser takes several kB for each.
+_MOST_FAST_KEYS = 2000
+_CELL_BYTES = 8
 
 
 class JsonFile(RecordFile[JsonBlock]):
+    column_bytes = 3000, 2500
+
     def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
         super().__init__(format, source, options, context)
         self._table: Table | None = None
-        self._spare_path = None
+        self._spare_path, self._most_keys = None, 0
         if format == "json":
             self.record_dialect = None
             # A cluster's worker can't choose one.
@@ -62,16 +69,24 @@ class JsonFile(RecordFile[JsonBlock]):
             self._table = find_table(self.source, self.options, self._spare_path, context)
         if self._table and self.options.records is None:
             self.notes.append(Note(f"reading {self._table.reading}"))
-        scanner = JsonScanner(self.name, self.source.encoding)
+        scanner = JsonScanner(
+            self.name, self.source.encoding, counted_keys=partial(self._hold_keys, context.budget)
+        )
         first = next(self.records(1 << 16, context.budget), None)
         head = scanner.scan(first.between(0, _HEAD_RECORDS)) if first and context.tuning.fast_paths else None
-        self.scanner = replace(scanner, parser=JsonParser(head.shapes) if head else None)
+        is_usual = head and self._most_keys <= _MOST_FAST_KEYS and not head.places
+        self.scanner = replace(scanner, parser=JsonParser(head.shapes) if is_usual and head else None)
         shapes = self.shapes = self._scan(context)
+        self.scanner = replace(self.scanner, counted_keys=None)
         if not shapes:
             raise InputError(f"{self.name}: the input is empty: no record in it has a key")
         self.declare(pa.schema({key: shape.column_type for key, shape in shapes.items()}), self.rows)
         super().scan(context)
         self._add_notes()
+
+    def _hold_keys(self, budget: Budget, count: int) -> None:
+        self._most_keys = max(self._most_keys, count)
+        hold_columns(self.name, min(count, MOST_COLUMNS), budget, *self.column_bytes)
 
     def _scan(self, context: Context) -> dict[str, Shape]:
         # Python's objects take several times the room of Arrow's arrays.
@@ -80,6 +95,7 @@ class JsonFile(RecordFile[JsonBlock]):
         for block in self.scan_blocks(self.scanner.scan, self._again, size, context):
             for name, shape in block.shapes.items():
                 shapes[name] = shapes[name] | shape if name in shapes else shape
+            self._hold_keys(context.budget, len(shapes))
             if block.extent.rows:
                 in_all = (set(block.shapes) if in_all is None else in_all & set(block.shapes)) - block.absent
         self._absent = [name for name in shapes if name not in (in_all or ())]
@@ -131,13 +147,28 @@ class JsonFile(RecordFile[JsonBlock]):
         return JsonStreamParser(self, columns, reporter)
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        def load(found: tuple[int, Extent, Callable[[], JsonBlock]]) -> Placed:
-            return found[0], self.as_batch(found[2](), positions)
+        # A row takes a cell in each column, however few keys its record has.
+        step = max(self.step_bytes(len(positions), context) // (_CELL_BYTES * len(positions)), 1)
+
+        def load(found: tuple[int, Extent, Callable[[], JsonBlock]]) -> Iterator[Placed]:
+            block, rows = found[2](), found[1].rows
+            if rows <= step:
+                return iter([(found[0], self.as_batch(block, positions))])
+            return (
+                (found[0] + at, self.as_batch(block, positions, at, at + step)) for at in range(0, rows, step)
+            )
 
         blocks = self.rereader.blocks(span, context.budget, self._can_be_cast)
-        return context.map(load, blocks, lambda it: 2 * it[1].size)
+        return chain.from_iterable(context.map(load, blocks, lambda it: 2 * it[1].size))
 
-    def as_batch(self, block: JsonBlock, positions: Sequence[int]) -> pa.RecordBatch:
-        fields = [self.schema[at] for at in positions]
-        arrays = [recast(block.arrays.get(it.name, pa.nulls(block.extent.rows)), it.type) for it in fields]
+    def as_batch(
+        self, block: JsonBlock, positions: Sequence[int], start: int = 0, stop: int | None = None
+    ) -> pa.RecordBatch:
+        fields, stop = (
+            [self.schema[at] for at in positions],
+            min(stop or block.extent.rows, block.extent.rows),
+        )
+        nulls = cache(partial(pa.nulls, stop - start))
+        found = ((block.array(it.name, start, stop), it.type) for it in fields)
+        arrays = [nulls(type) if it is None else recast(it, type) for it, type in found]
         return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Any
 
@@ -24,6 +25,8 @@ from batchcli.formats.text.rejects import set_aside
 from batchcli.formats.text.validation import undecodable
 
 TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}"
+# Cells for each value, above which a block keeps just the values.
+_SPARSE = 16
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -58,6 +61,12 @@ def _is_too_deep(record: dict[str, Any]) -> bool:
         if not level:
             return False
     return True
+
+
+def _members(value: Any) -> int:
+    if type(value) is list:
+        return _members(value[0]) if value else 0
+    return len(value) + sum(map(_members, value.values())) if type(value) is dict else 0
 
 
 def _parse(document: str, needs_care: bool, may_be_deep: bool) -> dict[str, Any]:
@@ -99,6 +108,7 @@ class JsonScanner:
     encoding: str
     parser: JsonParser | None = None  # tried first
     final: Mapping[str, Shape] = field(default_factory=dict)  # with them, arrays get the whole file's types
+    counted_keys: Callable[[int], None] | None = None  # hears of a block's, before they get arrays
 
     def scan(self, raw: Records) -> JsonBlock:
         is_row = ~raw.blank(LINES)
@@ -127,11 +137,19 @@ class JsonScanner:
 
         keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parsed)) for key in layout)
         check_width(self.file, len(keys))
-        shapes, arrays = {}, {}
+        if self.counted_keys:
+            # Those of an object that is the same in each record become columns too.
+            self.counted_keys(max(len(keys), _members(parsed[0]) if parsed else 0))
+        shapes, arrays, holders = {}, {}, defaultdict[str, list[int]](list)
+        if len(keys) * len(parsed) > _SPARSE * (sum(map(len, parsed)) + len(parsed)):
+            for at, own in enumerate(parsed):
+                for key in own:
+                    holders[key].append(at)
         for key in keys:
-            values = [record.get(key) for record in parsed]
+            values = [parsed[at][key] for at in holders[key]] if holders else [it.get(key) for it in parsed]
             shapes[key] = self.final.get(key) or Shape.of(values)
             arrays[key] = shapes[key].build(values)
         absent = frozenset(keys).difference(set(keys).intersection(*parsed))
         rejected = set_aside(self.file, self.encoding, raw, faults, is_row)
-        return JsonBlock(Extent.of(raw, len(parsed)), shapes, arrays, absent, rejected)
+        places = {key: np.array(it, np.int64) for key, it in holders.items()}
+        return JsonBlock(Extent.of(raw, len(parsed)), shapes, arrays, absent, rejected, places)

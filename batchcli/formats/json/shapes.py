@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -15,7 +16,13 @@ from batchcli.core.cells.kinds import is_missing_word
 _NONE = type(None)
 
 
-@dataclass(frozen=True)
+@cache
+def _shared(kinds: frozenset[type]) -> frozenset[type]:
+    """A set of its own would be the most of what a column takes."""
+    return kinds
+
+
+@dataclass(frozen=True, slots=True)
 class Shape:
     kinds: frozenset[type] = frozenset()
     least: int = 0  # of the integers
@@ -26,7 +33,7 @@ class Shape:
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "Shape":
-        kinds = frozenset(map(type, values)) - {_NONE}
+        kinds = _shared(frozenset(map(type, values)) - {_NONE})
 
         def only(kind: type) -> Sequence[Any]:
             return [it for it in values if type(it) is kind] if kind in kinds else ()
@@ -50,7 +57,9 @@ class Shape:
                 else None
             )
         least, most = min(self.least, other.least), max(self.most, other.most)
-        return Shape(self.kinds | other.kinds, least, most, self.has_words or other.has_words, items, fields)
+        return Shape(
+            _shared(self.kinds | other.kinds), least, most, self.has_words or other.has_words, items, fields
+        )
 
     @property
     def has_missing_words(self) -> bool:

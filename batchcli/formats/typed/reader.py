@@ -24,7 +24,15 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.sizes import total_row_bytes
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import DEEPEST_NESTING, Note, Reader, check_width, forced_types
+from batchcli.formats.reader import (
+    DEEPEST_NESTING,
+    MOST_COLUMNS,
+    Note,
+    Reader,
+    check_width,
+    forced_types,
+    hold_columns,
+)
 from batchcli.formats.typed.pandas_metadata import range_index
 
 # An unordered dictionary larger than this is cut down to each shard's own values.
@@ -36,6 +44,7 @@ Placed: TypeAlias = tuple[int, pa.RecordBatch]
 
 class TypedReader(Reader):
     checks_its_text = False  # to be UTF-8
+    column_bytes = 2000, 2000  # for `hold_columns`
 
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
@@ -44,8 +53,7 @@ class TypedReader(Reader):
 
     def declare(self, schema: pa.Schema, rows: int) -> None:
         check_width(self.name, len(schema))
-        for field in schema:
-            self._check_type(field)
+        self.width = sum(map(self._checked_parts, schema))
         self.schema, self.rows, self.metadata = schema, rows, schema.metadata or {}
         index = range_index(schema, rows)
         self._index = index[1] if index else None
@@ -69,20 +77,23 @@ class TypedReader(Reader):
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
         """The stored columns at these positions of `schema`, in order, from the start of `span` or earlier."""
 
-    def _check_type(self, field: pa.Field) -> None:
-        level = [field.type]
+    def _checked_parts(self, field: pa.Field) -> int:
+        """How many arrays a column has, with those nested in it."""
+        level, count = [field.type], 0
         for _ in range(DEEPEST_NESTING + 1):
             if any(map(pa.types.is_union, level)):
                 raise InputError(
                     f"{self.name}: column {quoted(field.name)} is a union, which no shard format keeps"
                 )
+            count += len(level)
             if not (level := [inner for type in level for inner in inner_types(type)]):
-                return
+                return count
         raise InputError(
             f"{self.name}: column {quoted(field.name)} nests deeper than the limit of {DEEPEST_NESTING}"
         )
 
     def scan(self, context: Context) -> None:
+        hold_columns(self.name, min(self.width, MOST_COLUMNS), context.budget, *self.column_bytes)
         self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renamed:
             self.notes.append(Note(self._renamed))

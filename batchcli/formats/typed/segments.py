@@ -12,7 +12,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of, cuts_by
 from batchcli.core.budget import release_freed_memory
 from batchcli.core.encoded import Rows
-from batchcli.core.sizes import total_row_bytes
+from batchcli.core.sizes import ARRAY_BYTES, total_row_bytes
 from batchcli.formats.shard import FileWriter
 from batchcli.runtime.storage.files import Payload
 
@@ -57,6 +57,12 @@ class SegmentWriter(FileWriter):
         if self._waiting_bytes + (size := int(sizes.sum())) <= self._segment_bytes:
             self._waiting.append(part.arrays)
             self._waiting_bytes += size
+            if (
+                self._waiting[1:]
+                and len(self._waiting) * len(part.arrays) * ARRAY_BYTES > self._segment_bytes
+            ):
+                # In a wide table, the arrays themselves would outweigh their values.
+                self._waiting = [[text.combined(it) for it in zip(*self._waiting, strict=True)]]
             return []
         # The rows that wait count as one.
         running = bounds_of(np.append(self._waiting_bytes, sizes))

@@ -6,16 +6,22 @@ import pyarrow as pa
 
 from batchcli.core import compute as pc
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import as_dictionary, recast, working_type
+from batchcli.core.arrow_types import as_dictionary, inner_types, recast, working_type
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
+from batchcli.core.errors import OutputError
+from batchcli.core.messages import flag, quoted
+from batchcli.core.sizes import ARRAY_BYTES
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.typed.packed_rows import PackedRows, is_packable
 from batchcli.formats.typed.segments import SegmentWriter, TableWriter
+
+# Arrow can't store more, in a shard or in a spill file.
+_DEEPEST = 63
 
 
 class TypedEncoder(ShardEncoder):
@@ -24,10 +30,18 @@ class TypedEncoder(ShardEncoder):
         self._columns, self.segment_bytes = layout.columns, context.tuning.segment_bytes
         self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
         self._codec = None if options.compression == "none" else options.compression
+        for column in (it for it in layout.columns if it.type.num_fields and _depth(it.type) > _DEEPEST):
+            raise OutputError(
+                f"column {quoted(column.name)} nests too deeply for {options.format} files, whose limit is {_DEEPEST}",
+                f"use {flag('--format jsonl')}",
+            )
         types = [working_type(column.type) for column in layout.columns]
         self._packed = [at for at, type in enumerate(types) if is_packable(type)]
         self._packer = PackedRows([types[at] for at in self._packed]) if self._packed else None
         self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
+        # Each block in flight has an array for each of these.
+        in_flight, what = (2 * context.budget.threads + 4) * ARRAY_BYTES, f"writing {len(types):,} columns"
+        context.budget.hold_columns("gathered", len(self._loose), in_flight, what)
 
     @abstractmethod
     def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
@@ -52,6 +66,10 @@ class TypedEncoder(ShardEncoder):
             rows = [arrays[at] for at in range(len(arrays))]
         batch = pa.RecordBatch.from_arrays(list(map(_restored, rows, self._columns)), schema=self._schema)
         return pa.Table.from_batches([batch])
+
+
+def _depth(type: pa.DataType) -> int:
+    return max((1 + _depth(it) for it in inner_types(type)), default=0)
 
 
 def _restored(array: pa.Array, column: Column) -> pa.Array:

@@ -7,15 +7,13 @@ so that every machine makes the same choices.
 import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
+from batchcli.plan.holdouts.mending import mend
 from batchcli.plan.keys import Categories
 from batchcli.plan.rng import Purpose, Rng, units
 
 _TRACKED_CLASSES = 48
 _POOL = 4096
 _LARGEST_IN_POOL = 64
-_CANDIDATES = 192
-_MOST_ROUNDS = 200
-_IDLE_ROUNDS = 4
 
 
 def assign_groups(groups: Categories, classes: Categories | None, split_sizes: Ints, rng: Rng) -> Ints:
@@ -52,7 +50,7 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     found = _counts(split_of[groups.codes], splits, tracked)
     totals = found.sum(axis=0)
     excess = found - (2 * split_sizes[:, None] * totals + rows) // (2 * rows)
-    split_of[pool] = _mend(split_of[pool], contents, excess, rows // totals)
+    split_of[pool] = mend(split_of[pool], contents, excess, rows // totals)
     return split_of
 
 
@@ -61,44 +59,6 @@ def _counts(owners: Ints, owner_count: int, classes: Ints) -> Ints:
     width = int(classes.max()) + 1
     counts = np.bincount(owners * width + classes, minlength=owner_count * width).reshape(owner_count, width)
     return np.column_stack([counts, counts.sum(axis=1)])
-
-
-def _mend(split_of: Ints, contents: Ints, excess: Ints, importance: Ints) -> Ints:
-    """Lowers the sum of squared excesses, in which a row of a rare class counts for more."""
-    splits, idle = len(excess), 0
-    nothing = np.zeros((1, contents.shape[1]), np.int64)
-    for round in range(_MOST_ROUNDS):
-        idle += 1
-        for giver in range(splits):
-            distances = ((excess - excess[giver]) ** 2 * importance).sum(axis=1)
-            taker = (
-                int(distances.argmax())
-                if round % 2 == 0
-                else (giver + 1 + round // 2 % (splits - 1)) % splits
-            )
-            if not distances[taker]:
-                continue
-            sides = [
-                np.roll(np.flatnonzero(split_of == it), -round * _CANDIDATES)[:_CANDIDATES]
-                for it in (giver, taker)
-            ]
-            # The last candidate on each side is no group at all, which makes the swap a move.
-            given, taken = (np.vstack([contents[it], nothing]) for it in sides)
-            gap = excess[taker] - excess[giver]
-            change = (given * (given + gap) @ importance)[:, None] + taken * (taken - gap) @ importance
-            change -= 2 * (given * importance) @ taken.T
-            best = np.unravel_index(change.argmin(), change.shape)
-            if change[best] < 0:
-                idle, moved = 0, given[best[0]] - taken[best[1]]
-                excess[giver] -= moved
-                excess[taker] += moved
-                split_of[sides[0][best[0] : best[0] + 1]], split_of[sides[1][best[1] : best[1] + 1]] = (
-                    taker,
-                    giver,
-                )
-        if idle >= _IDLE_ROUNDS or splits == 1:
-            break
-    return split_of
 
 
 def by_row(split_of: Ints, groups: Categories, split_sizes: Ints) -> Ints:

@@ -18,6 +18,8 @@ from batchcli.plan.oversize import Oversize
 from batchcli.plan.resume import check_start_sample, whole_rounds
 from batchcli.plan.rng import Rng, in_order
 
+_QUICKLY_REPLAYED = 1000
+
 
 class Sampling:
     """One split's batches, epoch after epoch. A sampler draws rows in `draw`, or makes whole batches in `batches`."""
@@ -127,6 +129,11 @@ class Sampling:
         if self._mixture:
             yield from map(self._mixture.draw, options.epoch_range)
             return
+        if options.rng != "native" and (earlier := options.epoch_range.start) > _QUICKLY_REPLAYED:
+            self.say(
+                Notice.REPLAY,
+                f"{flag('--rng', options.rng)} has to draw the {earlier:,} earlier epochs first",
+            )
         native = (self.draw(Rng(seed, epoch)) for epoch in itertools.count(options.epoch_range.start))
         for rows in native if options.rng == "native" else self.foreign_draws(seed):
             if self.draws != self.keys.rows or options.with_replacement:

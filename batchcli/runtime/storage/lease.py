@@ -1,5 +1,6 @@
 """A lock for object stores, which have none: an object that its holder keeps rewriting."""
 
+import errno
 import json
 import os
 import secrets
@@ -20,27 +21,33 @@ class Lease:
     def __init__(self, url: str) -> None:
         self._url, self._token = url, secrets.token_hex(16)
         self._renewed_at = 0.0
+        self.is_exclusive, self.is_left_behind = True, False
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="batchcli-lease", daemon=True)
 
     def __enter__(self) -> Self:
         if is_held(self._url):
             raise Locked
-        if remote.status(self._url):
-            self._remove()
+        # An old one that we may not remove has to be written over.
+        self.is_exclusive = not remote.status(self._url) or self._remove()
         try:
-            self._write(only_if_new=True)
-        except FileExistsError:
-            raise Locked from None
+            self._write(only_if_new=self.is_exclusive)
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                self.is_exclusive = False
+                self._write()
+            # A write may land though its answer is an error, and the library's retry then finds it there.
+            elif not self.is_ours():
+                raise Locked if isinstance(error, FileExistsError) else error from None
         self._renewer.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         self._renewer.join()
+        self.is_left_behind = True
         with suppress(OSError):
-            if self.is_ours():
-                self._remove()
+            self.is_left_behind = self.is_ours() and not self._remove()
 
     def is_ours(self) -> bool:
         """A run that was suspended for long may have lost it."""
@@ -66,9 +73,12 @@ class Lease:
         remote.write(self._url, json.dumps(holder).encode(), only_if_new)
         self._renewed_at = now
 
-    def _remove(self) -> None:
+    def _remove(self) -> bool:
+        """Whether it is gone. A store may deny that, and still answer that all went well."""
         folder, _, name = self._url.rpartition("/")
-        remote.remove(folder, [name])
+        with suppress(OSError):
+            remote.remove(folder, [name])
+        return not remote.status(self._url)
 
 
 def is_held(url: str) -> bool:

@@ -4,16 +4,18 @@ import errno
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote
 
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.messages import missing_extra, reason
 from batchcli.core.urls import is_web, shown, without_credentials
+from batchcli.runtime.storage import web
 from batchcli.runtime.storage.compression import decompressed_blocks
 
 # What fsspec, botocore and their connections take.
@@ -31,6 +33,10 @@ _STALLED_SECONDS = 60
 class Status:
     size: int
     version: str  # changes when the content does
+
+
+class _NotThere(OSError):
+    pass
 
 
 def _status(info: dict[str, Any]) -> Status:
@@ -74,19 +80,27 @@ def _file_system(url: str) -> tuple[Any, str]:
     if is_web(url):
         import aiohttp
 
+        if not find_spec("urllib3"):
+            raise OptionError(missing_extra(purpose, "urllib3", "remote"))
         # The default gives up on any download after five minutes.
         timeout = aiohttp.ClientTimeout(sock_connect=_STALLED_SECONDS, sock_read=_STALLED_SECONDS)
-        settings = {"client_kwargs": {"timeout": timeout, "trust_env": True}, "encoded": "%" in url}
-        return fsspec.filesystem("http", **settings), url
+        client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+        client |= dict.fromkeys(("max_line_size", "max_field_size"), web.LONGEST_HEADER)
+        return fsspec.filesystem("http", client_kwargs=client, encoded=True), str(web.as_sent(url))
     system, path = fsspec.core.url_to_fs(url, **settings)
     return system, path
 
 
 def _as_os_error(error: Exception, url: str) -> OSError:
+    if hasattr(error.__cause__, "code") and hasattr(error, "status"):
+        # aiohttp gives its own failure to parse the status 400.
+        return OSError(errno.EIO, "its answer is not HTTP that can be read, or has a header of over 64 kB")
     if status := getattr(error, "status", None):
         return OSError(errno.EIO, f"the server answered {status} {getattr(error, 'message', '')}"[:100])
     if type(error).__name__ == "ClientPayloadError":
         return OSError(errno.EIO, "the download broke off")
+    if isinstance(error, _NotThere):
+        return FileNotFoundError(errno.ENOENT, str(error))
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(
             errno.ENOENT, "no such bucket" if "bucket does not" in str(error) else "no such object"
@@ -98,7 +112,8 @@ def _as_os_error(error: Exception, url: str) -> OSError:
     secrets += (it for it in re.split("[/:@?&=]", url) if it not in shown(url))
     for secret in {form for it in secrets for form in (it, unquote(it)) if len(form) > 3}:
         cause = cause.replace(secret, "***")
-    return OSError(errno.EIO, cause or type(error).__name__)
+    is_unsupported = getattr(error, "errno", None) == errno.ENOSYS or isinstance(error, NotImplementedError)
+    return OSError(errno.ENOSYS if is_unsupported else errno.EIO, cause or type(error).__name__)
 
 
 def status(url: str) -> Status | None:
@@ -143,28 +158,37 @@ def matches(pattern: str) -> dict[str, Status | None]:
 
 
 def read(url: str, start: int | None = None, stop: int | None = None) -> bytes:
+    if is_web(url):
+        data = bytearray()
+        with closing(download(url)) as blocks:
+            while (stop is None or len(data) < stop) and (block := next(blocks, None)) is not None:
+                data += block
+        return bytes(data[start:stop])
     with _reaching(url) as (system, path):
         return bytes(system.cat_file(path, start=start, end=stop))
 
 
-def download(url: str) -> Iterator[bytes]:
+def download(url: str) -> Generator[bytes, None, None]:
     """In one request, since a web server need not serve ranges."""
-    with _reaching(url) as (system, path):
+    with _reaching(url) as (system, _):
         from fsspec.asyn import sync
 
         session = sync(system.loop, system.set_session)
 
-        async def request() -> Any:
+        async def request(address: Any) -> Any:
             # aiohttp's own decoder takes half of a gzip stream for all of it.
-            return await session.get(
-                system.encode_url(path), headers={"Accept-Encoding": "gzip"}, auto_decompress=False
-            )
+            headers = {"Accept-Encoding": "gzip"}
+            return await session.get(address, headers=headers, auto_decompress=False, allow_redirects=False)
 
-        response = sync(system.loop, request)
+        def close(response: Any) -> None:
+            system.loop.call_soon_threadsafe(response.close)
+
+        response = web.answered(url, partial(sync, system.loop, request), close)
         try:
             # The body of a 202 or a 206 is not the file.
             if response.status not in (200, 203):
-                raise OSError(f"the server answered {response.status} {response.reason or ''}"[:100])
+                kind = _NotThere if response.status in (404, 410) else OSError
+                raise kind(f"the server answered {response.status} {response.reason or ''}"[:100])
             coding = response.headers.get("Content-Encoding", "").strip().lower().removeprefix("x-")
             blocks = iter(lambda: sync(system.loop, response.content.read, 1 << 20), b"")
             if coding in ("gzip", "zstd"):
@@ -173,7 +197,7 @@ def download(url: str) -> Iterator[bytes]:
                 raise OSError(f"the server sent it encoded as {coding[:40]}, though gzip was asked for")
             yield from blocks
         finally:
-            system.loop.call_soon_threadsafe(response.close)
+            close(response)
 
 
 def write(url: str, data: bytes, only_if_new: bool = False) -> None:

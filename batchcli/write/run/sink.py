@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 
+from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import CommandError
 from batchcli.core.messages import counted, flag
@@ -56,8 +57,6 @@ class SharedBar(Reporter):
 class CommandSink(Sink[list[Batch], Output]):
     """An output is good until the next is asked for. A dry run yields none, and only asks the journal."""
 
-    assembles_when_dry = True
-
     def __init__(
         self,
         work: Work,
@@ -65,7 +64,7 @@ class CommandSink(Sink[list[Batch], Output]):
         journal: Journal | None,
         bar: SharedBar,
         is_dry: bool,
-        check: Callable[[Schedule, list[Plan]], None],
+        check: Callable[[Schedule, list[Plan], Budget], None],
     ) -> None:
         """The options name the number of jobs. `check` is shown the first epoch before any batch is made."""
         super().__init__()
@@ -76,6 +75,7 @@ class CommandSink(Sink[list[Batch], Output]):
             bar,
             is_dry,
         )
+        self.assembles_when_dry = journal is not None
         self.tally, self._check = Tally(), check
         self.results: Results | None = None
         self._is_stream = True  # until there is a schedule. Its next batch may never come
@@ -95,7 +95,7 @@ class CommandSink(Sink[list[Batch], Output]):
         def counted_epoch(plans: list[Plan]) -> list[Plan]:
             if self._expected is None:
                 self._expected = len(schedule.epochs) * sum(len(it.batches) for it in plans)
-                self._check(schedule, plans)
+                self._check(schedule, plans, self._context.budget)
             return self.counted(plans)
 
         self._is_stream = False
@@ -107,6 +107,8 @@ class CommandSink(Sink[list[Batch], Output]):
         )
         self.tally, batches = self._attempts.tally, self._keyed(outputs)
         if self._is_dry:
+            if not self._journal:
+                return
             for batch, key in batches:
                 if output := self._attempts.from_journal(batch, key):
                     output.clear()

@@ -98,6 +98,17 @@ def test_labels_get_one_coding(caplog):
         bc.TableDataset(test, "y", label_classes=["cat", "cat"])
 
 
+def test_tables_that_disagree_are_not_joined():
+    coded = [
+        bc.TableDataset({"x": [1] * len(it), "y": it}, "y", encode_labels=True)
+        for it in (["a", "c"], ["a"], ["a", "d"])
+    ]
+    with pytest.raises(bc.OptionError, match="code 'y' differently"):
+        bc.ConcatDataset(coded)
+    with pytest.raises(bc.OptionError, match="'a', 'b' in different orders"):
+        bc.TableDataset({"a": [1], "b": [2]}) + bc.TableDataset({"b": [2], "a": [1]})
+
+
 def test_a_transform_gets_each_batch():
     sizes = []
 
