@@ -189,10 +189,11 @@ def _attribute(line: str) -> _Attribute:
         converted = _JAVA_PART.sub(
             lambda it: _JAVA_DATES[it[0]] if it[1] is None else it[1].replace("%", "%%"), pattern
         )
-        with suppress(ValueError):
-            datetime.strptime("", converted)
-    except (KeyError, re.error):
+    except KeyError:
         # Its dates stay as they were written.
+        return _Attribute(name, "text")
+    if len(fields := re.findall("%[^%]", converted.replace("%%", ""))) > len(set(fields)):
+        # strptime takes no field twice.
         return _Attribute(name, "text")
     return _Attribute(name, kind, date_format=converted)
 
