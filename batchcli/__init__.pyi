@@ -17,9 +17,9 @@ from .api.data.datasets import IterableDataset as IterableDataset
 from .api.data.datasets import StackDataset as StackDataset
 from .api.data.datasets import Subset as Subset
 from .api.data.datasets import TensorDataset as TensorDataset
+from .api.data.distributed import DistributedSampler as DistributedSampler
 from .api.data.random_split import random_split as random_split
 from .api.data.samplers import BatchSampler as BatchSampler
-from .api.data.samplers import DistributedSampler as DistributedSampler
 from .api.data.samplers import RandomSampler as RandomSampler
 from .api.data.samplers import Sampler as Sampler
 from .api.data.samplers import SequentialSampler as SequentialSampler

@@ -1,5 +1,7 @@
 """Web servers and object stores that behave as real ones do on a bad day, all on 127.0.0.1."""
 
+import socket
+import struct
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,7 +19,13 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.asked.append(self.requestline.removeprefix("GET ").removesuffix(" HTTP/1.1"))
+        self.server.users.append(self.headers["Authorization"])
         step = next(self.server.script, (200, {}))
+        if step == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
+            return
         if isinstance(step, bytes):
             self.wfile.write(step)
             return
@@ -36,10 +44,11 @@ def fetch(monkeypatch):
     monkeypatch.setattr("batchcli.runtime.storage.web.BACKOFF_SECONDS", 0.001)
     with serving(server := ThreadingHTTPServer((LOOPBACK, 0), Scripted)) as address:
 
-        def fetched(*script, path="/data.csv"):
-            server.script, server.asked = iter(script), []
-            return batchcli("split", address + path), server.asked
+        def fetched(*script, path="/data.csv", user=""):
+            server.script, server.asked, server.users = iter(script), [], []
+            return batchcli("split", address.replace("//", f"//{user}") + path), server.asked
 
+        fetched.server, fetched.address = server, address
         yield fetched
 
 
@@ -57,6 +66,19 @@ def test_an_address_is_sent_as_it_is_meant(fetch, written, sent):
         assert (result.rows, asked[-1]) == ([[0], [1]], sent or written)
 
 
+def test_a_password_follows_a_redirect_only_to_its_own_server(fetch):
+    with serving(other := ThreadingHTTPServer((LOOPBACK, 0), Scripted)) as elsewhere:
+        other.script, other.asked, other.users = iter(()), [], []
+        result, _ = fetch(
+            *((302, {"Location": f"{it}/b.csv"}) for it in (fetch.address, elsewhere)), user="u:p@"
+        )
+    assert (result.rows, fetch.server.users, other.users) == ([[0], [1]], ["Basic dTpw"] * 2, [None])
+
+
+def test_a_connection_that_is_reset_is_tried_again(fetch):
+    assert fetch("reset", "reset", "reset")[0].rows == [[0], [1]]
+
+
 def test_passing_failures_are_retried(fetch):
     start = time.monotonic()
     result, asked = fetch((503, {}), b"", (429, {"Retry-After": "1"}), (502, {"Retry-After": "soon"}))
@@ -68,7 +90,7 @@ def test_passing_failures_are_retried(fetch):
     ("step", "tries", "phrase"),
     [
         ((503, {}), 5, "the server answered 503 Service Unavailable, 5 times"),
-        ((429, {"Retry-After": "3600"}), 1, "asks for a wait of 3,600 seconds"),
+        ((429, {"Retry-After": "3600"}), 1, "asks for a wait of over 60 seconds"),
         ((403, {}), 1, "the server answered 403"),
         ((307, {"Location": "data.csv"}), 11, "redirects more than 10 times"),
         ((302, {"Location": "file:///data.csv"}), 1, "which is no web address"),

@@ -7,9 +7,9 @@ from xxhash import xxh3_64_hexdigest
 
 from batchcli.api.data.batch_samplers import PlannedBatchSampler
 from batchcli.api.data.datasets import inherits, is_stock
+from batchcli.api.data.distributed import DistributedSampler
 from batchcli.api.data.samplers import (
     BatchSampler,
-    DistributedSampler,
     RowSampler,
     SequentialSampler,
     SubsetRandomSampler,

@@ -99,6 +99,9 @@ def _as_os_error(error: Exception, url: str) -> OSError:
         return OSError(errno.EIO, f"the server answered {status} {getattr(error, 'message', '')}"[:100])
     if type(error).__name__ == "ClientPayloadError":
         return OSError(errno.EIO, "the download broke off")
+    if isinstance(error, UnicodeEncodeError):
+        # Its message would show part of a password.
+        return OSError(errno.EIO, "its address, user or password has a character that can't be sent")
     if isinstance(error, _NotThere):
         return FileNotFoundError(errno.ENOENT, str(error))
     if isinstance(error, FileNotFoundError):

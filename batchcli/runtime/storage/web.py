@@ -1,5 +1,6 @@
 """Asks a web server for a file, through redirects and passing failures."""
 
+import errno
 import re
 import time
 from collections.abc import Callable
@@ -36,8 +37,9 @@ def answered(url: str, request: Callable[[Any], Any], close: Callable[[Any], Non
     while True:
         try:
             response = request(as_sent(url))
-        except aiohttp.ServerDisconnectedError:
-            if (retry := retry.increment("GET")).total == 0:
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            is_dropped = getattr(error, "errno", errno.ECONNRESET) == errno.ECONNRESET
+            if not is_dropped or (retry := retry.increment("GET")).total == 0:
                 raise
             retry.sleep()
             continue
@@ -45,9 +47,7 @@ def answered(url: str, request: Callable[[Any], Any], close: Callable[[Any], Non
             close(response)
             if (redirects := redirects + 1) > _MOST_REDIRECTS:
                 raise OSError(f"the server redirects more than {_MOST_REDIRECTS} times")
-            url = urljoin(url, response.headers["Location"])
-            if not is_web(url):
-                raise OSError("the server redirects to something which is no web address")
+            url = _followed(url, response.headers["Location"])
             continue
         if response.status not in _PASSING:
             return response
@@ -58,10 +58,19 @@ def answered(url: str, request: Callable[[Any], Any], close: Callable[[Any], Non
         )
         wait = _asked_wait(retry, response.headers.get("Retry-After"))
         if wait > _LONGEST_WAIT_SECONDS:
-            raise OSError(f"{cause}, and asks for a wait of {wait:,.0f} seconds")
+            raise OSError(f"{cause}, and asks for a wait of over {_LONGEST_WAIT_SECONDS} seconds")
         if retry.total == 0:
             raise OSError(f"{cause}, {_RETRIES + 1} times")
         time.sleep(max(wait, retry.get_backoff_time(), BACKOFF_SECONDS))
+
+
+def _followed(url: str, location: str) -> str:
+    """A user and a password go along only to the same server."""
+    old, new = urlsplit(url), urlsplit(urljoin(url, location))
+    if not (is_web(new.geturl()) and new.hostname):
+        raise OSError("the server redirects to something which is no web address")
+    is_same = (old.scheme, old.netloc.rpartition("@")[2].lower()) == (new.scheme, new.netloc.lower())
+    return (new._replace(netloc=old.netloc) if is_same else new).geturl()
 
 
 def _asked_wait(retry: Any, header: str | None) -> float:
