@@ -35,10 +35,14 @@ def _stop(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _watch(reader: int) -> None:
-    """Python runs no handler while it is in a long call of a library's. The next run removes what this leaves."""
+    """Python runs no handler while it is in a long call of a library's. The next run removes any staged output."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     while (number := os.read(reader, 1)[0]) not in _SIGNALS:
         pass
     time.sleep(_PATIENCE_SECONDS)
     if not _is_stopping.is_set():
+        from batchcli.runtime.storage import files, scratch
+
+        for folder in list(scratch.DISPOSABLE):
+            files.remove_tree(folder)
         os._exit(128 + number)

@@ -82,14 +82,27 @@ def task(*_):
     os.write(1, b"busy")
     time.sleep(600)
 
-def library(*_):
+def library(table, output, context):
+    context.scratch.new_folder()
     os.write(1, b"busy")
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
 
 setattr(*{{"task": (EncodedTable, "encode"), "library": (flow, "fit")}}["{where}"], {where})
 main()
 """
-    command = [sys.executable, "-c", script, "split", save(ids(9)), "-j", "2", "-O", "out.csv"]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "split",
+        save(ids(9)),
+        "-j",
+        "2",
+        "-O",
+        "out.csv",
+        "--temp-dir",
+        "spill",
+    ]
     with subprocess.Popen(command, stdout=PIPE, stderr=DEVNULL) as running:
         try:
             assert running.stdout.read(4) == b"busy"
@@ -97,8 +110,9 @@ main()
             assert running.wait(30) == 128 + signal.SIGTERM
         finally:
             running.kill()
+    assert not any(Path("spill").glob("*"))
     assert batchcli("split", "data.csv", "-O", "out.csv").code == 0
-    assert sorted(os.listdir()) == ["data.csv", "out.csv"]
+    assert sorted({*os.listdir()} - {"spill"}) == ["data.csv", "out.csv"]
 
 
 @pytest.mark.parametrize("mount", ["cpu", "cpu,cpuacct"])

@@ -22,6 +22,8 @@ _NAME = re.compile(f"{_PREFIX}[0-9a-f]{{16}}")
 _LOCK = "lock"
 # A folder with no lock yet may be one that another run has only just made.
 _GRACE_SECONDS = 60
+# Local folders of this process that are safe to remove at any moment, should it have to end without unwinding.
+DISPOSABLE: set[str] = set()
 
 
 class Scratch:
@@ -62,6 +64,8 @@ class Scratch:
         else:
             os.makedirs(self.parent, exist_ok=True)
             os.mkdir(folder, 0o700)
+            DISPOSABLE.add(folder)
+            self._cleanup.callback(DISPOSABLE.discard, folder)
             try:
                 self._cleanup.enter_context(locked(Path(folder, _LOCK)))
             except Locked:
