@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchcli.kernel.library import is_available
 from batchcli.runtime.machine import available_cores, available_memory
 from batchcli.write.stdout import write_all
 from tests.support import COMMAND, batchcli, ids, save, split, tuned
@@ -43,15 +44,21 @@ def test_columns_count_in_the_budget(name, content):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_a_wide_table_stays_within_the_limit_that_its_refusal_names():
-    save(",".join(NAMES) + "\n" + (",".join("1" * len(NAMES)) + "\n") * 2)
-    limit = re.search(r"(\d+)MB would do", batchcli("split", "data.csv", "--memory-limit", "220MB").stderr)[1]
-    command = [*COMMAND, "split", "data.csv", "--memory-limit", f"{limit}MB", "--epochs", "99"]
+@pytest.mark.parametrize("comment", ["", "# the kernel declines a block with a comment\n"])
+def test_a_wide_table_stays_within_the_limit_that_its_refusal_names(comment):
+    row = ",".join(map(str, range(len(NAMES)))) + "\n"
+    save(",".join(NAMES) + "\n" + row + comment + row)
+    arguments, limit = ["split", "data.csv", "--comment", "#", "--memory-limit"], "220"
+    while refused := re.search(r"(\d+)MB would do", batchcli(*arguments, f"{limit}MB").stderr):
+        assert int(refused[1]) > int(limit)
+        limit = refused[1]
+    command = [*COMMAND, *arguments, f"{limit}MB", "--epochs", "99"]
     with subprocess.Popen(command, stdout=PIPE) as running:
-        assert json.loads(running.stdout.readline())["features"] == [[1] * len(NAMES)] * 2
+        assert json.loads(running.stdout.readline())["features"] == [list(range(len(NAMES)))] * 2
         status = Path(f"/proc/{running.pid}/status").read_text()
         running.kill()
-    assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < int(limit) * 10**6 < 400 * 10**6
+    assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < int(limit) * 10**6
+    assert int(limit) < (400 if is_available() and not comment else 700)
 
 
 @pytest.mark.parametrize("format", ["jsonl", "arrow", "parquet"])

@@ -7,11 +7,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from batchcli.core import text
+from batchcli.core.arrays import Bytes
 from batchcli.core.messages import counted, flag, quoted
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import Fault, Records, owned_copy
 
 _FIRST_BYTE_OF_BOM = 0xEF
+# Arrow takes 4 kB for each column that it converts, so a wide table is read in several passes.
+_MOST_AT_ONCE, _MOST_PASSES = 4000, 8
 
 
 def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array]:
@@ -24,7 +27,17 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
     if guarded:
         data = np.append(np.frombuffer(f"{dialect.delimiter * (width - 1)}\n".encode(), np.uint8), data)
     names = list(map(str, range(width)))
-    table = pyarrow.csv.read_csv(
+    step, cells = max(_MOST_AT_ONCE, -(-width // _MOST_PASSES)), list[pa.Array]()
+    for start in range(0, width, step):
+        table = _read(data, dialect, names, names[start : start + step])
+        if len(table) != len(records) + guarded:
+            raise AssertionError(f"{len(records)} records were parsed as {len(table) - guarded} rows")
+        cells += (text.combined(column.chunks)[guarded:] for column in table.columns)
+    return cells
+
+
+def _read(data: Bytes, dialect: Dialect, names: list[str], wanted: list[str]) -> pa.Table:
+    return pyarrow.csv.read_csv(
         owned_copy(data),
         # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
         pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
@@ -36,15 +49,13 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, text.TEXT),
+            column_types=dict.fromkeys(wanted, text.TEXT),
+            include_columns=wanted,
             null_values=[""],
             strings_can_be_null=True,
             check_utf8=False,
         ),
     )
-    if len(table) != len(records) + guarded:
-        raise AssertionError(f"{len(records)} records were parsed as {len(table) - guarded} rows")
-    return [text.combined(column.chunks)[guarded:] for column in table.columns]
 
 
 def ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:

@@ -35,7 +35,7 @@ from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
 from batchcli.formats.fast.delimited_rows import DelimitedRows
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, Reader, forced_types
+from batchcli.formats.reader import Note, Reader, forced_types, hold_columns
 from batchcli.formats.text.encodings import UTF8, EncodedText, settled
 from batchcli.formats.text.extents import Extent, Rereader
 from batchcli.formats.text.rejects import held
@@ -182,6 +182,7 @@ class DelimitedFile(Reader):
                 raise _SuspectBackslashes
             if block.rejected and is_strict:
                 raise block.rejected[0].error()
+            self._hold_cells(block, budget)
             self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
             profile.add(block.profile)
             self._empty.add(block)
@@ -227,7 +228,16 @@ class DelimitedFile(Reader):
     def _head(self, notation: Notation, budget: Budget) -> TableStats:
         empty = TableStats.empty(len(self._names))
         first = next(self.table.records(4 * HEAD_BYTES, budget), None)
-        return self._scanner(empty, notation).scan(first.between(0, 1000)).profile if first else empty
+        if not first:
+            return empty
+        block = self._scanner(empty, notation).scan(first.between(0, 1000))
+        self._hold_cells(block, budget)
+        return block.profile
+
+    def _hold_cells(self, block: ScannedBlock, budget: Budget) -> None:
+        """A block that the kernel did not take is an array for each column, which takes far more room."""
+        if isinstance(block.content, list):
+            hold_columns(self.name, len(block.content), budget, kept=3000, at_work=4000)
 
     def _note_guesses(self) -> None:
         options, table = self._options, self.table
