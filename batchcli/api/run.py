@@ -20,7 +20,7 @@ from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.run import CommandRun
-from batchcli.core.messages import counted, reason
+from batchcli.core.messages import reason
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
 from batchcli.formats.file_names import STDOUT
@@ -72,8 +72,7 @@ def run(
         deque(job.output(work), maxlen=0)
     if running.dry_run:
         held = job.sink.tally.from_journal
-        started = counted(job.sink.total().batches - held, "batch", "batches")
-        notes.relay(f"dry run: would start {started}; the journal holds {held:,}")
+        notes.relay(f"dry run: would start {job.sink.started}; the journal holds {held:,}")
     return None
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
 
 import click
 
@@ -10,15 +9,11 @@ from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes,
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.startup import fit_allocator, restore_environment
-from batchcli.core.messages import counted
 from batchcli.core.urls import shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.write.run.options import CommandOptions, RunOutputOptions
-
-if TYPE_CHECKING:
-    from batchcli.write.run.sink import CommandSink
 
 _EXAMPLES = """
 batchcli run data.csv -b 250 -- wc -l
@@ -99,13 +94,9 @@ def run(
         tally = job.sink.tally
         if running.dry_run:
             held = f"; the journal holds {tally.from_journal:,}" if options.journal else ""
-            say(f"dry run: would start {_started(job.sink)}{held}")
+            say(f"dry run: would start {job.sink.started}{held}")
         elif place or tally.from_journal or tally.retried:
-            facts = [f"ran {_started(job.sink)}"]
+            facts = [f"ran {job.sink.started}"]
             facts += [f"retried {tally.retried:,}"] if tally.retried else []
             facts += [f"took {tally.from_journal:,} from the journal"] if tally.from_journal else []
             console.note(", ".join([*facts, *([f"wrote {shown(place)}"] if place else [])]))
-
-
-def _started(sink: "CommandSink") -> str:
-    return counted(sink.total().batches - sink.tally.from_journal, "batch", "batches")

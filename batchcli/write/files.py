@@ -74,8 +74,8 @@ class FileSink(Sink[list[ShardRecord], None]):
 
     def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]]:
         self.job, self.context, schedule, pattern = job, context, job.schedule, job.output.output_file or ""
-        self._names, self._fields = FileNames.of(pattern, schedule), fields_in(pattern)
-        self._together = 1 if "batch" in self._fields else _ALL_BATCHES
+        self._names = FileNames.of(pattern, schedule)
+        self._together = 1 if "batch" in self._names.used else _ALL_BATCHES
         parts = FileParts.of(job.table, job.output, context)
         put: PutFile = discard
         if self._staging and not self._is_dry:
@@ -92,7 +92,7 @@ class FileSink(Sink[list[ShardRecord], None]):
         return self._assembler
 
     def accept(self, schedule: Schedule) -> Schedule:
-        if "epoch" in self._fields or len(schedule.epochs) == 1:
+        if "epoch" in self._names.used or len(schedule.epochs) == 1:
             return replace(schedule, plans=(self._files(self.counted(it)) for it in schedule.plans))
         plans, rows = list[Plan](), 0
         for epoch in schedule.plans:
@@ -110,14 +110,14 @@ class FileSink(Sink[list[ShardRecord], None]):
 
     def _files(self, plans: list[Plan]) -> list[Plan]:
         """A plan for each file, or with {batch}, for each series of them."""
-        epochs = len(self.job.schedule.epochs) if "epoch" in self._fields else 1
-        hold_files(epochs * files_in(plans, self._fields), self.context.budget)
+        epochs = len(self.job.schedule.epochs) if "epoch" in self._names.used else 1
+        hold_files(epochs * files_in(plans, self._names.used), self.context.budget)
         plans = [it for plan in plans for it in plan.by_rank(even_empty=True)]
-        if "partition" in self._fields:
+        if "partition" in self._names.used:
             plans = [it for plan in plans for it in plan.by_partition()]
         else:
             plans = [replace(it, partitions=None) for it in plans]
-        if "batch" not in self._fields:
+        if "batch" not in self._names.used:
             by_file = defaultdict[object, list[Plan]](list)
             for plan in plans:
                 by_file[plan.split, plan.rank, plan.partition].append(plan)

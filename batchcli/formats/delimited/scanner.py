@@ -14,6 +14,7 @@ from batchcli.core.cells.overrides import Cleanup, misfit, read_as
 from batchcli.core.cells.stats import Profiler, TableStats
 from batchcli.core.chunk import Cells, convert
 from batchcli.core.record import record
+from batchcli.core.sizes import ARRAY_BYTES
 from batchcli.formats.delimited.odd_rows import Sighting
 from batchcli.formats.delimited.parse import parse_cells, ragged
 from batchcli.formats.fast.delimited_rows import DelimitedRows, RowScanner
@@ -25,7 +26,6 @@ from batchcli.formats.text.validation import holding_stand_ins, undecodable
 
 # A block's rows: unparsed if the kernel took them, else an array for each column.
 Content: TypeAlias = DelimitedRows | list[pa.Array]
-_ARRAY_BYTES = 1000
 
 
 @record
@@ -43,7 +43,7 @@ class ScannedBlock:
     def held_bytes(self) -> int:
         if isinstance(self.content, DelimitedRows):
             return self.content.held_bytes
-        return sum(it.get_total_buffer_size() + _ARRAY_BYTES for it in self.content)
+        return sum(it.get_total_buffer_size() + ARRAY_BYTES for it in self.content)
 
 
 @record

@@ -83,6 +83,11 @@ class CommandSink(Sink[list[Batch], Output]):
         self._expected: int | None = None
         self._waiting, self._waiting_bytes, self._counting = 0, 0, threading.Lock()
 
+    @property
+    def started(self) -> str:
+        """How many batches the journal did not hold, in words."""
+        return counted(self.total().batches - self.tally.from_journal, "batch", "batches")
+
     def open(self, job: Job, context: Context) -> BatchMaker:
         self.job, self._context, jobs = job, context, self._options.jobs or 1
         size, what = jobs * _SLOT_BYTES + _WAITING_BYTES, f"{counted(jobs, 'command')} at once"
