@@ -3,19 +3,21 @@
 import logging
 
 from batchcli.core.messages import with_keywords
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Reporter, is_warning
 
 LOGGER = logging.getLogger("batchcli")
 
 
 class Notes(Reporter):
-    """Where logging is not configured, Python shows a warning on stderr."""
+    """Logs notes at `level` unless `quiet` is set, and always logs warnings."""
 
     def __init__(self, quiet: bool = False, level: int = logging.WARNING) -> None:
         self._quiet, self._level = quiet, level
 
     def note(self, message: str) -> None:
-        if not self._quiet:
+        if is_warning(message):
+            LOGGER.warning("%s", with_keywords(message))
+        elif not self._quiet:
             LOGGER.log(self._level, "%s", with_keywords(message))
 
     def relay(self, line: str) -> None:
@@ -26,7 +28,7 @@ class Notes(Reporter):
 
 
 class NotesOnce(Notes):
-    """For what each batch would say again."""
+    """Logs each distinct note once, since every batch would repeat it."""
 
     def __init__(self, quiet: bool) -> None:
         super().__init__(quiet)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Self
 
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, with_flags
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Reporter, is_warning
 from batchcli.core.options import refuse
 
 # Work that ends sooner than this shows no bar.
@@ -53,7 +53,7 @@ class Console(Reporter):
         self.close_bar()
 
     def note(self, message: str) -> None:
-        if not self._quiet:
+        if is_warning(message) or not self._quiet:
             self.relay(message)
 
     def relay(self, line: str) -> None:

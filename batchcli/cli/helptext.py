@@ -76,7 +76,7 @@ class Command(click.Command):
 
         arguments, inputs = ctx.meta["arguments"], ctx.params.get("inputs", ())
         values, _, given = self.make_parser(ctx).parse_args(list(arguments))
-        for warning in () if ctx.params.get("quiet") else repeated_flags(given, values):
+        for warning in repeated_flags(given, values):
             say(warning)
         try:
             return super().invoke(ctx)

@@ -1,11 +1,22 @@
 """How the library tells its caller what it is doing. It never prints."""
 
+_WARNING = "warning: "
+
+
+def is_warning(message: str) -> bool:
+    """Whether a note is a warning, which --quiet does not hide."""
+    return message.startswith(_WARNING)
+
 
 class Reporter:
     """Receives notes and progress, and ignores them. The command shows them on stderr."""
 
     def note(self, message: str) -> None:
         """Something was guessed, dropped, repeated or changed."""
+
+    def warn(self, message: str) -> None:
+        """Report something that the user must see, even under --quiet."""
+        self.note(_WARNING + message)
 
     def begin(self, stage: str, total: int | None, unit: str) -> None:
         """A stage of `total` units starts, and the previous one is over."""

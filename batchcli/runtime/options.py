@@ -47,7 +47,7 @@ class RunOptions(Options):
     dry_run: bool = option(
         None, "Check the input and say what would be written, but write nothing.", False, needs_all_rows=True
     )
-    quiet: bool = option(None, "Show errors only.", False, short="-q")
+    quiet: bool = option(None, "Show only warnings and errors.", False, short="-q")
     progress: bool | None = option(
         None, "Show a progress bar on stderr. Default: on a terminal, for long work."
     )

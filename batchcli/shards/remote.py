@@ -82,8 +82,8 @@ class RemoteFolder(ShardFolder):
 
     def _note_lock_left(self, reporter: Reporter) -> None:
         if self._lease.is_left_behind:
-            reporter.note(
-                f"warning: can't remove {joined(self.name, STAGING_NAME)}, with this run's lock; "
+            reporter.warn(
+                f"can't remove {joined(self.name, STAGING_NAME)}, with this run's lock; "
                 f"it is no part of the data, and the lock runs out in {LEASE_SECONDS} seconds"
             )
 

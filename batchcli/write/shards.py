@@ -113,8 +113,8 @@ class ShardSink(Sink[list[ShardRecord], Manifest]):
     def _warn_of_many(self, shards: int) -> None:
         if shards > MANY_SHARDS and not self._has_warned:
             self._has_warned = True
-            self.context.note(
-                f"warning: this makes {counted(shards, 'shard')}, "
+            self.context.warn(
+                f"this makes {counted(shards, 'shard')}, "
                 f"and so many files are slow to write and read; {_FEWER}"
             )
 

@@ -306,3 +306,12 @@ def test_plain_text_leaves_as_it_came():
     assert split(content, "-f", "lines", name="c.txt").stdout == content.replace("\r\n", "\n").encode()
     assert split(content, "-o", "out", name="c.txt").code == 0
     assert batchcli("cat", "out").rows == batchcli("split", "out").rows == batchcli("split", "c.txt").rows
+
+
+def test_quiet_hides_notes_but_no_warning(caplog):
+    assert split(TABLE, "-O", "x.csv", "-q").stderr == ""
+    assert "warning: --batch-size is given twice" in split(TABLE, "-b", 1, "-b", 2, "-q").stderr
+    many = split(ids(10_001), "-b", 1, "-o", "out", "--dry-run", "-q")
+    assert "warning: this makes 10,001 shards" in many.stderr
+    library.split("data.csv", batch_size=1, output="out", dry_run=True, quiet=True)
+    assert "warning: this makes 10,001 shards" in caplog.text
