@@ -1,7 +1,8 @@
 """Records what a release writes, in a folder named after it. Run it once, with that release installed.
 
-Before that, copy the last release's folders.txt and program.py into the new folder, and add what is new.
-An earlier release's folder never changes.
+Before that, write the new folder's program.py, its inputs/ and three lists of `split` commands, one to a line:
+folders.txt for shard folders, manifests.txt for runs with --manifest, and corrected.txt for shard folders whose rows
+or values the next release corrects. An earlier release's folder never changes.
 """
 
 import inspect
@@ -19,10 +20,23 @@ import batchcli
 HERE = Path(__file__).resolve().parent
 
 
-def calls(release):
-    """The arguments of `split` for each shard folder, by its name."""
-    lines = (release / "folders.txt").read_text(encoding="utf-8").splitlines()
+def calls(release, listing="folders.txt"):
+    """Return the arguments of each `split` command in one of a release's lists, by the name of its output."""
+    path = release / listing
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     return {name: arguments for name, *arguments in map(shlex.split, lines)}
+
+
+def fitted_runs(release):
+    """Return the manifest and the input of each run of a release that fitted figures."""
+    runs = {}
+    for name, arguments in calls(release).items():
+        if "--scale" in arguments:
+            runs[name] = (release / "shards" / name, arguments[0])
+    for name, arguments in calls(release, "manifests.txt").items():
+        if "--scale" in arguments:
+            runs[name] = (release / "manifests" / name / "manifest.json", arguments[0])
+    return runs
 
 
 def flags(help_text):
@@ -40,23 +54,40 @@ def parameters(name):
     return found
 
 
-def record(version, scratch):
+def record(release, scratch):
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], cwd=scratch)
 
-    assert python("-m", "batchcli", "--version").decode().split() == ["batchcli", version]
-    release = HERE / version
-    (release / "shards").mkdir()
-    (release / "lines").mkdir()
+    def run_batchcli(*arguments):
+        return python("-m", "batchcli", *arguments)
+
+    assert release.name.startswith(run_batchcli("--version").decode().split()[1])
     shutil.copytree(HERE.parent.parent / "sample_data", scratch / "sample_data")
-    for name, arguments in calls(release).items():
-        python("-m", "batchcli", "split", *arguments, "-o", release / "shards" / name, "-q")
-        lines = python("-m", "batchcli", "cat", release / "shards" / name)
-        (release / "lines" / f"{name}.jsonl").write_bytes(lines)
-    commands = ("split", "verify", "cat", "inspect", "completion")
+    shutil.copytree(release / "inputs", scratch / "inputs")
+    for name in ("shards", "corrected", "lines", "manifests", "predictions"):
+        (release / name).mkdir()
+
+    for listing, parent in (("folders.txt", "shards"), ("corrected.txt", "corrected")):
+        for name, arguments in calls(release, listing).items():
+            folder = release / parent / name
+            run_batchcli("split", *arguments, "-o", folder, "-q")
+            (release / "lines" / f"{name}.jsonl").write_bytes(run_batchcli("cat", folder))
+
+    for name, arguments in calls(release, "manifests.txt").items():
+        before = set(scratch.iterdir())
+        run_batchcli("split", *arguments, "--manifest", "manifest.json", "-q")
+        (release / "manifests" / name).mkdir()
+        for path in set(scratch.iterdir()) - before:
+            shutil.move(path, release / "manifests" / name)
+
+    for name, (manifest, source) in fitted_runs(release).items():
+        rows = run_batchcli("split", source, "--fit-from", manifest, "--max-batches", "1", "-f", "csv", "-q")
+        (release / "predictions" / f"{name}.csv").write_bytes(rows)
+
+    commands = ("split", "run", "verify", "cat", "inspect", "completion")
     interface = {
-        "commands": {it: " ".join(flags(python("-m", "batchcli", it, "--help").decode())) for it in commands},
-        "names": {it: " ".join(parameters(it)) for it in batchcli.__all__ if it != "__version__"},
+        "commands": {name: " ".join(flags(run_batchcli(name, "--help").decode())) for name in commands},
+        "names": {name: " ".join(parameters(name)) for name in batchcli.__all__ if name != "__version__"},
     }
     (release / "interface.json").write_bytes(json.dumps(interface, indent=1).encode() + b"\n")
     (release / "program.txt").write_bytes(python(release / "program.py"))
@@ -66,4 +97,4 @@ def record(version, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        record(sys.argv[1], Path(folder))
+        record(HERE / sys.argv[1], Path(folder))
