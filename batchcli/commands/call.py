@@ -14,16 +14,6 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.read.scan import Scan
 
-# Every manifest has these. A later option is there only if it was given, so that an earlier release can tell
-# whether it knows all that a folder was made with.
-_ALWAYS_RECORDED = frozenset(
-    """label features exclude labels_file on input_format delimiter encoding header names skip_rows quoting
-    decimal sheet types na_values trim rejects batch_size shuffle seed drop_last sampler weights stratify group
-    length replacement num_samples max_tokens budget oversize splits folds fold only split_order epochs
-    start_epoch start_batch max_batches world_size rank uneven rng format compression batches_per_shard orient
-    index_column dtype encode_labels pad non_finite escape_formulas""".split()  # noqa: SIM905
-)
-
 
 @record
 class Call:
@@ -53,31 +43,22 @@ class Call:
         return Call(scan.options, order.settled(reporter), output)
 
     def recorded(self) -> dict[str, Any]:
-        source, groups = self.source, (self.source, self.order, self.output)
-        values = {
-            name: getattr(it, name)
-            for it in groups
-            for name in _recorded(type(it))
-            if name in _ALWAYS_RECORDED or it.is_given(name)
-        }
-        return (
-            {"inputs": tuple(map(shown, source.inputs))}
-            | values
-            | {
-                "labels_file": source.labels_file and shown(source.labels_file),
-                "rejects": source.rejects is not None,
-            }
-            | ({"fit_from": shown(self.output.fit_from)} if self.output.fit_from else {})
-        )
+        """Return the options as a manifest stores them. A URL is stored without its credentials."""
+        source = self.source
+        options: dict[str, Any] = {"inputs": tuple(map(shown, source.inputs))}
+        for group in (source, self.order, self.output):
+            options |= _recorded_values(group)
+        options["labels_file"] = source.labels_file and shown(source.labels_file)
+        options["fit_from"] = self.output.fit_from and shown(self.output.fit_from)
+        options["rejects"] = source.rejects is not None
+        return options
 
 
 def recorded_defaults() -> dict[str, Any]:
-    return {
-        name: getattr(it, name)
-        for it in (InputOptions, OrderOptions, OutputOptions)
-        for name in _recorded(it)
-    }
+    """Return the default of each recorded option, which a manifest that is older than the option implies."""
+    return _recorded_values(InputOptions) | _recorded_values(OrderOptions) | _recorded_values(OutputOptions)
 
 
-def _recorded(group: type[Options]) -> list[str]:
-    return [name for name, (_, declared) in group.declared().items() if declared.is_recorded]
+def _recorded_values(group: Options | type[Options]) -> dict[str, Any]:
+    names = [name for name, (_, option) in group.declared().items() if option.is_recorded]
+    return {name: getattr(group, name) for name in names}

@@ -1,7 +1,8 @@
-"""The call that a manifest records, and the checks for those who go by its word about the batches."""
+"""The run that a manifest records: its options, whether they fit its shards, and what to say when a repeat differs."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from itertools import groupby, pairwise
 from typing import Any, TypeVar
@@ -10,16 +11,20 @@ import pyarrow as pa
 
 from batchcli.commands.call import Call
 from batchcli.core.arrow_types import is_list
-from batchcli.core.errors import IntegrityError, OptionError
-from batchcli.core.messages import flag_of, quoted, reason
+from batchcli.core.errors import InputError, IntegrityError, OptionError
+from batchcli.core.messages import flag, flag_of, quoted, reason
+from batchcli.core.options import refuse
+from batchcli.core.plan import ORDER_VERSION
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
-from batchcli.shards.manifest import Manifest, ShardRecord
+from batchcli.runtime.storage import files
+from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
 # Far above any real count, and low enough that sums and products of counts fit 64 bits.
 _LARGEST_COUNT = 2**42
+_WRITE_AGAIN = f"to get the corrected result, run split again with {flag('--overwrite')}"
 
 
 def recorded_call(folder: str, manifest: Manifest) -> Call:
@@ -33,6 +38,55 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
             f"{folder}: the manifest is damaged: {reason(error)}; write the folder again"
         ) from error
     return call
+
+
+@contextmanager
+def remaking(name: str, manifest: Manifest) -> Iterator[Call]:
+    """Yield the recorded call, so that it can be run again. An error of that run becomes a failed check."""
+    call = recorded_call(name, manifest)
+    refuse(
+        call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
+    )
+    if call.unknown or manifest.order_version > ORDER_VERSION:
+        raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
+    try:
+        yield call
+    except (InputError, OptionError) as error:
+        if manifest.is_from_older_release and all(map(_has_recorded_size, manifest.inputs)):
+            raise IntegrityError(
+                f"{name} matches its manifest, but an older batchcli wrote it, from a run that has since "
+                f"been corrected and is now refused: {error.marked}",
+                _WRITE_AGAIN,
+            ) from error
+        way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
+        raise IntegrityError(error.marked, way_out) from error
+
+
+def _has_recorded_size(source: InputRecord) -> bool:
+    try:
+        return files.size_of(source.path) == source.bytes
+    except OSError:
+        return False
+
+
+def check_same_inputs(name: str, manifest: Manifest, inputs: Iterable[InputRecord]) -> None:
+    if changed := sorted(source.path for source in set(inputs) ^ set(manifest.inputs)):
+        raise IntegrityError(f"{changed[0]}: the input has changed since {name} was written")
+
+
+def mismatch(name: str, manifest: Manifest, order: OrderOptions, difference: str) -> IntegrityError:
+    """Return the error for a stored output that differs from what its unchanged inputs give now."""
+    if not manifest.is_from_older_release:
+        return IntegrityError(difference)
+    if manifest.order_version < order.order_version:
+        corrected = f"the rows that {' and '.join(map(flag_of, order.corrected_options()))} can pick"
+    else:
+        corrected = "some of the values that it gave"
+    return IntegrityError(
+        f"{name} matches its manifest, but an older batchcli wrote it, and {corrected} have since been "
+        f"corrected, as CHANGELOG.md describes ({difference})",
+        _WRITE_AGAIN,
+    )
 
 
 def _call(folder: str, options: dict[str, Any], is_folder: bool) -> Call:

@@ -43,6 +43,12 @@ def split_to_shards(call: Call, run: RunOptions, reporter: Reporter, flow: Flow 
         if call.order.seed is None:
             call = replace(call, order=replace(call.order, seed=into_folder.earlier_seed))
         sink, shared = (ShardSink(), None) if run.dry_run else (into_folder, folder.spill_folder)
+        if into_folder.keeps_older_folder and not run.dry_run:
+            from batchcli.commands.verify import OlderFolderSink
+
+            sink = OlderFolderSink(path, call, into_folder, run.tuning)
+            # The shards are compared on this machine.
+            run = replace(run, cluster=None)
         # After the folder, so that the workers have stopped by the time it is cleaned up.
         context = cleanup.enter_context(lend(run, reporter, [*files.paths, path], shared))
         deque(flow(call, files, sink, context, run.dry_run), maxlen=0)

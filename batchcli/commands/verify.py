@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,16 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from batchcli.commands.call import Call
 from batchcli.commands.flow import flow
-from batchcli.commands.recorded import recorded_call
+from batchcli.commands.recorded import check_same_inputs, mismatch, remaking
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.context import Context
-from batchcli.core.errors import InputError, IntegrityError, OptionError
-from batchcli.core.messages import counted, flag, reason
+from batchcli.core.encoded import Assembler
+from batchcli.core.errors import IntegrityError
+from batchcli.core.messages import counted, reason
 from batchcli.core.notes import Reporter
-from batchcli.core.options import refuse
-from batchcli.core.plan import ORDER_VERSION
+from batchcli.core.tuning import Tuning
 from batchcli.core.urls import joined, shown
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats.shard import UNREADABLE, ShardDecoder
@@ -38,7 +40,9 @@ from batchcli.shards.manifest import (
     visible_files,
 )
 from batchcli.write.assembler import PutFile
+from batchcli.write.folder import FolderSink
 from batchcli.write.shards import ShardSink
+from batchcli.write.sink import Job
 
 
 def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
@@ -102,45 +106,62 @@ def _shard_problem(folder: str, decoder: ShardDecoder, shard: ShardRecord) -> st
 
 
 def _compare_with_source(folder: str, reader: ShardReader, context: Context) -> None:
-    """Does the run again, into a sink that compares."""
-    name, manifest, sink = shown(folder), reader.manifest, _ComparingSink(folder, reader)
-    call = recorded_call(name, manifest)
-    refuse(
-        call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
-    )
-    if call.unknown or manifest.order_version > ORDER_VERSION:
-        raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
-    try:
-        (redone,) = flow(call, Files.of(call.source, context), sink, context)
-    except (InputError, OptionError) as error:
-        way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
-        raise IntegrityError(error.marked, way_out) from error
-    if _outline(redone) != _outline(manifest):
-        raise IntegrityError(
-            f"{joined(name, MANIFEST_NAME)}: its columns or batches are not those that the source gives"
+    """Do the recorded run again, into a sink that compares each shard with the stored one."""
+    with remaking(shown(folder), reader.manifest) as call:
+        deque(
+            flow(call, Files.of(call.source, context), ComparingSink(folder, reader, call), context), maxlen=0
         )
 
 
-class _ComparingSink(ShardSink):
-    def __init__(self, folder: str, reader: ShardReader) -> None:
+class ComparingSink(ShardSink):
+    """Compares the shards of a run with those of a finished folder, and writes nothing."""
+
+    def __init__(self, folder: str, reader: ShardReader, call: Call) -> None:
         super().__init__()
-        self._folder, self._reader = folder, reader
+        self._folder = folder
+        self._reader = reader
+        self._mismatch = partial(mismatch, shown(folder), reader.manifest, call.order)
         self._listed = {shard.path: shard for shard in reader.manifest.shards}
 
     def begin(self) -> PutFile:
-        for changed in set(fingerprints(self.job.origins, self.context)) ^ set(self._reader.manifest.inputs):
-            raise IntegrityError(
-                f"{changed.path}: the input has changed since {shown(self._folder)} was written"
-            )
+        inputs = fingerprints(self.job.origins, self.context)
+        check_same_inputs(shown(self._folder), self._reader.manifest, inputs)
         return self._compare
 
+    def write(self, outputs: Iterator[list[ShardRecord]]) -> Iterator[Manifest]:
+        (remade,) = super().write(outputs)
+        self.manifest = self._reader.manifest
+        if _outline(remade) != _outline(self.manifest):
+            path = joined(shown(self._folder), MANIFEST_NAME)
+            raise self._mismatch(f"{path}: its columns or batches are not those that the source gives")
+        yield self.manifest
+
     def _compare(self, path: str, pieces: Pieces) -> None:
-        if not (listed := self._listed.get(path)):
+        listed = self._listed.get(path)
+        if not listed:
             place = joined(shown(self._folder), path)
-            raise IntegrityError(f"{place}: the source gives this shard, but the folder lacks it")
+            raise self._mismatch(f"{place}: the source gives this shard, but the folder lacks it")
+        data = b"".join(pieces)
+        if hashlib.sha256(data).hexdigest() == listed.sha256:
+            return
         # Another release of a library may write the same rows as other bytes.
-        if hashlib.sha256(data := b"".join(pieces)).hexdigest() != listed.sha256:
-            _compare_rows(shard_place(self._folder, listed), data, self._reader.decoder)
+        if difference := _row_difference(shard_place(self._folder, listed), data, self._reader.decoder):
+            raise self._mismatch(difference)
+
+
+class OlderFolderSink(ComparingSink):
+    """Lets --resume keep a folder that an older release finished only if this release gives the same rows."""
+
+    was_finished = True
+
+    def __init__(self, folder: str, call: Call, resuming: FolderSink, tuning: Tuning) -> None:
+        super().__init__(folder, ShardReader(folder, tuning), call)
+        self._resuming = resuming
+
+    def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]] | None:
+        # This refuses other options, changed inputs and missing shards, as for any finished folder.
+        self._resuming.open(job, context)
+        return super().open(job, context)
 
 
 def _outline(manifest: Manifest) -> object:
@@ -156,14 +177,16 @@ def _outline(manifest: Manifest) -> object:
     )
 
 
-def _compare_rows(place: str, wanted_data: bytes, decoder: ShardDecoder) -> None:
+def _row_difference(place: str, wanted_data: bytes, decoder: ShardDecoder) -> str | None:
+    """Describe how a stored shard differs from the one that the source gives. Equal rows give None."""
     path = shown(place)
     found, wanted = decoder.contents(files.read(place)), decoder.contents(wanted_data)
     if found.heading != wanted.heading or len(found.rows) != len(wanted.rows):
-        raise IntegrityError(f"{path}: its columns or its row count are not those that the source gives")
+        return f"{path}: its columns or its row count are not those that the source gives"
     # As JSON, since a NaN does not equal itself.
     as_json = JsonCells("string").nullable
     pair = as_json(found.rows), as_json(wanted.rows)
     differs = text.as_mask(pc.not_equal(*pair))
     if differs.any():
-        raise IntegrityError(f"{path}: row {np.argmax(differs)} differs from its row in the source")
+        return f"{path}: row {np.argmax(differs)} differs from its row in the source"
+    return None

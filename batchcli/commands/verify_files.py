@@ -6,11 +6,10 @@ from collections import deque
 from dataclasses import replace
 
 from batchcli.commands.plain import PlainRun
-from batchcli.commands.recorded import recorded_call
-from batchcli.core.errors import InputError, IntegrityError, OptionError
+from batchcli.commands.recorded import check_same_inputs, mismatch, remaking
+from batchcli.core.errors import IntegrityError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.plan import ORDER_VERSION
 from batchcli.core.urls import is_url
 from batchcli.formats.file_names import STDOUT
 from batchcli.runtime.options import RunOptions
@@ -59,18 +58,15 @@ def _check(path: str, listed: FileRecord) -> None:
 
 
 def _compare_with_source(path: str, manifest: Manifest, run: RunOptions) -> None:
-    call = recorded_call(path, manifest)
-    if call.unknown or manifest.order_version > ORDER_VERSION:
-        raise IntegrityError(f"{path}: a newer batchcli wrote it; upgrade to check it against its source")
-    again = PlainRun(call, run, Reporter(), wants_manifest=True)
-    try:
+    with remaking(path, manifest) as call:
+        again = PlainRun(call, run, Reporter(), wants_manifest=True)
         deque(again.output(keeps_files=False), maxlen=0)
-    except (InputError, OptionError) as error:
-        way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
-        raise IntegrityError(error.marked, way_out) from error
-    for changed in set(again.manifest.inputs) ^ set(manifest.inputs):
-        raise IntegrityError(f"{changed.path}: the input has changed since {path} was written")
-    # The manifest's paths start from its own folder, which this run does not know.
-    made, listed = ([replace(it, path="") for it in own.files or ()] for own in (again.manifest, manifest))
-    if made != listed:
-        raise IntegrityError(f"{path}: the source gives other bytes, as another release of pyarrow may")
+    check_same_inputs(path, manifest, again.manifest.inputs)
+    if _without_paths(again.manifest) != _without_paths(manifest):
+        difference = f"{path}: the source gives other bytes, as another release of pyarrow may"
+        raise mismatch(path, manifest, call.order, difference)
+
+
+def _without_paths(manifest: Manifest) -> list[FileRecord]:
+    """The stored paths start from the manifest's own folder, which the repeated run does not know."""
+    return [replace(file, path="") for file in manifest.files or ()]

@@ -10,8 +10,8 @@ import numpy as np
 from batchcli.core.arrays import Ints, bounds_of, positions_within
 from batchcli.core.record import record
 
-# It stands for every order that a seed gives. See `plan.rng`.
-ORDER_VERSION = 1
+# The newest definition of which rows a seed picks. `OrderOptions.order_version` gives the version of a run.
+ORDER_VERSION = 2
 
 
 @record
@@ -217,3 +217,4 @@ class Schedule:
     partitions: Partitions | None = None
     duplicate_rows: int = 0
     sources: Sequence[SourceTotals] = ()
+    order_version: int = 1

@@ -67,8 +67,8 @@ class OutputOptions(Options):
     )
     format: str | None = option(
         "NAME",
-        f"{', '.join(SHARD_FORMATS)}. Default: by the name, else the input's, else csv. Alone, any but jsonl "
-        "puts the rows on stdout.",
+        f"{', '.join(SHARD_FORMATS)}. Default: by the name, else the input's, else csv. Alone, it puts the rows "
+        "on stdout.",
         short="-f",
         choices=SHARD_FORMATS,
     )
@@ -217,8 +217,8 @@ class OutputOptions(Options):
 
     @property
     def writes_lines(self) -> bool:
-        """A JSON line for each batch. `-f jsonl` alone has always meant that."""
-        return not (self.output or self.output_file or self.verbatim) and self.format in (None, "jsonl")
+        """Whether stdout gets a JSON line for each batch, as it does when no output or format is named."""
+        return not (self.output or self.output_file or self.verbatim or self.format)
 
     def _written_as(self, input_format: str | None) -> tuple[str | None, str | None]:
         """The format and the compression, as far as they are known."""
@@ -297,10 +297,6 @@ class OutputOptions(Options):
         optional = {*_FOR_LINES, *_FOR_SHARDS, *(it for own in FORMATS.values() for it in own.heeds)}
         names = [it for it in self.declared() if it in optional]
         if self.writes_lines:
-            if self.format:
-                reporter.note(
-                    f"stdout gets a JSON line for each batch; {flag('--output-file -')} gives one for each row"
-                )
             return self.without_idle(
                 (it for it in names if it not in _FOR_LINES), f"without {flag('-o')}", reporter
             )

@@ -10,6 +10,7 @@ from batchcli.core.options import refuse_in_a_stream, size_in_bytes
 from batchcli.plan.holdouts import HOLDOUTS, HoldoutRule
 from batchcli.plan.holdouts.splits import names_at_times, parse_splits
 from batchcli.plan.option_fields import DEFAULT_BATCH_SIZE, OrderFields
+from batchcli.plan.resume import training_split
 from batchcli.plan.rules import check_order
 from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 
@@ -154,6 +155,23 @@ class OrderOptions(OrderFields):
     def epoch_range(self) -> range:
         first = self.start_epoch or 0
         return range(first, self.epochs or first + 1)
+
+    @property
+    def order_version(self) -> int:
+        """The version of the definition of which rows a seed picks under these options."""
+        return 2 if self.corrected_options() else 1
+
+    def corrected_options(self) -> list[str]:
+        """Return the options of this run that pick other rows in order version 2 than in version 1, for some tables."""
+        names = self.split_names
+        is_corrected = {
+            "stratify": self.stratify is not None and names and "stratify" in self.holdout_rule.heeds,
+            "dedupe": self.dedupe,
+            "dedupe_by": self.dedupe_by,
+            "split_order": self.is_hashed,
+            "splits": names and training_split(names) not in ("train", names[0]),
+        }
+        return [name for name, applies in is_corrected.items() if applies]
 
     def spare_keys(self) -> list[str]:
         """Those that neither the holdout nor --max-tokens uses."""

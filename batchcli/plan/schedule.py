@@ -52,6 +52,7 @@ def plan(
         partitions,
         table.rows - keys.rows,
         sources,
+        options.order_version,
     )
 
 

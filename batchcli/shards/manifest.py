@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,8 +25,7 @@ from batchcli.runtime.storage.origin import reading
 
 MANIFEST_NAME = ".manifest.json"
 STAGING_NAME = ".batchcli-staging"
-# A manifest has the lowest version whose readers understand it.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 SHARD_PATH = re.compile(r"(?:\w[\w.-]*/)*(?:[^./\\:=\0][^/\\:=\0]*=[^/\\:\0]+/)*batch-[0-9]+\.[a-z0-9.]+")
 
@@ -95,40 +94,34 @@ class Manifest:
     rejected_rows: int
     shards: list[ShardRecord]
     partition_columns: list[str] = field(default_factory=list)
-    in_folder_names: list[str] = field(
-        default_factory=list
-    )  # those columns of the schema that no shard holds
-    files: list[FileRecord] | None = None
+    in_folder_names: list[str] = field(default_factory=list)  # columns of the schema that no shard holds
+    files: list[FileRecord] | None = None  # None for a shard folder
     duplicate_rows: int = 0
     sources: list[SourceTotals] = field(default_factory=list)
     fitted: list[Fitted] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION  # of the file that it was read from
 
     @property
     def rows(self) -> int:
-        return sum(it.rows for it in self.files or self.shards)
+        return sum(file.rows for file in self.files or self.shards)
 
     @property
     def batches(self) -> int:
-        return sum(it.batches for it in self.files or self.shards)
+        return sum(file.batches for file in self.files or self.shards)
+
+    @property
+    def is_from_older_release(self) -> bool:
+        """Whether the release that wrote the manifest gave results that have since been corrected for some inputs."""
+        return self.format_version < FORMAT_VERSION
 
     def as_dict(self) -> dict[str, Any]:
-        later: dict[str, Any] = {} if self.files is None else {"files": list(map(vars, self.files))}
-        if self.partition_columns:
-            later |= {"partition_columns": self.partition_columns, "in_folder_names": self.in_folder_names}
-        is_first_version = not (later or any(map(_needs_second_version, self.options.items())))
-        if self.options.get("dedupe") or self.options.get("dedupe_by"):
-            later["duplicate_rows"] = self.duplicate_rows
-        if self.sources:
-            later["sources"] = list(map(vars, self.sources))
-        if self.fitted:
-            later["fitted"] = [it.as_dict() for it in self.fitted]
         return {
-            "format_version": 1 if is_first_version else 2,
+            "format_version": self.format_version,
             "order_version": self.order_version,
             "options": self.options,
             "inputs": [vars(record) for record in self.inputs],
             "source_rows": self.source_rows,
-            "schema": [_describe(it) for it in self.schema],
+            "schema": [_describe(column) for column in self.schema],
             "features": self.features,
             "labels": self.labels,
             "label_classes": self.label_classes,
@@ -136,9 +129,14 @@ class Manifest:
             "as_typed": self.as_typed,
             "widths": self.widths,
             "rejected_rows": self.rejected_rows,
+            "duplicate_rows": self.duplicate_rows,
             "rows": self.rows,
             "batches": self.batches,
-            **later,
+            "partition_columns": self.partition_columns,
+            "in_folder_names": self.in_folder_names,
+            "sources": [vars(source) for source in self.sources],
+            "fitted": [figures.as_dict() for figures in self.fitted],
+            "files": None if self.files is None else [vars(file) for file in self.files],
             "shards": [shard.as_dict() for shard in self.shards],
         }
 
@@ -156,12 +154,6 @@ class Manifest:
             entries.append(f"  {dump(key)}: {body}")
         # A path that is not UTF-8 survives as \udcXX escapes.
         return ("{\n" + ",\n".join(entries) + "\n}\n").encode(errors="backslashreplace")
-
-
-def _needs_second_version(option: tuple[str, Any]) -> bool:
-    """Whether a reader of the first would misread the folder, or take it for damaged."""
-    values = [("format", "lines"), ("sampler", "packed"), ("split_order", "hash")]
-    return option in values or option[0] in ("verbatim", "concat", "mix", "split_at", "start_sample")
 
 
 def _describe(field: pa.Field) -> dict[str, str]:
@@ -219,6 +211,8 @@ def _parse(document: Any, path: str) -> Manifest:
             f"{path}: format_version {version} is newer than this batchcli reads ({FORMAT_VERSION}); upgrade batchcli"
         )
     manifest = _checked(document, Manifest)
+    if manifest.is_from_older_release:
+        manifest = _migrate(manifest)
     for shard in manifest.shards:
         _check_shard(shard)
         if len(shard.partition or ()) != len(manifest.partition_columns):
@@ -236,6 +230,19 @@ def _parse(document: Any, path: str) -> Manifest:
         figures.check(names)
     if len({it.column for it in manifest.fitted}) < len(manifest.fitted):
         raise ValueError("it has the figures of a column twice")
+    return manifest
+
+
+def _migrate(manifest: Manifest) -> Manifest:
+    """Give a manifest of format 1 or 2 the meaning that it had then.
+
+    Those formats left out the keys and options that had their defaults, and reading fills these in. The one other
+    difference is that the format jsonl, with no output named, stood for a JSON line for each batch.
+    """
+    options = manifest.options
+    wrote_to_stdout = manifest.files is not None and "output_file" not in options
+    if wrote_to_stdout and options.get("format") == "jsonl" and not options.get("verbatim"):
+        return replace(manifest, options=options | {"format": None})
     return manifest
 
 

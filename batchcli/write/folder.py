@@ -38,6 +38,15 @@ class FolderSink(ShardSink):
             return self._interrupted["options"].get("seed")
         return self._finished and self._finished.options.get("seed")
 
+    @property
+    def keeps_older_folder(self) -> bool:
+        """Whether --resume has found a folder that an older release finished, and may not replace it."""
+        return bool(self._finished and self._finished.is_from_older_release and not self._may_replace)
+
+    @property
+    def _may_replace(self) -> bool:
+        return bool(self._overwrite or self._interrupted)
+
     def begin(self) -> PutFile | None:
         folder, context = self._folder, self.context
         self.inputs = fingerprints(self.job.origins, context)
@@ -74,11 +83,13 @@ class FolderSink(ShardSink):
 
     def _is_done(self, finished: Manifest, call: dict[str, Any]) -> bool:
         folder = self._folder
+        if finished.is_from_older_release and self._may_replace:
+            return False
         with writing(folder.name):
             refusal = self._difference(
                 finished.as_dict(), call, f"{folder.name} is finished, but"
             ) or _damage(finished, folder)
-        if refusal and not self._overwrite and not self._interrupted:
+        if refusal and not self._may_replace:
             raise type(refusal)(refusal.marked, folder.way_to_replace)
         return not refusal
 

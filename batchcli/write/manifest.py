@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from batchcli.core.context import Context
-from batchcli.core.plan import ORDER_VERSION
 from batchcli.core.urls import is_url, shown
 from batchcli.formats.file_names import STDOUT
 from batchcli.shards.fingerprints import fingerprints
@@ -17,7 +16,7 @@ def describe(job: Job) -> Manifest:
     """All that does not depend on where the rows went."""
     table, layout, names = job.table, job.table.layout, job.table.layout.names()
     return Manifest(
-        order_version=ORDER_VERSION,
+        order_version=job.schedule.order_version,
         options=job.options,
         inputs=[],
         source_rows=table.rows if job.source_rows is None else job.source_rows,

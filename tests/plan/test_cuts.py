@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchcli import ShardDataset
-from tests.support import CODECS, Trickle, batchcli, ids, manifest, save, shards, snapshot, split, tuned
+from tests.support import CODECS, Trickle, batchcli, ids, save, shards, snapshot, split, tuned
 
 TABLE = "id,kind,user\n" + "".join(f"{n},{'abc'[n % 7 % 3]},{n % 7}\n" for n in range(103))
 SHUFFLE = "--shuffle", "--seed", 1
@@ -188,7 +188,6 @@ def test_a_partitioned_folder_replays_loads_and_resumes(format):
         wanted.batches[0]["features"],
         wanted.batches[0]["labels"],
     )
-    assert manifest()["format_version"] == 2
 
 
 VALUES = [

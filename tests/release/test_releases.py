@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import batchcli as bc
-from tests.release.make import HERE, calls, flags, parameters
+from tests.release.make import HERE, calls, fitted_runs, flags, parameters
 from tests.support import SAMPLES, batchcli, manifest, same, snapshot
 
 RELEASES = sorted(it.parent for it in HERE.glob("*/folders.txt"))
@@ -106,6 +106,28 @@ def test_the_same_call_gives_the_same_batches(folder):
     for path, content in snapshot(folder).items():
         if path.endswith((".csv", ".tsv", ".jsonl")):
             assert Path("again", path).read_bytes() == content
+
+
+def each_call(listing):
+    cases = [(release, name) for release in RELEASES for name in calls(release, listing)]
+    return pytest.mark.parametrize(("release", "name"), cases, ids=lambda value: Path(value).name)
+
+
+@each_call("manifests.txt")
+def test_a_manifest_of_plain_files_passes_verify(release, name):
+    result = batchcli("verify", release / "manifests" / name / "manifest.json", "--source")
+    assert result.code == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in RELEASES for name in fitted_runs(release)],
+    ids=lambda value: Path(value).name,
+)
+def test_fitted_figures_give_the_same_numbers(release, name):
+    figures, source = fitted_runs(release)[name]
+    result = batchcli("split", source, "--fit-from", figures, "--max-batches", 1, "-f", "csv")
+    assert result.stdout == (release / "predictions" / f"{name}.csv").read_bytes(), result.stderr
 
 
 def printed_by(*arguments):

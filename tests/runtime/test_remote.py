@@ -179,7 +179,7 @@ def test_a_manifest_there_is_not_trusted(store, bucket, command):
     good = store.cat_file(path := f"{bucket}/out/.manifest.json")
     store.pipe(path, good.replace(b'"batch-0', b'"../batch-0'))
     batchcli(command, f"{bucket}/out").fails(1, "not the path of a shard inside the folder")
-    store.pipe(path, good.replace(b'"format_version": 1', b'"format_version": 3'))
+    store.pipe(path, good.replace(b'"format_version": 3', b'"format_version": 4'))
     batchcli(command, f"{bucket}/out").fails(1, "upgrade batchcli")
     store.pipe({path: good, f"{bucket}/out/batch-000000.csv": b"id\n0\n1\n3\n"})
     batchcli(command, f"{bucket}/out").fails(1, "batch-000000.csv", "differs")

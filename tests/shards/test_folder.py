@@ -19,7 +19,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 def test_the_manifest_describes_the_folder():
     paths = shards("x,y\n1.5,a\n2,b\n3,c\n", "-b", 2, "-l", "Y", "--shuffle", "--seed", 7)
     found = manifest()
-    assert (found["format_version"], found["order_version"], found["rows"], found["batches"]) == (1, 1, 3, 2)
+    assert (found["format_version"], found["order_version"], found["rows"], found["batches"]) == (3, 1, 3, 2)
     assert found["options"].items() >= {"seed": 7, "batch_size": 2, "label": ["y"], "format": "csv"}.items()
     assert found["schema"] == [{"name": "x", "type": "double"}, {"name": "y", "type": "string"}]
     assert [(it["path"], it["rows"], it["bytes"], it["sha256"]) for it in found["shards"]] == [

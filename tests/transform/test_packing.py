@@ -152,7 +152,7 @@ def test_a_folder_of_packs_verifies_and_replays(format, extra):
         ).code
         == 0
     )
-    assert (manifest()["format_version"], manifest()["rows"]) == (2, len(lines.batches))
+    assert manifest()["rows"] == len(lines.batches)
     assert batchcli("verify", "out", "--source").code == 0
     assert batchcli("cat", "out").batches == lines.batches
     (epoch,) = json.loads(batchcli("inspect", "out", "--json").stdout)["epochs"]
