@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -29,8 +29,9 @@ from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.spool import Spool
 from batchcli.write.run.batches import Batch
+from batchcli.write.run.dependencies import Fingerprints, FunctionDependencies
 from batchcli.write.run.options import CommandOptions, RunOutputOptions
-from batchcli.write.run.work import Command, Failed, Work
+from batchcli.write.run.work import AttemptFailed, Command, Work
 
 # Of what a function holds, which may be itself.
 _DEEPEST = 12
@@ -94,6 +95,10 @@ class _Function(Work):
         self._function, self._options = function, options
         # What it returns is written in another way under `attach`.
         self.identity = repr((_described(function), options.attach)).encode()
+        self._dependencies = FunctionDependencies(function)
+
+    def fingerprint_dependencies(self, skipped: Collection[str]) -> Fingerprints:
+        return self._dependencies(skipped)
 
     def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
         given: Any = b"".join(batch.data.blocks())
@@ -104,7 +109,7 @@ class _Function(Work):
         try:
             pieces = self._written(self._function(given))
         except Exception as error:
-            raise Failed(f"{type(error).__name__}: {reason(error)}".replace("\0", "")) from error
+            raise AttemptFailed(f"{type(error).__name__}: {reason(error)}".replace("\0", "")) from error
         output.extended(pieces)
 
     def _written(self, result: Any) -> list[bytes]:

@@ -100,20 +100,20 @@ class CommandRun:
 
     @contextmanager
     def _journal(self, work: Work) -> Iterator[Journal | None]:
-        """It also settles the seed."""
+        """Open the journal, if there is one, and take the seed from it if none is given."""
         if self._options.journal is None:
             yield None
             return
-        journal, order = Journal(self._options.journal, work.identity, self._run.fsync), self._call.order
-        with ExitStack() as cleanup:
-            if not self._run.dry_run:
-                cleanup.enter_context(journal.held())
+        journal = Journal(self._options.journal, work, self._run.fsync, self._run.dry_run, self._bar)
+        with journal.opened():
+            order = self._call.order
             if order.is_random:
-                if order.seed is None and not order.is_hashed and (seed := journal.seed()) is not None:
+                seed = journal.seed()
+                if order.seed is None and not order.is_hashed and seed is not None:
                     self._bar.note(f"using the journal's seed, {seed}")
                     order = replace(order, seed=seed)
-                self._call = replace(self._call, order=(order := order.settled(self._bar)))
-                journal.new_seed = order.seed
+                self._call = replace(self._call, order=order.settled(self._bar))
+                journal.new_seed = self._call.order.seed
             yield journal
 
     @contextmanager

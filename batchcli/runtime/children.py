@@ -1,8 +1,10 @@
 """Child processes that are read without deadlock, and that never outlive this one."""
 
+import errno
 import math
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from functools import partial
+from types import FrameType
+from typing import Any, Self
 
 from batchcli.core.record import record
 
@@ -35,16 +39,27 @@ for group in groups:
 
 @record
 class Ending:
+    """How a child process ended."""
+
     code: int  # negative for a signal
     timed_out: bool
-    left_writers: bool  # processes that still had its stdout or stderr
+    left_stdout_open: bool  # a process that the child started could still have written to it
 
 
 class Children:
-    """Each runs in a session of its own: it can be ended with all that it starts, and can't wait for the terminal."""
+    """Starts each child in a session of its own, so that it can be ended with all that it starts.
+
+    The terminal's Ctrl-Z does not reach such a session, so it is passed on from here.
+    """
 
     def __init__(self) -> None:
         self._is_stopping = threading.Event()
+        self._groups: set[int] = set()
+        # It guards the groups, and the count of children that are being started and are not among them yet.
+        self._changed = threading.Condition()
+        self._starting = 0
+        # When the present suspension began, and the seconds that the earlier ones took.
+        self._suspension: tuple[float | None, float] = (None, 0.0)
 
     def __enter__(self) -> Self:
         self._reaper = subprocess.Popen(
@@ -55,13 +70,44 @@ class Children:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        self._handles_ctrl_z = is_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
+        if self._handles_ctrl_z:
+            signal.signal(signal.SIGTSTP, self._suspend)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._handles_ctrl_z:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         self._reaper.communicate()
 
+    def _suspend(self, number: int, frame: FrameType | None) -> None:
+        """Stop the children and then this process. When this process is continued, continue them."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._starting)
+            began = time.monotonic()
+            earlier_seconds = self._suspension[1]
+            self._suspension = (began, earlier_seconds)
+            try:
+                # The kernel discards SIGTSTP for a group that has no terminal.
+                for group in self._groups:
+                    _signal_group(group, signal.SIGSTOP)
+                signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTSTP)
+            finally:
+                signal.signal(signal.SIGTSTP, self._suspend)
+                self._suspension = (None, earlier_seconds + time.monotonic() - began)
+                for group in self._groups:
+                    _signal_group(group, signal.SIGCONT)
+
+    def _clock(self) -> float:
+        """Return a time in seconds that stands still during Ctrl-Z, so that a pause causes no timeout."""
+        now = time.monotonic()
+        began, earlier_seconds = self._suspension
+        return (now if began is None else began) - earlier_seconds
+
     def stop(self) -> None:
-        """Each `run` ends its child and returns, within a second."""
+        """Make each call of `run` end its child and return, within a second."""
         self._is_stopping.set()
 
     def run(
@@ -72,40 +118,53 @@ class Children:
         listeners: tuple[Listener, Listener],
         timeout: float | None,
     ) -> Ending:
-        """`stdin` is a path, so a child may seek in it or ignore it. The listeners get its stdout and stderr."""
-        with open(stdin, "rb", buffering=0) as file:
-            child = subprocess.Popen(
-                arguments,
-                bufsize=0,
-                stdin=file,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=variables,
-                start_new_session=True,
-            )
-        with child:
+        """Run a child to its end, and pass its stdout and stderr to the listeners.
+
+        `stdin` is a path, so the child may seek in its input or ignore it.
+        """
+        with self._start(arguments, variables, stdin) as child:
             try:
                 self._tell_reaper(child.pid)
-                return self._follow(child, listeners, time.monotonic() + (timeout or math.inf))
+                return self._follow(child, listeners, self._clock() + (timeout or math.inf))
             finally:
-                _signal_group(child, signal.SIGKILL)
+                _signal_group(child.pid, signal.SIGKILL)
                 self._tell_reaper(-child.pid)
+                with self._changed:
+                    self._groups.discard(child.pid)
+
+    def _start(
+        self, arguments: Sequence[str], variables: Mapping[bytes, bytes], stdin: str
+    ) -> "subprocess.Popen[bytes]":
+        with self._changed:
+            self._starting += 1
+        child = None
+        try:
+            child = _spawn(arguments, variables, stdin)
+            return child
+        finally:
+            with self._changed:
+                if child:
+                    self._groups.add(child.pid)
+                self._starting -= 1
+                self._changed.notify_all()
 
     def _follow(
         self, child: "subprocess.Popen[bytes]", listeners: Sequence[Listener], deadline: float
     ) -> Ending:
         assert child.stdout and child.stderr
-        pipes = _Pipes(dict(zip((child.stdout.fileno(), child.stderr.fileno()), listeners, strict=True)))
+        stdout = child.stdout.fileno()
+        pipes = _Pipes(dict(zip((stdout, child.stderr.fileno()), listeners, strict=True)), self._clock)
         pipes.read_until(lambda: child.poll() is not None or self._is_stopping.is_set(), deadline)
-        if timed_out := child.returncode is None:
-            _signal_group(child, signal.SIGTERM)
-            pipes.read_until(lambda: child.poll() is not None, time.monotonic() + _GRACE_SECONDS)
+        timed_out = child.returncode is None
+        if timed_out:
+            _signal_group(child.pid, signal.SIGTERM)
+            pipes.read_until(lambda: child.poll() is not None, self._clock() + _GRACE_SECONDS)
         else:
             pipes.read_until(
-                lambda: not pipes.open or self._is_stopping.is_set(), time.monotonic() + _LINGER_SECONDS
+                lambda: not pipes.open or self._is_stopping.is_set(), self._clock() + _LINGER_SECONDS
             )
         is_cut_short = timed_out or (bool(pipes.open) and self._is_stopping.is_set())
-        return Ending(child.returncode or 0, is_cut_short, bool(pipes.open))
+        return Ending(child.returncode or 0, is_cut_short, stdout in pipes.open)
 
     def _tell_reaper(self, number: int) -> None:
         assert self._reaper.stdin
@@ -114,15 +173,19 @@ class Children:
 
 
 class _Pipes:
-    def __init__(self, listeners: dict[int, Listener]) -> None:
-        self.open, self._poll = listeners, select.poll()
+    """Passes what arrives on each of a child's pipes to that pipe's listener."""
+
+    def __init__(self, listeners: dict[int, Listener], clock: Callable[[], float]) -> None:
+        self.open = listeners
+        self._clock = clock
+        self._poll = select.poll()
         for descriptor in listeners:
             self._poll.register(descriptor, select.POLLIN)
 
     def read_until(self, is_done: Callable[[], bool], deadline: float) -> None:
         # Once the pipes are closed, the exit is seldom more than a moment away.
         pause = 0.00005
-        while not is_done() and time.monotonic() < deadline:
+        while not is_done() and self._clock() < deadline:
             if not self.open:
                 time.sleep(pause)
                 pause = min(2 * pause, _TICK_SECONDS)
@@ -135,6 +198,34 @@ class _Pipes:
                     del self.open[descriptor]
 
 
-def _signal_group(child: "subprocess.Popen[bytes]", number: int) -> None:
+def _spawn(
+    arguments: Sequence[str], variables: Mapping[bytes, bytes], stdin: str
+) -> "subprocess.Popen[bytes]":
+    """Start a program. As in a shell, an executable text file with no #! line is run by sh."""
+    with open(stdin, "rb", buffering=0) as file:
+        start: Callable[[Sequence[str]], subprocess.Popen[Any]] = partial(
+            subprocess.Popen,
+            bufsize=0,
+            stdin=file,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=variables,
+            start_new_session=True,
+        )
+        try:
+            return start(arguments)
+        except OSError as error:
+            script = shutil.which(arguments[0])
+            if error.errno != errno.ENOEXEC or script is None or _is_binary(script):
+                raise
+            return start(["/bin/sh", "--", script, *arguments[1:]])
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.readline(256)
+
+
+def _signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
+        os.killpg(group, number)

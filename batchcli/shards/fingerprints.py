@@ -8,12 +8,14 @@ import numpy as np
 import xxhash
 
 from batchcli.core.context import Context
+from batchcli.runtime.storage import files
 from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.origin import Origin, reading
 from batchcli.shards.manifest import InputRecord
 
 # Part of the manifest's format: changing it changes every fingerprint.
 _FINGERPRINT_BLOCK = 16 << 20
+_READ_BYTES = 4 << 20
 _SMALL_FILE, _FILES_PER_TASK = 1 << 18, 256
 
 
@@ -35,6 +37,15 @@ class Digest:
     def passing(self, pieces: Pieces) -> Pieces:
         """A list stays one, so that its writer can tell that it is all there."""
         return list(map(self.add, pieces)) if isinstance(pieces, list) else map(self.add, pieces)
+
+
+def fingerprint_file(path: str) -> str:
+    """Return the XXH3-128 of a local file, or of the object at a URL."""
+    digest = xxhash.xxh3_128()
+    size = files.size_of(path) or 0
+    for start in range(0, size, _READ_BYTES):
+        digest.update(files.read(path, start, min(_READ_BYTES, size - start)))
+    return digest.hexdigest()
 
 
 def fingerprints(origins: Sequence[Origin], context: Context) -> list[InputRecord]:

@@ -1,13 +1,16 @@
 """`batchcli run`, with real child processes."""
 
+import csv
 import gzip
 import io
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from collections import Counter
 from datetime import date
@@ -17,6 +20,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -173,10 +177,42 @@ def test_commands_that_misbehave():
     assert moved.stdout == records(1)
 
 
+def test_a_script_with_no_interpreter_line_is_run_by_sh():
+    os.chmod(save('echo "$1"; cat\n', "my script"), 0o755)
+    assert batchcli("run", save(ids(2)), "--", "./my script", "a b").stdout == b"a b\n" + records(2)
+
+
+def test_ctrl_z_stops_the_commands_too_and_costs_no_timeout():
+    def wait_until_stopped(pid, is_wanted):
+        deadline = time.monotonic() + 10
+        while (b"T" in subprocess.check_output(["ps", "-o", "stat=", "-p", str(pid)])) != is_wanted:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    script = "sleep 60 > /dev/null 2>&1 & echo $! > pid; touch up; until [ -e go ]; do sleep .01; done; cat"
+    # As under a shell, it has a group of its own.
+    with begun(save(ids(2)), "--timeout", 2, script=script, stdout=PIPE, process_group=0) as running:
+        try:
+            wait_for("up")
+            grandchild = int(Path("pid").read_text())
+            for pause in (2, 0):
+                running.send_signal(signal.SIGTSTP)
+                wait_until_stopped(running.pid, True)
+                wait_until_stopped(grandchild, True)
+                time.sleep(pause)
+                running.send_signal(signal.SIGCONT)
+                wait_until_stopped(grandchild, False)
+        finally:
+            Path("go").touch()
+            running.send_signal(signal.SIGCONT)
+        assert running.communicate(timeout=20) == (records(2), b"")
+
+
 def test_what_a_command_leaves_behind_is_ended():
-    result = run(ids(2), "-b", 1, script="sleep 60 & echo $! >> pids; (sleep .1; echo late) & echo early")
-    assert result.stdout == b"early\nlate\n" * 2
-    assert result.stderr.count("left processes behind") == 1
+    script = "sleep 60 > /dev/null & echo $! >> pids; (sleep .1; echo late) & echo early"
+    assert run(ids(2), "-b", 1, script=script).stdout == b"early\nlate\n" * 2
+    too_late = "(sleep 60; echo late) & echo $! >> pids; echo early"
+    run(ids(1), script=too_late).fails(1, "output may be cut short", "wait for that process")
     stubborn = "trap '' TERM; sleep 60 & echo $! $$ >> pids; wait"
     run(ids(1), "--timeout", 0.2, script=stubborn).fails(1, "--timeout")
     assert_all_ended()
@@ -312,11 +348,70 @@ class TestJournal:
         again = run("v\n1\n1\n1\n", "-b", 1, "--journal", "j", script=LOGGED + "echo $BATCHCLI_BATCH")
         assert (first.stdout, again.stdout, started()) == (b"0\n1\n2\n", b"0\n1\n2\n", [0, 1, 2])
 
+    def test_an_entry_serves_only_its_own_batch_number_and_split(self):
+        os.mkdir("up")
+        again = partial(run, script="cat > up/$BATCHCLI_SPLIT$BATCHCLI_BATCH")
+        again("id\n1\n2\n", "-b", 1, "--journal", "j")
+        again("id\n0\n1\n2\n", "-b", 1, "--journal", "j")
+        assert b"".join(Path(f"up/{number}").read_bytes() for number in range(3)) == records(3)
+        for splits in ("a=1,b=1", "b=1,a=1"):
+            again(ids(2), "--splits", splits, "--split-order", "source", "--journal", "j")
+        assert Path("up/b0").read_bytes() == records(1)
+
+    @pytest.mark.parametrize(
+        ("command", "edited", "words"),
+        [
+            ([sys.executable, "s.py"], "s.py", "the script 's.py' has changed"),
+            ([sys.executable, "-m", "s"], "helper.py", "the script 'helper.py' has changed"),
+            (
+                ["sh", "-c", f"'{sys.executable}' s.py | cat"],
+                "prompt.txt",
+                "the file 'prompt.txt' has changed",
+            ),
+            (["sh", "-c", "cat <'my prompt'"], "my prompt", "the file 'my prompt' has changed"),
+            (["./s.sh"], "s.sh", "'s.sh' has changed"),
+        ],
+    )
+    def test_an_edited_script_is_an_error_with_two_ways_out(self, command, edited, words):
+        save("import helper\nprint(open('prompt.txt').read())\n", "s.py")
+        for name in ("helper.py", "prompt.txt", "my prompt", "s.sh"):
+            os.chmod(save("# first\n", name), 0o755)
+        again = partial(batchcli, "run", save(ids(1)), "--journal", "j", "--", *command)
+        first = again()
+        os.utime(edited)
+        assert "took 1 from the journal" in again().stderr
+        save(Path(edited).read_text() + "# second\n", edited)
+        refused = again()
+        refused.fails(1, words, "to start again")
+        os.remove(re.search("run only the rest, delete (.*?);", refused.stderr)[1])
+        kept = again()
+        assert (kept.stdout, "took 1 from the journal" in kept.stderr) == (first.stdout, True)
+        save("# third\n", edited)
+        again().fails(1, words)
+
+    @pytest.mark.parametrize("exists", [False, True])
+    def test_a_log_that_the_command_appends_to_is_no_change(self, exists):
+        if exists:
+            save("old\n", "log")
+        for rows in (1, 2, 2, 3):
+            result = batchcli("run", save(ids(rows)), "-b", 1, "--journal", "j", "--", "tee", "-a", "log")
+            assert result.stdout == records(rows)
+        assert Path("log").read_bytes() == b"old\n" * exists + records(3)
+
+    def test_a_changed_environment_variable_is_an_error_but_a_new_credential_is_not(self, monkeypatch):
+        again = partial(run, ids(1), "--journal", "j", script="echo $MODEL; : $API_KEY")
+        monkeypatch.setenv("MODEL", "small")
+        for key in ("first", "second"):
+            monkeypatch.setenv("API_KEY", key)
+            assert again().stdout == b"small\n"
+        monkeypatch.setenv("MODEL", "large")
+        again().fails(1, "the environment variable MODEL has changed")
+
     def test_a_damaged_entry_is_done_again(self):
         again = partial(run, ids(12), "-b", 2, "--journal", "j", script=LOGGED + "cat")
         again()
         started()
-        torn, flipped, emptied, swapped, other, _ = Path("j").iterdir()
+        torn, flipped, emptied, swapped, other, _ = Path("j").glob("?" * 32)
         torn.write_bytes(torn.read_bytes()[:-1])
         flipped.write_bytes(flipped.read_bytes().replace(b"id", b"ie", 1))
         emptied.write_bytes(b"")
@@ -468,9 +563,40 @@ class TestAttach:
     def test_a_clash_is_named_and_not_paid_for_twice(self):
         options = ["--attach", "--retries", 3, "--journal", "j"]
         for _ in range(2):
-            run(ids(2), *options, script=LOGGED + "cat").fails(1, "a second column 'id'")
+            run("result\n1\n", *options, script=LOGGED + "echo 1").fails(1, "a second column 'result'")
         assert started() == [0]
-        run("result\n1\n", "--attach", script="echo 2").fails(1, "a second column 'result'")
+
+    @pytest.mark.parametrize("output", ["x.jsonl", "x.parquet"])
+    def test_an_echoed_column_is_checked_against_its_row(self, output):
+        echo = r"""awk -F'[:}]' '{print "{ \"id\" : " $2 " , \"half\": " $2/2 "0 }"}'"""
+        reversed_once = f"{echo} | if [ $BATCHCLI_ATTEMPT = 1 ]; then sort -r; else cat; fi"
+        options = ["--attach", "-O", output]
+        table = "id\n1\n3\n"
+        run(table, *options, script=reversed_once).fails(
+            1, "line 1 of its output has '3' for 'id'", "has '1'"
+        )
+        assert run(table, *options, "--retries", 1, script=reversed_once).code == 0
+        if output == "x.jsonl":
+            assert Path(output).read_text() == '{"id":1,"half": 0.50}\n{"id":3,"half": 1.50}\n'
+        else:
+            assert pq.read_table(output).to_pydict() == {"id": [1, 3], "half": [0.5, 1.5]}
+
+    @pytest.mark.parametrize(
+        ("format", "read"),
+        [
+            ("csv", lambda data: list(csv.DictReader(io.StringIO(data.decode())))),
+            ("csv", lambda data: pd.read_csv(io.BytesIO(data)).to_dict("records")),
+            ("parquet", lambda data: pq.read_table(io.BytesIO(data)).to_pylist()),
+        ],
+    )
+    def test_a_whole_row_may_be_echoed_as_its_format_spells_it(self, format, read):
+        columns = {"id": [1, 2], "x": [0.1, None], "ok": [True, False], "zip": ["007", "010"], "v": [[1], []]}
+        save(columns | {"x": pa.array(columns["x"], pa.float32())})
+        options = {"attach": True, "batch_format": format, "output_file": "x.parquet"}
+        library.run("data.parquet", lambda data: [row | {"new": 5} for row in read(data)], **options)
+        assert pq.read_table("x.parquet").drop_columns("new").equals(pq.read_table("data.parquet"))
+        with pytest.raises(library.CommandError, match="must keep the order of the rows"):
+            library.run("data.parquet", lambda data: read(data)[::-1], overwrite=True, **options)
 
     def test_an_output_that_cannot_be_is_refused_before_any_command(self):
         run("t\nword\n", "--attach", "-O", "x.npz", script=LOGGED).fails(1, "'t'")
@@ -555,6 +681,51 @@ class TestLibrary:
         functions = [Model("a"), Model("b"), Model("c").__call__, Model("d").__call__]
         functions += [logged(lambda _: "e"), logged(lambda _: "f")]
         assert b"".join(library.run("data.csv", it, journal="j")[0] for it in functions) == b"abcdef"
+
+    @pytest.mark.parametrize(
+        ("change", "words"),
+        [
+            ("FACTOR = 3", "the variable 'FACTOR'"),
+            ("PROMPT = 'b'", "the variable 'PROMPT'"),
+            ("SETTINGS['stop'][0] = '!'", "the variable 'SETTINGS'"),
+            ("model.temperature = 0.7", "the variable 'model.temperature'"),
+            ("Model.top_k = 9", "the variable 'model.top_k'"),
+            ("work = make(6)", "the variable 'offset'"),
+            ("def helper(number): return number", "the code of helper()"),
+            ("open('notes.txt', 'w').close()", "the file 'notes.txt'"),
+        ],
+    )
+    def test_a_changed_value_that_a_function_reads_is_an_error(self, change, words):
+        source = """
+            FACTOR, PROMPT, SETTINGS, UNUSED, calls, cache = 2, "a", {"stop": ["."]}, 1, 0, {}
+            class Model:
+                top_k = 5
+                def __init__(self): self.temperature, self.tokens = 0.5, 0
+                def ask(self):
+                    self.tokens += 1
+                    return [self.temperature, self.top_k]
+            model = Model()
+            def helper(number): return number * FACTOR
+            def make(offset):
+                def work(rows):
+                    global calls
+                    calls += 1
+                    cache[calls] = rows
+                    with open("notes.txt") as notes:
+                        return [helper(offset), PROMPT, SETTINGS, model.ask(), notes.read()]
+                return work
+            work = make(5)
+        """
+        save("note", "notes.txt")
+        program = {}
+        exec(textwrap.dedent(source), program)
+        first = library.run(save(ids(2)), program["work"], batch_size=1, journal="j")
+        program["UNUSED"] = 2
+        assert library.run("data.csv", program["work"], batch_size=1, journal="j") == first
+        assert program["calls"] == 2
+        exec(change, program)
+        with pytest.raises(library.CommandError, match=re.escape(f"{words} has changed")):
+            library.run("data.csv", program["work"], batch_size=1, journal="j")
 
     def test_a_function_may_return_a_table(self):
         table = pa.table({"day": [date(2024, 1, 2)]})

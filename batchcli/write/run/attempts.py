@@ -10,10 +10,10 @@ from batchcli.core.messages import counted
 from batchcli.core.notes import Reporter
 from batchcli.runtime.storage.spool import Spool
 from batchcli.write.run.batches import Batch
-from batchcli.write.run.journal import Journal
+from batchcli.write.run.journal import EntryKey, Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.results import Results
-from batchcli.write.run.work import Failed, Work
+from batchcli.write.run.work import AttemptFailed, Work
 
 _LONGEST_WAIT_SECONDS = 60
 
@@ -44,21 +44,22 @@ class Attempts:
         self._gap, self._next_start, self._starting = options.seconds_between_starts(), 0.0, threading.Lock()
         self.no_more_starts, self.is_abandoned = threading.Event(), False
 
-    def from_journal(self, batch: Batch, key: str) -> Spool | None:
+    def from_journal(self, batch: Batch, key: EntryKey | None) -> Spool | None:
+        """Return the batch's output if the journal has a usable entry for it."""
         output = Spool(self._context.scratch)
         try:
-            if self._journal and self._journal.read(key, output.add):
+            if self._journal and key and self._journal.read(key, output):
                 finished = self._finished(batch, output, None)
                 self._count("done", "from_journal")
                 return finished
-        except Failed:
-            # It was kept by a run without --attach.
+        except AttemptFailed:
+            # A run without --attach made the entry, and it does not fit the rows.
             pass
         output.clear()
         return None
 
-    def output(self, batch: Batch, key: str) -> Spool | CommandError | None:
-        """An error if it has failed for good, and None if the run was stopped first."""
+    def output(self, batch: Batch, key: EntryKey | None) -> Spool | CommandError | None:
+        """Return the batch's output, an error if it has failed for good, or None if the run was stopped first."""
         if output := self.from_journal(batch, key):
             return output
         number = 0
@@ -68,7 +69,7 @@ class Attempts:
             try:
                 self._work.attempt(batch, number, output, self._reporter)
                 output = self._finished(batch, output, key)
-            except Failed as failure:
+            except AttemptFailed as failure:
                 output.clear()
                 if self.is_abandoned:
                     break
@@ -80,12 +81,12 @@ class Attempts:
                 return output
         return None
 
-    def _finished(self, batch: Batch, output: Spool, key: str | None) -> Spool:
-        """With a `key`, the journal gets it."""
+    def _finished(self, batch: Batch, output: Spool, key: EntryKey | None) -> Spool:
+        """Check the output and join it to its rows under --attach. With a `key`, also store it in the journal."""
         finished, clash = self._results.objects(batch, output) if self._results else (output, None)
-        # Also if a key clashes, since it has been paid for.
+        # An output whose keys clash is stored too, since it has been paid for.
         if self._journal and key:
-            self._journal.write(key, output.blocks())
+            self._journal.write(key, output)
         if clash:
             self.no_more_starts.set()
             raise clash
@@ -102,7 +103,7 @@ class Attempts:
                 self._next_start = time.monotonic() + self._gap
         return not self.no_more_starts.is_set()
 
-    def _wait_to_retry(self, batch: Batch, number: int, failure: Failed) -> None:
+    def _wait_to_retry(self, batch: Batch, number: int, failure: AttemptFailed) -> None:
         if self.no_more_starts.is_set():
             self._reporter.note(f"{batch.name}: not trying again, as the run is ending. It failed: {failure}")
             return
@@ -114,7 +115,7 @@ class Attempts:
         )
         self.no_more_starts.wait(seconds)
 
-    def _for_good(self, batch: Batch, attempts: int, failure: Failed) -> CommandError:
+    def _for_good(self, batch: Batch, attempts: int, failure: AttemptFailed) -> CommandError:
         if not self._options.keep_going:
             self.no_more_starts.set()
         self._count("failed")

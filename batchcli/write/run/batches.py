@@ -37,7 +37,9 @@ class Batch:
 
 
 class BatchMaker:
-    def __init__(self, job: Job, wants_records: bool, context: Context) -> None:
+    def __init__(self, job: Job, wants_records: bool, writes_records: bool, context: Context) -> None:
+        """With `wants_records`, a batch also has its rows as JSON Lines. `writes_records` says if they are output."""
+        self._writes_records = writes_records
         table, output = job.table, job.output
         self._job, self._scratch, self._collation = job, context.scratch, table.collation
         self._form: FileParts | BatchLines
@@ -51,6 +53,8 @@ class BatchMaker:
         self._records = None
         if wants_records and output.format != "jsonl":
             as_jsonl = replace(output, output_file="-", format="jsonl", compression="none")
+            if not writes_records:
+                as_jsonl = replace(as_jsonl, non_finite="string")
             self._records = FileParts.of(table, as_jsonl, context)
         self.may_refuse = any(it.encoder.may_refuse for it in filter(None, (self._form, self._records)))
 
@@ -64,7 +68,7 @@ class BatchMaker:
         if not self._records:
             return arrays
         # Two kinds of JSON would count each change twice.
-        own = Changes() if isinstance(self._form, BatchLines) else changes
+        own = changes if self._writes_records and not isinstance(self._form, BatchLines) else Changes()
         return [*arrays, *self._records.encoder.encode(chunk, row_ids, own)]
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> list[Batch]:

@@ -1,12 +1,15 @@
 """--attach: a command's output as one JSON object for each row."""
 
 import json
+import math
 import re
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from batchcli.core.chunk import stored_for
 from batchcli.core.context import Context
@@ -16,22 +19,30 @@ from batchcli.core.table import Table
 from batchcli.formats.json.scanner import parse_record
 from batchcli.runtime.storage.spool import Spool
 from batchcli.write.run.batches import Batch
-from batchcli.write.run.work import Failed
+from batchcli.write.run.work import AttemptFailed
 
 RESULT = "result"
 _NON_FINITE = re.compile(rb'"(?:[^"\\]|\\.)*+"|(NaN|-?Infinity)')
 _SPACE = b" \t\r\n"
+_MISSING_WORDS = ("", "na", "n/a", "nan", "null", "none")
+_DECODER = json.JSONDecoder()
 
 
 class Results:
+    """Checks the lines that a command prints under --attach, and makes an object of each."""
+
     def __init__(self, table: Table, with_rows: bool, non_finite: str, context: Context) -> None:
-        """`with_rows` puts each row's own keys first."""
-        self._taken = {*table.layout.names(), *(it.name for it in stored_for(table.columns))}
-        self._is_verbatim, self._with_rows = table.is_verbatim, with_rows
-        self._scratch, self._longest = context.scratch, context.budget.longest_record
+        """With `with_rows`, each object starts with the columns of its row."""
+        self._column_names = {*table.layout.names(), *(column.name for column in stored_for(table.columns))}
+        self._is_verbatim = table.is_verbatim
+        self._with_rows = with_rows
+        self._non_finite = non_finite
+        self._scratch = context.scratch
+        self._longest = context.budget.longest_record
+        self._reporter = context
         # The memory limit has room for one long line at a time.
         self._parsing = threading.Lock()
-        self._non_finite, self._reporter, self._has_noted = non_finite, context, False
+        self._has_noted = False
         self.has_keys = False
 
     def check_count(self, batch: Batch, output: Spool) -> None:
@@ -39,7 +50,7 @@ class Results:
         for block in output.blocks():
             lines, last = lines + block.count(b"\n"), block[-1:]
         if (lines := lines + (last != b"\n")) != batch.rows:
-            raise Failed(
+            raise AttemptFailed(
                 f"it printed {counted(lines, 'line')} for {counted(batch.rows, 'row')}, "
                 f"and {flag('--attach')} needs one for each"
             )
@@ -53,28 +64,33 @@ class Results:
                 return joined.extended(self._lines(batch, output)), None
         except CommandError as clash:
             return joined, clash
-        except Failed:
+        except AttemptFailed:
             joined.clear()
             raise
 
     def _lines(self, batch: Batch, output: Spool) -> Iterator[bytes]:
-        with (
-            output.open() as file,
-            (batch.records or batch.data).open() if self._with_rows else nullcontext() as rows,
-        ):
+        with output.open() as file, (batch.records or batch.data).open() as rows:
             for number, line in enumerate(iter(partial(file.readline, self._longest + 1), b""), 1):
-                text, keys = self._object(line, number)
-                if rows and (b"NaN" in text or b"Infinity" in text):
+                row = rows.readline().strip(_SPACE)
+                text, result = self._object(line, number)
+                may_echo = line.lstrip(_SPACE).startswith(b"{")
+                echoed = self._check_shared_keys(result, row, may_echo, batch, number)
+                if echoed:
+                    text = _remove_keys(text, echoed)
+                self.has_keys |= len(result) > len(echoed)
+                if not self._with_rows:
+                    yield text + b"\n"
+                    continue
+                if b"NaN" in text or b"Infinity" in text:
                     text = _NON_FINITE.sub(partial(self._finite, batch), text)
-                row = rows.readline().strip(_SPACE) if rows else b"{}"
-                # The records of a stream may have any keys.
-                self._check_keys(keys, json.loads(row) if self._is_verbatim else self._taken, batch)
-                members = (it[1:-1].strip(_SPACE) for it in (row, text))
+                members = (record[1:-1].strip(_SPACE) for record in (row, text))
                 yield b"{%b}\n" % b",".join(filter(None, members))
 
     def _object(self, line: bytes, number: int) -> tuple[bytes, dict[str, Any]]:
         if len(line) > self._longest:
-            raise Failed(f"line {number} of its output is longer than the limit of {in_bytes(self._longest)}")
+            raise AttemptFailed(
+                f"line {number} of its output is longer than the limit of {in_bytes(self._longest)}"
+            )
         line = line.strip(_SPACE)
         text = line if line.startswith(b"{") else b'{"%b":%b}' % (RESULT.encode(), line)
         try:
@@ -84,7 +100,9 @@ class Results:
         except ValueError as error:
             cause = "" if isinstance(error, json.JSONDecodeError) else f" ({str(error).split(';')[0][:200]})"
             shown = quoted(line[:1000].decode(errors="replace"))
-            raise Failed(f"line {number} of its output is not one JSON value{cause}: {shown}") from None
+            raise AttemptFailed(
+                f"line {number} of its output is not one JSON value{cause}: {shown}"
+            ) from None
         # Between JSON's tokens it is a space, but other programs would end the line there.
         return text.replace(b"\r", b" "), found
 
@@ -103,10 +121,82 @@ class Results:
             self._reporter.note(f"{what}; each such value is written as null, and {rule} changes that")
         return b"null" if self._non_finite == "null" else b'"%b"' % found[1]
 
-    def _check_keys(self, keys: Collection[str], taken: Collection[str], batch: Batch) -> None:
-        self.has_keys |= bool(keys)
-        for key in (it for it in keys if it in taken):
-            raise CommandError(
-                f"{batch.name}: its results would give the rows a second column {quoted(key)}",
-                f"have the command print another key, or change the input's with {flag('--rename')}",
-            )
+    def _check_shared_keys(
+        self, result: dict[str, Any], row: bytes, may_echo: bool, batch: Batch, number: int
+    ) -> list[str]:
+        """Return the keys of a result that its row has too, after checking that they repeat the row's values."""
+        # Verbatim records may have any keys.
+        names = json.loads(row) if self._is_verbatim else self._column_names
+        shared = [key for key in result if key in names]
+        values = json.loads(row) if shared else {}
+        way_out = f"have the command print another key, or change the input's with {flag('--rename')}"
+        for key in shared:
+            if not (may_echo and key in values):
+                raise CommandError(
+                    f"{batch.name}: its results would give the rows a second column {quoted(key)}", way_out
+                )
+            if not _is_echo(result[key], values[key]):
+                raise AttemptFailed(
+                    f"line {number} of its output has {quoted(result[key])} for {quoted(key)}, "
+                    f"but that row has {quoted(values[key])}; "
+                    f"the lines must keep the order of the rows, and for a new column, {way_out}"
+                )
+        return shared
+
+
+def _is_echo(printed: Any, original: Any) -> bool:
+    """Whether a printed value is the row's own, as a program that read any batch format might spell it."""
+    if printed == original:
+        return True
+    if isinstance(printed, list) and isinstance(original, list):
+        return len(printed) == len(original) and all(map(_is_echo, printed, original))
+    if isinstance(printed, dict) and isinstance(original, dict):
+        return all(_is_echo(printed.get(key), original.get(key)) for key in printed.keys() | original.keys())
+    if _is_missing(printed) and _is_missing(original):
+        return True
+    if isinstance(printed, float) and isinstance(original, float):
+        # A float32 gains digits when it is printed as a float64.
+        with np.errstate(over="ignore"):
+            return printed == float(np.float32(original))
+    if isinstance(printed, str) == isinstance(original, str):
+        return False
+    # CSV has no types, so one side may hold as text what the other holds as a value.
+    text, value = (printed, original) if isinstance(printed, str) else (original, printed)
+    if isinstance(value, bool):
+        return text.strip().lower() == str(value).lower()
+    with suppress(ValueError, RecursionError):
+        parse: Callable[[str], Any] = json.loads if isinstance(value, list | dict) else _parse_number
+        return _is_echo(parse(text), value)
+    return False
+
+
+def _parse_number(text: str) -> int | float:
+    return int(text) if re.fullmatch(r"\s*[-+]?[0-9]+\s*", text) else float(text)
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING_WORDS)
+
+
+def _remove_keys(text: bytes, keys: Collection[str]) -> bytes:
+    """Remove some members from a valid JSON object, and leave the others spelled as they are."""
+    source = text.decode()
+    kept = []
+    position = 0
+    while source[position] != "}":
+        start = _skip_space(source, position + 1)
+        key, position = _DECODER.raw_decode(source, start)
+        colon = _skip_space(source, position)
+        _, end = _DECODER.raw_decode(source, _skip_space(source, colon + 1))
+        if key not in keys:
+            kept.append(source[start:end])
+        position = _skip_space(source, end)
+    return f"{{{','.join(kept)}}}".encode()
+
+
+def _skip_space(text: str, position: int) -> int:
+    while text[position] in " \t\r\n":
+        position += 1
+    return position

@@ -14,7 +14,7 @@ from batchcli.core.plan import Plan, Schedule
 from batchcli.runtime.storage.spool import HELD_BYTES, Spool
 from batchcli.write.run.attempts import Attempts, Tally
 from batchcli.write.run.batches import Batch, BatchMaker
-from batchcli.write.run.journal import COUNTED_BYTES, Journal
+from batchcli.write.run.journal import COUNTED_BYTES, EntryKey, Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.results import Results
 from batchcli.write.run.slots import Slots
@@ -22,6 +22,7 @@ from batchcli.write.run.work import Work
 from batchcli.write.sink import Job, Sink
 
 Output = tuple[Plan, Spool]
+_KeyedBatch = tuple[Batch, EntryKey | None]
 # A slot's thread and spools, and the output that may wait in memory for an earlier batch.
 _SLOT_BYTES, _WAITING_BYTES = 5 * HELD_BYTES, 4 << 20
 # What an output on disk still takes in memory.
@@ -94,7 +95,7 @@ class CommandSink(Sink[list[Batch], Output]):
         context.budget.hold_once("slots", size, what, f"lower {flag('--jobs')}")
         if self._options.attach:
             self.results = self.results or Results(job.table, self.joins_rows, job.output.non_finite, context)
-        return BatchMaker(job, self.joins_rows, context)
+        return BatchMaker(job, self._options.attach, self.joins_rows, context)
 
     def accept(self, schedule: Schedule) -> Schedule:
         def counted_epoch(plans: list[Plan]) -> list[Plan]:
@@ -128,7 +129,7 @@ class CommandSink(Sink[list[Batch], Output]):
                 raise
         self._bar.is_lent = False
 
-    def _keyed(self, outputs: Iterator[list[Batch]]) -> Generator[tuple[Batch, str], None, None]:
+    def _keyed(self, outputs: Iterator[list[Batch]]) -> Generator[_KeyedBatch, None, None]:
         assert isinstance(outputs, Generator)
         count = 0
         with closing(outputs):
@@ -146,12 +147,9 @@ class CommandSink(Sink[list[Batch], Output]):
                 batches.reverse()
                 while batches:
                     batch = batches.pop()
-                    yield (
-                        batch,
-                        self._journal.key(batch.data.blocks(), batch.plan.epoch) if self._journal else "",
-                    )
+                    yield batch, self._journal.key(batch) if self._journal else None
 
-    def _task(self, keyed: tuple[Batch, str]) -> tuple[Plan, Spool | CommandError | None]:
+    def _task(self, keyed: _KeyedBatch) -> tuple[Plan, Spool | CommandError | None]:
         output = self._attempts.output(*keyed)
         keyed[0].clear()
         if self._attempts.no_more_starts.is_set():
@@ -196,7 +194,7 @@ class CommandSink(Sink[list[Batch], Output]):
         way_out = f"the journal has {kept}, and a rerun starts only the rest" if self._journal else ""
         return CommandError(first.problem + end, way_out)
 
-    def _abandon(self, batches: Generator[tuple[Batch, str], None, None]) -> None:
+    def _abandon(self, batches: Generator[_KeyedBatch, None, None]) -> None:
         self._attempts.is_abandoned = self._bar.is_abandoned = True
         self._attempts.no_more_starts.set()
         self._slots.close()

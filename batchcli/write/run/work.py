@@ -5,8 +5,9 @@ import shutil
 import signal
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from batchcli.core.errors import CommandError
 from batchcli.core.messages import flag, quoted, reason
@@ -15,18 +16,21 @@ from batchcli.core.options import refuse
 from batchcli.runtime.children import Children
 from batchcli.runtime.storage.spool import Spool
 from batchcli.write.run.batches import Batch
+from batchcli.write.run.dependencies import CommandDependencies, Fingerprints
 
 FILE_ARGUMENT = "{}"
 _LONGEST_LINE = 1 << 16
 _QUOTED_LINES, _QUOTED_CHARACTERS = 3, 500
 
 
-class Failed(Exception):
-    """An attempt did, and another may not."""
+class AttemptFailed(Exception):
+    """One attempt at a batch failed. The batch may be retried."""
 
 
 class Work(ABC):
-    identity: bytes  # what the journal knows it by
+    """The command or the function that is given each batch."""
+
+    identity: bytes  # a journal's entries serve only work with the same identity
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -34,23 +38,32 @@ class Work(ABC):
 
     @abstractmethod
     def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
-        """Raises `Failed`. Many threads call it at once."""
+        """Fill `output`, or raise `AttemptFailed`. Many threads call this at once."""
+
+    @abstractmethod
+    def fingerprint_dependencies(self, skipped: Collection[str]) -> Fingerprints:
+        """Fingerprint the scripts, files and variables that the work reads, but for those in `skipped`."""
+
+    def variables(self, batch: Batch) -> dict[str, object]:
+        """Return what the work is told about a batch besides its rows."""
+        return {}
 
     def stop(self) -> None:
-        """Ends the attempts that are under way, if it can."""
+        """End the attempts that are under way, if that is possible."""
         return
 
 
 class Command(Work):
     def __init__(self, arguments: Sequence[str], timeout: float | None) -> None:
         refuse(os.name != "posix", "starting commands needs Linux, macOS or WSL")
-        refuse(any("\0" in it for it in arguments), "an argument of a command can't hold a NUL")
-        self._arguments, self._timeout = arguments, timeout
+        refuse(any("\0" in word for word in arguments), "an argument of a command can't hold a NUL")
+        if not shutil.which(arguments[0]):
+            raise CommandError(*_why_not_found(arguments[0]))
         self.identity = b"\0".join(map(os.fsencode, arguments))
-        if not shutil.which(program := arguments[0]):
-            raise CommandError(*_why_not_found(program))
-        self._variables, self._children = dict(os.environb), Children()
-        self._has_noted_writers = False
+        self._arguments = arguments
+        self._timeout = timeout
+        self._environment = dict(os.environb)
+        self._children = Children()
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -60,39 +73,50 @@ class Command(Work):
     def stop(self) -> None:
         self._children.stop()
 
+    @cached_property
+    def _dependencies(self) -> CommandDependencies:
+        return CommandDependencies(self._arguments)
+
+    def fingerprint_dependencies(self, skipped: Collection[str]) -> Fingerprints:
+        return self._dependencies(skipped)
+
+    def variables(self, batch: Batch) -> dict[str, object]:
+        plan = batch.plan
+        return {"BATCH": plan.first, "EPOCH": plan.epoch, "SPLIT": plan.split or "", "RANK": plan.rank or 0}
+
     def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
-        plan, errors, (program, *arguments) = batch.plan, _Lines(batch.name, reporter), self._arguments
-        own = {"BATCH": plan.first, "EPOCH": plan.epoch, "SPLIT": plan.split or "", "RANK": plan.rank or 0}
-        variables = self._variables | {
-            f"BATCHCLI_{name}".encode(): str(it).encode() for name, it in (own | {"ATTEMPT": number}).items()
-        }
-        with _given(batch, FILE_ARGUMENT in arguments) as (stdin, path):
+        stderr = _StderrLines(batch.name, reporter)
+        program, *arguments = self._arguments
+        environment = dict(self._environment)
+        for name, value in (self.variables(batch) | {"ATTEMPT": number}).items():
+            environment[f"BATCHCLI_{name}".encode()] = str(value).encode()
+        with _batch_files(batch, FILE_ARGUMENT in arguments) as (stdin, path):
+            words = [program, *(path if word == FILE_ARGUMENT else word for word in arguments)]
             try:
                 ending = self._children.run(
-                    [program, *(path if it == FILE_ARGUMENT else it for it in arguments)],
-                    variables,
-                    stdin,
-                    (output.add, errors.add),
-                    self._timeout,
+                    words, environment, stdin, (output.add, stderr.add), self._timeout
                 )
             except OSError as error:
                 raise CommandError(f"{batch.name}: can't start {quoted(program)}: {reason(error)}") from error
+        stderr.end()
         if ending.timed_out:
-            raise Failed(f"it was ended after {flag('--timeout', f'{self._timeout or 0:g}')}{errors.last()}")
+            limit = flag("--timeout", f"{self._timeout or 0:g}")
+            raise AttemptFailed(f"it was ended after {limit}{stderr.quote_last()}")
         if ending.code:
-            raise Failed(_how(ending.code) + errors.last())
-        errors.end()
-        if ending.left_writers and not self._has_noted_writers:
-            self._has_noted_writers = True
-            reporter.note(
-                f"warning: {batch.name} left processes behind, which were ended a second after it; "
-                "if their output counts, the command must wait for them"
+            raise AttemptFailed(_describe_exit(ending.code) + stderr.quote_last())
+        if ending.left_stdout_open:
+            raise AttemptFailed(
+                "it left a process behind that still had its stdout, so the output may be cut short; "
+                "have the command wait for that process, or start that process with > /dev/null"
             )
 
 
 @contextmanager
-def _given(batch: Batch, is_argument: bool) -> Iterator[tuple[str, str]]:
-    """Its stdin, and the path for {}. That is a copy, since the command may change or move it."""
+def _batch_files(batch: Batch, is_argument: bool) -> Iterator[tuple[str, str]]:
+    """Yield the file for the command's stdin, and the path that replaces a `{}` argument.
+
+    The second is a copy, since the command may change or move it.
+    """
     if not is_argument:
         yield batch.data.on_disk(), ""
         return
@@ -111,13 +135,13 @@ def _why_not_found(program: str) -> tuple[str, str]:
     return f"there is no command {quoted(program)}", way_out
 
 
-def _how(code: int) -> str:
+def _describe_exit(code: int) -> str:
     with suppress(ValueError):
         return f"exit code {code}" if code > 0 else f"it was killed by {signal.Signals(-code).name}"
     return f"it was killed by signal {-code}"
 
 
-class _Lines:
+class _StderrLines:
     """Passes a command's stderr on in whole lines, and remembers the last."""
 
     def __init__(self, name: str, reporter: Reporter) -> None:
@@ -136,10 +160,11 @@ class _Lines:
         if self._pending:
             self._pass_on(self._pending)
 
-    def last(self) -> str:
-        self.end()
-        text = " | ".join(self._last)[-_QUOTED_CHARACTERS:]
-        return text and f"; its stderr ends: {text}"
+    def quote_last(self) -> str:
+        """Return the last lines as the end of an error message."""
+        if not self._last:
+            return ""
+        return f"; its stderr ends: {' | '.join(self._last)[-_QUOTED_CHARACTERS:]}"
 
     def _pass_on(self, line: bytes) -> None:
         # A NUL would mark an option.
