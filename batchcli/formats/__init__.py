@@ -3,6 +3,7 @@
 A format is a module of this package, and a line in `FORMATS`.
 """
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -50,7 +51,13 @@ def _is_npz(members: list[str], path: str) -> bool:
 
 
 def _is_workbook(members: list[str], path: str) -> bool:
-    return any(it.startswith("xl/workbook.") for it in members)
+    """Writers differ in the order of a workbook's members, and in the case, slashes and place of its main part."""
+    names = [member.lower().replace("\\", "/") for member in members]
+    is_office_file = "_rels/.rels" in names
+    if is_office_file and path.lower().endswith((".xlsx", ".xlsm")):
+        return True
+    main_part = r"(?:.*/)?workbook\w*\.(?:xml|bin)" if is_office_file else r"xl/workbook\.\w+"
+    return any(re.fullmatch(main_part, name) for name in names)
 
 
 # fmt: off

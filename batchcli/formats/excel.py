@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -79,6 +80,27 @@ class Workbook(DelimitedFile):
         super().__init__(format, source, as_written, context)
         self.format = format
         self.notes += notes
+        if filled_count := _fill_merged_cells(rows, sheet, self._first_body_row(rows, sheet)):
+            # The lines down to the header are as they were, so the table starts at the same byte.
+            filled_content = _as_csv(rows, sheet, options.decimal or ".")[0]
+            budget.hold(len(filled_content) - len(content), what, other_way)
+            source = replace(source, origin=Origin(origin.path, filled_content, len(filled_content)))
+            self.table = replace(self.table, source=source)
+            self.notes.append(
+                Note(
+                    f"repeating the values of merged cells in the {counted(filled_count, 'cell')} that they cover"
+                )
+            )
+
+    def _first_body_row(self, rows: list[list[Any]], sheet: Any) -> int:
+        """Return the position in `rows` of the first row below the titles and the header."""
+        lines_above = max(self.table.header_line, self.table.skipped_lines)
+        line_count = sheet.start[0] if sheet.start else 0
+        for position, row in enumerate(rows):
+            if line_count >= lines_above:
+                return position
+            line_count += 1 + sum(len(re.findall("\r\n?|\n", cell)) for cell in row if isinstance(cell, str))
+        return len(rows)
 
     def dialect(self) -> dict[str, object]:
         """That of the text in between is nothing to the user."""
@@ -130,13 +152,12 @@ def _xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[b
 
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
     if wanted is not None:
-        return workbook.get_sheet_by_name(
-            ColumnFinder(workbook.sheet_names, "sheet").one(flag("--sheet"), wanted)
-        )
+        sheet_name = ColumnFinder(workbook.sheet_names, "sheet").one(flag("--sheet"), wanted)
+        return workbook.get_sheet_by_name(sheet_name, load_merged_cells=True)
     fallback = None
-    for it in workbook.sheets_metadata:
-        if it.typ == SheetTypeEnum.WorkSheet and it.visible == SheetVisibleEnum.Visible:
-            sheet = workbook.get_sheet_by_name(it.name)
+    for listing in workbook.sheets_metadata:
+        if listing.typ == SheetTypeEnum.WorkSheet and listing.visible == SheetVisibleEnum.Visible:
+            sheet = workbook.get_sheet_by_name(listing.name, load_merged_cells=True)
             # A cover sheet has a few lines of prose in one column.
             if sheet.height > 1 and (sheet.width > 1 or sheet.height > 10):
                 return sheet
@@ -145,6 +166,33 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> 
     if fallback is None:
         raise InputError(f"{name}: the workbook is empty")
     return fallback
+
+
+def _fill_merged_cells(rows: list[list[Any]], sheet: Any, first_row: int) -> int:
+    """Copy the value of each merged range from `first_row` on into its empty cells, and count those.
+
+    A label that is merged across columns, such as a footnote, is not copied into a column of numbers or dates.
+    """
+    if not (rows and sheet.merged_cell_ranges):
+        return 0
+    top, left = sheet.start
+    width = len(rows[0])
+    takes_text = [all(isinstance(row[column], str) for row in rows[first_row:]) for column in range(width)]
+    filled_count = 0
+    for (start_row, start_column), (end_row, end_column) in sheet.merged_cell_ranges:
+        covered_rows = range(start_row - top, min(end_row - top + 1, len(rows)))
+        columns = range(start_column - left, min(end_column - left + 1, width))
+        if not (covered_rows and columns) or covered_rows.start < first_row or columns.start < 0:
+            continue
+        value = rows[covered_rows.start][columns.start]
+        if value == "":
+            continue
+        for row, column in product(covered_rows, columns):
+            fits = column == columns.start or takes_text[column] or not isinstance(value, str)
+            if fits and rows[row][column] == "":
+                rows[row][column] = value
+                filled_count += 1
+    return filled_count
 
 
 def _as_csv(rows: list[list[Any]], sheet: Any, decimal: str) -> tuple[bytes, bool]:

@@ -35,17 +35,22 @@ def mend_early_dates(rows: list[list[Any]], sheet: Any, data: bytes) -> list[Not
 
 
 def _mend(rows: list[list[Any]], sheet: Any, archive: zipfile.ZipFile) -> None:
-    if "xl/workbook.xml" not in archive.namelist():
+    """Replace each time of day that the sheet's XML stores as a negative number with its date."""
+    members = {"/" + name.lower().replace("\\", "/"): name for name in archive.namelist()}
+    book_path = next((path for path in members if re.search(r"/workbook\w*\.xml$", path)), None)
+    if book_path is None:
         return
-    book, relations = (
-        ElementTree.fromstring(archive.read(f"xl/{it}")) for it in ("workbook.xml", "_rels/workbook.xml.rels")
+    folder, book_name = posixpath.split(book_path)
+    book = ElementTree.fromstring(archive.read(members[book_path]))
+    relations = ElementTree.fromstring(
+        archive.read(members[posixpath.join(folder, f"_rels/{book_name}.rels")])
     )
-    own = {it.get("name"): it.attrib for it in book.iterfind(".//{*}sheet")}[sheet.name]
-    target = {it.get("Id"): it.attrib["Target"] for it in relations}[
-        next(own[it] for it in own if it.endswith("}id"))
-    ]
-    (top, left), epoch = sheet.start, _epoch(book)
-    with archive.open(posixpath.join("/xl", target)[1:]) as file:
+    attributes = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}[sheet.name]
+    relation_id = next(value for key, value in attributes.items() if key.endswith("}id"))
+    target = {relation.get("Id"): relation.attrib["Target"] for relation in relations}[relation_id]
+    top, left = sheet.start
+    epoch = _epoch(book)
+    with archive.open(members[posixpath.join(folder, target.lower())]) as file:
         for row, column, serial in _negative_cells(file):
             if type(rows[row - top][column - left]) is time:
                 moment = epoch + timedelta(milliseconds=round(serial * 86_400_000))

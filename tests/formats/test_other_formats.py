@@ -259,6 +259,46 @@ def test_cells_that_a_workbook_has_no_value_for_get_a_note():
     assert "2 cells with an error or a formula" in result.stderr
 
 
+def merged_workbook(rows, *ranges):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in ranges:
+        book.active.merge_cells(cells)
+    return written(book.save)
+
+
+def test_a_merged_cell_gives_its_value_to_each_row():
+    rows = [["Sales\nby region"], ["region", "n"], ["north", 1], [None, 2], ["south", 3], [None, 4]]
+    result = split(merged_workbook(rows, "A1:B1", "A3:A4", "A5:A6"), name="t.xlsx")
+    assert result.columns == ["region", "n"]
+    assert result.rows == [["north", 1], ["north", 2], ["south", 3], ["south", 4]]
+    assert "merged cells in the 2 cells" in result.stderr
+
+
+def test_merged_text_spreads_sideways_only_among_text():
+    rows = [["a", "b", "n"], ["x", "y", 1], ["both", None, 2], ["a footnote"]]
+    result = split(merged_workbook(rows, "A3:B3", "A4:C4"), name="t.xlsx")
+    assert result.rows == [["x", "y", 1], ["both", "both", 2], ["a footnote", "a footnote", None]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("xl/", "xl/"), ("/", "\\"), ("workbook.", "Workbook."), ("workbook.", "workbook2."), ("xl/", "")],
+)
+@pytest.mark.parametrize("name", ["t.xlsx", "download"])
+def test_a_workbook_is_known_whatever_its_members_order_and_names(old, new, name):
+    usual = zipfile.ZipFile(io.BytesIO(workbook(data=[["n", "day"], [1, dt.date(1850, 1, 2)]])))
+    with zipfile.ZipFile(name, "w") as unusual:
+        unusual.writestr("[trash]/0000.dat", b"")
+        for member in reversed(usual.namelist()):
+            content = usual.read(member)
+            if old != "/":
+                content = content.replace(old.encode(), new.encode())
+            unusual.writestr(member.replace(old, new), content)
+    assert batchcli("split", name).rows == [[1, "1850-01-02"]]
+
+
 def test_workbook_limits():
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1048576"] = "a", 1
