@@ -94,7 +94,9 @@ class InputOptions(Options):
         "A character, several such as ::, tab, or space for any run of whitespace. Default: detected.",
         short="-d",
     )
-    encoding: str | None = option("NAME", "Such as utf-8, gb18030 or cp1252. Default: detected.")
+    encoding: str | None = option(
+        "NAME", "Such as cp1252 or gb18030. Default: what a byte order mark says, else utf-8."
+    )
     header: bool | None = option(None, "Whether the first row names the columns. Default: detected.")
     names: tuple[str, ...] = option("NAMES", "Names for the columns, in order.", (), takes=Takes.INTEGER)
     skip_rows: int | None = option(

@@ -34,6 +34,7 @@ _WIDE = 10_000
 class Note:
     message: str
     line: int | None = None
+    is_warning: bool = False
 
     @classmethod
     def guess(cls, what: str, option: str) -> "Note":
@@ -58,6 +59,7 @@ class Reader(ABC):
         self.name = name
         self.names: list[str] | None = None  # None where only the scan can tell
         self.is_scanned = False  # as it was opened
+        self.encoding: str | None = None  # of a text file
         self.rows = 0
         self.columns: list[Column] = []
         self.metadata: dict[bytes, bytes] = {}

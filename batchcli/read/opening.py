@@ -9,7 +9,8 @@ from batchcli.core.messages import flag
 from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS, Format
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
-from batchcli.formats.text.encodings import as_text
+from batchcli.formats.text.encodings import EncodedText, is_valid_utf8, open_as_text
+from batchcli.formats.text.validation import UnknownEncodingError, suggest_encoding
 from batchcli.read.archives import opened_archive
 from batchcli.read.entry import suffix_of
 from batchcli.read.locator import Locator
@@ -38,7 +39,8 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
         raise InputError(f"{origin.name}: it is {description}")
     format = certain or FORMAT_OF_SUFFIX.get(suffix)
     if not format or format.is_text or (format.may_be_text and not certain):
-        return _open_text(origin, format.name if format else None, suffix, options, context)
+        source = open_as_text(origin, options.encoding)
+        return _open_text(source, format.name if format else None, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.unpacked(origin), options, context)
     return reader
 
@@ -50,11 +52,15 @@ def is_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
     return not is_binary and (not named or named.is_line_by_line)
 
 
-def open_text(origin: Origin, options: InputOptions, may_be_one_document: bool, context: Context) -> Reader:
-    """For the first lines of a stream, which `is_line_by_line`."""
-    suffix, named = suffix_of(origin.path), _by_name(origin.path, options)
-    suffix = "" if suffix == ".json" and not may_be_one_document else suffix
-    return _open_text(origin, named.name if named else None, suffix, options, context)
+def open_stream_head(
+    source: EncodedText, options: InputOptions, may_be_one_document: bool, context: Context
+) -> Reader:
+    """Open the first lines of a stream for which `is_line_by_line` holds."""
+    suffix = suffix_of(source.origin.path)
+    if suffix == ".json" and not may_be_one_document:
+        suffix = ""
+    named = _by_name(source.origin.path, options)
+    return _open_text(source, named.name if named else None, suffix, options, context)
 
 
 def _by_magic(head: bytes) -> Format | None:
@@ -84,14 +90,12 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
 
 
 def _open_text(
-    origin: Origin, format: str | None, suffix: str, options: InputOptions, context: Context
+    source: EncodedText, format: str | None, suffix: str, options: InputOptions, context: Context
 ) -> Reader:
-    source, suffix = as_text(origin, options.encoding), suffix.replace(".geojson", ".json")
+    """Choose among the text formats and open the reader. `format` is what the name or an option says."""
+    suffix = suffix.replace(".geojson", ".json")
     head = source.head(_HEAD_BYTES)
-    if b"\0" in head[:4096] and len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) > len(head) / 20:
-        raise InputError(
-            f"{origin.name}: it is neither text nor a known format; if it is text, name its {flag('--encoding')}"
-        )
+    _check_is_text(source, head)
     note = None
     if options.records is not None and format in (None, "jsonl") and not options.input_format:
         format = "json"
@@ -104,8 +108,36 @@ def _open_text(
             note = Note.guess(f"reading it as {format}", flag("--input-format"))
     found = FORMATS[format if format and FORMATS[format].is_text else "csv"]
     reader: Reader = found.load("reader")(found.name, source, options, context)
+    reader.encoding = source.encoding
     reader.notes += filter(None, [note])
+    if _looks_like_utf8_instead(source):
+        message = (
+            f"it is valid UTF-8, but is read as {source.encoding}, as {flag('--encoding')} says; "
+            "to read files in several encodings together, convert them to UTF-8 first"
+        )
+        reader.notes.append(Note(message, is_warning=True))
     return reader
+
+
+def _check_is_text(source: EncodedText, head: bytes) -> None:
+    """Refuse binary data, and UTF-16 or UTF-32 with no byte order mark, whose zero bytes are valid UTF-8."""
+    control_count = len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) if b"\0" in head[:4096] else 0
+    if control_count <= len(head) / 20:
+        return
+    problem = f"{source.origin.name}, line 1: it is neither {source.encoding.upper()} text nor a known format"
+    if source.is_assumed:
+        raise UnknownEncodingError(problem, f"if it is text, {suggest_encoding(head, head)}")
+    raise InputError(problem, "" if source.is_marked else f"{flag('--encoding')} names another encoding")
+
+
+def _looks_like_utf8_instead(source: EncodedText) -> bool:
+    """Whether a file that is read in a code page starts with UTF-8 that is not just ASCII."""
+    if source.encoding.startswith("utf-") or source.is_converted:
+        return False
+    head = source.origin.head(_HEAD_BYTES)
+    if len(head) == _HEAD_BYTES:
+        head = head.rpartition(b"\n")[0]
+    return not head.isascii() and is_valid_utf8(head)
 
 
 def _json_format(head: bytes, named: str | None, suffix: str) -> str | None:

@@ -275,21 +275,24 @@ def _open(
 
 
 def _report(readers: Sequence[Reader], options: InputOptions, reporter: Reporter) -> None:
-    """What many files have in common is said once."""
-    places = defaultdict[str, list[str]](list)
+    """Pass on the readers' notes. A note that many files have in common is given once."""
+    places = defaultdict[tuple[str, bool], list[str]](list)
     for reader in readers:
         for note in reader.notes:
-            places[note.message].append(
-                reader.name if note.line is None else f"{reader.name}, line {note.line}"
-            )
-    for message, (first, *others) in list(places.items())[:_MOST_NOTES]:
-        reporter.note(
-            f"{first} and {counted(len(others), 'other file')}: {message}"
-            if others
-            else f"{first}: {message}"
-        )
-    if len(places) > _MOST_NOTES:
-        reporter.note(f"and {counted(len(places) - _MOST_NOTES, 'more such note')}")
+            place = reader.name if note.line is None else f"{reader.name}, line {note.line}"
+            places[note.message, note.is_warning].append(place)
+    note_count = 0
+    for (message, is_warning), (place, *others) in places.items():
+        if others:
+            place += f" and {counted(len(others), 'other file')}"
+        if is_warning:
+            reporter.warn(f"{place}: {message}")
+            continue
+        note_count += 1
+        if note_count <= _MOST_NOTES:
+            reporter.note(f"{place}: {message}")
+    if note_count > _MOST_NOTES:
+        reporter.note(f"and {counted(note_count - _MOST_NOTES, 'more such note')}")
     formats = {reader.format for reader in readers}
     for name in filter(options.is_given, options.declared()):
         users = {it.name for it in FORMATS.values() if name in it.heeds}

@@ -20,16 +20,16 @@ from batchcli.core.table import Table
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Follower, Note
+from batchcli.formats.reader import Follower
 from batchcli.formats.text.arrivals import Arrivals
 from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.encodings import UTF8, as_text
+from batchcli.formats.text.encodings import UTF8, EncodedText, open_as_text
 from batchcli.formats.text.records import Quotes
-from batchcli.formats.text.rejects import Rejected
+from batchcli.formats.text.rejects import Rejected, check_rejected
 from batchcli.read.archives import in_archive
 from batchcli.read.entry import Entry
 from batchcli.read.locator import Locator, blocks_of, downloaded, opened
-from batchcli.read.opening import MOST_LAYERS, is_line_by_line, open_file, open_text
+from batchcli.read.opening import MOST_LAYERS, is_line_by_line, open_file, open_stream_head
 from batchcli.read.rejects import save_rejects
 from batchcli.read.scan import Files, Scan, scan, scan_readers
 from batchcli.read.union import Union
@@ -61,6 +61,7 @@ class Stream:
     ) -> None:
         self._options, self._keys, self._context = options, keys, context
         self._live: tuple[Follower, Arrivals] | None = None
+        self._head_text: EncodedText | None = None
         self.head = self._open(files, first_rows, cleanup)
 
     def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
@@ -95,15 +96,20 @@ class Stream:
         locator = Locator(context)
         origin = locator.copied(shown(path), arrivals.blocks())
         context.begin("reading", origin.size, "B")
+        if self._head_text and not self._head_text.is_assumed:
+            # The copy was made after the conversion.
+            options = replace(options, encoding=UTF8)
         reader = open_file(origin, options, locator, context)
         return scan_readers(Union([(entry, reader)], options), None, [origin], options, self._keys, context)
 
     def _follow(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
-        """None unless the input is lines of text."""
-        start, path = arrivals.first_lines(rows)[0], shown(entry.path)
-        encoding = as_text(Origin(path, start, len(start)), self._options.encoding).encoding
-        arrivals.convert_from(encoding)
-        options, lines = replace(self._options, encoding=UTF8), rows + (self._options.skip_rows or 0)
+        """Scan the first rows, and prepare to read on. Return None unless the input is lines of text."""
+        options = self._options
+        path = shown(entry.path)
+        start = arrivals.first_bytes(4)
+        encoded = open_as_text(Origin(path, start, len(start)), options.encoding)
+        arrivals.convert_from(encoded.encoding)
+        lines = rows + (options.skip_rows or 0)
         while True:
             head, is_whole = arrivals.first_lines(lines)
             if not is_whole and _is_unfinished(head, options):
@@ -112,15 +118,13 @@ class Stream:
             if not head:
                 raise InputError(f"{arrivals.name}: the input is empty")
             # Only the notes of the last try count.
-            origin, context = (
-                Origin(path, head, len(head)),
-                replace(self._context, reporter=(held := HeldNotes(Reporter()))),
-            )
-            reader = open_text(origin, options, is_whole, context)
+            held = HeldNotes(Reporter())
+            context = replace(self._context, reporter=held)
+            origin = Origin(path, head, len(head))
+            self._head_text = replace(encoded, origin=origin, is_converted=True)
+            reader = open_stream_head(self._head_text, options, is_whole, context)
             if not FORMATS[reader.format].is_line_by_line:
                 return None
-            if encoding != UTF8 and not self._options.encoding:
-                reader.notes.append(Note.guess(f"reading the text as {encoding}", flag("--encoding")))
             context.begin("reading", origin.size, "B")
             found = scan_readers(
                 Union([(entry, reader)], options), None, [origin], options, self._keys, context
@@ -145,8 +149,7 @@ class Stream:
             if not isinstance(found, Rejected):
                 yield found
                 continue
-            if path is None:
-                raise found.error()
+            assert path is not None
             save_rejects(path, [found], "a")
             self._rejected += 1
             if self._rejected == 1:
@@ -171,9 +174,11 @@ class Stream:
                     _with_keys(table),
                 )
             return
+        assert self._head_text
         parser, arrivals = self._live
         for found in parser.follow(arrivals):
             if isinstance(found, Rejected):
+                check_rejected(self._head_text, [found], is_strict=self._options.rejects is None)
                 done += 1
                 yield found
             else:

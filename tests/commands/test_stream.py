@@ -84,7 +84,6 @@ def test_the_lines_are_those_of_a_whole_run(arguments, step):
         "a,b\n",
         "a,b\n1,é\n2,ü\n3,ß\n".encode("utf-16"),
         "\ufeffa,b\n1,x\n2,y\n3,z\n",
-        "a,b\n1,café\n2,naïve\n3,fiancé\n".encode("cp1252"),
         gzip.compress(b"a,b\n1,x\n2,y\n3,z\n", mtime=0),
         '{"a":1.5,"b":[1]}\n{"a":2,"b":[]}\n\n{"b":[3,4]}\n{"a":3,"b":null}',
         '{"a":[]}\n{"a":[]}\n{"a":[{"b":null}]}\n{"a":[{"b":1}]}',

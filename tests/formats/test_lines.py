@@ -105,13 +105,8 @@ def test_only_lf_and_crlf_end_a_line_and_an_empty_one_is_a_row():
 def test_lines_stream_as_they_arrive():
     pipe = Trickle([b'"one\n', b"two\n", b"\xff\n", b"four"])
     arguments = "--input-format", "lines", "--stream", "-b", 1, "--rejects", "bad", "--source-column", "from"
-    result = batchcli("split", "-", *arguments, stdin=pipe)
+    result = batchcli("split", "-", *arguments, "--encoding", "utf-8", stdin=pipe)
     assert (result.rows, result.flat("indices")) == ([['"one', "-"], ["two", "-"], ["four", "-"]], [0, 1, 3])
-
-
-def test_a_legacy_encoding_may_show_late():
-    content = "Some plain words here\n" * 4000 + "Un café à Zürich\n"
-    assert split(content.encode("cp1252"), name="c.txt").rows[-1] == ["Un café à Zürich"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ The head of a file decides how it is read. If the rest proves that wrong, the fi
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -36,16 +35,13 @@ from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_ta
 from batchcli.formats.fast.delimited_rows import DelimitedRows
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader, forced_types, hold_columns
-from batchcli.formats.text.encodings import UTF8, EncodedText, settled
+from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.extents import Extent, Rereader
-from batchcli.formats.text.rejects import held
+from batchcli.formats.text.rejects import check_rejected, held
+from batchcli.formats.text.validation import UnknownEncodingError
 
 if TYPE_CHECKING:
     from batchcli.formats.text.stream_parser import StreamParser
-
-
-class _NotUtf8(Exception):
-    """A file whose head was valid UTF-8 has a byte that is not."""
 
 
 class _SuspectQuotes(Exception):
@@ -100,10 +96,10 @@ class DelimitedFile(Reader):
             self._notation = (
                 self._notation if wants_other_mark(self._head(comma, context.budget).stats(), True) else comma
             )
-        stats = self._scan_with_second_thoughts(context)
+        stats = self._scan_with_fitting_quoting(context)
         if guess_decimal and self._notation != comma and wants_other_mark(stats, is_usual, unopposed=True):
             self._notation = comma
-            stats = self._scan_with_second_thoughts(context)
+            stats = self._scan_with_fitting_quoting(context)
 
         if guess_decimal:
             self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
@@ -121,41 +117,31 @@ class DelimitedFile(Reader):
                 break
             self.fillers.add(self._names[at])
 
-    def _scan_with_second_thoughts(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
+    def _scan_with_fitting_quoting(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
+        """Scan the file. If a late record does not fit the detected quoting, try the rule that it suggests."""
         table = self.table
+        trust_quotes = trust_quotes or self._options.quoting is not None
         try:
-            return self._scan(
-                context,
-                trust_quotes or self._options.quoting is not None,
-                self._options.rejects is None,
-            )
-        except _NotUtf8:
-            self._adopt(find_table(settled(table.source.origin), self._usual, self._options, context.budget))
+            return self._scan(context, trust_quotes, is_strict=self._options.rejects is None)
         except _SuspectQuotes:
-            self._adopt(replace(table, dialect=replace(table.dialect, quoting=False)))
-            try:
-                return self._scan(context, trust_quotes=True, is_strict=True)
-            except _NotUtf8:
-                self._adopt(
-                    find_table(settled(table.source.origin), self._usual, self._options, context.budget)
-                )
-            except InputError:
-                self._adopt(table)
-                trust_quotes = True
+            trust_quotes = True
+            other_quoting = "none"
         except _SuspectBackslashes:
             self._may_have_backslashes = False
-            with suppress(InputError):
-                escaping = replace(self._options, quoting="backslash")
-                try:
-                    self._adopt(find_table(table.source, self._usual, escaping, context.budget))
-                    return self._scan(context, trust_quotes=True, is_strict=True)
-                except _NotUtf8:
-                    self._adopt(
-                        find_table(settled(table.source.origin), self._usual, escaping, context.budget)
-                    )
-                    return self._scan(context, trust_quotes=True, is_strict=True)
+            other_quoting = "backslash"
+        try:
+            self._adopt(self._find_table_with(other_quoting, context.budget))
+            return self._scan(context, trust_quotes=True, is_strict=True)
+        except UnknownEncodingError:
+            raise
+        except InputError:
             self._adopt(table)
-        return self._scan_with_second_thoughts(context, trust_quotes)
+        return self._scan_with_fitting_quoting(context, trust_quotes)
+
+    def _find_table_with(self, quoting: str, budget: Budget) -> TextTable:
+        if quoting == "none":
+            return replace(self.table, dialect=replace(self.table.dialect, quoting=False))
+        return find_table(self.table.source, self._usual, replace(self._options, quoting=quoting), budget)
 
     def _scan(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
         head = self._head(self._notation, context.budget)
@@ -174,14 +160,11 @@ class DelimitedFile(Reader):
         if self.table.source.origin.size > budget.kept_room:
             budget.forget()
         for block in self._blocks(size, context, is_strict):
-            if not self.table.source.is_settled and any(it.fault.is_bad_byte for it in block.rejected):
-                raise _NotUtf8
             if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
                 raise _SuspectQuotes
             if may_have_backslashes and any('\\"' in it.record for it in block.rejected):
                 raise _SuspectBackslashes
-            if block.rejected and is_strict:
-                raise block.rejected[0].error()
+            check_rejected(self.table.source, block.rejected, is_strict)
             self._hold_cells(block, budget)
             self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
             profile.add(block.profile)
@@ -241,8 +224,6 @@ class DelimitedFile(Reader):
 
     def _note_guesses(self) -> None:
         options, table = self._options, self.table
-        if table.source.encoding != UTF8 and not options.encoding:
-            self.notes.append(Note.guess(f"reading the text as {table.source.encoding}", flag("--encoding")))
         self.notes += table.notes
         if not (table.dialect.quoting or table.dialect.aligned or options.quoting):
             self.notes.append(

@@ -21,7 +21,7 @@ from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES, Dialect
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import Records
-from batchcli.formats.text.validation import undecodable
+from batchcli.formats.text.validation import require_decodable
 
 HEAD_BYTES = 1 << 16
 _LONGEST_SAMPLE = 4 << 20
@@ -130,7 +130,8 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
 
     notes = []
     if has_header:
-        for fault in (undecodable(first, table.source.encoding) | first.faults).values():
+        require_decodable(table.source, first.raw(0), int(first.lines[0]))
+        for fault in first.faults.values():
             raise InputError(f"{name}, line {fault.line}: {fault.cause}", fault.way_out)
         if header.has_row_names:
             notes.append(

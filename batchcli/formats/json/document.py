@@ -18,7 +18,8 @@ from batchcli.formats.json.array import Value
 from batchcli.formats.json.cursor import Cursor
 from batchcli.formats.json.outline import DEFAULT_INDEX, Part, outline
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
-from batchcli.formats.text.encodings import UTF8, EncodedText
+from batchcli.formats.text.encodings import EncodedText
+from batchcli.formats.text.validation import require_decodable
 from batchcli.formats.typed.pandas_metadata import UNNAMED_INDEX
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import Origin
@@ -86,7 +87,7 @@ def find_table(
         with source.open() as stream, spilling(spare_path):
             files.write_private(spare_path, iter(lambda: stream.read(1 << 20), b""))
         copy = Origin(source.origin.path, spare_path, files.size_of(spare_path) or 0)
-        return replace(table, source=EncodedText(copy, UTF8))
+        return replace(table, source=replace(source, origin=copy, is_converted=True))
     return table
 
 
@@ -192,7 +193,8 @@ def _under(source: EncodedText, part: Part, whole: Part) -> Table:
 def _parsed(source: EncodedText, part: Part) -> Any:
     with source.open(part.offset) as stream:
         value = Cursor(stream.read, source.origin.name, 1 << 16, None, part.line).value()
-    return json.loads(value.decode(errors="replace"))
+    require_decodable(source, value, part.line)
+    return json.loads(value.decode())
 
 
 def _keyed(source: EncodedText, whole: Part) -> Table:

@@ -22,7 +22,7 @@ from batchcli.core.record import record
 from batchcli.formats.lines.reader import LineFile, Parsed, rounded
 from batchcli.formats.reader import check_width
 from batchcli.formats.text.records import Records
-from batchcli.formats.text.validation import undecodable
+from batchcli.formats.text.validation import require_decodable
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _CELL = rf"""\s*+({_QUOTED}|(?!['"])(?:[^,%]|(?<=[^\s,])%)*+)\s*+(?:(,)|%.*|$)"""
@@ -120,9 +120,8 @@ class ArffFile(LineFile):
             for at, number in enumerate(records.lines.tolist()):
                 line = records.raw(at).strip()
                 if line and not line.startswith(b"%") and number > (self.options.skip_rows or 0):
-                    for fault in undecodable(records.between(at, at + 1), self.source.encoding).values():
-                        raise InputError(f"{self.name}, line {fault.line}: {fault.cause}", fault.way_out)
-                    yield number, line.decode(errors="replace")
+                    require_decodable(self.source, line, number)
+                    yield number, line.decode()
 
     def _declare(self, line: str, number: int) -> None:
         try:

@@ -15,7 +15,6 @@ from batchcli.core.cells.kinds import MOST_PLAIN_DIGITS, Kind, Notation, classif
 from batchcli.core.context import Context
 from batchcli.core.record import record
 from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.encodings import settled
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.records import Fault, Records
 from batchcli.formats.text.rejects import Rejected, set_aside
@@ -77,11 +76,7 @@ class LineFile(RecordFile[LineBlock]):
 
     def scan(self, context: Context) -> None:
         for block in self.scan_blocks(self.block, self._again, self.block_bytes(context), context):
-            if not self.source.is_settled and any(it.fault.is_bad_byte for it in block.rejected):
-                self.source = settled(self.source.origin)
-                return self.scan(context)
             self.learn(block.arrays)
-        return None
 
     @classmethod
     def settle(cls, readers: Sequence[Self], context: Context) -> None:

@@ -11,8 +11,9 @@ from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
 from batchcli.core.record import record
-from batchcli.formats.text.encodings import readable
+from batchcli.formats.text.encodings import EncodedText, readable
 from batchcli.formats.text.records import Fault, Records
+from batchcli.formats.text.validation import check_encoding
 
 _BYTES_EACH = 800
 
@@ -34,6 +35,19 @@ class Rejected:
     def error(self) -> InputError:
         ways = (self.fault.way_out, f"{flag('--rejects FILE')} sets bad records aside")
         return InputError(self.summary, ", and ".join(filter(None, ways)))
+
+
+def check_rejected(source: EncodedText, rejected: Sequence[Rejected], is_strict: bool) -> None:
+    """Raise the error for the first bad record that may not be set aside. If `is_strict`, none may."""
+    for bad_record in rejected:
+        fault = bad_record.fault
+        if fault.is_bad_byte and source.is_assumed:
+            check_encoding(source, fault, bad_record.record.encode(errors="surrogateescape"))
+        if not is_strict:
+            continue
+        if fault.is_bad_byte and not source.is_marked:
+            fault = replace(fault, way_out=f"{flag('--encoding')} names another encoding")
+        raise replace(bad_record, fault=fault).error()
 
 
 def set_aside(

@@ -14,15 +14,13 @@ from batchcli.core.budget import Budget
 from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
-from batchcli.core.messages import flag
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES, Dialect
-from batchcli.formats.text.encodings import UTF8, EncodedText
+from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.extents import Extent, Rereader
 from batchcli.formats.text.records import Records
-from batchcli.formats.text.rejects import Rejected, held
+from batchcli.formats.text.rejects import Rejected, check_rejected, held
 from batchcli.formats.typed.reader import TypedReader
 
 
@@ -68,9 +66,8 @@ class RecordFile(TypedReader, Generic[Own]):
         budget, key, extents = context.budget, os.urandom(8), list[Extent]()
         self.rows, self.rejected = 0, []
         for block in context.map(scan, self.records(size, budget), lambda it: 2 * it.size):
+            check_rejected(self.source, block.rejected, is_strict=self.options.rejects is None)
             yield block
-            if block.rejected and self.options.rejects is None:
-                raise block.rejected[0].error()
             self.rejected += (it.after(self.rows) for it in held(block.rejected, budget))
             self.rows += block.extent.rows
             budget.keep((key, len(extents)), block, block.held_bytes)
@@ -79,8 +76,6 @@ class RecordFile(TypedReader, Generic[Own]):
         self.rereader = Rereader(
             self.source, self.record_dialect, None, extents, key, partial(self.records, size), again
         )
-        if self.source.encoding != UTF8 and not self.options.encoding:
-            self.notes.append(Note.guess(f"reading the text as {self.source.encoding}", flag("--encoding")))
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self.rereader.block_sizes(self.rows)
