@@ -2,12 +2,13 @@
 
 import codecs
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of, quoted
-from batchcli.core.options import COLUMNS, Options, Takes, check_choice, option, refuse
+from batchcli.core.options import COLUMNS, Options, Takes, check_choice, items, option, refuse
 from batchcli.formats import FORMATS
 
 DECIMAL_MARKS = (".", ",")
@@ -198,6 +199,20 @@ class InputOptions(Options):
         for _, name in pairs:
             check_choice(f"a type in {flag('--types')}", _TYPE_ALIASES.get(name, name), COLUMN_TYPES)
         return [(column, _TYPE_ALIASES.get(name, name)) for column, name in pairs]
+
+    def names_any_of(self, cells: Collection[str]) -> bool:
+        """Whether an option names one of these cells as a column, which shows that they are a header."""
+        pairs = [*self.column_types(), *self.renamings()]
+        named = [
+            *items(self.label),
+            *items(self.features),
+            *items(self.exclude),
+            *(name for name, _ in pairs),
+        ]
+        words = {
+            name.strip().casefold() for name in [*named, self.on or ""] if not name.lstrip("-").isdigit()
+        }
+        return any(cell.strip().casefold() in words for cell in cells if cell.strip())
 
     def by_name_only(self) -> Self:
         """Without the entries that name a column by its position."""

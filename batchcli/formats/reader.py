@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
+from batchcli.core.arrays import Ints
 from batchcli.core.budget import Budget
 from batchcli.core.chunk import Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import flag, quoted
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.names import unique_names
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
@@ -39,6 +40,37 @@ class Note:
     @classmethod
     def guess(cls, what: str, option: str) -> "Note":
         return cls(f"{what}; {option} changes that")
+
+
+class BlankLines:
+    """Counts, block by block, the blank lines that lie between a table's first row and its last.
+
+    They are not rows, but they may have marked the borders of sentences or sequences.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first_line = 0
+        self._seen_count = 0  # also those that no row has followed yet
+        self._has_rows = False
+
+    def add(self, blank_lines: Ints, row_lines: Ints) -> None:
+        """Take a block's line numbers. Of the rows, only the first and the last matter."""
+        if not self._has_rows:
+            if not len(row_lines):
+                return
+            blank_lines = blank_lines[blank_lines > row_lines[0]]
+            self._has_rows = True
+        if len(blank_lines) and not self.first_line:
+            self.first_line = int(blank_lines[0])
+        if len(row_lines):
+            self.count = self._seen_count + int((blank_lines < row_lines[-1]).sum())
+        self._seen_count += len(blank_lines)
+
+    def notes(self) -> list[Note]:
+        if not self.count:
+            return []
+        return [Note(f"skipping {counted(self.count, 'blank line')} between the rows", self.first_line)]
 
 
 class Follower(Protocol):

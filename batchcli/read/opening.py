@@ -26,6 +26,19 @@ _NOT_TABLES = {
     rb"\x89HDF": "an HDF5 file; save the table as Parquet or .npy",
     rb"(?i)\s*<(?:!doctype html|html|\?xml)": "HTML or XML; a download link may have led to a page, not the file",
     rb"version https://git-lfs": "a Git LFS pointer; run 'git lfs pull' to get the file",
+    rb"(?s)<stata_dta>|[\x66-\x73][\x01\x02]\x01\0": "a Stata file; export the table as CSV",
+    rb"\$FL[23]@\(#\)|(?s:.{40})ASCII SPSS PORT FILE": "an SPSS file; export the table as CSV",
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{3}": "a SAS file; export the table as CSV",
+}
+_CONLL = "CoNLL, whose blank lines end sentences; convert it to JSON Lines with one sentence a line"
+_TIME_SERIES = "a .ts or .tsf file of time series; convert it to JSON Lines with one series a line"
+# Text formats that would pass for delimited text, and lose their structure. Each has its suffixes and a pattern.
+_MISLEADING_TEXT = {
+    _CONLL: (
+        ".conll .conllu .conllx .conllup .iob .iob2",
+        rb"\s*-DOCSTART-\s|# (?:sent_id|newdoc id|global\.columns) =",
+    ),
+    _TIME_SERIES: (".ts .tsf", rb"(?i)(?:[#%][^\n]*\n|\s)*+@problemName\s"),
 }
 
 
@@ -96,6 +109,8 @@ def _open_text(
     suffix = suffix.replace(".geojson", ".json")
     head = source.head(_HEAD_BYTES)
     _check_is_text(source, head)
+    if not options.input_format:
+        _refuse_misleading_text(source.origin.name, head, suffix)
     note = None
     if options.records is not None and format in (None, "jsonl") and not options.input_format:
         format = "json"
@@ -128,6 +143,12 @@ def _check_is_text(source: EncodedText, head: bytes) -> None:
     if source.is_assumed:
         raise UnknownEncodingError(problem, f"if it is text, {suggest_encoding(head, head)}")
     raise InputError(problem, "" if source.is_marked else f"{flag('--encoding')} names another encoding")
+
+
+def _refuse_misleading_text(name: str, head: bytes, suffix: str) -> None:
+    for description, (suffixes, pattern) in _MISLEADING_TEXT.items():
+        if suffix in suffixes.split() or re.match(pattern, head):
+            raise InputError(f"{name}: it is {description}")
 
 
 def _looks_like_utf8_instead(source: EncodedText) -> bool:

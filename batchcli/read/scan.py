@@ -33,7 +33,7 @@ from batchcli.read.opening import open_file
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.selection import Selection, select
 from batchcli.read.small_files import runs, scan_joined
-from batchcli.read.split_names import note_splits
+from batchcli.read.split_names import check_splits
 from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
@@ -47,7 +47,7 @@ class Files:
 
     features: Sequence[Entry]
     labels: Sequence[Entry]
-    are_apart: bool = False  # whether each must have a reader of its own
+    are_apart: bool = False  # whether each must have a reader of its own, as for `inspect`
 
     @classmethod
     def of(cls, options: InputOptions, reporter: Reporter, output_folder: str | None = None) -> "Files":
@@ -99,7 +99,7 @@ def scan(
     locator = Locator(context)
     inputs, label_inputs = locator.locate(files.features), locator.locate(files.labels)
     origins = [origin for _, origin in (*inputs, *label_inputs)]
-    note_splits(inputs, context)
+    check_splits(inputs, files.are_apart, context)
     context.begin("reading", sum(it.size for it in origins), "B")
     with blaming_changes(partial(check_all_unchanged, origins)):
         are_apart = files.are_apart or options.encoding or options.comment or options.source_column

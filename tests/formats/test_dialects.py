@@ -121,7 +121,6 @@ def test_no_header(content, first_row):
         (",0\n0,1\n1,0\n2,1\n", ["column_0", "0"]),
         ("0,1\na b,1\nc d,0\n", ["0", "1"]),
         ("id,400.5,401.5\n1,0.1,0.2\n", ["id", "400.5", "401.5"]),
-        ("Go.,Va !\nHi.,Salut !\n", ["Go.", "Va !"]),
         ("0\n0.5\n1.0\n", ["0"]),
         ("country,2019,2020\nA,5,7\nB,6,8\n", ["country", "2019", "2020"]),
         ("sample,400,410\nA,0.1,0.2\n", ["sample", "400", "410"]),
@@ -131,6 +130,13 @@ def test_a_header_that_could_be_data_gets_a_note(content, columns):
     result = split(content)
     assert result.columns == columns
     assert "--no-header" in result.stderr
+
+
+def test_a_first_line_like_the_sentences_below_it_must_be_settled():
+    content = "Go.,Va !\nHi.,Salut !\n"
+    split(content).fails(1, "line 1", "'Go.'", "--header or --no-header")
+    assert split(content, "--no-header").rows == [["Go.", "Va !"], ["Hi.", "Salut !"]]
+    assert split(content, "--header").columns == ["Go.", "Va !"]
 
 
 @pytest.mark.parametrize("content", ['"a" "b"\n"x 1" 1 2\n"y" 3 4\n', "a,b\nx 1,1,2\ny,3,4\n"])

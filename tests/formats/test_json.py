@@ -27,7 +27,7 @@ def read(content, *arguments, name="data.jsonl"):
     "content",
     [
         lines(RECORDS),
-        "\ufeff\r\n" + lines(RECORDS).replace("\n", "\r\n\r\n").rstrip(),
+        "\ufeff\r\n" + lines(RECORDS).replace("\n", "\r\n") + "\r\n",
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2, ensure_ascii=False),
         "".join(json.dumps(it, indent=2) + "\n" for it in RECORDS),
@@ -204,3 +204,14 @@ def test_the_kernels_parser_gives_the_bytes_and_notes_of_pythons(changes):
 
 def test_piped_lists_are_not_cut_at_their_commas():
     batchcli("split", "-", stdin=b"[1,2]\n[3,4]\n").fails(1, "line 1", "must be a JSON object")
+
+
+@pytest.mark.parametrize("name", ["answers.json", "answers"])
+def test_one_object_is_one_row_with_a_note(name):
+    result = split('{"101":"yes","102":"no","103":"yes"}\n', name=name)
+    assert (result.columns, result.rows) == (["101", "102", "103"], [["yes", "no", "yes"]])
+    assert "one JSON object, which is read as one row" in result.stderr
+
+
+def test_one_line_of_json_lines_gets_no_note():
+    assert split('{"101":"yes"}\n', name="answers.jsonl").stderr == ""

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -113,13 +114,13 @@ def test_lines_stream_as_they_arrive():
     ("content", "arguments", "columns"),
     [
         ("review\nIt rained all day\nThe bus was late\n", [], ["review"]),
-        ("full name\nAda King\nAlan Turing\n", [], ["full name"]),
+        ("full name\nAda King\nAlan Turing\n", ["--features", "full name"], ["full name"]),
         ("the text of it,n\nIt rained all day,1\nThe bus was late,2\n", [], ["the text of it", "n"]),
         ("a b c d\t1\ne f g h\t2\n", [], ["column_0", "column_1"]),
         ("It rained all day\nThe bus was late\n", ["--header"], ["It rained all day"]),
         ("1 12:30\n2 31:45\n", [], ["column_0", "column_1"]),
         ("2019 3:1\n2020 2:0\n", [], ["column_0", "column_1"]),
-        ("Product no.\nred apple\ngreen pear\n", [], ["Product no."]),
+        ("price\n1.5\n2.5\n", [], ["price"]),
         ("comment\rThis is the first line.\rAnd this is the second.\r", [], ["comment"]),
     ],
 )
@@ -165,6 +166,7 @@ def test_libsvm_files_share_their_columns():
         (f"1 {'9' * 400}:1", "beyond the limit"),
         ("1 2:x", "'2:x' is not INDEX:VALUE"),
         ("1 -2:1", "'-2:1' is not INDEX:VALUE"),
+        ("1:0.5 3:1.2", "'1:0.5' stands where the label belongs"),
         ("cat 2:1", "'cat' is not a number"),
         ("1 2:1 1:1 2:3", "index 2 appears twice"),
         ("9007199254740993 2:1", "would be rounded"),
@@ -272,8 +274,82 @@ def test_more_prose(lines):
     assert split("\n".join(lines), name="c.txt").rows == [[it] for it in lines]
 
 
-def test_a_short_first_line_is_a_header_with_a_note():
-    assert "--input-format lines" in split("好评\n服务态度太差了\n", name="c.txt").stderr
+@pytest.mark.parametrize("name", ["f.txt", "F.TXT.gz"])
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+@pytest.mark.parametrize(
+    "lines", [["finance", "realty", "stocks"], ["Ada King", "Alan Turing"], ["好评", "服务态度太差了"]]
+)
+def test_a_txt_of_one_column_has_no_header_without_a_sign(lines, mode, name):
+    content = "\n".join([*lines, ""]).encode()
+    result = split(gzip.compress(content) if name.endswith("gz") else content, *mode, name=name)
+    assert result.rows == [[line] for line in lines]
+
+
+@pytest.mark.parametrize("sign", [["--header"], ["--features", "finance"], ["--types", "finance=text"]])
+def test_an_option_shows_that_a_txt_has_a_header(sign):
+    assert split("finance\nrealty\nstocks\n", *sign, name="f.txt").rows == [["realty"], ["stocks"]]
+
+
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+@pytest.mark.parametrize(
+    ("name", "content", "format"),
+    [
+        ("f.conll", "Ann\tO\nran\tO\n\nIt\tO\nrained\tO\n", "CoNLL"),
+        ("train.txt", "-DOCSTART- -X- O O\n\nEU NNP B-NP B-ORG\n", "CoNLL"),
+        ("f.ts", "@data\n0.1,0.2:1\n", "time series"),
+        ("f.sav", b"$FL2@(#) SPSS DATA FILE" + bytes(200), "SPSS"),
+        ("f.sas7bdat", bytes(12) + b"\xc2\xea\x81\x60" + bytes(200), "SAS"),
+        ("f.xpt", "HEADER RECORD*******LIBRARY HEADER RECORD!!!!!!!", "SAS"),
+    ],
+)
+def test_formats_that_would_be_misread_are_refused_by_name(name, content, format, mode):
+    split(content, *mode, name=name).fails(1, name, format)
+
+
+@pytest.mark.parametrize("version", [114, 117, 118])
+def test_stata_is_refused_by_name(version):
+    pd.DataFrame({"x": [1, 2]}).to_stata("f.dta", version=version)
+    batchcli("split", "f.dta").fails(1, "a Stata file")
+
+
+@pytest.mark.parametrize("chunk_bytes", [4, 1 << 20])
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("f.tsv", "word\tn\n", "Ann\t1"),
+        ("f.jsonl", "\n", '{"a":1}'),
+        ("f.svm", "\n", "1 1:2"),
+        ("f.arff", "@relation r\n\n@attribute a real\n@data\n", "1"),
+    ],
+)
+def test_blank_lines_between_rows_are_counted(name, header, row, chunk_bytes):
+    with tuned(chunk_bytes=chunk_bytes):
+        result = split(f"{header}{row}\n\n{row}\n\n\n{row}\n\n", name=name)
+    first_blank = header.count("\n") + 2
+    assert len(result.rows) == 3
+    assert f"line {first_blank}: skipping 3 blank lines between the rows" in result.stderr
+
+
+@pytest.mark.parametrize(("header", "row"), [(b"a,b\n", b"1,2\n"), (b"", b'{"a":1}\n')])
+def test_a_stream_says_once_that_it_skips_blank_lines(header, row):
+    result = batchcli(
+        "split", "-", "--stream", "-b", 1, stdin=Trickle([header + row, row, *[b"\n", row] * 2])
+    )
+    assert len(result.rows) == 4
+    assert result.stderr.count("blank line") == 1
+
+
+@pytest.mark.parametrize("separator", ["\t", " ", ",\t"])
+def test_arff_values_may_be_separated_by_blanks(separator):
+    rows = f"1.5{separator}'not now'\n?{separator}yes\n"
+    assert split(ARFF + rows, name="w.arff").rows == [[1.5, "not now"], [None, "yes"]]
+
+
+@pytest.mark.parametrize(("last", "values"), [("1.5", [1.0, 1.5]), ("2.0", [1, 2])])
+def test_an_arff_integer_may_have_a_fraction(last, values):
+    with tuned(chunk_bytes=2):
+        result = split(f"@relation r\n@attribute n integer\n@data\n1\n{last}\n", name="w.arff")
+    assert repr([value for (value,) in result.rows]) == repr(values)
 
 
 def test_odd_arff_headers():

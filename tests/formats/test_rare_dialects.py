@@ -107,19 +107,33 @@ def test_comments():
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("rows", ["1,2\n3,4\n5,6\n", "x,y\nz,w\nu,v\n"])
-def test_a_repeated_header_is_named_as_the_cause(rows, mark):
-    result = split(f"a,b\n{rows}{mark}a,b\n{rows}")
-    assert len(result.rows) == 7
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+def test_a_repeated_header_is_skipped(rows, mark, mode):
+    result = split(f"a,b\n{rows}{mark}a,b\n{rows}", *mode)
+    assert result.rows == split(f"a,b\n{rows}{rows}").rows
     (note,) = result.stderr.splitlines()
-    assert "line 5: the header repeats" in note
-    assert "name them one by one" in note
+    assert "line 5: the header repeats here and is skipped" in note
 
 
-@pytest.mark.parametrize("last", ["Total,3", '"Grand Total","3"', "TOTAL:,$3\n,\n", "合计,3"])
-def test_a_row_of_totals_is_kept_with_a_note(last):
+def test_a_repeated_header_that_could_be_a_row_is_kept():
+    assert split("a\nx\na\n").rows == [["x"], ["a"]]
+    assert split("a,b\nx,y\na,b\n", "--header").rows == [["x", "y"], ["a", "b"]]
+
+
+@pytest.mark.parametrize("spill_bytes", [None, 64])
+@pytest.mark.parametrize("last", ["Total,3", '"Grand Total","3"', "合计,3"])
+def test_a_row_of_totals_is_skipped(last, spill_bytes):
+    with tuned(spill_bytes=spill_bytes):
+        result = split(f"item,n\n7,1\n8,2\n9,0\n{last}\n")
+    assert result.rows == [[7, 1], [8, 2], [9, 0]]
+    assert "line 5: skipping the last row, which is the total" in result.stderr
+
+
+@pytest.mark.parametrize("last", ["Total,4", "TOTAL:,$3\n,\n"])
+def test_a_last_row_that_is_no_sum_is_kept_with_a_note(last):
     result = split(f"item,n\n7,1\n8,2\n9,0\n{last}\n", "--features", "item")
     assert len(result.rows) == 4
-    assert "line 5: the last row looks like a total" in result.stderr
+    assert "line 5: the last row is labelled as a total" in result.stderr
     assert "makes column" not in result.stderr
 
 

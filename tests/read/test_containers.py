@@ -142,13 +142,15 @@ def test_other_tables_are_refused_by_name(kind, sign):
         "d/en/{0}.parquet d/fr/{0}.parquet",
     ],
 )
-def test_published_splits_get_a_note_with_a_glob_that_works(pattern):
+def test_published_splits_are_refused_with_globs_that_work(pattern):
     count = len([save({"of": [it]}, name) for it in ("train", "test") for name in pattern.format(it).split()])
     result = batchcli("split", "d")
-    assert len(result.rows) == count
-    assert "the splits 'test', 'train'" in result.stderr
-    one = batchcli("split", shlex.split(result.stderr.split("; ")[-1])[0])
+    result.fails(1, "the splits 'test', 'train'")
+    training, every = result.stderr.split("; ")[-1].split(" names one, and ")
+    one = batchcli("split", *shlex.split(training))
     assert (one.rows, one.stderr) == ([["train"]] * (count // 2), "")
+    assert len(batchcli("split", *shlex.split(every)[:2]).rows) == count
+    assert "are read as one table" in batchcli("split", "d/**/*.parquet", "-q").stderr
 
 
 def test_other_names_get_none():

@@ -20,6 +20,9 @@ _SHAPES = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _YEARS = range(1800, 2101)
+_LONGEST_NAME_WORDS = 3
+# Scripts that have no spaces between their words.
+UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 
 
 class Verdict(Enum):
@@ -92,10 +95,22 @@ class Header:
     @property
     def looks_like_content(self) -> bool:
         """Whether a name is a sentence, a path or a number."""
-        return any(
-            shape_of(it) == "number" or re.search(r"^(?:/|https?:)|\w ?[.!。]$|(?:[a-z]+ ){3}", it[:200])
-            for it in self.names
-        )
+        return any(shape_of(name) == "number" or _is_sentence_or_path(name) for name in self.names)
+
+    def name_like_its_cells(self) -> str | None:
+        """Return the first name that is a sentence or a path, above cells that mostly are too."""
+        for position, name in enumerate(self.names):
+            cells = [row[position] for row in self.body]
+            if _is_sentence_or_path(name) and 2 * sum(map(_is_sentence_or_path, cells)) > len(cells):
+                return name
+        return None
+
+    @property
+    def is_word_above_sentences(self) -> bool:
+        """Whether the only name is one word in lower case, above cells that mostly are sentences."""
+        if len(self.names) > 1 or not re.fullmatch("[a-z0-9_]+", self.names[0].strip()):
+            return False
+        return 2 * sum(is_sentence(row[0]) for row in self.body) > len(self.body)
 
     def _numbers_are_ordered(self) -> bool:
         numbers = [it.strip().replace(",", ".") for it in self.names if shape_of(it) == "number"]
@@ -138,6 +153,15 @@ class Header:
         repeats = [sum(row[at] == name for row in rows) for at, name in enumerate(self.names) if name.strip()]
         is_a_category = any(max(2, len(rows) // 50) <= count < len(rows) for count in repeats)
         return is_a_category or (len(repeats) > 1 and all(repeats))
+
+
+def is_sentence(line: str) -> bool:
+    """Whether a line is too long to be a column's name."""
+    return len(line.split()) > _LONGEST_NAME_WORDS or bool(re.search(f"[。，！？]|{UNSPACED}{{8}}", line))
+
+
+def _is_sentence_or_path(cell: str) -> bool:
+    return bool(re.search(r"^(?:/|https?:)|\w ?[.!。]$|(?:[a-z]+ ){3}", cell[:200]))
 
 
 def _is_whole(cell: str) -> bool:

@@ -1,8 +1,12 @@
-"""Rows that are read as data, but look like something else: a repeated header, and a last row of totals."""
+"""Lines among the rows that may be something else: a repeated header, and a last row of totals."""
 
 import codecs
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
 
 from batchcli.core.cells.stats import ColumnStats
 from batchcli.core.messages import counted
@@ -14,10 +18,27 @@ _WORDS = "(?:grand |sub-?)?totals?|totale|totaal|sum|summe|gesamt|razem|Итог
 _TOTAL = re.compile(rf'[\s",;|]*+(?:{_WORDS}):?"? *+[\t ,;|:]\W*\d'.encode(), re.IGNORECASE)
 _EMPTY_BYTES = b' \t\r\n",;|\x1a'
 _LAST_RECORDS = 10
+# A report rounds its rows and their total apart.
+_ROUNDING_OF_TOTALS = 1e-3
 
 
 def is_total(line: bytes) -> bool:
     return bool(_TOTAL.match(line[:1000]))
+
+
+def ends_with_sum(chunks: Iterable[list[pa.Array]]) -> bool:
+    """Whether the last value of some column of numbers is the sum of two or more values above it."""
+    sums = counts = last_values = np.zeros(1)
+    for arrays in chunks:
+        columns = [array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for array in arrays]
+        values = np.nan_to_num(np.stack(columns), posinf=0, neginf=0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = sums + values.sum(axis=1)
+        counts = counts + np.count_nonzero(values, axis=1)
+        last_values = values[:, -1]
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_sum = np.isclose(sums - last_values, last_values, rtol=_ROUNDING_OF_TOTALS, atol=0)
+    return bool((is_sum & (counts > 2) & (last_values != 0)).any())
 
 
 @record
@@ -52,19 +73,21 @@ class OddRows:
         self.repeat_line = self.repeat_line or min(block.header_lines, default=0)
         self.total_line = block.total_line if block.has_values else self.total_line
 
-    def notes(self) -> list[Note]:
+    def notes(self, skips_repeats: bool, skips_total: bool) -> list[Note]:
         notes = []
         if self.repeats:
             more = f", as on {counted(self.repeats - 1, 'later line')}," if self.repeats > 1 else ""
-            message = f"the header repeats here{more} and is read as a row; if files were joined, name them one by one"
-            notes.append(Note(message, self.repeat_line))
-        if self.total_line:
+            outcome = "skipped" if skips_repeats else "read as a row, since it could be one"
+            notes.append(Note(f"the header repeats here{more} and is {outcome}", self.repeat_line))
+        if skips_total:
             notes.append(
-                Note(
-                    "the last row looks like a total, and is read as a row; remove it if it is one",
-                    self.total_line,
-                )
+                Note("skipping the last row, which is the total of the rows above it", self.total_line)
             )
+        elif self.total_line:
+            message = (
+                "the last row is labelled as a total, but is no sum of the others, so it is read as a row"
+            )
+            notes.append(Note(message, self.total_line))
         return notes
 
     def explaining(self, stats: ColumnStats) -> ColumnStats:

@@ -4,7 +4,7 @@ The head of a file decides how it is read. If the rest proves that wrong, the fi
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -28,13 +28,13 @@ from batchcli.core.passes import section_bytes
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
 from batchcli.formats.delimited.empty_rows import EmptyRows
-from batchcli.formats.delimited.odd_rows import OddRows
+from batchcli.formats.delimited.odd_rows import OddRows, ends_with_sum
 from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
 from batchcli.formats.fast.delimited_rows import DelimitedRows
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, Reader, forced_types, hold_columns
+from batchcli.formats.reader import BlankLines, Note, Reader, forced_types, hold_columns
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.extents import Extent, Rereader
 from batchcli.formats.text.rejects import check_rejected, held
@@ -61,6 +61,7 @@ class DelimitedFile(Reader):
         self._usual = self.usual_delimiter or DELIMITERS.get(format, ",")
         self._notation = Notation(options.decimal or ".")
         self._may_have_backslashes = options.quoting is None
+        self._total_line = 0
         self._adopt(find_table(source, self._usual, options, context.budget))
 
     def _adopt(self, table: TextTable) -> None:
@@ -101,21 +102,41 @@ class DelimitedFile(Reader):
             self._notation = comma
             stats = self._scan_with_fitting_quoting(context)
 
+        if self._ends_with_total(stats, context):
+            self._total_line = self.odd_rows.total_line
+            stats = self._scan_with_fitting_quoting(context)
+
         if guess_decimal:
             self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
         self._note_guesses()
-        self.notes += self._empty.notes() + self._odd.notes()
+        self.notes += self._empty.notes() + self.blank_lines.notes()
+        self.notes += self.odd_rows.notes(self.table.skips_repeated_header, bool(self._total_line))
         refusals = ambiguity(self._names, stats) if guess_decimal and self._notation != comma else {}
-        for name, found in zip(self._names, stats, strict=True):
-            forced = self._types.get(name)
-            column = forced_column(name, forced) if forced else Column(pa.field(name, type_of(found.kinds)))
-            refusal = None if forced == "text" or column.written_as else refusals.get(name)
-            kept = None if forced and forced != "text" else self._odd.explaining(found)
-            self.columns.append(replace(column, stats=kept, refusal=refusal))
+        self.columns = self._make_columns(stats, refusals)
         for at in range(len(self.columns) - 1, 0, -1):
             if self.table.names[at].strip() or self.columns[at].type != pa.null():
                 break
             self.fillers.add(self._names[at])
+
+    def _make_columns(self, stats: Sequence[ColumnStats], refusals: Mapping[str, str]) -> list[Column]:
+        columns = []
+        for name, found in zip(self._names, stats, strict=True):
+            forced = self._types.get(name)
+            column = forced_column(name, forced) if forced else Column(pa.field(name, type_of(found.kinds)))
+            refusal = None if forced == "text" or column.written_as else refusals.get(name)
+            kept = None if forced and forced != "text" else self.odd_rows.explaining(found)
+            columns.append(replace(column, stats=kept, refusal=refusal))
+        return columns
+
+    def _ends_with_total(self, stats: Sequence[ColumnStats], context: Context) -> bool:
+        """Whether the last row is labelled as a total, and has the sum of some column."""
+        total_line = self.odd_rows.total_line
+        if not total_line or any(bad_record.fault.line >= total_line for bad_record in self.rejected):
+            return False
+        self.columns = self._make_columns(stats, {})
+        numbers = [column for column in self.columns if column.type in (pa.int64(), pa.float64())]
+        chunks = self.chunks(numbers, range(self.rows), context)
+        return bool(numbers) and ends_with_sum(chunk.load().values() for chunk in chunks)
 
     def _scan_with_fitting_quoting(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
         """Scan the file. If a late record does not fit the detected quoting, try the rule that it suggests."""
@@ -153,7 +174,8 @@ class DelimitedFile(Reader):
 
         profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
         self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
-        self._odd = OddRows()
+        self.odd_rows = OddRows()
+        self.blank_lines = BlankLines()
         budget, key, extents = context.budget, os.urandom(8), list[Extent]()
         size = context.chunk_size(len(self._names))
         may_have_backslashes = self._may_have_backslashes and self.table.dialect.quoting
@@ -169,8 +191,8 @@ class DelimitedFile(Reader):
             self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
             profile.add(block.profile)
             self._empty.add(block)
-            if block.odd:
-                self._odd.add(block.odd)
+            self.odd_rows.add(block.odd)
+            self.blank_lines.add(block.blank_lines, block.outer_lines)
             if not context.cluster:
                 budget.keep((key, len(extents)), block.content, block.held_bytes)
             extents.append(block.extent)
@@ -204,8 +226,16 @@ class DelimitedFile(Reader):
     def _scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
         cleanup = Cleanup(bool(self._options.trim), items(self._options.na_values))
         profiler = Profiler.after(head, self.name, notation)
+        table = self.table
         return BlockScanner(
-            self.table.dialect, self.table.source.encoding, self._names, profiler, cleanup, self.table.header
+            table.dialect,
+            table.source.encoding,
+            self._names,
+            profiler,
+            cleanup,
+            table.header,
+            table.skips_repeated_header,
+            self._total_line,
         )
 
     def _head(self, notation: Notation, budget: Budget) -> TableStats:

@@ -37,7 +37,9 @@ class ScannedBlock:
     empty_lines: Ints
     rejected: list[Rejected]
     suspect_quotes: bool  # whether the file may not use quoting at all
-    odd: Sighting | None = None
+    blank_lines: Ints  # those that are no rows
+    outer_lines: Ints  # of the first row and the last
+    odd: Sighting
 
     @property
     def held_bytes(self) -> int:
@@ -54,6 +56,8 @@ class BlockScanner:
     profiler: Profiler
     cleanup: Cleanup
     header: bytes = b""
+    skips_repeated_header: bool = False
+    total_line: int = 0  # a last row that is known to be the total of the others, and so is skipped
     types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
 
     @property
@@ -68,24 +72,53 @@ class BlockScanner:
             and (typed := rows.with_types(self.types))
         ):
             return typed
-        return replace(self, profiler=replace(self.profiler, groups={}))._scan_cells(raw).content
+        without_survey = replace(self, profiler=replace(self.profiler, groups={}))
+        odd = Sighting.among(raw.without_comments(self.dialect), self.header)
+        return without_survey._scan_cells(raw, odd).content
 
     def scan(self, raw: Records) -> ScannedBlock:
         odd = Sighting.among(raw.without_comments(self.dialect), self.header)
-        if (found := self._kernel.scan(raw)) and (rows := found[0].with_types(self.types)):
-            extent, nothing = Extent.of(raw, len(raw), rows.findings), raw.lines[:0]
-            return ScannedBlock(
-                rows, extent, found[1], nothing, nothing, [], self._has_suspect_quotes(raw), odd
-            )
-        return replace(self._scan_cells(raw), odd=odd)
+        found = None if self._skipped_lines(raw, odd) else self._kernel.scan(raw)
+        rows = found[0].with_types(self.types) if found else None
+        if not (found and rows):
+            return self._scan_cells(raw, odd)
+        no_lines = raw.lines[:0]
+        return ScannedBlock(
+            content=rows,
+            extent=Extent.of(raw, len(raw), rows.findings),
+            profile=found[1],
+            empty_rows=no_lines,
+            empty_lines=no_lines,
+            rejected=[],
+            suspect_quotes=self._has_suspect_quotes(raw),
+            blank_lines=no_lines,
+            outer_lines=raw.lines[[0, -1]],
+            odd=odd,
+        )
 
-    def _scan_cells(self, raw: Records) -> ScannedBlock:
+    def _skipped_lines(self, raw: Records, odd: Sighting) -> list[int]:
+        """Return the lines of this block that are not rows because they repeat the header or total the rows."""
+        lines = list(odd.header_lines) if self.skips_repeated_header else []
+        if self.total_line and self.total_line in raw.lines:
+            lines.append(self.total_line)
+        return lines
+
+    def _scan_cells(self, raw: Records, odd: Sighting) -> ScannedBlock:
+        """Scan a block without the kernel, which declines any block that needs a decision or a message."""
         records = raw.without_comments(self.dialect)
+        if skipped_lines := self._skipped_lines(raw, odd):
+            records = records.select(~np.isin(records.lines, skipped_lines))
         found = undecodable(records, self.encoding) | records.faults
         if self.dialect.is_long:
             found |= holding_stand_ins(records)
         faults = list(found.values())
-        records, cells = self._parse(records.without(found).tidied(self.dialect), faults)
+        records = records.without(found).tidied(self.dialect)
+        blank_lines = records.lines[:0]
+        if len(self.names) > 1:
+            is_blank = records.blank(self.dialect)
+            blank_lines = records.lines[is_blank]
+            records = records.select(~is_blank)
+        records, cells = self._parse(records, faults)
         is_empty = self._is_empty(records, cells)
         if self.cleanup:
             cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
@@ -103,6 +136,9 @@ class BlockScanner:
             empty_lines=records.lines[is_empty],
             rejected=self._set_aside(raw, faults, records.lines),
             suspect_quotes=self._has_suspect_quotes(raw),
+            blank_lines=blank_lines,
+            outer_lines=records.lines[[0, -1] if len(records) else []],
+            odd=odd,
         )
 
     def _has_suspect_quotes(self, raw: Records) -> bool:
@@ -116,8 +152,6 @@ class BlockScanner:
 
     def _parse(self, records: Records, faults: list[Fault]) -> tuple[Records, list[pa.Array]]:
         width = len(self.names)
-        if width > 1:
-            records = records.select(~records.blank(self.dialect))
         try:
             return records, parse_cells(records, self.dialect, width)
         except pa.ArrowInvalid:

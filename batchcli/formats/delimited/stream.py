@@ -25,6 +25,8 @@ class DelimitedStreamParser(StreamParser):
         self._fillers = {names.index(it) for it in head.fillers}
         # Lines with no value are rows only once another follows them.
         self._empty: list[Chunk | Rejected] = []
+        if len(names) > 1 and not head.blank_lines.count:
+            self.blank_line_dialect = head.table.dialect
 
     def _records(self, arrivals: Arrivals) -> Iterator[Records]:
         table = self._head.table
@@ -62,6 +64,10 @@ class DelimitedStreamParser(StreamParser):
             for position, column, own in zip(self._positions, self.columns, kinds, strict=True)
         ]
         found: list[Chunk | Rejected] = [as_chunk(block.content, rows, wanted)] if rows else [*block.rejected]
+        skips_header = block.odd.header_lines and self._head.table.skips_repeated_header
+        if skips_header and not self._head.odd_rows.repeats:
+            place_of_repeat = f"{self._head.name}, line {block.odd.header_lines[0]}"
+            self._say_once(place_of_repeat, "skipping this repeat of the header, and any later ones")
         if len(block.empty_rows) or not found:
             self._empty += found
             return []

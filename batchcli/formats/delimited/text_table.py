@@ -39,6 +39,7 @@ class TextTable:
     header: bytes = b""  # as written
     names: tuple[str, ...] = ()  # as written: some may be empty or repeated
     notes: tuple[Note, ...] = ()
+    skips_repeated_header: bool = False  # whether a later line that equals the header can't be a row
 
     def records(
         self, block_size: int, budget: Budget | None = None, start: tuple[int, int] | None = None
@@ -117,75 +118,99 @@ def _bytes_in_lines(source: EncodedText, lines: int) -> int:
 
 
 def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> TextTable:
+    """Decide whether the first row is a header, and name the columns."""
     name = table.source.origin.name
     first, rows = _first_rows(table, budget)
-    given = items(options.names)
-    body = [row.cells for row in rows[1:]]
     header = Header.of(rows)
-    written, verdict = header.names, header.verdict
     has_header = options.header
     if has_header is None:
-        is_data = verdict is Verdict.DATA or (bool(given) and verdict is Verdict.NO_SIGN)
-        has_header = not is_data or written == given
+        has_header = _detect_header(header, name, rows[0].line, options)
+    notes = _header_notes(header, has_header, name, options)
+    table = replace(table, notes=(*table.notes, *notes))
+    if not has_header:
+        return replace(table, names=_apply_names([""] * len(rows[0].cells), rows, name, options))
 
-    notes = []
-    if has_header:
-        require_decodable(table.source, first.raw(0), int(first.lines[0]))
-        for fault in first.faults.values():
-            raise InputError(f"{name}, line {fault.line}: {fault.cause}", fault.way_out)
-        if header.has_row_names:
-            notes.append(
-                Note.guess(
-                    "the header is one name short, as R writes it: the row names are column_0",
-                    flag("--names"),
-                )
-            )
-        if options.header is None and given and written != given:
-            notes.append(
-                Note(f"{flag('--names')} replaces the header; {flag('--no-header')} reads that line as a row")
-            )
-        elif (
-            options.header is None
-            and header.looks_like_content
-            and (not verdict.is_clear_header or "number" in map(shape_of, written))
-        ):
-            notes.append(
-                Note.guess("taking the first row as the header, though it could be data", flag("--no-header"))
-            )
-        elif (
-            options.header is None
-            and name.lower().endswith(".txt")
-            and len(written) == 1
-            and not re.fullmatch("[!-~]+", written[0].strip())
-            and not verdict.is_clear_header
-        ):
-            notes.append(Note.guess("taking the first line as the header", flag("--input-format lines")))
-    else:
-        written = [""] * len(rows[0].cells)
-        if options.header is None and not given:
-            notes.append(
-                Note.guess(
-                    "the first row looks like data, so the columns are column_0, ...",
-                    f"{flag('--header')} or {flag('--names')}",
-                )
-            )
-    # Trailing separators need no names.
-    if given and not (
-        len(given) <= len(written)
-        and not any(any(row[len(given) :]) for row in body if len(row) == len(written))
-    ):
-        raise OptionError(
-            f"{flag('--names')} gives {counted(len(given), 'name')}, but {name} has {counted(len(written), 'column')}"
-        )
-    names = (*given, *[""] * (len(written) - len(given))) if given else tuple(written)
-    header_line = rows[0].line if has_header else 0
+    require_decodable(table.source, first.raw(0), int(first.lines[0]))
+    for fault in first.faults.values():
+        raise InputError(f"{name}, line {fault.line}: {fault.cause}", fault.way_out)
+    # A row can equal a header of numbers, or one word. Among text, only --header says that it may.
+    is_guessed_among_text = header.verdict is Verdict.NO_SIGN and options.header is None
     return replace(
         table,
-        header_line=header_line,
-        header=first.raw(0) if has_header else b"",
-        names=names,
-        notes=(*table.notes, *notes),
+        header_line=rows[0].line,
+        header=first.raw(0),
+        names=_apply_names(header.names, rows, name, options),
+        skips_repeated_header=header.verdict is Verdict.WORDS_ABOVE_VALUES
+        or (is_guessed_among_text and len(header.names) > 1),
     )
+
+
+def _detect_header(header: Header, file_name: str, line: int, options: InputOptions) -> bool:
+    """Whether the first row is a header, where no option says so."""
+    given_names = items(options.names)
+    if header.names == given_names or header.verdict.is_clear_header:
+        return True
+    if header.verdict is Verdict.DATA or given_names:
+        return False
+    if options.names_any_of(header.names):
+        return True
+    if _is_list_in_txt(header, file_name):
+        return header.is_word_above_sentences
+    if cell := header.name_like_its_cells():
+        raise InputError(
+            f"{file_name}, line {line}: {quoted(cell)} reads like the cells below it, so this line could be "
+            "a header or a row",
+            f"pass {flag('--header')} or {flag('--no-header')}",
+        )
+    return True
+
+
+def _is_list_in_txt(header: Header, file_name: str) -> bool:
+    """Whether the file is a .txt of one column, compressed or not. Such a file seldom has a header."""
+    return len(header.names) == 1 and bool(re.search(r"(?i)\.txt(?:\.\w+)?$", file_name))
+
+
+def _header_notes(header: Header, has_header: bool, file_name: str, options: InputOptions) -> list[Note]:
+    notes = []
+    if has_header and header.has_row_names:
+        what = "the header is one name short, as R writes it: the row names are column_0"
+        notes.append(Note.guess(what, flag("--names")))
+    if options.header is not None:
+        return notes
+    given_names = items(options.names)
+    is_clear = header.verdict.is_clear_header
+    if given_names:
+        if has_header and header.names != given_names:
+            message = f"{flag('--names')} replaces the header; {flag('--no-header')} reads that line as a row"
+            notes.append(Note(message))
+    elif not has_header:
+        what = "the first row looks like data, so the columns are column_0, ..."
+        notes.append(Note.guess(what, f"{flag('--header')} or {flag('--names')}"))
+    elif header.looks_like_content and (not is_clear or "number" in map(shape_of, header.names)):
+        notes.append(
+            Note.guess("taking the first row as the header, though it could be data", flag("--no-header"))
+        )
+    elif _is_list_in_txt(header, file_name) and not (is_clear or options.names_any_of(header.names)):
+        notes.append(Note.guess("taking the first line as the header", flag("--input-format lines")))
+    return notes
+
+
+def _apply_names(
+    written: list[str], rows: list[Row], file_name: str, options: InputOptions
+) -> tuple[str, ...]:
+    """Return the names of --names, or else the written ones. Trailing separators need no names."""
+    given = items(options.names)
+    if not given:
+        return tuple(written)
+    has_unnamed_values = any(
+        any(row.cells[len(given) :]) for row in rows[1:] if len(row.cells) == len(written)
+    )
+    if len(given) > len(written) or has_unnamed_values:
+        raise OptionError(
+            f"{flag('--names')} gives {counted(len(given), 'name')}, "
+            f"but {file_name} has {counted(len(written), 'column')}"
+        )
+    return (*given, *[""] * (len(written) - len(given)))
 
 
 def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:

@@ -46,12 +46,14 @@ class JsonFile(RecordFile[JsonBlock]):
     def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
         super().__init__(format, source, options, context)
         self._table: Table | None = None
-        self._spare_path, self._most_keys = None, 0
+        self._spare_path: str | None = None
+        self._most_keys = 0
+        self._is_object = format == "json" and source.head(1 << 12).lstrip().startswith(b"{")
         if format == "json":
             self.record_dialect = None
+        if self._is_object and not source.is_seekable:
             # A cluster's worker can't choose one.
-            is_object = source.head(1 << 12).lstrip().startswith(b"{")
-            self._spare_path = context.scratch.new_path() if is_object and not source.is_seekable else None
+            self._spare_path = context.scratch.new_path()
 
     def records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
         if self.format == "jsonl":
@@ -120,15 +122,24 @@ class JsonFile(RecordFile[JsonBlock]):
     def _can_be_cast(self, block: JsonBlock) -> bool:
         return all(own.can_be_cast_to(self.shapes.get(name, own)) for name, own in block.shapes.items())
 
-    def _add_notes(self) -> None:
-        lists = [name for name, it in self.shapes.items() if it.items and dict in it.items.kinds]
+    def _one_row_note(self) -> Note | None:
+        """Return a note for an input that is one object, and is not known to be JSON Lines."""
         is_named = self.options.input_format or re.search(r"\.(?:jsonl|ndjson)\b", self.name.lower())
-        if self.rows == 1 and lists and not (is_named or self._table or self.format == "json"):
-            self.notes.append(
-                Note(
-                    f"reading its one line as one row; {flag('--records', quoted(lists[0]))} reads that list"
-                )
+        if self.rows != 1 or self._table or is_named:
+            return None
+        lists = [key for key, shape in self.shapes.items() if shape.items and dict in shape.items.kinds]
+        if self.format == "jsonl" and lists:
+            return Note(
+                f"reading its one line as one row; {flag('--records', quoted(lists[0]))} reads that list"
             )
+        # One line may be the start of a stream of JSON Lines, but keys that are ids show a mapping.
+        if self._is_object or all(key.isdigit() for key in self.shapes):
+            return Note("it is one JSON object, which is read as one row with a column for each key")
+        return None
+
+    def _add_notes(self) -> None:
+        if one_row_note := self._one_row_note():
+            self.notes.append(one_row_note)
         if self._absent and not self.options.is_verbatim:
             self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
         for at, (column, shape) in enumerate(zip(self.columns, self.shapes.values(), strict=True)):

@@ -20,6 +20,8 @@ class JsonStreamParser(StreamParser):
         super().__init__(columns, reporter)
         self._head, self._takes_all, self._rows = head, not (head.options.features or self._wants_records), 0
         self._keys = [head.schema[at].name for at in head.positions_of(self._parsed)]
+        if not head.blank_lines.count:
+            self.blank_line_dialect = LINES
 
     def _records(self, arrivals: Arrivals) -> Iterator[Records]:
         return arrivals.records(LINES, None, 0, 1)

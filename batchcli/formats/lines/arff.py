@@ -30,6 +30,11 @@ _DENSE, _SPARSE = re.compile(_CELL), re.compile(rf"\s*+([0-9]{{1,9}})\s{_CELL}")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
 # Only a quote that starts a value opens one.
 _BRACED = re.compile(rf"""\{{((?:{_QUOTED}|[^}}'"]|(?<=\w)['"])*+)\}}\s*(?:%.*)?""")
+# The first group takes what must stay as it is: a quoted value, a comment, or a comma with its blanks.
+_SEPARATING_BLANKS = {
+    blank: re.compile(rf"((?<![^\s,])(?:{_QUOTED})|\s++%.*|\s*+,\s*+)|{separator}")
+    for blank, separator in (("\t", r" *+\t\s*+"), (" ", " ++"))
+}
 _CELL_BYTES = 16
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _KINDS = {"numeric": "float", "real": "float", "integer": "int", "string": "text", "date": "timestamp"}
@@ -73,9 +78,17 @@ class _Attribute:
         elif self.kind == "text":
             values = cells
         else:
-            values, is_wrong = read_as(cells, self.kind, Notation())
-            return values, is_wrong | rounded(cells) if self.kind == "float" else is_wrong
+            return self._read_typed(cells)
         return values, text.as_mask(values.is_null()) & text.as_mask(cells.is_valid())
+
+    def _read_typed(self, cells: pa.Array) -> tuple[pa.Array, Mask]:
+        values, is_wrong = read_as(cells, self.kind, Notation())
+        if self.kind == "int" and is_wrong.any():
+            # To Weka, `integer` is another word for `numeric`, so published files have fractions under it.
+            values, is_wrong = read_as(cells, "float", Notation())
+        if pa.types.is_floating(values.type):
+            is_wrong |= rounded(cells)
+        return values, is_wrong
 
     def _date(self, cell: str | None) -> datetime | None:
         with suppress(ValueError):
@@ -85,7 +98,7 @@ class _Attribute:
     def misfit(self, cell: str) -> str:
         wanted = {
             "float": "a number that a float holds",
-            "int": "a whole number",
+            "int": "a number",
             "timestamp": "a date in its format",
         }
         what = f"among {listed(self.values)}" if self.values else wanted[self.kind]
@@ -101,6 +114,7 @@ class ArffFile(LineFile):
 
     def scan(self, context: Context) -> None:
         self._attributes: list[_Attribute] = []
+        self._with_fractions: set[int] = set()  # the positions of integer attributes that hold floats
         self._data_line = 0
         for number, line in self._lines(context):
             if re.fullmatch(r"(?i)@data\s*(?:%.*)?", line):
@@ -130,8 +144,18 @@ class ArffFile(LineFile):
             raise InputError(f"{self.name}, line {number}: {error}") from None
         check_width(self.name, len(self._attributes))
 
+    def learn(self, arrays: list[pa.Array]) -> None:
+        for position, array in enumerate(arrays):
+            if self._attributes[position].kind == "int" and pa.types.is_floating(array.type):
+                values = array.drop_null().to_numpy()
+                if not ((values == np.trunc(values)) & (np.abs(values) < 2**63)).all():
+                    self._with_fractions.add(position)
+
     def fields(self) -> pa.Schema:
-        return pa.schema([(it.name, it.type) for it in self._attributes])
+        return pa.schema(
+            (attribute.name, pa.float64() if position in self._with_fractions else attribute.type)
+            for position, attribute in enumerate(self._attributes)
+        )
 
     def block_bytes(self, context: Context) -> int:
         width = len(self._attributes)
@@ -199,7 +223,8 @@ def _attribute(line: str) -> _Attribute:
 
 def _row(line: str, zeros: list[str | None]) -> list[str | None]:
     if not line.startswith("{"):
-        if len(cells := _cells(line)) != len(zeros):
+        cells = _dense_cells(line, len(zeros))
+        if len(cells) != len(zeros):
             raise ValueError(
                 f"{counted(len(cells), 'cell')}, but the table has {counted(len(zeros), 'column')}"
             )
@@ -215,6 +240,22 @@ def _row(line: str, zeros: list[str | None]) -> list[str | None]:
         seen.add(index)
         cells[index] = _value(found[2])
     return cells
+
+
+def _dense_cells(line: str, width: int) -> list[str | None]:
+    """Cut a row at its commas. As in Weka, tabs or spaces may separate the values instead."""
+    blanks = "\t" if "\t" in line else " "
+    pattern = _SEPARATING_BLANKS[blanks]
+    try:
+        cells = _cells(line)
+    except ValueError:
+        if width == 1 or blanks not in line:
+            raise
+    else:
+        # Among commas, a space is part of a value.
+        if len(cells) >= width or (blanks == " " and len(cells) > 1):
+            return cells
+    return _cells(pattern.sub(lambda found: found[1] or ",", line))
 
 
 def _cells(line: str) -> list[str | None]:

@@ -55,6 +55,11 @@ class LibsvmFile(LineFile):
         spaced = text.concat(pc.binary_join(pc.ascii_split_whitespace(bare), text.literal(" ")), " ")
         is_row, is_sound = text.lengths(bare) > 0, text.matches(spaced, _ROW)
         causes = {int(at): _cause(bare[at].as_py()) for at in np.flatnonzero(is_row & ~is_sound)}
+        for at in np.flatnonzero(is_sound & text.matches(lines, "[0-9]+:.*")).tolist():
+            causes[at] = (
+                f"{quoted(bare[at].as_py().split()[0])} stands where the label belongs: a label can't have a "
+                "weight, and a row with no label must start with a space"
+            )
         spaced = text.filled(text.nulled(spaced, ~is_sound), "")
 
         bounds, words = list_parts(pc.split_pattern(spaced, " "))

@@ -15,6 +15,8 @@ from batchcli.formats.text.stream_parser import StreamParser, Surprise
 
 
 class PlainText(LineFile):
+    skips_blank_lines = False
+
     def parse(self, lines: pa.Array) -> Parsed:
         return Parsed([lines])
 

@@ -3,20 +3,16 @@
 import re
 
 from batchcli.formats.delimited.detect import best_reading
+from batchcli.formats.delimited.header import UNSPACED, Header, is_sentence
 from batchcli.formats.input_options import InputOptions
 
 _NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|nan))"
 LIBSVM_LABELS, LIBSVM_PAIR = f"{_NUMBER}(?:,{_NUMBER})*", f"[0-9]+:{_NUMBER}"
 
 _SAMPLE_LINES = 200
-_LONGEST_NAME_WORDS = 3
-# Scripts that have no spaces between their words.
-_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 # In prose, a comma or a semicolon has a space after it, unless it is within a number.
 _SEPARATES = r'\t|[,;|](?![\s"”’]|$)(?!(?<=[0-9],)[0-9]{3}\b)|[,;]"\w'
-_WORDS = rf"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|{_UNSPACED}{{4}}"
-# A one-column table may have a stray comma here and there. Prose has them all over.
-_MOST_STRAYS = 0.15
+_WORDS = rf"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|{UNSPACED}{{4}}"
 
 
 def format_of(head: bytes, is_whole: bool, suffix: str, options: InputOptions) -> str | None:
@@ -65,14 +61,11 @@ def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptio
     if table.width > 1 and table.agreement > 0.5:
         # A comma in each of a few sentences makes no table, but a first row of names does.
         is_ragged = table.agreement <= 0.9 or all(it[-1] in ".!?" for it in lines)
-        has_names = not any(map(_is_sentence, table.rows[0].cells)) and table.rows[0].text[-1] not in ".!?"
+        has_names = not any(map(is_sentence, table.rows[0].cells)) and table.rows[0].text[-1] not in ".!?"
         return is_ragged and not has_names
     if _most([it[0] == it[-1] == '"' for it in lines]) and table.agreement == 1:
         return False
-    # A short first line may be a header or a title. One lowercase word is a header.
-    is_title = table.agreement < 1 - _MOST_STRAYS and not re.fullmatch("[a-z0-9_]+", lines[0])
-    return _is_sentence(lines[0]) or is_title or table.width > 1
-
-
-def _is_sentence(line: str) -> bool:
-    return len(line.split()) > _LONGEST_NAME_WORDS or bool(re.search(f"[。，！？]|{_UNSPACED}{{8}}", line))
+    if table.width > 1 or is_sentence(lines[0]):
+        return True
+    header = Header.of(table.rows)
+    return not (header.is_word_above_sentences or options.names_any_of(header.names))

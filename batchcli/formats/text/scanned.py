@@ -9,12 +9,13 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.arrays import Mask
+from batchcli.core.arrays import Ints, Mask
 from batchcli.core.budget import Budget
 from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import BlankLines
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES, Dialect
 from batchcli.formats.text.encodings import EncodedText
@@ -40,6 +41,7 @@ Own = TypeVar("Own", bound=Block)
 
 class RecordFile(TypedReader, Generic[Own]):
     checks_its_text = True
+    skips_blank_lines = True
     # None where its records are not stretches of the text.
     record_dialect: Dialect | None = LINES
 
@@ -63,12 +65,26 @@ class RecordFile(TypedReader, Generic[Own]):
         context: Context,
     ) -> Iterator[Own]:
         """Counts the rows, and keeps or refuses the bad records. `again` gives a block in a later pass."""
-        budget, key, extents = context.budget, os.urandom(8), list[Extent]()
-        self.rows, self.rejected = 0, []
-        for block in context.map(scan, self.records(size, budget), lambda it: 2 * it.size):
+        budget = context.budget
+        key = os.urandom(8)
+        extents: list[Extent] = []
+        self.rows = 0
+        self.rejected = []
+        self.blank_lines = BlankLines()
+
+        def scan_with_lines(records: Records) -> tuple[Own, Ints, Ints]:
+            block = scan(records)
+            if block.extent.rows == len(records) or not self.skips_blank_lines:
+                return block, records.lines[:0], records.lines
+            is_blank = records.blank(LINES)
+            return block, records.lines[is_blank], records.lines[self.are_rows(records) & ~is_blank]
+
+        scanned = context.map(scan_with_lines, self.records(size, budget), lambda records: 2 * records.size)
+        for block, blank_lines, row_lines in scanned:
+            self.blank_lines.add(blank_lines, row_lines)
             check_rejected(self.source, block.rejected, is_strict=self.options.rejects is None)
             yield block
-            self.rejected += (it.after(self.rows) for it in held(block.rejected, budget))
+            self.rejected += (bad_record.after(self.rows) for bad_record in held(block.rejected, budget))
             self.rows += block.extent.rows
             budget.keep((key, len(extents)), block, block.held_bytes)
             extents.append(block.extent)
@@ -76,6 +92,7 @@ class RecordFile(TypedReader, Generic[Own]):
         self.rereader = Rereader(
             self.source, self.record_dialect, None, extents, key, partial(self.records, size), again
         )
+        self.notes += self.blank_lines.notes()
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self.rereader.block_sizes(self.rows)

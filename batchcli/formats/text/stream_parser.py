@@ -11,7 +11,9 @@ from batchcli.core.column import RECORD, Column
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
+from batchcli.formats.reader import BlankLines
 from batchcli.formats.text.arrivals import Arrivals
+from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.rejects import Rejected
 
@@ -22,6 +24,9 @@ class Surprise(Exception):
 
 class StreamParser(ABC):
     """What it yields does not depend on how many records arrive at a time."""
+
+    # How to tell a blank line, if such lines are skipped and the first rows have not said so already.
+    blank_line_dialect: Dialect | None = None
 
     def __init__(self, columns: Sequence[Column], reporter: Reporter) -> None:
         self._wants_records = columns[0].name == RECORD.name
@@ -43,7 +48,14 @@ class StreamParser(ABC):
         )
 
     def follow(self, arrivals: Arrivals) -> Iterator[Chunk | Rejected]:
+        blank_lines = BlankLines()
         for records in self._records(arrivals):
+            if self.blank_line_dialect and not blank_lines.count:
+                is_blank = records.blank(self.blank_line_dialect)
+                blank_lines.add(records.lines[is_blank], records.lines[~is_blank])
+                if blank_lines.count:
+                    place = f"{arrivals.name}, line {blank_lines.first_line}"
+                    self._say_once(place, "skipping this blank line between the rows, and any later ones")
             yield from self._narrowed(records)
 
     def _narrowed(self, records: Records) -> Iterator[Chunk | Rejected]:

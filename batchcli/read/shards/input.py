@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, listed
 from batchcli.core.tuning import Tuning
-from batchcli.core.urls import shown
+from batchcli.core.urls import joined, shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
@@ -24,10 +24,14 @@ class ShardFolderInput(TypedReader):
     def __init__(self, folder: str, path: str, options: InputOptions, tuning: Tuning) -> None:
         """`path` is the folder itself, or one of its splits, epochs or ranks."""
         self._reader = ShardReader(folder, tuning)
-        whole, prefix = self._reader.manifest, level_prefix(folder, path)
-        self._manifest = replace(whole, shards=[it for it in whole.shards if it.path.startswith(prefix)])
+        self._prefix = level_prefix(folder, path)
+        whole = self._reader.manifest
+        self._manifest = replace(
+            whole, shards=[shard for shard in whole.shards if shard.path.startswith(self._prefix)]
+        )
         super().__init__(shown(path), pa.schema(self._manifest.schema), self._manifest.rows, options)
         self.format = self._manifest.options["format"]
+        self._warn_of_several_parts()
 
     def scan(self, context: Context) -> None:
         largest = max((shard.bytes for shard in self._manifest.shards), default=0)
@@ -35,19 +39,21 @@ class ShardFolderInput(TypedReader):
             context.budget.require(
                 _SHARD_EXPANSION * largest, f"{self.name}: its largest shard, which is read whole,"
             )
-        if (epochs := len({shard.epoch for shard in self._manifest.shards})) > 1:
-            self.notes.append(
-                Note(
-                    f"it holds {counted(epochs, 'epoch')}, so its rows repeat; name one epoch's folder to avoid that"
-                )
-            )
-        if len(splits := dict.fromkeys(shard.split for shard in self._manifest.shards)) > 1:
-            self.notes.append(
-                Note(
-                    f"the splits {listed(splits)} are read as one table; name one split's folder to avoid that"
-                )
-            )
         super().scan(context)
+
+    def _warn_of_several_parts(self) -> None:
+        """Warn of several splits or epochs. They are not refused, because a stored folder must open whole."""
+        shards = self._manifest.shards
+        splits = dict.fromkeys(shard.split for shard in shards)
+        epochs = {shard.epoch for shard in shards}
+        if len(splits) > 1:
+            problem = f"the splits {listed(splits)} are read as one table"
+        elif len(epochs) > 1:
+            problem = f"it holds {counted(len(epochs), 'epoch')}, so its rows repeat"
+        else:
+            return
+        first_part = shards[0].path.removeprefix(self._prefix).partition("/")[0]
+        self.notes.append(Note(f"{problem}; {joined(self.name, first_part)} names one", is_warning=True))
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return ((shard.rows, shard.bytes) for shard in self._manifest.shards)
