@@ -7,10 +7,11 @@ from batchcli.commands.call import Call
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of
 from batchcli.core.options import check_choice, refuse
-from batchcli.core.urls import is_url
+from batchcli.core.urls import is_url, shown
 from batchcli.formats import FORMATS
-from batchcli.formats.file_names import fields_in, named_by
+from batchcli.formats.file_names import fields_in, is_named_like_a_file, named_by
 from batchcli.formats.output_options import OutputOptions
+from batchcli.read.rejects import check_rejects_replaceable
 from batchcli.runtime.options import RunOptions
 from batchcli.write.run.options import CommandOptions
 
@@ -24,6 +25,8 @@ def check_split(call: Call, run: RunOptions) -> None:
     if call.output.output is None and not call.output.writes_lines:
         _check_fields(call, True)
         _check_cuts(call)
+    if not run.overwrite:
+        check_rejects_replaceable(call.source, may_be_rerun=run.resume and bool(call.output.output))
 
 
 def check_run(
@@ -47,6 +50,8 @@ def check_run(
         )
     _check_call(batching, run)
     _check_places(call)
+    if not run.overwrite:
+        check_rejects_replaceable(call.source, may_be_rerun=options.journal is not None)
     if output.output is None:
         _check_fields(call, options.attach)
     if not makes_table:
@@ -150,6 +155,22 @@ def _check_places(call: Call) -> None:
         len(set(places)) < len(places),
         f"{flag('--output-file')}, {flag('--manifest')} and {flag('--rejects')} each need a file of their own",
     )
+    if output.output and is_named_like_a_file(output.output) and not _is_folder(output.output):
+        name = shown(output.output)
+        raise OptionError(
+            f"{flag('-o')} writes a folder of shards, but {name} is named like a file",
+            f"{flag('-O', name)} writes one file, and {flag('-o', f'{name}/')} the folder",
+        )
+
+
+def _is_folder(path: str) -> bool:
+    if not is_url(path):
+        return os.path.isdir(path)
+    from batchcli.runtime.storage import remote
+    from batchcli.shards.folder import writing
+
+    with writing(shown(path)):
+        return bool(remote.listing(path))
 
 
 def _check_fields(call: Call, are_rows: bool) -> None:

@@ -10,24 +10,25 @@ from typing import Any
 from batchcli.commands.call import Call
 from batchcli.commands.flow import flow
 from batchcli.commands.pairs import check_run
-from batchcli.commands.plain import PlainRun, staging_for
+from batchcli.commands.plain import PlainRun, make_staging, open_staging
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
-from batchcli.core.plan import Plan, Schedule
+from batchcli.core.plan import Plan
 from batchcli.formats import FORMATS
-from batchcli.formats.file_names import STDOUT, fixed_folder, named_by
+from batchcli.formats.file_names import STDOUT, named_by
 from batchcli.formats.output_options import OutputOptions
 from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
-from batchcli.shards.staging import Staging, commit
+from batchcli.shards.staging import commit
 from batchcli.write.files import FileNames, files_in, hold_files
 from batchcli.write.run.journal import Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.outputs import into_files, joined
 from batchcli.write.run.sink import CommandSink, Output, SharedBar
 from batchcli.write.run.work import Work
+from batchcli.write.sink import Job
 
 
 class CommandRun:
@@ -70,21 +71,22 @@ class CommandRun:
     def _prints(self) -> bool:
         return not (self._call.output.file or self._run.dry_run)
 
-    def _check_names(self, schedule: Schedule, first_epoch: list[Plan], budget: Budget) -> None:
-        """A file that is in the way must not come to light after the commands have run."""
-        if not (pattern := self._call.output.file):
+    def _check_names(self, job: Job, first_epoch: list[Plan], budget: Budget) -> None:
+        """Check the names of the output now, so that a file in the way does not come to light after the commands."""
+        pattern = self._call.output.file
+        if not pattern:
             return
-        names, staging = (
-            FileNames.of(pattern, schedule),
-            Staging(pattern, fixed_folder(pattern), self._run, ()),
-        )
-        hold_files(
-            files_in(first_epoch, names.used) * (len(schedule.epochs) if "epoch" in names.used else 1), budget
-        )
-        plans = [it for plan in first_epoch for own in plan.by_rank() for it in own.by_partition()]
-        for epoch in schedule.epochs[: None if "epoch" in names.used else 1]:
-            for file in (it for plan in plans for it in (plan.cut(1) if "batch" in names.used else [plan])):
-                staging.check(names(replace(file, epoch=epoch)))
+        names = FileNames.of(pattern, job.schedule)
+        staging = make_staging(pattern, self._call, self._run, [origin.path for origin in job.origins])
+        epochs = job.schedule.epochs if "epoch" in names.used else job.schedule.epochs[:1]
+        hold_files(files_in(first_epoch, names.used) * len(epochs), budget)
+        plans = [part for plan in first_epoch for rank in plan.by_rank() for part in rank.by_partition()]
+        if "batch" in names.used:
+            plans = [batch for plan in plans for batch in plan.cut(1)]
+        for file in {names.identify(plan): plan for plan in plans}.values():
+            for epoch in epochs:
+                names.expect(replace(file, epoch=epoch), staging)
+        staging.find_stale_files()
 
     def _batching(self) -> Call:
         """As if each batch were a file, or a JSON line."""
@@ -123,7 +125,7 @@ class CommandRun:
         self.sink = CommandSink(work, self._options, journal, self._bar, run.dry_run, self._check_names)
         with ExitStack() as cleanup:
             pattern = self._call.output.file
-            staging = staging_for(pattern, call, run, files, cleanup) if pattern else None
+            staging = open_staging(pattern, call, run, files, cleanup) if pattern else None
             context = cleanup.enter_context(lend(run, self._bar, [*files.paths, pattern]))
             if call.order.stream:
                 from batchcli.commands.stream import stream
@@ -134,7 +136,7 @@ class CommandRun:
             yield cleanup.enter_context(closing(outputs)), context
             if pattern and staging and not run.dry_run:
                 into_files(outputs, self.sink, pattern, self._codec, staging, context)
-                commit([staging])
+                commit([staging], context)
             deque(outputs, maxlen=0)
 
     def _table(self, work: Work, journal: Journal | None) -> Iterator[memoryview]:

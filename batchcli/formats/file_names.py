@@ -44,3 +44,9 @@ def named_by(path: str) -> tuple[str, str | None, str | None]:
     format = FORMAT_OF_SUFFIX.get(suffix)
     name = "lines" if suffix == ".txt" else format.name if format and format.encoder else None
     return "" if "{" in suffix else suffix, name, codec
+
+
+def is_named_like_a_file(path: str) -> bool:
+    """Whether a path ends in the suffix of a table or of a compressed file."""
+    suffix, format, codec = named_by(path)
+    return bool(format or codec or suffix in FORMAT_OF_SUFFIX or suffix == ".json")

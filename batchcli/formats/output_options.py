@@ -306,8 +306,6 @@ class OutputOptions(Options):
             self.verbatim and not (input_format == name and name in ("jsonl", "lines")),
             f"{flag('--verbatim')} copies JSON Lines or plain text to their own format, not {input_format} to {name}",
         )
-        if self.output and named_by(self.output.rstrip("/"))[1]:
-            reporter.note(f"{flag('-o')} makes a folder, whatever its name; {flag('-O')} writes one file")
         named = replace(self, format=name, compression=compression)
         idle = (
             it

@@ -1,15 +1,18 @@
 """The file of --rejects."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.messages import counted, flag, reason, with_flags
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url
+from batchcli.core.urls import is_url, shown
+from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
-from batchcli.runtime.storage.origin import identity
+from batchcli.read.entry import PATTERN
+from batchcli.runtime.storage.origin import STDIN, identity
 
 
 def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> None:
@@ -21,6 +24,44 @@ def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> 
         raise OptionError(
             f"{flag('--rejects')}: {path} is inside the output folder, where readers would take it for a shard"
         )
+
+
+def check_rejects_replaceable(
+    options: InputOptions, may_be_rerun: bool, offers_overwrite: bool = True
+) -> None:
+    """Refuse to empty an existing file, for a run without --overwrite.
+
+    A run that `may_be_rerun` replaces a file that holds nothing but rejected records of the same inputs.
+    """
+    path = options.rejects
+    # /dev/stderr may lead to a regular file.
+    if path is None or path.startswith("/dev/") or not (os.path.isfile(path) and os.path.getsize(path)):
+        return
+    arguments = [*options.inputs, *filter(None, [options.labels_file])]
+    if identity(path) in map(identity, arguments):
+        raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
+    if not (may_be_rerun and _holds_rejects_of(path, arguments)):
+        other_way = f", or pass {flag('--overwrite')}" if offers_overwrite else ""
+        raise OutputError(f"{flag('--rejects')}: {path} exists; choose another file{other_way}")
+
+
+def _holds_rejects_of(path: str, arguments: Sequence[str]) -> bool:
+    """Whether every line of a file is a rejected record from a file that one of these INPUT arguments names."""
+    starts = tuple(
+        "stdin" if name == STDIN else PATTERN.split(shown(name))[0].rstrip("/") for name in arguments
+    )
+    try:
+        with open(path, "rb") as file:
+            for line in file:
+                # A kill may have cut the last line short.
+                if not line.endswith(b"\n") and line.startswith(b'{"file": '):
+                    continue
+                entry = json.loads(line)
+                if list(entry) != ["file", "line", "cause", "record"] or not entry["file"].startswith(starts):
+                    return False
+    except (OSError, ValueError, TypeError, AttributeError):
+        return False
+    return True
 
 
 def write_rejects(path: str, rejected: Sequence[Rejected], dry_run: bool, reporter: Reporter) -> None:
@@ -38,12 +79,12 @@ def save_rejects(path: str, rejected: Sequence[Rejected], mode: str) -> None:
     try:
         # A byte that was bad in the input survives as a \udcXX escape.
         with open(path, mode, encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            for it in rejected:
+            for bad in rejected:
                 entry = {
-                    "file": it.file,
-                    "line": it.fault.line,
-                    "cause": with_flags(it.fault.cause),
-                    "record": it.record,
+                    "file": bad.file,
+                    "line": bad.fault.line,
+                    "cause": with_flags(bad.fault.cause),
+                    "record": bad.record,
                 }
                 file.write(json.dumps(entry, ensure_ascii=False) + "\n")
     except OSError as error:

@@ -215,6 +215,8 @@ class LocalFolder(ShardFolder):
         self._writer(MANIFEST_NAME, [manifest.encode()])
         earlier = self.check()
         with self._writing():
+            if not self._is_new:
+                self._refuse_linked_levels(manifest)
             if self._is_new:
                 self._swap.sync(self._swap.new, manifest)
                 self._swap.new.rename(self._path)
@@ -225,6 +227,16 @@ class LocalFolder(ShardFolder):
             else:
                 self._swap.run(earlier, manifest)
         self._is_committed = True
+
+    def _refuse_linked_levels(self, manifest: Manifest) -> None:
+        """Refuse if a link would put the shards of two splits, epochs, ranks or partitions in one folder."""
+        level_at: dict[str, str] = {}
+        for level in dict.fromkeys(shard.path.rpartition("/")[0] for shard in manifest.shards):
+            other = level_at.setdefault(os.path.realpath(self._path / level), level)
+            if other != level:
+                raise OutputError(
+                    f"{self._path / level} and {self._path / other} are one folder, by a link; remove the link"
+                )
 
     def settle(self) -> None:
         self._is_committed = True

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from batchcli.core.errors import OutputError
@@ -20,56 +20,89 @@ _NULL_WORD = r"^(?=(?i:null)\Z)."
 
 
 def folder_levels(partitions: Partitions) -> list[str]:
-    """COL=VALUE/... for each partition."""
-    keys = [_escaped(it, _UNSAFE_START) for it in partitions.columns]
-    found = [list(map("=".join, zip(keys, it, strict=True))) for it in _names(partitions, _NULL_WORD)]
-    for own, values in zip(found, partitions.values, strict=True):
-        for level, column, value in zip(own, partitions.columns, values, strict=True):
+    """Return the path COL=VALUE/... of each partition."""
+    keys = [_escape(column, _UNSAFE_START) for column in partitions.columns]
+    paths = []
+    for names, values in zip(_name_values(partitions, _NULL_WORD), partitions.values, strict=True):
+        levels = [f"{key}={name}" for key, name in zip(keys, names, strict=True)]
+        for level, column, value in zip(levels, partitions.columns, values, strict=True):
             if len(level.encode()) > LONGEST_NAME:
                 raise _refusal(column, value, f"makes a name longer than the limit of {LONGEST_NAME} bytes")
-    return list(map("/".join, found))
+        paths.append("/".join(levels))
+    return paths
 
 
-def file_words(partitions: Partitions, pattern: str) -> list[str]:
-    """What stands for each partition in this pattern of --output-file."""
-    also = _UNSAFE_START + ("|," if partitions.columns[1:] else "")
-    words = list(map(",".join, _names(partitions, also)))
-    # After COL=, a null must be Hive's very word. At the start of a name, that would hide the file from readers.
-    return [re.sub("^_", "%5F", it) for it in words] if "/{partition}" in f"/{pattern}" else words
+def file_words(partitions: Partitions, text_before: str) -> list[str]:
+    """Return what stands for each partition in a pattern of --output-file, where `text_before` precedes the field."""
+    # After COL=, readers take the word for a value, and an escaped minus sign would make the column text.
+    unsafe = _NULL_WORD if text_before.endswith("=") else _UNSAFE_START
+    if len(partitions.columns) > 1:
+        unsafe += "|,"
+    words = [",".join(names) for names in _name_values(partitions, unsafe)]
+    if text_before and not text_before.endswith("/"):
+        return words
+    # At the start of a name, Hive's word for a null would hide the file from readers.
+    return [re.sub("^_", "%5F", word) for word in words]
 
 
 def folded(name: str) -> str:
-    """The same for names that some disk takes for one."""
+    """Return the form that is the same for names which some disk takes for one."""
     return unicodedata.normalize("NFD", name).casefold()
 
 
-def _names(partitions: Partitions, also: str) -> list[list[str]]:
+def _name_values(partitions: Partitions, unsafe: str) -> list[list[str]]:
+    """Return the name of each value of each partition. `unsafe` matches more characters to escape."""
     by_column = [
-        _distinct(column, list(dict.fromkeys(values)), also)
+        _name_distinctly(column, list(dict.fromkeys(values)), unsafe)
         for column, *values in zip(partitions.columns, *partitions.values, strict=True)
     ]
-    return [[own[it] for own, it in zip(by_column, values, strict=True)] for values in partitions.values]
+    return [
+        [names[value] for names, value in zip(by_column, values, strict=True)] for values in partitions.values
+    ]
 
 
-def _distinct(column: str, values: Sequence[str | None], also: str) -> dict[str | None, str]:
-    """Beside `a`, `A` is escaped. Spark can't undo an escape beyond ASCII, so `É` beside `é` is refused."""
-    for lost in (it for it in values if it in ("", HIVE_NULL)):
-        raise _refusal(column, lost, "would be read back as a missing value")
-    names = {it: HIVE_NULL if it is None else _escaped(it, also) for it in values}
-    times = Counter(map(folded, names.values()))
-    names |= {
-        it: _escaped(it, f"{also}|[A-Z]") for it, name in names.items() if it and times[folded(name)] > 1
-    }
-    owners: dict[str, str | None] = {}
-    for value, name in names.items():
-        if (other := owners.setdefault(folded(name), value)) != value:
-            raise _refusal(column, value, f"would share its name with {quoted(other)} on some disks")
+def _name_distinctly(column: str, values: Sequence[str | None], unsafe: str) -> dict[str | None, str]:
+    """Name one column's values, so that no two names are one on a disk that ignores case or normalization."""
+    for value in ("", HIVE_NULL):
+        if value in values:
+            raise _refusal(column, value, "would be read back from a name as a missing value")
+    names = {value: HIVE_NULL if value is None else _escape(value, unsafe) for value in values}
+    for group in _find_lookalikes(names):
+        names |= {value: _escape(value, f"{unsafe}|[A-Z]") for value in group if value}
+    # Spark garbles an escape beyond ASCII, so the plainest value of a group keeps its name, and the others escape
+    # only what folding changes. If that is not enough, they escape everything.
+    for is_last_resort in (False, True):
+        for group in _find_lookalikes(names):
+            for value in sorted(filter(None, group), key=_rank_by_plainness)[1:]:
+                letters = {letter for letter in value if not letter.isascii()}
+                if not is_last_resort:
+                    letters = {letter for letter in letters if folded(letter) != letter}
+                names[value] = _escape(value, f"{unsafe}|[A-Z{''.join(letters)}]")
     return names
 
 
-def _escaped(value: str, also: str) -> str:
-    return re.sub(f"{_UNSAFE}|{also}", lambda it: f"%{ord(it[0]):02X}", value)
+def _find_lookalikes(names: dict[str | None, str]) -> list[list[str | None]]:
+    """Return the groups of values whose names are one on some disk."""
+    groups = defaultdict[str, list[str | None]](list)
+    for value, name in names.items():
+        groups[folded(name)].append(value)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _rank_by_plainness(value: str) -> tuple[bool, int, int, str]:
+    return not value.isascii(), sum(map(str.isupper, value)), len(value), value
+
+
+def _escape(value: str, unsafe: str) -> str:
+    def percent_encode(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode())
+
+    return re.sub(f"{_UNSAFE}|{unsafe}", percent_encode, value)
 
 
 def _refusal(column: str, value: str | None, why: str) -> OutputError:
-    return OutputError(f"{flag('--partition-by')}: in column {quoted(column)}, {quoted(value)} {why}")
+    numbered_files = flag("-O", "'{batch}.parquet'")
+    return OutputError(
+        f"{flag('--partition-by')}: in column {quoted(column)}, {quoted(value)} {why}",
+        f"{numbered_files} numbers the partitions instead, and keeps the column in the files",
+    )

@@ -74,7 +74,7 @@ class RemoteFolder(ShardFolder):
                 remote.remove_tree(self.spill_folder)
             cleanup.callback(self._leave)
             if not self._lease.is_exclusive:
-                reporter.note(
+                reporter.warn(
                     f"{self.name}: the store allows no lock, so nothing stops a run that starts at this moment "
                     "from writing there too"
                 )

@@ -1,9 +1,9 @@
 """Batches as the plain files of --output-file."""
 
-import glob
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from string import Formatter
 from typing import Self
 
 import numpy as np
@@ -15,14 +15,13 @@ from batchcli.core.budget import Budget
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
-from batchcli.core.messages import counted, listed
-from batchcli.core.notes import Reporter
+from batchcli.core.messages import counted
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
-from batchcli.core.urls import is_url, shown
-from batchcli.formats.file_names import FIELDS, fields_in
+from batchcli.core.urls import shown
+from batchcli.formats.file_names import fields_in
 from batchcli.shards.manifest import FileRecord, ShardRecord
-from batchcli.shards.partitions import file_words, folded
+from batchcli.shards.partitions import file_words
 from batchcli.shards.staging import Staging
 from batchcli.write.assembler import FileAssembler, PutFile, discard, padded
 from batchcli.write.parts import FileParts
@@ -37,35 +36,59 @@ _PLAN_ROWS = 50
 
 @record
 class FileNames:
-    pattern: str
+    """Fills in the fields of --output-file."""
+
+    # The pattern's stretches of plain text, each with the field that follows it.
+    parts: Sequence[tuple[str, str | None]]
     used: Collection[str]
     epochs: int
     ranks: int
-    partitions: Sequence[str]
+    # How each partition is spelled, by the position among `parts` of each {partition}.
+    partition_words: Mapping[int, Sequence[str]]
 
     @classmethod
     def of(cls, pattern: str, schedule: Schedule) -> Self:
-        used = fields_in(pattern)
-        partitions = schedule.partitions if "partition" in used else None
-        words = file_words(partitions, pattern) if partitions else ()
-        return cls(pattern, used, schedule.epochs.stop, schedule.ranks or 1, words)
+        parts = [(literal, field) for literal, field, *_ in Formatter().parse(pattern)]
+        words = {}
+        text_before = ""
+        for position, (literal, field) in enumerate(parts):
+            text_before += literal
+            if field == "partition" and schedule.partitions:
+                words[position] = file_words(schedule.partitions, text_before)
+            text_before += field or ""
+        return cls(parts, fields_in(pattern), schedule.epochs.stop, schedule.ranks or 1, words)
 
-    def fields(self, file: Plan) -> dict[str, object]:
+    def fields(self, file: Plan) -> dict[str, str]:
+        """Return the file's value for each field in the pattern, other than {partition}."""
         values = {
-            "split": file.split,
+            "split": str(file.split),
             "epoch": padded(file.epoch, self.epochs, 1),
             "rank": padded(file.rank or 0, self.ranks, 1),
             "batch": padded(file.first, file.total_batches, 6),
-            "partition": self.partitions[file.partition or 0] if self.partitions else None,
         }
-        return {name: values[name] for name in self.used}
+        return {name: value for name, value in values.items() if name in self.used}
 
     def __call__(self, file: Plan) -> str:
-        return self.pattern.format(**self.fields(file))
+        fields = self.fields(file)
+        path = ""
+        for position, (literal, field) in enumerate(self.parts):
+            path += literal
+            if field == "partition":
+                path += self.partition_words[position][file.partition or 0]
+            elif field:
+                path += fields[field]
+        return path
+
+    def expect(self, file: Plan, staging: Staging) -> None:
+        staging.expect(self(file), self.fields(file))
+
+    def identify(self, file: Plan) -> Hashable:
+        """Return what is the same for the batches that belong in one file."""
+        return *self.fields(file).values(), file.partition if self.partition_words else None
 
 
 class FileSink(Sink[list[ShardRecord], None]):
-    """With no staging, it keeps nothing."""
+    """Writes the files of --output-file into the staging folder. With no staging, it only makes their records."""
 
     def __init__(self, staging: Staging | None, has_digests: bool, is_dry: bool = False) -> None:
         super().__init__()
@@ -128,22 +151,22 @@ class FileSink(Sink[list[ShardRecord], None]):
         hold_files(self.file_count, self.context.budget)
         if self._staging:
             for file in (it for plan in plans for it in plan.cut(self._together)):
-                self._staging.expect(self._names(file))
+                self._names.expect(file, self._staging)
         return plans
 
     def write(self, outputs: Iterator[list[ShardRecord]]) -> Iterator[None]:
         found = [it for some in outputs for it in some]
         for plan in self._empty:
             if self._staging:
-                self._staging.expect(self._names(plan))
+                self._names.expect(plan, self._staging)
             found.append(self._assembler.empty(plan))
         self.file_count += len(self._empty)
         self.files = sorted(
             (FileRecord(shown(it.path), it.rows, it.batches, it.bytes, it.sha256) for it in found),
             key=lambda it: it.path,
         )
-        if self._staging:
-            note_leftovers(self._names.pattern, self._staging, self.context)
+        if self._staging and self._is_dry:
+            self._staging.find_stale_files()
         yield None
 
 
@@ -156,19 +179,6 @@ def files_in(epoch: Sequence[Plan], fields: Collection[str]) -> int:
 
 def hold_files(count: int, budget: Budget) -> None:
     budget.hold_once("files", _FILE_BYTES * count, f"the list of {counted(count, 'file')}")
-
-
-def note_leftovers(pattern: str, staging: Staging, reporter: Reporter) -> None:
-    """A reader that takes them all by a glob would get the rows of two runs."""
-    if is_url(pattern) or "batch" not in fields_in(pattern):
-        return
-    stars = dict.fromkeys(FIELDS, "*") | {"batch": "[0-9]" * 6 + "*"}
-    found = glob.iglob(glob.escape(pattern).format(**stars))
-    if others := sorted(it for it in found if folded(it) not in staging.paths):
-        reporter.note(
-            f"warning: {counted(len(others), 'file')} with such a name will stay, "
-            f"though this run does not write {'it' if len(others) == 1 else 'them'}: {listed(others, 3)}"
-        )
 
 
 class StreamedFileSink(FileSink):

@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import unicodedata
 from collections import Counter
 from datetime import date
+from glob import glob
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -72,7 +74,7 @@ def requests():
 def test_no_file_is_over_the_cap_and_none_could_take_the_next_row(output):
     name, header = save(requests(), "r.jsonl"), int("sv" in output)
     assert batchcli("split", name, "--max-bytes", "10kB", "-O", "p/{batch}", *output.split()).code == 0
-    files = [it.read_bytes().splitlines(keepends=True) for it in sorted(Path("p").iterdir())]
+    files = [it.read_bytes().splitlines(keepends=True) for it in sorted(Path("p").glob("0*"))]
     whole = batchcli("split", name, "-O", "-", *output.split()).stdout.splitlines(keepends=True)
     assert [row for it in files for row in it[header:]] == whole[header:]
     sizes = [sum(map(len, it)) for it in files]
@@ -228,7 +230,7 @@ def test_any_text_stays_inside_and_reads_back():
     )
 
     assert split(table, "--partition-by", "k", "-O", "files/{partition}.parquet").code == 0
-    names = os.listdir("files")
+    names = glob("*", root_dir="files")
     assert len(set(map(str.lower, names))) == len(VALUES)
     for name in names:
         (value,) = set(pq.ParquetFile(f"files/{name}").read()["k"].to_pylist())
@@ -244,7 +246,7 @@ def test_any_text_stays_inside_and_reads_back():
 def test_a_null_after_a_columns_name_is_hives():
     options = "--partition-by", "k", "--exclude", "k", "-O", "out/k={partition}/rows.parquet"
     assert split("n,k\n0,a\n1,\n", *options).code == 0
-    assert sorted(os.listdir("out")) == ["k=__HIVE_DEFAULT_PARTITION__", "k=a"]
+    assert sorted(glob("*", root_dir="out")) == ["k=__HIVE_DEFAULT_PARTITION__", "k=a"]
     assert ds.dataset("out", partitioning="hive").to_table().sort_by("n")["k"].to_pylist() == ["a", None]
 
 
@@ -254,13 +256,43 @@ def test_a_null_after_a_columns_name_is_hives():
     [
         (["a", ""], "missing value"),
         (["a", "x" * 300], "255 bytes"),
-        (["É", "é"], "share its name"),
-        (["é", "e\u0301"], "share its name"),
     ],
 )
 def test_what_cannot_be_a_name_is_refused_first(values, words, output):
     split({"k": values, "n": [1, 2]}, "--partition-by", "k", *output.split()).fails(1, words)
     assert list(snapshot()) == ["data.parquet"]
+
+
+def test_the_way_out_for_an_empty_value_works():
+    table = {"k": ["a", "", None], "n": [1, 2, 3]}
+    split(table, "--partition-by", "k", "-o", "out").fails(1, "-O '{batch}.parquet'")
+    assert split(table, "--partition-by", "k", "-O", "{batch}.parquet").code == 0
+    assert duckdb.sql("SELECT k FROM '0*.parquet' ORDER BY n").fetchall() == [("a",), ("",), (None,)]
+
+
+@pytest.mark.parametrize("output", ["-o out", "--exclude k -O out/k={partition}/r.parquet"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["Москва", "МОСКВА", "москва", "É", "é", "e\u0301", "ß", "ss", "q\u0323\u0307", "q\u0307\u0323"],
+        [-1, 0, 5, None],
+        ["NULL", "_x", ".x", "-x", "CON", None],
+    ],
+)
+def test_duckdb_and_pyarrow_read_the_values_from_the_names(values, output):
+    rows = list(zip(values, range(len(values)), strict=True))
+    assert split({"k": values, "n": range(len(values))}, "--partition-by", "k", *output.split()).code == 0
+    names = [path.name for path in Path("out").glob("k=*")]
+    assert len({unicodedata.normalize("NFD", name).casefold() for name in names}) == len(values)
+    assert duckdb.sql("SELECT k, n FROM 'out/*/*.parquet' ORDER BY n").fetchall() == rows
+    assert ds.dataset("out", partitioning="hive").to_table().sort_by("n")["k"].to_pylist() == values
+
+
+def test_each_partition_field_is_spelled_for_its_place():
+    assert (
+        split({"n": [-1], "v": [1]}, "--partition-by", "n", "-O", "n={partition}/{partition}.csv").code == 0
+    )
+    assert Path("n=-1/%2D1.csv").exists()
 
 
 def test_typed_values_and_padding_come_back():
@@ -276,5 +308,5 @@ def test_many_partitions_beyond_memory():
     content = "k,n\n" + "".join(f"{n % 300},{n}\n" for n in range(900))
     with tuned(chunk_bytes=1000, spill_bytes=4000):
         assert split(content, "--partition-by", "k", "-O", "p/{partition}.csv").code == 0
-    assert len(os.listdir("p")) == 300
+    assert len(list(Path("p").glob("*.csv"))) == 300
     assert Path("p/7.csv").read_text() == "k,n\n7,7\n7,307\n7,607\n"

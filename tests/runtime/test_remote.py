@@ -267,6 +267,22 @@ def test_a_download_is_the_whole_file_or_an_error():
             batchcli("split", f"{address}/data.csv?status={status}").fails(1, f"answered {status}")
 
 
+def test_no_object_of_an_earlier_run_is_left(bucket, objects, store):
+    def write(splits, *more):
+        return split(ids(10), "--splits", splits, "-O", f"{bucket}/o/{{split}}.csv", *more)
+
+    store.pipe_file(f"{bucket}/o/mine.csv", b"id\n")
+    assert write("train=.6,val=.2,test=.2").code == 0
+    write("a=.5,b=.5").fails(1, "from an earlier run", "--overwrite")
+    assert write("train=.8,test=.2", "--overwrite").code == 0
+    assert sorted(name for name in objects(f"{bucket}/o") if name[0] != ".") == [
+        "mine.csv",
+        "test.csv",
+        "train.csv",
+    ]
+    split(ids(10), "-o", f"{bucket}/shuffled.csv").fails(2, "-O")
+
+
 def test_archives_tables_and_lines_behind_urls(store, bucket):
     with zipfile.ZipFile("d.zip", "w") as archive:
         archive.writestr("train.svm", "1 1:2\n")

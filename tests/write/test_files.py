@@ -8,9 +8,11 @@ import resource
 import shutil
 import signal
 import stat
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -70,7 +72,7 @@ def test_a_file_for_each_field(settings):
     with tuned(**settings):
         assert split(TABLE, *call, "-O", "a/{split}-{rank}.csv").code == 0
         assert split(TABLE, *call, "-O", "b/{epoch}/{split}/{rank}-{batch}.csv").code == 0
-    assert len(os.listdir("a")) == 4
+    assert len(visible("a")) == 4
     assert ids_in("a/test-1.csv") == rows(split="test", rank=1)
     assert len(list(Path("b").rglob("*.csv"))) == len(batches)
     assert ids_in("b/1/train/0-000002.csv") == rows(split="train", epoch=1, rank=0, batch=2)
@@ -144,9 +146,190 @@ def test_existing_files():
     split(TABLE, "-O", ".", "--overwrite").fails(1, "is a folder")
 
 
-def test_files_of_an_earlier_and_longer_run_get_a_warning():
+def visible(folder="o"):
+    return sorted(name for name in snapshot(folder) if not name.startswith("."))
+
+
+@pytest.mark.parametrize(
+    "command", [["split"], ["run", "--", "cat"], ["run", "--attach", "--", "sed", "s/.*/1/"]]
+)
+@pytest.mark.parametrize(
+    ("name", "first", "second", "left"),
+    [
+        ("{split}.csv", "--splits a=.6,b=.2,c=.2", "--splits a=.8,c=.2", "a.csv c.csv"),
+        ("{batch}.csv", "--num-batches 3", "--num-batches 1", "000000.csv"),
+        ("{batch}.csv", "-b 50 --stream", "-b 200 --stream", "000000.csv"),
+        (
+            "k={partition}/r.csv",
+            "--partition-by kind",
+            "--partition-by kind --num-samples 1",
+            "k=b k=b/r.csv",
+        ),
+        ("{epoch}-{rank}.csv", "--epochs 2 --world-size 2", "--world-size 1", "0-0.csv"),
+    ],
+)
+def test_no_file_of_an_earlier_run_is_left(command, name, first, second, left):
+    def write(options):
+        if "--attach" in command and "--stream" in options:
+            options += " -f jsonl"
+        return batchcli(
+            command[0], "data.csv", "-O", f"o/{name}", "--seed", 0, *options.split(), *command[1:]
+        )
+
+    save(TABLE)
+    assert write(first).code == 0
+    before = snapshot()
+    write(second).fails(1, "exists", "--overwrite")
+    assert snapshot() == before
+    assert "of an earlier run" in write(second + " --overwrite").stderr
+    assert visible() == left.split()
+
+
+def test_only_listed_and_unchanged_files_are_removed():
+    split(TABLE, "--splits", "train=.6,val=.2,test=.2", "-O", "old/{split}.csv")
+    shutil.copytree("old", "o", copy_function=shutil.copyfile)
+    save("id,kind\n", "o/mine.csv")
+    again = partial(split, TABLE, "--splits", "train=.8,test=.2", "-O", "./o/{split}.csv", "--overwrite")
+    written = Path("o/val.csv").read_text()
+    save(written.replace("a", "b"), "o/val.csv")
+    before = snapshot()
+    again().fails(1, "o/val.csv", "has been changed")
+    again("--dry-run").fails(1, "o/val.csv", "has been changed")
+    assert snapshot() == before
+    save(written, "o/val.csv")
+    assert "warning" not in again().stderr
+    assert visible() == ["mine.csv", "test.csv", "train.csv"]
+    assert sorted(duckdb.sql("SELECT id::INT FROM read_csv('o/*', header=true)").fetchall()) == [
+        (row,) for row in range(200)
+    ]
+
+
+def test_a_run_with_only_new_names_needs_overwrite_too():
+    split(TABLE, "--splits", "a=.5,b=.5", "-O", "o/{split}.csv")
+    again = partial(split, TABLE, "--splits", "c=.5,d=.5", "-O", "o/{split}.csv")
+    refused = again()
+    refused.fails(1, "o/a.csv exists, from an earlier run")
+    os.remove(refused.stderr.split()[-1])
+    assert (again().code, len(visible())) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "whole", "parts"),
+    [
+        ("{split}.csv", "--splits a=.5,b=.5", ["--only a", "--only b"]),
+        ("{split}.csv", "--folds 3 --fold 1", ["--only train", "--only validation"]),
+        ("{rank}-{batch}.csv", "--world-size 2", ["--rank 0", "--rank 1"]),
+        ("{batch}.csv", "-b 50", ["--start-batch 0 --max-batches 2", "--start-batch 2"]),
+        ("{epoch}.csv", "--shuffle", ["--start-epoch 1 --epochs 2", "--start-epoch 0"]),
+    ],
+)
+def test_a_part_keeps_the_other_parts(name, whole, parts):
+    call = *whole.split(), "--seed", 0, "-O"
+    for part in parts:
+        assert split(TABLE, *call, f"o/{name}", *part.split()).code == 0
+    for part in parts:
+        assert split(TABLE, *call, f"o/{name}", *part.split(), "--overwrite").code == 0
+    split(TABLE, *call, f"whole/{name}", *(["--epochs", 2] if "epoch" in name else []))
+    assert snapshot("o") == snapshot("whole")
+
+
+def test_a_part_removes_what_belongs_to_no_part():
+    split(TABLE, "--splits", "a=.4,b=.3,c=.3", "-b", 40, "-O", "o/{split}{batch}.csv")
+    split(
+        TABLE,
+        "--splits",
+        "a=.2,b=.8",
+        "--seed",
+        0,
+        "--only",
+        "a",
+        "-b",
+        40,
+        "-O",
+        "o/{split}{batch}.csv",
+        "--overwrite",
+    )
+    assert visible() == ["a000000.csv", "b000000.csv", "b000001.csv"]
+
+
+def test_dividing_one_of_the_files_further_keeps_the_others():
+    split(TABLE, "--splits", "rest=.8,test=.2", "-O", "o/{split}.csv")
+    assert batchcli("split", "o/rest.csv", "--splits", "train=.8,val=.2", "-O", "o/{split}.csv").code == 0
+    assert visible() == ["rest.csv", "test.csv", "train.csv", "val.csv"]
+
+
+def test_files_that_are_on_no_list_get_a_warning():
     split(TABLE, "--num-batches", 3, "-O", "p{batch}.csv")
-    assert "'p000002.csv'" in split(TABLE, "--num-batches", 2, "-O", "p{batch}.csv", "--overwrite").stderr
+    shutil.rmtree(".batchcli-files")
+    assert (
+        "'p000002.csv'" in split(TABLE, "--num-batches", 2, "-O", "p{batch}.csv", "--overwrite", "-q").stderr
+    )
+
+
+def test_a_list_cannot_name_a_file_outside_its_pattern():
+    split(TABLE, "--splits", "a=.5,b=.5", "-O", "o/{split}.csv")
+    os.rename("o/b.csv", "b.csv")
+    (path,) = Path("o/.batchcli-files").iterdir()
+    path.write_text(path.read_text().replace("b.csv", "../b.csv"))
+    split(TABLE, "--splits", "a=1.0", "-O", "o/{split}.csv", "--overwrite").fails(1, "is damaged")
+    assert Path("b.csv").exists()
+
+
+def test_two_names_for_one_place_are_refused():
+    os.makedirs("o/a")
+    os.symlink("a", "o/a1")
+    table = "k,n\na,1\na1,2\n"
+    split(table, "--partition-by", "k", "-O", "o/{partition}/r.csv").fails(
+        1, "two files would be named", "link"
+    )
+    command = "run", "data.csv", "--partition-by", "k", "-O", "o/{partition}/r.csv", "--", "touch", "started"
+    batchcli(*command).fails(1, "two files would be named")
+    split(table, "--splits", "a=1,a1=1", "-o", "o", "--overwrite").fails(1, "are one folder")
+    for option in ("--manifest", "--rejects"):
+        split(table, "--splits", "a=1,b=1", "-O", "{split}.csv", option, "b.csv").fails(
+            1, "two files would be"
+        )
+    assert sorted(snapshot()) == ["data.csv", "o", "o/a", "o/a1"]
+
+
+@pytest.mark.parametrize("name", ["shuffled.csv", "x.PARQUET", "x.jsonl.gz", "x.json"])
+def test_a_folder_named_like_a_file_is_refused(name):
+    split(TABLE, "-o", name).fails(2, f"-O {name} writes one file")
+    batchcli("run", "data.csv", "--attach", "-o", name, "--", "cat").fails(2, "-O")
+    with pytest.raises(library.OptionError, match="output_file="):
+        library.split("data.csv", output=name)
+    assert split(TABLE, "-o", name + "/").code == split(TABLE, "-o", name, "--overwrite").code == 0
+    assert batchcli("verify", name, "--source").code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "may_continue"),
+    [
+        ("split bad.csv", False),
+        ("split bad.csv --stream", False),
+        ("split bad.csv -o out --resume", True),
+        ("run bad.csv -- cat", False),
+        ("run bad.csv --journal j -- cat", True),
+    ],
+)
+def test_the_file_of_rejects_is_replaced_only_on_request(arguments, may_continue):
+    command, *rest = arguments.split()
+    save("a,b\n1,2\n3\n", "bad.csv")
+    save("precious\n", "keep.txt")
+    batchcli(command, "--rejects", "keep.txt", *rest).fails(1, "keep.txt exists", "--overwrite")
+    assert Path("keep.txt").read_text() == "precious\n"
+    assert batchcli(command, "--rejects", "keep.txt", "--overwrite", *rest).code == 0
+    assert json.loads(Path("keep.txt").read_text())["line"] == 3
+    assert batchcli(command, "--rejects", "keep.txt", *rest).code == (0 if may_continue else 1)
+
+
+def test_the_library_spares_a_file_that_holds_no_rejects():
+    save("a,b\n1,2\n3\n")
+    save("precious\n", "keep.txt")
+    for function in (library.TableDataset, library.batches):
+        with pytest.raises(library.OutputError, match="exists"):
+            function("data.csv", rejects="keep.txt")
+    assert [len(library.TableDataset("data.csv", rejects="bad")) for _ in range(2)] == [1, 1]
 
 
 def test_a_bad_last_row_or_a_full_disk_leaves_the_old_files():
@@ -204,10 +387,8 @@ def test_epochs_share_one_header_even_beyond_memory():
         )
 
 
-def test_jsonl_alone_still_means_batches():
-    result = split(TABLE, "-f", "jsonl")
-    assert result.stdout == split(TABLE).stdout
-    assert "--output-file - gives one for each row" in result.stderr
+def test_jsonl_alone_prints_rows_as_other_formats_do():
+    assert split(TABLE, "-f", "jsonl").stdout == split(TABLE, "-O", "-", "-f", "jsonl").stdout
 
 
 def test_a_stream_into_files():
@@ -217,7 +398,7 @@ def test_a_stream_into_files():
         )
 
     assert stream("-O", "all.csv").code == stream("-O", "{rank}-{batch}.csv", "--world-size", 2).code == 0
-    assert {name: it[4:] for name, it in snapshot().items()} == {
+    assert {name: Path(name).read_bytes()[4:] for name in visible(".")} == {
         "all.csv": b"1,\n2,x\n3,y\n",
         "0-000000.csv": b"1,\n",
         "1-000000.csv": b"2,x\n",
@@ -285,7 +466,7 @@ RECORDS = [
 def test_verbatim(settings):
     records = RECORDS * 20
     name = save(gzip.compress(b"".join([*records[:9], b"\n{bad\n", *records[9:]])), "r.jsonl.gz")
-    call = "split", name, "--rejects", "bad"
+    call = "split", name, "--rejects", os.devnull
     order = [n - (n > 9) for n in batchcli(*call, *SHUFFLE).flat("indices")]
     with tuned(**settings):
         result = batchcli(*call, *SHUFFLE, "--verbatim")

@@ -29,6 +29,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.encode import encode
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.selection import select
+from batchcli.read.rejects import check_rejects_replaceable
 from batchcli.read.scan import Files, read
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
@@ -64,6 +65,7 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
         label_classes is not None and output.fit_from,
         "fit_from has its own label codes, so leave out label_classes",
     )
+    check_rejects_replaceable(reading, may_be_rerun=True, offers_overwrite=False)
     folder = None if is_url(run.temp_dir or "") else run.temp_dir
     with given.stored(run.temp_dir), lend(run, notes, (files := Files.of(reading, notes)).paths) as context:
         scan = read(files, reading, order.key_columns, context)

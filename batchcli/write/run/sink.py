@@ -65,7 +65,7 @@ class CommandSink(Sink[list[Batch], Output]):
         journal: Journal | None,
         bar: SharedBar,
         is_dry: bool,
-        check: Callable[[Schedule, list[Plan], Budget], None],
+        check: Callable[[Job, list[Plan], Budget], None],
     ) -> None:
         """The options name the number of jobs. `check` is shown the first epoch before any batch is made."""
         super().__init__()
@@ -101,7 +101,7 @@ class CommandSink(Sink[list[Batch], Output]):
         def counted_epoch(plans: list[Plan]) -> list[Plan]:
             if self._expected is None:
                 self._expected = len(schedule.epochs) * sum(len(it.batches) for it in plans)
-                self._check(schedule, plans, self._context.budget)
+                self._check(self.job, plans, self._context.budget)
             return self.counted(plans)
 
         self._is_stream = False
