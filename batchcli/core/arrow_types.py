@@ -91,9 +91,8 @@ def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return pc.run_end_encode(recast(array, type.value_type), run_end_type=type.run_end_type)
     nulls = array.is_null() if array.null_count else None
     if types.is_struct(type):
-        by_position = [it.name for it in array.type] == [it.name for it in type]
         children = [
-            recast(array.field(at if by_position else it.name), it.type) for at, it in enumerate(type)
+            recast(child, field.type) for child, field in zip(_children_for(array, type), type, strict=True)
         ]
         if not children:
             return array
@@ -105,6 +104,14 @@ def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
         bounds, items = list_parts(array)
         return _make_list(bounds, recast(items, type.field(0).type), type, nulls)
     return array.cast(type)
+
+
+def _children_for(array: pa.StructArray, type: pa.StructType) -> list[pa.Array]:
+    """Return a struct's children in the order of another type's fields, with nulls for a field that it lacks."""
+    names = [field.name for field in array.type]
+    if names == [field.name for field in type]:
+        return [array.field(position) for position in range(len(names))]
+    return [array.field(field.name) if field.name in names else pa.nulls(len(array)) for field in type]
 
 
 def as_dictionary(indices: pa.Array, values: pa.Array, type: pa.DataType) -> pa.Array:

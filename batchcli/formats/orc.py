@@ -5,13 +5,24 @@ from collections.abc import Iterator
 import pyarrow as pa
 from pyarrow import orc
 
+from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import reason
 from batchcli.formats.typed.batched import BatchedReader
 
+# Spark stores the types that ORC lacks as counts of microseconds, and names them in this attribute.
+_SPARK_TYPE = b"spark.sql.catalyst.type"
+
 
 class OrcFile(BatchedReader):
     title, batch_word = "ORC", "stripes"
+
+    def scan(self, context: Context) -> None:
+        restored = map(_restore_spark_type, self.schema)
+        self.logical_fields = {
+            new.name: new for old, new in zip(self.schema, restored, strict=True) if old != new
+        }
+        super().scan(context)
 
     def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         file = orc.ORCFile(source)
@@ -25,3 +36,22 @@ class OrcFile(BatchedReader):
                 raise
             way_out = "Arrow reads ORC's times only from 1677 to 2262, so save the table as Parquet"
             raise InputError(f"{self.name}: {reason(error)}", way_out) from error
+
+
+def _restore_spark_type(field: pa.Field) -> pa.Field:
+    """Return the field with the type that it had in Spark, at any depth."""
+    type = field.type
+    spark_type = (field.metadata or {}).get(_SPARK_TYPE, b"")
+    if type == pa.int64() and spark_type == b"timestamp_ntz":
+        return pa.field(field.name, pa.timestamp("us"))
+    if type == pa.int64() and spark_type.startswith(b"interval "):
+        return pa.field(field.name, pa.duration("us"))
+    if pa.types.is_struct(type):
+        return field.with_type(pa.struct(map(_restore_spark_type, type)))
+    if pa.types.is_map(type):
+        return field.with_type(
+            pa.map_(_restore_spark_type(type.key_field), _restore_spark_type(type.item_field))
+        )
+    if pa.types.is_list(type):
+        return field.with_type(pa.list_(_restore_spark_type(type.value_field)))
+    return field

@@ -55,6 +55,11 @@ class ParquetFile(TypedReader):
         least = 8 * self._footer.num_columns
         self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
 
+    def take_types_of(self, delta_fields: Sequence[pa.Field]) -> None:
+        """Read the columns in the types that a Delta table's log gives them. Its timestamps are in microseconds."""
+        self.logical_fields = {field.name: field for field in delta_fields}
+        self._int96_unit = "us"
+
     def _hold_footer(self, budget: Budget) -> None:
         """It has an entry for each column of each row group, and each pass parses it anew."""
         if self._origin.size < _ORDINARY_FOOTER:
@@ -70,7 +75,9 @@ class ParquetFile(TypedReader):
 
     def scan(self, context: Context) -> None:
         self._check_pages_fit(context.budget)
-        if any(column.physical_type == "INT96" for column in self._footer.schema):
+        if self._int96_unit == "ns" and any(
+            column.physical_type == "INT96" for column in self._footer.schema
+        ):
             self._choose_int96_unit(context)
         for column in self._footer.schema:
             if column.logical_type.type == "INTERVAL":

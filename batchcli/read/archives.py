@@ -9,8 +9,7 @@ from fnmatch import fnmatchcase
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, quoted, reason
-from batchcli.formats import FORMAT_OF_SUFFIX
-from batchcli.read.entry import Entry, is_passed_over, natural, suffix_of
+from batchcli.read.entry import Entry, choose_tables, is_in_passed_over_folder, is_passed_over, natural
 from batchcli.read.lakehouse import tables_among
 from batchcli.runtime.storage.compression import DAMAGE, zip_members
 from batchcli.runtime.storage.origin import Origin
@@ -35,7 +34,7 @@ def opened_archive(origin: Origin) -> Iterator[zipfile.ZipFile]:
 
 
 def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Each one's name and bytes, which must be read before the next is asked for."""
+    """Yield the name and bytes of each wanted member. The bytes must be read before the next is asked for."""
 
     def blocks(member: str) -> Iterator[bytes]:
         try:
@@ -46,9 +45,9 @@ def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterato
 
     with opened_archive(origin) as archive:
         members = zip_members(archive)
-        found = [wanted] if wanted in members else _matching(members, wanted) or _in_folder(members, wanted)
+        found = [wanted] if wanted in members else _matching(members, wanted) or _in_folder(archive, wanted)
         for start, kind in tables_among(members).items():
-            if found[1:] and any(it.startswith(start) for it in found):
+            if any(member.startswith(start) for member in found):
                 raise InputError(
                     f"{origin.name}: it holds a table of {kind}'s, whose files may hold deleted rows; unpack it"
                 )
@@ -64,19 +63,18 @@ def unpacked_members(origin: Origin, wanted: str) -> Iterator[tuple[str, Iterato
 
 
 def _matching(members: Sequence[str], pattern: str) -> list[str]:
-    """As in a shell, only ** reaches into folders."""
+    """Return the members that match a pattern. As in a shell, only ** reaches into folders."""
     return [
-        it
-        for it in sorted(members, key=natural)
-        if (fnmatchcase(it, pattern) or fnmatchcase(it, pattern.replace("**/", "")))
-        and ("**" in pattern or it.count("/") == pattern.count("/"))
-        and not is_passed_over(it.rpartition("/")[2])
+        member
+        for member in sorted(members, key=natural)
+        if (fnmatchcase(member, pattern) or fnmatchcase(member, pattern.replace("**/", "")))
+        and ("**" in pattern or member.count("/") == pattern.count("/"))
+        and not is_passed_over(member.rpartition("/")[2])
+        and not is_in_passed_over_folder(member, pattern)
     ]
 
 
-def _in_folder(members: Sequence[str], folder: str) -> list[str]:
-    return [
-        it
-        for it in _matching(members, f"{glob.escape(folder.rstrip('/'))}/**")
-        if suffix_of(it) in FORMAT_OF_SUFFIX
-    ]
+def _in_folder(archive: zipfile.ZipFile, folder: str) -> list[str]:
+    """Return the members that would be read if the folder were unpacked."""
+    inside = _matching(zip_members(archive), f"{glob.escape(folder.rstrip('/'))}/**")
+    return [member for member in choose_tables(inside) if archive.getinfo(member).file_size]

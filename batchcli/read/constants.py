@@ -31,6 +31,8 @@ class Constants(Wrapper):
         # A position counts the file's own columns.
         names = self.renamed_columns(list(values), options.by_name_only())
         by_name = {column.name: column for column in file.columns}
+        for key in entry.delta_partitions:
+            by_name.pop(names.get(key, key), None)
         keys = {name: key for key in values if (name := names.get(key, key)) not in by_name}
         forced = forced_types([*by_name, *keys], options)
         for name, key in keys.items():

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from batchcli.core.urls import joined
+from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.shards.manifest import MANIFEST_NAME
 from batchcli.shards.partitions import HIVE_NULL
 
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 
 FOLDER_MARK = "_$folder$"
 PATTERN = re.compile(r"[*?[]")
+# In a folder, these are tables only where nothing else is.
+_VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
+_NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Entry:
     delta_table: str | None = None  # the folder of the one that it belongs to
     # That table's columns, each with its value for a file that does not store it.
     declared: tuple[tuple[pa.Field, object], ...] = ()
+    delta_partitions: tuple[str, ...] = ()  # the columns whose values in the log overrule the file's
 
     @property
     def file(self) -> str:
@@ -51,6 +57,25 @@ def is_passed_over(name: str) -> bool:
     EMR marks a folder with an empty object beside it.
     """
     return name.startswith(".") or name.endswith(FOLDER_MARK) or (name.startswith("_") and "=" not in name)
+
+
+def is_in_passed_over_folder(path: str, pattern: str) -> bool:
+    """Whether a wildcard led into a folder such as `_temporary`. A pattern reaches one only by spelling its start."""
+    spelled = [name for name in re.split(r"[/\\]", pattern) if name.startswith((".", "_"))]
+    return any(
+        is_passed_over(folder) and not any(fnmatchcase(folder, name) or folder == name for name in spelled)
+        for folder in re.split(r"[/\\]", path)[:-1]
+    )
+
+
+def choose_tables(paths: Sequence[str]) -> list[str]:
+    """Return the files of a folder that its names show to be tables."""
+    certain = [path for path in paths if suffix_of(path) in FORMAT_OF_SUFFIX]
+    return certain or [
+        path
+        for path in paths
+        if suffix_of(path) in _VAGUE_SUFFIXES and not _NOT_DATA.match(os.path.basename(path))
+    ]
 
 
 def natural(path: str) -> list[tuple[list[str | int], str]]:

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,14 +15,21 @@ from batchcli.core.urls import is_url, is_web, joined, shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.read import lakehouse
 from batchcli.read.archives import in_archive
-from batchcli.read.entry import FOLDER_MARK, PATTERN, Entry, is_passed_over, natural, partition_of, suffix_of
+from batchcli.read.entry import (
+    FOLDER_MARK,
+    PATTERN,
+    Entry,
+    choose_tables,
+    is_in_passed_over_folder,
+    is_passed_over,
+    natural,
+    partition_of,
+    suffix_of,
+)
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.origin import STDIN, reading
 from batchcli.shards.manifest import MANIFEST_NAME, SHARD_PATH, STAGING_NAME, level_prefix, load_manifest
 
-# In a folder, these are tables only where nothing else is.
-_VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
-_NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 _UNFINISHED = "a run is writing to this shard folder, or was killed while it did"
 _SHARD_FOLDER_LEVELS = 3
 
@@ -34,7 +40,7 @@ def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
         for nth, argument in enumerate(arguments)
         for it in _entries(argument, len(arguments) == 1, reporter)
     ]
-    lakehouse.note_files_of_tables(entries, reporter)
+    lakehouse.refuse_files_of_tables(entries)
     places = [(it.path if is_url(it.path) else os.path.realpath(it.path), it.members) for it in entries]
     times = Counter(places)
     if repeated := dict.fromkeys(
@@ -60,7 +66,7 @@ def _local(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]
     if (member := in_archive(argument)) and os.path.isfile(member.path):
         yield argument, [member]
         return
-    for path in _matches(argument):
+    for path in _matches(argument, reporter):
         yield path, _in_folder(path, reporter) if path != STDIN and os.path.isdir(path) else [Entry(path)]
 
 
@@ -78,6 +84,7 @@ def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry
                 for url, status in remote.matches(argument).items()
                 if not is_passed_over(url.rpartition("/")[2]) and (status or "**" not in argument)
             }
+            found = {url: found[url] for url in _skip_work_folders(list(found), argument, reporter)}
             if not found:
                 raise InputError(f"{shown(argument)}: no object has that name, or matches it as a pattern")
         for url in sorted(found, key=natural):
@@ -112,16 +119,37 @@ def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
     return _tables_among(found, folder, reporter)
 
 
-def _matches(argument: str) -> list[str]:
+def _matches(argument: str, reporter: Reporter) -> list[str]:
+    """Return the local files and folders that an INPUT names, or matches as a pattern."""
     if os.path.lexists(argument) or not PATTERN.search(argument):
         return [argument]
     found = sorted(glob.glob(argument, recursive=True), key=natural)
-    found = [it for it in found if os.path.basename(it) != "_SUCCESS" and not it.endswith(FOLDER_MARK)]
+    found = [
+        path for path in found if os.path.basename(path) != "_SUCCESS" and not path.endswith(FOLDER_MARK)
+    ]
     if "**" in argument:
-        found = [it for it in found if not os.path.isdir(it)]
+        found = [path for path in found if not os.path.isdir(path)]
+    found = _skip_work_folders(found, argument, reporter)
     if not found:
         raise InputError(f"{argument}: no file has that name, or matches it as a pattern")
     return found
+
+
+def _skip_work_folders(paths: Sequence[str], pattern: str, reporter: Reporter) -> list[str]:
+    """Leave out the matches in folders such as Spark's `_temporary`, which hold copies of the rows."""
+    kept, skipped = [], []
+    for path in paths:
+        end = "/" if not is_url(path) and os.path.isdir(path) else ""
+        if is_in_passed_over_folder(path + end, pattern):
+            skipped.append(shown(path))
+        else:
+            kept.append(path)
+    if skipped:
+        reporter.note(
+            f"{shown(pattern)}: a wildcard does not enter a folder that starts with . or _, "
+            f"so this skips {listed(skipped, 3)}"
+        )
+    return kept
 
 
 def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
@@ -135,18 +163,14 @@ def _in_folder(folder: str, reporter: Reporter) -> list[Entry]:
 def _tables_among(found: list[Entry], folder: str, reporter: Reporter) -> list[Entry]:
     # A Delta table's files keep the order of its log.
     found.sort(key=lambda it: natural(it.delta_table or it.path))
-    tables = [
-        it for it in found if it.shard_folder or it.delta_table or suffix_of(it.path) in FORMAT_OF_SUFFIX
-    ] or [
-        it
-        for it in found
-        if suffix_of(it.path) in _VAGUE_SUFFIXES and not _NOT_DATA.match(os.path.basename(it.path))
-    ]
+    wholes = {entry.path for entry in found if entry.shard_folder or entry.delta_table}
+    if wholes:
+        chosen = {entry.path for entry in found if suffix_of(entry.path) in FORMAT_OF_SUFFIX}
+    else:
+        chosen = set(choose_tables([entry.path for entry in found]))
     # Spark leaves empty parts behind.
     tables = [
-        it
-        for it in tables
-        if it.shard_folder or it.delta_table or (it.status.size if it.status else size_of(it.path)) != 0
+        entry for entry in found if entry.path in wholes or (entry.path in chosen and _size(entry) != 0)
     ]
     if not tables:
         raise InputError(f"{shown(folder)}: the folder holds no table")
@@ -156,6 +180,10 @@ def _tables_among(found: list[Entry], folder: str, reporter: Reporter) -> list[E
             f"{shown(folder)}: skipping {counted(len(others), 'file')} with no table: {listed(others)}"
         )
     return tables
+
+
+def _size(entry: Entry) -> int | None:
+    return entry.status.size if entry.status else size_of(entry.path)
 
 
 def _lists_shards_in(shard_folder: str, level: str) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, missing_extra, reason
-from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url, joined, shown
-from batchcli.read.entry import Entry
+from batchcli.core.stand_in import StandIn
+from batchcli.core.urls import is_url, is_web, joined, shown
+from batchcli.read.entry import Entry, suffix_of
 from batchcli.runtime.storage import files
 
 _LOG = "_delta_log"
@@ -24,9 +24,11 @@ _LOG = "_delta_log"
 _SIGNS = {"Delta": f"{_LOG}/.+", "Hudi": r"\.hoodie/.+", "Iceberg": r"metadata/[^/]+\.metadata\.json(\.gz)?"}
 _SIGN = re.compile(f"(?P<folder>(?:.*?/)??)(?:{'|'.join(f'(?P<{it}>{own})' for it, own in _SIGNS.items())})")
 _SIGN_FOLDERS = (_LOG, ".hoodie", "metadata")
+_DATA_SUFFIXES = (".parquet", ".orc")
 # With these, the live files are still plain Parquet. The last two are looked at more closely.
 _HARMLESS_FEATURES = {
-    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"),
+    *("typeWidening", "typeWidening-preview"),
     *("columnMapping", "deletionVectors"),
 }
 
@@ -37,23 +39,60 @@ def tables_among(paths: Collection[str]) -> dict[str, str]:
 
 
 def kind_of(folder: str) -> str | None:
-    """Of a local folder."""
-    inside = (it for name in _SIGN_FOLDERS for it in glob.glob(f"{name}/*", root_dir=folder))
-    return tables_among([Path(it).as_posix() for it in inside]).get("")
+    """Return Delta, Hudi or Iceberg if this is the folder of such a table."""
+    if not is_url(folder):
+        inside = (path for name in _SIGN_FOLDERS for path in glob.glob(f"{name}/*", root_dir=folder))
+        return tables_among([Path(path).as_posix() for path in inside]).get("")
+    from batchcli.runtime.storage import remote
+
+    # Credentials may allow reading an object, but not listing the folders above it.
+    with suppress(OSError):
+        for name in _SIGN_FOLDERS:
+            if kind := tables_among([f"{name}/{path}" for path in remote.listing(joined(folder, name))]).get(
+                ""
+            ):
+                return kind
+    return None
 
 
-def note_files_of_tables(entries: Sequence[Entry], reporter: Reporter) -> None:
-    """For local files that were named without their table."""
-    folders = dict.fromkeys(
-        os.path.dirname(it.path) for it in entries if not (it.delta_table or is_url(it.path))
-    )
-    above = (re.sub(r"(?:[/\\]data)?(?:[/\\][^/\\]+=[^/\\]*)*$", "", os.path.abspath(it)) for it in folders)
-    for root in dict.fromkeys([*map(os.path.abspath, folders), *above]):
-        if kind := kind_of(root):
-            reporter.note(
-                f"reading files of the {kind} table {root} without its log, so deleted and replaced rows may be "
-                f"among them{'; name that folder to read its live rows' if kind == 'Delta' else ''}"
-            )
+def refuse_files_of_tables(entries: Sequence[Entry]) -> None:
+    """Refuse data files that a glob or a name reached without their table, whose log alone says which are live."""
+    paths = [
+        entry.path
+        for entry in entries
+        if suffix_of(entry.path) in _DATA_SUFFIXES
+        and not (
+            entry.delta_table or entry.shard_folder or isinstance(entry.path, StandIn) or is_web(entry.path)
+        )
+    ]
+    seen: set[str] = set()
+    for path in {os.path.dirname(path): path for path in paths}.values():
+        # A store may have thousands of partition folders, so only those of the first file are asked about.
+        skips_partitions = is_url(path) and bool(seen)
+        for folder in _folders_above(path):
+            if folder in seen or (skips_partitions and "=" in os.path.basename(folder)):
+                continue
+            seen.add(folder)
+            if kind := kind_of(folder):
+                raise InputError(
+                    f"{shown(path)} is a file of the {kind} table {shown(folder)}, "
+                    "and may hold rows that were deleted or replaced",
+                    "name that folder to read its live rows"
+                    if kind == "Delta"
+                    else "export the table as Parquet",
+                )
+
+
+def _folders_above(path: str) -> list[str]:
+    """Return the folders that hold a file, from the nearest to the root or the bucket."""
+    if not is_url(path):
+        folder = Path(os.path.realpath(os.path.dirname(path)))
+        return [str(level) for level in (folder, *folder.parents)]
+    scheme, _, rest = path.rpartition("://")
+    names = rest.split("/")
+    return [
+        f"{scheme}://{'/'.join(names[:count])}" for count in range(len(names) - 1, 0, -1) if names[count - 1]
+    ]
 
 
 def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entry]:
@@ -83,7 +122,8 @@ def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entr
         Entry(
             _place(folder, unquote(add["path"])),
             delta_table=folder,
-            declared=tuple((it, add.get(f"partition.{it.name}")) for it in schema),
+            declared=tuple((field, add.get(f"partition.{field.name}")) for field in schema),
+            delta_partitions=tuple(partitions),
         )
         for add in sorted(adds.select(wanted).to_pylist(), key=lambda it: (it[wanted[0]], it["path"]))
     ]

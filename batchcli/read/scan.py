@@ -258,7 +258,11 @@ def _open(
                 f"{entry.argument}: it is not a Delta table, which is a folder with a _delta_log"
             )
         if entry.delta_table:
-            return open_file(origin, replace(options, input_format="parquet"), locator, context)
+            from batchcli.formats.parquet import ParquetFile
+
+            file = ParquetFile("parquet", origin, options, context)
+            file.take_types_of([field for field, _ in entry.declared])
+            return file
         if not entry.shard_folder:
             return open_file(origin, options, locator, context)
         from batchcli.read.shards.input import ShardFolderInput

@@ -172,6 +172,26 @@ def test_orc_stripes_give_what_parquet_gives():
     )
 
 
+def test_the_times_that_spark_stores_in_orc_as_integers():
+    def spark_field(name, type):
+        return pa.field(name, pa.int64(), metadata={"spark.sql.catalyst.type": type})
+
+    time = spark_field("t", "timestamp_ntz")
+    schema = pa.schema(
+        [time, spark_field("d", "interval day to second"), ("s", pa.struct([time])), ("n", pa.int64())]
+    )
+    orc.write_table(pa.table([[1_000_001], [2], [{"t": 0}], [3]], schema), "t.orc")
+    assert batchcli("split", "t.orc", "-O", "t.parquet").code == 0
+    assert pq.read_table("t.parquet").to_pylist() == [
+        {
+            "t": dt.datetime(1970, 1, 1, 0, 0, 1, 1),
+            "d": dt.timedelta(microseconds=2),
+            "s": {"t": dt.datetime(1970, 1, 1)},
+            "n": 3,
+        }
+    ]
+
+
 def test_an_orc_time_beyond_nanoseconds_is_refused():
     orc.write_table(pa.table({"t": pa.array([253_402_214_400], pa.timestamp("s"))}), "t.orc")
     batchcli("split", "t.orc").fails(1, "t.orc", "1677 to 2262")

@@ -7,12 +7,14 @@ import shutil
 import sys
 import time
 import zipfile
-from datetime import date
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, write_deltalake
+from deltalake import DeltaTable, QueryBuilder, write_deltalake
 
 from tests.support import batchcli, save
 
@@ -118,8 +120,61 @@ def test_without_the_extra(table, monkeypatch):
     batchcli("split", save({"a": [1]}), "--input-format", "delta").fails(1, "not a Delta table")
 
 
-def test_files_named_without_their_log_get_a_note(table):
-    assert "deleted and replaced rows" in batchcli("split", "t/*.parquet").stderr
+@pytest.mark.parametrize("pattern", ["t/*/*.parquet", "**/*.parquet", "t/*", "t/k=a", "link/*.parquet"])
+def test_files_reached_without_their_log_are_refused(pattern):
+    write_deltalake("t", pa.table({"id": [1, 2, 3], "k": list("aab")}), partition_by=["k"])
+    DeltaTable("t").delete("id = 2")
+    Path("link").symlink_to("t/k=a")
+    for arguments in (["split", pattern], ["split", pattern, "--stream"], ["run", pattern, "--", "cat"]):
+        batchcli(*arguments).fails(1, f"the Delta table {Path('t').resolve()},", "name that folder")
+    assert batchcli("split", save("x\n1\n", "t/mine.csv")).rows == [[1]]
+
+
+def add_file(columns, partition_values=None, **settings):
+    pq.write_table(pa.table(columns), "t/other.parquet", store_schema=False, **settings)
+    add = {"path": "other.parquet", "size": Path("t/other.parquet").stat().st_size, "dataChange": True}
+    commit({"add": add | {"partitionValues": partition_values or {}, "modificationTime": 2**42}})
+
+
+MOMENT = datetime(2024, 1, 2, 3, 4, 5, 6, UTC)
+
+
+@pytest.mark.parametrize(
+    ("declared", "stored"),
+    [
+        (pa.array([MOMENT]), pa.array([MOMENT.replace(year=9999, tzinfo=None)])),
+        (pa.array([[MOMENT]]), pa.array([[MOMENT.replace(tzinfo=None)]])),
+        (pa.array(["é"]), pa.array(["ü".encode()])),
+        (pa.array([{"a": 1, "b": "x"}]), pa.array([{"a": 2}, None])),
+        (pa.array([[{"a": 1, "b": "x"}]]), pa.array([[{"a": 2}]])),
+        (pa.array([2**40]), pa.array([1], pa.int16())),
+        (pa.array([Decimal("1234567890.25")]), pa.array([7], pa.int32())),
+        (pa.array([MOMENT.replace(tzinfo=None)]), pa.array([date(2020, 1, 1)])),
+    ],
+)
+def test_columns_have_the_types_of_the_log(declared, stored):
+    write_deltalake("t", pa.table({"c": declared}))
+    add_file({"c": stored}, use_deprecated_int96_timestamps=True)
+    wanted = pa.table(QueryBuilder().register("t", DeltaTable("t")).execute("SELECT * FROM t").read_all())
+    result = batchcli("split", "t", "-O", "all.parquet")
+    assert (result.code, result.stderr.count("\n")) == (0, 1), result.stderr
+    found = pq.read_table("all.parquet")
+    assert found.schema.types == pa.schema(DeltaTable("t").schema().to_arrow()).types
+    assert sorted(map(str, found.to_pylist())) == sorted(map(str, wanted.to_pylist()))
+
+
+def test_the_log_overrules_a_partition_column_in_the_file():
+    write_deltalake("t", pa.table({"k": ["a"], "id": [1]}), partition_by=["k"])
+    add_file({"k": [0], "id": [2]}, {"k": "b"})
+    assert (
+        batchcli("split", "t").rows == batchcli("split", "t", "--rename", "k=j").rows == [["a", 1], ["b", 2]]
+    )
+
+
+@pytest.mark.parametrize("stored", [["x"], [[1]]])
+def test_a_file_that_contradicts_the_log_is_refused(table, stored):
+    add_file({"id": stored})
+    batchcli("split", table, "-O", "all.csv").fails(1, "other.parquet", "declared as int64")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +185,7 @@ def test_other_tables_are_refused_by_name(kind, sign):
     save({"a": [1]}, "lake/t/data/k=1/0.parquet")
     for folder in ("lake/t", "lake"):
         batchcli("split", folder).fails(1, kind)
-    assert f"the {kind} table" in batchcli("split", "lake/t/data").stderr
+    batchcli("split", "lake/t/data").fails(1, f"the {kind} table")
 
 
 @pytest.mark.parametrize(
@@ -204,3 +259,15 @@ def test_folders_in_an_archive_mean_what_they_do_on_a_disk(table):
     assert (
         batchcli("split", "h.zip/**/*.csv").rows == batchcli("split", "h.zip/hive").rows == [[0, 1], [0, 2]]
     )
+
+
+@pytest.mark.parametrize("root", ["", "data.zip/"])
+def test_work_folders_are_passed_over_in_an_archive_and_by_a_glob(root):
+    for folder in ("", ".ipynb_checkpoints/", "_temporary/0/"):
+        save("x\n1\n", f"data/{folder}a.csv")
+    save("", "data/empty/part-0.csv")
+    save('[{"y": 2}]', "data/json/a.json")
+    shutil.make_archive("data", "zip", base_dir="data")
+    for name in ("data", "data/**/a.csv", "data/_temporary", "data/_*/*/a.csv"):
+        assert batchcli("split", root + name).rows == [[1]]
+    assert batchcli("split", f"{root}data/json").rows == [[2]]

@@ -296,6 +296,11 @@ def test_archives_tables_and_lines_behind_urls(store, bucket):
             store.pipe_file(f"{bucket}/{path}", content)
     assert sorted(batchcli("split", f"{bucket}/t").rows) == [[1, 0], [3, 1]]
     batchcli("split", f"{bucket}/ice").fails(1, "Iceberg")
+    for pattern in ("t/*/*.parquet", "**/*.parquet", "t/k=0"):
+        batchcli("split", f"{bucket}/{pattern}").fails(1, f"the Delta table {bucket}/t,")
+    for name in ("a.csv", "_temporary/0/a.csv"):
+        store.pipe_file(f"{bucket}/spark/{name}", b"x\n1\n")
+    assert batchcli("split", f"{bucket}/spark/**/*.csv").rows == [[1]]
     with web_server() as address:
         for root in (bucket, address):
             assert batchcli("split", f"{root}/d.zip/train.svm").rows == [[1, 2]]

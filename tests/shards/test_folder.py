@@ -146,7 +146,7 @@ def test_a_manifest_cannot_point_overwrite_at_other_files(path, tmp_path):
 
 def test_an_unwritable_folder():
     split(ids(3), "-o", "data.csv/out").fails(1, "data.csv/out", "not a folder")
-    split(ids(3), "-o", save("x", "plain")).fails(1, "not a folder")
+    split(ids(3), "-o", "data.csv/").fails(1, "not a folder")
     split(ids(3), "-o", "x" * 300).fails(1, "can't write")
     assert os.listdir() == ["data.csv"]
 

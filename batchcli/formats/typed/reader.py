@@ -49,6 +49,8 @@ class TypedReader(Reader):
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
         self.options = options
+        # By stored name, the columns that mean another type than they are stored in, as a Delta log may say.
+        self.logical_fields: dict[str, pa.Field] = {}
         self.declare(schema, rows)
 
     def declare(self, schema: pa.Schema, rows: int) -> None:
@@ -97,7 +99,8 @@ class TypedReader(Reader):
         self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renamed:
             self.notes.append(Note(self._renamed))
-        fields = [*self.schema, *([] if self._index is None else [pa.field("", pa.int64())])]
+        logical = [self.logical_fields.get(field.name, field) for field in self.schema]
+        fields = [*logical, *([] if self._index is None else [pa.field("", pa.int64())])]
         for at, (field, name) in enumerate(zip(fields, self._names, strict=True)):
             column = Column(field.with_name(name))
             if at == len(self.schema) or name.startswith("__index_level_"):
@@ -163,7 +166,21 @@ class TypedReader(Reader):
             next(stored) if at < len(self.schema) else self._index_values(start, len(batch))
             for at in positions
         ]
+        if self.logical_fields:
+            arrays = list(map(self._as_logical, arrays, positions))
         return Chunk(len(batch), [self._cells(*pair, start) for pair in zip(arrays, columns, strict=True)])
+
+    def _as_logical(self, array: pa.Array, position: int) -> pa.Array:
+        field = self.logical_fields.get(self.schema[position].name) if position < len(self.schema) else None
+        if field is None:
+            return array
+        try:
+            return recast(array, working_type(field.type))
+        except (pa.ArrowException, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.name}: column {quoted(field.name)} is declared as {field.type}, "
+                f"but what is stored, {array.type}, can't be read as that ({reason(error)})"
+            ) from error
 
     def _index_values(self, start: int, count: int) -> pa.Array:
         assert self._index is not None
