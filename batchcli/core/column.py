@@ -37,6 +37,7 @@ class Column:
     is_forced: bool = False  # whether --types gave it its type
     written_as: str | None = None  # amount or json, for text that is yet to be parsed as that
     is_respelled: bool = False  # whether JSON gave it integers among floats
+    has_long_floats: bool = False  # whether its text has numbers with more digits than a float holds
     is_int96: bool = False  # whether its nanoseconds come from the timestamps that Spark writes
     note: str | None = None  # worth saying if the column is used
     refusal: str | None = None  # an error if the column is used

@@ -61,6 +61,17 @@ INLINE bool append_number(Column *column, const Numeral *numeral) {
     return append_value(column, true, bits);
 }
 
+/* Whether a numeral may be a LONG_FLOAT of kinds.py, and is not just a float as programs print it. */
+static bool may_lose_digits(const Numeral *numeral) {
+    bool has_18_digits = numeral->digit_count > 19 || numeral->digits >= 100000000000000000;
+    if (!has_18_digits && numeral->digit_count + numeral->exponent < 9) return false;
+    double value;
+    u8 printed[PADDING];
+    if (!to_double(numeral, &value)) return true;
+    i64 size = write_double(printed, value) - printed;
+    return size != numeral->text.size || memcmp(printed, numeral->text.at, size);
+}
+
 EXPORT void free_columns(Column *columns, i64 count) {
     for (Column *it = columns; it < columns + count; it++) free(it->is_null), free(it->values), free(it->text.data);
 }
@@ -175,6 +186,8 @@ INLINE bool read_value(Cursor *cursor, Column *column) {
             if (column->type == FLOATS && numeral.digit_count > MOST_EXACT_DIGITS) return false;
             numeral.negative &= numeral.digits > 0;
             column->wholes++;
+        } else if (RARELY(numeral.digit_count > MOST_EXACT_DIGITS) && may_lose_digits(&numeral)) {
+            return false;
         }
         return append_number(column, &numeral);
     case BOOLEANS:

@@ -85,6 +85,14 @@ INLINE bool split_with(Instructions set, Span record, const Dialect *dialect, u3
     return count == width;
 }
 
+/* The bits at which a run of `length` ones starts. */
+INLINE u64 runs_of(u64 bits, int length) {
+    int covered = 1;
+#pragma GCC unroll 4
+    for (; 2 * covered <= length; covered *= 2) bits &= bits >> covered;
+    return bits & bits >> (length - covered);
+}
+
 /* It checks all the whole cells among 64 bytes at once. Adding a bit to a cell's run of ones carries to its end. */
 INLINE bool compare_with(Instructions set, Span record, const Dialect *dialect, const u8 *is_float) {
     const u8 delimiter = dialect->delimiter, decimal = dialect->decimal;
@@ -96,12 +104,14 @@ INLINE bool compare_with(Instructions set, Span record, const Dialect *dialect, 
         u64 cells = ~ends & first_bits(size), starts = (ends << 1 | 1) & first_bits(size);
         u64 digits = set.within(record.at, '0', '9') & cells, points = equal(record.at, decimal) & cells;
         u64 signs = equal(record.at, '-') & starts & cells, firsts = starts + signs, past_point = points + cells;
-        u64 sixteen_digits = digits;
-#pragma GCC unroll 4
-        for (int shift = 1; shift < 16; shift *= 2) sixteen_digits &= sixteen_digits >> shift;
-        u64 wrong = (cells & ~(digits | points | signs)) | ((firsts | points << 1) & ~digits)
-                  | (firsts & (sixteen_digits | (equal(record.at, '0') & digits >> 1)))
+        u64 zeros = equal(record.at, '0'), numerals = digits | points;
+        u64 wrong = (cells & ~(numerals | signs)) | ((firsts | points << 1) & ~digits) | (firsts & zeros & digits >> 1)
                   | (past_point & points) | ((signs + cells) & ends & ~past_point);
+        if (runs_of(numerals, 16)) {
+            /* A whole part of 16 digits is of the form OTHER, and the rest is the rule of LONG_FLOAT. */
+            wrong |= firsts & (runs_of(digits, 16) | (runs_of(digits, 9) & runs_of(numerals, 17)));
+            wrong |= digits & ~zeros & (runs_of(digits, 18) | runs_of(numerals, 19));
+        }
         i64 count = __builtin_popcountll(ends);
         if (wrong || column + count > dialect->width) return false;
         memcpy(&expected, is_float + column / 8, 8);

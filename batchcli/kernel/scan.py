@@ -20,10 +20,11 @@ class Form(IntEnum):
     NEGATIVE = 2
     ZEROS = 3  # 007
     FLOAT = 4  # in JSON's syntax, with at most two digits of exponent
-    BOOLEAN = 5
-    MISSING = 6
-    WORD = 7  # surely no number
-    OTHER = 8
+    LONG_FLOAT = 5  # with more digits than a float holds
+    BOOLEAN = 6
+    MISSING = 7
+    WORD = 8  # surely no number
+    OTHER = 9
 
 
 class Words:

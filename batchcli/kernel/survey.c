@@ -2,12 +2,21 @@
 #include "cells.h"
 
 /* A cell with spaces around it counts as its form plus FORMS. */
-typedef enum { EMPTY, NATURAL, NEGATIVE, ZEROS, FLOAT, BOOLEAN, MISSING, WORD, OTHER, FORMS } Form;
+typedef enum { EMPTY, NATURAL, NEGATIVE, ZEROS, FLOAT, LONG_FLOAT, BOOLEAN, MISSING, WORD, OTHER, FORMS } Form;
 /* A column's last count is of the cells whose content is not their bytes. */
 enum { ALTERED = 2 * FORMS, COUNTS };
 enum { MOST_DIGITS = 15, LONGEST_NUMBER = 31 };
 
 typedef struct { Span text; i64 form; } Word; /* in lower case, and of at most 16 bytes */
+
+/* The rule of LONG_FLOAT in kinds.py, for digits with one decimal mark among them. */
+static bool is_long_float(Span magnitude, i64 whole_digits) {
+    if (whole_digits >= 9) return magnitude.size - 1 >= 16;
+    if (magnitude.at[0] != '0') return magnitude.size - 1 >= 18;
+    i64 first = 2;
+    while (first < magnitude.size && magnitude.at[first] == '0') first++;
+    return magnitude.size - first >= 18;
+}
 
 INLINE Form number_form(Span cell, u8 decimal) {
     const u8 *text = cell.at;
@@ -24,7 +33,10 @@ INLINE Form number_form(Span cell, u8 decimal) {
     if (text[at] == decimal) {
         i64 end = lowest_bit(stops & (stops - 1));
         if (end == at + 1) return OTHER;
-        if (end == cell.size) return FLOAT;
+        if (end == cell.size) {
+            Span magnitude = {text + negative, end - negative};
+            return RARELY(end > 16) && is_long_float(magnitude, digits) ? LONG_FLOAT : FLOAT;
+        }
         at = end;
     } else if (digits > 1) {
         return OTHER;

@@ -143,10 +143,6 @@ class _Parsed(Wrapper):
         self.found = {name: reduce(or_, own) for name, own in zip(self._texts, found, strict=True)}
         for name, it in self.found.items():
             it.check(self._place(name))
-        self.columns = [
-            Column(pa.field(it.name, self.found[it.name].type), is_forced=True) if it.written_as else it
-            for it in file.columns
-        ]
         self._is_live = False
 
     def _place(self, name: str) -> str:
@@ -200,11 +196,23 @@ def parsed(files: Sequence[Reader], options: InputOptions, context: Context) -> 
         _Parsed(file, options, context) if any(it.written_as for it in file.columns) else file
         for file in files
     ]
-    # Each file may have a decimal mark of its own, but a column has one currency.
+    parsed_readers = [reader for reader in readers if isinstance(reader, _Parsed)]
+    # Each file may have a decimal mark of its own, but a column has one currency, or one type of JSON.
     seen: dict[str, _AmountColumn] = {}
-    for reader in (it for it in readers if isinstance(it, _Parsed)):
+    merged_json: dict[str, _JsonColumn] = {}
+    for reader in parsed_readers:
         for name, found in reader.found.items():
+            if isinstance(found, _JsonColumn):
+                merged_json[name] = merged_json.get(name, found) | found
             if isinstance(found, _AmountColumn):
                 seen[name] = seen.get(name, _AmountColumn(None)) | _AmountColumn(None, found.units)
                 seen[name].check(f"{reader.name} and the inputs before it: column {quoted(name)}")
+    for reader in parsed_readers:
+        reader.found |= {name: merged_json[name] for name in reader.found if name in merged_json}
+        reader.columns = [
+            Column(pa.field(column.name, reader.found[column.name].type), is_forced=True)
+            if column.written_as
+            else column
+            for column in reader.columns
+        ]
     return readers

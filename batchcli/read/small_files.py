@@ -97,11 +97,10 @@ def scan_joined(
     except BatchcliError:
         return None
     origin.held.clear()
-    # Files may differ in the keys of an object, and that is an error between them.
     if (
         reader.notes
         or reader.rejected
-        or any(it.note or it.refusal or it.written_as or "struct" in str(it.type) for it in reader.columns)
+        or any(column.refusal or column.written_as for column in reader.columns)
     ):
         return None
     for examples in (it.stats.examples for it in reader.columns if it.stats):

@@ -1,6 +1,6 @@
 """Many inputs as one table, matched by column name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchcli.core.chunk import Chunk, LazyChunk, null_cells
 from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed, quoted
@@ -25,7 +26,9 @@ class Union(Reader):
         super().__init__(readers[0].name if len(readers) == 1 else f"{readers[0].name} and the other inputs")
         self.readers: Sequence[Reader] = readers
         self._options = options
-        if not (options.union or self._has_constants(self.entries[0])):
+        self._refusals: dict[str, str] = {}
+        may_exclude_from_others = options.exclude and len(readers) > 1
+        if not (options.union or may_exclude_from_others or self._has_constants(self.entries[0])):
             self.names = readers[0].names
 
     def _has_constants(self, entry: Entry) -> bool:
@@ -34,8 +37,6 @@ class Union(Reader):
     def scan(self, context: Context) -> None:
         self._scan_all(context)
         first = self.readers[0]
-        # For each column, what the text files say of it and what the others do, each with a file to name.
-        merged: dict[str, dict[bool, tuple[Column, str]]] = {}
         _check_decimal_marks(self.readers)
         real = {
             column.name
@@ -43,26 +44,18 @@ class Union(Reader):
             for column in reader.columns
             if column.name not in reader.fillers
         }
-        columns_of = {reader: [it for it in reader.columns if it.name in real] for reader in self.readers}
+        columns_of = {
+            reader: [column for column in reader.columns if column.name in real] for reader in self.readers
+        }
         for reader in self.readers:
             if not self._options.union:
-                _check_names(first.name, columns_of[first], reader.name, columns_of[reader])
-            self.rejected += (it.after(self.rows) for it in reader.rejected)
+                self._check_names(columns_of[first], reader.name, columns_of[reader])
+            self.rejected += (bad_record.after(self.rows) for bad_record in reader.rejected)
             self.rows += reader.rows
-            for column in columns_of[reader]:
-                views, is_text = merged.setdefault(column.name, {}), column.stats is not None
-                if is_text in views:
-                    column = widened(views[is_text][0], column) or _conflict(
-                        views[is_text], (column, reader.name)
-                    )
-                views[is_text] = column, views[is_text][1] if is_text in views else reader.name
-        for views in merged.values():
-            if len(views) == 2:
-                self.columns.append(
-                    with_text(views[False][0], views[True][0]) or _conflict(views[False], views[True])
-                )
-            else:
-                self.columns += (column for column, _ in views.values())
+        self.columns = [
+            replace(column, refusal=self._refusals[column.name]) if column.name in self._refusals else column
+            for column in self._merge_columns(columns_of)
+        ]
         if self._options.union:
             self._fill_in()
         self.renamed = set().union(*(it.renamed for it in self.readers))
@@ -72,16 +65,67 @@ class Union(Reader):
             for key, value in first.metadata.items()
             if all(key in it.metadata for it in self.readers)
         }
-        types = {column.name: column.type for column in self.columns}
+        types = {column.name: column.type for column in self.columns if not column.refusal}
         for reader, columns in columns_of.items():
             for column in columns:
-                if not column.stats and column.type not in (types[column.name], pa.null()):
+                if not column.stats and column.type not in (types.get(column.name, column.type), pa.null()):
                     reader.notes.append(
                         Note(
                             f"reading column {quoted(column.name)} as {types[column.name]}, "
                             f"not {column.type}, to match the other inputs"
                         )
                     )
+        is_all_text = all(reader.encoding for reader in self.readers)
+        if is_all_text and any(column.has_long_floats for column in self.columns):
+            from batchcli.read.long_floats import keep_numbers_apart
+
+            self.columns = keep_numbers_apart(self, context)
+
+    def _refuse(self, name: str, problem: str) -> None:
+        """Refuse a column in which the files differ. If options may leave it out, only its use is an error."""
+        options = self._options
+        is_join_key = options.on is not None and ColumnFinder([name]).has(options.on)
+        if options.is_verbatim or is_join_key or not (options.features or options.exclude):
+            raise InputError(problem)
+        self._refusals.setdefault(name, problem)
+
+    def _check_names(
+        self, first_columns: Sequence[Column], file_name: str, columns: Sequence[Column]
+    ) -> None:
+        wanted = dict.fromkeys(column.name for column in first_columns)
+        found = dict.fromkeys(column.name for column in columns)
+        if unshared := wanted.keys() ^ found.keys():
+            difference = _describe_difference(wanted, found)
+            problem = f"{file_name}: its columns differ from those of {self.readers[0].name}: {difference}"
+            for name in unshared:
+                self._refuse(name, problem)
+
+    def _merge_columns(self, columns_of: Mapping[Reader, Sequence[Column]]) -> list[Column]:
+        """Return one column for each name, in a type that holds its values in every file."""
+        # For each column, what the text files say of it and what the others do, each with a file to name.
+        merged: dict[str, dict[bool, tuple[Column, str]]] = {}
+        for reader, columns in columns_of.items():
+            for column in columns:
+                views = merged.setdefault(column.name, {})
+                is_text = column.stats is not None
+                if is_text not in views:
+                    views[is_text] = column, reader.name
+                    continue
+                earlier, first_file = views[is_text]
+                if wider := widened(earlier, column):
+                    views[is_text] = wider, first_file
+                else:
+                    self._refuse(column.name, _describe_conflict(views[is_text], (column, reader.name)))
+        columns = []
+        for name, views in merged.items():
+            column, _ = next(iter(views.values()))
+            if len(views) == 2:
+                if mixed := with_text(views[False][0], views[True][0]):
+                    column = mixed
+                else:
+                    self._refuse(name, _describe_conflict(views[False], views[True]))
+            columns.append(column)
+        return columns
 
     def _scan_all(self, context: Context) -> None:
         is_sent = [bool(context.cluster) and not it.shares_its_scan for it in self.readers]
@@ -158,33 +202,28 @@ def _check_decimal_marks(readers: Sequence[Reader]) -> None:
             )
 
 
-def _check_names(first: str, first_columns: Sequence[Column], name: str, columns: Sequence[Column]) -> None:
-    wanted, found = (dict.fromkeys(column.name for column in it) for it in (first_columns, columns))
-    differences = [
-        f"{verb} {listed(names)}"
-        for verb, names in (
-            ("lacks", [it for it in wanted if it not in found]),
-            ("adds", [it for it in found if it not in wanted]),
-        )
-        if names
-    ]
-    if differences:
-        hint = (
-            f"; {flag('--header')} or {flag('--no-header')} reads them alike"
-            if ("column_0" in wanted) != ("column_0" in found)
-            else f"; if both are plain text, pass {flag('--input-format lines')}"
-            if len(wanted) == len(found) == 1 and "text" in (*wanted, *found)
-            else f"; {flag('--union')} takes them all"
-            + (f", and {flag('--rename OLD=NEW')} makes two names one" if differences[1:] else "")
-        )
-        raise InputError(
-            f"{name}: its columns differ from those of {first}: it {' and '.join(differences)}{hint}"
-        )
+def _describe_difference(wanted: Collection[str], found: Collection[str]) -> str:
+    """Say how a file's column names differ from the wanted ones, and what to pass."""
+    differences = []
+    if lacking := [name for name in wanted if name not in found]:
+        differences.append(f"lacks {listed(lacking)}")
+    if added := [name for name in found if name not in wanted]:
+        differences.append(f"adds {listed(added)}")
+    if ("column_0" in wanted) != ("column_0" in found):
+        way_out = f"{flag('--header')} or {flag('--no-header')} reads them alike"
+    elif len(wanted) == len(found) == 1 and "text" in (*wanted, *found):
+        way_out = f"if both are plain text, pass {flag('--input-format lines')}"
+    elif lacking and added:
+        way_out = f"{flag('--union')} takes them all, and {flag('--rename OLD=NEW')} makes two names one"
+    else:
+        way_out = f"{flag('--union')} takes them all"
+    return f"it {' and '.join(differences)}; {way_out}"
 
 
-def _conflict(earlier: tuple[Column, str], later: tuple[Column, str]) -> Column:
-    (first, first_file), (second, second_file) = earlier, later
-    raise InputError(
+def _describe_conflict(earlier: tuple[Column, str], later: tuple[Column, str]) -> str:
+    first, first_file = earlier
+    second, second_file = later
+    return (
         f"{second_file}: column {quoted(second.name)} is {second.type}, but {first.type} in {first_file}, "
         f"and no type holds both; {flag('--types')} reads them as one"
     )

@@ -18,6 +18,7 @@ def widened(first: Column, second: Column) -> Column | None:
         first,
         note=first.note or second.note,
         refusal=first.refusal or second.refusal,
+        has_long_floats=first.has_long_floats or second.has_long_floats,
         is_int96=first.is_int96 or second.is_int96,
         is_respelled=first.is_respelled or second.is_respelled,
     )

@@ -16,6 +16,7 @@ TRANSFORMS = {
     "index_column:with_index": ("index_column",),
     "encode_labels:with_label_codes": ("encode_labels",),
     "dtype:with_dtypes": ("dtype",),
+    "dtype:with_floats_for_npz": ("format",),
     "time_unit:with_time_unit": ("time_unit", "format"),
     "pad:with_padding": ("pad",),
     "concat:with_concatenation": ("concat",),

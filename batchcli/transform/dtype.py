@@ -43,6 +43,20 @@ def with_dtypes(table: Table, options: OutputOptions, context: Context) -> Table
     return table.with_columns(changed)
 
 
+def with_floats_for_npz(table: Table, options: OutputOptions, context: Context) -> Table:
+    return round_long_floats(table) if options.format == "npz" else table
+
+
+def round_long_floats(table: Table) -> Table:
+    """Round the columns that are decimal only to keep their numbers apart, since no array holds decimals."""
+    rounded = {
+        column.name: column.then(pa.float64(), partial(cast, pa.float64(), column.name))
+        for column in table.columns
+        if (column.stored or column).has_long_floats and types.is_decimal(column.type)
+    }
+    return table.with_columns(rounded)
+
+
 def _cast_type(type: pa.DataType, target: pa.DataType) -> pa.DataType | None:
     """What a column of numbers, or of lists of them, becomes. None for any other."""
     if types.is_dictionary(type):

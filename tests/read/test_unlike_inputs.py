@@ -127,3 +127,50 @@ def test_inspect_counts_the_missing_words_of_text():
     columns = json.loads(batchcli("inspect", "data.csv", "--json").stdout)["columns"]
     assert [(it["missing"], it["missing_words"]) for it in columns] == [(1, 2), (1, 0)]
     assert "?, NA" in batchcli("inspect", "data.csv").stdout.decode()
+
+
+@pytest.mark.parametrize("choice", [["--features", "id,x"], ["--exclude", "only_a,only_b,mixed"]])
+def test_files_may_differ_in_columns_that_are_not_used(choice):
+    first = save({"id": [1], "x": [0.5], "only_a": [1], "mixed": [True]}, "a.parquet")
+    second = save("only_b,x,id,mixed\nb,1.5,2,word\n", "b.csv")
+    result = batchcli("split", first, second, *choice)
+    assert (result.rows, result.stderr) == ([[1, 0.5], [2, 1.5]], "")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        ["--features", "id,a"],
+        ["--features", "id", "-l", "a"],
+        ["--features", "id", "--group", "a"],
+        ["--exclude", "b"],
+        ["--features", "id", "--labels-file", "labels.csv", "--on", "a", "--unmatched", "drop"],
+    ],
+)
+def test_a_column_that_is_used_must_be_in_every_file(use):
+    save("a,y\n1,0\n", "labels.csv")
+    files = save("id,a\n1,1\n", "a.csv"), save("id,b\n2,2\n", "b.csv")
+    batchcli("split", *files, *use).fails(1, "b.csv", "lacks 'a'", "--union")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        ([{"role": "user", "content": "hi"}], [{"role": "user", "content": "hi", "name": "x"}]),
+        ({"a": 1}, {"a": 1.5}),
+        ({"a": 1}, {"a": "x"}),
+        (1, "NA"),
+    ],
+)
+def test_json_files_are_typed_as_one_file_would_be(values, format):
+    lines = [json.dumps({"messages": value}) + "\n" for value in values]
+    files = [save(line, f"{nth}.jsonl") for nth, line in enumerate([*lines, *lines])]
+    together = split("".join(lines * 2), "-f", format, name="all.jsonl")
+    apart = batchcli("split", *files, "-f", format)
+    assert (apart.code, apart.stdout) == (0, together.stdout)
+
+
+def test_json_in_cells_is_typed_over_all_files():
+    files = save('m\n"{""a"":1}"\n', "a.csv"), save('m\n"{""b"":2}"\n', "b.csv")
+    assert batchcli("split", *files, "--types", "m=json").rows == [[{"a": 1}], [{"b": 2}]]

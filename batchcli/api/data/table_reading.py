@@ -34,6 +34,7 @@ from batchcli.read.scan import Files, read
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.transform import fit
+from batchcli.transform.dtype import round_long_floats
 from batchcli.transform.features.earlier import with_classes
 from batchcli.write.manifest import describe
 from batchcli.write.sink import Job
@@ -71,7 +72,8 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
         scan = read(files, reading, order.key_columns, context)
         call = Call(scan.options, order.settled(context), output)
         table, selection = select(scan.table, call.order, context)
-        table, changes = fit(_with_given_classes(table, label_classes), output, context), Changes()
+        table = round_long_floats(fit(_with_given_classes(table, label_classes), output, context))
+        changes = Changes()
         schema = pa.schema((it.name, working_type(it.type)) for it in table.columns)
         context.budget.begin_last_pass()
         pieces = (

@@ -39,7 +39,8 @@ class TextDecoder:
 
     def standard(self, cells: pa.Array, type: pa.DataType) -> pa.Array:
         """The cells as they were typed, but with decimal points."""
-        return self.notation.with_points(cells) if pa.types.is_floating(type) else cells
+        has_fractions = pa.types.is_floating(type) or pa.types.is_decimal(type)
+        return self.notation.with_points(cells) if has_fractions else cells
 
     def values(self, cells: pa.Array, type: pa.DataType) -> pa.Array:
         if is_text(type):

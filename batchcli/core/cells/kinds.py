@@ -38,6 +38,7 @@ class Kind(IntFlag):
     INEXACT = auto()  # an integer that float64 would round
     UNSIGNED = auto()  # fits uint64 but not int64
     HUGE = auto()  # fits neither
+    LONG = auto()  # a float that matches LONG_FLOAT
 
 
 NO_KIND = Kind(0)
@@ -56,6 +57,9 @@ _PLAIN_FORMS = {
     Kind.FLOAT: rf"-?(?:{_NATURAL}\.[0-9]+(?:{_EXPONENT})?|[0-9]{_EXPONENT})",
     Kind.BOOLEAN: "(?:[Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])",
 }
+# The magnitude of a number that may share its float with another. It has 18 significant digits, which no float is
+# printed with, or 16 of which 9 are before the point, as times and amounts have. An exponent shows a printed float.
+LONG_FLOAT = r"(?:[0.]*[1-9](?:\.?[0-9]){17,}|0*[1-9][0-9]{8}(?:\.?[0-9]){7,})"
 INFINITY = "[+-]?(?i:inf|infinity)"
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LEADING_GROUP = "[+-]?[1-9][0-9]{0,2}"
@@ -90,6 +94,16 @@ class Notation:
 
 def classify(cells: pa.Array, notation: Notation, likely: Kind = Kind.INTEGER) -> CellKinds:
     """Each cell's kind. `likely` only decides which form is tried first."""
+    kinds = _classify_forms(cells, notation, likely)
+    may_be_long = (kinds & np.uint32(Kind.FLOAT) != 0) & (text.lengths(cells) > MOST_PLAIN_DIGITS + 1)
+    if may_be_long.any():
+        floats = notation.with_points(cells.filter(text.from_numpy(may_be_long)))
+        may_be_long[may_be_long] = text.matches(floats, rf"[{SPACES}]*[+-]?{LONG_FLOAT}\.?[{SPACES}]*")
+        _mark(kinds, Kind.LONG, may_be_long)
+    return kinds
+
+
+def _classify_forms(cells: pa.Array, notation: Notation, likely: Kind) -> CellKinds:
     kinds = np.full(len(cells), Kind.EMPTY, np.uint32)
     pending = np.flatnonzero(text.as_mask(cells.is_valid()))
     rest = notation.with_points(cells.drop_null())

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from batchcli.core.budget import Budget
 from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import Notation, type_of
+from batchcli.core.cells.kinds import Kind, Notation, type_of
 from batchcli.core.cells.overrides import Cleanup, forced_column
 from batchcli.core.cells.stats import ColumnStats, Profiler, TableStats
 from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, within
@@ -125,7 +125,8 @@ class DelimitedFile(Reader):
             column = forced_column(name, forced) if forced else Column(pa.field(name, type_of(found.kinds)))
             refusal = None if forced == "text" or column.written_as else refusals.get(name)
             kept = None if forced and forced != "text" else self.odd_rows.explaining(found)
-            columns.append(replace(column, stats=kept, refusal=refusal))
+            has_long_floats = bool(found.kinds & Kind.LONG) and not forced
+            columns.append(replace(column, stats=kept, refusal=refusal, has_long_floats=has_long_floats))
         return columns
 
     def _ends_with_total(self, stats: Sequence[ColumnStats], context: Context) -> bool:

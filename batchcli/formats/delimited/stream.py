@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
+
 from batchcli.core.cells.decoder import TextDecoder
 from batchcli.core.cells.kinds import NO_KIND, Kind, type_of
 from batchcli.core.chunk import Chunk, Unparsed
@@ -10,6 +12,7 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
 from batchcli.formats.delimited.reader import DelimitedFile, as_chunk
+from batchcli.formats.delimited.scanner import ScannedBlock
 from batchcli.formats.text.arrivals import Arrivals
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.rejects import Rejected
@@ -34,6 +37,16 @@ class DelimitedStreamParser(StreamParser):
             arrivals.records(table.dialect, len(table.names), table.skipped_bytes, table.skipped_lines + 1)
         )
 
+    def _check_digits(self, at: int, block: ScannedBlock, kinds: Kind, place: str, is_alone: bool) -> None:
+        """Refuse a cell that does not fit the exact type which the first rows gave to a column of long numbers."""
+        decoder = TextDecoder(kinds, self._head.scanner.profiler.notation)
+        wanted = Unparsed(self._positions[at], self.columns[at].type, decoder)
+        (cells,) = as_chunk(block.content, block.extent.rows, [wanted]).cells()
+        try:
+            cells.values()
+        except pa.ArrowInvalid:
+            self._settle(at, pa.string(), place, quoted(cells.array[0].as_py()), is_alone)
+
     def _read(self, records: Records) -> list[Chunk | Rejected]:
         block, is_alone = self._head.scanner.scan(records), len(records) == 1
         place, rows = f"{self._head.name}, line {records.lines[0]}", block.extent.rows
@@ -51,7 +64,13 @@ class DelimitedStreamParser(StreamParser):
             if position in self._positions:
                 kinds[self._positions.index(position)] |= kind
         for at, column in enumerate(self.columns):
-            if kinds[at] != self._kinds[at] and not column.is_forced and type_of(kinds[at]) != column.type:
+            if pa.types.is_decimal(column.type):
+                self._check_digits(at, block, kinds[at], place, is_alone)
+            elif (
+                kinds[at] != self._kinds[at]
+                and not column.is_forced
+                and column.type not in (type_of(kinds[at]), pa.string())
+            ):
                 cell = next(
                     it.cell for (own, _), it in block.profile.examples.items() if own == self._positions[at]
                 )

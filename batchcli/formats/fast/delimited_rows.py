@@ -23,7 +23,7 @@ from batchcli.kernel.scan import Form, Tally, Words, find_records, is_utf8, surv
 
 # The kinds of cell that have JSON's syntax as they stand.
 INTEGERS = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
-FLOATS = Kind.FLOAT | Kind.CODE | Kind.INEXACT
+FLOATS = Kind.FLOAT | Kind.CODE | Kind.INEXACT | Kind.LONG
 
 _KIND_OF_FORM = {
     Form.EMPTY: Kind.EMPTY,
@@ -31,6 +31,7 @@ _KIND_OF_FORM = {
     Form.NEGATIVE: Kind.INTEGER | Kind.NEGATIVE,
     Form.ZEROS: Kind.INTEGER | Kind.ZEROS,
     Form.FLOAT: Kind.FLOAT,
+    Form.LONG_FLOAT: Kind.FLOAT | Kind.LONG,
     Form.BOOLEAN: Kind.BOOLEAN,
     Form.MISSING: Kind.MISSING,
     Form.WORD: Kind.WORD,

@@ -152,7 +152,7 @@ class KernelRowText(RowText):
 
     def _as_typed(self, raw: DelimitedRows, at: int, type: pa.DataType) -> Source | None:
         dialect = raw.dialect
-        if dialect.decimal != "." and types.is_floating(type):
+        if dialect.decimal != "." and (types.is_floating(type) or types.is_decimal(type)):
             return Source.CELL_NUMERAL if raw.has_only(at, _BARE_NUMBERS) else None
         is_safe = (dialect.delimiter == self.style.delimiter and dialect.quoting) or (
             dialect.decimal == "." and raw.has_only(at, _BARE_NUMBERS)

@@ -57,7 +57,7 @@ class JsonlDecoder(TextShardDecoder):
 
 def _as_read(values: list[Any], type: pa.DataType) -> pa.Array:
     """In an input's own records, NA and the like stand for a missing number."""
-    if is_number(type):
+    if is_number(type) or pa.types.is_decimal(type):
         values = [None if isinstance(it, str) and is_missing_word(it) else it for it in values]
     return from_json(values, type)
 

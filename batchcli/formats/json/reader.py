@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
 from batchcli.core.arrow_types import JSON, recast
 from batchcli.core.budget import Budget
+from batchcli.core.chunk import LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
@@ -84,7 +85,23 @@ class JsonFile(RecordFile[JsonBlock]):
             raise InputError(f"{self.name}: the input is empty: no record in it has a key")
         self.declare(pa.schema({key: shape.column_type for key, shape in shapes.items()}), self.rows)
         super().scan(context)
-        self._add_notes()
+        if note := self._one_row_note():
+            self.notes.append(note)
+        if self._absent and not self.options.is_verbatim:
+            self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
+
+    @classmethod
+    def settle(cls, readers: Sequence[Self], context: Context) -> None:
+        """Give each column the type that it would have if all the records were in one file."""
+        merged: dict[str, Shape] = {}
+        for reader in readers:
+            for name, shape in zip(reader._names, reader.shapes.values(), strict=True):
+                merged[name] = merged[name] | shape if name in merged else shape
+        for reader in readers:
+            reader.reshape(
+                {key: merged[name] for key, name in zip(reader.shapes, reader._names, strict=True)}
+            )
+            reader.columns = list(map(partial(_describe, readers), reader.columns, reader.shapes.values()))
 
     def _hold_keys(self, budget: Budget, count: int) -> None:
         self._most_keys = max(self._most_keys, count)
@@ -115,7 +132,7 @@ class JsonFile(RecordFile[JsonBlock]):
         )
 
     def reshape(self, shapes: dict[str, Shape]) -> None:
-        """For a stream, whose later records may widen what the scan found."""
+        """Take wider shapes than the scan found, as other files or the later records of a stream have."""
         self.shapes = shapes
         self.schema = pa.schema({name: shape.column_type for name, shape in shapes.items()})
 
@@ -137,20 +154,22 @@ class JsonFile(RecordFile[JsonBlock]):
             return Note("it is one JSON object, which is read as one row with a column for each key")
         return None
 
-    def _add_notes(self) -> None:
-        if one_row_note := self._one_row_note():
-            self.notes.append(one_row_note)
-        if self._absent and not self.options.is_verbatim:
-            self.notes.append(Note(f"some records lack {listed(self._absent)}; that is read as null"))
-        for at, (column, shape) in enumerate(zip(self.columns, self.shapes.values(), strict=True)):
-            if column.type != JSON and shape.mixes_numbers and not column.is_forced:
-                self.columns[at] = replace(column, is_respelled=True)
-            if column.type == JSON:
-                note = (
-                    f"{self.name}: no one type holds all values of column {quoted(column.name)}, so they stay JSON, "
-                    f"which is text in all but JSON output; {flag('--types')} changes that"
-                )
-                self.columns[at] = replace(column, note=note)
+    def keep_digits(self, columns: Sequence[Column]) -> None:
+        """From now on, give the long numbers of these columns in the columns' types, which may be exact."""
+        long_columns = [column for column in columns if column.has_long_floats]
+        if not long_columns:
+            return
+        shapes = dict(self.shapes)
+        for column, position in zip(long_columns, self.positions_of(long_columns), strict=True):
+            key = self.schema[position].name
+            shapes[key] = replace(
+                shapes[key], exact_type=None if column.type == pa.float64() else column.type
+            )
+        self.reshape(shapes)
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        self.keep_digits(columns)
+        return super().chunks(columns, span, context)
 
     def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
         from batchcli.formats.json.stream import JsonStreamParser
@@ -183,3 +202,19 @@ class JsonFile(RecordFile[JsonBlock]):
         found = ((block.array(it.name, start, stop), it.type) for it in fields)
         arrays = [nulls(type) if it is None else recast(it, type) for it, type in found]
         return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _describe(readers: Sequence[JsonFile], column: Column, shape: Shape) -> Column:
+    """Return the column with the type of its shape in all the files, and with what there is to say of that."""
+    if column.is_forced:
+        return column
+    column = replace(column, field=column.field.with_type(shape.column_type))
+    if column.type != JSON:
+        has_long_floats = shape.has_long_floats and column.type == pa.float64()
+        return replace(column, is_respelled=shape.mixes_numbers, has_long_floats=has_long_floats)
+    place = f"{readers[0].name} and the other inputs" if len(readers) > 1 else readers[0].name
+    note = (
+        f"{place}: no one type holds all values of column {quoted(column.name)}, so they stay JSON, "
+        f"which is text in all but JSON output; {flag('--types')} changes that"
+    )
+    return replace(column, note=note)

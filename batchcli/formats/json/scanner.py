@@ -12,11 +12,12 @@ import numpy as np
 
 from batchcli.core import compute as pc
 from batchcli.core import text
+from batchcli.core.cells.kinds import LONG_FLOAT
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
 from batchcli.formats.fast.json_blocks import JsonParser
 from batchcli.formats.json.block import SURROGATE_OR_HUGE, JsonBlock
-from batchcli.formats.json.shapes import Shape
+from batchcli.formats.json.shapes import LongFloat, Shape
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.extents import Extent
@@ -27,6 +28,7 @@ from batchcli.formats.text.validation import undecodable
 TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}"
 # Cells for each value, above which a block keeps just the values.
 _SPARSE = 16
+_LONG_FLOAT = re.compile(f"-?{LONG_FLOAT}")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,6 +44,10 @@ def _finite(digits: str) -> float:
     value = float(digits)
     if math.isinf(value) or (not value and re.match(r"[-0.]*[1-9]", digits)):
         raise ValueError(f"the number {quoted(digits)} is beyond the range of a float")
+    if _LONG_FLOAT.fullmatch(digits) and repr(value) != digits:
+        long_float = LongFloat(value)
+        long_float.digits = digits
+        return long_float
     return value
 
 
@@ -118,7 +124,7 @@ class JsonScanner:
         faults = undecodable(raw, self.encoding)
         is_row[list(faults)] = False
         records = raw.select(is_row)
-        needs_care = text.as_mask(pc.match_substring_regex(records.text, SURROGATE_OR_HUGE))
+        needs_care = text.as_mask(pc.match_substring_regex(records.text, f"{SURROGATE_OR_HUGE}|{LONG_FLOAT}"))
         may_be_deep = (
             np.add(*(pc.count_substring(records.text, it).to_numpy() for it in "[{")) > DEEPEST_NESTING
         )

@@ -16,6 +16,12 @@ from batchcli.core.cells.kinds import is_missing_word
 _NONE = type(None)
 
 
+class LongFloat(float):
+    """A number with more digits than its float holds. They are kept in case its column has to be decimal."""
+
+    digits: str
+
+
 @cache
 def _shared(kinds: frozenset[type]) -> frozenset[type]:
     """A set of its own would be the most of what a column takes."""
@@ -30,10 +36,14 @@ class Shape:
     has_words: bool = False  # strings other than NA and the like
     items: "Shape | None" = None
     fields: "dict[str, Shape] | None" = None  # None if the objects differ in their keys
+    has_long_floats: bool = False
+    exact_type: pa.DataType | None = None  # a decimal or text, if its numbers are to keep their digits
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "Shape":
-        kinds = _shared(frozenset(map(type, values)) - {_NONE})
+        kinds = frozenset(map(type, values)) - {_NONE}
+        has_long_floats = LongFloat in kinds
+        kinds = _shared(kinds - {LongFloat} | {float} if has_long_floats else kinds)
 
         def only(kind: type) -> Sequence[Any]:
             return [it for it in values if type(it) is kind] if kind in kinds else ()
@@ -44,7 +54,9 @@ class Shape:
             fields = {key: cls.of([it[key] for it in objects]) for key in objects[0]}
         items = cls.of(list(chain.from_iterable(only(list)))) if list in kinds else None
         has_words = not all(map(is_missing_word, only(str)))
-        return cls(kinds, min(integers, default=0), max(integers, default=0), has_words, items, fields)
+        least = min(integers, default=0)
+        most = max(integers, default=0)
+        return cls(kinds, least, most, has_words, items, fields, has_long_floats)
 
     def __or__(self, other: "Shape") -> "Shape":
         items = self.items | other.items if self.items and other.items else self.items or other.items
@@ -56,9 +68,15 @@ class Shape:
                 if ours and theirs and ours.keys() == theirs.keys()
                 else None
             )
-        least, most = min(self.least, other.least), max(self.most, other.most)
         return Shape(
-            _shared(self.kinds | other.kinds), least, most, self.has_words or other.has_words, items, fields
+            kinds=_shared(self.kinds | other.kinds),
+            least=min(self.least, other.least),
+            most=max(self.most, other.most),
+            has_words=self.has_words or other.has_words,
+            items=items,
+            fields=fields,
+            has_long_floats=self.has_long_floats or other.has_long_floats,
+            exact_type=self.exact_type,
         )
 
     @property
@@ -81,6 +99,8 @@ class Shape:
     @property
     def column_type(self) -> pa.DataType:
         found = self._type(self.kinds - {str} if self.has_missing_words else self.kinds)
+        if found == pa.float64() and self.exact_type is not None:
+            return self.exact_type
         return JSON if found is None else found
 
     def _type(self, kinds: frozenset[type]) -> pa.DataType | None:
@@ -113,13 +133,18 @@ class Shape:
             )
         if self.has_missing_words:
             values = [None if isinstance(it, str) else it for it in values]
+        if self.exact_type is not None:
+            numerals = [None if value is None else getattr(value, "digits", repr(value)) for value in values]
+            return pa.array(numerals, text.TEXT).cast(type)
         return _with_nulls_pushed_down(pa.array(values, type))
 
     def can_be_cast_to(self, wider: "Shape") -> bool:
         """Whether what `build` made of these values can become what the wider shape would make."""
         if not self.kinds or self.column_type == wider.column_type:
             return True
-        return wider.column_type != JSON and not (wider.has_missing_words and self.kinds == {str})
+        if wider.column_type == JSON or wider.exact_type is not None:
+            return False
+        return not (wider.has_missing_words and self.kinds == {str})
 
 
 def _with_nulls_pushed_down(array: pa.Array) -> pa.Array:

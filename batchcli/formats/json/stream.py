@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
+
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.errors import InputError
@@ -20,6 +22,7 @@ class JsonStreamParser(StreamParser):
         super().__init__(columns, reporter)
         self._head, self._takes_all, self._rows = head, not (head.options.features or self._wants_records), 0
         self._keys = [head.schema[at].name for at in head.positions_of(self._parsed)]
+        head.keep_digits(self._parsed)
         if not head.blank_lines.count:
             self.blank_line_dialect = LINES
 
@@ -49,7 +52,15 @@ class JsonStreamParser(StreamParser):
         positions = head.positions_of(self._parsed)
         chunk = Chunk(block.extent.rows, [])
         if positions:
-            batch = head.as_batch(head.in_final_shapes(records, block), positions)
+            try:
+                batch = head.as_batch(head.in_final_shapes(records, block), positions)
+            except pa.ArrowInvalid:
+                if not is_alone:
+                    raise Surprise from None
+                raise InputError(
+                    f"{place}: a number has more digits than the stream's first rows gave to its column",
+                    f"name the column's type, as in {flag('--types COL=float')}",
+                ) from None
             chunk = head.as_chunk(batch, self._parsed, positions, self._rows)
         self._rows += chunk.rows
         return [self._with_records(chunk, records.select(head.are_rows(records)))]
