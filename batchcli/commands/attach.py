@@ -129,7 +129,6 @@ def _joined(
         columns=[*table.columns, *stored.values()],
         features=[*table.features, *stored],
         row_ids=row_ids_at(table.row_ids, rows),
-        metadata={},
     )
     return joined, [list(map(moved, plans)) for plans in epochs]
 

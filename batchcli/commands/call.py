@@ -30,6 +30,15 @@ class Call:
         is_plain = not (self.output.writes_lines or self.output.output)
         return replace(self.source, is_verbatim=self.output.verbatim, is_plain=is_plain)
 
+    def with_earlier_fit(self) -> "Call":
+        """Return the call with the figures and the options of the run that --fit-from names."""
+        if self.output.fit_from is None:
+            return self
+        from batchcli.transform.features.earlier import inherit_options
+
+        source, output = inherit_options(self.source, self.output)
+        return replace(self, source=source, output=output)
+
     def settled(self, scan: Scan, reporter: Reporter) -> "Call":
         """With nothing left to a default, a guess or chance."""
         output = self.output.settled(scan.format, reporter)

@@ -106,6 +106,10 @@ def _check_call(call: Call, run: RunOptions) -> None:
         run.resume and output.file,
         f"the files of {flag('-O')} appear together, so {flag('--resume')} has none to keep; use {flag('-o DIR')}",
     )
+    refuse(
+        call.source.is_given("unmatched") and call.source.on is None and output.fit_from is None,
+        f"{flag('--unmatched')} needs {flag('--on')} or {flag('--fit-from')}",
+    )
     if order.stream:
         refuse(
             folder,

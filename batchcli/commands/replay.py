@@ -10,10 +10,11 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import check_range
+from batchcli.core.split_roles import training_split
 from batchcli.core.tuning import Tuning
 from batchcli.core.urls import shown
 from batchcli.formats import FORMAT_OF_SUFFIX
-from batchcli.plan.resume import check_start, epoch_name, start_batches, training_split
+from batchcli.plan.resume import check_start, epoch_name, start_batches
 from batchcli.read.entry import Entry, suffix_of
 from batchcli.read.inputs import list_inputs
 from batchcli.read.shards.reader import ShardReader

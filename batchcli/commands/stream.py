@@ -11,10 +11,11 @@ import pyarrow as pa
 from batchcli.commands.call import Call
 from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import stored_for
+from batchcli.core.chunk import Chunk, stored_for, transformed
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.fitted import EarlierFit
 from batchcli.core.messages import flag
 from batchcli.core.options import refuse_in_a_stream
 from batchcli.core.plan import Schedule
@@ -40,6 +41,7 @@ Result = TypeVar("Result")
 def stream(
     call: Call, files: Files, sink: Sink[Any, Result], context: Context
 ) -> Generator[Result, None, None]:
+    call = call.with_earlier_fit()
     order = call.order.settled(context)
     planner = StreamPlanner(order, context)
     with ExitStack() as cleanup:
@@ -66,6 +68,7 @@ class _Batching(Generic[Output]):
             context,
         )
         self._waiting, self._measures, self._changes = WaitingRows(), WaitingRows(), Changes()
+        self._has_reported_unseen = False
         self._lay_out(source.head.table.columns, context)
 
     def _lay_out(self, columns: Sequence[Column], context: Context) -> None:
@@ -114,6 +117,8 @@ class _Batching(Generic[Output]):
                     f"each column needs a value in the first rows, or {flag('--types')}"
                 )
             self._lay_out(arrival.columns[:width], self._context.without_notes())
+        if self._output.earlier_fit:
+            chunk, row_ids = self._screen_labels(arrival, self._output.earlier_fit)
         lengths = np.zeros(chunk.rows, np.int64)
         if arrival.columns[width:]:
             (values,) = replace(chunk, columns=chunk.columns[width:]).values()
@@ -135,6 +140,26 @@ class _Batching(Generic[Output]):
                 size, "the rows that wait for their batch", other_way, later=2 * size
             )
         return row_ids
+
+    def _screen_labels(self, arrival: Arrival, earlier: EarlierFit) -> tuple[Chunk, Ints]:
+        """Apply --unmatched to the rows whose label the earlier run did not see. Only the first are reported."""
+        from batchcli.transform.labels import KnownLabels
+
+        chunk, row_ids = arrival.chunk, arrival.row_ids
+        known = KnownLabels.of(
+            arrival.columns[: len(self._types)], earlier, self._source.head.options.unmatched
+        )
+        if not known.columns:
+            return chunk, row_ids
+        names = [column.name for column in arrival.columns]
+        labels = replace(chunk, columns=[chunk.columns[names.index(column.name)] for column in known.columns])
+        has_unseen, unseen = known.find_unseen(transformed(labels, known.columns, row_ids).values())
+        if has_unseen.any() and not self._has_reported_unseen:
+            self._has_reported_unseen = True
+            known.report(int(has_unseen.sum()), unseen, self._context)
+        if known.rule == "drop":
+            return chunk.select(~has_unseen), row_ids[~has_unseen]
+        return chunk, row_ids
 
     def _emit(self, rows: Ints, is_last: bool = False) -> Iterator[Output]:
         measures = [it.to_numpy() for it in self._measures.remove(rows)] if len(rows) else [rows, rows]

@@ -17,7 +17,10 @@ class Change(Enum):
         f"written as empty cells, like nulls; {flag('--format parquet')} or jsonl keeps them apart",
     )
     FORMULA = "formula-like cell", f"prefixed with ' by {flag('--escape-formulas')}"
-    UNSEEN = "unseen value", "not among the fitted categories, so written as all zeros, or as code -1"
+    UNSEEN_CODE = "unseen value", "not among the fitted categories, so written as code -1"
+    UNSEEN_ONE_HOT = "unseen value", "not among the fitted categories, so written as all zeros"
+    MISSING_LABEL = "missing label", "written as null, which is NaN in an array"
+    MISSING_NUMBER = "missing value", "written as NaN"
 
 
 class Changes:

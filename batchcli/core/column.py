@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -39,6 +40,8 @@ class Column:
     is_respelled: bool = False  # whether JSON gave it integers among floats
     has_long_floats: bool = False  # whether its text has numbers with more digits than a float holds
     is_int96: bool = False  # whether its nanoseconds come from the timestamps that Spark writes
+    hub_feature: Any = None  # its Hugging Face feature, such as an Image or a ClassLabel, as in JSON
+    pandas_type: dict[str, Any] | None = None  # its entry in pandas' metadata, if it has a nullable type
     note: str | None = None  # worth saying if the column is used
     refusal: str | None = None  # an error if the column is used
     steps: tuple[Step, ...] = ()  # that make its values

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -62,3 +62,17 @@ class Fitted:
         }
         for fault in filter(faults.__getitem__, faults):
             raise ValueError(f"the fitted column {quoted(self.column)} has {fault}")
+
+
+@dataclass(frozen=True)
+class EarlierFit:
+    """What another run has decided, for --fit-from to apply. A dataset's `label_classes` gives only the classes."""
+
+    name: str  # where it came from, for messages
+    label_classes: Mapping[str, list[Any]]
+    figures: Sequence[Fitted] = ()
+    # The input's columns that it used, in their order, and their roles.
+    columns: Sequence[str] = ()
+    features: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    cast_columns: Collection[str] = ()  # those that its --dtype names, which this input need not have

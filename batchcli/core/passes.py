@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, mask_of
 from batchcli.core.arrow_types import working_type
-from batchcli.core.chunk import Chunk, LazyChunk, stored_for
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, stored_for
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 
@@ -31,6 +31,49 @@ class RowSource(Protocol):
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         """The rows and rough bytes of each block that can be read without those before it."""
+
+
+class SelectedRows:
+    """The rows of another source at some positions, which never descend. A position may repeat."""
+
+    def __init__(self, source: RowSource, positions: Ints) -> None:
+        self._source = source
+        self._positions = positions
+        self.rows = len(positions)
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        start = 0
+        for rows, size in self._source.block_sizes():
+            first, stop = self._positions.searchsorted([start, start + rows])
+            yield int(stop - first), size
+            start += rows
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        if not span:
+            return
+        positions = self._positions[span.start : span.stop]
+        start = int(positions[0])
+        for lazy in self._source.chunks(columns, range(start, positions[-1] + 1), context):
+            first, stop = positions.searchsorted([start, start + lazy.rows])
+            yield from _take_rows(lazy, positions[first:stop] - start)
+            start += lazy.rows
+
+
+def _take_rows(lazy: LazyChunk, positions: Ints) -> Iterator[LazyChunk]:
+    """Yield the rows of a chunk at these positions, in pieces that are no longer than the chunk."""
+    if not len(positions):
+        return
+    mask = mask_of(positions, 0, lazy.rows)
+    if np.count_nonzero(mask) == len(positions):
+        yield lazy.select(mask)
+        return
+    cells = lazy.load().cells()
+    for piece in np.split(positions, range(lazy.rows, len(positions), lazy.rows)):
+        yield LazyChunk(len(piece), lazy.size, partial(_take_cells, cells, piece))
+
+
+def _take_cells(columns: Sequence[Cells], rows: Ints) -> Chunk:
+    return Chunk(len(rows), [replace(cells, array=cells.array.take(pa.array(rows))) for cells in columns])
 
 
 Result = TypeVar("Result")

@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrays import Ints, Mask, bounds_of
 from batchcli.core.chunk import Chunk, transformed
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.fitted import Fitted
 from batchcli.core.layout import Collation, Layout
-from batchcli.core.passes import RowSource, each_chunk, row_ids_at
+from batchcli.core.passes import RowSource, SelectedRows, each_chunk, row_ids_at
 from batchcli.core.record import record
 
 Summary = TypeVar("Summary")
@@ -32,7 +32,7 @@ class Table:
     row_ids: (
         Ints | None
     )  # each row's number in the source, where rejected records make it differ from its position
-    metadata: dict[bytes, bytes]
+    stored_schema: pa.Schema | None  # that all inputs share, with its metadata
     check_unchanged: Callable[[], None]
     label_classes: dict[str, list[Any]]  # a label's code is its position here
     collation: Collation | None
@@ -45,6 +45,10 @@ class Table:
     longest: int | None = None  # the tokens that --oversize truncate leaves of a row
     is_stream: bool = False  # then `source` has only the first rows
     fitted: Sequence[Fitted] = ()
+    is_sparse: bool = False  # then a numbered column that it lacks is 0 in every row
+    # The entries of --types and --rename that found a column, with that column's exact name.
+    column_types: Sequence[str] = ()
+    renamed_columns: Sequence[str] = ()
 
     @property
     def encoded_columns(self) -> Sequence[Column]:
@@ -61,14 +65,41 @@ class Table:
             return self.collation.layout.without(self.unwritten) if self.unwritten else self.collation.layout
         position_of = {column.name: at for at, column in enumerate(self.columns)}
         features, labels = ([position_of[name] for name in it] for it in (self.features, self.labels))
-        layout = Layout(self.columns, features, labels, self.metadata)
+        layout = Layout(self.columns, features, labels, self._schema_metadata())
         return layout.without(self.unwritten) if self.unwritten else layout
 
+    def _schema_metadata(self) -> dict[bytes, bytes]:
+        """Return the inputs' metadata if the output has just their columns, since it may describe those."""
+        stored = self.stored_schema
+        if stored is None or not stored.metadata or any(column.steps for column in self.columns):
+            return {}
+        is_same = stored.equals(pa.schema(column.field for column in self.columns))
+        return dict(stored.metadata) if is_same else {}
+
     def with_columns(self, changed: Mapping[str, Column]) -> Self:
-        """The metadata goes, since it may describe what they were."""
+        """Return the table with these columns in place of those that have their names."""
         if not changed:
             return self
-        return replace(self, columns=[changed.get(it.name, it) for it in self.columns], metadata={})
+        return replace(self, columns=[changed.get(column.name, column) for column in self.columns])
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        return replace(
+            self,
+            columns=[column for column in self.columns if column.name not in names],
+            features=[name for name in self.features if name not in names],
+            labels=[name for name in self.labels if name not in names],
+        )
+
+    def with_rows(self, rows: Ints) -> Self:
+        """Return the table of the rows at these ascending positions. They keep their numbers in the source."""
+        input_bounds = bounds_of(np.array([count for _, count in self.inputs], np.int64))
+        counts = np.diff(rows.searchsorted(input_bounds)).tolist()
+        return replace(
+            self,
+            source=SelectedRows(self.source, rows),
+            row_ids=row_ids_at(self.row_ids, rows),
+            inputs=[(name, count) for (name, _), count in zip(self.inputs, counts, strict=True)],
+        )
 
     def summarise(
         self, columns: Sequence[Column], summary: Callable[[list[pa.Array]], Summary], context: Context

@@ -25,6 +25,7 @@ class Format:
     in_zip: Callable[[list[str], str], bool] | None = None  # knows a zip archive by its members and its path
     is_text: bool = False  # its reader gets decoded text, to be read in order. Others get a file to seek in
     is_line_by_line: bool = False  # so --stream can follow it
+    is_sparse: bool = False  # a numbered column that a file never mentions is 0 in every row
     may_be_text: bool = False  # whatever its suffix says
 
     def load(self, role: str) -> Any:
@@ -32,7 +33,7 @@ class Format:
 
 
 _TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")
-_SHEET = ("header", "names", "skip_rows", "na_values", "trim", "comment")
+_SHEET = ("header", "names", "skip_rows", "comment")
 _LINES = ("encoding", "skip_rows", "comment")
 _DELIMITED: dict[str, Any] = {
     "reader": "delimited.reader:DelimitedFile",
@@ -72,7 +73,8 @@ FORMATS = {it.name: it for it in (
     Format("json", "", "json.reader:JsonFile", heeds=["encoding", "records"], is_text=True),
     Format("lines", "", "lines.plain:PlainText", "lines.shards:LinesEncoder", "lines.shards:LinesDecoder",
            _TEXT_CODECS, heeds=_LINES, is_text=True, is_line_by_line=True),
-    Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True),
+    Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True,
+           is_sparse=True),
     Format("fasttext", "", "lines.fasttext:FastTextFile", heeds=_LINES, is_text=True),
     Format("arff", ".arff", "lines.arff:ArffFile", heeds=_LINES, is_text=True),
     Format("arrow", ".arrow .feather .arrows .ipc", "arrow:open_arrow", "arrow:ArrowEncoder", "arrow:ArrowDecoder",

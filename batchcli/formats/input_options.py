@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.messages import flag, quoted
 from batchcli.core.options import COLUMNS, Options, Takes, check_choice, items, option, refuse
 from batchcli.formats import FORMATS
 
@@ -67,7 +67,8 @@ class InputOptions(Options):
     )
     unmatched: str = option(
         "RULE",
-        "Rows for which --on finds no label: error (the default), null or drop.",
+        "Rows for which --on finds no label, or whose label --fit-from does not know: "
+        "error (the default), null or drop.",
         "error",
         choices=("error", "null", "drop"),
         heading=COLUMNS,
@@ -140,6 +141,8 @@ class InputOptions(Options):
     # These follow from the Output options: rows will leave as their records, and as no batches or shards.
     is_verbatim: bool = False
     is_plain: bool = False
+    # Columns of `types` and `rename` that came along with --fit-from, and that this input need not have.
+    optional_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,8 +155,7 @@ class InputOptions(Options):
             raise OptionError(
                 f"{flag('--on')} needs {flag('--labels-file')}: it names the key by which the two are matched"
             )
-        for name in ("unmatched", "keep_key"):
-            refuse(self.is_given(name) and self.on is None, f"{flag_of(name)} needs {flag('--on')}")
+        refuse(self.keep_key and self.on is None, f"{flag('--keep-key')} needs {flag('--on')}")
         refuse(
             self.labels_header is not None and self.labels_file is None,
             f"{flag('--labels-header')} needs {flag('--labels-file')}",

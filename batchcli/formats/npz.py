@@ -21,7 +21,7 @@ from batchcli.core.arrow_types import (
     tensor_order,
     working_type,
 )
-from batchcli.core.changes import Changes
+from batchcli.core.changes import Change, Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
@@ -97,6 +97,7 @@ class NpzEncoder(ShardEncoder):
 
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         self._layout = layout = table.layout
+        self._coded_labels = set(table.label_classes)
         self._method = zipfile.ZIP_DEFLATED if options.compression == "deflate" else zipfile.ZIP_STORED
         features, labels = ([layout.columns[at] for at in it] for it in (layout.features, layout.labels))
         text_labels = all(is_text(working_type(column.type)) for column in labels)
@@ -143,6 +144,7 @@ class NpzEncoder(ShardEncoder):
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         """The features, then the labels, then any lengths."""
         values = chunk.values()
+        self._count_missing(values, changes)
         lengths = [values[at] for at in self._layout.lengths.values()]
         feature_matrix, label_matrix = self._matrices_for(lengths)
         features = feature_matrix.encode([values[at] for at in self._layout.features], row_ids)
@@ -157,6 +159,12 @@ class NpzEncoder(ShardEncoder):
                     f"label, or one that ends in NUL; use {flag('--format parquet')}"
                 )
         return [features, *labels, *lengths]
+
+    def _count_missing(self, values: list[pa.Array], changes: Changes) -> None:
+        """Count the nulls that become NaN. Those among coded labels were counted when they were coded."""
+        for column, array in zip(self._layout.columns, values, strict=True):
+            if array.null_count and column.name not in self._coded_labels:
+                changes.count(Change.MISSING_NUMBER, column.name, array.null_count)
 
     def writer(self, context: Context | None = None) -> FileWriter:
         return Appending(b"")

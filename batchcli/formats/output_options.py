@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from batchcli.core.errors import OptionError
+from batchcli.core.fitted import EarlierFit
 from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import (
@@ -172,6 +173,8 @@ class OutputOptions(Options):
     escape_formulas: bool = option(
         None, "In csv and tsv files, put ' before text that a spreadsheet would run.", False
     )
+
+    earlier_fit: EarlierFit | None = None  # what `fit_from` names, once it has been read
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
+import pyarrow as pa
+
 from batchcli.core.arrays import Ints
 from batchcli.core.budget import Budget
 from batchcli.core.chunk import Chunk, LazyChunk
@@ -94,12 +96,13 @@ class Reader(ABC):
         self.encoding: str | None = None  # of a text file
         self.rows = 0
         self.columns: list[Column] = []
-        self.metadata: dict[bytes, bytes] = {}
+        self.stored_schema: pa.Schema | None = None  # of a typed file, with the metadata that describes it
         # Unnamed, empty columns at the right edge, as trailing separators make.
         self.fillers: set[str] = set()
         # The delimiter, and the decimal mark that was guessed with it.
         self.guessed_decimal: tuple[str, str] | None = None
-        self.renamed: set[str] = set()  # the entries of --rename that found a column, by their OLD
+        # For each entry of --rename that found a column: its OLD as it was typed, and that column's exact name.
+        self.renamed: dict[str, str] = {}
         self.notes: list[Note] = []
         self.rejected: list[Rejected] = []
 
@@ -114,9 +117,10 @@ class Reader(ABC):
 
     def renamed_columns(self, names: Sequence[str], options: InputOptions) -> dict[str, str]:
         finder = ColumnFinder(names if options.rename else ())
-        found = {old: new for old, new in options.renamings() if finder.has(old)}
-        self.renamed = self.renamed | set(found)
-        return {finder.one(flag("--rename"), old): new for old, new in found.items()}
+        new_names = {old: new for old, new in options.renamings() if finder.has(old)}
+        exact_names = {old: finder.one(flag("--rename"), old) for old in new_names}
+        self.renamed = self.renamed | exact_names
+        return {exact_names[old]: new for old, new in new_names.items()}
 
     @classmethod
     def settle(cls, readers: Sequence[Self], context: Context) -> None:

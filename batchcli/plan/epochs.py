@@ -8,10 +8,11 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Batches, Plan
+from batchcli.core.split_roles import training_split
 from batchcli.plan.notes import Notice
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.ranks import dealt_rows, evened, report_evening
-from batchcli.plan.resume import check_start, start_batches, training_split
+from batchcli.plan.resume import check_start, start_batches
 from batchcli.plan.samplers.base import report_short, sampling
 from batchcli.plan.selection import Selection
 
@@ -48,6 +49,17 @@ def _resumed(plan: Plan, batch: int) -> Plan:
     return plan.from_batch(batch)
 
 
+def _check_sample_count(rows: int, options: OrderOptions) -> None:
+    """Refuse a random sample that would silently repeat rows. --mix and torch's RandomSampler do so by design."""
+    wanted = options.num_samples or 0
+    may_repeat = options.with_replacement or options.mix or options.rng == "torch"
+    if options.sampler_name == "random" and not may_repeat and 0 < rows < wanted:
+        raise OptionError(
+            f"{flag('--num-samples', wanted)} asks for more than the {counted(rows, 'row')} that there are",
+            f"{flag('--replacement')} lets rows repeat, and {flag('--epochs')} goes through them several times",
+        )
+
+
 def _for_evaluation(options: OrderOptions) -> OrderOptions:
     """Each row once."""
     options = replace(options, drop_last=False, mix=None, num_samples=None)
@@ -78,6 +90,7 @@ class _SplitPlans:
         self._epoch = options.epoch_range.start
         self._said: set[Notice] = set()
         with self._placed():
+            _check_sample_count(self._keys.rows, options)
             self._sampling = sampling(self._keys, options, self._say)
         self._epochs = self._dealt_by_row() if options.deals_rows else self._dealt_by_batch()
 

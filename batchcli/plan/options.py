@@ -7,10 +7,10 @@ from typing import Self
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse_in_a_stream, size_in_bytes
+from batchcli.core.split_roles import training_split
 from batchcli.plan.holdouts import HOLDOUTS, HoldoutRule
 from batchcli.plan.holdouts.splits import names_at_times, parse_splits
 from batchcli.plan.option_fields import DEFAULT_BATCH_SIZE, OrderFields
-from batchcli.plan.resume import training_split
 from batchcli.plan.rules import check_order
 from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 

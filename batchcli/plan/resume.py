@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
-
-
-def training_split(splits: Sequence[str | None]) -> str | None:
-    return "train" if "train" in splits else next(iter(splits), None)
+from batchcli.core.split_roles import training_split
 
 
 def start_batches(splits: Sequence[str | None], batch: int) -> dict[str | None, int]:

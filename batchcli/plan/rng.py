@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     HOLDOUT_CLASSES = 5
     BUFFER = 6
     MIX = 7  # in place of the epoch, its key has the input's number
+    HOLDOUT_ROUNDING = 8
 
 
 @record

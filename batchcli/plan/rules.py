@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, flag_of
+from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.options import check_choice, check_range, items, refuse
+from batchcli.core.split_roles import is_evaluation_name, training_split
 from batchcli.plan.holdouts.splits import parse_gap, parse_splits, parse_weights
 from batchcli.plan.samplers import SAMPLERS, samplers_with
 
@@ -83,6 +84,25 @@ def _check_time(options: "OrderOptions") -> None:
         refuse(
             not options.split_names,
             f"{flag('--gap')} needs a cut: {flag('--splits')}, {flag('--split-at')} or {flag('--folds')}",
+        )
+
+
+def refuse_training_on_the_future(options: "OrderOptions") -> None:
+    """Refuse a cut in time that holds out rows from before the training rows.
+
+    This is no rule of `check_order`, because a folder that an older release wrote that way must still open.
+    """
+    names = options.split_names
+    training = training_split(names)
+    if options.time is None or training is None or training == names[0]:
+        return
+    earlier = names[: names.index(training)]
+    held_out = earlier if training == names[-1] else list(filter(is_evaluation_name, earlier))
+    if held_out:
+        raise OptionError(
+            f"{flag('--time')} fills the splits from the oldest rows on, so {quoted(training)} would hold "
+            f"the future of {quoted(held_out[0])}",
+            f"put {quoted(training)} first in {flag('--splits')}",
         )
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from batchcli.core.arrays import bounds_of
 from batchcli.core.context import Context
 from batchcli.core.plan import Plan, Schedule, Sizes, SourceTotals
+from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
 from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.resume import training_split
 from batchcli.plan.selection import Selection
 
 

@@ -6,10 +6,12 @@ from typing import Self
 import numpy as np
 
 from batchcli.core.arrays import Ints
+from batchcli.core.categories import refuse_merged_codes
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
+from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
 from batchcli.plan.columns.reading import read_keys
 from batchcli.plan.cost import hold_plan
@@ -17,7 +19,6 @@ from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.keys import Keys, Sources
 from batchcli.plan.notes import NO_ROWS
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.resume import training_split
 
 
 @record
@@ -44,12 +45,8 @@ class Selection:
 def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table, Selection]:
     """The options are settled. The table comes back with what the transforms must know of the selection."""
     hold_plan(table.rows, options, context.budget)
-    rows = None
-    if options.dedupes:
-        from batchcli.plan.columns.duplicates import first_rows
-
-        rows = first_rows(table, context)
-    keys, rows = read_keys(table, rows, options, context)
+    refuse_merged_codes(table.source, table.keys.get("partition_by", ()), context)
+    keys, rows = read_keys(table, options, context)
     own = slice(None) if rows is None else rows
     if options.is_hashed:
         from batchcli.plan.columns.hashes import read_hashes

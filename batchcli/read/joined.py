@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.arrays import Ints, mask_of
+from batchcli.core.arrays import Ints
 from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells, within
 from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.passes import RowSource, bytes_in, placed
+from batchcli.core.passes import RowSource, SelectedRows, bytes_in
 from batchcli.formats.reader import Reader
 from batchcli.read.label_picker import LabelPicker
 
@@ -32,18 +32,20 @@ class Joined:
 
         `feature_rows` never descends. `has_label` lists the rows that `label_rows` is for, and the others get nulls.
         """
-        self._features, self._any_feature, self._labels, self._stored = features, any_feature, labels, stored
-        self.feature_rows, self._label_rows, self._has_label = feature_rows, label_rows, has_label
+        self._features = features if feature_rows is None else SelectedRows(features, feature_rows)
+        self._any_feature = any_feature
+        self._labels = labels
+        self._stored = stored
+        self._label_rows = label_rows
+        self._has_label = has_label
         self._as_values = as_values
-        self.rows = features.rows if feature_rows is None else len(feature_rows)
+        self.feature_rows = feature_rows
+        self.rows = self._features.rows
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        share, start, stop = bytes_in(self._labels) / max(self._labels.rows, 1), 0, 0
+        label_bytes = bytes_in(self._labels) / max(self._labels.rows, 1)
         for rows, size in self._features.block_sizes():
-            stop += rows
-            own = (stop if self.feature_rows is None else int(self.feature_rows.searchsorted(stop))) - start
-            yield own, size + int(own * share)
-            start += own
+            yield rows, size + int(rows * label_bytes)
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         names = [it.name for it in columns if it.name in self._stored]
@@ -58,7 +60,7 @@ class Joined:
                 chunk, columns=[next(theirs if it.name in self._stored else ours) for it in columns]
             )
 
-        for features in self._labelled(own or [self._any_feature], span, context):
+        for features in self._features.chunks(own or [self._any_feature], span, context):
             done = 0
             while done < features.rows:
                 labels = picker(features.rows - done) if stored else []
@@ -88,23 +90,3 @@ class Joined:
             return [replace(it, array=it.array.take(pa.array(sources, mask=sources < 0))) for it in labels]
 
         return with_gaps
-
-    def _labelled(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
-        if self.feature_rows is None or not span:
-            yield from self._features.chunks(columns, span, context)
-            return
-        rows = self.feature_rows[span.start : span.stop]
-        for start, lazy in placed(self._features, columns, range(rows[0], rows[-1] + 1), context):
-            mask = mask_of(rows, start, start + lazy.rows)
-            own = rows[slice(*rows.searchsorted([start, start + lazy.rows]))] - start
-            if len(own) == np.count_nonzero(mask):
-                yield lazy.select(mask)
-                continue
-            # Some come more than once.
-            cells = lazy.load().cells()
-            for some in np.split(own, range(lazy.rows, len(own), lazy.rows)):
-                yield LazyChunk(len(some), lazy.size, partial(_taken, cells, some))
-
-
-def _taken(cells: Sequence[Cells], rows: Ints) -> Chunk:
-    return Chunk(len(rows), [replace(it, array=it.array.take(pa.array(rows))) for it in cells])

@@ -20,9 +20,8 @@ from batchcli.core.table import Table, blaming_changes
 from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Reader
+from batchcli.formats.reader import Reader, forced_types
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
-from batchcli.formats.typed import pandas_metadata
 from batchcli.read.entry import Entry
 from batchcli.read.hints import why_text
 from batchcli.read.inputs import list_inputs
@@ -130,9 +129,7 @@ def scan_readers(
         labels = scan_labels(labels, open_labels, features, options, context)
     unions = [features, *([labels] if labels else [])]
     readers = [reader for union in unions for reader in union.readers]
-    for old in (it for it, _ in options.renamings() if not any(it in union.renamed for union in unions)):
-        ColumnFinder([it.name for it in features.columns]).one(flag("--rename"), old)
-        raise OptionError(f"{flag('--rename')}: no input has a column {quoted(old)} before it is renamed")
+    renamed_columns = _check_renamings(unions, options)
     _report(readers, options, context)
     if counted_rows:
         counted_rows(features.rows)
@@ -179,14 +176,6 @@ def scan_readers(
         context.budget.hold(_NUMBER_BYTES * features.rows, f"numbering {counted(features.rows, 'row')}")
         row_ids = kept_row_ids(features.rows, features.rejected)
         row_ids = row_ids[joined.feature_rows] if joined and joined.feature_rows is not None else row_ids
-    # Other metadata may describe the columns, so it is kept only with all of them.
-    metadata = (
-        dict(features.metadata)
-        if selection.columns == tuple(it.name for it in features.columns) and not options.rename
-        else {}
-    )
-    metadata.pop(pandas_metadata.KEY, None)
-    metadata |= pandas_metadata.for_shards(features.metadata, columns)
     settled = replace(
         options,
         label=options.label if joined else selection.labels,
@@ -203,15 +192,31 @@ def scan_readers(
         selection.labels,
         key_columns,
         row_ids,
-        metadata,
+        features.stored_schema,
         unchanged,
         {},
         None,
         options.is_verbatim,
         inputs=_inputs(features, joined.feature_rows if joined else None, options),
         read_with=vars(settled),
+        is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
+        column_types=[f"{name}={type}" for name, type in forced_types(list(by_name), options).items()],
+        renamed_columns=renamed_columns,
     )
     return Scan(table, settled, features.format, origins, readers, rejected)
+
+
+def _check_renamings(unions: Sequence[Union], options: InputOptions) -> list[str]:
+    """Refuse an entry of --rename that found no column. Return the entries with their columns' exact names."""
+    entries = []
+    for old, new in options.renamings():
+        exact_names = [union.renamed[old] for union in unions if old in union.renamed]
+        if exact_names:
+            entries.append(f"{exact_names[0]}={new}")
+        elif old not in options.optional_columns:
+            ColumnFinder([column.name for column in unions[0].columns]).one(flag("--rename"), old)
+            raise OptionError(f"{flag('--rename')}: no input has a column {quoted(old)} before it is renamed")
+    return entries
 
 
 def _inputs(features: Union, kept: Ints | None, options: InputOptions) -> list[tuple[str, int]]:
@@ -235,7 +240,8 @@ def _select(
         list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
     )
     for column, _ in options.column_types():
-        everywhere.one(flag("--types"), column)
+        if column not in options.optional_columns:
+            everywhere.one(flag("--types"), column)
     finder = ColumnFinder(names if keys else ())
     key_names = {
         role: list(dict.fromkeys(finder.one(flag_of(role), it) for it in finder.parts(wanted)))

@@ -14,6 +14,8 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
+from batchcli.read.class_labels import match_class_labels
+from batchcli.read.cleaned import clean_values
 from batchcli.read.constants import Constants
 from batchcli.read.entry import Entry
 from batchcli.read.widen import widened, with_text
@@ -58,13 +60,10 @@ class Union(Reader):
         ]
         if self._options.union:
             self._fill_in()
-        self.renamed = set().union(*(it.renamed for it in self.readers))
+        for reader in self.readers:
+            self.renamed |= reader.renamed
         self.format = first.format if all(it.format == first.format for it in self.readers) else "csv"
-        self.metadata = {
-            key: value
-            for key, value in first.metadata.items()
-            if all(key in it.metadata for it in self.readers)
-        }
+        self.stored_schema = _shared_schema(self.readers)
         types = {column.name: column.type for column in self.columns if not column.refusal}
         for reader, columns in columns_of.items():
             for column in columns:
@@ -144,6 +143,9 @@ class Union(Reader):
             from batchcli.read.parsed import parsed
 
             self.readers = parsed(self.readers, self._options, context)
+        self.readers = match_class_labels(self.readers)
+        if self._options.na_values or self._options.trim:
+            self.readers = [clean_values(reader, self._options) for reader in self.readers]
 
     def _fill_in(self) -> None:
         """For --union. The source column stays last."""
@@ -186,6 +188,20 @@ def _scanned(reader: Reader, context: Context) -> Reader:
     if not reader.is_scanned:
         reader.scan(context)
     return reader
+
+
+def _shared_schema(readers: Sequence[Reader]) -> pa.Schema | None:
+    """Return the schema that all the files have, if they have one, with the metadata whose keys are in all."""
+    first = readers[0].stored_schema
+    if first is None:
+        return None
+    metadata = first.metadata or {}
+    for reader in readers[1:]:
+        schema = reader.stored_schema
+        if schema is None or not schema.equals(first):
+            return None
+        metadata = {key: value for key, value in metadata.items() if key in (schema.metadata or {})}
+    return first.with_metadata(metadata)
 
 
 def _check_decimal_marks(readers: Sequence[Reader]) -> None:

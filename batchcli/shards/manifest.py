@@ -99,6 +99,10 @@ class Manifest:
     duplicate_rows: int = 0
     sources: list[SourceTotals] = field(default_factory=list)
     fitted: list[Fitted] = field(default_factory=list)
+    # The entries of --types and --rename that found a column, with that column's exact name.
+    column_types: list[str] = field(default_factory=list)
+    renamed_columns: list[str] = field(default_factory=list)
+    hub_features: dict[str, Any] = field(default_factory=dict)  # of the columns that came with one
     format_version: int = FORMAT_VERSION  # of the file that it was read from
 
     @property
@@ -122,6 +126,9 @@ class Manifest:
             "inputs": [vars(record) for record in self.inputs],
             "source_rows": self.source_rows,
             "schema": [_describe(column) for column in self.schema],
+            "hub_features": self.hub_features,
+            "column_types": self.column_types,
+            "renamed_columns": self.renamed_columns,
             "features": self.features,
             "labels": self.labels,
             "label_classes": self.label_classes,
@@ -236,14 +243,19 @@ def _parse(document: Any, path: str) -> Manifest:
 def _migrate(manifest: Manifest) -> Manifest:
     """Give a manifest of format 1 or 2 the meaning that it had then.
 
-    Those formats left out the keys and options that had their defaults, and reading fills these in. The one other
-    difference is that the format jsonl, with no output named, stood for a JSON line for each batch.
+    Those formats left out the keys and options that had their defaults, and reading fills these in. They had --types
+    and --rename only as typed. The format jsonl, with no output named, stood for a JSON line for each batch.
     """
     options = manifest.options
     wrote_to_stdout = manifest.files is not None and "output_file" not in options
     if wrote_to_stdout and options.get("format") == "jsonl" and not options.get("verbatim"):
-        return replace(manifest, options=options | {"format": None})
-    return manifest
+        options = options | {"format": None}
+    return replace(
+        manifest,
+        options=options,
+        column_types=_checked(options.get("types", []), list[str]),
+        renamed_columns=_checked(options.get("rename", []), list[str]),
+    )
 
 
 @record

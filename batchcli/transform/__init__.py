@@ -12,9 +12,9 @@ from batchcli.formats.output_options import OutputOptions
 # Each with the options that ask for it, in the order in which they run.
 TRANSFORMS = {
     "features.fitting:with_fitted": ("fill", "scale", "categories"),
-    "features.earlier:with_earlier_fit": ("fit_from",),
+    "features.earlier:with_earlier_fit": ("earlier_fit",),
     "index_column:with_index": ("index_column",),
-    "encode_labels:with_label_codes": ("encode_labels",),
+    "labels:with_label_codes": ("encode_labels",),
     "dtype:with_dtypes": ("dtype",),
     "dtype:with_floats_for_npz": ("format",),
     "time_unit:with_time_unit": ("time_unit", "format"),

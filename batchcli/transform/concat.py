@@ -9,20 +9,22 @@ import pyarrow as pa
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints, bounds_of, positions_within
-from batchcli.core.arrow_types import is_encoded, is_list, list_parts
+from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within
+from batchcli.core.arrow_types import is_encoded, is_list, list_parts, with_items
 from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.errors import OptionError
+from batchcli.core.errors import InputError, OptionError
 from batchcli.core.layout import Layout
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
+from batchcli.transform.token_columns import ignored_label, is_token_labels
 
 # By the option that adds each.
 ADDED_COLUMNS = {"concat": "seq_lengths", "position_ids": "position_ids"}
+_MASK = "attention_mask"
 
 
 @record
@@ -52,36 +54,91 @@ class Concatenation:
 
 
 def with_concatenation(table: Table, options: OutputOptions, context: Context) -> Table:
-    names, added = (
-        table.layout.names(),
-        [it for option, it in ADDED_COLUMNS.items() if options.is_given(option)],
-    )
-    if taken := [it for it in added if it in names]:
+    added = [name for option, name in ADDED_COLUMNS.items() if options.is_given(option)]
+    if taken := [column.name for column in table.columns if column.name in added]:
         raise OptionError(
             f"{flag('--concat')} adds {listed(taken)}, which the input has; {flag('--exclude')} leaves it out"
         )
     joined = _as_long(table, context)
-    if longest := table.longest:
-        lists = (it for it in table.columns if it.name in joined)
-        table = table.with_columns(
-            {it.name: it.then(_list_of(it.type.value_type), partial(_cut, longest)) for it in lists}
-        )
-    constant = {it.name for it in table.keys.get("partition_by", ())}
+    if table.longest:
+        table = _truncate(table, joined, table.longest)
+    if options.position_ids or "position_ids" in joined:
+        table = _drop_attention_mask(table, joined, context)
+        table = _ignore_first_labels(table, joined)
+    constant = {key.name for key in table.keys.get("partition_by", ())}
 
     def packed(column: Column) -> Column:
         if column.name in constant:
             return Column(column.field)
-        return Column(
-            pa.field(column.name, _list_of(column.type.value_type if column.name in joined else column.type))
-        )
+        item = column.type.value_type if column.name in joined else column.type
+        return Column(pa.field(column.name, _list_of(item)))
 
+    names = table.layout.names()
     layout = Layout(
-        [*map(packed, table.columns), *(Column(pa.field(it, _list_of(pa.int32()))) for it in added)],
+        [*map(packed, table.columns), *(Column(pa.field(name, _list_of(pa.int32()))) for name in added)],
         [*table.layout.features, *range(len(names), len(names) + len(added))],
         table.layout.labels,
     )
-    places = ([at for at, it in enumerate(names) if it in own] for own in (joined, constant))
-    return replace(table, collation=Concatenation(layout, next(places), next(places), options.position_ids))
+    concatenation = Concatenation(
+        layout,
+        joined=[position for position, name in enumerate(names) if name in joined],
+        constant=[position for position, name in enumerate(names) if name in constant],
+        has_positions=options.position_ids,
+    )
+    return replace(table, collation=concatenation)
+
+
+def _truncate(table: Table, joined: Collection[str], longest: int) -> Table:
+    lists = [column for column in table.columns if column.name in joined]
+    cut = partial(_cut, longest)
+    return table.with_columns(
+        {column.name: column.then(_list_of(column.type.value_type), cut) for column in lists}
+    )
+
+
+def _drop_attention_mask(table: Table, joined: Collection[str], context: Context) -> Table:
+    """Leave out the mask, because transformers finds the borders in `position_ids` only if there is none."""
+    if _MASK not in joined or len(joined) == 1:
+        return table
+    (mask,) = (column for column in table.columns if column.name == _MASK)
+    start = 0
+    for is_padded in table.summarise([mask], _has_masked_token, context):
+        if is_padded.any():
+            row = row_ids_at(table.row_ids, start + np.flatnonzero(is_padded))[0]
+            raise InputError(
+                f"column {quoted(_MASK)}, row {row}: it masks a token, "
+                "but with a mask the texts of a pack would attend to each other",
+                "pack rows that have no padding",
+            )
+        start += len(is_padded)
+    context.note(
+        f"leaving out {quoted(_MASK)}, with which transformers would let a pack's texts attend to each other"
+    )
+    return table.without_columns({_MASK})
+
+
+def _has_masked_token(arrays: list[pa.Array]) -> Mask:
+    """Return, for each row of the only array, whether its list holds anything but 1."""
+    (masks,) = arrays
+    is_one = text.as_mask(pc.is_in(masks.flatten().cast(text.TEXT), pa.array(["1", "true"], text.TEXT)))
+    rows = np.repeat(np.arange(len(masks)), _lengths(masks))
+    return np.bincount(rows[~is_one], minlength=len(masks)) > 0
+
+
+def _ignore_first_labels(table: Table, joined: Collection[str]) -> Table:
+    """Keep a causal model from learning to predict a text's first token from the end of the text before it."""
+    changed = {}
+    for column in table.columns:
+        if column.name in joined and is_token_labels(column):
+            changed[column.name] = column.then(column.type, partial(_replace_first, ignored_label(column)))
+    return table.with_columns(changed)
+
+
+def _replace_first(replacement: pa.Array, lists: pa.Array, row_ids: Ints) -> pa.Array:
+    bounds, items = list_parts(lists)
+    sources = np.arange(len(items))
+    sources[bounds[:-1][np.diff(bounds) > 0]] = len(items)
+    return with_items(lists, pa.concat_arrays([items, replacement]).take(text.from_numpy(sources)))
 
 
 def _list_of(item: pa.DataType) -> pa.DataType:

@@ -23,9 +23,16 @@ from batchcli.formats.output_options import OutputOptions
 
 
 def with_dtypes(table: Table, options: OutputOptions, context: Context) -> Table:
-    by_name, (general, named) = {it.name: it for it in table.columns}, options.dtypes()
+    by_name = {column.name: column for column in table.columns}
+    general, named = options.dtypes()
     wanted = dict.fromkeys(table.features, general) if general else {}
-    chosen = {ColumnFinder(list(by_name)).one(flag("--dtype"), column): dtype for column, dtype in named}
+    finder = ColumnFinder(list(by_name))
+    optional = options.earlier_fit.cast_columns if options.earlier_fit else ()
+    chosen = {
+        finder.one(flag("--dtype"), column): dtype
+        for column, dtype in named
+        if column in by_name or column not in optional
+    }
     changed, passed_over = {}, []
     for name, dtype in (wanted | chosen).items():
         column, target = by_name[name], pa.type_for_alias(dtype)

@@ -17,10 +17,12 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.layout import Layout
 from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.transform.dtype import cast
+from batchcli.transform.token_columns import conventional_padding
 
 
 @record
@@ -38,7 +40,8 @@ class Padding:
 
 def with_padding(table: Table, options: OutputOptions, context: Context) -> Table:
     layout, names = table.layout, table.layout.names()
-    if not (fillers := _fillers(layout, options.pad)):
+    fillers = _choose_fillers(layout, options.pad, context)
+    if not fillers:
         context.note(f"{flag('--pad')} has no effect: no column holds lists of varying length")
         return table
     columns = [
@@ -60,23 +63,52 @@ def with_padding(table: Table, options: OutputOptions, context: Context) -> Tabl
     return replace(table, collation=Padding(padded, fillers))
 
 
-def _fillers(layout: Layout, values: Sequence[str]) -> dict[int, pa.Array]:
-    names, general, named = layout.names(), None, {}
-    lists = [at for at, column in enumerate(layout.columns) if is_list(column.type)]
-    for value in values:
-        column, equals, own = value.partition("=")
+def _choose_fillers(layout: Layout, entries: Sequence[str], reporter: Reporter) -> dict[int, pa.Array]:
+    """Return the value that pads each list column, by the column's position.
+
+    A bare value is meant for the tokens. In a mask or among labels it would make the padding count as real.
+    """
+    bare_value, named = _parse_entries(layout, entries)
+    fillers = {}
+    exceptions = []
+    for position, column in enumerate(layout.columns):
+        if position in named:
+            fillers[position] = _filler(named[position], column)
+        elif bare_value is None or not is_list(column.type):
+            continue
+        elif (filler := conventional_padding(column)) is None:
+            fillers[position] = _filler(bare_value, column)
+        else:
+            fillers[position] = filler
+            value = int(filler[0].as_py())
+            if str(value) != bare_value:
+                exceptions.append(f"{quoted(column.name)} with {value}")
+    if exceptions:
+        reporter.note(
+            f"{flag('--pad')} fills {' and '.join(exceptions)}, so that a model ignores the padding; "
+            f"{flag('--pad COL=VALUE')} changes that"
+        )
+    return fillers
+
+
+def _parse_entries(layout: Layout, entries: Sequence[str]) -> tuple[str | None, dict[int, str]]:
+    """Return the bare value of --pad, if there is one, and the value of each COL=VALUE by its column's position."""
+    names = layout.names()
+    bare_value = None
+    named = {}
+    for entry in entries:
+        column, equals, value = entry.partition("=")
         if column and equals:
-            named[names.index(ColumnFinder(names).one(flag("--pad"), column))] = own
-        elif general is None:
-            general = value
+            named[names.index(ColumnFinder(names).one(flag("--pad"), column))] = value
+        elif bare_value is None:
+            bare_value = entry
         else:
             raise OptionError(
                 f"{flag('--pad')} takes one value for all lists, and COL=VALUE for single columns"
             )
-    if others := [names[at] for at in named if at not in lists]:
+    if others := [names[position] for position in named if not is_list(layout.columns[position].type)]:
         raise OptionError(f"{flag('--pad')}: {listed(others)} is not a column of lists")
-    chosen = {at: named.get(at, general) for at in lists}
-    return {at: _filler(value, layout.columns[at]) for at, value in chosen.items() if value is not None}
+    return bare_value, named
 
 
 def _filler(value: str, column: Column) -> pa.Array:

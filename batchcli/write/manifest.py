@@ -7,6 +7,7 @@ from typing import Any
 from batchcli.core.context import Context
 from batchcli.core.urls import is_url, shown
 from batchcli.formats.file_names import STDOUT
+from batchcli.formats.typed.schema_metadata import hub_features
 from batchcli.shards.fingerprints import fingerprints
 from batchcli.shards.manifest import Manifest
 from batchcli.write.sink import Job, Sink
@@ -32,6 +33,9 @@ def describe(job: Job) -> Manifest:
         duplicate_rows=job.schedule.duplicate_rows,
         sources=list(job.schedule.sources),
         fitted=list(table.fitted),
+        hub_features=hub_features(layout.columns),
+        column_types=list(table.column_types),
+        renamed_columns=list(table.renamed_columns),
     )
 
 

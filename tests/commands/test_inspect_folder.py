@@ -67,7 +67,7 @@ def test_the_facts_are_those_of_the_stream(format):
         ("--weights spend --no-replacement", True),
         ("--weights spend", False),
         ("--sampler balanced", False),
-        ("--num-samples 1500", False),
+        ("--num-samples 1500 --replacement", False),
         ("--world-size 3 --rng torch", False),
         ("--world-size 3 --uneven pad", False),
     ],

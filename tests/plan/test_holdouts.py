@@ -116,11 +116,10 @@ def test_stratified_splits_have_exact_sizes_and_each_class_within_one(classes, p
 
 
 def test_a_tiny_class_is_placed_and_named():
-    result = split(
-        {"y": ["a"] * 50 + ["b"] * 49 + ["rare"]}, "--splits", "test=.2,train=.8", "--stratify", "y"
-    )
-    assert 99 in members(result)["train"]
-    assert "split test has no row of class 'rare'" in result.stderr
+    table = {"y": ["a"] * 50 + ["b"] * 49 + ["rare"]}
+    result = split(table, "--splits", "test=.2,train=.8", "--stratify", "y", "--seed", 0)
+    (lacking,) = (name for name, rows in members(result).items() if 99 not in rows)
+    assert f"split {lacking} has no row of class 'rare'" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -154,7 +153,9 @@ def test_few_groups():
 
 
 @pytest.mark.parametrize(
-    "sampler", [["--sampler", "balanced", "-l", "y"], ["--weights", "w"], ["--num-samples", 90]], ids=str
+    "sampler",
+    [["--sampler", "balanced", "-l", "y"], ["--weights", "w"], ["--num-samples", 90, "--replacement"]],
+    ids=str,
 )
 def test_evaluation_sees_each_row_once(sampler):
     table = {"y": [n % 9 == 0 for n in range(50)], "w": range(50)}

@@ -45,7 +45,9 @@ def test_dedupe_keeps_the_first_of_equal_rows(rows, by, data):
     firsts = {}
     for at, (whole, number, *rest) in enumerate(rows):
         cells = [whole, None if number is None or number != number else number + 0.0, *rest]
-        firsts.setdefault(repr([cells[it] for it in by or range(7)]), at)
+        key = [cells[position] for position in by or range(7)]
+        has_no_key = by and all(cell is None for cell in key)
+        firsts.setdefault(at if has_no_key else repr(key), at)
     option = ["--dedupe-by", ",".join(map(str, by))] if by else ["--dedupe"]
     with tuned(chunk_bytes=200):
         result = split({f"c{at}": list(it) for at, it in enumerate(zip(*rows, strict=True))}, *option)

@@ -130,6 +130,37 @@ def test_fitted_figures_give_the_same_numbers(release, name):
     assert result.stdout == (release / "predictions" / f"{name}.csv").read_bytes(), result.stderr
 
 
+@pytest.fixture
+def corrected(release, name):
+    """A copy, called `out`, of a folder whose rows or values are no longer what its options give."""
+    shutil.copytree(release / "inputs", "inputs")
+    shutil.copytree(release / "corrected" / name, "out")
+    return release / "corrected" / name
+
+
+@each_call("corrected.txt")
+def test_a_corrected_folder_still_opens(corrected):
+    assert batchcli("verify", "out").code == 0
+    assert batchcli("cat", "out").stdout == lines_of(corrected)
+    assert len(list(bc.ShardDataset("out"))) == len(batches_of(corrected))
+
+
+@each_call("corrected.txt")
+def test_a_corrected_folder_is_not_called_damaged(corrected, release, name):
+    verified = batchcli("verify", "out", "--source")
+    verified.fails(1, "corrected", "--overwrite")
+    call = calls(release, "corrected.txt")[name]
+    fresh = batchcli("split", *call)
+    resumed = batchcli("split", *call, "-o", "out", "--resume")
+    if fresh.code:
+        # The call itself is now refused, with a way out.
+        assert (resumed.code, resumed.stderr) == (fresh.code, fresh.stderr)
+    else:
+        resumed.fails(1, "corrected", "--overwrite")
+    assert "damaged" not in verified.stderr + resumed.stderr
+    assert snapshot("out") == snapshot(corrected)
+
+
 def printed_by(*arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()

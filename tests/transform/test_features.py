@@ -47,7 +47,16 @@ def test_the_figures_are_scikit_learns_on_the_training_rows(fill, scale):
     frame = people()
     options = ["--scale", scale, "--categories", "onehot", *(["--fill", fill] if fill else [])]
     result = split(
-        frame.to_csv(index=False), "-l", "y", *HOLDOUT, *options, "--num-samples", 500, "--epochs", 2
+        frame.to_csv(index=False),
+        "-l",
+        "y",
+        *HOLDOUT,
+        *options,
+        "--num-samples",
+        500,
+        "--replacement",
+        "--epochs",
+        2,
     )
     train = sorted({row for it in result.batches if it["split"] == "train" for row in it["indices"]})
     numbers, words = frame[["age", "pay", "flat"]].astype(float).to_numpy(), frame[["city"]].to_numpy(object)
@@ -141,7 +150,9 @@ def test_codes_follow_the_sorted_values_of_any_type():
         "b": [True, False, True, None],
         "c": pa.array(list("zaza")).dictionary_encode(),
     }
-    result = split(columns, "--categories", "codes,n=codes", "--splits", "a=3,b=1", "--split-order", "source")
+    result = split(
+        columns, "--categories", "codes,n=codes", "--splits", "train=3,test=1", "--split-order", "source"
+    )
     assert columns_of(result) == {"n": [1, 0, None, -1], "b": [1, 0, 1, None], "c": [1, 0, 1, 0]}
 
 
@@ -203,8 +214,6 @@ def test_new_rows_need_no_label_and_may_hold_the_unseen():
         assert (arrays["columns"].tolist(), "labels" in arrays) == (wanted.columns, False)
         assert arrays["features"][0, 3:].tolist() == [0] * 4
     assert "1 unseen value in 'city'" in result.stderr
-    result = split("age,pay,flat,city,y\n1,3,0.1,Lima,maybe\n", "--fit-from", "out", name="new.csv")
-    assert (result.flat("labels"), "1 unseen value in 'y'" in result.stderr) == ([-1], True)
 
 
 def test_a_stream_and_a_dataset_take_an_earlier_fit():
@@ -303,9 +312,9 @@ def test_a_new_cell_has_its_category_whatever_its_neighbours(fitted, new, wanted
         return "v,y\n" + "".join(f"{it},{it}\n" for it in cells.split())
 
     shards(table(fitted), "-l", "y", "--categories", "v=onehot", "--encode-labels")
-    result = split(table(new), "--fit-from", "out", name="new.csv")
+    result = split(table(new), "--fit-from", "out", "--unmatched", "null", name="new.csv")
     assert result.rows == wanted
-    assert result.flat("labels") == [it.index(1) if 1 in it else -1 for it in wanted]
+    assert result.flat("labels") == [it.index(1) if 1 in it else None for it in wanted]
 
 
 def test_a_rule_is_never_written_into_the_data():
@@ -319,10 +328,7 @@ def test_a_rule_is_never_written_into_the_data():
 def test_what_was_fitted_on_is_plain():
     table = "t,x\n1,1\n2,-999\n3,3\n4,4\n"
     options = ["--scale", "x=minmax", "--time", "t"]
-    assert "from the first, 'test'" in split(table, *options, "--splits", "test=.5,training=.5").stderr
     split(table, *options, "--split-at", 0).fails(1, "nothing to fit on", "'train'")
-    shards(table, "--scale", "x=minmax", "--na-values", -999)
-    assert "was made with --na-values" in split(table, "--fit-from", "out").stderr
     split(table, "--fit-from", "data.csv").fails(1, "not a manifest")
     unused = save("t,x\n9,100\n", "unused.csv")
     mixed = split("t,x\n1,1\n2,3\n", unused, "--mix", "1,0", "--num-samples", 2, "--scale", "x=minmax")

@@ -75,7 +75,7 @@ def test_two_rows_in_one_pack():
     )
     (batch,) = result.batches
     assert (batch["size"], batch["tokens"], batch["indices"]) == (1, 5, [0, 1])
-    assert batch["labels"] == [[0, -1, -2, -1000, -1001]]
+    assert batch["labels"] == [[-100, -1, -2, -100, -1001]]
     assert batch["features"] == [
         {
             "input_ids": [0, 1, 2, 1000, 1001],

@@ -12,12 +12,14 @@ from batchcli.api.inputs import Inputs
 from batchcli.api.keywords import build, is_collection, plain, wrong
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
+from batchcli.commands.flow import prepare, read_input
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import IntegrityError, OptionError
+from batchcli.core.fitted import EarlierFit
 from batchcli.core.layout import Collation
 from batchcli.core.options import refuse
 from batchcli.core.plan import Schedule
@@ -28,14 +30,12 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.encode import encode
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.selection import select
 from batchcli.read.rejects import check_rejects_replaceable
-from batchcli.read.scan import Files, read
+from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
-from batchcli.transform import fit
 from batchcli.transform.dtype import round_long_floats
-from batchcli.transform.features.earlier import with_classes
+from batchcli.transform.labels import class_names
 from batchcli.write.manifest import describe
 from batchcli.write.sink import Job
 
@@ -67,12 +67,22 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
         "fit_from has its own label codes, so leave out label_classes",
     )
     check_rejects_replaceable(reading, may_be_rerun=True, offers_overwrite=False)
+    refuse(
+        reading.is_given("unmatched")
+        and reading.on is None
+        and not output.fit_from
+        and label_classes is None,
+        "unmatched needs on, fit_from or label_classes",
+    )
     folder = None if is_url(run.temp_dir or "") else run.temp_dir
     with given.stored(run.temp_dir), lend(run, notes, (files := Files.of(reading, notes)).paths) as context:
-        scan = read(files, reading, order.key_columns, context)
-        call = Call(scan.options, order.settled(context), output)
-        table, selection = select(scan.table, call.order, context)
-        table = round_long_floats(fit(_with_given_classes(table, label_classes), output, context))
+        call, scan = read_input(Call(reading, order, output), files, context)
+        if label_classes is not None:
+            call = replace(
+                call, output=replace(output, earlier_fit=_given_classes(scan.table, label_classes))
+            )
+        table, selection = prepare(scan.table, call, context)
+        table = round_long_floats(table)
         changes = Changes()
         schema = pa.schema((it.name, working_type(it.type)) for it in table.columns)
         context.budget.begin_last_pass()
@@ -83,8 +93,11 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
         storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, folder)
         changes.report(context)
         table.check_unchanged()
-    schedule = Schedule(iter(()), range(1), duplicate_rows=table.rows - selection.keys.rows)
-    job = Job(table, schedule, output, call.recorded(), scan.origins, len(scan.rejected), scan.format)
+    duplicate_rows = table.rows - selection.keys.rows
+    schedule = Schedule(
+        iter(()), range(1), duplicate_rows=duplicate_rows, order_version=call.order.order_version
+    )
+    job = Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected), scan.format)
     return ReadTable(
         storage,
         [list(it) for it in ([table.features, table.labels] if table.labels else [table.features])],
@@ -96,9 +109,8 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
     )
 
 
-def _with_given_classes(table: Table, given: Any) -> Table:
-    if given is None:
-        return table
+def _given_classes(table: Table, given: Any) -> EarlierFit:
+    """Check the argument `label_classes`: one list of classes, or a dict of them by label."""
     refuse(not table.labels, "label_classes needs a label")
     if not isinstance(given, Mapping):
         refuse(table.labels[1:], "with several labels, label_classes is a dict by label")
@@ -108,6 +120,8 @@ def _with_given_classes(table: Table, given: Any) -> Table:
     finder = ColumnFinder(table.labels)
     by_label = {finder.one("label_classes", str(name)): list(map(plain, it)) for name, it in given.items()}
     try:
-        return with_classes(table, by_label, "label_classes")
+        for classes in by_label.values():
+            class_names(classes, "label_classes")
     except IntegrityError:
         raise OptionError("label_classes must be distinct numbers, booleans or texts") from None
+    return EarlierFit("label_classes", by_label)

@@ -1,12 +1,15 @@
 """Values as text that does not depend on their column's type, which another format or a later row can change."""
 
+import decimal
 import json
+from decimal import Decimal
 
 import pyarrow as pa
 from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core import text
+from batchcli.core.arrow_types import JSON, inner_types, is_json
 from batchcli.core.cells.kinds import INFINITY, SPACES, Notation
 from batchcli.core.values.iso import read_instants
 from batchcli.core.values.json_cells import JsonCells
@@ -14,6 +17,7 @@ from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
 
 _INTEGER = r"[+-]?[0-9]+(?:\.0*)?"
 _FLOAT = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
+_EVERY_DIGIT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 _DECODE = json.JSONDecoder(
     parse_float=lambda digits: int(number) if (number := float(digits)).is_integer() else number,
     object_pairs_hook=lambda pairs: {key: it for key, it in pairs if it is not None},
@@ -30,6 +34,59 @@ def category_text(values: pa.Array) -> pa.Array:
     return written
 
 
+def comparable_json(values: pa.Array) -> pa.Array:
+    """Return JSON text that is equal just where the values are, whatever the order of an object's keys.
+
+    As in a column of structs, 1 equals 1.0, and a member that is null equals an absent one.
+    """
+    if is_json(values.type):
+        written = values.storage
+    else:
+        written = JsonCells("string").nullable(values)
+        if not has_free_key_order(values.type):
+            return written
+    distinct = pc.dictionary_encode(written)
+    documents = distinct.dictionary.to_pylist()
+    normalised = [_normalise(document, values.type) for document in documents]
+    return pa.array(normalised, text.TEXT).take(distinct.indices)
+
+
+def has_free_key_order(type: pa.DataType) -> bool:
+    """Whether two equal values of the type can list their keys in different orders."""
+    return is_json(type) or types.is_map(type) or any(map(has_free_key_order, inner_types(type)))
+
+
+def _normalise(document: str, type: pa.DataType) -> str:
+    try:
+        return _write_sorted(json.loads(document, parse_float=Decimal, parse_int=Decimal), type)
+    except (ValueError, ArithmeticError, RecursionError):
+        return document
+
+
+def _write_sorted(value: object, type: pa.DataType) -> str:
+    """Write a parsed JSON value. Its Arrow type tells the pairs of a map, which are sorted, from a list."""
+    if isinstance(value, Decimal):
+        return str(value.normalize(_EVERY_DIGIT)) if value else "0"
+    if isinstance(value, dict):
+        member_types = {field.name: field.type for field in type} if types.is_struct(type) else {}
+        members = [
+            f"{json.dumps(key)}:{_write_sorted(member, member_types.get(key, JSON))}"
+            for key, member in value.items()
+            if member is not None
+        ]
+        return "{" + ",".join(sorted(members)) + "}"
+    if not isinstance(value, list):
+        return json.dumps(value)
+    if types.is_map(type):
+        items = sorted(
+            f"[{_write_sorted(key, type.key_type)},{_write_sorted(item, type.item_type)}]"
+            for key, item in value
+        )
+    else:
+        items = [_write_sorted(item, getattr(type, "value_type", JSON)) for item in value]
+    return "[" + ",".join(items) + "]"
+
+
 def canonical_text(values: pa.Array) -> pa.Array:
     """Looser still, and never null. `--split-order hash` goes by it, so a change here would move rows."""
     values = unwrapped(values)
@@ -41,14 +98,20 @@ def canonical_text(values: pa.Array) -> pa.Array:
     return _as_if_typed(_as_sorted_json(distinct.dictionary)).take(distinct.indices)
 
 
+def with_decimal_points(cells: pa.Array) -> pa.Array:
+    """Return text in which each cell that is a number with a decimal comma has a point instead."""
+    number = _FLOAT.replace(r"\.", ",")
+    return text.rewrite(cells, f"(?i)[{SPACES}]*{number}[{SPACES}]*", ",", ".")
+
+
 def _as_sorted_json(cells: pa.Array) -> pa.Array:
     """Other rows decide the order of an object's keys, which it has, and whether its integers are floats."""
     # Lists of integers, the longest that there are, need nothing.
-    is_json = text.matches(cells, r'(?s)[\[{"].*[\]}"]') & ~text.matches(cells, r"[-0-9,\[\]]*")
-    if not is_json.any():
+    is_document = text.matches(cells, r'(?s)[\[{"].*[\]}"]') & ~text.matches(cells, r"[-0-9,\[\]]*")
+    if not is_document.any():
         return cells
-    respelled = pa.array(map(_respelled, cells.filter(pa.array(is_json)).to_pylist()), cells.type)
-    return pc.replace_with_mask(cells, pa.array(is_json), respelled)
+    respelled = pa.array(map(_respelled, cells.filter(pa.array(is_document)).to_pylist()), cells.type)
+    return pc.replace_with_mask(cells, pa.array(is_document), respelled)
 
 
 def _respelled(cell: str) -> str:

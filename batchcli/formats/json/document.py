@@ -20,7 +20,7 @@ from batchcli.formats.json.outline import DEFAULT_INDEX, Part, outline
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.validation import require_decodable
-from batchcli.formats.typed.pandas_metadata import UNNAMED_INDEX
+from batchcli.formats.typed.schema_metadata import UNNAMED_INDEX
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import Origin
 from batchcli.runtime.storage.scratch import spilling

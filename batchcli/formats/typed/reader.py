@@ -33,7 +33,7 @@ from batchcli.formats.reader import (
     forced_types,
     hold_columns,
 )
-from batchcli.formats.typed.pandas_metadata import range_index
+from batchcli.formats.typed.schema_metadata import described_columns, range_index, without_column_descriptions
 
 # An unordered dictionary larger than this is cut down to each shard's own values.
 _SHARED_DICTIONARY_BYTES = 16 << 10
@@ -56,7 +56,9 @@ class TypedReader(Reader):
     def declare(self, schema: pa.Schema, rows: int) -> None:
         check_width(self.name, len(schema))
         self.width = sum(map(self._checked_parts, schema))
-        self.schema, self.rows, self.metadata = schema, rows, schema.metadata or {}
+        self.schema = schema
+        self.stored_schema = without_column_descriptions(schema)
+        self.rows = rows
         index = range_index(schema, rows)
         self._index = index[1] if index else None
         self._names, self._renamed = self.name_columns(
@@ -100,9 +102,11 @@ class TypedReader(Reader):
         if self._renamed:
             self.notes.append(Note(self._renamed))
         logical = [self.logical_fields.get(field.name, field) for field in self.schema]
-        fields = [*logical, *([] if self._index is None else [pa.field("", pa.int64())])]
-        for at, (field, name) in enumerate(zip(fields, self._names, strict=True)):
-            column = Column(field.with_name(name))
+        columns = described_columns(pa.schema(logical, self.schema.metadata))
+        if self._index is not None:
+            columns.append(Column(pa.field("", pa.int64())))
+        for at, (column, name) in enumerate(zip(columns, self._names, strict=True)):
+            column = replace(column, field=column.field.with_name(name))
             if at == len(self.schema) or name.startswith("__index_level_"):
                 column = replace(
                     column,

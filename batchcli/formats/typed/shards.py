@@ -18,6 +18,7 @@ from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
 from batchcli.formats.typed.packed_rows import PackedRows, is_packable
+from batchcli.formats.typed.schema_metadata import describe_columns
 from batchcli.formats.typed.segments import SegmentWriter, TableWriter
 
 # Arrow can't store more, in a shard or in a spill file.
@@ -28,7 +29,8 @@ class TypedEncoder(ShardEncoder):
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         layout, self.extension = table.layout, f".{options.format}"
         self._columns, self.segment_bytes = layout.columns, context.tuning.segment_bytes
-        self._schema = pa.schema([column.field for column in layout.columns], layout.metadata or None)
+        metadata = layout.metadata | describe_columns(layout.columns)
+        self._schema = pa.schema([column.field for column in layout.columns], metadata or None)
         self._codec = None if options.compression == "none" else options.compression
         for column in (it for it in layout.columns if it.type.num_fields and _depth(it.type) > _DEEPEST):
             raise OutputError(

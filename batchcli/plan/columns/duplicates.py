@@ -9,39 +9,75 @@ from xxhash import xxh3_128_digest
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Bytes, Ints
+from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_text, list_parts
+from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, flag, listed
 from batchcli.core.table import Table
-from batchcli.core.values.scalars import unwrapped
+from batchcli.core.values.canonical import comparable_json, has_free_key_order
+from batchcli.core.values.scalars import as_categories, unwrapped
 from batchcli.plan.rng import Words, stable_argsort
 
 
-def first_rows(table: Table, context: Context) -> Ints | None:
-    """The rows that equal no earlier one. None if that is all of them."""
-    named = table.keys.get("dedupe_by")
-    digests, done = np.empty((2, table.rows), np.uint64), 0
+def first_rows(table: Table, rows: Ints | None, context: Context) -> Ints | None:
+    """Return the rows that equal no earlier one. `rows` gives the order of all rows, if it is not the table's."""
+    keys = table.keys.get("dedupe_by")
+    digests, has_no_value = _read_digests(table, keys or table.columns, context)
+    if rows is not None:
+        digests = digests[:, rows]
+        has_no_value = has_no_value[rows]
+    is_repeat = _find_repeats(digests)
+    if keys:
+        # Two people without an email address are not the same person.
+        is_repeat &= ~has_no_value
+    option = flag("--dedupe-by" if keys else "--dedupe")
+    where = f" in {listed(key.name for key in keys)}" if keys else ""
+    context.note(f"{option} leaves out {counted(int(is_repeat.sum()), 'row')} equal to an earlier one{where}")
+    if not is_repeat.any():
+        return rows
+    return np.flatnonzero(~is_repeat) if rows is None else rows[~is_repeat]
+
+
+def _read_digests(table: Table, columns: Sequence[Column], context: Context) -> tuple[Words, Mask]:
+    """Return the two halves of each row's digest, and whether all of its values in these columns are missing."""
+    digests = np.empty((2, table.rows), np.uint64)
+    has_no_value = np.empty(table.rows, np.bool_)
+    start = 0
     context.begin("finding duplicates", table.rows, "rows")
-    for own in table.summarise(named or table.columns, _digests, context):
-        digests[:, done : (done := done + len(own))] = own.T
-        context.advance(len(own))
+    for chunk_digests, chunk_has_no_value in table.summarise(columns, _digest_chunk, context):
+        stop = start + len(chunk_digests)
+        digests[:, start:stop] = chunk_digests.T
+        has_no_value[start:stop] = chunk_has_no_value
+        context.advance(stop - start)
+        start = stop
+    return digests, has_no_value
+
+
+def _find_repeats(digests: Words) -> Mask:
+    """Return which digests equal an earlier one. The second halves are sorted only if two first halves collide."""
     order = stable_argsort(digests[0])
-    follows = np.diff(digests[0][order]) == 0
-    if (digests[1][order[1:][follows]] != digests[1][order[:-1][follows]]).any():
+    equals_previous = np.diff(digests[0][order]) == 0
+    later, earlier = order[1:][equals_previous], order[:-1][equals_previous]
+    if (digests[1][later] != digests[1][earlier]).any():
         order = np.lexsort(digests[::-1])
-        follows &= np.diff(digests[1][order]) == 0
-    is_first = np.ones(table.rows, np.bool_)
-    is_first[order[1:][follows]] = False
-    option = flag("--dedupe-by" if named else "--dedupe")
-    alike = f" in {listed(it.name for it in named)}" if named else ""
-    context.note(f"{option} leaves out {counted(int(follows.sum()), 'row')} equal to an earlier one{alike}")
-    return np.flatnonzero(is_first) if follows.any() else None
+        equals_previous &= np.diff(digests[1][order]) == 0
+    is_repeat = np.zeros(len(order), np.bool_)
+    is_repeat[order[1:][equals_previous]] = True
+    return is_repeat
 
 
-def _digests(arrays: list[pa.Array]) -> Words:
-    rows = _row_bytes(arrays, len(arrays[0])).view(pa.large_binary()).to_pylist()
-    return np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)
+def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
+    arrays = [comparable_json(array) if has_free_key_order(array.type) else array for array in arrays]
+    count = len(arrays[0])
+    rows = _row_bytes(arrays, count).view(pa.large_binary()).to_pylist()
+    digests = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)
+    has_no_value = np.ones(count, np.bool_)
+    for array in arrays:
+        has_no_value &= text.as_mask(as_categories(unwrapped(array)).is_null())
+        if not has_no_value.any():
+            break
+    return digests, has_no_value
 
 
 def _row_bytes(arrays: Sequence[pa.Array], count: int) -> pa.Array:

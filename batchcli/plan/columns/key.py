@@ -11,13 +11,14 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
+from batchcli.core.categories import note_lookalikes
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import read_as
 from batchcli.core.column import Column
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted, flag, flag_of, listed, quoted
+from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.values.json_cells import JsonCells
+from batchcli.core.values.canonical import comparable_json
 from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
 from batchcli.plan.columns.combined import numbered
 from batchcli.plan.keys import Categories
@@ -92,11 +93,10 @@ class Key:
 
     def _categories(self, missing_apart: bool) -> tuple[Categories, int]:
         is_nested = types.is_nested(self.values.type)
-        values = JsonCells("string").nullable(self.values) if is_nested else as_categories(self.values)
+        values = comparable_json(self.values) if is_nested else as_categories(self.values)
         encoded = pc.dictionary_encode(values, null_encoding="encode")
         codes, names = encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
-        if is_text(names.type):
-            self._note_lookalikes(names.drop_null())
+        note_lookalikes(self.name, names, self._reporter)
         name_codes = np.arange(len(names))
         if missing_apart and values.null_count:
             is_first = text.as_mask(values.is_null())
@@ -110,18 +110,6 @@ class Key:
             return scalar_text(names[name_codes[code] :][:1])[0].as_py() or "(missing)"
 
         return Categories(codes, len(name_codes), name_of), values.null_count
-
-    def _note_lookalikes(self, names: pa.Array) -> None:
-        folded = pc.utf8_lower(pc.utf8_normalize(names, "NFKD"))
-        folded = pc.binary_join(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(folded)), text.literal(" "))
-        counts = pc.value_counts(folded)
-        if len(counts) < len(names):
-            shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-            alike = names.filter(pc.equal(folded, shared[0])).to_pylist()
-            others = f" (and {counted(len(shared) - 1, 'more such set')})" if len(shared) > 1 else ""
-            self._note(
-                f"{listed(alike)} differ only by case, spaces or Unicode form, and are kept apart{others}"
-            )
 
     def numbers(self, noun: str) -> Floats:
         values = self.values

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
+from batchcli.core.categories import refuse_merged_codes
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
@@ -21,47 +22,67 @@ from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 
 
-def read_keys(
-    table: Table, rows: Ints | None, options: OrderOptions, context: Context
-) -> tuple[Keys, Ints | None]:
-    """For these rows, or all. Also gives the rows in the order of the keys, which under --time is another."""
-    columns = [
-        (role, it) for role, own in table.keys.items() if role in (*options.keys, "time") for it in own
+def read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[Keys, Ints | None]:
+    """Return the keys of the rows that take part, and those rows in the order of the keys.
+
+    The rows are None if they are all rows in the table's order. --time sorts them, and then duplicates go,
+    so that the earliest of equal rows stays.
+    """
+    columns = _key_columns(table, options)
+    naming = [
+        column
+        for role, column in columns
+        if role == "group" or (role == "stratify" and not options.stratify_bins)
     ]
+    refuse_merged_codes(table.source, naming, context)
+    arrays = _read(table, columns, context) if columns else []
+
+    def keys_for(wanted: str, rows: Ints | None) -> list[Key]:
+        return [
+            Key(
+                role, column.name, values if rows is None else text.taken(values, rows), ids_of(rows), context
+            )
+            for (role, column), values in zip(columns, arrays, strict=True)
+            if role == wanted
+        ]
+
+    def ids_of(rows: Ints | None) -> Ints | None:
+        return table.row_ids if rows is None else row_ids_at(table.row_ids, rows)
+
+    rows = times = None
+    if options.time is not None:
+        from batchcli.plan.columns.times import read_times
+
+        times = read_times(*keys_for("time", None))
+        rows = np.argsort(times.values, kind="stable")
+    if options.dedupes:
+        from batchcli.plan.columns.duplicates import first_rows
+
+        rows = first_rows(table, rows, context)
+    keys = Keys(
+        table.rows if rows is None else len(rows),
+        classes=_classes(keys_for("stratify", rows), options.stratify_bins),
+        groups=_groups(keys_for("group", rows), context),
+        weights=next((key.numbers("weight") for key in keys_for("weights", rows)), None),
+        lengths=next((key.lengths() for key in keys_for("length", rows)), None),
+        row_ids=ids_of(rows),
+        times=times.take(rows) if times and rows is not None else None,
+    )
+    return keys, rows
+
+
+def _key_columns(table: Table, options: OrderOptions) -> list[tuple[str, Column]]:
+    """Return the columns that planning goes by, each with the option that names it. Classes default to the label."""
+    roles = (*options.keys, "time")
+    columns = [(role, column) for role, named in table.keys.items() if role in roles for column in named]
     if options.sampler_kind.key == "stratify" and options.stratify is None:
         if len(table.labels) != 1:
             raise OptionError(
                 f"{flag('--sampler', options.sampler)} needs one class column: "
                 f"name it with {flag('--label')} or {flag('--stratify')}"
             )
-        columns += (("stratify", it) for it in table.columns if it.name in table.labels)
-    arrays = _read(table, columns, context) if columns else []
-
-    def keys_for(wanted: str) -> list[Key]:
-        own = ((it, values) for (role, it), values in zip(columns, arrays, strict=True) if role == wanted)
-        return [
-            Key(wanted, it.name, values if rows is None else text.taken(values, rows), row_ids, context)
-            for it, values in own
-        ]
-
-    row_ids, times = table.row_ids if rows is None else row_ids_at(table.row_ids, rows), None
-    for key in keys_for("time"):
-        from batchcli.plan.columns.times import read_times
-
-        times = read_times(key)
-        order = np.argsort(times.values, kind="stable")
-        times, rows = times.take(order), order if rows is None else rows[order]
-        row_ids = row_ids_at(table.row_ids, rows)
-    keys = Keys(
-        table.rows if rows is None else len(rows),
-        classes=_classes(keys_for("stratify"), options.stratify_bins),
-        groups=_groups(keys_for("group"), context),
-        weights=next((it.numbers("weight") for it in keys_for("weights")), None),
-        lengths=next((it.lengths() for it in keys_for("length")), None),
-        row_ids=row_ids,
-        times=times,
-    )
-    return keys, rows
+        columns += [("stratify", column) for column in table.columns if column.name in table.labels]
+    return columns
 
 
 def _read(table: Table, columns: Sequence[tuple[str, Column]], context: Context) -> list[pa.Array]:

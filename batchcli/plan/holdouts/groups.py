@@ -8,6 +8,7 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
 from batchcli.plan.holdouts.mending import mend
+from batchcli.plan.holdouts.shares import class_counts, has_small_class
 from batchcli.plan.keys import Categories
 from batchcli.plan.rng import Purpose, Rng, units
 
@@ -49,7 +50,10 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     contents = _counts(place_in_pool[groups.codes], len(pool) + 1, tracked)[:-1]
     found = _counts(split_of[groups.codes], splits, tracked)
     totals = found.sum(axis=0)
-    excess = found - (2 * split_sizes[:, None] * totals + rows) // (2 * rows)
+    targets = (2 * split_sizes[:, None] * totals + rows) // (2 * rows)
+    if has_small_class(totals[:-1], split_sizes):
+        targets[:, :-1] = class_counts(totals[:-1], split_sizes, rng).T
+    excess = found - targets
     split_of[pool] = mend(split_of[pool], contents, excess, rows // totals)
     return split_of
 

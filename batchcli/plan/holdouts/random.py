@@ -21,7 +21,7 @@ def assign_at_random(keys: Keys, sizes: Ints, rng: Rng) -> Ints:
     split_of, splits = np.empty(keys.rows, np.int64), np.arange(len(sizes))
     order = rng.permutation(Purpose.HOLDOUT, keys.rows)
     if classes:
-        counts = class_counts(classes.sizes, sizes, rng.permutation(Purpose.HOLDOUT_CLASSES, classes.count))
+        counts = class_counts(classes.sizes, sizes, rng)
         split_of[sorted_by(classes.codes, order)] = np.repeat(np.tile(splits, classes.count), counts.ravel())
     else:
         split_of[order] = np.repeat(splits, sizes)

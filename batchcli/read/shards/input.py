@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,8 +15,9 @@ from batchcli.core.urls import joined, shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.schema_metadata import hub_metadata
 from batchcli.read.shards.reader import ShardReader
-from batchcli.shards.manifest import level_prefix
+from batchcli.shards.manifest import Manifest, level_prefix
 
 _SHARD_EXPANSION = 8
 
@@ -29,7 +31,8 @@ class ShardFolderInput(TypedReader):
         self._manifest = replace(
             whole, shards=[shard for shard in whole.shards if shard.path.startswith(self._prefix)]
         )
-        super().__init__(shown(path), pa.schema(self._manifest.schema), self._manifest.rows, options)
+        schema = pa.schema(whole.schema, hub_metadata(_label_features(whole) | whole.hub_features))
+        super().__init__(shown(path), schema, self._manifest.rows, options)
         self.format = self._manifest.options["format"]
         self._warn_of_several_parts()
 
@@ -70,3 +73,13 @@ class ShardFolderInput(TypedReader):
         )
         pieces = ([arrays[at] for at in positions] for group in groups for arrays in group)
         return in_sequence((pa.RecordBatch.from_arrays(it, names) for it in pieces), starts[first])
+
+
+def _label_features(manifest: Manifest) -> dict[str, Any]:
+    """Describe coded labels as a `ClassLabel`, so that folders which code them differently are matched by name."""
+    features: dict[str, Any] = {}
+    for field in manifest.schema:
+        if field.name in manifest.label_classes:
+            feature = {"names": list(map(str, manifest.label_classes[field.name])), "_type": "ClassLabel"}
+            features[field.name] = feature if pa.types.is_integer(field.type) else [feature]
+    return features

@@ -1,127 +1,173 @@
-"""--fit-from: an earlier run's figures, applied to a table that may have been read as other types."""
+"""--fit-from: an earlier run's options and figures, applied to a table that may have been read as other types."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import is_text
 from batchcli.core.cells.kinds import BLANK
 from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
-from batchcli.core.fitted import Fitted
-from batchcli.core.messages import flag, flag_of, listed, quoted
+from batchcli.core.fitted import EarlierFit, Fitted
+from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.stand_in import StandIn
 from batchcli.core.table import Table
 from batchcli.core.urls import is_url, shown
-from batchcli.core.values.canonical import canonical_text, category_text
+from batchcli.core.values.canonical import category_text
+from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.shards.manifest import Manifest, load_manifest, read_manifest
 from batchcli.transform.concat import ADDED_COLUMNS
-from batchcli.transform.encode_labels import codes_type
 from batchcli.transform.features.steps import (
-    as_filler,
     as_float_column,
-    coding,
     holds_numbers,
     kind_of,
+    match_earlier_spelling,
     present,
     value_type,
+    was_text,
     with_figures,
 )
+from batchcli.transform.labels import with_earlier_codes
 
-_BOOLEANS = {"true", "false", None}
 
+def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputOptions, OutputOptions]:
+    """Add the earlier run's figures to the options, with every option of that run that changes values.
 
-def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
-    assert options.fit_from
-    path, name = options.fit_from, shown(options.fit_from)
+    Where this run gives an option too, its own word counts, and both runs' --na-values do.
+    """
+    assert output.fit_from
+    path = output.fit_from
+    name = shown(path)
     is_file = name.endswith(".json") if is_url(path) else isinstance(path, StandIn) or os.path.isfile(path)
     manifest = read_manifest(path) if is_file else load_manifest(path)
     if not (manifest.fitted or manifest.label_classes):
         raise OptionError(f"{flag('--fit-from')}: the run of {name} fitted nothing, and coded no labels")
-    table = _in_earlier_roles(table, manifest, name, context)
-    _note_other_reading(table, manifest, name, context)
-    # Text, and numbers or booleans that have codes.
-    was_text = {
-        it.column: it.kind == "text"
-        for it in manifest.fitted
-        if it.kind == "text" or (it.categories and (it.kind != "other" or {*it.categories} <= _BOOLEANS))
-    }
-    table = table.with_columns(dict(_spelled_alike(table, was_text)))
-    by_name = {it.name: it for it in table.columns}
-    figures = [it for it in manifest.fitted if it.column in by_name]
-    table = table.with_columns({it.column: _conformed(by_name[it.column], it, name) for it in figures})
-    table = with_figures(
-        table, figures, {} if table.is_stream else _missing(table, figures, context), context
+    try:
+        earlier_source, earlier_output = _recorded_options(manifest, source)
+    except (OptionError, TypeError) as error:
+        raise IntegrityError(f"{name}: the manifest is damaged: its options are not valid") from error
+    source = replace(
+        source,
+        na_values=_joined(earlier_source.na_values, source.na_values),
+        types=_joined(earlier_source.types, source.types),
+        rename=_joined(earlier_source.rename, source.rename),
+        trim=earlier_source.trim if source.trim is None else source.trim,
+        decimal=source.decimal or earlier_source.decimal,
+        optional_columns=tuple(
+            column for column, _ in (*earlier_source.column_types(), *earlier_source.renamings())
+        ),
     )
-    classes = {label: it for label, it in manifest.label_classes.items() if label in table.labels}
-    return with_classes(table, classes, f"{name}: the manifest is damaged")
+    general, named = earlier_output.dtypes()
+    named = _name_columns_exactly(named, manifest)
+    dtype = [general] if general and not output.dtypes()[0] else []
+    dtype += [f"{column}={type}" for column, type in named]
+    earlier = _describe_fit(manifest, name, cast_columns=[column for column, _ in named])
+    return source, replace(output, dtype=_joined(dtype, output.dtype), earlier_fit=earlier)
 
 
-def with_classes(table: Table, classes: dict[str, list[Any]], blame: str) -> Table:
-    """Codes these labels by their places in the lists."""
-    was_text = {name: all(isinstance(it, str) for it in own) for name, own in classes.items()}
-    table = table.with_columns(dict(_spelled_alike(table, was_text)))
-    coded = {
-        it.name: it.then(
-            codes_type(it.type), coding(_class_texts(classes[it.name], blame), keeps_missing=True)
-        )
-        for it in table.columns
-        if it.name in classes
-    }
-    return replace(table.with_columns(coded), label_classes=table.label_classes | classes)
+def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOptions, OutputOptions]:
+    options = manifest.options
+    earlier_source = InputOptions(
+        source.inputs,
+        na_values=tuple(options.get("na_values", ())),
+        types=tuple(manifest.column_types),
+        rename=tuple(manifest.renamed_columns),
+        trim=options.get("trim"),
+        decimal=options.get("decimal"),
+    )
+    return earlier_source, OutputOptions(dtype=tuple(options.get("dtype", ())))
 
 
-def _in_earlier_roles(table: Table, manifest: Manifest, name: str, reporter: Reporter) -> Table:
-    """A model needs just its features, in their order. Its labels may be absent."""
-    source_of = {made: it.column for it in manifest.fitted for made in it.names}
+def _joined(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
+    """Return the entries of an option from both runs. This run's come last, since the last entry counts."""
+    return (*(entry for entry in earlier if entry not in own), *own)
+
+
+def _name_columns_exactly(entries: list[tuple[str, str]], manifest: Manifest) -> list[tuple[str, str]]:
+    """Replace positions by names, because this input may lack the labels."""
+    finder = ColumnFinder(
+        [field.name for field in manifest.schema if field.name not in manifest.lengths.values()]
+    )
+    return [
+        (finder.one(flag("--dtype"), column) if finder.has(column) else column, type)
+        for column, type in entries
+    ]
+
+
+def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) -> EarlierFit:
+    source_of = {made: figures.column for figures in manifest.fitted for made in figures.names}
     added = [column for option, column in ADDED_COLUMNS.items() if manifest.options.get(option)]
-    order, features, labels = (
-        list(dict.fromkeys(source_of.get(it, it) for it in names if it not in added))
-        for names in ([it.name for it in manifest.schema], manifest.features, manifest.labels)
+
+    def sources(names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(source_of.get(column, column) for column in names if column not in added))
+
+    return EarlierFit(
+        name,
+        manifest.label_classes,
+        manifest.fitted,
+        columns=sources(field.name for field in manifest.schema),
+        features=sources(manifest.features),
+        labels=sources(manifest.labels),
+        cast_columns=cast_columns,
     )
-    if lacking := [it for it in features if it not in table.features]:
+
+
+def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
+    earlier = options.earlier_fit
+    assert earlier
+    if earlier.columns:
+        table = _with_earlier_roles(table, earlier, context)
+    columns = {
+        column.name: column for column in match_earlier_spelling(table.columns, was_text(earlier.figures))
+    }
+    figures = [fitted for fitted in earlier.figures if fitted.column in columns]
+    for fitted in figures:
+        columns[fitted.column] = _conformed(columns[fitted.column], fitted, earlier.name)
+    if figures:
+        table = table.with_columns(columns)
+        table = with_figures(
+            table, figures, {} if table.is_stream else _missing(table, figures, context), context
+        )
+    return with_earlier_codes(table, earlier)
+
+
+def _with_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -> Table:
+    """Keep just the earlier features, in their order, as the model needs them. The labels may be absent."""
+    by_name = {column.name: column for column in table.columns}
+    present_features = set(table.features)
+    lacking = [name for name in earlier.features if name not in present_features]
+    if table.is_sparse:
+        by_name |= {name: _zeros(name) for name in lacking if name.isdigit()}
+        lacking = [name for name in lacking if not name.isdigit()]
+    if lacking:
         raise InputError(
-            f"{flag('--fit-from')}: {name} was made with the features {listed(lacking)}, which this input lacks",
+            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
+            "which this input lacks",
             f"{flag('--rename OLD=NEW')} gives a column its earlier name",
         )
-    by_name = {it.name: it for it in table.columns}
-    labels = list(dict.fromkeys([*(it for it in labels if it in by_name), *table.labels]))
-    kept = {*features, *labels}
-    if others := [it for it in by_name if it not in kept]:
+    labels = list(dict.fromkeys([*(name for name in earlier.labels if name in by_name), *table.labels]))
+    kept = {*earlier.features, *labels}
+    if others := [name for name in by_name if name not in kept]:
         reporter.note(
-            f"leaving out {listed(others)}, which {name} was made without; {flag('--label')} keeps a column"
+            f"leaving out {listed(others)}, which {earlier.name} was made without; {flag('--label')} keeps a column"
         )
-    columns = [by_name[it] for it in dict.fromkeys([*order, *labels]) if it in kept]
-    return replace(table, columns=columns, features=features, labels=labels, metadata={})
+    columns = [by_name[name] for name in dict.fromkeys([*earlier.columns, *labels]) if name in kept]
+    return replace(table, columns=columns, features=earlier.features, labels=labels)
 
 
-def _note_other_reading(table: Table, manifest: Manifest, name: str, reporter: Reporter) -> None:
-    for option in ("na_values", "types", "decimal", "trim"):
-        if manifest.options.get(option) and not table.read_with.get(option):
-            reporter.note(
-                f"warning: {name} was made with {flag_of(option)}, which {flag('--fit-from')} does not repeat"
-            )
+def _zeros(name: str) -> Column:
+    """Return the column of an index that no row of a sparse input mentions."""
+    return Column(pa.field(name, pa.float64()), steps=(_repeat_zero,))
 
 
-def _spelled_alike(table: Table, was_text: dict[str, bool]) -> Iterator[tuple[str, Column]]:
-    """So that a cell's category does not depend on the type that its neighbours give its column."""
-    for column in (it for it in table.columns if it.name in was_text and not it.is_forced):
-        is_guessed = column.stats and not (column.is_partly_text or is_text(column.type))
-        if was_text[column.name] and is_guessed and not pa.types.is_temporal(column.type):
-            yield column.name, replace(column, field=column.field.with_type(pa.string()))
-        elif not was_text[column.name] and is_text(column.type):
-            yield column.name, column.then(pa.string(), _as_if_typed)
-
-
-def _as_if_typed(values: pa.Array, row_ids: Ints) -> pa.Array:
-    return canonical_text(values)
+def _repeat_zero(nothing: pa.Array, row_ids: Ints) -> pa.Array:
+    return pa.repeat(0.0, len(row_ids))
 
 
 def _conformed(column: Column, figures: Fitted, name: str) -> Column:
@@ -167,13 +213,3 @@ def _missing(table: Table, figures: Sequence[Fitted], context: Context) -> dict[
 
 def _null_counts(arrays: list[pa.Array]) -> list[int]:
     return [present(it).null_count for it in arrays]
-
-
-def _class_texts(classes: list[Any], blame: str) -> list[str | None]:
-    texts = [
-        as_filler(it, pa.string()) if isinstance(it, bool | int | float | str) else None for it in classes
-    ]
-    found = [it and it[0].as_py() for it in texts]
-    if None in found or len(set(found)) < len(found):
-        raise IntegrityError(f"{blame}: its label classes are not distinct values")
-    return found

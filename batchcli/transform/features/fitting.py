@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,17 +10,19 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrow_types import working_type
+from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.errors import InputError
-from batchcli.core.fitted import Fitted
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.fitted import EarlierFit, Fitted
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.split_roles import is_training_name
 from batchcli.core.table import Table
 from batchcli.core.values.canonical import category_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.transform.features.moments import Moments
-from batchcli.transform.features.rules import Rules, rules_for
+from batchcli.transform.features.rules import Rules, refuse_false_categories, rules_for
 from batchcli.transform.features.steps import (
     Value,
     as_floats,
@@ -30,6 +33,7 @@ from batchcli.transform.features.steps import (
     with_figures,
 )
 from batchcli.transform.features.survey import Survey, check_one_hot, survey
+from batchcli.transform.labels import screen_labels
 
 _EPSILON = sys.float_info.epsilon
 
@@ -39,25 +43,42 @@ def with_fitted(table: Table, options: OutputOptions, context: Context) -> Table
         return table
     is_fitted = any(it.fill not in (None, "value") or it.scale or it.categories for it in rules)
     if is_fitted and table.training_split:
-        _check_training(table, table.training_split, context)
+        _check_training(table, table.training_split)
+    refuse_merged_codes(table.source, [rule.column for rule in rules if rule.categories], context)
+    for rule in rules:
+        if rule.has_bare_categories:
+            refuse_false_categories(table, rule.column, context)
     # A stream has only VALUEs, and any row may yet lack one.
     surveys = [Survey(missing=1)] * len(rules) if table.is_stream else survey(table, rules, context)
     figures = list(map(_figures, rules, surveys))
     if table.is_stream:
         return with_figures(table, figures, {}, context)
+    _refuse_unseen_labels(table, figures, context)
     _report(table, list(zip(figures, surveys, strict=True)), context)
     return with_figures(
         table, figures, {it.name: own.missing for it, own in zip(rules, surveys, strict=True)}, context
     )
 
 
-def _check_training(table: Table, split: str, reporter: Reporter) -> None:
+def _check_training(table: Table, split: str) -> None:
+    if not is_training_name(split):
+        raise OptionError(
+            "no split is named train, so it is not known which rows the figures may come from",
+            f"rename the training split in {flag('--splits')}",
+        )
     if table.rows and table.training is not None and not table.training.any():
         raise InputError(f"there is nothing to fit on, as the split {quoted(split)} has no rows")
-    if split != "train":
-        reporter.note(
-            f"warning: no split is named train, so the figures come from the first, {quoted(split)}"
-        )
+
+
+def _refuse_unseen_labels(table: Table, figures: Sequence[Fitted], context: Context) -> None:
+    """Refuse --categories for a label if a held-out row has a class that no training row has."""
+    if table.training is None:
+        return
+    training_split = EarlierFit("the training split", {}, figures, labels=table.labels)
+    try:
+        screen_labels(table, training_split, "error", context)
+    except InputError as error:
+        raise InputError(error.problem, f"{flag('--encode-labels')} codes the classes of all rows") from None
 
 
 def _figures(rules: Rules, found: Survey) -> Fitted:
@@ -129,6 +150,9 @@ def _scaling(rules: Rules, moments: Moments) -> tuple[float, float]:
 
 
 def _report(table: Table, found: list[tuple[Fitted, Survey]], reporter: Reporter) -> None:
+    for figures, _ in found:
+        if figures.categories and figures.kind == "text":
+            note_lookalikes(figures.column, pa.array(figures.categories, text.TEXT), reporter)
     rows = table.rows if table.training is None else int(table.training.sum())
     steps = {
         "filling": [it.column for it, _ in found if it.fill_rule not in (None, "value")],

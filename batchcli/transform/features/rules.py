@@ -5,15 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import is_text
 from batchcli.core.cells.kinds import Notation
 from batchcli.core.cells.overrides import read_as
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
@@ -23,6 +26,18 @@ from batchcli.formats.output_options import STATISTICS, OutputOptions
 from batchcli.transform.features.steps import Value, as_filler, holds_numbers, value_type
 
 _FOREIGN_RULES = ("most_frequent", "constant", "average", "avg", "ffill", "bfill", "interpolate", "zero")
+_SAMPLED_ROWS = 1000
+_PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# A number, perhaps with separators or a unit. One with leading zeros is a code, and so is one with two points.
+_QUANTITY = (
+    r"[+-]?[$€£¥]?(?:(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:[.,][0-9]+)?|\.[0-9]+)"
+    r"(?:[eE][+-]?[0-9]+)? ?[%€]?"
+)
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = (
+    r"(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}|[0-9]{1,2}/[0-9]{1,2}/[0-9]{2}"
+    rf"|[0-9]{{1,2}}[- ]{_MONTH}[- ][0-9]{{2,4}}|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}})(?:[T ][0-9]{{1,2}}:.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Rules:
     value: Value | None = None
     scale: Any = None
     categories: Any = None
+    has_bare_categories: bool = False  # whether --categories chose the column by its type
 
     @property
     def name(self) -> str:
@@ -83,8 +99,54 @@ def rules_for(table: Table, options: OutputOptions, reporter: Reporter) -> list[
             fill = "mode"
         scale = None if name in categories else scales.get(name)
         if fill or scale or name in categories:
-            found.append(Rules(column, fill, value, scale, categories.get(name)))
+            is_bare = name in categories and name not in coded
+            found.append(Rules(column, fill, value, scale, categories.get(name), is_bare))
     return found
+
+
+def refuse_false_categories(table: Table, column: Column, context: Context) -> None:
+    """Refuse a bare --categories for text that is mostly dates, or numbers with a stray word among them.
+
+    Each number or date would get a category of its own. Text that is only whole numbers is taken for codes.
+    """
+    if column.is_forced or not is_text(column.type) or not table.rows:
+        return
+    head = table.source.chunks([column], range(min(table.rows, _SAMPLED_ROWS)), context)
+    cells = text.combined([_given_cells(lazy.load().values()) for lazy in head])
+    name = quoted(column.name)
+    on_purpose = f"{flag('--categories', f'{column.name}=onehot')} asks for that"
+    dates = text.matches(cells, _DATE)
+    if 2 * np.count_nonzero(dates) > len(cells):
+        raise OptionError(
+            f"{flag('--categories')}: column {name} holds dates such as {quoted(cells[int(dates.argmax())])}, "
+            "and each would become a category",
+            f"{flag('--exclude', column.name)} leaves it out, and {on_purpose}",
+        )
+    if 2 * np.count_nonzero(text.matches(cells, _QUANTITY)) <= len(cells):
+        return
+    for stray in table.summarise([column], _find_stray_cell, context):
+        if stray is not None:
+            raise OptionError(
+                f"{flag('--categories')}: column {name} is mostly numbers, but {quoted(stray)} makes it text, "
+                "so each number would become a category",
+                f"{flag('--na-values')} makes such a cell missing, {flag('--types')} reads amounts and "
+                f"separators, and {on_purpose}",
+            )
+
+
+def _given_cells(arrays: list[pa.Array]) -> pa.Array:
+    """Return the cells of the only array that are not missing, without the spaces around them."""
+    cells = pc.utf8_trim_whitespace(arrays[0].drop_null())
+    return cells.filter(text.from_numpy(~Notation().is_missing(cells)))
+
+
+def _find_stray_cell(arrays: list[pa.Array]) -> str | None:
+    """Return the first cell that is not a plain number."""
+    cells = _given_cells(arrays)
+    strays = cells.filter(text.from_numpy(~text.matches(cells, _PLAIN_NUMBER)))
+    # A word says more than a number that only has a decimal comma.
+    words = strays.filter(text.from_numpy(~text.matches(strays, _QUANTITY)))
+    return next((cell.as_py() for cell in (words if len(words) else strays)), None)
 
 
 def _check_bare_value(rule: str | None) -> None:

@@ -1,6 +1,6 @@
 """Turns figures into the steps of columns, be they new or an earlier run's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,6 @@ from batchcli.core.arrow_types import (
     is_encoded,
     is_json,
     is_text,
-    is_vector,
-    list_parts,
-    with_items,
     working_type,
 )
 from batchcli.core.changes import Change
@@ -29,7 +26,7 @@ from batchcli.core.fitted import Fitted
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import category_text
+from batchcli.core.values.canonical import canonical_text, category_text
 from batchcli.core.values.dtypes import converted_exactly
 from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
 
@@ -137,40 +134,70 @@ def _scale(offset: float, divisor: float, values: pa.Array, row_ids: Ints) -> pa
     )
 
 
-def coding(categories: Sequence[str | None], keeps_missing: bool) -> CountedStep:
-    """To each value's place among them, or -1. The items of a list are coded one by one."""
-    return CountedStep(
-        partial(_codes, pa.array(categories, text.TEXT), keeps_missing), Change.UNSEEN, _unseen
-    )
-
-
 def _codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
-    values = unwrapped(values)
-    if is_vector(values.type):
-        return with_items(values, _codes(categories, keeps_missing, list_parts(values)[1], row_ids))
-    found = pc.dictionary_encode(as_categories(values), null_encoding="encode")
+    """Return each value's position among the categories, or -1."""
+    found = pc.dictionary_encode(as_categories(unwrapped(values)), null_encoding="encode")
     names = category_text(found.dictionary)
     codes = pc.index_in(names, categories).fill_null(-1).cast(pa.int64())
     return (pc.if_else(names.is_null(), None, codes) if keeps_missing else codes).take(found.indices)
 
 
-def _unseen(codes: pa.Array) -> int:
-    count: int = pc.less(list_parts(codes)[1] if is_vector(codes.type) else codes, 0).true_count
+def _count_unseen(codes: pa.Array) -> int:
+    count: int = pc.less(codes, 0).true_count
     return count
+
+
+def _null_if_unseen(codes: pa.Array, row_ids: Ints) -> pa.Array:
+    return pc.if_else(pc.less(codes, 0), None, codes)
+
+
+def was_text(figures: Iterable[Fitted]) -> dict[str, bool]:
+    """Return whether each column whose cells are matched by their spelling was text when it was fitted."""
+    spelled = {}
+    for fitted in figures:
+        categories = set(fitted.categories or ())
+        is_number_or_boolean = fitted.kind != "other" or categories <= {"true", "false", None}
+        if fitted.kind == "text" or (categories and is_number_or_boolean):
+            spelled[fitted.column] = fitted.kind == "text"
+    return spelled
+
+
+def match_earlier_spelling(columns: Iterable[Column], was_text: Mapping[str, bool]) -> list[Column]:
+    """Read columns as text or as numbers, as an earlier run did, whatever type their present cells suggest."""
+    matched = []
+    for column in columns:
+        if column.name in was_text and not column.is_forced:
+            is_guessed = column.stats and not (column.is_partly_text or is_text(column.type))
+            if was_text[column.name] and is_guessed and not types.is_temporal(column.type):
+                column = replace(column, field=column.field.with_type(pa.string()))
+            elif not was_text[column.name] and is_text(column.type):
+                column = column.then(pa.string(), _as_if_typed)
+        matched.append(column)
+    return matched
+
+
+def _as_if_typed(values: pa.Array, row_ids: Ints) -> pa.Array:
+    return canonical_text(values)
 
 
 def _one_hot(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
     return text.from_numpy((codes.to_numpy() == code).view(np.int8))
 
 
-def _made(column: Column, figures: Fitted) -> list[Column]:
-    """For a column that has been filled."""
+def _scale_and_code(column: Column, figures: Fitted, is_label: bool) -> list[Column]:
+    """Return the columns that the figures make of a column that has been filled."""
     if figures.offset is not None and figures.divisor is not None:
         column = column.then(pa.float64(), partial(_scale, figures.offset, figures.divisor))
     if figures.categories is None:
         return [column]
-    column = column.then(pa.int64(), coding(figures.categories, figures.categories_rule == "codes"))
-    if figures.categories_rule == "codes":
+    is_one_hot = figures.categories_rule == "onehot"
+    code = partial(_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
+    if is_label and not is_one_hot:
+        # Only --unmatched null lets an unseen label come this far.
+        return [column.then(pa.int64(), code).then(pa.int64(), _null_if_unseen)]
+    change = Change.UNSEEN_ONE_HOT if is_one_hot else Change.UNSEEN_CODE
+    column = column.then(pa.int64(), CountedStep(code, change, _count_unseen))
+    if not is_one_hot:
         return [column]
     return [
         replace(column.then(pa.int8(), partial(_one_hot, code)), field=pa.field(name, pa.int8(), False))
@@ -190,7 +217,7 @@ def with_figures(
             column, counts[name] = filled(column, own.fill), missing.get(name, 0)
         if kind_of(by_name[name].type) in ("integer", "other") and kind_of(column.type) == "float":
             retyped += [] if own.scale_rule or own.categories_rule else [name]
-        made[name] = _made(column, own)
+        made[name] = _scale_and_code(column, own, name in table.labels)
     if counts := {name: it for name, it in counts.items() if it}:
         reporter.note(f"filling {counted(sum(counts.values()), 'missing value')} in {listed(counts)}")
     if retyped:
@@ -210,4 +237,4 @@ def with_figures(
     )
     if not columns:
         raise InputError(f"{flag('--categories')} leaves no columns, since there are no training rows")
-    return replace(table, columns=columns, features=features, labels=labels, metadata={}, fitted=figures)
+    return replace(table, columns=columns, features=features, labels=labels, fitted=figures)

@@ -50,7 +50,7 @@ CASES = {
     },
     "-b 8 --sampler random": lambda **seed: rows(bc.SubsetRandomSampler(range(ROWS), **seed)),
     "-b 8 --replacement": lambda **seed: rows(bc.RandomSampler(DATA, True, **seed)),
-    "-b 8 --num-samples 70": lambda **seed: rows(bc.RandomSampler(DATA, num_samples=70, **seed)),
+    "-b 8 --num-samples 20": lambda **seed: rows(bc.RandomSampler(DATA, num_samples=20, **seed)),
     "-b 8 --weights w": lambda **seed: rows(bc.WeightedRandomSampler(TABLE["w"], ROWS, **seed)),
     "-b 8 --weights w --rng torch": lambda **seed: rows(
         bc.WeightedRandomSampler(TABLE["w"], ROWS, rng="torch", **seed)

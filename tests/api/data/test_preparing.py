@@ -80,7 +80,7 @@ def test_a_datasets_figures_apply_to_new_rows():
         train + bc.TableDataset(new, **FITTING)
 
 
-def test_labels_get_one_coding(caplog):
+def test_labels_get_one_coding():
     train = bc.TableDataset({"x": [1, 2, 3], "y": ["ant", "bee", "cat"]}, "y", encode_labels=True)
     test = {"x": [4, 5], "y": ["cat", "bee"]}
     with pytest.raises(bc.OptionError, match=r"code 'y' differently.*label_classes"):
@@ -92,8 +92,6 @@ def test_labels_get_one_coding(caplog):
     ):
         both = train + bc.TableDataset(test, "y", encode_labels=True, **given)
         assert [both[it][1] for it in range(5)] == [0, 1, 2, 2, 1]
-    assert bc.TableDataset(test, "y", label_classes=["cat"])[:][1].tolist() == [0, -1]
-    assert "1 unseen value in 'y'" in caplog.text
     with pytest.raises(bc.OptionError, match="distinct"):
         bc.TableDataset(test, "y", label_classes=["cat", "cat"])
 

@@ -1,0 +1,87 @@
+"""Checks on a column whose values name things: classes, groups, labels, categories or partitions.
+
+Reading can merge two names that differ, and typing can split one name in two.
+"""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from batchcli.core import compute as pc
+from batchcli.core import text
+from batchcli.core.arrow_types import is_text
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError
+from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.passes import RowSource, each_chunk
+
+# The distinct spellings are held, joined, hashed and converted.
+_SPELLING_COPIES = 6
+
+
+def note_lookalikes(column: str, names: pa.Array, reporter: Reporter) -> None:
+    """Say so if some of a column's distinct values differ only by case, spaces or Unicode form."""
+    if not is_text(names.type):
+        return
+    names = names.drop_null()
+    lowered = pc.utf8_lower(pc.utf8_normalize(names, "NFKD"))
+    words = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lowered))
+    folded = pc.binary_join(words, text.literal(" "))
+    repeated = _repeated_values(folded)
+    if not len(repeated):
+        return
+    alike = names.filter(pc.equal(folded, repeated[0])).to_pylist()
+    others = f" (and {counted(len(repeated) - 1, 'more such set')})" if len(repeated) > 1 else ""
+    reporter.note(
+        f"column {quoted(column)}: {listed(alike)} differ only by case, spaces or Unicode form, "
+        f"and are kept apart{others}"
+    )
+
+
+def refuse_merged_codes(source: RowSource, columns: Iterable[Column], context: Context) -> None:
+    """Refuse a column of a text file in which two codes, such as 250.1 and 250.10, were read as one number."""
+    for column in columns:
+        was_guessed = column.stats is not None and not column.is_forced
+        if not (was_guessed and pa.types.is_floating(column.type)):
+            continue
+        spellings = _distinct_spellings(source, column, context)
+        numbers = pc.add(spellings.cast(pa.float64()), 0.0)
+        merged = _repeated_values(numbers)
+        if len(merged):
+            first, second, *_ = spellings.filter(pc.equal(numbers, merged[0])).to_pylist()
+            raise InputError(
+                f"column {quoted(column.name)} has both {first} and {second}, which may be two codes or one number",
+                f"{flag('--types', f'{column.name}=text')} keeps them apart, "
+                f"and {flag('--types', f'{column.name}=float')} makes them one",
+            )
+
+
+def _distinct_spellings(source: RowSource, column: Column, context: Context) -> pa.Array:
+    found = [pa.array([], text.TEXT)]
+    for spellings in each_chunk(source, [column], _spellings_in_chunk, context):
+        found.append(spellings)
+        # Merging only when the new ones outnumber the known ones keeps the time linear.
+        if sum(map(len, found[1:])) > len(found[0]):
+            found = [pc.unique(text.combined(found))]
+            context.budget.require(
+                _SPELLING_COPIES * found[0].nbytes, f"the distinct values of {quoted(column.name)}"
+            )
+    return pc.unique(text.combined(found))
+
+
+def _spellings_in_chunk(start: int, chunk: Chunk) -> pa.Array:
+    """Return how the numbers of a chunk's only column are spelled. 1 and 1.0 count as one spelling, as do 0 and -0."""
+    (cells,) = chunk.cells()
+    if not cells.decoder:
+        return pa.array([], text.TEXT)
+    numerals = cells.decoder.numerals(pc.unique(cells.array), cells.type).drop_null()
+    numerals = text.rewrite(numerals, r"-?[0-9]+\.0", r"\.0$", "")
+    return pc.unique(text.rewrite(numerals, "-0", "-", ""))
+
+
+def _repeated_values(values: pa.Array) -> pa.Array:
+    counts = pc.value_counts(values)
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))

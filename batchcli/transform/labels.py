@@ -1,0 +1,198 @@
+"""Labels as codes: new ones for --encode-labels, or those of an earlier run, whose classes new rows must keep to."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.core import compute as pc
+from batchcli.core import text
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrow_types import is_vector, list_parts, with_items, working_type
+from batchcli.core.categories import note_lookalikes, refuse_merged_codes
+from batchcli.core.changes import Change
+from batchcli.core.column import Column, CountedStep, Step
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, IntegrityError, OptionError
+from batchcli.core.fitted import EarlierFit
+from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.record import record
+from batchcli.core.table import Table
+from batchcli.core.values.canonical import category_text
+from batchcli.core.values.json_cells import JsonCells
+from batchcli.core.values.scalars import as_categories, unwrapped
+from batchcli.formats.output_options import OutputOptions
+from batchcli.transform.features.steps import as_filler, match_earlier_spelling, was_text
+
+_CLASSES_SHOWN = 20
+_CLASS_BYTES = 400
+# A kept row's position and its number in the source.
+_KEPT_ROW_BYTES = 16
+
+
+def with_label_codes(table: Table, options: OutputOptions, context: Context) -> Table:
+    """Code each label by the sorted values of the whole input, so that every split, rank and run has the same codes."""
+    if not table.labels:
+        raise OptionError(f"{flag('--encode-labels')} needs {flag('--label')} or {flag('--labels-file')}")
+    by_name = {column.name: column for column in table.columns}
+    # --fit-from may have coded some.
+    columns = [by_name[name] for name in table.labels if name not in table.label_classes]
+    refuse_merged_codes(table.source, columns, context)
+    coded = {}
+    label_classes = dict(table.label_classes)
+    for column in columns:
+        classes = _classes(table, column, context)
+        written = JsonCells("string").nullable(classes).to_pylist()
+        label_classes[column.name] = list(map(json.loads, written))
+        shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
+        if len(written) > _CLASSES_SHOWN:
+            shown += f" and {len(written) - _CLASSES_SHOWN:,} more, in sorted order"
+        context.note(f"{flag('--encode-labels')} codes {quoted(column.name)} as {shown}")
+        note_lookalikes(column.name, classes, context)
+        coded[column.name] = _code_column(column, partial(_codes, classes))
+    return replace(table.with_columns(coded), label_classes=label_classes)
+
+
+def with_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
+    """Code the labels as an earlier run did. One that it did not see becomes null; see `KnownLabels`."""
+    known = {name: classes for name, classes in earlier.label_classes.items() if name in table.labels}
+    coded = {}
+    for column in match_earlier_spelling(table.columns, _were_text(known)):
+        if column.name in known:
+            names = class_names(known[column.name], earlier.name)
+            coded[column.name] = _code_column(column, partial(_codes_by_name, names))
+    return replace(table.with_columns(coded), label_classes=table.label_classes | known)
+
+
+@record
+class KnownLabels:
+    """The classes that an earlier run saw. --unmatched decides about a row whose label is not among them."""
+
+    origin: str
+    rule: str  # error, null or drop
+    columns: Sequence[Column]
+    classes: Sequence[pa.Array]  # for each column, as text
+
+    @classmethod
+    def of(cls, columns: Sequence[Column], earlier: EarlierFit, rule: str) -> Self:
+        classes = {name: class_names(known, earlier.name) for name, known in earlier.label_classes.items()}
+        categorised = [
+            figures for figures in earlier.figures if figures.column in earlier.labels and figures.categories
+        ]
+        classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
+        labels = [column for column in columns if column.name in classes]
+        labels = match_earlier_spelling(labels, _were_text(earlier.label_classes) | was_text(categorised))
+        return cls(earlier.name, rule, labels, [classes[column.name] for column in labels])
+
+    def find_unseen(self, arrays: list[pa.Array]) -> tuple[Mask, list[pa.Array]]:
+        """Return which rows of a chunk of `columns` have an unseen label, and each column's unseen labels."""
+        has_unseen = np.zeros(len(arrays[0]), np.bool_)
+        unseen = []
+        for values, classes in zip(arrays, self.classes, strict=True):
+            names = category_text(_labels_in(values))
+            is_unseen = text.as_mask(names.is_valid()) & ~text.as_mask(pc.is_in(names, classes))
+            has_unseen[_rows_of_labels(values)[is_unseen]] = True
+            unseen.append(pc.unique(names.filter(text.from_numpy(is_unseen))))
+        return has_unseen, unseen
+
+    def report(self, rows: int, unseen: Iterable[pa.Array], reporter: Reporter) -> None:
+        """Refuse, or say what becomes of, so many rows with these unseen labels."""
+        described = "; ".join(
+            f"{listed(names.to_pylist())} in {quoted(column.name)}, whose classes are {listed(classes.to_pylist())}"
+            for column, names, classes in zip(self.columns, unseen, self.classes, strict=True)
+            if len(names)
+        )
+        problem = f"{counted(rows, 'row')} with a label that {self.origin} does not know"
+        if self.rule == "error":
+            way_out = f"{flag('--unmatched null')} or {flag('--unmatched drop')} lets such rows pass"
+            raise InputError(f"{problem}: {described}", way_out)
+        action = "leaves out" if self.rule == "drop" else "gives no label to"
+        reporter.note(f"{flag('--unmatched', self.rule)} {action} {problem}: {described}")
+
+
+def screen_labels(table: Table, earlier: EarlierFit, rule: str, context: Context) -> Table:
+    """Apply --unmatched to the rows whose label an earlier run did not see. It comes before rows are selected."""
+    known = KnownLabels.of(table.columns, earlier, rule)
+    chunks = list(table.summarise(known.columns, known.find_unseen, context)) if known.columns else []
+    if not any(has_unseen.any() for has_unseen, _ in chunks):
+        return table
+    masks, names_by_chunk = zip(*chunks, strict=True)
+    has_unseen = np.concatenate(masks)
+    unseen = [pc.unique(text.combined(names)) for names in zip(*names_by_chunk, strict=True)]
+    known.report(int(has_unseen.sum()), unseen, context)
+    if rule != "drop":
+        return table
+    context.budget.hold(_KEPT_ROW_BYTES * table.rows, f"numbering {counted(table.rows, 'row')}")
+    return table.with_rows(np.flatnonzero(~has_unseen))
+
+
+def _were_text(label_classes: Mapping[str, list[Any]]) -> dict[str, bool]:
+    return {name: all(isinstance(label, str) for label in classes) for name, classes in label_classes.items()}
+
+
+def class_names(classes: list[Any], origin: str) -> pa.Array:
+    """Return classes from a manifest or a caller as the text by which labels are matched."""
+    names = []
+    for label in classes:
+        written = as_filler(label, pa.string()) if isinstance(label, bool | int | float | str) else None
+        names.append(None if written is None else written[0].as_py())
+    if None in names or len(set(names)) < len(names):
+        raise IntegrityError(f"{origin}: the manifest is damaged: its label classes are not distinct values")
+    return pa.array(names, text.TEXT)
+
+
+def _code_column(column: Column, code: Step) -> Column:
+    return column.then(_codes_type(column.type), CountedStep(code, Change.MISSING_LABEL, _count_missing))
+
+
+def _count_missing(codes: pa.Array) -> int:
+    count: int = codes.null_count + (codes.flatten().null_count if is_vector(codes.type) else 0)
+    return count
+
+
+def _codes_type(type: pa.DataType) -> pa.DataType:
+    size = getattr(getattr(type, "storage_type", type), "list_size", -1)
+    return pa.list_(pa.int64(), size) if is_vector(type) else pa.int64()
+
+
+def _classes(table: Table, column: Column, context: Context) -> pa.Array:
+    classes, found = _labels_in(pa.nulls(0, working_type(column.type))), list[pa.Array]()
+    if pa.types.is_nested(classes.type):
+        raise OptionError(
+            f"{flag('--encode-labels')}: column {quoted(column.name)} holds {column.type}, not classes"
+        )
+    for own in table.summarise([column], lambda values: pc.unique(_labels_in(values[0])), context):
+        found.append(own)
+        if sum(map(len, found)) > len(classes):
+            classes, found = pc.unique(pa.concat_arrays([classes, *found])), []
+            size = _CLASS_BYTES * len(classes) + 8 * classes.nbytes
+            context.budget.hold_once(column.name, size, f"the classes of {quoted(column.name)}")
+    return pc.unique(pa.concat_arrays([classes, *found])).drop_null().sort()
+
+
+def _codes(classes: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+    codes = pc.index_in(_labels_in(values), classes).cast(pa.int64())
+    return with_items(unwrapped(values), codes) if is_vector(values.type) else codes
+
+
+def _codes_by_name(names: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+    labels = pc.dictionary_encode(_labels_in(values))
+    codes = pc.index_in(category_text(labels.dictionary), names).cast(pa.int64()).take(labels.indices)
+    return with_items(unwrapped(values), codes) if is_vector(values.type) else codes
+
+
+def _rows_of_labels(values: pa.Array) -> Ints:
+    """Return the row of each label that `_labels_in` gives."""
+    rows = np.arange(len(values))
+    return np.repeat(rows, np.diff(list_parts(unwrapped(values))[0])) if is_vector(values.type) else rows
+
+
+def _labels_in(values: pa.Array) -> pa.Array:
+    """Return each row's label, or the items of each row's list of labels."""
+    values = unwrapped(values)
+    return as_categories(unwrapped(list_parts(values)[1]) if is_vector(values.type) else values)
