@@ -79,6 +79,7 @@ def verify(
     folder: Location,
     source: bool = False,
     *,
+    encoding: str | None = None,
     num_workers: int | None = None,
     memory_limit: str | int | None = None,
     temp_dir: Location | None = None,
@@ -86,7 +87,8 @@ def verify(
 ) -> dict[str, Any]:
     """Returns a shard folder's manifest if the folder matches it, and raises IntegrityError if not.
 
-    With `source`, the inputs are read again and every row is checked.
+    With `source`, the inputs are read again and every row is checked. `encoding` is for a folder of batchcli 0.1,
+    which does not record the encoding that was guessed for its inputs.
 
     >>> manifest = split("sample_data/data.csv", output="out")
     >>> verify("out", source=True) == manifest
@@ -96,9 +98,11 @@ def verify(
         raise WrongTypeError(f"folder must be a path, not a {type(folder).__name__}")
     if not isinstance(source, bool):
         raise WrongTypeError(f"source must be True or False, not {source!r}: the manifest names the inputs")
+    if not isinstance(encoding, str | None):
+        raise WrongTypeError(f"encoding must be a name such as 'cp1252', not {encoding!r}")
     options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
     run = build(RunOptions, options)
-    return as_stored(verify_folder(os.fspath(folder), source, run, Notes(run.quiet)))
+    return as_stored(verify_folder(os.fspath(folder), source, encoding, run, Notes(run.quiet)))
 
 
 def _call(

@@ -24,8 +24,13 @@ batchcli verify out --source
     is_flag=True,
     help="Also read the inputs again, at the paths that split was given, and check every row.",
 )
+@click.option(
+    "--encoding",
+    metavar="NAME",
+    help="For --source, the encoding of the inputs, if a folder of batchcli 0.1 does not record it.",
+)
 @flags("run", RunOptions, READING)
-def verify(folder: str, source: bool, run: RunOptions) -> None:
+def verify(folder: str, source: bool, encoding: str | None, run: RunOptions) -> None:
     """Check that a shard folder holds exactly what its manifest lists. DIR may also be a file of --manifest.
 
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
@@ -34,7 +39,7 @@ def verify(folder: str, source: bool, run: RunOptions) -> None:
     from batchcli.commands.verify import verify_folder
 
     with Console(run.quiet, run.progress) as console:
-        manifest = verify_folder(folder, source, run, console)
+        manifest = verify_folder(folder, source, encoding, run, console)
         against = "the manifest and the source" if source else "the manifest"
         held = (
             counted(len(manifest.files), "file") if manifest.files else counted(len(manifest.shards), "shard")

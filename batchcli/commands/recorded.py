@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from batchcli.core.options import refuse
 from batchcli.core.plan import ORDER_VERSION
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.text.validation import UnknownEncodingError
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.storage import files
 from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
@@ -41,9 +42,18 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
 
 
 @contextmanager
-def remaking(name: str, manifest: Manifest) -> Iterator[Call]:
-    """Yield the recorded call, so that it can be run again. An error of that run becomes a failed check."""
+def remaking(name: str, manifest: Manifest, encoding: str | None) -> Iterator[Call]:
+    """Yield the recorded call, so that it can be run again. An error of that run becomes a failed check.
+
+    `encoding` stands in for the one that an older release guessed.
+    """
     call = recorded_call(name, manifest)
+    if encoding is not None:
+        refuse(
+            not manifest.lacks_encoding,
+            f"{name} records how its inputs are encoded, so leave out {flag('--encoding')}",
+        )
+        call = replace(call, source=replace(call.source, encoding=encoding))
     refuse(
         call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
     )
@@ -53,6 +63,11 @@ def remaking(name: str, manifest: Manifest) -> Iterator[Call]:
         yield call
     except (InputError, OptionError) as error:
         if manifest.is_from_older_release and all(map(_has_recorded_size, manifest.inputs)):
+            if isinstance(error, UnknownEncodingError):
+                raise IntegrityError(
+                    f"{name} matches its manifest, but an older batchcli wrote it, and did not record the "
+                    f"encoding that it guessed: {error.marked}"
+                ) from error
             raise IntegrityError(
                 f"{name} matches its manifest, but an older batchcli wrote it, from a run that has since "
                 f"been corrected and is now refused: {error.marked}",
@@ -74,10 +89,17 @@ def check_same_inputs(name: str, manifest: Manifest, inputs: Iterable[InputRecor
         raise IntegrityError(f"{changed[0]}: the input has changed since {name} was written")
 
 
-def mismatch(name: str, manifest: Manifest, order: OrderOptions, difference: str) -> IntegrityError:
+def mismatch(name: str, manifest: Manifest, call: Call, difference: str) -> IntegrityError:
     """Return the error for a stored output that differs from what its unchanged inputs give now."""
     if not manifest.is_from_older_release:
         return IntegrityError(difference)
+    order = call.order
+    if manifest.lacks_encoding and call.source.encoding:
+        return IntegrityError(
+            f"{name} matches its manifest, but an older batchcli wrote it, which guessed another encoding than "
+            f"{call.source.encoding} or gave values that have since been corrected ({difference})",
+            _WRITE_AGAIN,
+        )
     if manifest.order_version < order.order_version:
         corrected = f"the rows that {' and '.join(map(flag_of, order.corrected_options()))} can pick"
     else:

@@ -18,8 +18,9 @@ from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.errors import IntegrityError
-from batchcli.core.messages import counted, reason
+from batchcli.core.messages import counted, flag, reason
 from batchcli.core.notes import Reporter
+from batchcli.core.options import refuse
 from batchcli.core.tuning import Tuning
 from batchcli.core.urls import joined, shown
 from batchcli.core.values.json_cells import JsonCells
@@ -45,11 +46,14 @@ from batchcli.write.shards import ShardSink
 from batchcli.write.sink import Job
 
 
-def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
+def verify_folder(
+    folder: str, source: bool, encoding: str | None, run: RunOptions, reporter: Reporter
+) -> Manifest:
+    refuse(encoding is not None and not source, f"{flag('--encoding')} needs {flag('--source')}")
     if os.path.isfile(folder):
         from batchcli.commands.verify_files import verify_files
 
-        return verify_files(folder, source, run, reporter)
+        return verify_files(folder, source, encoding, run, reporter)
     reader = ShardReader(folder, run.tuning)
     inputs = [it.path for it in reader.manifest.inputs if source]
     with lend(run, reporter, [folder, *inputs]) as context:
@@ -59,7 +63,7 @@ def verify_folder(folder: str, source: bool, run: RunOptions, reporter: Reporter
             raise IntegrityError(problems[0] + others)
         if source:
             # The run that wrote the folder has already given its notes.
-            _compare_with_source(folder, reader, context.without_notes())
+            _compare_with_source(folder, reader, encoding, context.without_notes())
     return reader.manifest
 
 
@@ -105,9 +109,9 @@ def _shard_problem(folder: str, decoder: ShardDecoder, shard: ShardRecord) -> st
     )
 
 
-def _compare_with_source(folder: str, reader: ShardReader, context: Context) -> None:
+def _compare_with_source(folder: str, reader: ShardReader, encoding: str | None, context: Context) -> None:
     """Do the recorded run again, into a sink that compares each shard with the stored one."""
-    with remaking(shown(folder), reader.manifest) as call:
+    with remaking(shown(folder), reader.manifest, encoding) as call:
         deque(
             flow(call, Files.of(call.source, context), ComparingSink(folder, reader, call), context), maxlen=0
         )
@@ -120,7 +124,7 @@ class ComparingSink(ShardSink):
         super().__init__()
         self._folder = folder
         self._reader = reader
-        self._mismatch = partial(mismatch, shown(folder), reader.manifest, call.order)
+        self._mismatch = partial(mismatch, shown(folder), reader.manifest, call)
         self._listed = {shard.path: shard for shard in reader.manifest.shards}
 
     def begin(self) -> PutFile:

@@ -20,7 +20,9 @@ from batchcli.shards.manifest import FileRecord, Manifest, read_manifest
 _BLOCK = 8 << 20
 
 
-def verify_files(path: str, source: bool, run: RunOptions, reporter: Reporter) -> Manifest:
+def verify_files(
+    path: str, source: bool, encoding: str | None, run: RunOptions, reporter: Reporter
+) -> Manifest:
     with reading(path):
         is_manifest = files.read(path, 0, 64).lstrip().lstrip(b"{").lstrip().startswith(b'"format_version"')
     manifest = read_manifest(path) if is_manifest else None
@@ -40,7 +42,7 @@ def verify_files(path: str, source: bool, run: RunOptions, reporter: Reporter) -
             listed.path if is_url(listed.path) else os.path.join(os.path.dirname(path), listed.path), listed
         )
     if source:
-        _compare_with_source(path, manifest, run)
+        _compare_with_source(path, manifest, encoding, run)
     return manifest
 
 
@@ -57,14 +59,14 @@ def _check(path: str, listed: FileRecord) -> None:
         raise IntegrityError(f"{path}: its size or its SHA-256 checksum differs from the manifest's")
 
 
-def _compare_with_source(path: str, manifest: Manifest, run: RunOptions) -> None:
-    with remaking(path, manifest) as call:
+def _compare_with_source(path: str, manifest: Manifest, encoding: str | None, run: RunOptions) -> None:
+    with remaking(path, manifest, encoding) as call:
         again = PlainRun(call, run, Reporter(), wants_manifest=True)
         deque(again.output(keeps_files=False), maxlen=0)
     check_same_inputs(path, manifest, again.manifest.inputs)
     if _without_paths(again.manifest) != _without_paths(manifest):
         difference = f"{path}: the source gives other bytes, as another release of pyarrow may"
-        raise mismatch(path, manifest, call.order, difference)
+        raise mismatch(path, manifest, call, difference)
 
 
 def _without_paths(manifest: Manifest) -> list[FileRecord]:

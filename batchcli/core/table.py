@@ -40,6 +40,7 @@ class Table:
     unwritten: Collection[str] = ()  # columns that the names of its files hold instead
     inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its rows, if the files were read apart
     read_with: Mapping[str, Any] = field(default_factory=dict)  # the Input options
+    encodings: Sequence[str] = ()  # those in which its text inputs were read
     training: Mask | None = None  # the rows that figures are fitted on, if not all
     training_split: str | None = None
     longest: int | None = None  # the tokens that --oversize truncate leaves of a row

@@ -202,6 +202,7 @@ def scan_readers(
         is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
         column_types=[f"{name}={type}" for name, type in forced_types(list(by_name), options).items()],
         renamed_columns=renamed_columns,
+        encodings=sorted({reader.encoding for reader in readers if reader.encoding}),
     )
     return Scan(table, settled, features.format, origins, readers, rejected)
 

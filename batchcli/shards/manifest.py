@@ -103,6 +103,7 @@ class Manifest:
     column_types: list[str] = field(default_factory=list)
     renamed_columns: list[str] = field(default_factory=list)
     hub_features: dict[str, Any] = field(default_factory=dict)  # of the columns that came with one
+    encodings: list[str] = field(default_factory=list)  # those in which the text inputs were read
     format_version: int = FORMAT_VERSION  # of the file that it was read from
 
     @property
@@ -118,12 +119,18 @@ class Manifest:
         """Whether the release that wrote the manifest gave results that have since been corrected for some inputs."""
         return self.format_version < FORMAT_VERSION
 
+    @property
+    def lacks_encoding(self) -> bool:
+        """Whether its release may have guessed the encoding of an input, which it did not record."""
+        return self.is_from_older_release and not self.options.get("encoding")
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "format_version": self.format_version,
             "order_version": self.order_version,
             "options": self.options,
             "inputs": [vars(record) for record in self.inputs],
+            "encodings": self.encodings,
             "source_rows": self.source_rows,
             "schema": [_describe(column) for column in self.schema],
             "hub_features": self.hub_features,

@@ -85,10 +85,13 @@ class FolderSink(ShardSink):
         folder = self._folder
         if finished.is_from_older_release and self._may_replace:
             return False
+        earlier = finished.as_dict()
+        if finished.lacks_encoding:
+            # Its rows are about to be compared, which shows whether this is the encoding that was guessed.
+            earlier["options"] = finished.options | {"encoding": call["options"]["encoding"]}
         with writing(folder.name):
-            refusal = self._difference(
-                finished.as_dict(), call, f"{folder.name} is finished, but"
-            ) or _damage(finished, folder)
+            refusal = self._difference(earlier, call, f"{folder.name} is finished, but")
+            refusal = refusal or _damage(finished, folder)
         if refusal and not self._may_replace:
             raise type(refusal)(refusal.marked, folder.way_to_replace)
         return not refusal

@@ -20,6 +20,7 @@ def describe(job: Job) -> Manifest:
         order_version=job.schedule.order_version,
         options=job.options,
         inputs=[],
+        encodings=list(table.encodings),
         source_rows=table.rows if job.source_rows is None else job.source_rows,
         schema=[column.field for column in layout.columns],
         features=layout.names(layout.features),

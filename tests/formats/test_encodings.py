@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from batchcli import InputError, batches
-from tests.support import Trickle, batchcli, save, split, tuned
+from tests.support import Trickle, batchcli, manifest, save, split, tuned
 
 TABLES = {
     "cp1254": "city\nİstanbul",
@@ -138,3 +138,12 @@ def test_json_lines_in_utf16():
 def test_utf8_needs_no_detector():
     with mock.patch.dict(sys.modules, {"chardet": None}):
         assert split("t\n" + "猫\n" * 40_000).code == 0
+
+
+def test_the_manifest_records_the_encodings():
+    files = save("a\né\n".encode("cp1252"), "a.csv"), save("a\nü\n".encode("utf-16"), "b.csv")
+    assert batchcli("split", *files, "--encoding", "cp1252", "-o", "out").code == 0
+    assert manifest()["encodings"] == ["cp1252", "utf-16-le"]
+    assert batchcli("verify", "out", "--source").code == 0
+    batchcli("verify", "out", "--source", "--encoding", "cp1252").fails(2, "leave out --encoding")
+    batchcli("verify", "out", "--encoding", "cp1252").fails(2, "needs --source")

@@ -2,7 +2,8 @@
 
 Before that, write the new folder's program.py, its inputs/ and three lists of `split` commands, one to a line:
 folders.txt for shard folders, manifests.txt for runs with --manifest, and corrected.txt for shard folders whose rows
-or values the next release corrects. An earlier release's folder never changes.
+or values the next release corrects. A file inputs/guessed-encoding.csv, which is not UTF-8, gets a shard folder of
+that name. An earlier release's folder never changes.
 """
 
 import inspect
@@ -72,6 +73,9 @@ def record(release, scratch):
             folder = release / parent / name
             run_batchcli("split", *arguments, "-o", folder, "-q")
             (release / "lines" / f"{name}.jsonl").write_bytes(run_batchcli("cat", folder))
+
+    if (release / "inputs" / "guessed-encoding.csv").exists():
+        run_batchcli("split", "inputs/guessed-encoding.csv", "-o", release / "guessed-encoding", "-q")
 
     for name, arguments in calls(release, "manifests.txt").items():
         before = set(scratch.iterdir())

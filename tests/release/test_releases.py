@@ -193,3 +193,25 @@ def test_arguments_keep_their_names_places_and_defaults(release):
         assert new[: len(by_position)] == by_position, name
         assert set(old) - {"*"} <= set(new), name
         assert [it for it in new if it not in [*old, "*"] and "=" not in it] == [], name
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["verify", "out", "--source"], ["split", "inputs/guessed-encoding.csv", "-o", "out", "--resume"]],
+    ids=["verify", "resume"],
+)
+def test_a_guessed_encoding_is_asked_for_and_taken(command):
+    release = HERE / "0.1.0-75b905a"
+    shutil.copytree(release / "inputs", "inputs", dirs_exist_ok=True)
+    shutil.copytree(release / "guessed-encoding", "out")
+    assert batchcli("verify", "out").code == 0
+    assert batchcli("cat", "out").rows == [["José", "São Paulo"], ["Zoë", "Orléans"]]
+
+    batchcli(*command).fails(1, "guessed-encoding.csv, line 2", "pass the file's --encoding")
+    batchcli(*command, "--encoding", "cp1251").fails(
+        1, "matches its manifest", "another encoding than cp1251"
+    )
+    result = batchcli(*command, "--encoding", "cp1252")
+    assert result.code == 0, result.stderr
+    assert bc.verify("out", source=True, encoding="cp1252")["rows"] == 2
+    assert snapshot("out") == snapshot(release / "guessed-encoding")
