@@ -2,7 +2,6 @@
 
 import glob
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,13 +40,32 @@ def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
         for it in _entries(argument, len(arguments) == 1, reporter)
     ]
     lakehouse.refuse_files_of_tables(entries)
-    places = [(it.path if is_url(it.path) else os.path.realpath(it.path), it.members) for it in entries]
-    times = Counter(places)
-    if repeated := dict.fromkeys(
-        shown(it.path) for it, at in zip(entries, places, strict=True) if times[at] > 1
-    ):
-        reporter.note(f"{listed(repeated)}: given more than once, so the rows are repeated")
+    _check_repeats(entries, reporter)
     return entries
+
+
+def _check_repeats(entries: Sequence[Entry], reporter: Reporter) -> None:
+    """Refuse a file that folders, globs or links reach twice. One that is typed twice is taken to be meant."""
+    first_entries: dict[object, Entry] = {}
+    typed_twice: dict[str, None] = {}
+    for entry in entries:
+        place = entry.path if is_url(entry.path) else os.path.realpath(entry.path)
+        first = first_entries.setdefault((place, entry.members), entry)
+        if first is entry:
+            continue
+        if first.argument == entry.argument and first.nth != entry.nth:
+            typed_twice[entry.argument] = None
+            continue
+        if first.path != entry.path:
+            problem = f"it is the same file as {shown(first.path)}"
+        else:
+            problem = f"both {first.argument} and {entry.argument} name it"
+        raise InputError(
+            f"{shown(entry.path)}: {problem}, so its rows would be doubled",
+            "name it once, or to repeat it on purpose, type the same INPUT twice",
+        )
+    if typed_twice:
+        reporter.warn(f"{listed(typed_twice)}: given more than once, so the rows are repeated")
 
 
 def _entries(argument: str, is_alone: bool, reporter: Reporter) -> Iterator[Entry]:

@@ -8,14 +8,13 @@ from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder, KeyNames, find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import counted, flag, flag_of, listed, quoted
+from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.names import positional_name
-from batchcli.core.notes import Reporter
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
 from batchcli.read.joined import Joined
 from batchcli.read.label_picker import differently_spelled
-from batchcli.read.matching import by_key, by_position
+from batchcli.read.matching import by_key, by_position, check_same_order
 from batchcli.read.union import Union
 
 
@@ -37,7 +36,7 @@ class Labelled(Joined):
             for nth, name in enumerate(both.parts(wanted))
             if _is_only_in(labels, features, name)
         }
-        stored = _choose_labels(features, labels, options, own_keys.get(("weights", 0)), context)
+        stored = _choose_labels(features, labels, options, own_keys.get(("weights", 0)))
         self.label_names = list(stored)
         # Columns that serve only as keys are neither labels nor features.
         self.hidden = [it.name for it in own_keys.values() if it.name not in stored]
@@ -51,6 +50,8 @@ class Labelled(Joined):
             if options.on is None
             else by_key(features, labels, options.on, options.unmatched, context)
         )
+        if options.on is None:
+            check_same_order(features, labels, matched, context)
         # With --unmatched null, the rows that have a label. None where that is all of them.
         has_label = None
         if matched is not None and options.unmatched == "null" and matched.min(initial=0) < 0:
@@ -79,7 +80,7 @@ class Labelled(Joined):
 
 
 def _choose_labels(
-    features: Reader, labels: Reader, options: InputOptions, weights: Column | None, reporter: Reporter
+    features: Reader, labels: Reader, options: InputOptions, weights: Column | None
 ) -> dict[str, Column]:
     by_name = {column.name: column for column in labels.columns}
     finder = ColumnFinder(list(by_name))
@@ -94,11 +95,6 @@ def _choose_labels(
     ]
     if not wanted:
         raise OptionError(f"{flag('--labels-file')}: {labels.name} has no column but the key")
-    if key is None and is_named and (shared := [it for it in by_name if it in taken and it not in wanted]):
-        reporter.note(
-            f"labels are matched by position, though both files have {listed(shared)}; "
-            f"{flag('--on')} matches by key"
-        )
     chosen = {}
     for name in wanted:
         # Unnamed columns go on counting where the features end.

@@ -16,6 +16,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.passes import read_values
+from batchcli.core.values.canonical import canonical_text
 from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import kept_row_ids
 from batchcli.read.widen import common_type
@@ -43,6 +44,34 @@ def by_position(features: Reader, labels: Reader, context: Context) -> Ints | No
     by_number = np.full(counts[1], -1, np.int64)
     by_number[kept_row_ids(labels.rows, labels.rejected)] = np.arange(labels.rows)
     return by_number[kept_row_ids(features.rows, features.rejected)]
+
+
+def check_same_order(features: Reader, labels: Reader, matched: Ints | None, context: Context) -> None:
+    """Refuse to match by position if a column of both files, such as an id, shows that their rows differ."""
+    feature_columns = {column.name: column for column in features.columns}
+    shared = [column for column in labels.columns if column.name in feature_columns]
+    if not shared or all(column.name.startswith("column_") for column in labels.columns):
+        return
+    feature_rows = np.arange(features.rows) if matched is None else np.flatnonzero(matched >= 0)
+    label_rows = feature_rows if matched is None else matched[feature_rows]
+    for column in shared:
+        what = f"comparing column {quoted(column.name)} of the two files"
+        (own,) = read_values(features, [feature_columns[column.name]], context, what)
+        (other,) = read_values(labels, [column], context, what)
+        own = canonical_text(own).take(feature_rows)
+        other = canonical_text(other).take(label_rows)
+        differs = text.as_mask(pc.not_equal(own, other))
+        if not differs.any():
+            continue
+        first = int(differs.argmax())
+        row = kept_row_ids(features.rows, features.rejected)[feature_rows[first]]
+        position = list(feature_columns).index(column.name)
+        raise InputError(
+            f"{labels.name}, row {row}: column {quoted(column.name)} is {quoted(other[first].as_py())}, but "
+            f"{quoted(own[first].as_py())} in {features.name}, so the labels may be in another order",
+            f"match them by it with {flag('--on', column.name)}, or if the two columns are unrelated, "
+            f"pass {flag('--rename', f'{position}=NAME')}",
+        )
 
 
 def by_key(features: Reader, labels: Reader, wanted: str, unmatched: str, context: Context) -> Ints:

@@ -23,7 +23,6 @@ def test_labels_stay_with_their_rows(on):
     with tuned(chunk_bytes=300):
         result = joined(features, labels, "--shuffle", "-l", "y", *on)
     assert sorted(pairs(result)) == [(n, [n] * (1 if on else 2), 100 + n) for n in range(500)]
-    assert ("--on matches by key" in result.stderr) == (not on)
 
 
 def test_the_sample_pair():
@@ -164,4 +163,17 @@ def test_a_rejected_label_does_not_hide_another_missing_key():
 def test_pandas_index_is_no_label():
     result = joined(",x\n5,a\n2,b\n", ",y\n5,0\n2,1\n")
     assert result.flat("labels") == [0, 1]
-    assert "--on matches by key" in result.stderr
+    assert result.stderr == ""
+
+
+def test_a_column_of_both_files_must_agree_for_a_match_by_position():
+    features = "id,x\n1,a\n2,b\n3,c\n"
+    arguments = ["--labels-file", "labels.csv", "-l", "y"]
+    save("id,y\n1.0,10\n2.0,20\n3.0,30\n", "labels.csv")
+    result = split(features, *arguments)
+    assert (result.flat("labels"), result.stderr) == ([10, 20, 30], "")
+
+    save("id,y\n1,10\n3,30\n2,20\n", "labels.csv")
+    split(features, *arguments).fails(1, "labels.csv, row 1", "--on id", "--rename 0=NAME")
+    assert split(features, *arguments, "--on", "id").flat("labels") == [10, 20, 30]
+    assert split(features, *arguments, "--rename", "0=n").flat("labels") == [10, 30, 20]

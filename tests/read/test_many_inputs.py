@@ -42,10 +42,16 @@ def test_a_name_that_looks_like_a_pattern():
     batchcli("split", "empty").fails(1, "holds no table")
 
 
-def test_a_file_given_twice_gets_a_note():
-    result = batchcli("split", save("a\n1\n"), "*.csv")
+def test_a_file_typed_twice_gets_a_warning():
+    result = batchcli("split", save("a\n1\n"), "data.csv", "-q")
     assert result.rows == [[1], [1]]
     assert "more than once" in result.stderr
+
+
+def test_a_file_that_is_reached_twice_by_accident_is_refused():
+    batchcli("split", save("a\n1\n", "d/a.csv"), "d/*.csv").fails(1, "both d/a.csv and d/*.csv", "doubled")
+    Path("d/latest.csv").symlink_to("a.csv")
+    batchcli("split", "d").fails(1, "d/latest.csv", "the same file as d/a.csv")
 
 
 def test_a_guess_that_many_files_share_is_said_once():
