@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
@@ -49,6 +50,7 @@ def csv_of(table):
 def outcome(*arguments, stdin=b""):
     """Everything that a successful run printed and wrote."""
     shutil.rmtree("out", ignore_errors=True)
+    Path("bad").unlink(missing_ok=True)
     result = batchcli("split", "--seed", 3, "-b", 7, *arguments, stdin=stdin)
     assert result.code == 0, result.stderr
     return result.stdout, sorted(result.stderr.splitlines()), snapshot("out")

@@ -33,7 +33,7 @@ CUTS = [
     "-b 7",
     "-b 1000",
     "--num-batches 2",
-    "--max-bytes 700",
+    "--max-bytes 9000",
     "--partition-by kind -b 9",
     "--length tokens --max-tokens 20",
     "--length tokens --max-tokens 20 --sampler bucketed",

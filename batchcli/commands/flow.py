@@ -30,6 +30,7 @@ def flow(
     """read → select → fit → plan → encode → gather → assemble → write"""
     call, scan = read_input(call, files, context, dry_run)
     table, selection = prepare(scan.table, call, context)
+    table = table.with_byte_cap(call.order.byte_cap, call.order.oversize)
     sizes = measure(table, call.output, context) if call.order.max_bytes else None
     schedule = plan(table, selection, call.order, sizes, context)
     # The schedule keeps what it needs of the keys.

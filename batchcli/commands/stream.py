@@ -76,7 +76,8 @@ class _Batching(Generic[Output]):
         place_of = {it.name: at for at, it in enumerate(columns)} | {RECORD.name: 0}
         self._places = [place_of[it.name] for it in stored_for(table.encoded_columns)]
         self._types = [it.type for it in (table.encoded_columns if table.is_verbatim else columns)]
-        self._scale = Scale(table, self._output, context) if self._planner.has_byte_cap else None
+        table = table.with_byte_cap(self._planner.options.byte_cap, self._planner.options.oversize)
+        self._scale = Scale(table, self._output, context) if table.byte_cap else None
         self._planner.overhead = self._scale.overhead if self._scale else None
         assembler = self._sink.open(
             Job(

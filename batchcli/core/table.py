@@ -44,6 +44,8 @@ class Table:
     training: Mask | None = None  # the rows that figures are fitted on, if not all
     training_split: str | None = None
     longest: int | None = None  # the tokens that --oversize truncate leaves of a row
+    byte_cap: int | None = None  # of --max-bytes
+    may_exceed_cap: bool = False  # whether --oversize alone lets a batch be larger
     is_stream: bool = False  # then `source` has only the first rows
     fitted: Sequence[Fitted] = ()
     is_sparse: bool = False  # then a numbered column that it lacks is 0 in every row
@@ -101,6 +103,9 @@ class Table:
             row_ids=row_ids_at(self.row_ids, rows),
             inputs=[(name, count) for (name, _), count in zip(self.inputs, counts, strict=True)],
         )
+
+    def with_byte_cap(self, byte_cap: int | None, oversize: str) -> Self:
+        return replace(self, byte_cap=byte_cap, may_exceed_cap=oversize == "alone")
 
     def summarise(
         self, columns: Sequence[Column], summary: Callable[[list[pa.Array]], Summary], context: Context

@@ -1,5 +1,6 @@
 """Arrow IPC files and streams, and Feather."""
 
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
+from batchcli.core.arrow_types import is_bytes, is_text
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, reason
@@ -32,6 +34,10 @@ def open_arrow(format: str, origin: Origin, options: InputOptions, context: Cont
         table = pyarrow.feather.read_table(source, use_threads=False)
         table.validate(full=True)
     return ArrowTable(origin.name, format, table, options)
+
+
+# The header of a record batch or a dictionary, with its entry in the footer.
+_MESSAGE_BYTES = 192
 
 
 class ArrowFile(BatchedReader):
@@ -67,6 +73,29 @@ class ArrowEncoder(TypedEncoder):
             compression=self._codec, use_threads=False, emit_dictionary_deltas=True
         )
         return _ArrowWriter(pa.ipc.new_file(sink, first.schema, options=options))
+
+    def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
+        # Rows are measured in their working types, which hide indices, run ends and views.
+        hidden = 192 if re.search("dictionary<|run_end_encoded<|_view", str(column_type)) else 0
+        if pa.types.is_struct(type) or pa.types.is_null(type):
+            return 1 + hidden
+        has_offsets = pa.types.is_nested(type) or is_text(type) or is_bytes(type)
+        return 1 + hidden + (64 if has_offsets else int(type.bit_width))
+
+    def segment_overhead(self) -> int:
+        # A buffer has an entry and padding, and when it is compressed, a length and a frame.
+        buffer_bytes = 72 if self._codec else 32
+        return _MESSAGE_BYTES + sum(_header_bytes(type, buffer_bytes) for type in self._schema.types)
+
+
+def _header_bytes(type: pa.DataType, buffer_bytes: int) -> int:
+    """Return the most that an array takes in a record batch besides its values."""
+    own = 16 + 3 * buffer_bytes
+    if isinstance(type, pa.BaseExtensionType):
+        return _header_bytes(type.storage_type, buffer_bytes)
+    if pa.types.is_dictionary(type):
+        return own + _MESSAGE_BYTES + _header_bytes(type.value_type, buffer_bytes)
+    return own + sum(_header_bytes(type.field(nth).type, buffer_bytes) for nth in range(type.num_fields))
 
 
 class _ArrowWriter:

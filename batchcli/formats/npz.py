@@ -41,6 +41,10 @@ from batchcli.runtime.storage.compression import zip_members
 from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
 
+# The headers of four arrays, and of the zip archive around them.
+_ARCHIVE_BYTES = 1300
+_INDEX_BYTES = 8
+
 
 def open_npz(format: str, origin: Origin, options: InputOptions, context: Context) -> NumpyFile:
     """Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
@@ -122,6 +126,9 @@ class NpzEncoder(ShardEncoder):
         self._columns = features, None if text_labels else labels
         self._unpadded = self._matrices({})
         self._check_dtype(options.dtypes()[0], features)
+        self._longest_label = 1
+        if table.byte_cap and labels and text_labels:
+            self._longest_label = max(table.summarise(labels, _longest_text, context), default=1)
 
     def _matrices(self, widths: dict[str, int]) -> tuple[Matrix, Matrix | None]:
         slots = self._slots | {name: replace(self._slots[name], width=it) for name, it in widths.items()}
@@ -165,6 +172,22 @@ class NpzEncoder(ShardEncoder):
         for column, array in zip(self._layout.columns, values, strict=True):
             if array.null_count and column.name not in self._coded_labels:
                 changes.count(Change.MISSING_NUMBER, column.name, array.null_count)
+
+    def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
+        feature_matrix, label_matrix = self._unpadded
+        size = _INDEX_BYTES + feature_matrix.row_bytes
+        if label_matrix:
+            size += label_matrix.row_bytes
+        else:
+            # NumPy pads each text to the longest, in UTF-32.
+            size += 4 * self._longest_label * len(self._layout.labels)
+        return np.full(len(rows[0]), size, np.int64)
+
+    def most_overhead(self, cap: int) -> int:
+        names = np.array(self._unpadded[0].names, np.str_)
+        # Deflate stores what it can't shrink in blocks, each with a header.
+        growth = cap // 1000 if self._method == zipfile.ZIP_DEFLATED else 0
+        return _ARCHIVE_BYTES + names.nbytes + growth
 
     def writer(self, context: Context | None = None) -> FileWriter:
         return Appending(b"")
@@ -212,6 +235,10 @@ class _Uncopied(io.RawIOBase):
     def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
         self._position = position + (self._position if whence == io.SEEK_CUR else 0)
         return self._position
+
+
+def _longest_text(columns: list[pa.Array]) -> int:
+    return max(pc.max(pc.utf8_length(column)).as_py() or 1 for column in columns)
 
 
 def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchcli.core import compute as pc
-from batchcli.core.arrow_types import leaves
+from batchcli.core.arrow_types import is_bytes, is_text, leaves
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
@@ -24,7 +24,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
 from batchcli.formats.typed.segments import TableWriter
-from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
+from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, nesting_depth
 from batchcli.runtime.storage.origin import Origin, reading
 
 _MOST_PAGE_BYTES = 3 << 20
@@ -35,6 +35,9 @@ _ORDINARY_FOOTER, _FOOTER_COPIES = 512 << 10, 24
 # What the writer takes for a column, and then for each row group of it.
 _WRITER_BYTES, _ENTRY_BYTES = 7000, 1200
 _SAMPLE = 256
+_ROW_GROUP_BYTES = 64
+# A dictionary page ends at about 1 MB, so it has fewer entries than this can number.
+_DICTIONARY_INDEX_BITS = 20
 _WRITE_VALUES, _WRITE_BYTES = 1 << 14, 2 << 20
 
 
@@ -236,6 +239,10 @@ class ParquetEncoder(TypedEncoder):
         leaves = _parquet_leaves(self._schema)
         self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
         self._leaves = [it.path for it in leaves]
+        # Statistics repeat a column's least and greatest text, which would leave no close bound on the size.
+        unbounded = {leaf.path for leaf in leaves if table.byte_cap and leaf.physical_type == "BYTE_ARRAY"}
+        self._leaves_with_statistics = [path for path in self._exact_leaves if path not in unbounded]
+        self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, leaves))
         self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
         self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 
@@ -246,11 +253,28 @@ class ParquetEncoder(TypedEncoder):
             first.schema,
             compression=self._codecs(first),
             use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
-            write_statistics=self._exact_leaves,
+            write_statistics=self._leaves_with_statistics,
             write_batch_size=_values_at_once(len(first), size),
             write_page_checksum=True,
         )
         return file
+
+    def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
+        depth = nesting_depth(column_type)
+        # Definition and repetition levels, each with a bit for the headers of its runs.
+        levels = (2 * depth + 1).bit_length() + 1 + (depth.bit_length() + 1 if depth else 0)
+        if pa.types.is_nested(type) or pa.types.is_null(type):
+            # An empty or missing list still has levels in each of its leaves.
+            return levels * _leaf_count(type)
+        if pa.types.is_boolean(type):
+            return levels + 2
+        if type in (pa.float32(), pa.float64()):
+            return levels + int(type.bit_width)
+        width = 32 if is_text(type) or is_bytes(type) else max(int(type.bit_width), 32)
+        return levels + width + _DICTIONARY_INDEX_BITS
+
+    def segment_overhead(self) -> int:
+        return self._row_group_bytes
 
     def _codecs(self, table: pa.Table) -> str | dict[str, str]:
         """Snappy finds nothing in noisy floats, so a long column whose start it can't shrink is stored as it is."""
@@ -258,6 +282,11 @@ class ParquetEncoder(TypedEncoder):
             return self._codec or "none"
         noisy = {self._schema[at].name: "none" for at in self._floats if _is_noise(table.column(at).chunk(0))}
         return dict.fromkeys(self._leaves, "snappy") | noisy
+
+
+def _column_chunk_bytes(leaf: pq.ColumnSchema) -> int:
+    """Return the most that a leaf's page headers and footer entry take in a row group, with their statistics."""
+    return int(400 + len(leaf.path.encode()) + 8 * leaf.length + 20 * leaf.max_definition_level)
 
 
 def _values_at_once(rows: int, size: int) -> int:

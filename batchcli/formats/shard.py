@@ -59,6 +59,14 @@ class ShardEncoder(ABC):
     @abstractmethod
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]: ...
 
+    @abstractmethod
+    def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
+        """Return the most that each encoded row can add to a file, for --max-bytes."""
+
+    @abstractmethod
+    def most_overhead(self, cap: int) -> int:
+        """Return the most that a file of up to `cap` bytes can take besides its rows."""
+
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Any:
         """What its writer takes for these encoded rows. Any worker may make it."""
         return Rows(rows, row_ids)

@@ -32,7 +32,7 @@ class OrderFields(Options):
     )
     max_bytes: str | int | None = option(
         "SIZE",
-        "Cap each batch's size as it is written, before compression: 200MB.",
+        "Cap the size of each batch's file or line, not counting on compression: 200MB.",
         takes=Takes.INTEGER,
         heading=CUTTING,
     )

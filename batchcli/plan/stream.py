@@ -37,8 +37,8 @@ class StreamPlanner:
         self._passed, self._last_passed = 0, self._measures
 
     @property
-    def has_byte_cap(self) -> bool:
-        return self._options.max_bytes is not None
+    def options(self) -> OrderOptions:
+        return self._options
 
     @property
     def is_done(self) -> bool:

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,7 +23,9 @@ from batchcli.runtime.storage import files
 _LOG = "_delta_log"
 # A file's path within a table's folder that shows what the table is.
 _SIGNS = {"Delta": f"{_LOG}/.+", "Hudi": r"\.hoodie/.+", "Iceberg": r"metadata/[^/]+\.metadata\.json(\.gz)?"}
-_SIGN = re.compile(f"(?P<folder>(?:.*?/)??)(?:{'|'.join(f'(?P<{it}>{own})' for it, own in _SIGNS.items())})")
+_SIGN = re.compile(
+    f"(?P<folder>(?:.*?/)??)(?:{'|'.join(f'(?P<{kind}>{sign})' for kind, sign in _SIGNS.items())})"
+)
 _SIGN_FOLDERS = (_LOG, ".hoodie", "metadata")
 _DATA_SUFFIXES = (".parquet", ".orc")
 # With these, the live files are still plain Parquet. The last two are looked at more closely.
@@ -34,23 +37,28 @@ _HARMLESS_FEATURES = {
 
 
 def tables_among(paths: Collection[str]) -> dict[str, str]:
-    """Each table's kind, by the start that its files' paths share."""
-    return {it["folder"]: str(it.lastgroup) for it in map(_SIGN.fullmatch, paths) if it}
+    """Return the kind of each table among these paths, by the start that the paths of its files share."""
+    return {sign["folder"]: str(sign.lastgroup) for sign in map(_SIGN.fullmatch, paths) if sign}
 
 
 def kind_of(folder: str) -> str | None:
-    """Return Delta, Hudi or Iceberg if this is the folder of such a table."""
-    if not is_url(folder):
-        inside = (path for name in _SIGN_FOLDERS for path in glob.glob(f"{name}/*", root_dir=folder))
-        return tables_among([Path(path).as_posix() for path in inside]).get("")
+    """Return Delta, Hudi or Iceberg if this local folder is such a table."""
+    inside = (path for name in _SIGN_FOLDERS for path in glob.glob(f"{name}/*", root_dir=folder))
+    return tables_among([Path(path).as_posix() for path in inside]).get("")
+
+
+def _kind_of_remote(folder: str, file: str) -> str | None:
+    """Return Delta, Hudi or Iceberg if this remote folder is such a table, of which `file` may be a part."""
     from batchcli.runtime.storage import remote
 
-    # Credentials may allow reading an object, but not listing the folders above it.
-    with suppress(OSError):
-        for name in _SIGN_FOLDERS:
-            if kind := tables_among([f"{name}/{path}" for path in remote.listing(joined(folder, name))]).get(
-                ""
-            ):
+    for name in _SIGN_FOLDERS:
+        # Anything may be called metadata, and be slow to list. Iceberg keeps its rows under data.
+        if name == "metadata" and not file.startswith(f"{folder}/data/"):
+            continue
+        # Credentials may allow reading an object, but not listing the folders above it.
+        with suppress(OSError):
+            inside = [f"{name}/{path}" for path in remote.listing(joined(folder, name))]
+            if kind := tables_among(inside).get(""):
                 return kind
     return None
 
@@ -73,7 +81,8 @@ def refuse_files_of_tables(entries: Sequence[Entry]) -> None:
             if folder in seen or (skips_partitions and "=" in os.path.basename(folder)):
                 continue
             seen.add(folder)
-            if kind := kind_of(folder):
+            kind = _kind_of_remote(folder, path) if is_url(path) else kind_of(folder)
+            if kind:
                 raise InputError(
                     f"{shown(path)} is a file of the {kind} table {shown(folder)}, "
                     "and may hold rows that were deleted or replaced",
@@ -96,7 +105,7 @@ def _folders_above(path: str) -> list[str]:
 
 
 def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entry]:
-    """In the order in which they were written. `paths` are those within a remote folder."""
+    """Return a table's live files, in the order of writing. For a remote table, `paths` lists all that it holds."""
     name = shown(folder)
     if kind != "Delta":
         raise InputError(
@@ -117,7 +126,7 @@ def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entr
         raise InputError(f"{name}: can't read the Delta table's log ({reason(error)})") from error
     if not len(adds):
         raise InputError(f"{name}: the Delta table holds no rows")
-    wanted = ["modification_time", "path", *(f"partition.{it}" for it in partitions)]
+    wanted = ["modification_time", "path", *(f"partition.{column}" for column in partitions)]
     return [
         Entry(
             _place(folder, unquote(add["path"])),
@@ -125,7 +134,7 @@ def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entr
             declared=tuple((field, add.get(f"partition.{field.name}")) for field in schema),
             delta_partitions=tuple(partitions),
         )
-        for add in sorted(adds.select(wanted).to_pylist(), key=lambda it: (it[wanted[0]], it["path"]))
+        for add in sorted(adds.select(wanted).to_pylist(), key=itemgetter("modification_time", "path"))
     ]
 
 
@@ -136,7 +145,9 @@ def _with_its_log(folder: str, paths: Collection[str]) -> Iterator[str]:
         yield os.path.abspath(folder)
         return
     with tempfile.TemporaryDirectory() as copy:
-        for path in (it for it in paths if it.startswith(f"{_LOG}/") and ".." not in it and "\\" not in it):
+        for path in paths:
+            if not path.startswith(f"{_LOG}/") or ".." in path or "\\" in path:
+                continue
             Path(copy, path).parent.mkdir(parents=True, exist_ok=True)
             Path(copy, path).write_bytes(files.read(joined(folder, path)))
         yield copy

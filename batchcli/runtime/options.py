@@ -35,7 +35,7 @@ class RunOptions(Options):
     )
     overwrite: bool = option(
         None,
-        "Replace the files of -O, or the shards that an earlier run left in -o. Other files stay.",
+        "Replace what an earlier run wrote with -O, -o, --manifest or --rejects. Other files stay.",
         False,
     )
     resume: bool = option(

@@ -10,9 +10,12 @@ from batchcli.core.arrays import Ints
 from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
+from batchcli.core.errors import OutputError
 from batchcli.core.layout import collated_bounds
+from batchcli.core.messages import flag
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
+from batchcli.core.urls import shown
 from batchcli.runtime.storage.files import Pieces
 from batchcli.shards.fingerprints import Digest
 from batchcli.shards.manifest import ShardRecord
@@ -55,6 +58,8 @@ class FileAssembler:
 
     def _written(self, shard: Plan, pieces: Pieces) -> ShardRecord:
         path, digest = self.path_of(shard), Digest()
+        if self.parts.byte_cap:
+            pieces = _refuse_beyond(self.parts.byte_cap, path, pieces)
         self.put(path, digest.passing(pieces) if self.has_digests else pieces)
         bounds = collated_bounds(self.parts.encoder.collation, shard.batches.bounds)
         return ShardRecord(
@@ -70,6 +75,19 @@ class FileAssembler:
             batch_bounds=bounds.tolist(),
             batch_tokens=None if shard.tokens is None else shard.tokens.tolist(),
         )
+
+
+def _refuse_beyond(cap: int, path: str, pieces: Pieces) -> Pieces:
+    """Batches are cut by a bound on their size, which rests on how Arrow lays out a file. This holds it to account."""
+    size = 0
+    for piece in pieces:
+        size += memoryview(piece).nbytes
+        if size > cap:
+            raise OutputError(
+                f"{shown(path)} would be larger than {flag('--max-bytes', cap)}, as its size was not foreseen",
+                f"cut it further with {flag('--batch-size')}, or choose another {flag('--format')}",
+            )
+        yield piece
 
 
 def padded(number: int, count: int, least_digits: int) -> str:

@@ -55,6 +55,7 @@ class _Narrowed:
 class FileParts:
     format: ShardEncoder
     encoder: Collating
+    byte_cap: int | None  # that no file may exceed
 
     @classmethod
     def of(cls, table: Table, options: OutputOptions, context: Context) -> Self:
@@ -62,7 +63,8 @@ class FileParts:
         kind = VerbatimEncoder if table.is_verbatim else FORMATS[options.format or ""].load("encoder")
         format = kind(replace(table, unwritten=unwritten), options, context)
         kept = [at for at, it in enumerate(table.layout.names()) if it not in unwritten]
-        return cls(format, Collating(_Narrowed(format, kept) if unwritten else format, table.collation))
+        encoder = Collating(_Narrowed(format, kept) if unwritten else format, table.collation)
+        return cls(format, encoder, None if table.may_exceed_cap else table.byte_cap)
 
     def unit(self, batches: int, is_file: bool) -> Unit:
         grain = batches if self.format.is_one_array else int(bool(self.encoder.collation))

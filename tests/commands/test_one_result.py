@@ -158,7 +158,7 @@ def test_joined_numbers_and_late_quotes_give_the_bytes_of_the_general_path(outpu
 )
 def test_the_kernel_reads_quotes_as_the_general_path_does(body):
     def read():
-        result = split(f"a,b\n{body}", "-d", ",", "--header", "--rejects", "bad")
+        result = split(f"a,b\n{body}", "-d", ",", "--header", "--rejects", "bad", "--overwrite")
         return result, snapshot()
 
     counted = read()

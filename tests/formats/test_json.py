@@ -196,10 +196,10 @@ def test_the_kernels_parser_gives_the_bytes_and_notes_of_pythons(changes):
         tuned(chunk_bytes=1500),
         mock.patch("batchcli.formats.fast.json_blocks.parse_json", side_effect=parse_json) as kernel,
     ):
-        fast = read(content, "--rejects", "bad")
+        fast = read(content, "--rejects", "bad", "--overwrite")
         assert kernel.called == is_available()
     with tuned(fast_paths=False):
-        assert read(content, "--rejects", "bad") == fast
+        assert read(content, "--rejects", "bad", "--overwrite") == fast
 
 
 def test_piped_lists_are_not_cut_at_their_commas():

@@ -11,11 +11,14 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import duckdb
+import numpy as np
+import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
 from batchcli import ShardDataset
+from tests.arrow_samples import SAMPLES
 from tests.support import CODECS, Trickle, batchcli, ids, save, shards, snapshot, split, tuned
 
 TABLE = "id,kind,user\n" + "".join(f"{n},{'abc'[n % 7 % 3]},{n % 7}\n" for n in range(103))
@@ -122,10 +125,104 @@ def test_a_stream_is_cut_alike_however_it_arrives():
     )
 
 
-def test_binary_formats_count_arrows_bytes():
-    files = shards(ids(25), "--max-bytes", 80, "-f", "parquet")
-    assert [pq.read_table(it).num_rows for it in files] == [10, 10, 5]
-    assert batchcli("verify", "out", "--source").code == 0
+def noise(rows):
+    """Columns that no codec can shrink, and that a dictionary only makes larger."""
+    rng = np.random.default_rng(0)
+    return {
+        "floats": pa.array(rng.integers(0, 2**62, rows).view(np.float64)),
+        "integers": pa.array(np.append([0, 0], rng.integers(-(2**63), 2**63, rows - 2))),
+        "small": pa.array(rng.integers(-128, 128, rows, np.int8), mask=rng.random(rows) < 0.5),
+        "flags": pa.array(rng.random(rows) < 0.5, mask=rng.random(rows) < 0.1),
+        "bytes": pa.array([rng.bytes(3000 if row % 500 == 0 else row % 9) for row in range(rows)]),
+        "lists": pa.array(
+            [rng.integers(0, 2**31, row % 5).tolist() for row in range(rows)], pa.list_(pa.int32())
+        ),
+        "categories": pa.array(rng.integers(0, 100, rows).astype(str)).dictionary_encode(),
+    }
+
+
+def file_sizes(folder):
+    return [path.stat().st_size for path in Path(folder).glob("[!.]*")]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "parquet",
+        "parquet --compression none",
+        "parquet --compression gzip",
+        "arrow",
+        "arrow --compression lz4",
+    ],
+)
+def test_no_typed_file_is_over_the_cap(output):
+    columns = noise(20_000)
+    for name in [*columns, ",".join(columns)]:
+        result = split(columns, "--features", name, "--max-bytes", "20kB", "-o", name, "-f", *output.split())
+        assert result.code == 0, result.stderr
+        assert max(file_sizes(name)) <= 20_000
+    assert max(file_sizes("floats")) > 17_000
+    assert batchcli("verify", name, "--source").code == 0
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_every_type_stays_under_the_cap(format):
+    for name, (array, _) in SAMPLES.items():
+        with pa.ipc.new_file("in.arrow", pa.schema([("c", array.type)])) as file:
+            file.write_table(pa.table({"c": pa.concat_arrays([array] * 300)}))
+        if batchcli("split", "in.arrow", "-O", f"{name}.{format}").code == 0:
+            result = batchcli("split", "in.arrow", "--max-bytes", 6000, "-O", f"{name}/{{batch}}.{format}")
+            assert result.code == 0, (name, result.stderr)
+            assert max(file_sizes(name)) <= 6000
+
+
+@pytest.mark.parametrize("more", ["", "-l word", "-l word --compression deflate", "-l x"])
+def test_no_npz_file_is_over_the_cap(more):
+    table = {
+        "x": noise(2000)["floats"],
+        "y": [1] * 2000,
+        "word": ["é" * (row % 9 + 1) for row in range(2000)],
+    }
+    features = "y" if "-l x" in more else "x,y"
+    assert (
+        split(table, "--features", features, "--max-bytes", "10kB", "-O", "o/{batch}.npz", *more.split()).code
+        == 0
+    )
+    assert max(file_sizes("o")) <= 10_000
+    assert sum(len(np.load(path)["indices"]) for path in glob("o/*.npz")) == 2000
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2", "xz"])
+@pytest.mark.parametrize("cap", [200, 1000, 17_000])
+def test_compression_does_not_take_text_over_the_cap(suffix, cap):
+    random.seed(0)
+    letters = [chr(code) for code in [*range(48, 127)] * 8 + [*range(0xC0, 0x700)]]
+    lines = "".join("".join(random.choices(letters, k=8)) + "\n" for _ in range(cap // 4))
+    result = split(lines, "--input-format", "lines", "--max-bytes", cap, "-O", f"o/{{batch}}.txt.{suffix}")
+    assert result.code == 0, result.stderr
+    assert max(file_sizes("o")) <= cap
+
+
+@pytest.mark.parametrize("more", [[], ["--stream"]])
+def test_a_commands_parquet_batch_is_under_the_cap(more):
+    call = "run", save(requests(), "r.jsonl"), "--max-bytes", "20kB", "--batch-format", "parquet", *more
+    sizes = list(map(int, batchcli(*call, "--", "wc", "-c").stdout.split()))
+    assert len(sizes) > 5
+    assert max(sizes) <= 20_000
+
+
+def test_a_cap_below_the_headers_is_refused_rather_than_dropping_every_row():
+    split(ids(3), "--max-bytes", 80, "--oversize", "drop", "-O", "{batch}.parquet").fails(
+        1, "no room for a row"
+    )
+
+
+def test_a_file_whose_size_was_not_foreseen_is_refused(monkeypatch):
+    monkeypatch.setattr("batchcli.formats.typed.shards.TypedEncoder.most_overhead", lambda self, cap: 0)
+    split(ids(25), "--max-bytes", 80, "-O", "o/{batch}.parquet").fails(
+        1, "would be larger than --max-bytes 80"
+    )
+    assert not os.path.exists("o")
 
 
 def test_a_row_that_alone_is_too_big():

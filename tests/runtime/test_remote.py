@@ -298,6 +298,8 @@ def test_archives_tables_and_lines_behind_urls(store, bucket):
     batchcli("split", f"{bucket}/ice").fails(1, "Iceberg")
     for pattern in ("t/*/*.parquet", "**/*.parquet", "t/k=0"):
         batchcli("split", f"{bucket}/{pattern}").fails(1, f"the Delta table {bucket}/t,")
+    store.pipe_file(f"{bucket}/ice/data/k=1/0.parquet", b"PAR1")
+    batchcli("split", f"{bucket}/ice/data/*/*.parquet").fails(1, "the Iceberg table")
     for name in ("a.csv", "_temporary/0/a.csv"):
         store.pipe_file(f"{bucket}/spark/{name}", b"x\n1\n")
     assert batchcli("split", f"{bucket}/spark/**/*.csv").rows == [[1]]

@@ -18,8 +18,11 @@ from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.row_text import RowText
 from batchcli.formats.writers import Appending, Compressing
-from batchcli.runtime.storage.compression import SUFFIXES, decompressed
+from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed
 from batchcli.runtime.storage.files import Payload
+
+# Every codec shrinks so much UTF-8 by more than its own frame takes.
+_SURE_TO_SHRINK_BYTES = 16 << 10
 
 
 class TextEncoder(ShardEncoder):
@@ -39,6 +42,17 @@ class TextEncoder(ShardEncoder):
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         assert self._rows
         return self._rows.encode(chunk, row_ids, changes)
+
+    def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
+        return text.view_lengths(rows[0]) if rows[0].type == text.VIEW else text.lengths(rows[0])
+
+    def most_overhead(self, cap: int) -> int:
+        if self._codec == "none" or cap >= _SURE_TO_SHRINK_BYTES:
+            return len(self.header)
+        frame = len(compressed(bytearray(b"x"), self._codec)) + 16
+        # bzip2 always stores its code tables, even where they outweigh what they save.
+        tables = min(cap // 2, 512) if self._codec == "bz2" else 0
+        return len(self.header) + frame + tables
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         records = rows[0] if rows[0].type == text.TEXT else rows[0].cast(text.TEXT)

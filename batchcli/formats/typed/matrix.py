@@ -114,6 +114,10 @@ class Matrix:
             for nth in range(width)
         ]
 
+    @property
+    def row_bytes(self) -> int:
+        return len(self.names) * self.dtype.itemsize
+
     def encode(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
         """One value a row: its bytes in the array."""
         # Column by column, which keeps each one's cells together until all are there.
