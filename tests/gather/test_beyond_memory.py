@@ -143,7 +143,7 @@ def test_each_label_stays_with_its_row(match, bad_records):
     order = np.random.default_rng(0).permutation(500).tolist() if match else range(500)
     save("id,x\n" + "".join(f"{n},{n}{',' * (bad_records and n % 90 == 1)}\n" for n in range(500)), "x.csv")
     save("id,y\n" + "".join(f"{n},{100 + n}{',' * (bad_records and n == 250)}\n" for n in order), "y.csv")
-    arguments = ["x.csv", "--labels-file", "y.csv", "-l", "y", *match, "--shuffle", "--rejects", "bad"]
+    arguments = ["x.csv", "--labels-file", "y.csv", "-l", "y", *match, "--shuffle", "--rejects", os.devnull]
     assert_same_beyond_memory(*arguments)
     with spilling(chunk_bytes=100), tuned(expansion=10**6):
         result = batchcli("split", *arguments, "--features", "x")

@@ -89,15 +89,8 @@ def test_jobs_and_rate_are_kept():
 @pytest.mark.parametrize("format", ["csv", "tsv", "jsonl", "parquet", "arrow", "npz"])
 @pytest.mark.parametrize("cut", [["-b", 7], ["--max-bytes", 1500]])
 def test_a_batch_is_the_file_that_split_writes(format, cut):
-    options = [
-        save("a,b\n" + "1.50,007\n2,8\n" * (10 if "-b" in cut else 130)),
-        *cut,
-        "--shuffle",
-        "--seed",
-        1,
-        "--types",
-        "b=int",
-    ]
+    content = "a,b\n" + "1.50,007\n2,8\n" * (10 if "-b" in cut else 130)
+    options = [save(content), *cut, "--shuffle", "--seed", 1, "--types", "b=int"]
     assert batchcli("split", *options, "-f", format, "-O", "split/{batch}").code == 0
     for way, command in (("stdin", ["cat"]), ("file", ["cat", "{}"])):
         assert (
