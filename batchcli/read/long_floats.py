@@ -34,13 +34,15 @@ Summary = TypeVar("Summary")
 
 def keep_numbers_apart(table: Reader, context: Context) -> list[Column]:
     """Return the table's columns, with an exact type for each in which two numbers would become one float."""
+    if not table.rows:
+        return table.columns
     columns = {column.name: column for column in table.columns}
     suspects = [
         column
         for column in table.columns
         if column.has_long_floats and column.type == pa.float64() and not column.refusal
     ]
-    column_bytes = _ROW_BYTES * max(table.rows, 1)
+    column_bytes = _ROW_BYTES * table.rows
     group_size = max(context.budget.room // 2 // column_bytes, 1)
     for start in range(0, len(suspects), group_size):
         group = suspects[start : start + group_size]

@@ -109,3 +109,7 @@ def test_the_kernel_finds_the_same_long_numbers(whole, zeros):
         with tuned(fast_paths=False):
             general = written("data.csv")
         assert written("data.csv") == general
+
+
+def test_long_numbers_may_all_be_in_bad_records():
+    assert split(f"ts,n\n{TWINS[0]},x\n", "--types", "n=int", "--rejects", "bad").rows == []
