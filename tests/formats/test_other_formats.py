@@ -142,7 +142,7 @@ class Bomb:
         (zipped({"a.csv": b"a\n", "b.csv": b"b\n"}), "several files ('a.csv', 'b.csv')"),
         (gzip.compress(gzip.compress(gzip.compress(gzip.compress(b"a\n")))), "limit of 3"),
         (b"<!DOCTYPE html>\n<html>", "HTML"),
-        (bytes(range(256)) * 4, "neither text nor a known format"),
+        (bytes(range(256)) * 4, "neither UTF-8 text nor a known format"),
         (npy(np.zeros(2)).replace(b"(2,), }          ", b"(99999999999,), }"), "too small"),
         (npy(np.array([1j])), "complex128"),
         (npy(np.float64(1)), "not a table"),

@@ -64,13 +64,9 @@ class DelimitedStreamParser(StreamParser):
             if position in self._positions:
                 kinds[self._positions.index(position)] |= kind
         for at, column in enumerate(self.columns):
-            if pa.types.is_decimal(column.type):
+            if column.has_long_floats and column.type != pa.float64():
                 self._check_digits(at, block, kinds[at], place, is_alone)
-            elif (
-                kinds[at] != self._kinds[at]
-                and not column.is_forced
-                and column.type not in (type_of(kinds[at]), pa.string())
-            ):
+            elif kinds[at] != self._kinds[at] and not column.is_forced and type_of(kinds[at]) != column.type:
                 cell = next(
                     it.cell for (own, _), it in block.profile.examples.items() if own == self._positions[at]
                 )
