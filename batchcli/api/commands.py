@@ -22,8 +22,8 @@ from batchcli.commands.split import split_to_shards
 from batchcli.commands.verify import verify_folder
 from batchcli.core.arrow_types import inner_types, is_json
 from batchcli.core.errors import OptionError
-from batchcli.core.layout import Layout
 from batchcli.core.options import refuse
+from batchcli.core.table import Layout
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions

@@ -1,36 +1,34 @@
-"""`run --attach` into a table: the flow runs the commands, and its last stages then write the joined rows."""
+"""`run --attach` into a table. One flow runs the commands, and the joined rows are the source of a second one."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from batchcli.commands.call import Call
-from batchcli.commands.flow import flow
+from batchcli.commands.flow import Source, flow
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import stored_for
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, with_flags
 from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.passes import bytes_in, row_ids_at
-from batchcli.core.plan import Plan, Schedule
+from batchcli.core.plan import Plan
 from batchcli.core.table import Table
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.blocks import check_unit
-from batchcli.gather.encode import encode
-from batchcli.gather.stage import gather
 from batchcli.read.entry import Entry
 from batchcli.read.joined import Joined
+from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, scan
 from batchcli.runtime.storage.spool import Spool
 from batchcli.write.parts import FileParts
 from batchcli.write.run.batches import BatchMaker
 from batchcli.write.run.sink import CommandSink
-from batchcli.write.sink import Job, Sink
+from batchcli.write.sink import Job
 
 # The plans that are kept, and the orders that join the two sides.
 _ROW_BYTES = 56
@@ -62,46 +60,44 @@ class TableCommandSink(CommandSink):
         return super().counted(epoch)
 
 
-def attaching_flow(
-    commands: TableCommandSink,
-    batching: Call,
-    call: Call,
-    files: Files,
-    sink: Sink[Any, Any],
-    context: Context,
-    dry_run: bool,
-) -> Iterator[Any]:
-    """`batching` makes the commands' input, and `call` says where the joined rows go."""
-    # What shapes only the commands' input is not idle.
-    commands.final = replace(call.output, orient=OutputOptions.orient)
-    results = Spool(context.scratch)
-    with closing(flow(batching, files, commands, context, dry_run)) as outputs:
-        for _, output in outputs:
-            results.extended(output.blocks())
-    if dry_run:
-        return
-    job, epochs = commands.job, commands.epochs
-    table = job.table
-    if commands.results and commands.results.has_keys:
-        table, epochs = _joined(table, epochs, results.on_disk(), context)
-    schedule: Schedule = replace(job.schedule, plans=iter(epochs), plain_batches=None)
-    recorded = replace(call, output=commands.final).recorded()
-    options = (
-        job.options
-        | {it: recorded[it] for it in OutputOptions.declared() if it in recorded}
-        | {"attach": True}
-    )
-    job = replace(
-        job,
-        table=table,
-        schedule=schedule,
-        output=commands.final,
-        options=options,
-        source_rows=job.table.rows,
-    )
-    assembler = sink.open(job, context)
-    assert assembler
-    yield from sink.write(gather(encode(table, assembler.encoder), sink.accept(schedule), assembler, context))
+class ResultsSource(Source):
+    """The rows that the commands were given, each with its result, in the batches that they were given in."""
+
+    def __init__(self, batching: Call, files: Source, commands: TableCommandSink, dry_run: bool) -> None:
+        """`batching` has the options that make the commands' input."""
+        self._batching = batching
+        self._files = files
+        self._commands = commands
+        self._dry_run = dry_run
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self._files.paths
+
+    @contextmanager
+    def open(self, call: Call, context: Context) -> Iterator[Job]:
+        commands = self._commands
+        # --orient shapes the commands' input, so it is not idle even though the table has no use for it.
+        commands.final = replace(call.output, orient=OutputOptions.orient)
+        results = Spool(context.scratch)
+        with closing(flow(self._batching, self._files, commands, context, self._dry_run)) as outputs:
+            for _, output in outputs:
+                results.extended(output.blocks())
+        job = commands.job
+        table = job.table
+        epochs = commands.epochs
+        if commands.results and commands.results.has_keys and not self._dry_run:
+            table, epochs = _joined(table, epochs, results.on_disk(), context)
+        recorded = replace(call, output=commands.final).recorded()
+        output_options = {name: recorded[name] for name in OutputOptions.declared() if name in recorded}
+        yield replace(
+            job,
+            table=table,
+            schedule=replace(job.schedule, plans=iter(epochs), plain_batches=None),
+            output=commands.final,
+            options=job.options | output_options | {"attach": True},
+            source_rows=job.table.rows,
+        )
 
 
 def _joined(
@@ -110,8 +106,10 @@ def _joined(
     """A row for each result, in the order of the source, and the plans over those rows."""
     options = InputOptions((path,), input_format="jsonl", encoding="utf-8")
     renamed = _Renaming(context.reporter, path)
-    found = scan(Files([Entry(path)], []), options, {}, replace(context, reporter=renamed))
-    results, stored = found.readers[0], {it.name: it for it in found.table.columns}
+    of_results = replace(context, reporter=renamed)
+    found = scan(Files([Entry(path)], []), options, {}, of_results)
+    results = found.readers[0]
+    stored = {column.name: column for column in choose_columns(found.table, options, {}, of_results).columns}
     emitted = np.concatenate([it.batches.rows for plans in epochs for it in plans])
     order = np.argsort(emitted, kind="stable")
     places: Ints = np.empty_like(order)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.options import Options
+from batchcli.core.options import Options, refuse_in_a_stream
 from batchcli.core.record import record
 from batchcli.core.urls import shown
+from batchcli.derive import added_names
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -28,7 +31,12 @@ class Call:
     @property
     def reading(self) -> InputOptions:
         is_plain = not (self.output.writes_lines or self.output.output)
-        return replace(self.source, is_verbatim=self.output.verbatim, is_plain=is_plain)
+        return replace(
+            self.source,
+            is_verbatim=self.output.verbatim,
+            is_plain=is_plain,
+            derived_names=added_names(self.output),
+        )
 
     def with_earlier_fit(self) -> "Call":
         """Return the call with the figures and the options of the run that --fit-from names."""
@@ -41,7 +49,8 @@ class Call:
 
     def settled(self, scan: Scan, reporter: Reporter) -> "Call":
         """With nothing left to a default, a guess or chance."""
-        output = self.output.settled(scan.format, reporter)
+        output = self.output.settled(scan.format, reporter, self._names_index_column())
+        refuse_in_a_stream(self.order.stream and output.is_one_array, flag("--format", output.format))
         order = self.order
         is_uncut = not (output.writes_lines or output.output or "batch" in fields_in(output.file or ""))
         if is_uncut and order.sampler_kind.key == "group" and not (order.batch_size or order.has_other_cut):
@@ -49,7 +58,15 @@ class Call:
             order = replace(
                 order, batch_size=max(scan.table.rows // (order.world_size or 1), 1), oversize="alone"
             )
-        return Call(scan.options, order.settled(reporter), output)
+        return Call(self.source, order.settled(reporter), output)
+
+    def _names_index_column(self) -> bool:
+        """Whether another option names the column of --index-column, which then has a use in any output."""
+        if self.output.index_column is None:
+            return False
+        finder = ColumnFinder([self.output.index_column], unnumbered=[self.output.index_column])
+        naming = [self.source.features, self.source.label, *self.order.key_columns.values()]
+        return any(finder.has(name) for wanted in naming for name in finder.parts(wanted))
 
     def recorded(self) -> dict[str, Any]:
         """Return the options as a manifest stores them. A URL is stored without its credentials."""

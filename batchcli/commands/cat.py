@@ -15,15 +15,16 @@ from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
-from batchcli.core.layout import Layout
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan
+from batchcli.core.table import Layout
 from batchcli.core.tuning import Tuning
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Group
 from batchcli.read.shards.replay import map_pieces
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
+from batchcli.samples import joins_rows
 from batchcli.write.lines import BatchLines
 
 
@@ -52,12 +53,13 @@ class _Replay:
             [place[name] for name in manifest.features],
             [place[name] for name in manifest.labels],
             lengths={place[name]: place[own] for name, own in manifest.lengths.items()},
+            joins_rows=joins_rows(folder.call.output),
         )
         # The shards' lists are padded already.
-        self._lines = BatchLines(layout, options, None, tuning, folder.call.output.concat)
+        self._lines = BatchLines(layout, options, None, tuning)
         self._lines.has_indices = self._index is not None
         copies_json = folder.call.output.non_finite != "string" or options.non_finite == "string"
-        self._is_joined = folder.call.output.concat
+        self._is_joined = layout.joins_rows
         self._chunk = self._reader.decoder.replayer(copies_json, None if self._is_joined else self._index)
 
     def lines(self, plan: Plan, stored: list[pa.Array]) -> tuple[memoryview, Changes]:

@@ -1,71 +1,155 @@
-"""The one way from the input to the output."""
+"""The one way from a source to a sink. Every command, and `TableDataset`, goes through `flow`."""
 
-from collections.abc import Callable, Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from batchcli.commands.call import Call
 from batchcli.core.context import Context
+from batchcli.core.notes import Reporter
+from batchcli.core.plan import Schedule
+from batchcli.core.record import record
 from batchcli.core.table import Table
-from batchcli.gather.encode import encode
+from batchcli.derive import derive
+from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import gather, rehearse
 from batchcli.plan.cost import hold_plan
 from batchcli.plan.rules import refuse_training_on_the_future
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import Selection, select
+from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, Scan, read
-from batchcli.transform import fit
+from batchcli.samples import form_samples
+from batchcli.transform import fit, screen_labels
 from batchcli.write.sink import Job, Sink
 from batchcli.write.sizes import measure
 
+if TYPE_CHECKING:
+    from batchcli.read.stream import Stream
+
 Result = TypeVar("Result")
-# `flow`, or one that does more on the way.
-Flow = Callable[[Call, Files, Sink[Any, Any], Context, bool], Iterator[Any]]
 
 
 def flow(
-    call: Call, files: Files, sink: Sink[Any, Result], context: Context, dry_run: bool = False
+    call: Call, source: "Source", sink: Sink[Any, Result], context: Context, dry_run: bool = False
 ) -> Generator[Result, None, None]:
-    """read → select → fit → plan → encode → gather → assemble → write"""
-    call, scan = read_input(call, files, context, dry_run)
-    table, selection = prepare(scan.table, call, context)
-    table = table.with_byte_cap(call.order.byte_cap, call.order.oversize)
-    sizes = measure(table, call.output, context) if call.order.max_bytes else None
-    schedule = plan(table, selection, call.order, sizes, context)
-    # The schedule keeps what it needs of the keys.
-    del selection
-    assembler = sink.open(
-        Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected), scan.format),
-        context,
-    )
-    if assembler is None:
-        return
-    is_rehearsal = dry_run and not sink.assembles_when_dry
-    rows = encode(table, assembler.encoder)
-    schedule = sink.accept(sink.sampled(schedule, context) if is_rehearsal else schedule)
-    outputs = (
-        rehearse(rows, schedule, context) if is_rehearsal else gather(rows, schedule, assembler, context)
-    )
-    yield from sink.write(outputs)
+    """Take rows through every stage, and yield what the sink hands on.
+
+    source → derive → select → fit → samples → plan → gather → sink
+    """
+
+    def prepare(table: Table, context: Context) -> tuple[Table, Selection]:
+        table = derive(table, call.source, call.output, context)
+        table = choose_columns(table, call.reading, call.order.key_columns, context)
+        table = screen_labels(table, call.source, call.output, context)
+        table, selection = select(table, call.order, context)
+        table = fit(table, call.output, context)
+        return form_samples(table, call.order, call.output, context), selection
+
+    with source.open(call, context) as opened:
+        if isinstance(opened, Job):
+            job = opened
+        else:
+            call = opened.call
+            table, selection = prepare(opened.scan.table, context)
+            arrivals = opened.follow(table, lambda head: prepare(head, context.without_notes())[0])
+            schedule = plan(table, selection, arrivals, call.order, partial(measure, call.output), context)
+            # The schedule keeps what it needs of the keys.
+            del selection
+            job = opened.describe_job(table, schedule)
+
+        assembler = sink.open(job, context)
+        if assembler is None:
+            return
+        if dry_run and not (sink.assembles_when_dry or job.schedule.is_stream):
+            outputs = rehearse(
+                job.table, sink.accept(sink.sampled(job.schedule, context)), assembler, context
+            )
+        else:
+            outputs = gather(
+                job.table, sink.accept(job.schedule), assembler, partial(sink.reopen, context), context
+            )
+        yield from sink.write(outputs)
 
 
-def read_input(call: Call, files: Files, context: Context, dry_run: bool = False) -> tuple[Call, Scan]:
-    """Scan the input. The call comes back with nothing left to a default, a guess or chance."""
-    refuse_training_on_the_future(call.order)
-    call = call.with_earlier_fit()
-    # A plan that can't fit is refused as soon as the rows are counted.
-    check_plan = partial(hold_plan, options=call.order, budget=context.budget)
-    files = replace(files, are_apart=bool(call.order.mix))
-    scan = read(files, call.reading, call.order.key_columns, context, dry_run, check_plan)
-    return call.settled(scan, context), scan
+@record
+class Input:
+    """A table whose batches have yet to be planned."""
+
+    call: Call  # with nothing left to a default, a guess or chance
+    scan: Scan
+    stream: "Stream | None" = None
+
+    def follow(self, table: Table, prepare: Callable[[Table], Table]) -> Iterator[Table] | None:
+        """Return a stream's arrivals, each prepared as `table` was, or None if the table is whole."""
+        return self.stream.follow(table, prepare) if self.stream else None
+
+    def describe_job(self, table: Table, schedule: Schedule) -> Job:
+        scan = self.scan
+        options = self.call.recorded() | dict(table.exact_names)
+        return Job(table, schedule, self.call.output, options, scan.origins, len(scan.rejected), scan.format)
 
 
-def prepare(table: Table, call: Call, context: Context) -> tuple[Table, Selection]:
-    """Choose each split's rows, and give the table its transforms, fitted on the training rows."""
-    if earlier := call.output.earlier_fit:
-        from batchcli.transform.labels import screen_labels
+class Source(ABC):
+    """Where a flow's rows come from."""
 
-        table = screen_labels(table, earlier, call.source.unmatched, context)
-    table, selection = select(table, call.order, context)
-    return fit(table, call.output, context), selection
+    @property
+    @abstractmethod
+    def paths(self) -> Sequence[str]:
+        """The files that will be read, none of which an output may replace."""
+
+    @abstractmethod
+    def open(self, call: Call, context: Context) -> AbstractContextManager[Input | Job]:
+        """Read the source. One whose batches were planned before, such as a shard folder, gives a whole `Job`."""
+
+
+class FileSource(Source):
+    """The files that INPUT names, scanned whole or followed as a stream."""
+
+    def __init__(
+        self,
+        options: InputOptions,
+        reporter: Reporter,
+        output_folder: str | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        self._list_files = partial(Files.of, options, reporter, output_folder)
+        self._dry_run = dry_run
+
+    @cached_property
+    def _files(self) -> Files:
+        return self._list_files()
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self._files.paths
+
+    @contextmanager
+    def open(self, call: Call, context: Context) -> Iterator[Input]:
+        refuse_training_on_the_future(call.order)
+        call = call.with_earlier_fit()
+        if call.order.stream:
+            with self._open_stream(call, context) as opened:
+                yield opened
+            return
+        # A plan that can't fit is refused as soon as the rows are counted.
+        check_plan = partial(hold_plan, options=call.order, budget=context.budget)
+        files = replace(self._files, are_apart=bool(call.order.mix))
+        scan = read(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
+        yield Input(call.settled(scan, context), scan)
+
+    @contextmanager
+    def _open_stream(self, call: Call, context: Context) -> Iterator[Input]:
+        from batchcli.plan.stream import rows_before_first_batch
+        from batchcli.read.stream import Stream
+
+        # The seed is announced before the first row is waited for.
+        call = replace(call, order=call.order.settled(context))
+        first_rows = rows_before_first_batch(call.order)
+        with ExitStack() as cleanup:
+            stream = Stream(self._files, call.reading, call.order.key_columns, first_rows, cleanup, context)
+            yield Input(call.settled(stream.head, context), stream.head, stream)
+            stream.report_rejects()

@@ -7,13 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batchcli.commands.call import Call
-from batchcli.commands.flow import Flow, flow
+from batchcli.commands.flow import FileSource, Source, flow
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.core.urls import shown
 from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder
 from batchcli.plan.options import OrderOptions
-from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.manifest import FileRecord, Manifest
@@ -31,29 +30,37 @@ class PlainRun:
     manifest: Manifest
 
     def __init__(
-        self, call: Call, run: RunOptions, reporter: Reporter, wants_manifest: bool = False, flow: Flow = flow
+        self,
+        call: Call,
+        run: RunOptions,
+        reporter: Reporter,
+        wants_manifest: bool = False,
+        source: Source | None = None,
     ) -> None:
-        self._call, self._run, self._reporter, self._whole_flow = call, run, reporter, flow
+        self._call = call
+        self._run = run
+        self._reporter = reporter
+        self._source = source or FileSource(call.source, reporter, dry_run=run.dry_run)
         self._wants_manifest = wants_manifest or call.output.manifest is not None
 
     def output(self, keeps_files: bool = True) -> Generator[memoryview, None, None]:
         """Do the run, and yield what goes to stdout. A dry run yields nothing."""
         call, run = self._call, self._run
         output = call.output
-        files = Files.of(call.source, self._reporter)
+        inputs = self._source.paths
         with ExitStack() as cleanup:
             staging = manifest_staging = None
             if keeps_files and output.file:
-                staging = open_staging(output.file, call, run, files, cleanup)
+                staging = open_staging(output.file, call, run, inputs, cleanup)
             if keeps_files and output.manifest:
                 literal_name = output.manifest.replace("{", "{{").replace("}", "}}")
-                manifest_staging = open_staging(literal_name, call, run, files, cleanup)
+                manifest_staging = open_staging(literal_name, call, run, inputs, cleanup)
             shared = staging.spill_folder if staging and not run.dry_run else None
             # After the staging, so that the workers have stopped by the time it is cleaned up.
             context = cleanup.enter_context(
-                lend(run, self._reporter, [*files.paths, output.file, output.manifest], shared)
+                lend(run, self._reporter, [*inputs, output.file, output.manifest], shared)
             )
-            yield from self._written(files, staging, context)
+            yield from self._written(staging, context)
             if self._wants_manifest:
                 from batchcli.write.manifest import describe_files
 
@@ -66,14 +73,13 @@ class PlainRun:
 
                 commit(list(filter(None, [staging, manifest_staging])), context)
 
-    def _written(self, files: Files, staging: "Staging | None", context: Context) -> Iterator[memoryview]:
+    def _written(self, staging: "Staging | None", context: Context) -> Iterator[memoryview]:
         call, path = self._call, self._call.output.file
         if path and (not call.order.stream or "batch" in fields_in(path)):
-            from batchcli.write.files import FileSink, StreamedFileSink
+            from batchcli.write.files import FileSink
 
-            kind = StreamedFileSink if call.order.stream else FileSink
-            self.sink = kind(staging, self._wants_manifest, self._run.dry_run)
-            deque(self._flow(files, context), maxlen=0)
+            self.sink = FileSink(staging, self._wants_manifest, self._run.dry_run)
+            deque(self._flow(context), maxlen=0)
             return
         if call.output.writes_lines:
             self.sink = LinesSink()
@@ -81,7 +87,7 @@ class PlainRun:
             from batchcli.write.rows import RowsSink
 
             self.sink = RowsSink()
-        pieces = self._flow(files, context)
+        pieces = self._flow(context)
         if self._run.dry_run:
             deque(pieces, maxlen=0)
             return
@@ -96,12 +102,8 @@ class PlainRun:
         else:
             yield from pieces
 
-    def _flow(self, files: Files, context: Context) -> Iterator[Any]:
-        if not self._call.order.stream:
-            return self._whole_flow(self._call, files, self.sink, context, self._run.dry_run)
-        from batchcli.commands.stream import stream
-
-        return stream(self._call, files, self.sink, context)
+    def _flow(self, context: Context) -> Iterator[Any]:
+        return flow(self._call, self._source, self.sink, context, self._run.dry_run)
 
     def _recorded(self, pieces: Iterator[memoryview], path: str) -> Iterator[memoryview]:
         from batchcli.shards.fingerprints import Digest
@@ -125,9 +127,11 @@ def make_staging(pattern: str, call: Call, run: RunOptions, inputs: Sequence[str
     return Staging(pattern, fixed_folder(pattern), run, inputs, other_outputs, is_other_part)
 
 
-def open_staging(pattern: str, call: Call, run: RunOptions, files: Files, cleanup: ExitStack) -> "Staging":
+def open_staging(
+    pattern: str, call: Call, run: RunOptions, inputs: Sequence[str], cleanup: ExitStack
+) -> "Staging":
     """Refuse what can be known before the input is read, and open the staging unless the run is dry."""
-    staging = make_staging(pattern, call, run, files.paths)
+    staging = make_staging(pattern, call, run, inputs)
     fields = fields_in(pattern)
     if not fields:
         staging.check(pattern.format())

@@ -20,6 +20,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.validation import UnknownEncodingError
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.storage import files
+from batchcli.samples import joins_rows
 from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
@@ -145,8 +146,8 @@ def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
     _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
     _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
     integers = dict.fromkeys(manifest.lengths.values(), pa.int64())
-    if output.index_column:
-        integers[output.index_column] = pa.list_(pa.int64()) if output.concat else pa.int64()
+    if output.index_column and output.index_column in types:
+        integers[output.index_column] = pa.list_(pa.int64()) if joins_rows(output) else pa.int64()
     for name, type in integers.items():
         _require(types.get(name) == type, f"its schema has no column of integers {quoted(name)}")
     for name in manifest.lengths:

@@ -19,6 +19,7 @@ from batchcli.read.entry import Entry, suffix_of
 from batchcli.read.inputs import list_inputs
 from batchcli.read.shards.reader import ShardReader
 from batchcli.read.shards.replay import ShardSequence
+from batchcli.samples import joins_rows
 from batchcli.shards.manifest import level_prefix
 
 
@@ -83,9 +84,10 @@ class Folder:
     def index_position(self) -> int | None:
         """The column of `ShardDecoder.values` with the row ids, if the shards hold them."""
         if self.reader.decoder.has_row_ids:
-            return len(self.reader.schema)
-        name = self.call.output.index_column
-        return None if name is None else int(self.reader.schema.get_field_index(name))
+            # An array has room for only the first id of a sample that has several rows.
+            return None if joins_rows(self.call.output) else len(self.reader.schema)
+        names = self.reader.schema.names
+        return names.index(self.call.output.index_column) if self.call.output.index_column in names else None
 
     def sequences(self, wanted: Wanted) -> list[ShardSequence]:
         self._check(wanted)

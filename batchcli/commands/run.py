@@ -4,11 +4,10 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from batchcli.commands.call import Call
-from batchcli.commands.flow import flow
+from batchcli.commands.flow import FileSource, flow
 from batchcli.commands.pairs import check_run
 from batchcli.commands.plain import PlainRun, make_staging, open_staging
 from batchcli.core.budget import Budget
@@ -18,7 +17,6 @@ from batchcli.core.plan import Plan
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT, named_by
 from batchcli.formats.output_options import OutputOptions
-from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.staging import commit
@@ -121,18 +119,16 @@ class CommandRun:
     @contextmanager
     def _running(self, work: Work, journal: Journal | None) -> Iterator[tuple[Iterator[Output], Context]]:
         """The outputs that the caller leaves go to the files of --output-file."""
-        call, run, files = self._batching(), self._run, Files.of(self._call.source, self._bar)
+        call = self._batching()
+        run = self._run
+        source = FileSource(call.source, self._bar, dry_run=run.dry_run)
+        inputs = source.paths
         self.sink = CommandSink(work, self._options, journal, self._bar, run.dry_run, self._check_names)
         with ExitStack() as cleanup:
             pattern = self._call.output.file
-            staging = open_staging(pattern, call, run, files, cleanup) if pattern else None
-            context = cleanup.enter_context(lend(run, self._bar, [*files.paths, pattern]))
-            if call.order.stream:
-                from batchcli.commands.stream import stream
-
-                outputs = stream(call, files, self.sink, context)
-            else:
-                outputs = flow(call, files, self.sink, context, run.dry_run)
+            staging = open_staging(pattern, call, run, inputs, cleanup) if pattern else None
+            context = cleanup.enter_context(lend(run, self._bar, [*inputs, pattern]))
+            outputs = flow(call, source, self.sink, context, run.dry_run)
             yield cleanup.enter_context(closing(outputs)), context
             if pattern and staging and not run.dry_run:
                 into_files(outputs, self.sink, pattern, self._codec, staging, context)
@@ -140,16 +136,18 @@ class CommandRun:
             deque(outputs, maxlen=0)
 
     def _table(self, work: Work, journal: Journal | None) -> Iterator[memoryview]:
-        from batchcli.commands.attach import TableCommandSink, attaching_flow
+        from batchcli.commands.attach import ResultsSource, TableCommandSink
         from batchcli.commands.split import split_to_shards
 
         self.sink = TableCommandSink(
             work, self._options, journal, self._bar, self._run.dry_run, self._check_names
         )
-        attaching, output = partial(attaching_flow, self.sink, self._batching()), self._call.output
+        output = self._call.output
+        files = FileSource(self._call.source, self._bar, output.output, self._run.dry_run)
+        results = ResultsSource(self._batching(), files, self.sink, self._run.dry_run)
         place: dict[str, Any] = {} if output.output else {"output_file": output.output_file or STDOUT}
         call = replace(self._call, output=OutputOptions(**vars(output) | place))
         if output.output:
-            split_to_shards(call, self._run, self._bar, attaching)
+            split_to_shards(call, self._run, self._bar, results)
         else:
-            yield from PlainRun(call, self._run, self._bar, flow=attaching).output()
+            yield from PlainRun(call, self._run, self._bar, source=results).output()

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchcli.commands.call import Call, recorded_defaults
-from batchcli.commands.flow import Flow, flow
+from batchcli.commands.flow import FileSource, Source, flow
 from batchcli.core.notes import Reporter
 from batchcli.core.urls import is_url
-from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 
@@ -17,7 +16,9 @@ if TYPE_CHECKING:
     from batchcli.write.shards import ShardSink
 
 
-def split_to_shards(call: Call, run: RunOptions, reporter: Reporter, flow: Flow = flow) -> "ShardSink":
+def split_to_shards(
+    call: Call, run: RunOptions, reporter: Reporter, source: Source | None = None
+) -> "ShardSink":
     """Returns the sink, for its totals and its manifest."""
     from batchcli.shards.folder import ShardFolder
     from batchcli.shards.local import LocalFolder
@@ -26,14 +27,15 @@ def split_to_shards(call: Call, run: RunOptions, reporter: Reporter, flow: Flow 
 
     path = call.output.output
     assert path is not None
-    files = Files.of(call.source, reporter, path)
+    source = source or FileSource(call.source, reporter, path, run.dry_run)
+    input_paths = source.paths
     folder: ShardFolder
     if is_url(path):
         from batchcli.shards.remote import RemoteFolder
 
         folder = RemoteFolder(path, run)
     else:
-        folder = LocalFolder(path, run, files.paths)
+        folder = LocalFolder(path, run, input_paths)
     with ExitStack() as cleanup:
         if run.dry_run:
             folder.check()
@@ -50,6 +52,6 @@ def split_to_shards(call: Call, run: RunOptions, reporter: Reporter, flow: Flow 
             # The shards are compared on this machine.
             run = replace(run, cluster=None)
         # After the folder, so that the workers have stopped by the time it is cleaned up.
-        context = cleanup.enter_context(lend(run, reporter, [*files.paths, path], shared))
-        deque(flow(call, files, sink, context, run.dry_run), maxlen=0)
+        context = cleanup.enter_context(lend(run, reporter, [*input_paths, path], shared))
+        deque(flow(call, source, sink, context, run.dry_run), maxlen=0)
     return sink

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from batchcli.commands.call import Call
-from batchcli.commands.flow import flow
+from batchcli.commands.flow import FileSource, flow
 from batchcli.commands.recorded import check_same_inputs, mismatch, remaking
 from batchcli.core import compute as pc
 from batchcli.core import text
@@ -25,7 +25,6 @@ from batchcli.core.tuning import Tuning
 from batchcli.core.urls import joined, shown
 from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats.shard import UNREADABLE, ShardDecoder
-from batchcli.read.scan import Files
 from batchcli.read.shards.reader import ShardReader
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
@@ -113,7 +112,8 @@ def _compare_with_source(folder: str, reader: ShardReader, encoding: str | None,
     """Do the recorded run again, into a sink that compares each shard with the stored one."""
     with remaking(shown(folder), reader.manifest, encoding) as call:
         deque(
-            flow(call, Files.of(call.source, context), ComparingSink(folder, reader, call), context), maxlen=0
+            flow(call, FileSource(call.source, context), ComparingSink(folder, reader, call), context),
+            maxlen=0,
         )
 
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from batchcli.core.column import Column
 from batchcli.core.errors import OptionError
@@ -14,8 +14,10 @@ KeyNames = Mapping[str, str | Sequence[str]]
 
 
 class ColumnFinder:
-    def __init__(self, names: Sequence[str], noun: str = "column") -> None:
-        self._names, self._noun = names, noun
+    def __init__(self, names: Sequence[str], noun: str = "column", unnumbered: Collection[str] = ()) -> None:
+        """Those of the names that are `unnumbered` can't be found by position, and do not shift the others."""
+        self._names = [name for name in names if name not in unnumbered] if unnumbered else names
+        self._noun = noun
         self._exact = set(names)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
         for name in names:

@@ -46,3 +46,13 @@ class HeldNotes(Reporter):
 
     def advance(self, amount: int) -> None:
         self._reporter.advance(amount)
+
+
+class WithoutProgress(Reporter):
+    """Passes on only the notes."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def note(self, message: str) -> None:
+        self._reporter.note(message)

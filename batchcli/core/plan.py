@@ -1,14 +1,17 @@
 """Which rows go into which batch, and everything that names the batches. Pure NumPy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within
 from batchcli.core.record import record
+
+if TYPE_CHECKING:
+    from batchcli.core.table import Table
 
 # The newest definition of which rows a seed picks. `OrderOptions.order_version` gives the version of a run.
 ORDER_VERSION = 2
@@ -203,9 +206,21 @@ class SourceTotals:
     drawn: int = 0  # in the epochs that have been planned so far
 
 
+@dataclass
+class Backlog:
+    """What the planner of a stream has left for the gather stage to deal with before the next plans."""
+
+    arrived: list["Table"] = field(default_factory=list)  # new rows, which wait until a plan names their ids
+    skipped: list[Ints] = field(default_factory=list)  # the ids of waiting rows that no plan will name
+
+
 @record
 class Schedule:
-    """All that a run emits: epoch by epoch, and split by split."""
+    """All that a run emits: epoch by epoch, and split by split.
+
+    A stream has one epoch, whose plans come in rounds as its rows arrive. A sink that changes the plans must give
+    one list for each round, even an empty one, so that no arrival is left unencoded.
+    """
 
     plans: Iterator[list[Plan]]  # each epoch's, made only when they are asked for
     epochs: range
@@ -218,3 +233,10 @@ class Schedule:
     duplicate_rows: int = 0
     sources: Sequence[SourceTotals] = ()
     order_version: int = 1
+    backlog: Backlog | None = None  # of a stream
+    # Whether the plans ascend, and each batch should leave as its rows are read, even if all rows would fit in memory.
+    is_replay: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        return self.backlog is not None

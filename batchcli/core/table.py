@@ -1,83 +1,165 @@
-"""A table: its columns in their roles, and any span of its rows. `read` makes one, and each transform another."""
+"""The table that passes from stage to stage: a source of rows, its columns, and what is known about them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints, Mask, bounds_of
+from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk, transformed
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.fitted import Fitted
-from batchcli.core.layout import Collation, Layout
 from batchcli.core.passes import RowSource, SelectedRows, each_chunk, row_ids_at
 from batchcli.core.record import record
 
 Summary = TypeVar("Summary")
+# Work on a table's rows that leaves its columns as they are, such as a check or a filter.
+RowStep = Callable[["Table", Context], "Table"]
+
+
+@record
+class Layout:
+    """The columns of the output, and their roles."""
+
+    columns: Sequence[Column]  # in the order of a chunk's columns, and of a file's
+    features: Sequence[int]  # positions in `columns`
+    labels: Sequence[int]
+    metadata: dict[bytes, bytes] = field(default_factory=dict)  # of the schema
+    # These go by the position of a padded column: where its lengths are, and its width if that has a minimum.
+    lengths: dict[int, int] = field(default_factory=dict)
+    least_widths: dict[int, int] = field(default_factory=dict)
+    null_padded: Sequence[int] = ()
+    joins_rows: bool = False  # whether all the source rows of a batch become one row
+
+    def names(self, positions: Sequence[int] | None = None) -> list[str]:
+        columns = self.columns if positions is None else [self.columns[position] for position in positions]
+        return [column.name for column in columns]
+
+    def sample_bounds(self, batch_bounds: Ints) -> Ints:
+        """Convert the bounds of batches from source rows to rows of the output."""
+        return np.arange(len(batch_bounds)) if self.joins_rows else batch_bounds
+
+    def without(self, names: Collection[str]) -> "Layout":
+        """Return the layout without these columns, and so without the metadata, which may describe them."""
+        kept = [position for position, column in enumerate(self.columns) if column.name not in names]
+        moved = {old: new for new, old in enumerate(kept)}
+
+        def move(positions: Sequence[int]) -> list[int]:
+            return [moved[position] for position in positions if position in moved]
+
+        return Layout(
+            [self.columns[position] for position in kept],
+            move(self.features),
+            move(self.labels),
+            lengths={moved[padded]: moved[lengths] for padded, lengths in self.lengths.items()},
+            least_widths={moved[padded]: width for padded, width in self.least_widths.items()},
+            null_padded=move(self.null_padded),
+            joins_rows=self.joins_rows,
+        )
+
+
+class Collation(Protocol):
+    """A transform that needs a batch's rows together, so that it can run only after they have been gathered."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
+        """Turn the table's columns into the layout's, for the batches that `bounds` divides the rows into."""
+
+
+@record
+class Provenance:
+    """What the inputs were and how they were read, as far as later stages or a manifest need to know."""
+
+    check_unchanged: Callable[[], None]  # raises an error if an input has changed since it was scanned
+    inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its row count, if the files were read apart
+    stored_schema: pa.Schema | None = None  # that all inputs share, with its metadata
+    encodings: Sequence[str] = ()  # of the text inputs
+    is_sparse: bool = False  # whether a numbered column that the inputs lack is 0 in every row
+    source_column: str | None = None
+    join_key: str | None = None  # the column of --on, unless --keep-key makes it a feature
+    # The entries of --types and --rename that found a column, with that column's exact name.
+    column_types: Sequence[str] = ()
+    renamed_columns: Sequence[str] = ()
 
 
 @record
 class Table:
+    """A table holds no rows itself. Each pass reads them from `source`, and applies the steps of each column."""
+
+    # What the source stage gives.
     source: RowSource
-    columns: Sequence[Column]  # in the order of a shard's
-    features: Sequence[str]
-    labels: Sequence[str]
-    keys: Mapping[str, Sequence[Column]]  # by the option that names them
-    row_ids: (
-        Ints | None
-    )  # each row's number in the source, where rejected records make it differ from its position
-    stored_schema: pa.Schema | None  # that all inputs share, with its metadata
-    check_unchanged: Callable[[], None]
-    label_classes: dict[str, list[Any]]  # a label's code is its position here
-    collation: Collation | None
-    is_verbatim: bool = False  # then the output gets each row's `RECORD`, not its columns
-    unwritten: Collection[str] = ()  # columns that the names of its files hold instead
-    inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its rows, if the files were read apart
-    read_with: Mapping[str, Any] = field(default_factory=dict)  # the Input options
-    encodings: Sequence[str] = ()  # those in which its text inputs were read
+    columns: Sequence[Column]
+    provenance: Provenance
+    row_ids: Ints | None = None  # each row's number in the input, where that differs from its position
+    is_verbatim: bool = False  # whether the output gets each row's `RECORD` in place of its columns
+    is_stream: bool = False  # whether more rows follow those of `source`
+
+    # Until `choose_columns` has run, `columns` has all that an option can name, and `labels` those of a labels file.
+    features: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    keys: Mapping[str, Sequence[Column]] = field(default_factory=dict)  # by the option that names them
+    hidden: Collection[str] = ()  # columns that are left out unless an option names them
+    unnumbered: Collection[str] = ()  # added columns that have no position, and no role unless they are named
+    exact_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of --label and the like
+    needed: Collection[str] = ()  # the columns that a stream must parse
+    row_steps: Sequence[RowStep] = ()
+
+    # What the select and fit stages add.
     training: Mask | None = None  # the rows that figures are fitted on, if not all
     training_split: str | None = None
-    longest: int | None = None  # the tokens that --oversize truncate leaves of a row
+    fitted: Sequence[Fitted] = ()
+    label_classes: dict[str, list[Any]] = field(default_factory=dict)  # a label's code is its position here
+
+    # What shapes the output.
+    collation: Collation | None = None
+    unwritten: Collection[str] = ()  # columns that the names of the files hold instead
     byte_cap: int | None = None  # of --max-bytes
     may_exceed_cap: bool = False  # whether --oversize alone lets a batch be larger
-    is_stream: bool = False  # then `source` has only the first rows
-    fitted: Sequence[Fitted] = ()
-    is_sparse: bool = False  # then a numbered column that it lacks is 0 in every row
-    # The entries of --types and --rename that found a column, with that column's exact name.
-    column_types: Sequence[str] = ()
-    renamed_columns: Sequence[str] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.source.rows
 
     @property
     def encoded_columns(self) -> Sequence[Column]:
         return [RECORD] if self.is_verbatim else self.columns
 
     @property
-    def rows(self) -> int:
-        return self.source.rows
+    def features_and_labels(self) -> list[Column]:
+        """The columns that make up a row's content, in the table's order."""
+        names = {*self.features, *self.labels}
+        return [column for column in self.columns if column.name in names]
 
     @cached_property
     def layout(self) -> Layout:
-        """Of the output."""
         if self.collation:
-            return self.collation.layout.without(self.unwritten) if self.unwritten else self.collation.layout
-        position_of = {column.name: at for at, column in enumerate(self.columns)}
-        features, labels = ([position_of[name] for name in it] for it in (self.features, self.labels))
-        layout = Layout(self.columns, features, labels, self._schema_metadata())
+            layout = self.collation.layout
+        else:
+            position_of = {column.name: position for position, column in enumerate(self.columns)}
+            features = [position_of[name] for name in self.features]
+            labels = [position_of[name] for name in self.labels]
+            layout = Layout(self.columns, features, labels, self._schema_metadata())
         return layout.without(self.unwritten) if self.unwritten else layout
 
     def _schema_metadata(self) -> dict[bytes, bytes]:
         """Return the inputs' metadata if the output has just their columns, since it may describe those."""
-        stored = self.stored_schema
+        stored = self.provenance.stored_schema
         if stored is None or not stored.metadata or any(column.steps for column in self.columns):
             return {}
         is_same = stored.equals(pa.schema(column.field for column in self.columns))
         return dict(stored.metadata) if is_same else {}
+
+    def check_unchanged(self) -> None:
+        self.provenance.check_unchanged()
 
     def with_columns(self, changed: Mapping[str, Column]) -> Self:
         """Return the table with these columns in place of those that have their names."""
@@ -95,34 +177,57 @@ class Table:
 
     def with_rows(self, rows: Ints) -> Self:
         """Return the table of the rows at these ascending positions. They keep their numbers in the source."""
-        input_bounds = bounds_of(np.array([count for _, count in self.inputs], np.int64))
+        names = [name for name, _ in self.provenance.inputs]
+        input_bounds = bounds_of(np.array([count for _, count in self.provenance.inputs], np.int64))
         counts = np.diff(rows.searchsorted(input_bounds)).tolist()
         return replace(
             self,
             source=SelectedRows(self.source, rows),
             row_ids=row_ids_at(self.row_ids, rows),
-            inputs=[(name, count) for (name, _), count in zip(self.inputs, counts, strict=True)],
+            provenance=replace(self.provenance, inputs=list(zip(names, counts, strict=True))),
         )
 
     def with_byte_cap(self, byte_cap: int | None, oversize: str) -> Self:
         return replace(self, byte_cap=byte_cap, may_exceed_cap=oversize == "alone")
 
+    def apply(self, step: RowStep, context: Context) -> "Table":
+        """Apply a step to the rows, and remember it for those that a stream has yet to bring."""
+        return replace(step(self, context), row_steps=(*self.row_steps, step))
+
+    def with_later_rows(self, source: RowSource, row_ids: Ints, context: Context) -> "Table":
+        """Return the table of a stream's next rows, which undergo all that the first rows did."""
+        table: Table = replace(self, source=source, row_ids=row_ids)
+        for step in self.row_steps:
+            table = step(table, context)
+        return table
+
     def summarise(
-        self, columns: Sequence[Column], summary: Callable[[list[pa.Array]], Summary], context: Context
+        self,
+        columns: Sequence[Column],
+        summary: Callable[[list[pa.Array]], Summary],
+        context: Context,
+        changes: Changes | None = None,
     ) -> Iterator[Summary]:
-        """One more pass over some columns, as they are after the transforms so far, with a summary of each chunk."""
+        """Pass over some columns, as the transforms so far leave them, and yield a summary of each chunk.
+
+        `changes` counts the values that those transforms could not keep.
+        """
         all_ids = self.row_ids
 
-        def task(start: int, chunk: Chunk) -> Summary:
+        def summarise_chunk(start: int, chunk: Chunk) -> tuple[Summary, Changes]:
             row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
-            return summary(transformed(chunk, columns, row_ids).values())
+            found = Changes()
+            return summary(transformed(chunk, columns, row_ids, found).values()), found
 
-        return each_chunk(self.source, columns, task, context)
+        for chunk_summary, found in each_chunk(self.source, columns, summarise_chunk, context):
+            if changes:
+                changes.add(found)
+            yield chunk_summary
 
 
 @contextmanager
 def blaming_changes(check_unchanged: Callable[[], None]) -> Iterator[None]:
-    """A file that changes while it is read can look malformed, and that is not the cause to report."""
+    """If reading fails because a file has changed meanwhile, report the change and not the malformed data."""
     try:
         yield
     except InputError:

@@ -25,6 +25,7 @@ class Format:
     in_zip: Callable[[list[str], str], bool] | None = None  # knows a zip archive by its members and its path
     is_text: bool = False  # its reader gets decoded text, to be read in order. Others get a file to seek in
     is_line_by_line: bool = False  # so --stream can follow it
+    is_one_array: bool = False  # a file is written whole, and all its lists have one width
     is_sparse: bool = False  # a numbered column that a file never mentions is 0 in every row
     may_be_text: bool = False  # whatever its suffix says
 
@@ -84,7 +85,7 @@ FORMATS = {it.name: it for it in (
     Format("delta", "", ""),
     Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
     Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
-           in_zip=_is_npz),
+           in_zip=_is_npz, is_one_array=True),
     Format("xlsx", ".xlsx .xlsm .xls", "excel:Workbook", heeds=(*_SHEET, "sheet"), magic=rb"\xd0\xcf\x11\xe0",
            in_zip=_is_workbook, may_be_text=True),
 )}

@@ -143,6 +143,7 @@ class InputOptions(Options):
     is_plain: bool = False
     # Columns of `types` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
+    derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -113,15 +113,21 @@ class NpzEncoder(ShardEncoder):
         padded = layout.names(list(layout.lengths))
         # Padding adds no nulls but its own, and its widths are each shard's.
         unpadded = {it.name: it for it in table.columns}
+        unsure = [column for column in unsure if column.name in unpadded]
         summaries = (
             table.summarise([unpadded[it.name] for it in unsure], slots_needed, context) if unsure else ()
         )
-        self._slots = measure([it.name for it in unsure], summaries, padded)
+        self._slots = {name: Slots() for name in padded} | measure(
+            [it.name for it in unsure], summaries, padded
+        )
         self._slots |= {name: Slots(has_nulls=True) for name in layout.names(layout.null_padded)}
         self.widths = {
             it.name: self._slots[it.name].width
             for it in unsure
             if is_vector(it.type) and it.name not in padded
+        }
+        self.widths |= {
+            layout.columns[position].name: width for position, width in layout.least_widths.items()
         }
         self._columns = features, None if text_labels else labels
         self._unpadded = self._matrices({})
@@ -137,7 +143,10 @@ class NpzEncoder(ShardEncoder):
 
     def _matrices_for(self, lengths: list[pa.Array]) -> tuple[Matrix, Matrix | None]:
         padded = self._layout.names(list(self._layout.lengths))
-        widths = {name: pc.max(it).as_py() for name, it in zip(padded, lengths, strict=True)}
+        widths = {
+            name: max(pc.max(values).as_py(), self.widths.get(name, 0))
+            for name, values in zip(padded, lengths, strict=True)
+        }
         return self._matrices(widths) if widths else self._unpadded
 
     def _check_dtype(self, wanted: str | None, features: list[Column]) -> None:
@@ -274,7 +283,8 @@ class NpzDecoder(ShardDecoder):
         """A shard's batches were padded to one width."""
         stored = list(stored)
         for at, own in (map(self.schema.get_field_index, it) for it in self.manifest.lengths.items()):
-            stored[at] = _narrowed(stored[at], stored[own].to_numpy(), batches)
+            least_width = self.manifest.widths.get(self.schema[at].name, 0)
+            stored[at] = _narrowed(stored[at], np.maximum(stored[own].to_numpy(), least_width), batches)
         return super().typed_chunk(stored, batches)
 
     def _columns(self, data: bytes) -> list[pa.Array]:
@@ -282,7 +292,8 @@ class NpzDecoder(ShardDecoder):
         widths, count = dict(self.manifest.widths), len(stored["indices"])
         for nth, (name, own_lengths) in enumerate(self.manifest.lengths.items()):
             lengths = stored["lengths"].reshape(count, -1)[:, nth]
-            widths[name], arrays[own_lengths] = int(lengths.max()), pa.array(lengths)
+            widths[name] = max(int(lengths.max()), widths.get(name, 0))
+            arrays[own_lengths] = pa.array(lengths)
         for key, names in (("features", self.manifest.features), ("labels", self.manifest.labels)):
             start = 0
             for name in names:

@@ -158,7 +158,6 @@ class OutputOptions(Options):
         None,
         "Make each batch one row: lists as long as --length are joined, and seq_lengths is added.",
         False,
-        needs_all_rows=True,
         heading=CUTTING,
     )
     position_ids: bool = option(
@@ -187,10 +186,6 @@ class OutputOptions(Options):
             )
         refuse(self.fit_from == "", f"{flag('--fit-from')} needs a folder or a manifest")
         refuse(self.position_ids and not self.concat, f"{flag('--position-ids')} needs {flag('--concat')}")
-        refuse(
-            self.concat and self.pad,
-            f"{flag('--concat')} leaves one row in a batch, so {flag('--pad')} has nothing to match",
-        )
         if self.output in ("", "-"):
             raise OptionError(
                 f"{flag('--output')} needs a folder; leave it out to stream JSON lines to stdout"
@@ -240,8 +235,12 @@ class OutputOptions(Options):
         )
         check_choice(f"{flag('--compression')} for {format} shards", self.compression, FORMATS[format].codecs)
         refuse(
-            self.concat and format in ("npz", "lines"),
-            f"{format} files can't hold the lists of {flag('--concat')}; use {flag('--format parquet')} or jsonl",
+            self.concat and format == "lines",
+            f"lines of text can't hold the lists of {flag('--concat')}; use {flag('--format parquet')} or jsonl",
+        )
+        refuse(
+            self.concat and FORMATS[format].is_one_array and not self.pad,
+            f"the packs of {flag('--concat')} differ in length, and an array has one width; pass {flag('--pad VALUE')}",
         )
         refuse(
             format == "npz" and not (self.output or self.file),
@@ -295,24 +294,38 @@ class OutputOptions(Options):
         for rule in (it for it in (general, *(rule for _, rule in named)) if it in STATISTICS):
             refuse_in_a_stream(True, flag("--fill", rule))
 
-    def settled(self, input_format: str, reporter: Reporter) -> Self:
-        """With the format and compression named, and the idle options back at their defaults."""
-        optional = {*_FOR_LINES, *_FOR_SHARDS, *(it for own in FORMATS.values() for it in own.heeds)}
-        names = [it for it in self.declared() if it in optional]
+    @property
+    def is_one_array(self) -> bool:
+        """Whether a file is one rectangular array, once the format has been resolved."""
+        return self.format is not None and FORMATS[self.format].is_one_array
+
+    def heeds(self, option: str) -> bool:
+        """Whether the output has a use for one of the options that only some outputs have a use for."""
         if self.writes_lines:
-            return self.without_idle(
-                (it for it in names if it not in _FOR_LINES), f"without {flag('-o')}", reporter
+            return option in _FOR_LINES
+        for_files = _FOR_SHARDS if self.output else ("compression",)
+        return option in for_files or option in FORMATS[self.format or ""].heeds
+
+    def settled(self, input_format: str, reporter: Reporter, keeps_index: bool = False) -> Self:
+        """Return the options with the format and compression named, and the idle ones back at their defaults."""
+        if self.writes_lines:
+            named = self
+            where = f"without {flag('-o')}"
+        else:
+            name, compression = self._written_as(input_format)
+            refuse(
+                self.verbatim and not (input_format == name and name in ("jsonl", "lines")),
+                f"{flag('--verbatim')} copies JSON Lines or plain text to their own format, "
+                f"not {input_format} to {name}",
             )
-        name, compression = self._written_as(input_format)
-        format = FORMATS[name or ""]
-        refuse(
-            self.verbatim and not (input_format == name and name in ("jsonl", "lines")),
-            f"{flag('--verbatim')} copies JSON Lines or plain text to their own format, not {input_format} to {name}",
-        )
-        named = replace(self, format=name, compression=compression)
-        idle = (
-            it
-            for it in names
-            if it not in (*(_FOR_SHARDS if self.output else ["compression"]), *format.heeds)
-        )
-        return named.without_idle(idle, f"on {name} {'shards' if self.output else 'files'}", reporter)
+            named = replace(self, format=name, compression=compression)
+            where = f"on {name} {'shards' if self.output else 'files'}"
+        optional = {
+            *_FOR_LINES,
+            *_FOR_SHARDS,
+            *(option for format in FORMATS.values() for option in format.heeds),
+        }
+        if keeps_index:
+            optional.remove("index_column")
+        idle = [option for option in self.declared() if option in optional and not named.heeds(option)]
+        return named.without_idle(idle, where, reporter)

@@ -69,4 +69,6 @@ class EncodedTable:
 
 
 def encode(table: Table, encoder: Encoder) -> EncodedTable:
-    return EncodedTable(table.source, table.encoded_columns, table.row_ids, encoder, table.check_unchanged)
+    return EncodedTable(
+        table.source, table.encoded_columns, table.row_ids, encoder, table.provenance.check_unchanged
+    )

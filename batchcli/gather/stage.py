@@ -4,10 +4,10 @@ The ways differ only in where rows wait. They encode and assemble alike, so they
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.plan import Plan, Schedule
-from batchcli.core.table import blaming_changes
+from batchcli.core.table import Table, blaming_changes
 from batchcli.gather.assembly import Assembled, Assembly, Progress
-from batchcli.gather.encode import EncodedTable
+from batchcli.gather.encode import EncodedTable, encode
 from batchcli.gather.in_memory import InMemory
 from batchcli.gather.passes import Passes
 
@@ -27,9 +27,23 @@ Output = TypeVar("Output")
 
 
 def gather(
+    table: Table,
+    schedule: Schedule,
+    assembler: Assembler[Output],
+    reopen: Callable[[Table], Assembler[Output]],
+    context: Context,
+) -> Iterator[Output]:
+    """Yield the assembler's output in the schedule's order. `reopen` is for a stream whose columns change type."""
+    if schedule.is_stream:
+        from batchcli.gather.stream import gather_stream
+
+        return gather_stream(table, schedule, assembler, reopen, context)
+    return _gather_table(encode(table, assembler.encoder), schedule, assembler, context)
+
+
+def _gather_table(
     table: EncodedTable, schedule: Schedule, assembler: Assembler[Output], context: Context
 ) -> Iterator[Output]:
-    """The assembler's output, in order. It is called on the worker that holds a block's rows."""
     wanted, epochs, epoch_rows = _begun(schedule, table.source.rows)
     changes, done, writing = Changes(), 0, None
 
@@ -44,17 +58,19 @@ def gather(
 
     passes, assembly = Passes(table, context), Assembly(assembler, table.row_ids)
     with blaming_changes(table.check_unchanged):
-        for it in _assembled(passes, wanted, epochs, assembly, len(schedule.epochs) > 1, progress):
+        for it in _assembled(passes, wanted, epochs, assembly, schedule, progress):
             yield it.output
             changes.add(it.changes)
             progress(it.epoch, it.rows)
     changes.report(context)
 
 
-def rehearse(table: EncodedTable, schedule: Schedule, context: Context) -> Iterator[Any]:
-    """A dry run encodes and plans, which raises what a real run would, but assembles nothing."""
-    wanted, epochs, _ = _begun(schedule, table.source.rows)
-    Passes(table, context).check(wanted)
+def rehearse(
+    table: Table, schedule: Schedule, assembler: Assembler[Output], context: Context
+) -> Iterator[Output]:
+    """Encode and plan for a dry run, which raises what a real run would, but assemble nothing."""
+    wanted, epochs, _ = _begun(schedule, table.rows)
+    Passes(encode(table, assembler.encoder), context).check(wanted)
     deque(epochs, maxlen=0)
     return iter(())
 
@@ -86,11 +102,13 @@ def _assembled(
     wanted: Mask | None,
     epochs: Iterator[list[Plan]],
     assembly: Assembly[Output],
-    has_epochs: bool,
+    schedule: Schedule,
     progress: Progress,
 ) -> Iterator[Assembled[Output]]:
     context, unit = passes.context, assembly.assembler.unit
-    kept, first = InMemory.of(passes, wanted), [next(epochs, [])]
+    has_epochs = len(schedule.epochs) > 1
+    kept = None if schedule.is_replay else InMemory.of(passes, wanted)
+    first = [next(epochs, [])]
     if kept and kept.crowds_out(unit, context.budget, first[0]):
         kept = None
         release_freed_memory()
@@ -104,7 +122,10 @@ def _assembled(
     from batchcli.gather.beyond_memory import BeyondMemory
 
     context.budget.forget()
-    way, may_refuse = BeyondMemory(passes, assembly, progress), passes.table.may_refuse
+    way, may_refuse = (
+        BeyondMemory(passes, assembly, progress),
+        passes.table.may_refuse and not schedule.is_replay,
+    )
     for plans in epochs:
         if plans := [it for it in plans if len(it.batches)]:
             is_straight = way.goes_straight(plans)

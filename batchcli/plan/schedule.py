@@ -1,6 +1,6 @@
 """The plan stage: the selected rows and the Order options in, a schedule out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +17,19 @@ from batchcli.plan.selection import Selection
 
 
 def plan(
-    table: Table, selection: Selection, options: OrderOptions, sizes: Sizes | None, context: Context
+    table: Table,
+    selection: Selection,
+    arrivals: Iterator[Table] | None,
+    options: OrderOptions,
+    measure: Callable[[Table, Context], Sizes],
+    context: Context,
 ) -> Schedule:
-    """The options are settled. --max-bytes needs the `sizes`."""
+    """Plan a whole table, or the `arrivals` of a stream. `measure` gives the rows' sizes for --max-bytes."""
+    if arrivals is not None:
+        from batchcli.plan.stream import plan_stream
+
+        return plan_stream(arrivals, options, measure, context)
+    sizes = measure(table, context) if options.max_bytes else None
     keys, own, partitions = selection.keys, slice(None) if selection.rows is None else selection.rows, None
     if options.partition_by:
         from batchcli.plan.columns.partitions import read_partitions
@@ -32,11 +42,12 @@ def plan(
     if options.mix and keys.sources:
         places = selection.splits[training]
         counts = np.bincount(
-            keys.sources.codes[slice(None) if places is None else places], minlength=len(table.inputs)
+            keys.sources.codes[slice(None) if places is None else places],
+            minlength=len(table.provenance.inputs),
         )
         shares = map(float, parse_weights(options.mix))
         sources = list(map(SourceTotals, keys.sources.names, shares, counts.tolist()))
-        plans = _counting(plans, training, [rows for _, rows in table.inputs], sources)
+        plans = _counting(plans, training, [rows for _, rows in table.provenance.inputs], sources)
     if options.is_plain:
         # It has nothing to say or to refuse, so it can be made while the rows are encoded.
         plans = context.started(plans)

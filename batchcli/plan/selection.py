@@ -44,6 +44,9 @@ class Selection:
 
 def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table, Selection]:
     """The options are settled. The table comes back with what the transforms must know of the selection."""
+    if table.is_stream:
+        # No option that selects rows can be used with a stream.
+        return table, Selection(Keys(table.rows), None, {None: None})
     hold_plan(table.rows, options, context.budget)
     refuse_merged_codes(table.source, table.keys.get("partition_by", ()), context)
     keys, rows = read_keys(table, options, context)
@@ -53,7 +56,7 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
 
         keys = replace(keys, hashes=read_hashes(table, options.seed or 0, context)[own])
     if options.mix:
-        names, counts = zip(*table.inputs, strict=True)
+        names, counts = zip(*table.provenance.inputs, strict=True)
         keys = replace(keys, sources=Sources(np.repeat(np.arange(len(names)), counts)[own], names))
     if draws := options.sampler_kind.load().most_draws(keys, options):
         hold_plan(table.rows, options, context.budget, draws)
@@ -64,7 +67,6 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
         training = np.zeros(table.rows, np.bool_)
         training[positions] = True
     if options.mix and not all(weights := parse_weights(options.mix)):
-        is_drawn = np.repeat(list(map(bool, weights)), [count for _, count in table.inputs])
+        is_drawn = np.repeat(list(map(bool, weights)), [count for _, count in table.provenance.inputs])
         training = is_drawn if training is None else training & is_drawn
-    longest = options.max_tokens if options.oversize == "truncate" else None
-    return replace(table, training=training, training_split=split, longest=longest), selection
+    return replace(table, training=training, training_split=split), selection

@@ -1,16 +1,22 @@
 """Plans a stream: cuts rows into batches as they come, and holds back just those that a later row could change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, Mask
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.context import Context
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
-from batchcli.core.plan import Batches, Plan, Sizes
+from batchcli.core.plan import Backlog, Batches, Plan, Schedule, Sizes
+from batchcli.core.record import record
+from batchcli.core.table import Table
 from batchcli.plan.buffer import ShuffleBuffer
 from batchcli.plan.caps import Caps
+from batchcli.plan.columns.key import row_lengths
 from batchcli.plan.keys import Keys
 from batchcli.plan.notes import NO_ROWS
 from batchcli.plan.option_fields import DEFAULT_BUFFER_SIZE
@@ -18,78 +24,180 @@ from batchcli.plan.options import OrderOptions
 from batchcli.plan.oversize import Oversize
 from batchcli.plan.resume import check_start, check_start_sample, whole_rounds
 from batchcli.plan.rng import Rng
+from batchcli.spill.waiting import WaitingRows
+
+# At the end of a stream, the shuffle buffer is emptied in steps of so many rows.
+_LAST_ROWS_AT_A_TIME = 1 << 14
+# How many batches will come is not known, so a row alone must leave room for a batch number of any length.
+_LAST_BATCH_NUMBER = 10**12
+
+MeasureBytes = Callable[[Table, Context], Sizes]
 
 
-class StreamPlanner:
-    def __init__(self, options: OrderOptions, reporter: Reporter) -> None:
-        """The options are settled."""
-        self._options, self._reporter, self._ranks = options, reporter, options.world_size or 1
-        self.ranks = options.world_size
-        buffer_size = (options.buffer_size or DEFAULT_BUFFER_SIZE) if options.shuffle else 0
-        self._buffer = ShuffleBuffer(buffer_size, Rng(options.seed or 0)) if buffer_size else None
-        # No batch can leave before so many rows have arrived.
-        self.first_rows = buffer_size + (1 if options.has_other_cut else options.row_cap or 1)
-        # Each row's measures are its length and its size.
-        self._rows, self._measures = np.empty(0, np.int64), np.empty((2, 0), np.int64)
-        self.overhead: Callable[[dict[str, object]], int] | None = None  # under --max-bytes
-        self._batches, self._has_rows, self._oversize = 0, False, Oversize(options.oversize)
-        # How many rows --start-sample has passed over, and the measures of those in the last of their batches.
-        self._passed, self._last_passed = 0, self._measures
+def rows_before_first_batch(options: OrderOptions) -> int:
+    """Return how many rows must have arrived before any batch can leave."""
+    return _buffer_size(options) + (1 if options.has_other_cut else options.row_cap or 1)
 
-    @property
-    def options(self) -> OrderOptions:
-        return self._options
 
-    @property
-    def is_done(self) -> bool:
-        return self._batches >= (self._options.max_batches or np.inf) * self._ranks
+def _buffer_size(options: OrderOptions) -> int:
+    return (options.buffer_size or DEFAULT_BUFFER_SIZE) if options.shuffle else 0
 
-    def _caps(self, measures: Ints) -> Caps:
-        sizes = Sizes(measures[1], self.overhead) if self.overhead else None
-        caps = Caps.of(self._options, Keys(measures.shape[1], lengths=measures[0], sizes=sizes))
-        # How many batches will come is not known, so a row alone must leave room for any number.
-        return replace(
-            caps, bytes=caps.bytes and replace(caps.bytes, first_batch=self._batches, last_batch=10**12)
+
+def plan_stream(
+    arrivals: Iterator[Table], options: OrderOptions, measure: MeasureBytes, context: Context
+) -> Schedule:
+    """Return a schedule that reads on whenever its next plans are asked for."""
+    planner = _StreamPlanner(options, measure, context)
+    return Schedule(planner.rounds(arrivals), range(1), ranks=options.world_size, backlog=planner.backlog)
+
+
+@record
+class _MeasuredRows:
+    """Some rows' numbers in the source, with what each counts against --max-tokens and --max-bytes."""
+
+    ids: Ints
+    lengths: Ints
+    sizes: Ints
+
+    @classmethod
+    def empty(cls) -> Self:
+        nothing = np.empty(0, np.int64)
+        return cls(nothing, nothing, nothing)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice | Ints) -> "_MeasuredRows":
+        return _MeasuredRows(self.ids[rows], self.lengths[rows], self.sizes[rows])
+
+    def __add__(self, later: "_MeasuredRows") -> "_MeasuredRows":
+        return _MeasuredRows(
+            np.append(self.ids, later.ids),
+            np.append(self.lengths, later.lengths),
+            np.append(self.sizes, later.sizes),
         )
 
-    def fitting(self, row_ids: Ints, measures: Ints) -> Mask | None:
-        """Which of these rows stay, if not all."""
-        caps, is_first = self._caps(measures), not self._oversize.example
-        if caps.is_by_rows:
-            return None
-        units = Batches.of_size(np.arange(len(row_ids)), 1)
-        fits = self._oversize.fitting(units, caps, lambda row: f"row {row_ids[row]}", are_all=False)
-        if is_first and self._oversize.example:
-            # At once, since the end may never come.
-            rule = flag("--oversize", self._options.oversize)
-            self._reporter.note(f"{self._oversize.example}; {rule} applies to it, and to any more such")
-        return fits
 
-    def shuffled(self, row_ids: Ints) -> Ints:
-        """The rows whose turn comes as these arrive."""
-        self._has_rows = True
-        return self._buffer.exchange(row_ids) if self._buffer else row_ids
+class _StreamPlanner:
+    def __init__(self, options: OrderOptions, measure: MeasureBytes, context: Context) -> None:
+        self.backlog = Backlog()
+        self._options = options
+        self._measure_bytes = measure
+        self._reporter: Reporter = context
+        # An arrival is too small to share among threads, and the first rows have had their notes.
+        self._context = replace(context, reporter=Reporter(), executor=None)
+        self._ranks = options.world_size or 1
+        self._oversize = Oversize(options.oversize)
+        self._overhead: Callable[[dict[str, object]], int] | None = None  # of a batch, under --max-bytes
+        buffer_size = _buffer_size(options)
+        self._buffer = ShuffleBuffer(buffer_size, Rng(options.seed or 0)) if buffer_size else None
+        self._buffered_measures = WaitingRows()
+        self._unbatched = _MeasuredRows.empty()  # rows whose turn has come, but whose batch is not complete
+        self._batch_count = 0
+        self._has_rows = False
+        # How many rows --start-sample has passed over, and those of them that are in the last of their batches.
+        self._passed_count = 0
+        self._last_passed = _MeasuredRows.empty()
 
-    def rest(self) -> Ints:
-        return self._buffer.rest() if self._buffer else np.empty(0, np.int64)
+    def rounds(self, arrivals: Iterator[Table]) -> Iterator[list[Plan]]:
+        """Yield, after each arrival, the batches that it has completed. The list is empty if there are none."""
+        for table in arrivals:
+            rows = self._admit(table)
+            yield self._cut(self._shuffle(rows))
+            if self._is_done:
+                break
+        remaining = self._buffer.rest() if self._buffer else np.empty(0, np.int64)
+        for start in range(0, len(remaining), _LAST_ROWS_AT_A_TIME):
+            yield self._cut(self._leave_buffer(remaining[start : start + _LAST_ROWS_AT_A_TIME]))
+        yield self._cut(_MeasuredRows.empty(), is_last=True)
+        self._report_end()
 
-    def passed_over(self, measures: Ints) -> int:
-        """How many of the rows whose turn has come lie before --start-sample. Only their batches are counted."""
+    @property
+    def _is_done(self) -> bool:
+        return self._batch_count >= (self._options.max_batches or np.inf) * self._ranks
+
+    def _admit(self, table: Table) -> _MeasuredRows:
+        """Measure an arrival's rows, and hand those that --oversize keeps to the backlog."""
+        if not table.rows:
+            return _MeasuredRows.empty()
+        rows = self._measure(table)
+        caps = self._caps(rows)
+        if not caps.is_by_rows:
+            is_first = not self._oversize.example
+            single_rows = Batches.of_size(np.arange(len(rows)), 1)
+            fits = self._oversize.fitting(
+                single_rows, caps, lambda row: f"row {rows.ids[row]}", are_all=False
+            )
+            if is_first and self._oversize.example:
+                rule = flag("--oversize", self._options.oversize)
+                self._reporter.note(f"{self._oversize.example}; {rule} applies to it, and to any more such")
+            if fits is not None:
+                table = table.with_rows(np.flatnonzero(fits))
+                rows = rows[np.flatnonzero(fits)]
+        if self._options.oversize == "truncate" and caps.tokens:
+            rows = replace(rows, lengths=np.minimum(rows.lengths, caps.tokens))
+        if len(rows):
+            self._has_rows = True
+            self.backlog.arrived.append(table)
+        return rows
+
+    def _measure(self, table: Table) -> _MeasuredRows:
+        ids = table.row_ids
+        assert ids is not None
+        lengths = sizes = np.zeros(table.rows, np.int64)
+        if "length" in table.keys:
+            (column,) = table.keys["length"]
+            chunks = [values for (values,) in table.summarise([column], list, self._context)]
+            lengths = row_lengths(text.combined(chunks), column, ids)
+        if self._options.max_bytes:
+            measured = self._measure_bytes(table, self._context)
+            sizes = measured.rows
+            self._overhead = measured.overhead
+        return _MeasuredRows(ids, lengths, sizes)
+
+    def _shuffle(self, rows: _MeasuredRows) -> _MeasuredRows:
+        """Return the rows whose turn comes as these arrive."""
+        if self._buffer is None or not len(rows):
+            return rows
+        self._buffered_measures.add(rows.ids, [text.from_numpy(rows.lengths), text.from_numpy(rows.sizes)])
+        return self._leave_buffer(self._buffer.exchange(rows.ids))
+
+    def _leave_buffer(self, ids: Ints) -> _MeasuredRows:
+        if not len(ids):
+            return _MeasuredRows.empty()
+        lengths, sizes = self._buffered_measures.remove(ids)
+        return _MeasuredRows(ids, lengths.to_numpy(), sizes.to_numpy())
+
+    def _caps(self, rows: _MeasuredRows) -> Caps:
+        sizes = Sizes(rows.sizes, self._overhead) if self._overhead else None
+        caps = Caps.of(self._options, Keys(len(rows), lengths=rows.lengths, sizes=sizes))
+        if not caps.bytes:
+            return caps
+        return replace(
+            caps, bytes=replace(caps.bytes, first_batch=self._batch_count, last_batch=_LAST_BATCH_NUMBER)
+        )
+
+    def _pass_over(self, rows: _MeasuredRows) -> _MeasuredRows:
+        """Return the rows that lie at or after --start-sample. Of the others, only the batches are counted."""
         start = self._options.start_sample or 0
-        if count := min(start - self._passed, measures.shape[1]):
-            measures = np.append(self._last_passed, measures[:, :count], axis=1)
-            batches = self._caps(measures).cut(np.arange(measures.shape[1]))
-            self._passed, self._last_passed = self._passed + count, measures[:, batches.bounds[-2] :]
-            self._batches += len(batches) - 1
-            if self._passed == start:
-                self._batches = whole_rounds(self._batches + 1, self.ranks)
-        return count
+        count = min(start - self._passed_count, len(rows))
+        if not count:
+            return rows
+        passed = self._last_passed + rows[:count]
+        batches = self._caps(passed).cut(np.arange(len(passed)))
+        self._last_passed = passed[batches.bounds[-2] :]
+        self._passed_count += count
+        self._batch_count += len(batches) - 1
+        if self._passed_count == start:
+            self._batch_count = whole_rounds(self._batch_count + 1, self._options.world_size)
+        self.backlog.skipped.append(rows.ids[:count])
+        return rows[count:]
 
-    def add(self, rows: Ints, measures: Ints, is_last: bool = False) -> tuple[Plan, Plan]:
-        """The batches that are now complete, and those of them that are to be emitted."""
+    def _cut(self, new_rows: _MeasuredRows, is_last: bool = False) -> list[Plan]:
+        """Return a plan of the batches that these rows complete, if this run emits any of them."""
         options = self._options
-        rows, measures = np.append(self._rows, rows), np.append(self._measures, measures, axis=1)
-        caps = self._caps(measures)
+        rows = self._unbatched + self._pass_over(new_rows)
+        caps = self._caps(rows)
         batches = caps.cut(np.arange(len(rows)))
         count = len(batches)
         if count and batches.sizes[-1] != caps.rows and (options.drop_last or not is_last):
@@ -97,32 +205,43 @@ class StreamPlanner:
         if options.uneven_rule == "drop":
             count -= count % self._ranks
         if options.max_batches:
-            count = min(count, max(options.max_batches * self._ranks - self._batches, 0))
+            count = min(count, max(options.max_batches * self._ranks - self._batch_count, 0))
         batches = batches.between(0, count)
-        self._rows, self._measures = rows[len(batches.rows) :], measures[:, len(batches.rows) :]
-        tokens = caps.tokens_in(batches) if caps.tokens else None
-        batches = replace(batches, rows=rows[batches.rows])
-        whole = Plan(batches, 0, 0, self._batches, ranks=options.world_size, tokens=tokens)
-        self._batches += count
-        wanted = whole.from_batch(options.start_batch or 0)
-        return whole, wanted if options.rank is None else wanted.of_rank(options.rank)
+        self._unbatched = rows[len(batches.rows) :]
+        complete = Plan(
+            replace(batches, rows=rows.ids[batches.rows]),
+            epoch=0,
+            total_batches=0,
+            first=self._batch_count,
+            ranks=options.world_size,
+            tokens=caps.tokens_in(batches) if caps.tokens else None,
+        )
+        self._batch_count += count
+        emitted = complete.from_batch(options.start_batch or 0)
+        if options.rank is not None:
+            emitted = emitted.of_rank(options.rank)
+        if len(emitted.batches) < len(complete.batches):
+            self.backlog.skipped.append(
+                np.setdiff1d(complete.batches.rows, emitted.batches.rows, assume_unique=True)
+            )
+        return [emitted] if len(emitted.batches) else []
 
-    def end(self) -> None:
-        options, note = self._options, self._reporter.note
+    def _report_end(self) -> None:
+        options = self._options
+        note = self._reporter.note
         if not self._has_rows:
             note(NO_ROWS)
         self._oversize.report(lambda kind, message: note(message))
-        check_start(
-            options.start_batch or 0, -(-self._batches // self._ranks), 0, None, bool(options.world_size)
-        )
-        if not self.is_done:
-            check_start_sample(options.start_sample or 0, self._passed)
-        if self.is_done:
+        batches_per_rank = -(-self._batch_count // self._ranks)
+        check_start(options.start_batch or 0, batches_per_rank, 0, None, bool(options.world_size))
+        if self._is_done:
             note(f"{flag('--max-batches')} leaves out any later rows")
-        elif len(self._rows):
+            return
+        check_start_sample(options.start_sample or 0, self._passed_count)
+        if len(self._unbatched):
             option = flag("--drop-last" if options.drop_last else "--uneven drop")
-            note(f"{option} leaves out {counted(len(self._rows), 'row')}")
-        elif self._batches % self._ranks and not options.uneven:
+            note(f"{option} leaves out {counted(len(self._unbatched), 'row')}")
+        elif self._batch_count % self._ranks and not options.uneven:
             note(
                 f"the stream ended in mid-round, so some ranks have one batch fewer; {flag('--uneven drop')} evens them"
             )

@@ -1,36 +1,33 @@
-"""The read stage: opens the inputs, scans them, and makes one table of them."""
+"""Opens the inputs, scans them from end to end, and makes one table of all their columns."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of
-from batchcli.core.arrow_types import is_number
 from batchcli.core.column_finder import ColumnFinder, KeyNames
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted, flag, flag_of, listed, quoted
+from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
-from batchcli.core.table import Table, blaming_changes
+from batchcli.core.table import Provenance, Table, blaming_changes
 from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader, forced_types
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
 from batchcli.read.entry import Entry
-from batchcli.read.hints import why_text
 from batchcli.read.inputs import list_inputs
 from batchcli.read.labels import Labelled
 from batchcli.read.labels_file import for_labels, scan_labels
 from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
 from batchcli.read.rejects import check_rejects_path, write_rejects
-from batchcli.read.selection import Selection, select
+from batchcli.read.roles import check_names
 from batchcli.read.small_files import runs, scan_joined
 from batchcli.read.split_names import check_splits
 from batchcli.read.union import Union
@@ -66,7 +63,6 @@ class Scan:
     """The input, read once from end to end."""
 
     table: Table
-    options: InputOptions  # as settled: they name each column exactly
     format: str
     origins: Sequence[Origin]
     readers: Sequence[Reader]  # one for each of `origins`, if the files `are_apart`
@@ -119,8 +115,8 @@ def scan_readers(
 ) -> Scan:
     labels = open_labels and open_labels(for_labels(options))
     if features.names and not (labels or options.rename):
-        # A mistyped name should not cost a whole scan.
-        _select(features.names, options, keys)
+        _check_typed_columns(features.names, options)
+        check_names(features.names, options, keys)
     if counted_rows and (declared := sum(reader.rows for reader in features.readers)):
         # Some formats say it before they are read.
         counted_rows(declared)
@@ -136,75 +132,29 @@ def scan_readers(
 
     joined = Labelled(features, labels, options, keys, context) if labels else None
     source = joined or features
-    by_name = {column.name: column for column in source.columns}
-    selection, key_names = _select(list(by_name), options, keys, joined, labels)
-    columns = [by_name[name] for name in selection.columns]
-    # What is measured by its own text or lists is what is being batched.
-    helpers = (
-        name
-        for role, names in key_names.items()
-        for name in names
-        if role in ("stratify", "group", "time") or (role == "length" and is_number(by_name[name].type))
-    )
-    # With no label, a plain file is just the table again, and nobody expects a column to go.
-    if not (options.features or (options.is_plain and not selection.labels)):
-        for name in (it for it in dict.fromkeys(helpers) if it in selection.features):
-            context.note(
-                f"the key {quoted(name)} stays among the features; {flag('--exclude')} leaves it out"
-            )
-    if (
-        joined
-        and joined.key
-        and not options.features
-        and joined.key not in (*selection.columns, *selection.excluded)
-    ):
-        context.note(f"leaving out the key {quoted(joined.key)}; {flag('--keep-key')} keeps it")
-    written = () if options.is_verbatim else selection.columns
-    for column in (by_name[name] for name in dict.fromkeys([*written, *chain(*key_names.values())])):
-        if column.refusal:
-            raise InputError(column.refusal)
-        if note := column.note or why_text(column, source, context):
-            context.note(note)
-    if respelled := [it for it in written if by_name[it].is_respelled]:
-        context.note(
-            f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0; "
-            f"{flag('--verbatim')} copies JSON Lines as they are"
-        )
-
+    names = [column.name for column in source.columns]
+    _check_typed_columns([*names, *(column.name for column in (labels.columns if labels else ()))], options)
     row_ids = None
     if features.rejected or source.rows < features.rows:
         context.budget.hold(_NUMBER_BYTES * features.rows, f"numbering {counted(features.rows, 'row')}")
         row_ids = kept_row_ids(features.rows, features.rejected)
         row_ids = row_ids[joined.feature_rows] if joined and joined.feature_rows is not None else row_ids
-    settled = replace(
-        options,
-        label=options.label if joined else selection.labels,
-        features=selection.features if options.features else (),
-        exclude=selection.excluded,
-    )
-    rejected = [it for union in unions for it in union.rejected]
-    key_columns = {role: [by_name[it] for it in names] for role, names in key_names.items()}
-    unchanged = partial(check_all_unchanged, origins)
-    table = Table(
-        source,
-        columns,
-        selection.features,
-        selection.labels,
-        key_columns,
-        row_ids,
-        features.stored_schema,
-        unchanged,
-        {},
-        None,
-        options.is_verbatim,
+    provenance = Provenance(
+        partial(check_all_unchanged, origins),
         inputs=_inputs(features, joined.feature_rows if joined else None, options),
-        read_with=vars(settled),
-        is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
-        column_types=[f"{name}={type}" for name, type in forced_types(list(by_name), options).items()],
-        renamed_columns=renamed_columns,
+        stored_schema=features.stored_schema,
         encodings=sorted({reader.encoding for reader in readers if reader.encoding}),
+        is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
+        source_column=options.source_column,
+        join_key=joined.key if joined else None,
+        column_types=[f"{name}={type}" for name, type in forced_types(names, options).items()],
+        renamed_columns=renamed_columns,
     )
-    return Scan(table, settled, features.format, origins, readers, rejected)
+    table = Table(source, source.columns, provenance, row_ids, options.is_verbatim)
+    if joined:
+        table = replace(table, labels=joined.label_names, hidden=joined.hidden)
+    rejected = [bad_record for union in unions for bad_record in union.rejected]
+    return Scan(table, features.format, origins, readers, rejected)
 
 
 def _check_renamings(unions: Sequence[Union], options: InputOptions) -> list[str]:
@@ -229,27 +179,12 @@ def _inputs(features: Union, kept: Ints | None, options: InputOptions) -> list[t
     return list(zip(map(shown, options.inputs), counts.tolist(), strict=True))
 
 
-def _select(
-    names: Sequence[str],
-    options: InputOptions,
-    keys: KeyNames,
-    joined: Labelled | None = None,
-    labels: Reader | None = None,
-) -> tuple[Selection, dict[str, list[str]]]:
-    """Also the keys' exact names."""
-    everywhere = ColumnFinder(
-        list(dict.fromkeys([*names, *(it.name for it in (labels.columns if labels else ()))]))
-    )
+def _check_typed_columns(names: Sequence[str], options: InputOptions) -> None:
+    """Refuse an entry of --types that names no column."""
+    finder = ColumnFinder(list(dict.fromkeys(names)) if options.types else ())
     for column, _ in options.column_types():
         if column not in options.optional_columns:
-            everywhere.one(flag("--types"), column)
-    finder = ColumnFinder(names if keys else ())
-    key_names = {
-        role: list(dict.fromkeys(finder.one(flag_of(role), it) for it in finder.parts(wanted)))
-        for role, wanted in keys.items()
-    }
-    hidden = key_names.get("weights", []) + (joined.hidden if joined else [])
-    return select(names, options, joined.label_names if joined else (), hidden), key_names
+            finder.one(flag("--types"), column)
 
 
 def _open(

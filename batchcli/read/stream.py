@@ -1,26 +1,25 @@
 """Reads a stream. Its first rows are scanned as a table of their own, by the usual rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
 from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Chunk
-from batchcli.core.column import Column
+from batchcli.core.chunk import Chunk, LazyChunk, within
+from batchcli.core.column import RECORD, Column
+from batchcli.core.column_finder import KeyNames
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag
-from batchcli.core.notes import HeldNotes, Reporter
+from batchcli.core.notes import HeldNotes, Reporter, WithoutProgress
 from batchcli.core.passes import each_chunk, row_ids_at
-from batchcli.core.record import record
 from batchcli.core.stand_in import StandIn
 from batchcli.core.table import Table
 from batchcli.core.urls import is_url, is_web, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Follower
 from batchcli.formats.text.arrivals import Arrivals
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import UTF8, EncodedText, open_as_text
@@ -40,29 +39,45 @@ from batchcli.runtime.storage.origin import STDIN, Origin, identity
 _FIRST_ROWS_OF_A_FILE = 1000
 
 
-@record
 class Arrival:
-    chunk: Chunk
-    row_ids: Ints
-    columns: Sequence[Column]  # the table's, then its keys. One that has held only nulls may have got a type
+    """The rows of a stream that have arrived together. It is a `RowSource`."""
+
+    def __init__(self, chunk: Chunk, row_ids: Ints, columns: Sequence[Column]) -> None:
+        self._chunk = chunk
+        self.rows = chunk.rows
+        self.row_ids = row_ids
+        # A column that has held only nulls so far may have got a type.
+        self.columns = {column.name: column for column in columns}
+        self._cells = dict(zip(self.columns, chunk.columns, strict=True))
+
+    def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        chunk = replace(self._chunk, columns=[self._cells[column.name] for column in columns])
+        return within(span, [(0, LazyChunk(self.rows, 0, lambda: chunk))])
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        yield self.rows, 0
 
 
 class Stream:
-    """`head` has the columns. Its rows may be just the first."""
+    """An input that is read once, as it arrives. The table of `head` has its columns, and at least its first rows."""
 
     def __init__(
         self,
         files: Files,
         options: InputOptions,
-        keys: dict[str, str],
+        keys: KeyNames,
         first_rows: int,
         cleanup: ExitStack,
         context: Context,
     ) -> None:
-        self._options, self._keys, self._context = options, keys, context
-        self._live: tuple[Follower, Arrivals] | None = None
+        self._options = options
+        self._keys = keys
+        self._context = context
+        self._arrivals: Arrivals | None = None  # unless the input had to be scanned whole
         self._head_text: EncodedText | None = None
-        self.head = self._open(files, first_rows, cleanup)
+        self._rejected = 0
+        head = self._open(files, first_rows, cleanup)
+        self.head = replace(head, table=replace(head.table, is_stream=True))
 
     def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
         (entry, *others), options, context = files.features, self._options, self._context
@@ -137,16 +152,43 @@ class Stream:
             lines += rows - found.table.rows
         for message in held.messages:
             self._context.note(message)
-        self._live = found.readers[0].stream_parser(_with_keys(found.table), self._context), arrivals
+        self._arrivals = arrivals
         return found
 
-    def arrivals(self) -> Iterator[Arrival]:
-        """A bad record ends it, or goes to the file of --rejects at once."""
-        path, self._rejected = self._options.rejects, 0
+    def follow(self, table: Table, prepare: Callable[[Table], Table]) -> Iterator[Table]:
+        """Yield a table for each arrival, from the first row on, with all that `prepare` has done to `table`.
+
+        `prepare` is called again whenever a column that has held only nulls gets a type.
+        """
+        head = self.head.table
+        needed = set(table.needed)
+        columns = [RECORD] if head.is_verbatim else []
+        columns += (column for column in head.columns if column.name in needed)
+        types = [column.type for column in columns]
+        # A stream has no end by which to show progress, and its arrivals are too small to share among threads.
+        in_this_thread = replace(self._context, reporter=WithoutProgress(self._context), executor=None)
+        self._context.begin("streaming", None, "rows")
+        for arrival in self._set_rejects_aside(self._read(columns)):
+            new_types = [column.type for column in arrival.columns.values()]
+            if new_types != types:
+                types = new_types
+                table = prepare(head.with_columns(arrival.columns))
+            self._context.advance(arrival.rows)
+            yield table.with_later_rows(arrival, arrival.row_ids, in_this_thread)
+
+    def report_rejects(self) -> None:
+        if self._rejected > 1:
+            self._context.note(
+                f"{flag('--rejects')} set {counted(self._rejected, 'bad record')} aside in all"
+            )
+
+    def _set_rejects_aside(self, records: Iterator[Arrival | Rejected]) -> Iterator[Arrival]:
+        """Write each bad record to the file of --rejects at once, since the end may never come."""
+        path = self._options.rejects
         if path is not None:
             save_rejects(path, [], "w")
-        for found in self._records():
-            if not isinstance(found, Rejected):
+        for found in records:
+            if isinstance(found, Arrival):
                 yield found
                 continue
             assert path is not None
@@ -157,36 +199,25 @@ class Stream:
                     f"{flag('--rejects')} sets bad records aside in {path}; the first is {found.summary}"
                 )
 
-    def end(self) -> None:
-        if self._rejected > 1:
-            self._context.note(
-                f"{flag('--rejects')} set {counted(self._rejected, 'bad record')} aside in all"
-            )
-
-    def _records(self) -> Iterator[Arrival | Rejected]:
-        table, done = self.head.table, 0
-        if not self._live:
+    def _read(self, columns: Sequence[Column]) -> Iterator[Arrival | Rejected]:
+        table = self.head.table
+        start = 0
+        if self._arrivals is None:
             yield from self.head.rejected
-            for chunk in each_chunk(table.source, _with_keys(table), lambda _, it: it, self._context):
-                yield Arrival(
-                    chunk,
-                    row_ids_at(table.row_ids, np.arange(done, done := done + chunk.rows)),
-                    _with_keys(table),
-                )
+            for chunk in each_chunk(table.source, columns, lambda _, chunk: chunk, self._context):
+                yield Arrival(chunk, row_ids_at(table.row_ids, np.arange(start, start + chunk.rows)), columns)
+                start += chunk.rows
             return
         assert self._head_text
-        parser, arrivals = self._live
-        for found in parser.follow(arrivals):
+        parser = self.head.readers[0].stream_parser(columns, self._context)
+        for found in parser.follow(self._arrivals):
             if isinstance(found, Rejected):
                 check_rejected(self._head_text, [found], is_strict=self._options.rejects is None)
-                done += 1
                 yield found
+                start += 1
             else:
-                yield Arrival(found, np.arange(done, done := done + found.rows), list(parser.columns))
-
-
-def _with_keys(table: Table) -> list[Column]:
-    return [*table.encoded_columns, *(it for own in table.keys.values() for it in own)]
+                yield Arrival(found, np.arange(start, start + found.rows), parser.columns)
+                start += found.rows
 
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:

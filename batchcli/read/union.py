@@ -6,12 +6,13 @@ from itertools import compress
 
 import pyarrow as pa
 
-from batchcli.core.chunk import Chunk, LazyChunk, null_cells
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
 from batchcli.read.class_labels import match_class_labels
@@ -139,10 +140,13 @@ class Union(Reader):
             Constants(reader, entry, self._options) if self._has_constants(entry) else reader
             for entry, reader in zip(self.entries, self.readers, strict=True)
         ]
-        if any(it.written_as for reader in self.readers for it in reader.columns):
-            from batchcli.read.parsed import parsed
+        written_as = {column.written_as for reader in self.readers for column in reader.columns}
+        if "amount" in written_as:
+            from batchcli.read.amounts import read_amounts
 
-            self.readers = parsed(self.readers, self._options, context)
+            self.readers = read_amounts(self.readers, self._options, context)
+        if "json" in written_as:
+            self.readers = _agree_on_json_text(self.readers)
         self.readers = match_class_labels(self.readers)
         if self._options.na_values or self._options.trim:
             self.readers = [clean_values(reader, self._options) for reader in self.readers]
@@ -181,6 +185,40 @@ class _Lacking(Wrapper):
     def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
         own = iter(chunk.columns)
         cells = [null_cells(it, chunk.rows) if it.name in self._names else next(own) for it in columns]
+        return replace(chunk, columns=cells)
+
+
+def _agree_on_json_text(readers: Sequence[Reader]) -> list[Reader]:
+    """Where some inputs hold a column as JSON text and others as typed values, give all of it as text to parse."""
+    as_text = {
+        column.name: column for reader in readers for column in reader.columns if column.written_as == "json"
+    }
+    agreed: list[Reader] = []
+    for reader in readers:
+        typed = {
+            column.name: column
+            for column in reader.columns
+            if column.name in as_text and not column.written_as
+        }
+        agreed.append(_AsJsonText(reader, typed, as_text) if typed else reader)
+    return agreed
+
+
+class _AsJsonText(Wrapper):
+    def __init__(self, file: Reader, typed: Mapping[str, Column], as_text: Mapping[str, Column]) -> None:
+        super().__init__(file)
+        self._typed = typed
+        self.columns = [as_text.get(column.name, column) for column in file.columns]
+
+    def stored(self, columns: Sequence[Column]) -> list[Column]:
+        return [self._typed.get(column.name, column) for column in columns]
+
+    def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
+        cells = list(chunk.columns)
+        for position, column in enumerate(columns):
+            if column.name in self._typed:
+                (values,) = replace(chunk, columns=[cells[position]]).values()
+                cells[position] = Cells(JsonCells("null").nullable(values), column.type)
         return replace(chunk, columns=cells)
 
 

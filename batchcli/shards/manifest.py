@@ -115,6 +115,12 @@ class Manifest:
         return sum(file.batches for file in self.files or self.shards)
 
     @property
+    def added_columns(self) -> list[str]:
+        """The features that no input column gave, because they describe the samples that were formed."""
+        added_by = {"concat": "seq_lengths", "position_ids": "position_ids"}
+        return [column for option, column in added_by.items() if self.options.get(option)]
+
+    @property
     def is_from_older_release(self) -> bool:
         """Whether the release that wrote the manifest gave results that have since been corrected for some inputs."""
         return self.format_version < FORMAT_VERSION

@@ -7,19 +7,17 @@ options and the context, and gives the table with other columns. Their steps run
 from batchcli.core.context import Context
 from batchcli.core.options import loaded
 from batchcli.core.table import Table
+from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 
 # Each with the options that ask for it, in the order in which they run.
 TRANSFORMS = {
     "features.fitting:with_fitted": ("fill", "scale", "categories"),
     "features.earlier:with_earlier_fit": ("earlier_fit",),
-    "index_column:with_index": ("index_column",),
     "labels:with_label_codes": ("encode_labels",),
     "dtype:with_dtypes": ("dtype",),
     "dtype:with_floats_for_npz": ("format",),
     "time_unit:with_time_unit": ("time_unit", "format"),
-    "pad:with_padding": ("pad",),
-    "concat:with_concatenation": ("concat",),
 }
 
 
@@ -28,3 +26,12 @@ def fit(table: Table, options: OutputOptions, context: Context) -> Table:
         if any(map(options.is_given, names)):
             table = loaded(__name__, transform)(table, options, context)
     return table
+
+
+def screen_labels(table: Table, source: InputOptions, output: OutputOptions, context: Context) -> Table:
+    """Apply --unmatched to the rows whose label an earlier fit does not know. This comes before rows are selected."""
+    if output.earlier_fit is None:
+        return table
+    from batchcli.transform.labels import LabelScreen
+
+    return table.apply(LabelScreen(table, output.earlier_fit, source.unmatched), context)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +16,12 @@ from batchcli.core.arrow_types import is_vector, list_parts, with_items, working
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.changes import Change
 from batchcli.core.column import Column, CountedStep, Step
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.core.values.canonical import category_text
 from batchcli.core.values.json_cells import JsonCells
@@ -59,8 +59,8 @@ def with_label_codes(table: Table, options: OutputOptions, context: Context) -> 
 
 
 def with_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
-    """Code the labels as an earlier run did. One that it did not see becomes null; see `KnownLabels`."""
-    known = {name: classes for name, classes in earlier.label_classes.items() if name in table.labels}
+    """Code the labels as an earlier run did. One that it did not see becomes null; see `LabelScreen`."""
+    known = _known_classes(table, earlier)
     coded = {}
     for column in match_earlier_spelling(table.columns, _were_text(known)):
         if column.name in known:
@@ -69,66 +69,86 @@ def with_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
     return replace(table.with_columns(coded), label_classes=table.label_classes | known)
 
 
-@record
-class KnownLabels:
-    """The classes that an earlier run saw. --unmatched decides about a row whose label is not among them."""
+def _known_classes(table: Table, earlier: EarlierFit) -> dict[str, list[Any]]:
+    """Return the earlier classes of each label that this table has."""
+    if earlier.columns or not earlier.label_classes:
+        names = {column.name for column in table.columns}
+        return {name: classes for name, classes in earlier.label_classes.items() if name in names}
+    # These come from a caller, who names labels as any option does, or leaves the only one unnamed.
+    if not table.labels:
+        raise OptionError(f"{earlier.name} needs a label")
+    if "" in earlier.label_classes and len(table.labels) > 1:
+        raise OptionError(f"with several labels, {earlier.name} is a dict by label")
+    finder = ColumnFinder(table.labels)
+    return {
+        finder.one(earlier.name, name or table.labels[0]): classes
+        for name, classes in earlier.label_classes.items()
+    }
 
-    origin: str
-    rule: str  # error, null or drop
-    columns: Sequence[Column]
-    classes: Sequence[pa.Array]  # for each column, as text
 
-    @classmethod
-    def of(cls, columns: Sequence[Column], earlier: EarlierFit, rule: str) -> Self:
-        classes = {name: class_names(known, earlier.name) for name, known in earlier.label_classes.items()}
+class LabelScreen:
+    """A step that applies --unmatched to the rows whose label is not among the classes of an earlier run."""
+
+    def __init__(self, table: Table, earlier: EarlierFit, rule: str) -> None:
+        known = _known_classes(table, earlier)
+        classes = {name: class_names(labels, earlier.name) for name, labels in known.items()}
         categorised = [
             figures for figures in earlier.figures if figures.column in earlier.labels and figures.categories
         ]
         classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
-        labels = [column for column in columns if column.name in classes]
-        labels = match_earlier_spelling(labels, _were_text(earlier.label_classes) | was_text(categorised))
-        return cls(earlier.name, rule, labels, [classes[column.name] for column in labels])
+        labels = [column for column in table.columns if column.name in classes]
+        self._columns = match_earlier_spelling(labels, _were_text(known) | was_text(categorised))
+        self._classes = [classes[column.name] for column in self._columns]
+        self._origin = earlier.name
+        self._rule = rule
+        self._has_reported = False
 
-    def find_unseen(self, arrays: list[pa.Array]) -> tuple[Mask, list[pa.Array]]:
-        """Return which rows of a chunk of `columns` have an unseen label, and each column's unseen labels."""
-        has_unseen = np.zeros(len(arrays[0]), np.bool_)
-        unseen = []
-        for values, classes in zip(arrays, self.classes, strict=True):
-            names = category_text(_labels_in(values))
-            is_unseen = text.as_mask(names.is_valid()) & ~text.as_mask(pc.is_in(names, classes))
-            has_unseen[_rows_of_labels(values)[is_unseen]] = True
-            unseen.append(pc.unique(names.filter(text.from_numpy(is_unseen))))
-        return has_unseen, unseen
+    def __call__(self, table: Table, context: Context) -> Table:
+        find_unseen = partial(_find_unseen, self._classes)
+        chunks = list(table.summarise(self._columns, find_unseen, context)) if self._columns else []
+        if not any(has_unseen.any() for has_unseen, _ in chunks):
+            return table
+        masks, names_by_chunk = zip(*chunks, strict=True)
+        has_unseen = np.concatenate(masks)
+        unseen = [pc.unique(text.combined(names)) for names in zip(*names_by_chunk, strict=True)]
+        # Of a stream, only the first such rows are reported.
+        if not self._has_reported:
+            self._report(int(has_unseen.sum()), unseen, context)
+            self._has_reported = True
+        if self._rule != "drop":
+            return table
+        context.budget.hold_once(
+            "kept rows", _KEPT_ROW_BYTES * table.rows, f"numbering {counted(table.rows, 'row')}"
+        )
+        return table.with_rows(np.flatnonzero(~has_unseen))
 
-    def report(self, rows: int, unseen: Iterable[pa.Array], reporter: Reporter) -> None:
+    def _report(self, rows: int, unseen: Iterable[pa.Array], reporter: Reporter) -> None:
         """Refuse, or say what becomes of, so many rows with these unseen labels."""
         described = "; ".join(
             f"{listed(names.to_pylist())} in {quoted(column.name)}, whose classes are {listed(classes.to_pylist())}"
-            for column, names, classes in zip(self.columns, unseen, self.classes, strict=True)
+            for column, names, classes in zip(self._columns, unseen, self._classes, strict=True)
             if len(names)
         )
-        problem = f"{counted(rows, 'row')} with a label that {self.origin} does not know"
-        if self.rule == "error":
+        problem = f"{counted(rows, 'row')} with a label that {self._origin} does not know"
+        if self._rule == "error":
             way_out = f"{flag('--unmatched null')} or {flag('--unmatched drop')} lets such rows pass"
             raise InputError(f"{problem}: {described}", way_out)
-        action = "leaves out" if self.rule == "drop" else "gives no label to"
-        reporter.note(f"{flag('--unmatched', self.rule)} {action} {problem}: {described}")
+        action = "leaves out" if self._rule == "drop" else "gives no label to"
+        reporter.note(f"{flag('--unmatched', self._rule)} {action} {problem}: {described}")
 
 
-def screen_labels(table: Table, earlier: EarlierFit, rule: str, context: Context) -> Table:
-    """Apply --unmatched to the rows whose label an earlier run did not see. It comes before rows are selected."""
-    known = KnownLabels.of(table.columns, earlier, rule)
-    chunks = list(table.summarise(known.columns, known.find_unseen, context)) if known.columns else []
-    if not any(has_unseen.any() for has_unseen, _ in chunks):
-        return table
-    masks, names_by_chunk = zip(*chunks, strict=True)
-    has_unseen = np.concatenate(masks)
-    unseen = [pc.unique(text.combined(names)) for names in zip(*names_by_chunk, strict=True)]
-    known.report(int(has_unseen.sum()), unseen, context)
-    if rule != "drop":
-        return table
-    context.budget.hold(_KEPT_ROW_BYTES * table.rows, f"numbering {counted(table.rows, 'row')}")
-    return table.with_rows(np.flatnonzero(~has_unseen))
+def _find_unseen(
+    classes_by_column: Sequence[pa.Array], arrays: list[pa.Array]
+) -> tuple[Mask, list[pa.Array]]:
+    """Return which rows of a chunk have a label that is not among the classes, and each column's such labels."""
+    has_unseen = np.zeros(len(arrays[0]), np.bool_)
+    unseen = []
+    for values, classes in zip(arrays, classes_by_column, strict=True):
+        names = category_text(_labels_in(values))
+        is_unseen = text.as_mask(names.is_valid()) & ~text.as_mask(pc.is_in(names, classes))
+        has_unseen[_rows_of_labels(values)[is_unseen]] = True
+        unseen.append(pc.unique(names.filter(text.from_numpy(is_unseen))))
+    return has_unseen, unseen
 
 
 def _were_text(label_classes: Mapping[str, list[Any]]) -> dict[str, bool]:

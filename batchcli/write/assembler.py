@@ -11,7 +11,6 @@ from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
 from batchcli.core.errors import OutputError
-from batchcli.core.layout import collated_bounds
 from batchcli.core.messages import flag
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
@@ -61,7 +60,7 @@ class FileAssembler:
         if self.parts.byte_cap:
             pieces = _refuse_beyond(self.parts.byte_cap, path, pieces)
         self.put(path, digest.passing(pieces) if self.has_digests else pieces)
-        bounds = collated_bounds(self.parts.encoder.collation, shard.batches.bounds)
+        bounds = self.parts.layout.sample_bounds(shard.batches.bounds)
         return ShardRecord(
             path=path,
             rows=int(bounds[-1]),

@@ -8,8 +8,8 @@ from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.changes import Changes
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.encoded import Encoder, Rows
-from batchcli.core.layout import Collation
 from batchcli.core.record import record
+from batchcli.core.table import Collation
 
 
 @record
@@ -31,13 +31,13 @@ class Collating:
 
     @property
     def pads(self) -> bool:
-        return self.collation is not None and not self.collation.joins_rows
+        return self.collation is not None and bool(self.collation.layout.lengths)
 
     def finish(self, rows: Rows, bounds: Ints, changes: Changes) -> Rows:
         """What gathering would have given, had the rows been collated from the start. A joined row has its first id."""
         if not self.collation:
             return rows
-        row_ids = rows.row_ids[bounds[:-1]] if self.collation.joins_rows else rows.row_ids
+        row_ids = rows.row_ids[bounds[:-1]] if self.collation.layout.joins_rows else rows.row_ids
         values = self.collation.apply(rows.arrays[0].flatten(), bounds)
         pairs = zip(values, self.collation.layout.columns, strict=True)
         cells = [Cells(recast(array, working_type(it.type)), it.type) for array, it in pairs]

@@ -6,13 +6,7 @@ from dataclasses import replace
 from string import Formatter
 from typing import Self
 
-import numpy as np
-import pyarrow as pa
-
-from batchcli.core import text
-from batchcli.core.arrays import Ints
 from batchcli.core.budget import Budget
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.messages import counted
@@ -179,23 +173,3 @@ def files_in(epoch: Sequence[Plan], fields: Collection[str]) -> int:
 
 def hold_files(count: int, budget: Budget) -> None:
     budget.hold_once("files", _FILE_BYTES * count, f"the list of {counted(count, 'file')}")
-
-
-class StreamedFileSink(FileSink):
-    """A file for each batch of a stream, which has no schedule to announce them."""
-
-    def open(self, job: Job, context: Context) -> Assembler[list[ShardRecord]]:
-        super().open(job, context)
-        self.unit, self.encoder = self._assembler.unit, self._assembler.encoder
-        return self
-
-    def assemble(
-        self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
-    ) -> list[ShardRecord]:
-        self._files([plan])
-        found = []
-        for own in replace(plan, batches=replace(plan.batches, rows=np.arange(len(row_ids)))).by_rank():
-            places = own.batches.rows
-            taken = [text.taken(it, places) for it in rows]
-            found += self._assembler.assemble(own, taken, row_ids[places], changes)
-        return found

@@ -15,8 +15,8 @@ from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
-from batchcli.core.layout import Collation, Layout, collated_bounds
 from batchcli.core.plan import Plan
+from batchcli.core.table import Collation, Layout
 from batchcli.core.tuning import Tuning
 from batchcli.core.values.json_cells import JsonCells, json_strings
 from batchcli.formats.fast.row_text import row_text
@@ -58,10 +58,9 @@ class BatchLines:
         options: OutputOptions,
         collation: Collation | None,
         tuning: Tuning,
-        is_joined: bool = False,
     ) -> None:
-        """A row that `is_joined` from several has all their indices."""
-        if is_joined:
+        self._layout = layout
+        if layout.joins_rows:
             tuning = replace(tuning, fast_paths=False)
         self._members = [_Member("features", layout.names(layout.features), layout.features, options.orient)]
         if layout.labels:
@@ -96,7 +95,7 @@ class BatchLines:
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
         rows = self._collating.finish(Rows(rows, row_ids), bounds, changes).arrays
-        own_bounds = collated_bounds(self._collating.collation, bounds)
+        own_bounds = self._layout.sample_bounds(bounds)
         return self.lines(
             plan, rows, own_bounds, Group(row_ids, ",", None if own_bounds is bounds else bounds)
         )
@@ -152,9 +151,7 @@ class LinesSink(Sink[memoryview, memoryview]):
 
     def open(self, job: Job, context: Context) -> BatchLines:
         self.job = job
-        return BatchLines(
-            job.table.layout, job.output, job.table.collation, context.tuning, job.output.concat
-        )
+        return BatchLines(job.table.layout, job.output, job.table.collation, context.tuning)
 
     def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:
         return outputs

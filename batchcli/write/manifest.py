@@ -20,7 +20,7 @@ def describe(job: Job) -> Manifest:
         order_version=job.schedule.order_version,
         options=job.options,
         inputs=[],
-        encodings=list(table.encodings),
+        encodings=list(table.provenance.encodings),
         source_rows=table.rows if job.source_rows is None else job.source_rows,
         schema=[column.field for column in layout.columns],
         features=layout.names(layout.features),
@@ -35,8 +35,8 @@ def describe(job: Job) -> Manifest:
         sources=list(job.schedule.sources),
         fitted=list(table.fitted),
         hub_features=hub_features(layout.columns),
-        column_types=list(table.column_types),
-        renamed_columns=list(table.renamed_columns),
+        column_types=list(table.provenance.column_types),
+        renamed_columns=list(table.provenance.renamed_columns),
     )
 
 

@@ -15,7 +15,7 @@ from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.core.table import Table
+from batchcli.core.table import Layout, Table
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardEncoder
@@ -55,6 +55,7 @@ class _Narrowed:
 class FileParts:
     format: ShardEncoder
     encoder: Collating
+    layout: Layout
     byte_cap: int | None  # that no file may exceed
 
     @classmethod
@@ -64,7 +65,7 @@ class FileParts:
         format = kind(replace(table, unwritten=unwritten), options, context)
         kept = [at for at, it in enumerate(table.layout.names()) if it not in unwritten]
         encoder = Collating(_Narrowed(format, kept) if unwritten else format, table.collation)
-        return cls(format, encoder, None if table.may_exceed_cap else table.byte_cap)
+        return cls(format, encoder, table.layout, None if table.may_exceed_cap else table.byte_cap)
 
     def unit(self, batches: int, is_file: bool) -> Unit:
         grain = batches if self.format.is_one_array else int(bool(self.encoder.collation))
@@ -82,7 +83,6 @@ class FileParts:
         """`span` says which of the plan's rows these are."""
         if self.encoder.collation:
             bounds = plan.bounds_within(span, 1) - span.start
-            bounds = bounds[[0, -1]] if self.format.is_one_array else bounds
             rows = self.encoder.finish(rows, bounds, changes)
         return self.format.part(*rows)
 

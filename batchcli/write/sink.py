@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
-from batchcli.core.layout import collated_bounds
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
@@ -60,6 +59,12 @@ class Sink(ABC, Generic[Output, Result]):
     def open(self, job: Job, context: Context) -> Assembler[Output] | None:
         """None if the output is there already."""
 
+    def reopen(self, context: Context, table: Table) -> Assembler[Output]:
+        """Return an assembler for a stream in which a column that has held only nulls has got a type."""
+        assembler = self.open(replace(self.job, table=table), context.without_notes())
+        assert assembler
+        return assembler
+
     @abstractmethod
     def write(self, outputs: Iterator[Output]) -> Iterator[Result]: ...
 
@@ -84,9 +89,7 @@ class Sink(ABC, Generic[Output, Result]):
     def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
         for plan in epoch:
             totals = self.totals.setdefault(plan.split, Totals())
-            totals.rows += self._times * int(
-                collated_bounds(self.job.table.collation, plan.batches.bounds)[-1]
-            )
+            totals.rows += self._times * int(self.job.table.layout.sample_bounds(plan.batches.bounds)[-1])
             totals.batches += self._times * len(plan.batches)
             totals.shards += self._times * plan.pieces(batches_per_shard)
         return epoch

@@ -47,7 +47,7 @@ class Scale:
         return self._measure(transformed(chunk, self._columns, row_ids), row_ids)
 
 
-def measure(table: Table, output: OutputOptions, context: Context) -> Sizes:
+def measure(output: OutputOptions, table: Table, context: Context) -> Sizes:
     scale = Scale(table, output, context)
     all_ids = table.row_ids
     sizes = np.empty(table.rows, np.int64)

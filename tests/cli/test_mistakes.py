@@ -57,4 +57,3 @@ def test_notes_are_for_surprises():
     call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"
     assert "leaving out the key 'id'; --keep-key keeps it" in split(TABLE, *call).stderr
     assert split(TABLE, *call, "--keep-key").stderr == ""
-    assert "-O writes one file" in split(TABLE, "-o", "x.parquet").stderr

@@ -307,7 +307,7 @@ def test_lookalike_and_missing_keys():
         in result.stderr
     )
     assert "2 rows with no class count as one more class" in result.stderr
-    assert "the key 'y' stays among the features" in result.stderr
+    assert "'y' is used by --stratify and is also a feature" in result.stderr
     result = split({"g": [None, 1.0, math.nan, 2.0, 1.0, None]}, "--group", "g", "-b", 2)
     assert result.each("indices") == [[0], [1, 4], [2, 3], [5]]
     assert "3 rows with no group count as a group each" in result.stderr

@@ -125,8 +125,8 @@ def test_keys_that_stay_are_noted_only_beside_a_label():
     cut = "--splits", "a=.5,b=.5", "--group", "user", "--stratify", "kind", "--seed", 0
     assert "key" not in split(table, *cut, "-O", "{split}.csv").stderr
     notes = split(table, *cut, "--label", "y", "-O", "{split}.tsv").stderr
-    assert "the key 'user' stays" in notes
-    assert "the key 'kind' stays" in notes
+    assert "'user' is used by --group" in notes
+    assert "'kind' is used by --stratify" in notes
 
 
 def test_existing_files():

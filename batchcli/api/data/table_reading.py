@@ -1,7 +1,9 @@
-"""The flow's first stages, into the storage of a `TableDataset`."""
+"""Reads a `TableDataset`'s table. This sink of the flow takes each row once, and leaves batching to a loader."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,32 +14,28 @@ from batchcli.api.inputs import Inputs
 from batchcli.api.keywords import build, is_collection, plain, wrong
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
-from batchcli.commands.flow import prepare, read_input
+from batchcli.commands.flow import FileSource, flow
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk
-from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
 from batchcli.core.errors import IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit
-from batchcli.core.layout import Collation
 from batchcli.core.options import refuse
 from batchcli.core.plan import Schedule
 from batchcli.core.record import record
-from batchcli.core.table import Table
+from batchcli.core.table import Collation
 from batchcli.core.urls import is_url
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
-from batchcli.gather.encode import encode
 from batchcli.plan.options import OrderOptions
 from batchcli.read.rejects import check_rejects_replaceable
-from batchcli.read.scan import Files
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.transform.dtype import round_long_floats
 from batchcli.transform.labels import class_names
 from batchcli.write.manifest import describe
-from batchcli.write.sink import Job
+from batchcli.write.sink import Job, Sink
 
 
 @record
@@ -45,80 +43,84 @@ class ReadTable:
     storage: Storage
     roles: list[list[str]]  # the features, and the labels if there are any
     padding: Collation | None
-    splits: dict[str | None, Ints | None]  # each one's rows. None is all
+    splits: dict[str | None, Ints | None]  # the rows of each split, or None for all rows in order
     manifest: dict[str, Any]
     temp_dir: str | None
     quiet: bool
 
 
-class _Values:
-    may_refuse = False
-
-    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        return chunk.values()
-
-
 def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> ReadTable:
-    given, run = Inputs([source]), build(RunOptions, options)
-    reading, notes = build(InputOptions, options, inputs=given.paths), Notes(run.quiet)
-    order, output = build(OrderOptions, options), build(OutputOptions, options)
+    inputs = Inputs([source])
+    run = build(RunOptions, options)
+    reading = build(InputOptions, options, inputs=inputs.paths)
+    output = build(OutputOptions, options)
+    if label_classes is not None:
+        refuse(output.fit_from, "fit_from has its own label codes, so leave out label_classes")
+        output = replace(output, earlier_fit=_check_classes(label_classes))
+    has_use_for_unmatched = reading.on is not None or output.fit_from or output.earlier_fit
     refuse(
-        label_classes is not None and output.fit_from,
-        "fit_from has its own label codes, so leave out label_classes",
-    )
-    check_rejects_replaceable(reading, may_be_rerun=True, offers_overwrite=False)
-    refuse(
-        reading.is_given("unmatched")
-        and reading.on is None
-        and not output.fit_from
-        and label_classes is None,
+        reading.is_given("unmatched") and not has_use_for_unmatched,
         "unmatched needs on, fit_from or label_classes",
     )
-    folder = None if is_url(run.temp_dir or "") else run.temp_dir
-    with given.stored(run.temp_dir), lend(run, notes, (files := Files.of(reading, notes)).paths) as context:
-        call, scan = read_input(Call(reading, order, output), files, context)
-        if label_classes is not None:
-            call = replace(
-                call, output=replace(output, earlier_fit=_given_classes(scan.table, label_classes))
-            )
-        table, selection = prepare(scan.table, call, context)
-        table = round_long_floats(table)
+    check_rejects_replaceable(reading, may_be_rerun=True, offers_overwrite=False)
+    call = Call(reading, build(OrderOptions, options), output)
+    notes = Notes(run.quiet)
+    files = FileSource(reading, notes)
+    sink = _DatasetSink(run)
+    with inputs.stored(run.temp_dir), lend(run, notes, files.paths) as context:
+        deque(flow(call, files, sink, context), maxlen=0)
+    return sink.result
+
+
+class _DatasetSink(Sink[None, None]):
+    result: ReadTable
+
+    def __init__(self, run: RunOptions) -> None:
+        super().__init__()
+        self._temp_dir = None if is_url(run.temp_dir or "") else run.temp_dir
+        self._quiet = run.quiet
+
+    def open(self, job: Job, context: Context) -> None:
+        """Store the table. No batch is left to gather, so there is no assembler."""
+        table = round_long_floats(job.table)
+        splits = _rows_by_split(job.schedule)
+        schema = pa.schema((column.name, working_type(column.type)) for column in table.columns)
         changes = Changes()
-        schema = pa.schema((it.name, working_type(it.type)) for it in table.columns)
         context.budget.begin_last_pass()
-        pieces = (
-            pa.record_batch(list(map(recast, it.arrays, schema.types)), schema)
-            for it in encode(table, _Values()).rows(range(table.rows), None, changes, context)
-        )
-        storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, folder)
+        pieces = table.summarise(table.columns, partial(_to_record_batch, schema), context, changes)
+        storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, self._temp_dir)
         changes.report(context)
         table.check_unchanged()
-    duplicate_rows = table.rows - selection.keys.rows
-    schedule = Schedule(
-        iter(()), range(1), duplicate_rows=duplicate_rows, order_version=call.order.order_version
-    )
-    job = Job(table, schedule, call.output, call.recorded(), scan.origins, len(scan.rejected), scan.format)
-    return ReadTable(
-        storage,
-        [list(it) for it in ([table.features, table.labels] if table.labels else [table.features])],
-        table.collation,
-        {name: selection.positions(name) for name in selection.splits},
-        as_stored(replace(describe(job), files=[])),
-        folder,
-        run.quiet,
-    )
+        manifest = replace(describe(replace(job, table=table)), files=[])
+        roles = [list(table.features), list(table.labels)] if table.labels else [list(table.features)]
+        self.result = ReadTable(
+            storage, roles, table.collation, splits, as_stored(manifest), self._temp_dir, self._quiet
+        )
+
+    def write(self, outputs: Iterator[None]) -> Iterator[None]:
+        return outputs
 
 
-def _given_classes(table: Table, given: Any) -> EarlierFit:
-    """Check the argument `label_classes`: one list of classes, or a dict of them by label."""
-    refuse(not table.labels, "label_classes needs a label")
-    if not isinstance(given, Mapping):
-        refuse(table.labels[1:], "with several labels, label_classes is a dict by label")
-        given = {table.labels[0]: given}
-    for classes in (it for it in given.values() if not is_collection(it) or isinstance(it, set | frozenset)):
-        raise wrong("label_classes", "a list of the classes in the order of their codes", classes)
-    finder = ColumnFinder(table.labels)
-    by_label = {finder.one("label_classes", str(name)): list(map(plain, it)) for name, it in given.items()}
+def _rows_by_split(schedule: Schedule) -> dict[str | None, Ints | None]:
+    """A dataset's options name no sampler, so the one epoch has each split's rows once, in their order."""
+    if schedule.plain_batches is not None:
+        return {None: None}
+    return {plan.split: plan.batches.rows.astype("int64", copy=False) for plan in next(schedule.plans)}
+
+
+def _to_record_batch(schema: pa.Schema, arrays: list[pa.Array]) -> pa.RecordBatch:
+    return pa.record_batch(list(map(recast, arrays, schema.types)), schema)
+
+
+def _check_classes(given: Any) -> EarlierFit:
+    """Check the argument `label_classes`: the only label's list of classes, or a dict of such lists by label."""
+    by_label = (
+        {str(name): classes for name, classes in given.items()} if isinstance(given, Mapping) else {"": given}
+    )
+    for classes in by_label.values():
+        if not is_collection(classes) or isinstance(classes, set | frozenset):
+            raise wrong("label_classes", "a list of the classes in the order of their codes", classes)
+    by_label = {name: list(map(plain, classes)) for name, classes in by_label.items()}
     try:
         for classes in by_label.values():
             class_names(classes, "label_classes")

@@ -28,6 +28,7 @@ from batchcli.core.messages import flag, flag_of
 from batchcli.core.plan import ORDER_VERSION, Plan
 from batchcli.plan.options import OrderOptions
 from batchcli.read.shards.replay import ShardSequence, batch_sizes, in_turn, map_pieces
+from batchcli.samples import joins_rows
 from batchcli.shards.manifest import ShardRecord
 
 Key = TypeVar("Key")
@@ -126,7 +127,7 @@ def _columns(folder: Folder) -> list[ColumnFacts]:
 
 
 def _epoch(folder: Folder, epoch: int, rows: int, batches: int, seen: tuple[int, int] | None) -> EpochFacts:
-    if seen is None and (_may_repeat(folder.call.order) or folder.call.output.concat):
+    if seen is None and (_may_repeat(folder.call.order) or joins_rows(folder.call.output)):
         return EpochFacts(epoch, rows, batches, None, None)
     count, distinct = seen or (rows, rows)
     return EpochFacts(epoch, rows, batches, count - distinct, folder.manifest.source_rows - distinct)

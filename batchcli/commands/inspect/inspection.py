@@ -11,8 +11,11 @@ from batchcli.commands.replay import Folder
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
+from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
 from batchcli.read.inputs import list_inputs
+from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, read
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
@@ -37,7 +40,10 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
     files = replace(Files.of(source, reporter), are_apart=True)
     with lend(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
-        found = Inspection(*inspect_table(read(files, source, {}, context, dry_run=True), context))
+        scan = read(files, source, {}, context, dry_run=True)
+        table = derive(scan.table, source, OutputOptions(), context)
+        table = choose_columns(table, source, {}, context)
+        found = Inspection(*inspect_table(replace(scan, table=table), context))
     if will_plot and not found.sample.labels:
         most = run.tuning.most_classes
         raise OptionError(

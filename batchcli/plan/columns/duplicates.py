@@ -23,7 +23,7 @@ from batchcli.plan.rng import Words, stable_argsort
 def first_rows(table: Table, rows: Ints | None, context: Context) -> Ints | None:
     """Return the rows that equal no earlier one. `rows` gives the order of all rows, if it is not the table's."""
     keys = table.keys.get("dedupe_by")
-    digests, has_no_value = _read_digests(table, keys or table.columns, context)
+    digests, has_no_value = _read_digests(table, keys or table.features_and_labels, context)
     if rows is not None:
         digests = digests[:, rows]
         has_no_value = has_no_value[rows]

@@ -25,7 +25,8 @@ from batchcli.plan.rng import Words
 
 def read_hashes(table: Table, seed: int, context: Context) -> Words:
     # A file's path is no part of a row: it changes with how it is typed.
-    own = [it for it in table.columns if it.name != table.read_with.get("source_column")] or table.columns
+    columns = table.features_and_labels
+    own = [column for column in columns if column.name != table.provenance.source_column] or columns
     groups, content = table.keys.get("group", ()), sorted(own, key=lambda it: it.name)
     if groups[1:]:
         raise OptionError(

@@ -22,7 +22,6 @@ from batchcli.core.values.canonical import category_text
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.shards.manifest import Manifest, load_manifest, read_manifest
-from batchcli.transform.concat import ADDED_COLUMNS
 from batchcli.transform.features.steps import (
     as_float_column,
     holds_numbers,
@@ -102,10 +101,13 @@ def _name_columns_exactly(entries: list[tuple[str, str]], manifest: Manifest) ->
 
 def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) -> EarlierFit:
     source_of = {made: figures.column for figures in manifest.fitted for made in figures.names}
-    added = [column for option, column in ADDED_COLUMNS.items() if manifest.options.get(option)]
 
     def sources(names: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(source_of.get(column, column) for column in names if column not in added))
+        return list(
+            dict.fromkeys(
+                source_of.get(column, column) for column in names if column not in manifest.added_columns
+            )
+        )
 
     return EarlierFit(
         name,
@@ -142,7 +144,7 @@ def _with_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
     by_name = {column.name: column for column in table.columns}
     present_features = set(table.features)
     lacking = [name for name in earlier.features if name not in present_features]
-    if table.is_sparse:
+    if table.provenance.is_sparse:
         by_name |= {name: _zeros(name) for name in lacking if name.isdigit()}
         lacking = [name for name in lacking if not name.isdigit()]
     if lacking:
@@ -152,12 +154,14 @@ def _with_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
             f"{flag('--rename OLD=NEW')} gives a column its earlier name",
         )
     labels = list(dict.fromkeys([*(name for name in earlier.labels if name in by_name), *table.labels]))
-    kept = {*earlier.features, *labels}
+    # A column such as that of --index-column is no feature, so the model never sees it.
+    leading = [name for name in by_name if name in table.unnumbered]
+    kept = {*earlier.features, *labels, *leading}
     if others := [name for name in by_name if name not in kept]:
         reporter.note(
             f"leaving out {listed(others)}, which {earlier.name} was made without; {flag('--label')} keeps a column"
         )
-    columns = [by_name[name] for name in dict.fromkeys([*earlier.columns, *labels]) if name in kept]
+    columns = [by_name[name] for name in dict.fromkeys([*leading, *earlier.columns, *labels]) if name in kept]
     return replace(table, columns=columns, features=earlier.features, labels=labels)
 
 

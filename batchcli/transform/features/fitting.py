@@ -33,7 +33,7 @@ from batchcli.transform.features.steps import (
     with_figures,
 )
 from batchcli.transform.features.survey import Survey, check_one_hot, survey
-from batchcli.transform.labels import screen_labels
+from batchcli.transform.labels import LabelScreen
 
 _EPSILON = sys.float_info.epsilon
 
@@ -76,7 +76,7 @@ def _refuse_unseen_labels(table: Table, figures: Sequence[Fitted], context: Cont
         return
     training_split = EarlierFit("the training split", {}, figures, labels=table.labels)
     try:
-        screen_labels(table, training_split, "error", context)
+        LabelScreen(table, training_split, "error")(table, context)
     except InputError as error:
         raise InputError(error.problem, f"{flag('--encode-labels')} codes the classes of all rows") from None
 

@@ -11,7 +11,6 @@ from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows
-from batchcli.core.layout import collated_bounds
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.runtime.storage.spool import Spool
@@ -41,10 +40,11 @@ class BatchMaker:
         """With `wants_records`, a batch also has its rows as JSON Lines. `writes_records` says if they are output."""
         self._writes_records = writes_records
         table, output = job.table, job.output
-        self._job, self._scratch, self._collation = job, context.scratch, table.collation
+        self._job = job
+        self._scratch = context.scratch
         self._form: FileParts | BatchLines
         if output.writes_lines:
-            self._form = BatchLines(table.layout, output, table.collation, context.tuning, output.concat)
+            self._form = BatchLines(table.layout, output, table.collation, context.tuning)
             unit = self._form.unit
         else:
             self._form = FileParts.of(table, output, context)
@@ -106,7 +106,7 @@ class BatchMaker:
             format = self._form.format
             data = Spool(self._scratch, format.extension).extended(written(format.writer(), own_parts()))
         (plan,) = unit.by_rank()
-        rows = int(collated_bounds(self._collation, plan.batches.bounds)[-1])
+        rows = int(self._job.table.layout.sample_bounds(plan.batches.bounds)[-1])
         yield [Batch(plan, self._name(plan), rows, data, records)]
 
     def _name(self, plan: Plan) -> str:

@@ -79,7 +79,6 @@ class CommandSink(Sink[list[Batch], Output]):
         self.assembles_when_dry = journal is not None
         self.tally, self._check = Tally(), check
         self.results: Results | None = None
-        self._is_stream = True  # until there is a schedule. Its next batch may never come
         self.joins_rows = options.attach  # then an output has each row's own keys too
         self._expected: int | None = None
         self._waiting, self._waiting_bytes, self._counting = 0, 0, threading.Lock()
@@ -99,12 +98,11 @@ class CommandSink(Sink[list[Batch], Output]):
 
     def accept(self, schedule: Schedule) -> Schedule:
         def counted_epoch(plans: list[Plan]) -> list[Plan]:
-            if self._expected is None:
+            if self._expected is None and not schedule.is_stream:
                 self._expected = len(schedule.epochs) * sum(len(it.batches) for it in plans)
                 self._check(self.job, plans, self._context.budget)
             return self.counted(plans)
 
-        self._is_stream = False
         return replace(schedule, plans=map(counted_epoch, schedule.plans))
 
     def write(self, outputs: Iterator[list[Batch]]) -> Iterator[Output]:
@@ -200,5 +198,6 @@ class CommandSink(Sink[list[Batch], Output]):
         self._slots.close()
         self._work.stop()
         self._slots.wait()
-        if self._slots.wait_for_fetch(_STREAM_PATIENCE_SECONDS if self._is_stream else -1):
+        # The next batch of a stream may never come.
+        if self._slots.wait_for_fetch(_STREAM_PATIENCE_SECONDS if self.job.schedule.is_stream else -1):
             batches.close()

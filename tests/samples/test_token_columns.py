@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchcli as library
-from tests.support import batchcli, save, split
+from tests.support import Trickle, batchcli, save, split
 
 TEXTS = [[5, 6, 7, 3], [8, 9], [4, 2, 11]]
 PACK = ["--length", "input_ids", "--max-tokens", 16, "--concat", "--position-ids"]
@@ -64,6 +64,68 @@ def test_the_texts_of_a_pack_get_the_logits_that_they_get_alone(run_llama):
     alone = np.concatenate([run_llama({"input_ids": [text]}).logits[0] for text in TEXTS])
     np.testing.assert_allclose(output.logits[0], alone, atol=1e-4)
     assert output.loss.item() == pytest.approx(loss_of_texts_alone(run_llama), abs=1e-4)
+
+
+def test_padded_packs_are_one_array_with_the_same_loss(run_llama):
+    packs = written("--length", "input_ids", "--max-tokens", 7, "--concat", "--position-ids", "--pad", 1)
+    assert packs["input_ids"] == [[5, 6, 7, 3, 8, 9, 1], [4, 2, 11, 1, 1, 1, 1]]
+    assert packs["seq_lengths"] == [[4, 2], [3]]
+    assert run_llama(packs).loss.item() == pytest.approx(loss_of_texts_alone(run_llama), abs=1e-4)
+
+
+def test_packs_as_npz():
+    options = [
+        "-l",
+        "labels",
+        "--length",
+        "input_ids",
+        "--max-tokens",
+        7,
+        "--concat",
+        "--position-ids",
+        "--pad",
+        1,
+    ]
+    assert split(tokenised(), *options, "-O", "packs.npz", name="data.jsonl").code == 0
+    with np.load("packs.npz") as arrays:
+        tokens, positions = np.split(arrays["features"], 2, axis=1)
+        assert tokens.tolist() == [[5, 6, 7, 3, 8, 9, 1], [4, 2, 11, 1, 1, 1, 1]]
+        assert positions.tolist() == [[0, 1, 2, 3, 0, 1, 0], [0, 1, 2, 0, 0, 0, 0]]
+        labels = arrays["labels"].tolist()
+    assert labels == [[-100, 6, 7, 3, -100, 9, -100], [-100, 2, 11, -100, -100, -100, -100]]
+    assert batchcli("split", "data.jsonl", *options, "-f", "npz", "-o", "out").code == 0
+    assert batchcli("verify", "out", "--source").code == 0
+    assert batchcli("cat", "out").flat("labels") == labels
+    batchcli("split", "data.jsonl", *options[:-2], "-O", "ragged.npz").fails(2, "--pad")
+
+
+@pytest.mark.parametrize("options", [[7], [7, "--pad", 1], [3, "--oversize", "truncate"]], ids=str)
+def test_a_stream_packs_as_a_file_does(options):
+    options = [
+        "--length",
+        "input_ids",
+        "--concat",
+        "--position-ids",
+        "--max-tokens",
+        *options,
+    ]
+    lines = tokenised(TEXTS * 3)
+    streamed = batchcli(
+        "split", "-", "--stream", *options, stdin=Trickle(lines.encode().splitlines(keepends=True))
+    )
+    assert streamed.batches == split(lines, *options, name="data.jsonl").batches
+
+
+@pytest.mark.parametrize(
+    ("late_row", "phrase"),
+    [
+        ({"input_ids": [1, 2], "attention_mask": [1, 0], "labels": [1, 2]}, "'attention_mask', row 3"),
+        ({"input_ids": [1, 2], "attention_mask": [1, 1], "labels": [1]}, "row 3 has 1 items"),
+    ],
+)
+def test_a_streams_later_rows_are_checked_before_they_are_packed(late_row, phrase):
+    lines = [*tokenised().encode().splitlines(keepends=True), json.dumps(late_row).encode() + b"\n"]
+    batchcli("split", "-", "--stream", *PACK, stdin=Trickle(lines)).fails(1, phrase)
 
 
 def test_a_pack_is_what_the_flattening_collator_gives():

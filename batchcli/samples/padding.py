@@ -1,7 +1,7 @@
-"""--pad: fills lists up to their batch's longest."""
+"""--pad: fills lists up to the longest of their batch, so that a batch is a rectangular array."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,56 +15,73 @@ from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
-from batchcli.core.layout import Layout
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
-from batchcli.core.table import Table
+from batchcli.core.table import Collation, Layout, Table
 from batchcli.formats.output_options import OutputOptions
+from batchcli.samples.token_columns import conventional_padding
 from batchcli.transform.dtype import cast
-from batchcli.transform.token_columns import conventional_padding
 
 
 @record
-class Padding:
+class _Padding:
     layout: Layout  # with one more column for each padded one: its lengths before padding
-    fillers: dict[int, pa.Array]
-    joins_rows = False
+    fillers: dict[int, pa.Array]  # by the column's position
+    earlier: Collation | None  # which forms the samples that are padded
+    is_one_array: bool  # whether all the batches that come together get one width
 
     def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
-        for at, filler in self.fillers.items():
-            values[at], lengths = _padded(values[at], bounds, filler)
+        if self.earlier:
+            values = self.earlier.apply(values, bounds)
+        bounds = self.layout.sample_bounds(bounds)
+        if self.is_one_array:
+            bounds = bounds[[0, -1]]
+        for position, filler in self.fillers.items():
+            least_width = self.layout.least_widths.get(position, 0)
+            values[position], lengths = _pad(values[position], bounds, filler, least_width)
             values.append(pa.array(lengths))
         return values
 
 
-def with_padding(table: Table, options: OutputOptions, context: Context) -> Table:
-    layout, names = table.layout, table.layout.names()
-    fillers = _choose_fillers(layout, options.pad, context)
+def pad_lists(table: Table, options: OutputOptions, context: Context) -> Table:
+    """Return the table with a collation that pads its samples, and adds their lengths."""
+    layout = table.layout
+    candidates = range(len(layout.columns))
+    # A sample of several rows is alone in its batch, so only its tokens have a width to reach.
+    by_default = layout.least_widths if layout.joins_rows and not options.is_one_array else candidates
+    fillers = _choose_fillers(layout, by_default, options.pad, context)
     if not fillers:
         context.note(f"{flag('--pad')} has no effect: no column holds lists of varying length")
         return table
-    columns = [
-        replace(it, field=it.field.with_type(pa.list_(it.type.value_type))) if at in fillers else it
-        for at, it in enumerate(layout.columns)
-    ]
-    for at in fillers:
-        name = "lengths" if len(fillers) == 1 else f"lengths_{names[at]}"
-        # It may be taken, as in shards that were padded before.
+    names = layout.names()
+    columns = list(layout.columns)
+    lengths = {}
+    for position in fillers:
+        column = columns[position]
+        columns[position] = replace(column, field=column.field.with_type(pa.list_(column.type.value_type)))
+        name = "lengths" if len(fillers) == 1 else f"lengths_{column.name}"
+        # The name may be taken, as in shards that were padded before.
         while name in names:
             name += "_"
+        lengths[position] = len(columns)
         columns.append(Column(pa.field(name, pa.int64())))
     padded = replace(
         layout,
         columns=columns,
-        lengths={at: len(names) + nth for nth, at in enumerate(fillers)},
-        null_padded=[at for at, it in fillers.items() if it.null_count],
+        lengths=lengths,
+        least_widths={
+            position: width for position, width in layout.least_widths.items() if position in fillers
+        },
+        null_padded=[position for position, filler in fillers.items() if filler.null_count],
     )
-    return replace(table, collation=Padding(padded, fillers))
+    return replace(table, collation=_Padding(padded, fillers, table.collation, options.is_one_array))
 
 
-def _choose_fillers(layout: Layout, entries: Sequence[str], reporter: Reporter) -> dict[int, pa.Array]:
-    """Return the value that pads each list column, by the column's position.
+def _choose_fillers(
+    layout: Layout, by_default: Collection[int], entries: Sequence[str], reporter: Reporter
+) -> dict[int, pa.Array]:
+    """Return the value that pads each list column, by the column's position. A bare value pads those `by_default`.
 
     A bare value is meant for the tokens. In a mask or among labels it would make the padding count as real.
     """
@@ -74,7 +91,7 @@ def _choose_fillers(layout: Layout, entries: Sequence[str], reporter: Reporter) 
     for position, column in enumerate(layout.columns):
         if position in named:
             fillers[position] = _filler(named[position], column)
-        elif bare_value is None or not is_list(column.type):
+        elif bare_value is None or position not in by_default or not is_list(column.type):
             continue
         elif (filler := conventional_padding(column)) is None:
             fillers[position] = _filler(bare_value, column)
@@ -130,14 +147,14 @@ def _filler(value: str, column: Column) -> pa.Array:
     )
 
 
-def _padded(lists: pa.Array, bounds: Ints, filler: pa.Array) -> tuple[pa.Array, Ints]:
-    """A missing list counts as an empty one."""
+def _pad(lists: pa.Array, bounds: Ints, filler: pa.Array, least_width: int) -> tuple[pa.Array, Ints]:
+    """Return the lists filled up to the longest of their batch, and their lengths. A missing list counts as empty."""
     starts, items = list_parts(lists)
     lengths = np.where(text.as_mask(lists.is_valid()), np.diff(starts), 0)
-    widths = np.repeat(np.maximum.reduceat(lengths, bounds[:-1]), np.diff(bounds))
+    batch_widths = np.maximum(np.maximum.reduceat(lengths, bounds[:-1]), least_width)
+    widths = np.repeat(batch_widths, np.diff(bounds))
     places = positions_within(widths)
-    sources = np.where(
-        places < np.repeat(lengths, widths), np.repeat(starts[:-1], widths) + places, len(items)
-    )
+    is_real = places < np.repeat(lengths, widths)
+    sources = np.where(is_real, np.repeat(starts[:-1], widths) + places, len(items))
     padded = pa.concat_arrays([items, filler]).take(pa.array(sources))
     return pa.LargeListArray.from_arrays(pa.array(bounds_of(widths)), padded), lengths

@@ -1,0 +1,83 @@
+"""Gathers a stream: rows are encoded as they arrive, and wait in memory until their batch is complete."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from batchcli.core.changes import Changes
+from batchcli.core.context import Context
+from batchcli.core.encoded import Assembler
+from batchcli.core.errors import InputError
+from batchcli.core.messages import flag, listed
+from batchcli.core.notes import Reporter
+from batchcli.core.passes import row_ids_at
+from batchcli.core.plan import Schedule
+from batchcli.core.table import Table
+from batchcli.gather.encode import encode
+from batchcli.spill.waiting import WaitingRows
+
+# A merge copies the waiting rows, among which may be as many that have left.
+_WAITING_COPIES = 3
+
+Output = TypeVar("Output")
+
+
+def gather_stream(
+    table: Table,
+    schedule: Schedule,
+    assembler: Assembler[Output],
+    reopen: Callable[[Table], Assembler[Output]],
+    context: Context,
+) -> Iterator[Output]:
+    """Yield each plan's output as soon as it is planned. `reopen` gives an assembler for columns of other types."""
+    backlog = schedule.backlog
+    assert backlog
+    waiting = WaitingRows()
+    reported = Changes()
+    # An arrival is too small to share among threads, and its rows have been counted as progress already.
+    unreported = replace(context, reporter=Reporter(), executor=None)
+    for plans in schedule.plans:
+        changes = Changes()
+        while backlog.arrived:
+            arrival = backlog.arrived.pop(0)
+            if arrival.columns is not table.columns:
+                _refuse_new_types(table, arrival)
+                table = arrival
+                assembler = reopen(table)
+            for piece in encode(arrival, assembler.encoder).rows(
+                range(arrival.rows), None, changes, unreported
+            ):
+                waiting.add(row_ids_at(arrival.row_ids, piece.rows), piece.arrays)
+            size = _WAITING_COPIES * waiting.size
+            way_out = f"lower {flag('--buffer-size')} or {flag('-b')}"
+            context.budget.require(size, "the rows that wait for their batch", way_out, later=2 * size)
+        while backlog.skipped:
+            waiting.remove(backlog.skipped.pop())
+        _report_new(changes, reported, context)
+        for plan in plans:
+            if len(plan.batches):
+                changes = Changes()
+                row_ids = plan.batches.rows
+                yield assembler.assemble(plan, waiting.remove(row_ids), row_ids, changes)
+                _report_new(changes, reported, context)
+
+
+def _refuse_new_types(table: Table, arrival: Table) -> None:
+    """Rows that wait for a collation are still typed values, so rows of other types can't join them."""
+    if not table.collation:
+        return
+    assert arrival.row_ids is not None
+    old_types = {column.name: column.type for column in table.columns}
+    retyped = [column.name for column in arrival.columns if column.type != old_types.get(column.name)]
+    if retyped:
+        raise InputError(
+            f"row {arrival.row_ids[0]}: the stream's first rows had no value in {listed(retyped)}, "
+            "and padding or joining lists needs each type from the start",
+            f"name it with {flag('--types')}",
+        )
+
+
+def _report_new(changes: Changes, reported: Changes, reporter: Reporter) -> None:
+    """Report each kind of change when it first occurs, since the end may never come."""
+    changes.report(reporter, reported)
+    reported.add(changes)
