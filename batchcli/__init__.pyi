@@ -17,9 +17,9 @@ from .api.data.datasets import IterableDataset as IterableDataset
 from .api.data.datasets import StackDataset as StackDataset
 from .api.data.datasets import Subset as Subset
 from .api.data.datasets import TensorDataset as TensorDataset
-from .api.data.distributed import DistributedSampler as DistributedSampler
-from .api.data.random_split import random_split as random_split
+from .api.data.datasets import random_split as random_split
 from .api.data.samplers import BatchSampler as BatchSampler
+from .api.data.samplers import DistributedSampler as DistributedSampler
 from .api.data.samplers import RandomSampler as RandomSampler
 from .api.data.samplers import Sampler as Sampler
 from .api.data.samplers import SequentialSampler as SequentialSampler
@@ -29,7 +29,7 @@ from .api.data.shard_dataset import ShardDataset as ShardDataset
 from .api.data.table_dataset import TableDataset as TableDataset
 from .api.loader.data_iter import data_iter as data_iter
 from .api.loader.loader import DataLoader as DataLoader
-from .api.loader.worker import get_worker_info as get_worker_info
+from .api.loader.workers import get_worker_info as get_worker_info
 from .api.run import run as run
 from .core.errors import BatchcliError as BatchcliError
 from .core.errors import ClusterError as ClusterError

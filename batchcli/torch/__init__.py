@@ -19,15 +19,6 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("batchcli.torch needs PyTorch: pip install torch", name=error.name) from error
 
-from batchcli.torch._batch_samplers import (
-    BalancedBatchSampler,
-    BucketedBatchSampler,
-    GroupedBatchSampler,
-    MixedBatchSampler,
-    PackedBatchSampler,
-    StratifiedBatchSampler,
-)
-from batchcli.torch._collate import default_collate
 from batchcli.torch._datasets import (
     ConcatDataset,
     ShardDataset,
@@ -36,8 +27,18 @@ from batchcli.torch._datasets import (
     TensorDataset,
     random_split,
 )
-from batchcli.torch._loader import DataLoader
-from batchcli.torch._samplers import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from batchcli.torch._loader import DataLoader, data_iter, default_collate
+from batchcli.torch._samplers import (
+    BalancedBatchSampler,
+    BucketedBatchSampler,
+    GroupedBatchSampler,
+    MixedBatchSampler,
+    PackedBatchSampler,
+    RandomSampler,
+    StratifiedBatchSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 __all__ = [
     "BalancedBatchSampler",
@@ -63,6 +64,7 @@ __all__ = [
     "TableDataset",
     "TensorDataset",
     "WeightedRandomSampler",
+    "data_iter",
     "default_collate",
     "default_convert",
     "get_worker_info",

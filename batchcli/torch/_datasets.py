@@ -1,4 +1,4 @@
-"""The datasets."""
+"""The datasets, as subclasses of torch's that give tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 import torch.utils.data as td
 
 from batchcli.api.data import datasets, shard_dataset, table_dataset
-from batchcli.api.data import random_split as splitting
+from batchcli.api.data.collate import as_tensors
 from batchcli.api.data.datasets import Sample
-from batchcli.api.data.outputs import as_tensors
 
 
 class _Joinable:
+    """Makes `a + b` give this module's `ConcatDataset`."""
+
     def __add__(self, other: Any) -> "ConcatDataset[Any]":
         return ConcatDataset([self, other])
 
@@ -45,7 +46,7 @@ class ConcatDataset(_Joinable, datasets.ConcatDataset[Sample], td.ConcatDataset[
     """
 
     # Random augmentations then draw as in torch.
-    _keeps_order = True
+    _fetches_in_order = True
 
 
 class TableDataset(_Joinable, table_dataset.TableDataset, td.Dataset[Any]):
@@ -58,7 +59,7 @@ class TableDataset(_Joinable, table_dataset.TableDataset, td.Dataset[Any]):
     _gives_tensors = True
 
     @staticmethod
-    def _default_seed() -> int | None:
+    def _draw_default_seed() -> int | None:
         return int(torch.randint(2**32, ()))
 
 
@@ -80,13 +81,12 @@ def random_split(
     *,
     seed: int | None = None,
 ) -> list[Subset[Any]]:
-    """Disjoint subsets of these lengths or shares: torch's, or with a `seed`, those of the command's `--splits`.
+    """Return disjoint subsets of these lengths or shares: torch's, or with a `seed`, those of the command's `--splits`.
 
-    >>> [len(it) for it in random_split(range(10), [0.8, 0.2])]
+    >>> [len(part) for part in random_split(range(10), [0.8, 0.2])]
     [8, 2]
     """
     if generator is None or generator is torch.default_generator:
         generator = torch.default_generator if seed is None else None
-    return [
-        Subset(dataset, it.indices) for it in splitting.random_split(dataset, lengths, generator, seed=seed)
-    ]
+    parts = datasets.random_split(dataset, lengths, generator, seed=seed)
+    return [Subset(dataset, part.indices) for part in parts]

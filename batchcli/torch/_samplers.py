@@ -1,94 +1,60 @@
-"""The samplers of rows."""
+"""The samplers, as subclasses of torch's that follow `torch.manual_seed` and that frameworks can shard."""
 
-import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.utils.data as td
-from xxhash import xxh3_64_intdigest
 
-from batchcli.api.data import samplers
-from batchcli.api.data.seeding import TorchDraws
-from batchcli.api.data.whole_batches import SharedPass, WholeBatchKeys
-from batchcli.api.loader.planning import cut, rows_of
+from batchcli.api.data import batch_samplers, samplers
+from batchcli.api.data.batch_samplers import BatchSamplerRows, NamedPlan, PlannedBatchSampler
+from batchcli.api.data.samplers import ROUTINE_NOTES, count_processes
+from batchcli.api.data.seeding import TorchGenerator
+from batchcli.api.loader.order import find_wrapped_sampler
+from batchcli.api.notes import LOGGER
 from batchcli.core.arrays import Ints
+from batchcli.core.errors import OptionError
+from batchcli.core.plan import Plan
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.ranks import evened
+from batchcli.plan.samplers.base import sampling
+
+# How many other seeds are tried for an epoch that has more batches than the first.
+_MOST_REDRAWS = 32
 
 
-class UnderAccelerate(samplers.Seeded[Any]):
-    """Accelerate sets the epoch before each pass, to the same one again if the last loop ended with `break`."""
+class GlobalGenerator(TorchGenerator):
+    """torch's default generator. A copy, or a pickle, refers to the same one."""
 
-    _accelerates_epoch: int | None = None
-    _repeats = 0
+    def __init__(self) -> None:
+        super().__init__(torch.default_generator)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that of this epoch."""
-        # Only its callers tell that from a user who asks for the same epoch.
-        caller = sys._getframe(1)
-        is_automatic = caller.f_globals.get("__name__") == "accelerate.data_loader" and (
-            caller.f_back is not None and caller.f_back.f_code.co_name == "__iter__"
-        )
-        is_repeat = is_automatic and epoch == self._accelerates_epoch
-        self._repeats = self._repeats + (self._epoch != epoch) if is_repeat else 0
-        self._accelerates_epoch = epoch if is_automatic else None
-        super().set_epoch(epoch)
-
-    @property
-    def _drawn_epoch(self) -> int:
-        return self._epoch + (self._repeats << 32)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GlobalGenerator, ()
 
 
-class _AsTorch(UnderAccelerate, samplers.RowSampler):
-    """With no seed and no generator, a pass draws from torch's global generator just what torch's class would.
-
-    That can't be resumed without a state, which Accelerate never keeps, nor Lightning between epochs. Both set
-    the epoch, though. So from the time that it is set for another loader than ours, or set to jump, the order
-    depends only on it and on torch's seed.
-    """
-
-    _goes_by_epoch = _is_in_our_loader = False
-    _next_epoch = _salt = 0
-
-    def _seeded(self) -> None:
-        # So that a loader that is made anew for each epoch gets another order.
-        self._salt = xxh3_64_intdigest(torch.get_rng_state().numpy().data)
+class _TorchRowSampler(samplers.RowSampler):
+    """With no seed, each pass draws what torch's sampler would, whatever the epoch."""
 
     @property
-    def _is_random(self) -> bool:  # type: ignore[override]
-        """Whether a seed of ours decides."""
-        return self._is_seed_given
+    def set_epoch(self) -> Callable[[int], None]:
+        """Make the next pass that of this epoch. Only with a seed does that change the order."""
+        # In several processes, Accelerate gives the epoch to the dataset only if the sampler doesn't take it.
+        if not self._uses_seed and count_processes() > 1:
+            raise AttributeError(
+                f"a {type(self).__name__} has set_epoch in several processes only with seed="
+            )
+        return super().set_epoch
 
-    @property
-    def seed(self) -> int:
-        """The one given, else that of torch's generator."""
-        if self._seed is not None:
-            return self._seed
-        if self.generator is None and self._accelerates_epoch is not None:
-            return self._salt
-        return int((self.generator or torch.default_generator).initial_seed())
-
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        samplers.Seeded.seed.fset(self, seed)  # type: ignore[attr-defined]
-
-    def _pass(self) -> Ints:
-        self._goes_by_epoch |= bool(self._epochs_set) and not self._is_in_our_loader
-        return super()._pass()
-
-    def _draws(self) -> TorchDraws | None:
-        # Accelerate attaches a generator that it keeps equal on all ranks.
-        is_attached = not self._was_given_generator and (
-            type(self).__module__ == __name__ or not self.generator
-        )
-        if is_attached and (self._is_seed_given or self._goes_by_epoch):
-            return None
-        return super()._draws() or (None if self._is_seed_given else self._global_draws())
-
-    def _global_draws(self) -> TorchDraws:
-        return TorchDraws(torch.default_generator)
+    def _find_torch_generator(self) -> TorchGenerator | None:
+        return None if self._is_seed_given else super()._find_torch_generator() or GlobalGenerator()
 
 
-class RandomSampler(_AsTorch, samplers.RandomSampler, td.RandomSampler):
+class RandomSampler(_TorchRowSampler, samplers.RandomSampler, td.RandomSampler):
     """A shuffle, or `num_samples` draws: torch's, or with a `seed`, the command's.
 
     >>> _ = torch.manual_seed(0)
@@ -96,13 +62,21 @@ class RandomSampler(_AsTorch, samplers.RandomSampler, td.RandomSampler):
     [1, 3, 4, 2, 0]
     """
 
-    def _global_draws(self) -> TorchDraws:
-        return TorchDraws(
-            torch.Generator().manual_seed(super()._global_draws().worker_seed()), is_used_once=True
-        )
+    def _draw_like_torch(self, generator: TorchGenerator) -> Iterator[Ints]:
+        if self.generator is not None:
+            yield from super()._draw_like_torch(generator)
+            return
+        # torch seeds a generator for this pass alone. Nobody else uses that one, so all rows can be drawn at once.
+        generator = TorchGenerator.from_seed(generator.draw_seed())
+        count = self._count_rows()
+        if self.replacement:
+            yield generator.draw_with_replacement(count, self.num_samples)
+        else:
+            permutations = [generator.draw_permutation(count) for _ in range(0, self.num_samples, count)]
+            yield np.concatenate(permutations)[: self.num_samples]
 
 
-class SubsetRandomSampler(_AsTorch, samplers.SubsetRandomSampler, td.SubsetRandomSampler):
+class SubsetRandomSampler(_TorchRowSampler, samplers.SubsetRandomSampler, td.SubsetRandomSampler):
     """A shuffle of `indices`.
 
     >>> sorted(SubsetRandomSampler([7, 3, 5]))
@@ -110,27 +84,174 @@ class SubsetRandomSampler(_AsTorch, samplers.SubsetRandomSampler, td.SubsetRando
     """
 
 
-class WeightedRandomSampler(_AsTorch, samplers.WeightedRandomSampler, td.WeightedRandomSampler):
+class WeightedRandomSampler(_TorchRowSampler, samplers.WeightedRandomSampler, td.WeightedRandomSampler):
     """`num_samples` draws, each row in proportion to its weight.
 
     >>> list(WeightedRandomSampler([0, 1, 0], num_samples=3))
     [1, 1, 1]
     """
 
-    def _as_weights(self, weights: Any) -> Any:
+    def _store_weights(self, weights: Any) -> Any:
         return torch.from_numpy(weights)
 
 
-class WholeBatches(td.BatchSampler):
-    """A loader's own, where it has the default `collate_fn`. Accelerate takes both into a loader of torch's."""
+class _TorchBatchSampler(PlannedBatchSampler, td.Sampler[list[int]]):
+    """One of the command's samplers, in the shape that Lightning and Accelerate expect of a `batch_sampler`.
 
-    _cuts_plainly = True
+    With no seed, it draws one from torch's generator when it is made.
+    """
 
-    def __iter__(self) -> Iterator[list[int]]:
-        rows = rows_of(self.sampler, is_whole_pass=True)
-        shared = SharedPass(None if rows is None else cut(rows, self.batch_size, self.drop_last))
-        batches = super().__iter__() if shared.plan is None else (it.tolist() for it in shared.plan.each())
-        for number, batch in enumerate(batches):
-            keys = WholeBatchKeys(batch)
-            keys.shared, keys.number, keys.size = shared, number, len(batch)
-            yield keys
+    # Lightning needs both to be there. Accelerate would drop each batch that is not of the size named here.
+    batch_size = None
+    drop_last = False
+    # The options of the first epoch, and its number of batches.
+    _first_epoch: tuple[OrderOptions, int] | None = None
+
+    def __init_subclass__(cls) -> None:
+        init: Callable[..., None] = cls.__init__
+
+        @wraps(init)
+        def init_or_rebuild(self: _TorchBatchSampler, *arguments: Any, **keywords: Any) -> None:
+            # Lightning rebuilds a batch sampler by calling its class with a sampler, a batch size and drop_last.
+            if (
+                arguments
+                and isinstance(arguments[0], BatchSamplerRows | td.Sampler)
+                and "drop_last" in keywords
+            ):
+                self._rebuild_around(arguments[0])
+                return
+            init(self, *arguments, **keywords)
+            if self._seed is None and self._is_random:
+                self._seed = int(torch.randint(2**32, ()))
+
+        cls.__init__ = init_or_rebuild  # type: ignore[method-assign, assignment]
+
+    def _rebuild_around(self, sampler: Any) -> None:
+        """Become a copy of the batch sampler that `sampler` stands for, with the rank that Lightning gave it."""
+        name = type(self).__name__
+        if isinstance(sampler, td.SequentialSampler):
+            raise OptionError(
+                f"overfit_batches replaces a loader's sampler, which a {name} can't do without",
+                f"use Trainer(limit_train_batches=N) with {name}(..., shuffle=False), or a loader with a batch_size",
+            )
+        rows = sampler if isinstance(sampler, BatchSamplerRows) else find_wrapped_sampler(sampler)
+        if not isinstance(rows, BatchSamplerRows):
+            raise OptionError(
+                f"Lightning can shard a {name} only in batchcli.torch.DataLoader",
+                "use that, or give the sampler world_size and rank, with Trainer(use_distributed_sampler=False)",
+            )
+        self.__dict__.update(vars(rows.batch_sampler))
+        if sampler is not rows and self._options.world_size is None:
+            self._options = replace(self._options, world_size=sampler.num_replicas, rank=sampler.rank)
+            if not self._is_seed_given:
+                # The ranks may each have drawn another seed.
+                self.seed = sampler.seed
+
+    @property
+    def sampler(self) -> Self:
+        """Where Accelerate sets the epoch, and attaches a generator that it keeps equal on all ranks."""
+        return self
+
+    def _plan_epoch(self, epoch: int, first_sample: int = 0, name: str | None = None) -> NamedPlan:
+        if not self._is_seed_given and self.generator is not None:
+            self._seed = self.generator.initial_seed()
+        return super()._plan_epoch(epoch, first_sample, name)
+
+    def _choose_plan(self, options: OrderOptions, name: str | None) -> NamedPlan:
+        """Give every epoch as many batches as the first, since Lightning and schedulers ask for that only once.
+
+        An epoch with more is drawn again with other seeds. A plan's name is the number of its draw.
+        """
+        can_vary = options.max_tokens or options.sampler_kind.key == "group"
+        if not (can_vary and options.start_epoch):
+            return self._make_plan(options), "0"
+        # The choice must not depend on the number of ranks.
+        one_rank = replace(options, world_size=None, uneven=None, start_sample=None)
+        length = self._count_first_epoch(replace(one_rank, start_epoch=0))
+        seeds = [options.seed]
+        if options.seed is not None:
+            seeds += np.random.SeedSequence(options.seed).generate_state(_MOST_REDRAWS).tolist()
+        for draw, seed in enumerate(seeds):
+            if name is None:
+                is_chosen = len(self._make_plan(replace(one_rank, seed=seed)).batches) <= length
+            else:
+                is_chosen = name == str(draw)
+            if is_chosen:
+                plan = self._make_plan(replace(options, seed=seed))
+                return self._split_to_length(plan, options, length), str(draw)
+        plan = self._make_plan(options)
+        LOGGER.warning(
+            "epoch %d has %d batches, and the first had %d; Lightning heeds that only with "
+            "reload_dataloaders_every_n_epochs=1",
+            options.start_epoch,
+            len(plan.batches),
+            length,
+        )
+        return plan, "0"
+
+    def _count_first_epoch(self, options: OrderOptions) -> int:
+        if self._first_epoch is None or self._first_epoch[0] != options:
+            self._first_epoch = options, len(self._make_plan(options).batches)
+        return self._first_epoch[1]
+
+    def _split_to_length(self, plan: Plan, options: OrderOptions, length: int) -> Plan:
+        """Halve the largest batches until there are `length`, which is first evened out for the ranks."""
+        ranks = options.world_size or 1
+        if options.uneven_rule == "drop":
+            length -= length % ranks
+        elif options.uneven_rule != "keep":
+            length += -length % ranks
+        if options.start_sample or len(plan.batches) >= length:
+            return plan
+        with suppress(OptionError):
+            groups = sampling(self._keys, options, ROUTINE_NOTES.say).whole_groups
+            return replace(plan, batches=evened(plan.batches, length, "spread", groups), tokens=None)
+        return plan
+
+
+class BalancedBatchSampler(_TorchBatchSampler, batch_samplers.BalancedBatchSampler):
+    """`batchcli.BalancedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(BalancedBatchSampler([0, 0, 0, 1], batch_size=2))
+    3
+    """
+
+
+class StratifiedBatchSampler(_TorchBatchSampler, batch_samplers.StratifiedBatchSampler):
+    """`batchcli.StratifiedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(StratifiedBatchSampler([0, 0, 1, 1], batch_size=2))
+    2
+    """
+
+
+class GroupedBatchSampler(_TorchBatchSampler, batch_samplers.GroupedBatchSampler):
+    """`batchcli.GroupedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(GroupedBatchSampler(["ann", "bo", "ann"], batch_size=2))
+    2
+    """
+
+
+class BucketedBatchSampler(_TorchBatchSampler, batch_samplers.BucketedBatchSampler):
+    """`batchcli.BucketedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(BucketedBatchSampler([9, 1, 8, 2], batch_size=2))
+    2
+    """
+
+
+class PackedBatchSampler(_TorchBatchSampler, batch_samplers.PackedBatchSampler):
+    """`batchcli.PackedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(PackedBatchSampler([3, 2, 1, 2], max_tokens=4))
+    2
+    """
+
+
+class MixedBatchSampler(_TorchBatchSampler, batch_samplers.MixedBatchSampler):
+    """`batchcli.MixedBatchSampler`, which follows `torch.manual_seed`, and which frameworks can shard.
+
+    >>> len(MixedBatchSampler([4, 2], [1, 1], batch_size=2))
+    3
+    """

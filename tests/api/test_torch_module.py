@@ -40,6 +40,13 @@ class Own(td.Sampler):
         yield from torch.randperm(23).tolist()
 
 
+class Eager(td.Sampler):
+    """It draws when `iter` is called, and not at its first key."""
+
+    def __iter__(self):
+        return iter(torch.randperm(20).view(5, 4).tolist())
+
+
 class Jitter(td.IterableDataset):
     def __iter__(self):
         return (torch.rand(()) for _ in range(9))
@@ -59,6 +66,9 @@ CALLS = [
     "DataLoader(pairs, 5, sampler=DistributedSampler(pairs, 2, 1))",
     "DataLoader(pairs, 5, sampler=td.RandomSampler(pairs))",
     "DataLoader(pairs, 5, sampler=Own())",
+    "DataLoader(pairs, batch_sampler=Eager())",
+    "DataLoader(pairs, batch_sampler=Eager(), num_workers=1)",
+    "DataLoader(pairs, 5, True, generator=torch.default_generator)",
     "DataLoader(pairs, batch_sampler=BatchSampler(RandomSampler(pairs), 4, True))",
     "DataLoader(random_split(pairs + pairs, [0.7, 0.3])[0], 5, True)",
     "DataLoader([{'a': np.float32(it), 'b': str(it), 'c': np.ones(2)} for it in DATA], 5, True)",
@@ -144,25 +154,6 @@ def test_batch_samplers_follow_torchs_seed_and_keep_their_length():
             assert sum(len({groups[it] for it in batch}) for batch in batches) == len(set(groups))
 
 
-@pytest.mark.parametrize("part", [lambda it: it, lambda it: bt.Subset(it, range(5, 900, 2))])
-def test_the_parts_of_a_loader_give_its_batches_in_torchs(part):
-    """As Accelerate uses them."""
-    table = bt.TableDataset(SAMPLES / "churn.csv", label="churned", quiet=True)
-    for dataset in map(part, (table, bt.TensorDataset(np.arange(1000), torch.ones(1000, 2)))):
-        ours = bt.DataLoader(dataset, 64)
-        for collate in (
-            ours.collate_fn,
-            td.default_collate,
-            lambda it: td.default_collate(sorted(it, key=len)),
-        ):
-            theirs = td.DataLoader(dataset, batch_sampler=ours.batch_sampler, collate_fn=collate)
-            assert (
-                described(list(theirs))
-                == described(list(ours))
-                == described(list(td.DataLoader(dataset, 64)))
-            )
-
-
 def test_tables_and_shards_give_tensors():
     options = {"label": "long", "features": "tokens", "pad": 0}
     table = bt.TableDataset(SAMPLES / "texts.jsonl", **options)
@@ -222,28 +213,15 @@ def test_a_redrawn_epoch_resumes_at_another_batch_size(epoch):
     assert sorted(it for batch in before + listed(resumed) for it in batch) == list(range(61))
 
 
-def test_under_accelerate_a_loop_that_breaks_gets_new_rows():
-    prepare = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare
-    data = range(1000)
-    for settings in (
-        {"batch_size": 8, "shuffle": True},
-        {"batch_size": 8, "shuffle": True, "seed": 1},
-        {"batch_sampler": bt.StratifiedBatchSampler([0, 1] * 500, 8)},
-    ):
-        loader = prepare(bt.DataLoader(data, **settings))
-        firsts = [next(iter(loader)).tolist() for _ in range(3)]
-        assert len(set(map(tuple, firsts))) == 3
-        loader.set_epoch(0)
-        assert next(iter(loader)).tolist() == firsts[0]
-    assert listed(prepare(bt.DataLoader(data, 8, True))) != listed(prepare(bt.DataLoader(data, 8, True)))
-
-
 def test_wrappers_and_subclasses_keep_their_say():
     class Shifted:
         def __init__(self, inner):
             self.inner = inner
 
         def __getattr__(self, name):
+            return self.forward(name)
+
+        def forward(self, name):
             return getattr(self.inner, name)
 
         def __getitem__(self, index):
@@ -259,12 +237,16 @@ def test_wrappers_and_subclasses_keep_their_say():
             object.__setattr__(self, "batch_sampler", [[1], [1], [0]])
 
     tensors = bt.TensorDataset(torch.arange(2))
-    for inner in (tensors, tensors + tensors, bt.TableDataset({"x": [0, 1]})):
+    table = bt.TableDataset({"x": [0, 1]})
+    for inner in (tensors, tensors + tensors, table, table + table):
         assert (
             listed(bt.DataLoader(Shifted(inner), 2))
             == listed(td.DataLoader(Shifted(inner), 2))
             == [[100, 101]]
         )
+    for inner in (bt.Subset(tensors, [0, 1]), bt.TableDataset({"x": [0, 1]}, transform=lambda batch: batch)):
+        assert listed(bt.DataLoader(Shifted(inner), 2)) == [[100, 101]]
+        assert listed(bc.DataLoader(bc.Subset(Shifted(inner), [1, 0]), 2)) == [[101, 100]]
     assert (listed(Endless(DATA)), Endless(DATA).seed) == ([[1], [1], [0]], "mine")
 
 
@@ -274,3 +256,80 @@ def test_holdouts_follow_torchs_seed():
         return bt.TableDataset.splits({"x": range(50)}, splits="train=.8,test=.2")["test"][:].tolist()
 
     assert held_out(0) == held_out(0) != held_out(1)
+
+
+@pytest.mark.parametrize("size", [None, 5, 23])
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(
+    "draws", [{}, {"num_samples": 10}, {"num_samples": 50}, {"replacement": True}], ids=str
+)
+def test_a_generator_is_where_torch_leaves_it_after_every_batch(size, drop_last, draws):
+    def trace(library):
+        generator = torch.Generator().manual_seed(1)
+        sampler = library.RandomSampler(DATA, generator=generator, **draws)
+        loader = library.DataLoader(DATA, size, sampler=sampler, drop_last=drop_last and bool(size))
+        return described([(batch, torch.rand((), generator=generator)) for _ in range(2) for batch in loader])
+
+    assert trace(bt) == trace(td)
+
+
+def test_two_loaders_that_are_resumed_between_epochs_stay_independent():
+    torch.manual_seed(0)
+    loaders, resumed = ([bt.DataLoader(DATA, 5, True) for _ in range(2)] for _ in range(2))
+    states = [loader.state_dict() for loader in loaders]
+    wanted = described(list(zip(*loaders, strict=True)))
+    for loader, state in zip(resumed, states, strict=True):
+        loader.load_state_dict(state)
+    assert described(list(zip(*resumed, strict=True))) == wanted
+
+
+def test_rows_that_a_generator_draws_with_replacement_resume_at_another_batch_size():
+    def make_loader(size, seed):
+        return bt.DataLoader(
+            DATA, size, sampler=bt.RandomSampler(DATA, True, 70, torch.Generator().manual_seed(seed))
+        )
+
+    (whole,), first, resumed = listed(make_loader(70, 0)), make_loader(8, 0), make_loader(70, 1)
+    next(iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert listed(resumed) == [whole[8:]]
+
+
+def test_a_resumed_distributed_sampler_finishes_the_epoch_with_the_saved_seed():
+    first, resumed = (
+        bt.DataLoader(DATA, 2, sampler=td.DistributedSampler(DATA, 2, 0, seed=seed)) for seed in (1, 2)
+    )
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(first.state_dict())
+    assert (listed(resumed), resumed.sampler.seed) == (listed(batches), 2)
+
+
+def test_a_loaders_seed_leaves_the_users_distributed_sampler_alone():
+    loader = bt.DataLoader(DATA, 23, shuffle=False, sampler=td.DistributedSampler(DATA, 2, 1), seed=9)
+    assert listed(loader) == [list(td.DistributedSampler(DATA, 2, 1))]
+
+
+def test_data_iter_follows_torchs_seed_unless_it_has_its_own():
+    torch.manual_seed(3)
+    order = torch.randperm(23).tolist()
+    torch.manual_seed(3)
+    assert [row for _, rows in bt.data_iter(5, torch.ones(23), DATA) for row in rows] == order
+    assert list(bt.data_iter(5, DATA, DATA, seed=1)) == list(bc.data_iter(5, DATA, DATA, seed=1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_overfitting_with_a_batch_sampler_says_what_to_do():
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            pass
+
+    loader = bt.DataLoader(DATA[:20], batch_sampler=bt.StratifiedBatchSampler([0, 1] * 10, 4))
+    trainer = lightning.Trainer(overfit_batches=1, max_epochs=1, accelerator="cpu", barebones=True)
+    with pytest.raises(bc.OptionError, match="limit_train_batches"):
+        trainer.fit(Model(), loader)

@@ -3,85 +3,92 @@
 With `world_size` and `rank`, each gives one rank's batches, evened out as `uneven` says.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from batchcli.api.data.checks import as_list, check_size, whole_number
-from batchcli.api.data.sampler_keys import categories_of, lengths_of
-from batchcli.api.data.samplers import ROUTINE, Seeded, SequentialSampler
+from batchcli.api.data.checks import as_list, check_size, check_values, whole_number
+from batchcli.api.data.samplers import ROUTINE_NOTES, EpochSampler, SequentialSampler
 from batchcli.api.keywords import build
-from batchcli.api.notes import Notes
-from batchcli.core.errors import OptionError
+from batchcli.api.notes import LOGGER, Notes
+from batchcli.core.arrays import Ints
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import counted
 from batchcli.core.options import refuse
 from batchcli.core.plan import Batches, Plan
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.keys import Keys, Sources
+from batchcli.plan.keys import Categories, Keys, Sources
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.samplers.base import sampling
 from batchcli.plan.selection import Selection
 
+# An epoch's batches for all ranks, and a name for whatever decided them besides the seed and the epoch.
+NamedPlan = tuple[Plan, str | None]
 
-class PlannedBatchSampler(Seeded[list[int]]):
-    _latest: tuple[object, Plan] | None = None
-    _running: Batches | None = None
-    _order: str | None = None  # whatever else than the seed and the epoch decided the latest plan
+
+class PlannedBatchSampler(EpochSampler[list[int]]):
+    """A batch sampler whose batches are planned by the command's code."""
+
+    _cached_plan: tuple[object, NamedPlan] | None = None
+    _running_length: int | None = None
 
     def __init__(self, keys: Keys, seed: int | None, generator: Any, **settings: Any) -> None:
         super().__init__(seed, generator)
+        # These samplers have no order of torch's to give, so a torch generator stands for its initial seed.
+        self._is_seed_given = self._seed is not None
         if settings.get("max_tokens") is None:
             check_size("batch_size", settings["batch_size"])
         refuse(settings["world_size"] is not None and settings["rank"] is None, "world_size needs a rank")
         self._keys = keys
         self._options = build(OrderOptions, settings | {"seed": 0}).settled(Notes())
-        # What no epoch could plan is refused now.
+        # This raises an error now for settings that no epoch could be planned with.
         sampling(keys, self._options, Notes().say)
         self._is_random = self._options.is_random
 
-    def _batches(self) -> Batches:
-        """This rank's next pass, without moving on to another epoch."""
-        return self._of_rank(self._plan())
+    def __len__(self) -> int:
+        """Return the number of batches in the pass under way, or else in the next. Packing can make it vary."""
+        if self._running_length is not None:
+            return self._running_length
+        plan, _ = self._plan_epoch(self._epoch)
+        return len(self._select_own_batches(plan))
 
-    def _of_rank(self, plan: Plan) -> Batches:
+    def _iterate_epoch(self, epoch: int) -> Iterator[list[int]]:
+        plan, _ = self._plan_epoch(epoch)
+        batches = self._select_own_batches(plan)
+        self._running_length = len(batches)
+        try:
+            yield from (rows.tolist() for rows in batches.each())
+        finally:
+            self._running_length = None
+
+    def _select_own_batches(self, plan: Plan) -> Batches:
         return plan.batches if self._options.rank is None else plan.of_rank(self._options.rank).batches
 
-    def _plan(self, first_sample: int = 0, order: str | None = None) -> Plan:
-        """The next pass of all ranks, from so many rows on. `order` is what `_order` was when the pass began."""
+    def _plan_epoch(self, epoch: int, first_sample: int = 0, name: str | None = None) -> NamedPlan:
+        """Plan an epoch from `first_sample` rows on. A resumed epoch passes the `name` that its plan had."""
         if self._is_random and self._options.world_size and not self._is_seed_given:
             raise OptionError("a rank needs a seed: separate processes must agree on what is random")
         seed = self.seed if self._is_random else None
         options = replace(
-            self._options,
-            seed=seed,
-            start_epoch=self._drawn_epoch,
-            start_sample=first_sample or None,
-            rank=None,
+            self._options, seed=seed, start_epoch=epoch, start_sample=first_sample or None, rank=None
         )
-        if self._latest is None or self._latest[0] != options:
-            self._latest = options, self._planned(options)
-        return self._latest[1]
+        if self._cached_plan is None or self._cached_plan[0] != (options, name):
+            self._cached_plan = (options, name), self._choose_plan(options, name)
+        return self._cached_plan[1]
 
-    def _planned(self, options: OrderOptions) -> Plan:
-        (plan,) = next(plan_epochs(Selection.of(self._keys, options, ROUTINE), options, ROUTINE))
+    def _choose_plan(self, options: OrderOptions, name: str | None) -> NamedPlan:
+        return self._make_plan(options), None
+
+    def _make_plan(self, options: OrderOptions) -> Plan:
+        selection = Selection.of(self._keys, options, ROUTINE_NOTES)
+        (plan,) = next(plan_epochs(selection, options, ROUTINE_NOTES))
         return plan
 
-    def __iter__(self) -> Iterator[list[int]]:
-        self._running = batches = self._batches()
-        self._epoch += 1
-        try:
-            yield from (rows.tolist() for rows in batches.each())
-        finally:
-            self._running = None
 
-    def __len__(self) -> int:
-        """Of the pass under way, or else of the next: packing can make it vary by epoch."""
-        return len(self._batches() if self._running is None else self._running)
-
-
-class RowsOf(SequentialSampler):
-    """A loader's `sampler` beside such a `batch_sampler`. Lightning sets the epoch on it, and shares it out."""
+class BatchSamplerRows(SequentialSampler):
+    """A loader's `sampler` when it has a `PlannedBatchSampler`. Lightning sets the epoch on it, and shards it."""
 
     def __init__(self, dataset: Any, batch_sampler: PlannedBatchSampler) -> None:
         super().__init__(dataset)
@@ -95,7 +102,7 @@ class BalancedBatchSampler(PlannedBatchSampler):
     """Equal class counts in every batch. An epoch lasts until every row has been seen, or for `num_samples` rows.
 
     >>> labels = [0, 0, 0, 1]
-    >>> [sum(labels[it] for it in batch) for batch in BalancedBatchSampler(labels, batch_size=2, seed=0)]
+    >>> [sum(labels[row] for row in batch) for batch in BalancedBatchSampler(labels, batch_size=2, seed=0)]
     [1, 1, 1]
     """
 
@@ -113,7 +120,7 @@ class BalancedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        classes = categories_of(labels, "class", missing_apart=False)
+        classes = _number_categories(labels, "class", missing_apart=False)
         super().__init__(
             Keys(len(classes.codes), classes=classes), seed, generator, sampler="balanced", batch_size=batch_size,
             replacement=replacement, num_samples=num_samples, drop_last=drop_last,
@@ -124,7 +131,7 @@ class BalancedBatchSampler(PlannedBatchSampler):
 class StratifiedBatchSampler(PlannedBatchSampler):
     """Every row once, with each class's share in every batch.
 
-    >>> [sorted(it) for it in StratifiedBatchSampler(["a", "a", "b", "b"], batch_size=2, shuffle=False)]
+    >>> [sorted(batch) for batch in StratifiedBatchSampler(["a", "a", "b", "b"], batch_size=2, shuffle=False)]
     [[0, 2], [1, 3]]
     """
 
@@ -141,7 +148,7 @@ class StratifiedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        classes = categories_of(labels, "class", missing_apart=False)
+        classes = _number_categories(labels, "class", missing_apart=False)
         super().__init__(
             Keys(len(classes.codes), classes=classes), seed, generator, sampler="stratified",
             batch_size=batch_size, shuffle=shuffle, drop_last=drop_last,
@@ -170,7 +177,7 @@ class GroupedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        coded = categories_of(groups, "group", missing_apart=True)
+        coded = _number_categories(groups, "group", missing_apart=True)
         super().__init__(
             Keys(len(coded.codes), groups=coded), seed, generator, sampler="grouped", group="groups",
             batch_size=batch_size, shuffle=shuffle, oversize=oversize, drop_last=drop_last,
@@ -202,7 +209,7 @@ class BucketedBatchSampler(PlannedBatchSampler):
         uneven: str | None = None,
     ) -> None:
         refuse(batch_size is None and max_tokens is None, "give a batch_size, max_tokens or both")
-        measured = lengths_of(lengths)
+        measured = _measure_lengths(lengths)
         super().__init__(
             Keys(len(measured), lengths=measured), seed, generator, sampler="bucketed", length="lengths",
             batch_size=batch_size, max_tokens=max_tokens, budget=budget, shuffle=shuffle, oversize=oversize,
@@ -232,7 +239,7 @@ class PackedBatchSampler(PlannedBatchSampler):
         uneven: str | None = None,
     ) -> None:
         check_size("max_tokens", max_tokens)
-        measured = lengths_of(lengths)
+        measured = _measure_lengths(lengths)
         super().__init__(
             Keys(len(measured), lengths=measured), seed, generator, sampler="packed", length="lengths",
             batch_size=batch_size, max_tokens=max_tokens, shuffle=shuffle, oversize=oversize,
@@ -267,16 +274,17 @@ class MixedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        counts, shares = [whole_number("a size", it) for it in as_list(sizes)], as_list(weights)
+        counts = [whole_number("a size", size) for size in as_list(sizes)]
+        shares = as_list(weights)
         refuse(len(counts) != len(shares), f"there are {len(counts)} sizes, but {len(shares)} weights")
         refuse((lengths is None) != (max_tokens is None), "lengths and max_tokens go together")
-        measured = None if lengths is None else lengths_of(lengths)
+        measured = None if lengths is None else _measure_lengths(lengths)
         refuse(
             measured is not None and len(measured) != sum(counts),
             f"lengths must have all {sum(counts):,} rows",
         )
         sources = Sources(
-            np.repeat(np.arange(len(counts)), counts), [f"source {it}" for it in range(len(counts))]
+            np.repeat(np.arange(len(counts)), counts), [f"source {number}" for number in range(len(counts))]
         )
         packing = {} if lengths is None else {"sampler": "packed", "length": "lengths"}
         super().__init__(
@@ -284,3 +292,57 @@ class MixedBatchSampler(PlannedBatchSampler):
             batch_size=batch_size, num_samples=num_samples, max_tokens=max_tokens, shuffle=shuffle,
             oversize=oversize, drop_last=drop_last, world_size=world_size, rank=rank, uneven=uneven,
         )  # fmt: skip
+
+
+def _number_categories(values: Any, noun: str, missing_apart: bool) -> Categories:
+    """Number the distinct values in order of first appearance, as the command does for a key column.
+
+    Missing values are one category, or with `missing_apart`, a category each.
+    """
+    check_values(values)
+    items = as_list(values)
+    if items and (isinstance(items[0], list) or hasattr(items[0], "tolist")):
+        # A tensor hashes by its identity, and a list not at all.
+        items = list(map(_make_hashable, items))
+    rows = np.arange(len(items))
+    first_row_of = dict(zip(reversed(items), range(len(items) - 1, -1, -1), strict=True))
+    first_rows = np.fromiter(map(first_row_of.__getitem__, items), np.int64, len(items))
+    missing = np.isin(first_rows, [row for name, row in first_row_of.items() if _is_missing(name)])
+    if missing.any():
+        first_rows[missing] = rows[missing] if missing_apart else missing.argmax()
+        outcome = f"a {noun} each" if missing_apart else f"one more {noun}"
+        LOGGER.warning("%s with no %s count as %s", counted(int(missing.sum()), "row"), noun, outcome)
+    is_first = first_rows == rows
+    names = [items[row] for row in np.flatnonzero(is_first).tolist()]
+    return Categories((np.cumsum(is_first) - 1)[first_rows], len(names), names.__getitem__)
+
+
+def _measure_lengths(values: Any) -> Ints:
+    """Return whole numbers as they are, or the lengths of texts and lists. A missing text or list has length 0."""
+    check_values(values)
+    items = as_list(values)
+    first = next((item for item in items if not _is_missing(item)), None)
+    if isinstance(first, Sized) and getattr(first, "ndim", None) != 0:
+        items = [0 if _is_missing(item) else len(item) for item in items]
+    numbers = np.array([np.nan if _is_missing(item) else item for item in items], np.float64)
+    wrong = np.flatnonzero(~((numbers >= 0) & (numbers < 2**31) & (numbers == np.floor(numbers))))
+    if len(wrong):
+        raise InputError(
+            f"length {wrong[0]} is {items[wrong[0]]!r}, but must be a whole number from 0 to 2^31-1"
+        )
+    return numbers.astype(np.int64)
+
+
+def _make_hashable(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list):
+        return value
+    return _make_hashable(value[0]) if len(value) == 1 else tuple(map(_make_hashable, value))
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")

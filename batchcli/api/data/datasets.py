@@ -1,21 +1,28 @@
 """The base datasets, and those that join, narrow or split others."""
 
+import math
 import sys
+import warnings
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, combinations
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from batchcli.api.data.checks import MisuseError, check_exact
-from batchcli.api.data.nesting import copied, is_tensor, mapped
-from batchcli.api.data.whole_batches import whole_batch
-from batchcli.api.keywords import Function, WrongTypeError
-from batchcli.core.arrays import Ints
+from batchcli.api.data.checks import MisuseError, check_exact, whole_number
+from batchcli.api.data.nesting import copy_leaf, is_tensor, map_leaves
+from batchcli.api.data.seeding import TorchGenerator, draw_and_log_seed, is_torch_generator, resolve_seed
+from batchcli.api.keywords import WrongTypeError
+from batchcli.core.arrays import Ints, sorted_by
 from batchcli.core.options import refuse
 from batchcli.core.record import record
+from batchcli.plan.foreign import torch_split_sizes
+from batchcli.plan.holdouts.random import assign_at_random
+from batchcli.plan.keys import Keys
+from batchcli.plan.rng import Rng
+from batchcli.plan.twister import Twister, torch_permutation
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -52,8 +59,8 @@ class IterableDataset(Dataset[Sample]):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         # torch's DataLoader tells a stream by its base class.
-        if theirs := torch_class("IterableDataset"):
-            theirs.register(IterableDataset)
+        if torch_base := _find_torch_class("IterableDataset"):
+            torch_base.register(IterableDataset)
         return super().__new__(cls)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -63,73 +70,78 @@ class IterableDataset(Dataset[Sample]):
         return ChainDataset([self, other])
 
 
-def torch_class(name: str) -> Any:
-    """The class of that name in `torch.utils.data`, or until someone imports it, a stand-in with no instances."""
+def _find_torch_class(name: str) -> Any:
+    """Return that class of `torch.utils.data`. If nobody has imported torch, return a stand-in with no instances."""
     return getattr(sys.modules.get("torch.utils.data"), name, ())
 
 
 def is_stream(dataset: object) -> bool:
-    return isinstance(dataset, (IterableDataset, torch_class("IterableDataset")))
+    return isinstance(dataset, (IterableDataset, _find_torch_class("IterableDataset")))
 
 
 def inherits(value: object, base: Any, *methods: str) -> bool:
-    """Whether `value` is a `base` that overrides none of these methods."""
-    own = type(value)
-    return isinstance(value, base) and all(
-        getattr(own, it, None) is getattr(base, it, None) for it in methods
-    )
+    """Tell whether the value's own type derives from `base` and overrides none of these methods.
+
+    A proxy can pass `isinstance`, and can forward any attribute, but it can't pass this test.
+    """
+    own_type = type(value)
+    if not issubclass(own_type, base):
+        return False
+    return all(getattr(own_type, method, None) is getattr(base, method, None) for method in methods)
 
 
-def is_stock(value: object, ours: type, *methods: str) -> bool:
-    """Whether these methods are those of that class, or of torch's of the same name."""
-    return any(inherits(value, it, *methods) for it in (ours, torch_class(ours.__name__)))
+def is_stock(value: object, our_class: type, *methods: str) -> bool:
+    """Tell whether the value has these methods from our class, or from torch's class of the same name."""
+    torch_class = _find_torch_class(our_class.__name__)
+    return inherits(value, our_class, *methods) or inherits(value, torch_class, *methods)
 
 
-def samples_at(dataset: Any, keys: Any) -> Any:
-    batched = getattr(dataset, "__getitems__", None)
-    return batched(keys) if callable(batched) else [dataset[key] for key in keys]
+def defines(value: object, method: str) -> bool:
+    """Tell whether the value has this method itself. A method that `__getattr__` forwards does not count."""
+    try:
+        return callable(object.__getattribute__(value, method))
+    except AttributeError:
+        return False
 
 
-class _Undelegated:
-    def __init__(self, method: Any) -> None:
-        self._method = method
+def fetch_samples(dataset: Any, keys: Any) -> Any:
+    """Return the list of a dataset's samples at these keys.
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is not None and sys._getframe(1).f_code.co_name == "__getattr__":
-            raise AttributeError("__getitems__")
-        return self._method.__get__(instance, owner)
-
-
-def undelegated(method: Function) -> Function:
-    """For a `__getitems__` that torch's class lacks. Through a wrapper's `__getattr__`, it would bypass the wrapper."""
-    return cast(Function, _Undelegated(method))
+    A wrapper that forwards unknown attributes to the dataset inside it is asked for each sample, since the inner
+    dataset's `__getitems__` would skip the wrapper's `__getitem__`.
+    """
+    if defines(dataset, "__getitems__"):
+        return dataset.__getitems__(keys)
+    if defines(dataset, "_fetch_samples"):
+        return dataset._fetch_samples(keys)
+    return [dataset[key] for key in keys]
 
 
 class Columnar(Dataset[Any]):
     """A table's arrays, whose rows are the samples. A loader gathers whole batches from them."""
 
-    _indices: Ints | None = None  # its rows among those of the arrays, if not all
+    _indices: Ints | None = None  # the dataset's rows among those of the arrays, or None for all
     _gives_tensors = False
 
-    def _columns(self, output: str | None = None) -> Any:
-        """The arrays, nested as a sample is, or a `Taken`. None if a loader should collate samples instead."""
+    def _get_columns(self, output: str | None = None) -> Any:
+        """Return the arrays, nested as a sample is, or a `BatchMaker`. None tells a loader to collate samples."""
         raise NotImplementedError
 
-    def _check_joins(self, other: Any) -> None:
-        """Refuses another table in which the same number means something else."""
+    def _check_joinable(self, other: Any) -> None:
+        """Refuse another table in which the same number means something else."""
         raise NotImplementedError
 
-    def _samples_across(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
-        """Rows of several tables as one batch, where each table's share would get another shape."""
+    def _pad_across_tables(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
+        """Return the samples at these `(table, row)` places, padded to one length. None if they aren't padded alike."""
         raise NotImplementedError
 
 
 @record
-class Taken:
-    """Stands for arrays that are made batch by batch."""
+class BatchMaker:
+    """Stands in for a table's arrays where each batch has to be computed from its rows."""
 
     rows: int
-    batch: Callable[[Ints], Any]
+    make_batch: Callable[[Ints], Any]
 
     def __len__(self) -> int:
         return self.rows
@@ -143,30 +155,29 @@ class TensorDataset(Dataset[Any]):
     """
 
     def __init__(self, *tensors: Any) -> None:
-        if any(hasattr(it, "columns") for it in tensors):
+        if any(hasattr(tensor, "columns") for tensor in tensors):
             raise WrongTypeError("TensorDataset takes arrays and tensors; TableDataset takes a table")
-        self.tensors = tuple(map(_indexable, tensors))
-        if len(set(lengths := [len(it) for it in self.tensors])) > 1:
+        self.tensors = tuple(map(_make_indexable, tensors))
+        lengths = list(map(len, self.tensors))
+        if len(set(lengths)) > 1:
             raise MisuseError(f"the arrays must have equally many rows, but have {lengths}")
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        return tuple([it[index] for it in self.tensors])
-
-    @undelegated
-    def __getitems__(self, indices: Sequence[Any]) -> Any:
-        """Rows of a copy, so that a `collate_fn` can't change the dataset."""
-        if collated := whole_batch(self, indices):
-            return collated
-        is_plain = all(type(it) is np.ndarray or is_tensor(it) for it in self.tensors)
-        if is_plain and inherits(self, TensorDataset, "__getitem__") and set(map(type, indices)) == {int}:
-            return list(zip(*[it[np.array(indices)] for it in self.tensors], strict=True))
-        return [mapped(copied, self[index]) for index in indices]
+        return tuple([tensor[index] for tensor in self.tensors])
 
     def __len__(self) -> int:
         return len(self.tensors[0])
 
+    def _fetch_samples(self, indices: Sequence[Any]) -> list[Any]:
+        """Return copies of the rows, so that a `collate_fn` can't change the dataset."""
+        is_plain = all(type(tensor) is np.ndarray or is_tensor(tensor) for tensor in self.tensors)
+        if is_plain and inherits(self, TensorDataset, "__getitem__") and set(map(type, indices)) == {int}:
+            rows = np.array(indices)
+            return list(zip(*[tensor[rows] for tensor in self.tensors], strict=True))
+        return [map_leaves(copy_leaf, self[index]) for index in indices]
 
-def _indexable(column: Any) -> Any:
+
+def _make_indexable(column: Any) -> Any:
     # A Series would be indexed by its labels.
     if hasattr(column, "shape") and not hasattr(column, "iloc"):
         return column
@@ -189,18 +200,68 @@ class Subset(Dataset[Sample]):
                 f"{type(self).__name__} overrides __getitem__, so it must override __getitems__ too: "
                 "that is the one a loader calls"
             )
-        self.dataset, self.indices = dataset, indices
+        self.dataset = dataset
+        self.indices = indices
 
     def __getitem__(self, index: Any) -> Sample:
-        key = [self.indices[it] for it in index] if isinstance(index, list) else self.indices[index]
+        key = (
+            [self.indices[position] for position in index] if isinstance(index, list) else self.indices[index]
+        )
         sample: Sample = self.dataset[key]
         return sample
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        return whole_batch(self, indices) or samples_at(self.dataset, [self.indices[it] for it in indices])
+        return fetch_samples(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
+
+
+def random_split(
+    dataset: Any,
+    lengths: Sequence[float],
+    generator: Any = None,
+    *,
+    seed: int | None = None,
+    rng: str = "native",
+) -> list[Subset[Any]]:
+    """Return disjoint subsets of these lengths, or of these shares if they add up to 1.
+
+    A seed picks the rows that `--splits` picks for the same lengths.
+
+    >>> [len(part) for part in random_split(range(10), [0.8, 0.2], seed=0)]
+    [8, 2]
+    """
+    seed = resolve_seed(seed, generator, rng)
+    refuse(rng not in ("native", "torch"), f"rng={rng!r} has no such split to reproduce")
+    count = len(dataset)
+    sizes = np.array(_resolve_split_sizes(count, lengths), np.int64)
+    if seed is None:
+        seed = draw_and_log_seed("random_split")
+    if is_torch_generator(generator):
+        order = TorchGenerator(generator).draw_permutation(count)
+    elif rng == "torch":
+        order = torch_permutation(Twister.like_torch(seed), count)
+    else:
+        order = sorted_by(assign_at_random(Keys(count), sizes, Rng(seed)))
+    return [Subset(dataset, rows.tolist()) for rows in np.split(order, np.cumsum(sizes)[:-1])]
+
+
+def _resolve_split_sizes(count: int, lengths: Sequence[float]) -> list[int]:
+    total = sum(lengths)
+    if not math.isclose(total, 1):
+        refuse(total != count, f"the lengths add up to {total}, which is neither 1 nor the {count:,} samples")
+        return [whole_number("a length", length) for length in lengths]
+    refuse(
+        not all(0 <= share <= 1 for share in lengths), f"each share must be from 0 to 1, not {list(lengths)}"
+    )
+    sizes = torch_split_sizes(count, lengths)
+    for number, size in enumerate(sizes):
+        if not size:
+            warnings.warn(
+                f"split {number} is empty: {count:,} samples are too few for its share", stacklevel=3
+            )
+    return sizes
 
 
 class ConcatDataset(Dataset[Sample]):
@@ -210,7 +271,8 @@ class ConcatDataset(Dataset[Sample]):
     'c'
     """
 
-    _keeps_order = False  # in which samples are fetched
+    # Whether samples are fetched in the batch's order, and not member by member.
+    _fetches_in_order = False
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
@@ -219,8 +281,8 @@ class ConcatDataset(Dataset[Sample]):
         if any(map(is_stream, self.datasets)):
             raise MisuseError("ConcatDataset can't index an IterableDataset; ChainDataset joins those")
         self.cumulative_sizes = list(accumulate(map(len, self.datasets)))
-        for first, second in combinations(_tables_in(self), 2):
-            first._check_joins(second)
+        for first, second in combinations(_find_tables(self), 2):
+            first._check_joinable(second)
 
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
@@ -230,24 +292,33 @@ class ConcatDataset(Dataset[Sample]):
         sample: Sample = self.datasets[member][own_index]
         return sample
 
-    @undelegated
-    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Sample]]:
+        """Exists only if a member table needs whole batches. See `TableDataset.__getitems__`."""
+        if not any(defines(table, "__getitems__") for table in _find_tables(self)):
+            raise AttributeError("__getitems__")
+        return self._fetch_samples
+
+    def _fetch_samples(self, indices: Sequence[int]) -> list[Sample]:
         if not inherits(self, ConcatDataset, "__getitem__"):
-            return [self[it] for it in indices]
+            return [self[index] for index in indices]
         places = list(map(self._locate, indices))
-        roots = [_root(self.datasets[member], it) for member, it in places]
-        is_tables = roots and all(isinstance(it, Columnar) for it, _ in roots)
-        if is_tables and (samples := roots[0][0]._samples_across(roots)) is not None:
-            return samples  # type: ignore[no-any-return]
-        if self._keeps_order and not is_tables:
-            return [self.datasets[member][it] for member, it in places]
+        origins = [_see_through_subsets(self.datasets[member], index) for member, index in places]
+        is_all_tables = origins and all(inherits(dataset, Columnar) for dataset, _ in origins)
+        if is_all_tables:
+            first_table: Columnar = origins[0][0]
+            if padded := first_table._pad_across_tables(origins):
+                return padded
+        elif self._fetches_in_order:
+            return [self.datasets[member][index] for member, index in places]
         wanted = defaultdict(list)
-        for member, own_index in places:
-            wanted[member].append(own_index)
-        found = {member: iter(samples_at(self.datasets[member], keys)) for member, keys in wanted.items()}
+        for member, index in places:
+            wanted[member].append(index)
+        found = {member: iter(fetch_samples(self.datasets[member], keys)) for member, keys in wanted.items()}
         return [next(found[member]) for member, _ in places]
 
     def _locate(self, index: int) -> tuple[int, int]:
+        """Return the number of the member that holds a sample, and the sample's index there."""
         count = self.cumulative_sizes[-1]
         if not -count <= index < count:
             raise (ValueError if index < 0 else IndexError)(f"index {index} is outside {count:,} samples")
@@ -255,18 +326,19 @@ class ConcatDataset(Dataset[Sample]):
         return member, index % count - (self.cumulative_sizes[member - 1] if member else 0)
 
 
-def _root(dataset: Any, index: Any) -> tuple[Any, Any]:
+def _see_through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Return the dataset that really holds a sample, and the sample's index there."""
     while inherits(dataset, Subset, "__getitem__"):
         dataset, index = dataset.dataset, dataset.indices[index]
     return dataset, index
 
 
-def _tables_in(dataset: Any) -> Iterator[Columnar]:
-    if isinstance(dataset, Columnar):
+def _find_tables(dataset: Any) -> Iterator[Columnar]:
+    if inherits(dataset, Columnar):
         yield dataset
     elif isinstance(dataset, Subset | ConcatDataset):
         for member in dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]:
-            yield from _tables_in(member)
+            yield from _find_tables(member)
 
 
 class StackDataset(Dataset[Any]):
@@ -284,21 +356,21 @@ class StackDataset(Dataset[Any]):
         self._length = lengths[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return self._sample([it[index] for it in self._members()])
+        return self._join_parts([member[index] for member in self._list_members()])
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if not inherits(self, StackDataset, "__getitem__"):
-            return [self[it] for it in indices]
-        columns = [samples_at(it, list(indices)) for it in self._members()]
-        return [self._sample(parts) for _, *parts in zip(indices, *columns, strict=True)]
+            return [self[index] for index in indices]
+        columns = [fetch_samples(member, list(indices)) for member in self._list_members()]
+        return [self._join_parts(parts) for _, *parts in zip(indices, *columns, strict=True)]
 
     def __len__(self) -> int:
         return self._length
 
-    def _members(self) -> Any:
+    def _list_members(self) -> Any:
         return self.datasets.values() if isinstance(self.datasets, dict) else self.datasets
 
-    def _sample(self, parts: Sequence[Any]) -> Any:
+    def _join_parts(self, parts: Sequence[Any]) -> Any:
         return (
             dict(zip(self.datasets, parts, strict=True)) if isinstance(self.datasets, dict) else tuple(parts)
         )
@@ -317,14 +389,14 @@ class ChainDataset(IterableDataset[Sample]):
         self.datasets = datasets
 
     def __iter__(self) -> Iterator[Sample]:
-        return chain.from_iterable(self._members())
+        return chain.from_iterable(self._check_members())
 
     def __len__(self) -> int:
         if isinstance(self.datasets, Iterator):
             raise TypeError("counting would use up the iterator of datasets")
-        return sum(map(len, self._members()))
+        return sum(map(len, self._check_members()))
 
-    def _members(self) -> Iterator[Any]:
+    def _check_members(self) -> Iterator[Any]:
         for dataset in self.datasets:
             if not is_stream(dataset):
                 raise MisuseError(f"ChainDataset joins IterableDatasets, not a {type(dataset).__name__}")

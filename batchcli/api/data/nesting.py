@@ -14,7 +14,7 @@ _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def is_tensor(value: object) -> bool:
-    """Never imports torch: if nobody has, nothing is a tensor."""
+    """Tell without importing torch: if nobody has imported it, nothing is a tensor."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -22,14 +22,14 @@ def is_namedtuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """`items` in the type of `model`, where that can be built."""
+def rebuild_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """Return `items` as a mapping of the model's type, or as they are if that type can't be built."""
     if type(model) is dict:
         return items
     try:
         if not isinstance(model, MutableMapping):
             return type(model)(items)  # type: ignore[call-arg]
-        # A copy keeps what a constructor would not take, such as a default factory. That of a wrapper
+        # A copy keeps what a constructor would not take, such as a default factory. A wrapper's shallow copy
         # may share its inner dict with the sample, which the update would then overwrite.
         result = copy.copy(model) if isinstance(model, dict) else copy.deepcopy(model)
         result.update(items)
@@ -38,18 +38,22 @@ def like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return result
 
 
-def mapped(change: Callable[[Any], Any], tree: Any, sequence: type | None = None) -> Any:
-    """New containers, with each array or object changed. Plain tuples become `sequence`, if one is given."""
+def map_leaves(change: Callable[[Any], Any], tree: Any, tuple_type: type = tuple) -> Any:
+    """Return a tree of new containers, with `change` applied to each array or object.
+
+    Python's scalars stay as they are, and plain tuples become `tuple_type`.
+    """
     if type(tree) in _SCALARS:
         return tree
     if isinstance(tree, list | tuple):
         is_flat = _SCALARS.issuperset(map(type, tree))
-        items = list(tree) if is_flat else [mapped(change, it, sequence) for it in tree]
+        items = list(tree) if is_flat else [map_leaves(change, branch, tuple_type) for branch in tree]
         if is_namedtuple(tree):
             return type(tree)(*items)
-        return items if isinstance(tree, list) else (sequence or tuple)(items)
+        return items if isinstance(tree, list) else tuple_type(items)
     if isinstance(tree, Mapping):
-        return like_mapping(tree, {key: mapped(change, it, sequence) for key, it in tree.items()})
+        branches = {key: map_leaves(change, branch, tuple_type) for key, branch in tree.items()}
+        return rebuild_mapping(tree, branches)
     return change(tree)
 
 
@@ -59,7 +63,8 @@ def holds_tensor(tree: Any) -> bool:
     return any(map(holds_tensor, tree.values())) if isinstance(tree, Mapping) else is_tensor(tree)
 
 
-def copied(leaf: Any) -> Any:
+def copy_leaf(leaf: Any) -> Any:
+    """Return a copy of an array, a tensor, a frame, a bytearray or a set, and any other value as it is."""
     pandas = sys.modules.get("pandas")
     is_pandas = pandas is not None and isinstance(leaf, pandas.DataFrame | pandas.Series)
     if is_pandas or isinstance(leaf, np.ndarray | np.void | bytearray | set):
@@ -67,8 +72,8 @@ def copied(leaf: Any) -> Any:
     return leaf.clone() if is_tensor(leaf) else leaf
 
 
-def viewed_as_array(tensor: Any) -> Any:
-    """A tensor's memory as an array, or None if an array can't stand for it."""
+def view_as_array(tensor: Any) -> Any:
+    """Return a tensor's memory as an array, or None if an array can't stand for the tensor."""
     if type(tensor) is not sys.modules["torch"].Tensor or tensor.requires_grad:
         return None
     try:
@@ -77,14 +82,15 @@ def viewed_as_array(tensor: Any) -> Any:
         return None
 
 
-def unstacked(batch: Any, count: int) -> list[Any]:
-    """The samples that collate to this batch. A tuple or a mapping holds columns, and anything else is one."""
+def split_into_samples(batch: Any, count: int) -> list[Any]:
+    """Return the `count` samples that collate to this batch. A tuple or a mapping holds columns."""
     if isinstance(batch, Mapping):
-        columns = {key: unstacked(it, count) for key, it in batch.items()}
-        return [like_mapping(batch, {key: it[at] for key, it in columns.items()}) for at in range(count)]
+        columns = {key: split_into_samples(column, count) for key, column in batch.items()}
+        samples = ({key: column[row] for key, column in columns.items()} for row in range(count))
+        return [rebuild_mapping(batch, sample) for sample in samples]
     if isinstance(batch, tuple):
-        samples = zip(*(unstacked(it, count) for it in batch), strict=True)
-        return [type(batch)(*it) for it in samples] if is_namedtuple(batch) else list(samples)
+        rows = zip(*(split_into_samples(column, count) for column in batch), strict=True)
+        return [type(batch)(*row) for row in rows] if is_namedtuple(batch) else list(rows)
     if not hasattr(batch, "__len__") or getattr(batch, "ndim", None) == 0 or len(batch) != count:
         raise OutputError(
             f"transform must return an array of the batch's {count:,} rows, or a tuple or a dict of those"

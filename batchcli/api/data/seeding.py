@@ -20,8 +20,8 @@ def is_torch_generator(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
-def given_seed(seed: Any, generator: Any, rng: str = "native") -> int | None:
-    """The seed that the arguments amount to, if any. A NumPy generator is asked for one."""
+def resolve_seed(seed: Any, generator: Any, rng: str = "native") -> int | None:
+    """Check the arguments, and return the seed that they amount to, if any. A NumPy generator is asked for one."""
     refuse(rng not in RNGS, f"rng must be one of {', '.join(RNGS)}, not {rng!r}")
     refuse(seed is not None and generator is not None, "give a seed or a generator, not both")
     if is_torch_generator(generator):
@@ -34,56 +34,69 @@ def given_seed(seed: Any, generator: Any, rng: str = "native") -> int | None:
         raise WrongTypeError(
             f"generator must be torch's or NumPy's, not a {type(generator).__name__}; a number is given as seed="
         )
-    return None if seed is None else whole_number("seed", seed, 0, 2 ** (32 if rng == "sklearn" else 64) - 1)
+    if seed is None:
+        return None
+    bits = 32 if rng == "sklearn" else 64
+    return whole_number("seed", seed, 0, 2**bits - 1)
 
 
-def torch_hint() -> str:
-    return (
-        ", or import it from batchcli.torch, which follows torch.manual_seed"
-        if "torch" in sys.modules
-        else ""
-    )
+def suggest_torch_module() -> str:
+    """Return the end of a message about a missing seed. It is empty for a program that does not use torch."""
+    if "torch" not in sys.modules:
+        return ""
+    return ", or import it from batchcli.torch, which follows torch.manual_seed"
 
 
-def drawn_seed(user: str, level: int = logging.WARNING) -> int:
+def draw_and_log_seed(owner: str, level: int = logging.WARNING) -> int:
     seed = secrets.randbits(32)
-    LOGGER.log(
-        level, "%s is using seed %d; pass seed=%d to get this result again%s", user, seed, seed, torch_hint()
-    )
+    message = "%s is using seed %d; pass seed=%d to get this result again%s"
+    LOGGER.log(level, message, owner, seed, seed, suggest_torch_module())
     return seed
 
 
-class TorchDraws:
-    """Draws from a torch.Generator, and leaves it in the state that torch's own classes would."""
+class TorchGenerator:
+    """Draws from a `torch.Generator` with the calls that torch's loader and samplers make."""
 
-    def __init__(self, generator: Any, is_used_once: bool = False) -> None:
-        self._torch, self._generator, self._is_used_once = sys.modules["torch"], generator, is_used_once
-        self._source = {"generator": generator, "device": generator.device}
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
 
-    def worker_seed(self) -> int:
-        cell = self._torch.empty((), dtype=self._torch.int64, device=self._generator.device)
+    @classmethod
+    def from_seed(cls, seed: int) -> "TorchGenerator":
+        return cls(sys.modules["torch"].Generator().manual_seed(seed))
+
+    @property
+    def initial_seed(self) -> int:
+        return int(self._generator.initial_seed())
+
+    def draw_seed(self) -> int:
+        torch = sys.modules["torch"]
+        cell = torch.empty((), dtype=torch.int64, device=self._generator.device)
         return int(cell.random_(generator=self._generator))
 
-    def permutation(self, count: int) -> Ints:
-        return _ints(self._torch.randperm(count, **self._source))
+    def draw_permutation(self, count: int) -> Ints:
+        torch = sys.modules["torch"]
+        return _to_array(torch.randperm(count, generator=self._generator, device=self._generator.device))
 
-    def random_rows(self, count: int, draws: int, replacement: bool) -> Ints:
-        if replacement:
-            return _ints(self._torch.randint(count, (draws,), **self._source))
-        passes = -(-draws // count) if self._is_used_once else draws // count + 1
-        return np.concatenate([self.permutation(count) for _ in range(passes)])[:draws]
+    def draw_with_replacement(self, count: int, draws: int) -> Ints:
+        torch = sys.modules["torch"]
+        return _to_array(
+            torch.randint(count, (draws,), generator=self._generator, device=self._generator.device)
+        )
 
-    def weighted_rows(self, weights: Any, draws: int, replacement: bool) -> Ints:
-        weights = self._torch.tensor(weights, device=self._generator.device)
-        return _ints(self._torch.multinomial(weights, draws, replacement, generator=self._generator))
+    def draw_weighted(self, weights: Any, draws: int, replacement: bool) -> Ints:
+        torch = sys.modules["torch"]
+        weights = torch.tensor(weights, device=self._generator.device)
+        return _to_array(torch.multinomial(weights, draws, replacement, generator=self._generator))
 
-    def state(self) -> str:
+    def get_state(self) -> str:
+        """Return the generator's state as text, which JSON can hold."""
         return bytes(self._generator.get_state().numpy()).hex()
 
-    def restore(self, state: str) -> None:
-        self._generator.set_state(self._torch.frombuffer(bytearray.fromhex(state), dtype=self._torch.uint8))
+    def set_state(self, state: str) -> None:
+        torch = sys.modules["torch"]
+        self._generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
 
 
-def _ints(tensor: Any) -> Ints:
+def _to_array(tensor: Any) -> Ints:
     values: Ints = tensor.numpy(force=True)
     return values

@@ -2,19 +2,21 @@
 
 import operator
 import os
+import tempfile
+import threading
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
-from batchcli.api.data.datasets import Dataset, inherits
-from batchcli.api.data.outputs import as_tensors
-from batchcli.api.data.set_aside import SetAside
+from batchcli.api.data.collate import as_tensors
+from batchcli.api.data.datasets import Dataset
 from batchcli.api.data.storage import Columns
-from batchcli.api.data.table_arrays import as_sample, batch_part, framed, held, matrix
+from batchcli.api.data.table_arrays import convert_batch, join_parts, store_columns, to_frame, to_matrix
 from batchcli.api.notes import NotesOnce
 from batchcli.commands.replay import Folder
 from batchcli.core import text
@@ -25,16 +27,27 @@ from batchcli.core.messages import listed
 from batchcli.core.options import refuse
 from batchcli.core.tuning import Tuning
 from batchcli.read.shards.replay import batch_sizes
+from batchcli.runtime.storage.scratch import spilling
+
+_CACHE_BYTES_IN_MEMORY = 64 << 20
 
 
 @dataclass
-class _Decoded:
-    """Consecutive shards."""
+class _DecodedShards:
+    """The rows of one or more consecutive shards."""
 
     batches: range
     bounds: list[int]
     columns: Columns
+    # For each part of a sample, one array of all the rows, or None if the part is converted batch by batch.
     arrays: list[Any] | None = None
+
+    def find_rows(self, batch: int) -> slice:
+        position = batch - self.batches.start
+        return slice(self.bounds[position], self.bounds[position + 1])
+
+    def select(self, names: list[str], rows: slice) -> Columns:
+        return {name: self.columns[name][rows] for name in names}
 
 
 class ShardDataset(Dataset[Any]):
@@ -60,117 +73,162 @@ class ShardDataset(Dataset[Any]):
         quiet: bool = False,
     ) -> None:
         opened = Folder.at(os.fspath(folder), Tuning())
-        self._reader, self._shards, self._notes = opened.reader, opened.shards, NotesOnce(quiet)
-        manifest = opened.manifest
+        self._reader = opened.reader
+        self._shards = opened.shards
+        self._notes = NotesOnce(quiet)
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
-            found = [
-                it for it in dict.fromkeys(map(operator.attrgetter(level), opened.shards)) if it is not None
-            ]
+            values = dict.fromkeys(getattr(shard, level) for shard in opened.shards)
+            found = [value for value in values if value is not None]
             if wanted is not None:
-                has = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"
-                refuse(wanted not in found, f"{folder} has no batch of {level} {wanted!r}; {has}")
-                self._shards = [it for it in self._shards if getattr(it, level) == wanted]
+                choices = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"
+                refuse(wanted not in found, f"{folder} has no batch of {level} {wanted!r}; {choices}")
+                self._shards = [shard for shard in self._shards if getattr(shard, level) == wanted]
             elif len(found) > 1:
                 self._notes.note(
                     f"{folder}: the {level}s {listed(found)} are read in turn; {level}= chooses one"
                 )
-        self._firsts = [0, *accumulate(it.batches for it in self._shards)]
+        self._first_batches = [0, *accumulate(shard.batches for shard in self._shards)]
+        manifest = opened.manifest
         self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
-        self._decoded: _Decoded | None = None
-        self._latest, self._step, self._set_aside = -2, 0, SetAside()
-        self._is_ranked = len({it.rank for it in self._shards} - {None}) == 1
+        self._has_one_rank = len({shard.rank for shard in self._shards} - {None}) == 1
+        self._decoded: _DecodedShards | None = None
+        self._cache = _BatchCache()
+        self._latest_index = -2
+        self._latest_step = 0
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._first_batches[-1]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[at] for at in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decoded": None}
 
     def __getitem__(self, index: int) -> Any:
-        decoded, start, stop = self._locate(index)
+        decoded, rows = self._locate(index)
         if decoded.arrays is None:
-            decoded.arrays = [self._at_once(decoded, nth) for nth in range(len(self._parts))]
+            decoded.arrays = [self._convert_all_rows(decoded, part) for part in range(len(self._parts))]
         parts = [
-            self._arrays(self._part(decoded, nth, start, stop), stop - start, nth > 0, index)
-            if whole is None
-            else whole[start:stop].copy()
-            for nth, whole in enumerate(decoded.arrays)
+            self._convert_batch(decoded, part, rows, index) if array is None else array[rows].copy()
+            for part, array in enumerate(decoded.arrays)
         ]
-        return as_tensors(as_sample(parts)) if self._gives_tensors else as_sample(parts)
+        return as_tensors(join_parts(parts)) if self._gives_tensors else join_parts(parts)
 
-    def _as_frames(self, index: int, output: str) -> Any:
-        if not inherits(self, ShardDataset, "__getitem__"):
-            return self[index]
-        decoded, start, stop = self._locate(index)
+    def _read_as_frames(self, index: int, output: str) -> Any:
+        """Return a batch as the pandas or Arrow tables that `output` names."""
+        decoded, rows = self._locate(index)
         parts = []
-        for nth in range(len(self._parts)):
-            # Copied, since pickling a slice sends all that it was cut from.
-            own = {name: pa.concat_arrays([it]) for name, it in self._part(decoded, nth, start, stop).items()}
-            parts.append(framed(own, stop - start, nth > 0, output))
+        for part, names in enumerate(self._parts):
+            # The rows are copied, since pickling a slice sends all that it was cut from.
+            columns = {
+                name: pa.concat_arrays([column]) for name, column in decoded.select(names, rows).items()
+            }
+            parts.append(to_frame(columns, rows.stop - rows.start, part > 0, output))
         return parts if len(parts) > 1 else parts[0]
 
-    def _part(self, decoded: _Decoded, nth: int, start: int, stop: int) -> Columns:
-        return {name: decoded.columns[name][start:stop] for name in self._parts[nth]}
-
-    def _at_once(self, decoded: _Decoded, nth: int) -> Any:
-        """One array for all of the decoded batches, if each batch alone would get the same type and width."""
-        columns = self._part(decoded, nth, 0, decoded.bounds[-1])
-        is_even = all(
-            pa.types.is_floating(it.type) or (is_number(it.type) and not it.null_count)
-            for it in columns.values()
-        )
+    def _convert_all_rows(self, decoded: _DecodedShards, part: int) -> Any:
+        """Return one array for all decoded batches, or None if a batch alone could get another type or width."""
+        columns = decoded.select(self._parts[part], slice(None))
+        for column in columns.values():
+            if not (pa.types.is_floating(column.type) or (is_number(column.type) and not column.null_count)):
+                return None
+        storage = store_columns(columns, decoded.bounds[-1])
         try:
-            return (
-                matrix(held(columns, decoded.bounds[-1]), list(columns), nth > 0, self._notes.note)[0]
-                if is_even
-                else None
-            )
+            return to_matrix(storage, list(columns), part > 0, self._notes.note)[0]
         except OutputError:
             return None
 
-    def _arrays(self, columns: Columns, rows: int, is_labels: bool, index: int) -> Any:
+    def _convert_batch(self, decoded: _DecodedShards, part: int, rows: slice, index: int) -> Any:
+        columns = decoded.select(self._parts[part], rows)
+        padded = self._reader.manifest.lengths
         try:
-            return batch_part(columns, rows, is_labels, self._reader.manifest.lengths, self._notes.note)
+            return convert_batch(columns, rows.stop - rows.start, part > 0, padded, self._notes.note)
         except OutputError as error:
             raise OutputError(
                 f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "
                 'output="arrow" or "pandas"'
             ) from None
 
-    def _locate(self, index: int) -> tuple[_Decoded, int, int]:
-        if not -len(self) <= (index := operator.index(index)) < len(self):
+    def _locate(self, index: int) -> tuple[_DecodedShards, slice]:
+        """Return the decoded shards that hold a batch, and the batch's rows in them."""
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
             raise IndexError(f"batch {index} is outside the {len(self):,} batches")
         index %= len(self)
-        decoded, step = self._decoded, index - self._latest
-        # A worker or a rank takes every so many, and comes back to a shard only in the next epoch.
-        is_in_order = step in (1, self._step)
-        self._latest, self._step = index, step
+        step = index - self._latest_index
+        # A worker or a rank takes every so many batches, and comes back to a shard only in the next epoch.
+        is_in_order = step in (1, self._latest_step)
+        self._latest_index = index
+        self._latest_step = step
+        decoded = self._decoded
         if decoded is None or index not in decoded.batches:
-            if columns := self._set_aside.get(index):
-                rows = len(next(iter(columns.values())))
-                return _Decoded(range(index, index + 1), [0, rows], columns), 0, rows
-            if decoded and not is_in_order and decoded.batches[1:]:
-                for number, (start, stop) in zip(decoded.batches, pairwise(decoded.bounds), strict=True):
-                    self._set_aside.put(
-                        number, {name: it[start:stop] for name, it in decoded.columns.items()}
-                    )
+            if columns := self._cache.get(index):
+                count = len(next(iter(columns.values())))
+                return _DecodedShards(range(index, index + 1), [0, count], columns), slice(0, count)
+            if decoded and not is_in_order and len(decoded.batches) > 1:
+                for batch in decoded.batches:
+                    self._cache.put(batch, decoded.select(list(decoded.columns), decoded.find_rows(batch)))
             # Reading ahead pays only if the batches that follow are wanted here, and not by another worker.
-            self._decoded = decoded = self._decode(bisect_right(self._firsts, index) - 1, step == 1)
-        at = index - decoded.batches.start
-        return decoded, decoded.bounds[at], decoded.bounds[at + 1]
+            decoded = self._decode(bisect_right(self._first_batches, index) - 1, reads_ahead=step == 1)
+            self._decoded = decoded
+        return decoded, decoded.find_rows(index)
 
-    def _decode(self, first: int, reads_ahead: bool) -> _Decoded:
-        following = (self._shards[at] for at in range(first, len(self._shards)))
+    def _decode(self, first: int, reads_ahead: bool) -> _DecodedShards:
+        following = (self._shards[number] for number in range(first, len(self._shards)))
         shards = next(self._reader.groups(following)) if reads_ahead else [self._shards[first]]
-        pieces = zip(*self._reader.read(shards), strict=True)
-        arrays = [text.combined([recast(it, working_type(it.type)) for it in column]) for column in pieces]
+        arrays = [
+            text.combined([recast(piece, working_type(piece.type)) for piece in pieces])
+            for pieces in zip(*self._reader.read(shards), strict=True)
+        ]
         bounds = bounds_of(batch_sizes(shards)).tolist()
         if len(arrays[0]) != bounds[-1]:
             raise InputError(
                 f"{shards[0].path}: the rows differ from what the manifest lists; see 'batchcli verify'"
             )
-        batches = range(self._firsts[first], self._firsts[first + len(shards)])
-        return _Decoded(batches, bounds, dict(zip(self._reader.schema.names, arrays, strict=True)))
+        batches = range(self._first_batches[first], self._first_batches[first + len(shards)])
+        return _DecodedShards(batches, bounds, dict(zip(self._reader.schema.names, arrays, strict=True)))
+
+
+class _BatchCache:
+    """Decoded batches that a shuffle will come back for.
+
+    Each process has its own cache. A large one goes to a file with no name, which the system removes.
+    """
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        self._spans: dict[int, tuple[int, int]] = {}  # each batch's offset and size in the file
+        self._file = tempfile.SpooledTemporaryFile(_CACHE_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BatchCache, ()
+
+    def __contains__(self, number: int) -> bool:
+        if self._owner != os.getpid():
+            # A forked copy would share the file's position with its parent.
+            _BatchCache.__init__(self)
+        return number in self._spans
+
+    def put(self, number: int, columns: Columns) -> None:
+        if number in self:
+            return
+        batch = pa.record_batch(columns)
+        data = batch.serialize()
+        with self._lock, spilling(tempfile.gettempdir()):
+            self._schema = batch.schema
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(data)
+            self._file.flush()
+            self._spans[number] = offset, len(data)
+
+    def get(self, number: int) -> Columns | None:
+        if number not in self:
+            return None
+        offset, size = self._spans[number]
+        with self._lock:
+            self._file.seek(offset)
+            batch = pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), self._schema)
+        return dict(zip(batch.schema.names, batch.columns, strict=True))

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,74 +20,89 @@ from batchcli.formats.typed.matrix import Matrix, item_type, measure, slots_need
 
 Warn = Callable[[str], None]
 
-_RENDERED_BYTES = 1 << 20
+# A matrix is filled in pieces of this size, which stay in the cache while each column is written across them.
+_PIECE_BYTES = 1 << 20
 
 
-def holds_numbers(type: pa.DataType) -> bool:
+def _holds_numbers(type: pa.DataType) -> bool:
     is_opaque = isinstance(type, pa.BaseExtensionType) and not isinstance(type, pa.FixedShapeTensorType)
     return is_number(item_type(type)) and not is_opaque
 
 
-def matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
-    """The columns side by side, as in an npz shard, and their names. Raises OutputError where they can't be."""
-    fields, rows, pieces = (
-        list(map(storage.schema.field, names)),
-        storage.rows,
-        partial(storage.pieces, names),
-    )
-    if (
-        len(names) == 1
-        and is_block(fields[0].type)
-        and all(_block(*it.values()) is not None for it in pieces())
-    ):
-        model = _block(pa.nulls(0, fields[0].type))
-        blocks = (_block(*it.values()) for it in pieces())
-        return storage.array((rows, *model.shape[1:]), model.dtype, blocks), list(names)
-    for field in (it for it in fields if not holds_numbers(it.type)):
-        raise OutputError(f"column {quoted(field.name)} is {str(field.type).removeprefix('large_')}")
-    needs = [slots_needed(list(it.values())) for it in pieces()]
-    for at, name in enumerate(names):
-        if len({width for own in needs for width in own[at][0]}) > 1:
+def to_matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
+    """Return the columns side by side in one array, as an npz shard has them, and the array's column names.
+
+    Raises OutputError if one array can't hold the columns unchanged.
+    """
+    fields = list(map(storage.schema.field, names))
+    if len(names) == 1 and (tensors := _stack_tensors(storage, fields[0])) is not None:
+        return tensors, list(names)
+    for field in fields:
+        if not _holds_numbers(field.type):
+            raise OutputError(f"column {quoted(field.name)} is {str(field.type).removeprefix('large_')}")
+    needs = [slots_needed(list(piece.values())) for piece in storage.pieces(names)]
+    for position, name in enumerate(names):
+        widths = {width for piece_needs in needs for width in piece_needs[position][0]}
+        if len(widths) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
     slots = measure(names, needs, ())
     layout = Matrix(list(map(Column, fields)), slots)
-    shape = (rows,) if is_labels and layout.is_flat else (rows, len(layout.names))
-
-    def rendered() -> Iterator[Any]:
-        # In pieces that stay in the cache while one column after another is written across them.
-        step, done = max(1024, _RENDERED_BYTES // max(len(layout.names) * layout.dtype.itemsize, 1)), 0
-        for piece in pieces() if layout.names else ():
-            for start in range(0, len(piece[names[0]]), step):
-                arrays = [it.slice(start, step) for it in piece.values()]
-                row_ids = np.arange(done, done := done + len(arrays[0]))
-                yield layout.gathered(layout.encode(arrays, row_ids)).reshape(len(row_ids), *shape[1:])
-
+    row_shape = () if is_labels and layout.is_flat else (len(layout.names),)
     try:
-        array = storage.array(shape, layout.dtype, rendered())
+        pieces = _encode_pieces(storage, names, layout, row_shape)
+        array = storage.array((storage.rows, *row_shape), layout.dtype, pieces)
     except OutputError as error:
         if isinstance(error.__cause__, OSError):
             raise
         raise OutputError(error.problem) from None
-    if retyped := [it.name for it in fields if _changes_kind(item_type(it.type), layout.dtype)]:
-        gaps = ", with NaN where one is missing" if any(slots[it].has_nulls for it in retyped) else ""
+    if retyped := [field.name for field in fields if _changes_kind(item_type(field.type), layout.dtype)]:
+        gaps = ", with NaN where one is missing" if any(slots[name].has_nulls for name in retyped) else ""
         warn(f"the values of {listed(retyped)} are given as {layout.dtype}{gaps}; none is rounded")
     return array, layout.names
 
 
-def is_block(type: pa.DataType) -> bool:
-    """Whether each row is an array of numbers with two or more dimensions, such as an image."""
-    depth = 0
+def _encode_pieces(
+    storage: Storage, names: Sequence[str], layout: Matrix, row_shape: tuple[int, ...]
+) -> Iterator[Any]:
+    """Yield the matrix's rows, a cache-sized piece at a time."""
+    if not layout.names:
+        return
+    step = max(1024, _PIECE_BYTES // (len(layout.names) * layout.dtype.itemsize))
+    first_row = 0
+    for piece in storage.pieces(names):
+        for start in range(0, len(piece[names[0]]), step):
+            arrays = [column.slice(start, step) for column in piece.values()]
+            row_ids = np.arange(first_row, first_row + len(arrays[0]))
+            first_row += len(row_ids)
+            yield layout.gathered(layout.encode(arrays, row_ids)).reshape(len(row_ids), *row_shape)
+
+
+def _is_tensor_type(type: pa.DataType) -> bool:
+    """Tell whether each row is an array of numbers with two or more dimensions, such as an image."""
+    dimensions = 0
     if isinstance(type, pa.FixedShapeTensorType):
-        type, depth = type.value_type, len(type.shape)
+        dimensions = len(type.shape)
+        type = type.value_type
     while types.is_fixed_size_list(type):
-        type, depth = type.value_type, depth + 1
-    return depth > 1 and is_number(type)
+        dimensions += 1
+        type = type.value_type
+    return dimensions > 1 and is_number(type)
 
 
-def _block(values: pa.Array) -> Any:
-    if not is_block(values.type):
+def _stack_tensors(storage: Storage, field: pa.Field) -> Any:
+    """Return a column of tensors as one array. Return None for any other column, or if a value is missing."""
+    if not _is_tensor_type(field.type):
         return None
-    values, shape = unwrapped(values), [len(values)]
+    if any(_reshape_tensors(piece[field.name]) is None for piece in storage.pieces([field.name])):
+        return None
+    empty = _reshape_tensors(pa.nulls(0, field.type))
+    pieces = (_reshape_tensors(piece[field.name]) for piece in storage.pieces([field.name]))
+    return storage.array((storage.rows, *empty.shape[1:]), empty.dtype, pieces)
+
+
+def _reshape_tensors(values: pa.Array) -> Any:
+    shape = [len(values)]
+    values = unwrapped(values)
     while types.is_fixed_size_list(values.type) and not values.null_count:
         shape.append(values.type.list_size)
         values = list_parts(values)[1]
@@ -99,89 +113,98 @@ def _changes_kind(type: pa.DataType, dtype: np.dtype[Any]) -> bool:
     return not types.is_null(type) and numpy_type(type).kind.replace("u", "i") != dtype.kind.replace("u", "i")
 
 
-def column_array(storage: Storage, name: str, warn: Warn) -> Any:
-    """Numbers where an array can hold them, and otherwise Python objects."""
+def to_array(storage: Storage, name: str, warn: Warn) -> Any:
+    """Return one column as an array of numbers if that can hold it, and otherwise of Python objects."""
     try:
-        return matrix(storage, [name], True, warn)[0]
+        return to_matrix(storage, [name], True, warn)[0]
     except OutputError:
-        return objects(storage, name)
+        return _to_object_array(storage, name)
 
 
-def objects(storage: Storage, name: str) -> Any:
-    """A list of numbers becomes an array, unless the column has gaps."""
+def _to_object_array(storage: Storage, name: str) -> Any:
+    """Return an object for each row. A list of numbers becomes an array, unless the column has missing values."""
     type = storage.schema.field(name).type
-    is_whole = (
-        is_list(type)
-        and is_number(type.value_type)
-        and not any(
-            it[name].null_count or list_parts(it[name])[1].null_count for it in storage.pieces([name])
-        )
-    )
-    return storage.objects(name, _as_arrays if is_whole else _as_objects)
+    if is_list(type) and is_number(type.value_type):
+        pieces = (piece[name] for piece in storage.pieces([name]))
+        if not any(lists.null_count or list_parts(lists)[1].null_count for lists in pieces):
+            return storage.objects(name, _lists_to_arrays)
+    return storage.objects(name, _values_to_objects)
 
 
-def _as_arrays(values: pa.Array) -> Any:
+def _lists_to_arrays(values: pa.Array) -> Any:
     bounds, items = list_parts(values)
     flat = items.to_numpy(zero_copy_only=False, writable=True)
     return np.fromiter((flat[start:stop] for start, stop in pairwise(bounds.tolist())), object, len(values))
 
 
-def _as_objects(values: pa.Array) -> Any:
+def _values_to_objects(values: pa.Array) -> Any:
     return np.fromiter(values.to_pylist(), object, len(values))
 
 
-def table_part(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
-    """The features or the labels of a whole table, whose values decide between an array and a dict."""
+def convert_table(
+    storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn
+) -> tuple[Any, list[str]]:
+    """Return a whole table's features or labels, and their names. The values decide between an array and a dict."""
     try:
-        return matrix(storage, names, is_labels, warn)
+        return to_matrix(storage, names, is_labels, warn)
     except OutputError as error:
         if isinstance(error.__cause__, OSError):
             raise
         # A lone label needs no name, and nor does a lone column of sequences.
-        if not names[1:] and (is_labels or holds_numbers(storage.schema.field(names[0]).type)):
-            return objects(storage, names[0]), list(names)
+        if len(names) == 1 and (is_labels or _holds_numbers(storage.schema.field(names[0]).type)):
+            return _to_object_array(storage, names[0]), list(names)
         warn(
             f"{error}, so the {'labels' if is_labels else 'features'} are a dict by column and not one array; "
             f"{'encode_labels or dtype' if is_labels else 'features, exclude or dtype'} can change that"
         )
-    return {it: column_array(storage, it, warn) for it in names}, list(names)
+    return {name: to_array(storage, name, warn) for name in names}, list(names)
 
 
-def batch_part(columns: Columns, rows: int, is_labels: bool, padded: Collection[str], warn: Warn) -> Any:
-    """The same of one batch. The schema alone decides, so that all batches are alike. Raises OutputError."""
-    storage = held(columns, rows)
+def convert_batch(columns: Columns, rows: int, is_labels: bool, padded: Collection[str], warn: Warn) -> Any:
+    """Return one batch's features or labels as an array or a dict. The schema decides, so all batches are alike.
+
+    Raises OutputError for numbers that one array can't hold unchanged.
+    """
     if len(columns) == 1:
-        is_array = all(holds_numbers(it.type) or is_block(it.type) for it in columns.values())
+        (column,) = columns.values()
+        is_array = _holds_numbers(column.type) or _is_tensor_type(column.type)
     else:
-        is_array = all(holds_numbers(it.type) and name not in padded for name, it in columns.items())
+        is_array = all(_holds_numbers(column.type) and name not in padded for name, column in columns.items())
     if is_array:
-        return matrix(storage, list(columns), is_labels, warn)[0]
-    arrays = {}
-    for name, it in columns.items():
-        is_ragged = is_list(it.type) and name not in padded
-        array = objects(storage, name) if is_ragged else column_array(storage, name, warn)
-        arrays[name] = array.tolist() if array.dtype == np.object_ else array
+        return to_matrix(store_columns(columns, rows), list(columns), is_labels, warn)[0]
+    arrays = convert_batch_to_dict(columns, rows, padded, warn)
     return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
 
 
-def held(columns: Columns, rows: int) -> InMemory:
+def convert_batch_to_dict(columns: Columns, rows: int, padded: Collection[str], warn: Warn) -> dict[str, Any]:
+    """Return an array for each of a batch's columns, or a list for a column of text or of unpadded lists."""
+    storage = store_columns(columns, rows)
+    arrays = {}
+    for name, column in columns.items():
+        is_ragged = is_list(column.type) and name not in padded
+        array = _to_object_array(storage, name) if is_ragged else to_array(storage, name, warn)
+        arrays[name] = array.tolist() if array.dtype == np.object_ else array
+    return arrays
+
+
+def store_columns(columns: Columns, rows: int) -> InMemory:
     batch = pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
     return InMemory(batch.schema, [batch])
 
 
-def framed(columns: Columns, rows: int, is_labels: bool, output: str) -> Any:
-    """A table, or a column if it is the only label."""
+def to_frame(columns: Columns, rows: int, is_labels: bool, output: str) -> Any:
+    """Return the columns as a pandas or Arrow table, or a lone label as a single column."""
     is_flat = is_labels and len(columns) == 1
     if output == "arrow":
         if not columns:
             return pa.table({"": pa.nulls(rows)}).select([])
         return next(iter(columns.values())) if is_flat else pa.table(columns)
     pandas = importlib.import_module("pandas")
-    series = {name: _series(pandas, values).rename(name) for name, values in columns.items()}
+    series = {name: _to_series(pandas, values).rename(name) for name, values in columns.items()}
     return next(iter(series.values())) if is_flat else pandas.DataFrame(series, index=pandas.RangeIndex(rows))
 
 
-def _series(pandas: Any, values: pa.Array) -> Any:
+def _to_series(pandas: Any, values: pa.Array) -> Any:
     # pandas would turn integers into floats beside a missing one, also inside a list or a struct.
     if types.is_nested(values.type) or isinstance(values.type, pa.BaseExtensionType):
         return pandas.Series(pandas.arrays.ArrowExtensionArray(values))
@@ -191,6 +214,6 @@ def _series(pandas: Any, values: pa.Array) -> Any:
     return values.to_pandas().copy()
 
 
-def as_sample(parts: list[Any]) -> Any:
-    """The features alone, or in a tuple with what follows them."""
+def join_parts(parts: list[Any]) -> Any:
+    """Return the features alone, or in a tuple with the labels and lengths that follow them."""
     return tuple(parts) if len(parts) > 1 else parts[0]

@@ -11,13 +11,21 @@ from typing import Any, Self, Unpack
 import numpy as np
 import pyarrow as pa
 
-from batchcli.api.data.datasets import Columnar, Taken, inherits, undelegated
-from batchcli.api.data.nesting import mapped, unstacked
-from batchcli.api.data.outputs import FRAME_OUTPUTS, as_tensors
+from batchcli.api.data.checks import check_switch
+from batchcli.api.data.collate import FRAME_OUTPUTS, as_tensors
+from batchcli.api.data.datasets import BatchMaker, Columnar, inherits
+from batchcli.api.data.nesting import map_leaves, split_into_samples
 from batchcli.api.data.storage import Columns, InMemory, OnDisk, is_lazy, window_for
-from batchcli.api.data.table_arrays import as_sample, batch_part, column_array, framed, held, table_part
+from batchcli.api.data.table_arrays import (
+    convert_batch,
+    convert_batch_to_dict,
+    convert_table,
+    join_parts,
+    store_columns,
+    to_array,
+    to_frame,
+)
 from batchcli.api.data.table_reading import ReadTable, read_table
-from batchcli.api.data.whole_batches import whole_batch
 from batchcli.api.keyword_types import HoldoutKeywords, TableKeywords
 from batchcli.api.keywords import refuse_unknown, spelled_out, wrong
 from batchcli.api.notes import NotesOnce
@@ -27,10 +35,13 @@ from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.messages import listed, quoted
 from batchcli.core.options import refuse
+from batchcli.formats.typed.matrix import item_type
 
 Names = str | int | Iterable[str | int] | None
 # A smaller table is simply copied to each worker that is spawned.
 _SHARED_BYTES = 16 << 20
+# Token ids are often stored in these types, but torch's embeddings and losses take only int64. uint8 is for images.
+_NARROW_INTEGERS = ("int8", "int16", "int32", "uint16", "uint32")
 
 
 class TableDataset(Columnar):
@@ -38,7 +49,8 @@ class TableDataset(Columnar):
 
     `source` is what the command reads, a DataFrame, an Arrow table, a Hugging Face dataset, or a list of those.
     The features are one array, or a dict by column if no array could hold them unchanged. With `pad`, the lengths
-    follow. `transform` is given each batch, and returns another with as many rows.
+    follow. With `as_dict`, a sample is one dict by column name. `transform` is given each batch, and returns another
+    with as many rows.
 
     >>> data = TableDataset({"x": [0.5, 1.5], "pet": ["dog", "cat"]}, label="pet", encode_labels=True, quiet=True)
     >>> data[:], data.label_classes
@@ -53,8 +65,8 @@ class TableDataset(Columnar):
     manifest: dict[str, Any]
     """The options, columns and fitted figures. `fit_from` takes it, and JSON can hold it."""
     _table: ReadTable
-    _arrays: list[Any]  # one for each role, unless it is padded batch by batch
-    _frames: dict[str, list[Any]]
+    _arrays: list[Any]  # one for each part of a sample, unless the table is padded batch by batch
+    _frames: dict[str, list[Any]]  # the same for each `output` that has been asked for
     _notes: NotesOnce
 
     @spelled_out
@@ -66,10 +78,13 @@ class TableDataset(Columnar):
         *,
         label_classes: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
         transform: Callable[[Any], Any] | None = None,
+        as_dict: bool = False,
         **options: Unpack[TableKeywords],
     ) -> None:
         refuse_unknown(TableDataset.__init__, options)
-        self._load(source, label_classes, transform, {**options, "label": label, "features": features})
+        self._load(
+            source, label_classes, transform, as_dict, {**options, "label": label, "features": features}
+        )
         self._indices = self._table.splits[None]
 
     @classmethod
@@ -82,90 +97,133 @@ class TableDataset(Columnar):
         *,
         label_classes: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
         transform: Callable[[Any], Any] | None = None,
+        as_dict: bool = False,
         **options: Unpack[HoldoutKeywords],
     ) -> dict[str, Self]:
-        """A dataset for each split, with the rows that the command gives it, and all fitted on the training rows.
+        """Return a dataset for each split, with the rows that the command gives it, all fitted on the training rows.
 
         >>> parts = TableDataset.splits({"x": range(10)}, splits={"train": 0.8, "test": 0.2}, seed=0)
         >>> len(parts["train"]), len(parts["test"])
         (8, 2)
         """
         refuse_unknown(TableDataset.splits, options)
-        is_cut = any(options.get(it) is not None for it in ("splits", "folds", "split_at"))
+        is_cut = any(options.get(name) is not None for name in ("splits", "folds", "split_at"))
         refuse(not is_cut, 'TableDataset.splits() needs splits, as in splits={"train": 0.8, "test": 0.2}')
         is_drawn = options.get("split_order") in (None, "random") and options.get("time") is None
         if is_drawn and options.get("seed") is None:
-            options["seed"] = cls._default_seed()
+            options["seed"] = cls._draw_default_seed()
         whole = cls.__new__(cls)
-        whole._load(source, label_classes, transform, {**options, "label": label, "features": features})
+        whole._load(
+            source, label_classes, transform, as_dict, {**options, "label": label, "features": features}
+        )
         parts = {str(name): copy.copy(whole) for name in whole._table.splits}
         for name, part in parts.items():
             part._indices = whole._table.splits[name]
         return parts
 
     @staticmethod
-    def _default_seed() -> int | None:
-        """None draws one, with a note."""
+    def _draw_default_seed() -> int | None:
+        """Return the seed of a holdout that was given none. None lets the command's code draw one, with a note."""
         return None
 
-    def _load(self, source: Any, classes: Any, transform: Any, options: dict[str, Any]) -> None:
+    def _load(
+        self, source: Any, classes: Any, transform: Any, as_dict: bool, options: dict[str, Any]
+    ) -> None:
         if not (transform is None or callable(transform)):
             raise wrong("transform", "a function of a batch", transform)
-        self._transform, self._shared = transform, list[dict[str, Any]]()
-        vars(self).update(_laid_out(read_table(source, classes, options)))
-        self.manifest = self._table.manifest
+        check_switch("as_dict", as_dict)
+        table = read_table(source, classes, options)
+        self._transform = transform
+        self._as_dict = as_dict
+        self._state_on_disk: list[dict[str, Any]] = []  # shared by the splits, and filled when first needed
+        item_types = (str(item_type(type)) for type in table.storage.schema.types)
+        has_narrow_integers = any(type in _NARROW_INTEGERS for type in item_types)
+        self._widens_integers = as_dict and has_narrow_integers and options.get("dtype") is None
+        vars(self).update(self._lay_out(table))
+        self.manifest = table.manifest
         self.label_classes = self.manifest["label_classes"]
 
+    def _lay_out(self, table: ReadTable) -> dict[str, Any]:
+        """Turn the table's columns into arrays, and return the attributes that depend on its storage."""
+        notes = NotesOnce(table.quiet)
+        features = table.roles[0]
+        arrays: list[Any] = []
+        if self._as_dict and not table.padding:
+            (names,) = self._group_columns(table.roles)
+            arrays.append({name: to_array(table.storage, name, notes.note) for name in names})
+        elif not table.padding:
+            array, features = convert_table(table.storage, features, False, notes.note)
+            arrays.append(array)
+            arrays += (
+                convert_table(table.storage, labels, True, notes.note)[0] for labels in table.roles[1:]
+            )
+        return {"_table": table, "_arrays": arrays, "_frames": {}, "_notes": notes, "columns": features}
+
+    def _group_columns(self, roles: list[list[str]]) -> list[list[str]]:
+        """Return the column names in each part of a sample."""
+        return [[name for names in roles for name in names]] if self._as_dict else roles
+
     def __getstate__(self) -> dict[str, Any]:
-        table, storage = self._table, self._table.storage
-        state: dict[str, Any] = vars(self) | {"_shared": []}
-        if get_spawning_popen() is None or not (
-            isinstance(storage, InMemory) and storage.size > _SHARED_BYTES
-        ):
+        """Move a large table to a file before workers are spawned, so that they share it."""
+        state: dict[str, Any] = vars(self) | {"_state_on_disk": []}
+        storage = self._table.storage
+        is_large = isinstance(storage, InMemory) and storage.size > _SHARED_BYTES
+        if get_spawning_popen() is None or not is_large:
             return state
-        if not self._shared:
-            pieces = (pa.record_batch(it) for it in storage.pieces(storage.schema.names))
-            on_disk = OnDisk(storage.schema, pieces, table.temp_dir, window_for(0))
-            self._shared.append(_laid_out(replace(table, storage=on_disk, quiet=True)))
-        return state | self._shared[0]
+        if not self._state_on_disk:
+            pieces = map(pa.record_batch, storage.pieces(storage.schema.names))
+            on_disk = OnDisk(storage.schema, pieces, self._table.temp_dir, window_for(0))
+            self._state_on_disk.append(self._lay_out(replace(self._table, storage=on_disk, quiet=True)))
+        return state | self._state_on_disk[0]
 
     def __len__(self) -> int:
         return self._table.storage.rows if self._indices is None else len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        """A copy of one row, or of those in a slice or a list."""
-        if self._is_plain and self._indices is None and isinstance(self._table.storage, InMemory):
-            return self._finished(as_sample([mapped(partial(_at, index), it) for it in self._arrays]))
+        """Return a copy of one row, or of the rows in a slice or a list."""
+        if not self._needs_whole_batches and isinstance(self._table.storage, InMemory):
+            if self._indices is None:
+                return self._finish(self._select(partial(_copy_rows, index)))
+            if type(index) is int:
+                return self._finish(self._select(partial(_copy_rows, self._indices[index])))
         key = index[0] if isinstance(index, tuple) and len(index) == 1 else index
         if isinstance(key, slice) or np.ndim(key):
-            return self._batch(self._rows(key))
-        return unstacked(self._batch(self._rows([operator.index(key)])), 1)[0]
+            return self._make_batch(self._find_rows(key))
+        (sample,) = split_into_samples(self._make_batch(self._find_rows([operator.index(key)])), 1)
+        return sample
 
-    @undelegated
-    def __getitems__(self, indices: Sequence[int]) -> Any:
-        """The rows of one batch, so padded to one length."""
-        if collated := whole_batch(self, indices):
-            return collated
-        if not inherits(self, TableDataset, "__getitem__"):
-            return [self[it] for it in indices]
-        return unstacked(self._batch(self._rows(indices)), len(indices))
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
+        """Exists only with `pad` or `transform`, which need a batch's rows together.
+
+        torch's loader also finds this method through a wrapper's `__getattr__`, and then skips the wrapper.
+        """
+        if not self._needs_whole_batches:
+            raise AttributeError("__getitems__")
+        return self._fetch_samples
 
     def column(self, name: str | int) -> Any:
-        """One feature or label of every row, as a sampler takes it.
+        """Return one feature or label of every row, as a sampler takes it.
 
         >>> TableDataset({"user": ["a", "b"], "x": [1, 2]}, quiet=True).column("user").tolist()
         ['a', 'b']
         """
         storage = self._table.storage
         name = ColumnFinder(storage.schema.names).one("column", str(name))
-        values = held(storage.take([name], self._rows(slice(None))), len(self))
-        return column_array(values, name, self._notes.note)
+        values = store_columns(storage.take([name], self._find_rows(slice(None))), len(self))
+        return to_array(values, name, self._notes.note)
 
     @property
-    def _is_plain(self) -> bool:
-        return not (self._table.padding or self._transform)
+    def _needs_whole_batches(self) -> bool:
+        return bool(self._table.padding or self._transform)
 
-    def _rows(self, keys: Any) -> Ints:
+    def _fetch_samples(self, indices: Sequence[int]) -> list[Any]:
+        if not inherits(self, TableDataset, "__getitem__"):
+            return [self[index] for index in indices]
+        return split_into_samples(self._make_batch(self._find_rows(indices)), len(indices))
+
+    def _find_rows(self, keys: Any) -> Ints:
+        """Return the storage's rows for a slice, a mask or a list of the dataset's indices."""
         count = len(self)
         rows = np.arange(*keys.indices(count)) if isinstance(keys, slice) else np.asarray(keys)
         if rows.dtype == np.bool_ and rows.shape == (count,):
@@ -175,57 +233,85 @@ class TableDataset(Columnar):
         rows = rows.astype(np.int64) % max(count, 1)
         return rows if self._indices is None else self._indices[rows]
 
-    def _batch(self, rows: Ints, output: str | None = None) -> Any:
-        """For rows of the storage."""
+    def _select(self, take: Callable[[Any], Any]) -> Any:
+        """Apply `take` to each of the table's arrays, and nest the results as a sample is."""
+        return join_parts([map_leaves(take, part) for part in self._arrays])
+
+    def _make_batch(self, rows: Ints, output: str | None = None) -> Any:
+        """Return the batch of these rows of the storage: as arrays, or as the frames that `output` names."""
         storage = self._table.storage
         if self._table.padding or output:
-            return self._from_columns(storage.take(storage.schema.names, rows), len(rows), output)
-        return self._finished(as_sample([mapped(partial(_taken, rows), it) for it in self._arrays]))
+            return self._convert_columns(storage.take(storage.schema.names, rows), len(rows), output)
+        return self._finish(self._select(partial(_take_rows, rows)))
 
-    def _from_columns(self, columns: Columns, rows: int, output: str | None = None) -> Any:
-        roles, padded = self._table.roles, list[str]()
+    def _convert_columns(self, columns: Columns, rows: int, output: str | None = None) -> Any:
+        """Pad a batch's Arrow columns if asked to, and turn them into arrays or frames."""
+        roles = self._table.roles
+        padded: list[str] = []
         if padding := self._table.padding:
             layout = padding.layout
             values = padding.apply(list(columns.values()), np.array([0, rows])) if rows else None
-            values = values or [pa.nulls(0, it.type) for it in layout.columns]
-            columns, padded = (
-                dict(zip(layout.names(), values, strict=True)),
-                layout.names(list(layout.lengths)),
-            )
+            values = values or [pa.nulls(0, column.type) for column in layout.columns]
+            columns = dict(zip(layout.names(), values, strict=True))
+            padded = layout.names(list(layout.lengths))
             roles = [*roles, layout.names(list(layout.lengths.values()))]
-        parts = [{name: columns[name] for name in names} for names in roles]
+        parts = [{name: columns[name] for name in names} for names in self._group_columns(roles)]
         if output:
-            return as_sample([framed(it, rows, nth > 0, output) for nth, it in enumerate(parts)])
+            return join_parts([to_frame(part, rows, number > 0, output) for number, part in enumerate(parts)])
+        warn = self._notes.note
+        if self._as_dict:
+            return self._finish(convert_batch_to_dict(parts[0], rows, padded, warn))
         try:
-            arrays = [batch_part(it, rows, nth > 0, padded, self._notes.note) for nth, it in enumerate(parts)]
+            arrays = [
+                convert_batch(part, rows, number > 0, padded, warn) for number, part in enumerate(parts)
+            ]
         except OutputError as error:
             raise OutputError(error.problem, "pad, dtype or exclude can change that") from None
-        return self._finished(as_sample(arrays))
+        return self._finish(join_parts(arrays))
 
-    def _finished(self, batch: Any) -> Any:
-        batch = as_tensors(batch) if self._gives_tensors else batch
+    def _finish(self, batch: Any) -> Any:
+        if self._as_dict:
+            batch = map_leaves(self._finish_dict_value, batch)
+        if self._gives_tensors:
+            batch = as_tensors(batch)
         return self._transform(batch) if self._transform else batch
 
-    def _columns(self, output: str | None = None) -> Any:
+    def _finish_dict_value(self, value: Any) -> Any:
+        """Widen narrow integers, and unpack an array of objects so that each row's array is converted too."""
+        dtype = getattr(value, "dtype", None)
+        if dtype == np.object_:
+            return map_leaves(self._finish_dict_value, value.tolist())
+        if self._widens_integers and str(dtype) in _NARROW_INTEGERS:
+            return value.astype(np.int64)
+        return value
+
+    def _get_columns(self, output: str | None = None) -> Any:
         if not inherits(self, TableDataset, "__getitem__", "__getitems__"):
             return None
-        storage, roles = self._table.storage, self._table.roles
+        storage = self._table.storage
+        groups = self._group_columns(self._table.roles)
         frames = output if output in FRAME_OUTPUTS and not self._transform else None
-        if not self._is_plain or (frames and isinstance(storage, OnDisk)):
-            return Taken(storage.rows, partial(self._batch, output=frames))
+        if self._needs_whole_batches or (frames and isinstance(storage, OnDisk)):
+            return BatchMaker(storage.rows, partial(self._make_batch, output=frames))
         if not frames:
-            has_nesting = any(map(partial(_has_nested_objects, storage.schema), roles, self._arrays))
-            return None if has_nesting else as_sample(self._arrays)
+            if any(map(partial(_has_nested_objects, storage.schema), groups, self._arrays)):
+                return None
+            return (
+                BatchMaker(storage.rows, self._make_batch)
+                if self._widens_integers
+                else join_parts(self._arrays)
+            )
         assert isinstance(storage, InMemory)
         if frames not in self._frames:
             self._frames[frames] = [
-                framed(storage.whole(it), storage.rows, nth > 0, frames) for nth, it in enumerate(roles)
+                to_frame(storage.whole(names), storage.rows, number > 0, frames)
+                for number, names in enumerate(groups)
             ]
-        return as_sample(self._frames[frames])
+        return join_parts(self._frames[frames])
 
-    def _check_joins(self, other: Any) -> None:
-        for nth, (ours, theirs) in enumerate(zip(self._table.roles, other._table.roles, strict=False)):
-            is_by_name = self._arrays and isinstance(self._arrays[nth], dict)
+    def _check_joinable(self, other: Any) -> None:
+        for number, (ours, theirs) in enumerate(zip(self._table.roles, other._table.roles, strict=False)):
+            is_by_name = self._as_dict or (self._arrays and isinstance(self._arrays[number], dict))
             if ours != theirs and sorted(ours) == sorted(theirs) and not is_by_name:
                 raise OptionError(
                     f"these datasets have the columns {listed(ours)} in different orders",
@@ -243,49 +329,44 @@ class TableDataset(Columnar):
             "these datasets were each fitted on their own rows; give the later one fit_from=first.manifest",
         )
 
-    def _samples_across(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
-        def is_alike(other: Any) -> bool:
-            shape = operator.attrgetter("_table.storage.schema", "_table.roles", "_transform")
-            pads = other.manifest["options"]["pad"] == self.manifest["options"]["pad"]
-            return inherits(other, TableDataset, "__getitem__") and pads and shape(other) == shape(self)
+    def _is_padded_like(self, other: Any) -> bool:
+        if not (self._table.padding and inherits(other, TableDataset, "__getitem__")):
+            return False
+        get_layout = operator.attrgetter("_table.storage.schema", "_table.roles", "_transform", "_as_dict")
+        has_same_padding = other.manifest["options"]["pad"] == self.manifest["options"]["pad"]
+        return bool(has_same_padding and get_layout(other) == get_layout(self))
 
-        members = {id(it): it for it, _ in places}
-        if not (self._table.padding and all(map(is_alike, members.values()))):
+    def _pad_across_tables(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
+        tables = list({id(table): table for table, _ in places}.values())
+        if not all(map(self._is_padded_like, tables)):
             return None
-        names, pieces = self._table.storage.schema.names, []
-        own = [[at for at, (it, _) in enumerate(places) if it is member] for member in members.values()]
-        for member, ats in zip(members.values(), own, strict=True):
-            pieces.append(member._table.storage.take(names, member._rows([places[at][1] for at in ats])))
-        order = text.from_numpy(np.argsort(np.concatenate(own)))
-        columns = {name: text.combined([it[name] for it in pieces]).take(order) for name in names}
-        return unstacked(self._from_columns(columns, len(places)), len(places))
-
-
-def _laid_out(table: ReadTable) -> dict[str, Any]:
-    """The attributes that depend on the storage."""
-    notes, roles = NotesOnce(table.quiet), [] if table.padding else table.roles
-    parts = [table_part(table.storage, it, nth > 0, notes.note) for nth, it in enumerate(roles)]
-    columns = parts[0][1] if parts else table.roles[0]
-    return {
-        "_table": table,
-        "_arrays": [it for it, _ in parts],
-        "_frames": {},
-        "_notes": notes,
-        "columns": columns,
-    }
+        names = self._table.storage.schema.names
+        pieces = []
+        positions = []
+        for table in tables:
+            own_positions = [position for position, (owner, _) in enumerate(places) if owner is table]
+            rows = table._find_rows([places[position][1] for position in own_positions])
+            pieces.append(table._table.storage.take(names, rows))
+            positions += own_positions
+        order = text.from_numpy(np.argsort(positions))
+        columns = {name: text.combined([piece[name] for piece in pieces]).take(order) for name in names}
+        return split_into_samples(self._convert_columns(columns, len(places)), len(places))
 
 
 def _has_nested_objects(schema: pa.Schema, names: Sequence[str], arrays: Any) -> bool:
+    """Tell whether a column holds lists or structs as objects, which only a `collate_fn` can batch."""
     by_name = arrays if isinstance(arrays, dict) else dict.fromkeys(names, arrays)
-    return any(by_name[it].dtype == object and pa.types.is_nested(schema.field(it).type) for it in names)
+    return any(
+        by_name[name].dtype == object and pa.types.is_nested(schema.field(name).type) for name in names
+    )
 
 
-def _at(index: Any, array: Any) -> Any:
+def _copy_rows(index: Any, array: Any) -> Any:
     value = array[index]
     if array.dtype == object:
         return copy.deepcopy(value)
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _taken(rows: Ints, array: Any) -> Any:
-    return array.take(rows) if is_lazy(array) else _at(rows, array)
+def _take_rows(rows: Ints, array: Any) -> Any:
+    return array.take(rows) if is_lazy(array) else _copy_rows(rows, array)

@@ -1,8 +1,8 @@
-"""`data_iter`."""
+"""`data_iter`: one epoch of batches from features and labels, with no dataset or loader to set up."""
 
 import logging
 import random
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from batchcli.api.data.checks import check_switch, whole_number
-from batchcli.api.data.nesting import copied, mapped
+from batchcli.api.data.nesting import copy_leaf, map_leaves
 from batchcli.api.data.samplers import RandomSampler
-from batchcli.api.data.seeding import drawn_seed, given_seed
+from batchcli.api.data.seeding import draw_and_log_seed, resolve_seed
 from batchcli.api.keywords import WrongTypeError
-from batchcli.api.loader.gatherer import Cutter, cutter, in_blocks, side_by_side
+from batchcli.api.loader.gathering import Cutter, cut_in_blocks, cut_side_by_side, make_cutter
 from batchcli.core.arrays import Ints
 from batchcli.core.options import refuse
 from batchcli.core.plan import Batches
@@ -31,31 +31,45 @@ def data_iter(
     rng: str = "native",
     epoch: int = 0,
 ) -> Generator[tuple[Any, Any], None, None]:
-    """Yields one epoch of shuffled `(features, labels)` batches, each of the kind that it was given as.
+    """Yield one epoch of shuffled `(features, labels)` batches, each of the kind that it was given as.
 
     With `rng="python"` and no seed, the order is the one that `random.shuffle` would give at this point.
 
     >>> list(data_iter(2, ["a", "b", "c"], [1, 2, 3], shuffle=False))
     [(['a', 'b'], [1, 2]), (['c'], [3])]
     """
-    size, epoch = whole_number("batch_size", batch_size, 1), whole_number("epoch", epoch)
+    draw_order = partial(draw_shuffle, resolve_seed(seed, None, rng), rng, whole_number("epoch", epoch))
+    return iterate_pairs(batch_size, features, labels, shuffle, drop_last, draw_order)
+
+
+def iterate_pairs(
+    batch_size: int,
+    features: Any,
+    labels: Any,
+    shuffle: bool,
+    drop_last: bool,
+    draw_order: Callable[[int], Ints],
+) -> Generator[tuple[Any, Any], None, None]:
+    """Check the arguments now, and return a generator that calls `draw_order` with the row count when it starts."""
+    batch_size = whole_number("batch_size", batch_size, 1)
     check_switch("shuffle", shuffle)
     check_switch("drop_last", drop_last)
-    seed = given_seed(seed, None, rng)
-    count, label_count = _rows_in("features", features), _rows_in("labels", labels)
+    count = _count_rows("features", features)
+    label_count = _count_rows("labels", labels)
     refuse(count != label_count, f"features has {count:,} rows, but labels has {label_count:,}")
 
-    def pairs() -> Generator[tuple[Any, Any], None, None]:
-        order = _shuffled(count, seed, rng, epoch) if shuffle and count else np.arange(count)
-        batches = Batches.of_size(order, size)
-        batches = batches.without_short_last(size) if drop_last else batches
-        cut = partial(side_by_side, [_cutter(features), _cutter(labels)])
-        yield from in_blocks(cut, batches, (features, labels))
+    def generate_pairs() -> Generator[tuple[Any, Any], None, None]:
+        order = draw_order(count) if shuffle and count else np.arange(count)
+        batches = Batches.of_size(order, batch_size)
+        if drop_last:
+            batches = batches.without_short_last(batch_size)
+        cut = partial(cut_side_by_side, [_make_cutter(features), _make_cutter(labels)])
+        yield from cut_in_blocks(cut, batches, (features, labels))
 
-    return pairs()
+    return generate_pairs()
 
 
-def _rows_in(name: str, column: Any) -> int:
+def _count_rows(name: str, column: Any) -> int:
     # A sparse matrix has a shape and no len.
     if getattr(column, "shape", None):
         return int(column.shape[0])
@@ -67,25 +81,24 @@ def _rows_in(name: str, column: Any) -> int:
     return len(column)
 
 
-def _shuffled(count: int, seed: int | None, rng: str, epoch: int) -> Ints:
+def draw_shuffle(seed: int | None, rng: str, epoch: int, count: int) -> Ints:
     if seed is None and rng == "python":
         order = list(range(count))
         random.shuffle(order)
         return np.array(order)
-    # This is called once an epoch, so a warning would be one too many.
-    seed = drawn_seed("data_iter", logging.INFO) if seed is None else seed
-    sampler = RandomSampler(range(count), seed=seed, rng=rng)
-    sampler.set_epoch(epoch)
-    return sampler._rows()
+    if seed is None:
+        # `data_iter` is called once an epoch, so a warning each time would be too much.
+        seed = draw_and_log_seed("data_iter", logging.INFO)
+    return RandomSampler(range(count), seed=seed, rng=rng)._draw_with_seed(seed, epoch)
 
 
-def _cutter(column: Any) -> Cutter:
+def _make_cutter(column: Any) -> Cutter:
     if not isinstance(column, Sequence):
-        return cutter(column)
+        return make_cutter(column)
     kind = tuple if isinstance(column, tuple) else list
 
     def cut(block: Batches) -> Iterable[Any]:
-        items = mapped(copied, [column[row] for row in block.rows.tolist()])
+        items = map_leaves(copy_leaf, [column[row] for row in block.rows.tolist()])
         return [kind(items[start:stop]) for start, stop in pairwise(block.bounds.tolist())]
 
     return cut

@@ -56,7 +56,7 @@ def test_gathering_equals_collating(rows, size, shape, dtype, layout, width, ord
 
 
 def test_arrays_are_gathered_without_making_samples():
-    with mock.patch.object(bc.TensorDataset, "__getitems__", side_effect=AssertionError):
+    with mock.patch.object(bc.TensorDataset, "_fetch_samples", side_effect=AssertionError):
         loader = bc.DataLoader(bc.Subset(bc.TensorDataset(np.arange(5)), [4, 0, 2]), 2)
         assert [it.tolist() for (it,) in loader] == [[4, 0], [2]]
 

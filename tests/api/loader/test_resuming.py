@@ -1,5 +1,8 @@
 """A loader's state, given to a loader that is not quite the same."""
 
+import json
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -53,4 +56,30 @@ def test_a_state_replaces_the_seed_that_a_numpy_generator_gave():
         bc.DataLoader(ROWS, 4, True, generator=np.random.default_rng(it)) for it in (0, 1, 0)
     )
     resumed.load_state_dict(after_one_batch(saved))
+    assert listed(resumed) == listed(unbroken)[1:]
+
+
+@pytest.mark.parametrize(
+    "make_sampler",
+    [
+        lambda: bc.RandomSampler(ROWS),
+        lambda: bc.SubsetRandomSampler("abcdefgh", seed=1),
+        lambda: bc.StratifiedBatchSampler([0, 1] * 20, 4),
+    ],
+)
+@pytest.mark.parametrize("taken", [3, None])
+def test_a_sampler_resumes_from_its_own_state(make_sampler, taken):
+    sampler, resumed = make_sampler(), make_sampler()
+    list(sampler)
+    keys = iter(sampler)
+    list(islice(keys, taken))
+    resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
+    assert [list(resumed), list(resumed)] == [list(keys if taken else sampler), list(sampler)]
+
+
+def test_an_iterator_that_is_never_used_costs_no_epoch_and_no_state():
+    loader, resumed, unbroken = (bc.DataLoader(ROWS, 4, True, seed=0) for _ in range(3))
+    iter(loader)
+    resumed.load_state_dict(after_one_batch(loader))
+    iter(resumed)
     assert listed(resumed) == listed(unbroken)[1:]
