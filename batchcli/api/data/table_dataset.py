@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,7 +42,7 @@ Names = str | int | Iterable[str | int] | None
 # A smaller table is simply copied to each worker that is spawned.
 _SHARED_BYTES = 16 << 20
 # Token ids are often stored in these types, but torch's embeddings and losses take only int64. uint8 is for images.
-_NARROW_INTEGERS = ("int8", "int16", "int32", "uint16", "uint32")
+_NARROW_INTEGERS = {"int8", "int16", "int32", "uint16", "uint32"}
 
 
 class TableDataset(Columnar):
@@ -136,9 +137,7 @@ class TableDataset(Columnar):
         self._transform = transform
         self._as_dict = as_dict
         self._state_on_disk: list[dict[str, Any]] = []  # shared by the splits, and filled when first needed
-        item_types = (str(item_type(type)) for type in table.storage.schema.types)
-        has_narrow_integers = any(type in _NARROW_INTEGERS for type in item_types)
-        self._widens_integers = as_dict and has_narrow_integers and options.get("dtype") is None
+        self._widened_types = _choose_widened_types(table) if as_dict else set()
         vars(self).update(self._lay_out(table))
         self.manifest = table.manifest
         self.label_classes = self.manifest["label_classes"]
@@ -281,7 +280,7 @@ class TableDataset(Columnar):
         dtype = getattr(value, "dtype", None)
         if dtype == np.object_:
             return map_leaves(self._finish_dict_value, value.tolist())
-        if self._widens_integers and str(dtype) in _NARROW_INTEGERS:
+        if self._widened_types and str(dtype) in self._widened_types:
             return value.astype(np.int64)
         return value
 
@@ -298,7 +297,7 @@ class TableDataset(Columnar):
                 return None
             return (
                 BatchMaker(storage.rows, self._make_batch)
-                if self._widens_integers
+                if self._widened_types
                 else join_parts(self._arrays)
             )
         assert isinstance(storage, InMemory)
@@ -351,6 +350,13 @@ class TableDataset(Columnar):
         order = text.from_numpy(np.argsort(positions))
         columns = {name: text.combined([piece[name] for piece in pieces]).take(order) for name in names}
         return split_into_samples(self._convert_columns(columns, len(places)), len(places))
+
+
+def _choose_widened_types(table: ReadTable) -> set[str]:
+    """Return the table's narrow integer types, except those that `dtype` asks for."""
+    stored = {str(item_type(type)) for type in table.storage.schema.types}
+    requested = re.findall(r"\w+", str(table.manifest["options"].get("dtype")))
+    return (stored & _NARROW_INTEGERS).difference(requested)
 
 
 def _has_nested_objects(schema: pa.Schema, names: Sequence[str], arrays: Any) -> bool:

@@ -38,7 +38,7 @@ def test_gathered_batches_equal_collated_samples(options):
     data = data["train"] if "splits" in options else data
     (batch,) = bc.DataLoader(data, 3)
     assert described(batch) == described(bc.default_collate([data[row] for row in range(len(data))]))
-    assert batch["small"].dtype == (np.int16 if "dtype" in options else np.int64)
+    assert (batch["small"].dtype, batch["y"].dtype) == (np.int64, np.int8 if "dtype" in options else np.int64)
 
 
 def test_padding_adds_the_lengths_by_name():
