@@ -23,6 +23,7 @@ TOOLS = {
     "jq": (r"\bjq ", shutil.which("jq")),
     "GNU parallel": (r"\bparallel ", shutil.which("parallel")),
     "torch": ("import torch", find_spec("torch")),
+    "transformers": ("import transformers", find_spec("torch") and find_spec("transformers")),
     "Dask": ("--cluster", find_spec("distributed")),
 }
 needs_a_shell = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
