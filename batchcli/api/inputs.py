@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchcli.api.keywords import is_collection, plain, wrong
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, reason
-from batchcli.core.stand_in import StandIn
+from batchcli.core.paths import StandIn
 from batchcli.runtime.storage.scratch import spilling
 
 _ROWS_AT_A_TIME = 1 << 14

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import quoted
 from batchcli.core.options import Options, Takes
-from batchcli.core.stand_in import StandIn
+from batchcli.core.paths import StandIn
 
 Group = TypeVar("Group", bound=Options)
 Function = TypeVar("Function", bound=Callable[..., Any])

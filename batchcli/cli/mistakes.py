@@ -9,7 +9,7 @@ import click
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import quoted
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 
 # What other tools call our options.
 _SYNONYMS = {
@@ -42,7 +42,7 @@ def repeated_flags(given: Sequence[click.Parameter], values: dict[str, object]) 
         if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
             yield (
                 f"warning: {option.opts[-1]} is given {'twice' if times == 2 else f'{times} times'}, "
-                f"and only the last counts: {quoted(shown(str(values[option.name or ''])))}"
+                f"and only the last counts: {quoted(display_path(str(values[option.name or ''])))}"
             )
 
 

@@ -9,7 +9,7 @@ from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes,
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.startup import fit_allocator, restore_environment
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 from batchcli.formats.input_options import InputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
@@ -99,4 +99,4 @@ def run(
             facts = [f"ran {job.sink.started}"]
             facts += [f"retried {tally.retried:,}"] if tally.retried else []
             facts += [f"took {tally.from_journal:,} from the journal"] if tally.from_journal else []
-            console.note(", ".join([*facts, *([f"wrote {shown(place)}"] if place else [])]))
+            console.note(", ".join([*facts, *([f"wrote {display_path(place)}"] if place else [])]))

@@ -12,7 +12,7 @@ from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
 from batchcli.cli.startup import fit_allocator, read_ahead
 from batchcli.core.messages import counted
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -104,7 +104,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
             from batchcli.commands.split import split_to_shards
 
             if (sink := split_to_shards(call, run, console)).was_finished:
-                console.note(f"{shown(output.output)} is already finished")
+                console.note(f"{display_path(output.output)} is already finished")
                 if not run.dry_run:
                     return
         else:
@@ -150,6 +150,8 @@ def _summary(sink: "Sink[Any, Any]", output: OutputOptions) -> str:
         if 0 < len(names) <= 3:
             return f"{what} to {', '.join(names)}"
         files = f"{counted(sink.file_count, 'file')} named " if sink.file_count > 1 else ""
-        return f"{what} to {files}{shown(output.file)}"
-    where = f"{counted(total.shards, 'shard')} in {shown(output.output)}" if output.output else "stdout"
+        return f"{what} to {files}{display_path(output.file)}"
+    where = (
+        f"{counted(total.shards, 'shard')} in {display_path(output.output)}" if output.output else "stdout"
+    )
     return f"{what} in {counted(total.batches, 'batch', 'batches')} to {where}"

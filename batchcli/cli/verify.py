@@ -6,7 +6,7 @@ from batchcli.cli.console import Console
 from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
 from batchcli.core.messages import counted
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 from batchcli.runtime.options import RunOptions
 
 
@@ -45,4 +45,4 @@ def verify(folder: str, source: bool, encoding: str | None, run: RunOptions) -> 
             counted(len(manifest.files), "file") if manifest.files else counted(len(manifest.shards), "shard")
         )
         contents = f"{counted(manifest.rows, 'row')} in {held}"
-        console.note(f"{shown(folder)} is OK: {contents}, checked against {against}")
+        console.note(f"{display_path(folder)} is OK: {contents}, checked against {against}")

@@ -9,11 +9,11 @@ import numpy as np
 from batchcli.commands.call import Call
 from batchcli.commands.flow import Source, flow
 from batchcli.core.arrays import Ints
-from batchcli.core.chunk import stored_for
+from batchcli.core.chunk import stored_columns
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, with_flags
 from batchcli.core.notes import HeldNotes, Reporter
-from batchcli.core.passes import bytes_in, row_ids_at
+from batchcli.core.passes import row_ids_at, source_bytes
 from batchcli.core.plan import Plan
 from batchcli.core.table import Table
 from batchcli.formats.file_names import fields_in
@@ -54,7 +54,7 @@ class TableCommandSink(CommandSink):
             if not (self.final.output or "batch" in fields_in(self.final.file or "")):
                 # The results can only add to it.
                 table = self.job.table
-                size = bytes_in(table.source) * rows // max(table.rows, 1) + _LEAST_RESULT_BYTES * rows
+                size = source_bytes(table.source) * rows // max(table.rows, 1) + _LEAST_RESULT_BYTES * rows
                 check_unit(self._unit, size, 0, 0, self._context.budget)
         self.epochs.append(epoch)
         return super().counted(epoch)
@@ -123,7 +123,7 @@ def _joined(
 
     joined = replace(
         table,
-        source=Joined(table.source, stored_for(table.columns)[0], results, stored, rows, order),
+        source=Joined(table.source, stored_columns(table.columns)[0], results, stored, rows, order),
         columns=[*table.columns, *stored.values()],
         features=[*table.features, *stored],
         row_ids=row_ids_at(table.row_ids, rows),

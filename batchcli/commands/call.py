@@ -8,8 +8,8 @@ from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.options import Options, refuse_in_a_stream
+from batchcli.core.paths import display_path
 from batchcli.core.record import record
-from batchcli.core.urls import shown
 from batchcli.derive import added_names
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
@@ -71,11 +71,11 @@ class Call:
     def recorded(self) -> dict[str, Any]:
         """Return the options as a manifest stores them. A URL is stored without its credentials."""
         source = self.source
-        options: dict[str, Any] = {"inputs": tuple(map(shown, source.inputs))}
+        options: dict[str, Any] = {"inputs": tuple(map(display_path, source.inputs))}
         for group in (source, self.order, self.output):
             options |= _recorded_values(group)
-        options["labels_file"] = source.labels_file and shown(source.labels_file)
-        options["fit_from"] = self.output.fit_from and shown(self.output.fit_from)
+        options["labels_file"] = source.labels_file and display_path(source.labels_file)
+        options["fit_from"] = self.output.fit_from and display_path(self.output.fit_from)
         options["rejects"] = source.rejects is not None
         return options
 

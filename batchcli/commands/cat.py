@@ -11,11 +11,10 @@ from batchcli.commands.replay import Folder, Wanted
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_list, list_parts
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Changes, Reporter
 from batchcli.core.plan import Plan
 from batchcli.core.table import Layout
 from batchcli.core.tuning import Tuning

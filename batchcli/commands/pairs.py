@@ -7,7 +7,7 @@ from batchcli.commands.call import Call
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of
 from batchcli.core.options import check_choice, refuse
-from batchcli.core.urls import is_url, shown
+from batchcli.core.paths import display_path, is_url
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import fields_in, is_named_like_a_file, named_by
 from batchcli.formats.output_options import OutputOptions
@@ -160,7 +160,7 @@ def _check_places(call: Call) -> None:
         f"{flag('--output-file')}, {flag('--manifest')} and {flag('--rejects')} each need a file of their own",
     )
     if output.output and is_named_like_a_file(output.output) and not _is_folder(output.output):
-        name = shown(output.output)
+        name = display_path(output.output)
         raise OptionError(
             f"{flag('-o')} writes a folder of shards, but {name} is named like a file",
             f"{flag('-O', name)} writes one file, and {flag('-o', f'{name}/')} the folder",
@@ -173,7 +173,7 @@ def _is_folder(path: str) -> bool:
     from batchcli.runtime.storage import remote
     from batchcli.shards.folder import writing
 
-    with writing(shown(path)):
+    with writing(display_path(path)):
         return bool(remote.listing(path))
 
 

@@ -10,7 +10,7 @@ from batchcli.commands.call import Call
 from batchcli.commands.flow import FileSource, Source, flow
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.lending import lend
@@ -94,7 +94,7 @@ class PlainRun:
         fields = {"epoch": "0", "rank": str(call.order.rank or 0)}
         path = path and path.format(**fields)
         if self._wants_manifest:
-            pieces = self._recorded(pieces, shown(path or STDOUT))
+            pieces = self._recorded(pieces, display_path(path or STDOUT))
         if staging and path:
             self.sink.file_count = 1
             staging.expect(path, fields)

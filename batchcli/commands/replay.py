@@ -10,9 +10,9 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import check_range
+from batchcli.core.paths import display_path
 from batchcli.core.split_roles import training_split
 from batchcli.core.tuning import Tuning
-from batchcli.core.urls import shown
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.plan.resume import check_start, epoch_name, start_batches
 from batchcli.read.entry import Entry, suffix_of
@@ -41,7 +41,7 @@ class Wanted:
 class Folder:
     def __init__(self, path: str, root: str, tuning: Tuning) -> None:
         """`path` is the shard folder `root` itself, or one of its splits, epochs or ranks."""
-        self.path, self.root, self.reader = shown(path), shown(root), ShardReader(root, tuning)
+        self.path, self.root, self.reader = display_path(path), display_path(root), ShardReader(root, tuning)
         self.manifest = self.reader.manifest
         self.call = recorded_call(self.root, self.manifest)
         order, prefix = self.call.order, level_prefix(root, path)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from batchcli.commands.call import Call, recorded_defaults
 from batchcli.commands.flow import FileSource, Source, flow
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url
+from batchcli.core.paths import is_url
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 

@@ -18,12 +18,12 @@ from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.errors import IntegrityError
+from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import counted, flag, reason
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
+from batchcli.core.paths import display_path, join_path
 from batchcli.core.tuning import Tuning
-from batchcli.core.urls import joined, shown
-from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats.shard import UNREADABLE, ShardDecoder
 from batchcli.read.shards.reader import ShardReader
 from batchcli.runtime.lending import lend
@@ -69,7 +69,7 @@ def verify_folder(
 def _problems(folder: str, reader: ShardReader, context: Context) -> Iterator[str]:
     manifest = reader.manifest
     context.begin("checking", len(manifest.shards), "shards")
-    check, name = partial(_shard_problem, folder, reader.decoder), shown(folder)
+    check, name = partial(_shard_problem, folder, reader.decoder), display_path(folder)
     for problem in context.map(check, manifest.shards, lambda it: it.bytes, context.budget.room // 16):
         context.advance(1)
         if problem:
@@ -79,17 +79,17 @@ def _problems(folder: str, reader: ShardReader, context: Context) -> Iterator[st
     except OSError as error:
         raise IntegrityError(f"{name}: can't list it: {reason(error)}") from error
     for path in unlisted_shards(paths, manifest):
-        yield f"{joined(name, path)}: the manifest does not list this shard"
+        yield f"{join_path(name, path)}: the manifest does not list this shard"
     suffixes = tuple({"".join(Path(shard.path).suffixes) for shard in manifest.shards})
     for path in paths:
         if path.endswith(suffixes) and not Path(path).name.startswith(("batch-", ".", "_")):
             context.note(
-                f"{joined(name, path)} is no shard, but a program that reads the folder may take it for one"
+                f"{join_path(name, path)} is no shard, but a program that reads the folder may take it for one"
             )
 
 
 def _shard_problem(folder: str, decoder: ShardDecoder, shard: ShardRecord) -> str | None:
-    place, path = shard_place(folder, shard), joined(shown(folder), shard.path)
+    place, path = shard_place(folder, shard), join_path(display_path(folder), shard.path)
     try:
         if (size := files.size_of(place)) is None:
             return f"{path}: the shard is missing"
@@ -110,7 +110,7 @@ def _shard_problem(folder: str, decoder: ShardDecoder, shard: ShardRecord) -> st
 
 def _compare_with_source(folder: str, reader: ShardReader, encoding: str | None, context: Context) -> None:
     """Do the recorded run again, into a sink that compares each shard with the stored one."""
-    with remaking(shown(folder), reader.manifest, encoding) as call:
+    with remaking(display_path(folder), reader.manifest, encoding) as call:
         deque(
             flow(call, FileSource(call.source, context), ComparingSink(folder, reader, call), context),
             maxlen=0,
@@ -124,26 +124,26 @@ class ComparingSink(ShardSink):
         super().__init__()
         self._folder = folder
         self._reader = reader
-        self._mismatch = partial(mismatch, shown(folder), reader.manifest, call)
+        self._mismatch = partial(mismatch, display_path(folder), reader.manifest, call)
         self._listed = {shard.path: shard for shard in reader.manifest.shards}
 
     def begin(self) -> PutFile:
         inputs = fingerprints(self.job.origins, self.context)
-        check_same_inputs(shown(self._folder), self._reader.manifest, inputs)
+        check_same_inputs(display_path(self._folder), self._reader.manifest, inputs)
         return self._compare
 
     def write(self, outputs: Iterator[list[ShardRecord]]) -> Iterator[Manifest]:
         (remade,) = super().write(outputs)
         self.manifest = self._reader.manifest
         if _outline(remade) != _outline(self.manifest):
-            path = joined(shown(self._folder), MANIFEST_NAME)
+            path = join_path(display_path(self._folder), MANIFEST_NAME)
             raise self._mismatch(f"{path}: its columns or batches are not those that the source gives")
         yield self.manifest
 
     def _compare(self, path: str, pieces: Pieces) -> None:
         listed = self._listed.get(path)
         if not listed:
-            place = joined(shown(self._folder), path)
+            place = join_path(display_path(self._folder), path)
             raise self._mismatch(f"{place}: the source gives this shard, but the folder lacks it")
         data = b"".join(pieces)
         if hashlib.sha256(data).hexdigest() == listed.sha256:
@@ -183,7 +183,7 @@ def _outline(manifest: Manifest) -> object:
 
 def _row_difference(place: str, wanted_data: bytes, decoder: ShardDecoder) -> str | None:
     """Describe how a stored shard differs from the one that the source gives. Equal rows give None."""
-    path = shown(place)
+    path = display_path(place)
     found, wanted = decoder.contents(files.read(place)), decoder.contents(wanted_data)
     if found.heading != wanted.heading or len(found.rows) != len(wanted.rows):
         return f"{path}: its columns or its row count are not those that the source gives"

@@ -10,7 +10,7 @@ from batchcli.commands.recorded import check_same_inputs, mismatch, remaking
 from batchcli.core.errors import IntegrityError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url
+from batchcli.core.paths import is_url
 from batchcli.formats.file_names import STDOUT
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files

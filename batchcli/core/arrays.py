@@ -1,4 +1,7 @@
-"""NumPy arrays of positions, bounds and flags."""
+"""Small NumPy routines on row positions, masks and bounds.
+
+"Bounds" divide items into consecutive groups: group i is `items[bounds[i]:bounds[i + 1]]`.
+"""
 
 from typing import Any, TypeAlias
 
@@ -12,30 +15,33 @@ Floats: TypeAlias = NDArray[np.float64]
 
 
 def bounds_of(sizes: Ints) -> Ints:
+    """Return the bounds of consecutive groups with these sizes: [2, 3] gives [0, 2, 5]."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return bounds
 
 
 def positions_within(sizes: Ints) -> Ints:
-    """0, 1, 2, ... anew for each of the sizes."""
+    """Return each item's position in its group, for groups with these sizes: [2, 3] gives [0, 1, 0, 1, 2]."""
     bounds = bounds_of(sizes)
     positions: Ints = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
     return positions
 
 
 def index_type(count: int) -> type[np.signedinteger[Any]]:
-    """The narrowest that can number so many."""
+    """Return the narrowest integer type that can number `count` items."""
     return np.int32 if count < 2**31 else np.int64
 
 
-def sorted_by(codes: Ints, rows: Ints | None = None) -> Ints:
-    """`rows` (by default, all) in the order of their codes, and otherwise as they were. No code is negative."""
+def sort_by_code(codes: Ints, rows: Ints | None = None) -> Ints:
+    """Return `rows` (by default, all positions) stably sorted by `codes[row]`. No code may be negative."""
     keys = codes if rows is None else codes[rows]
-    position_bits, largest = len(keys).bit_length(), int(keys.max(initial=0))
+    position_bits = len(keys).bit_length()
+    largest = int(keys.max(initial=0))
     if largest < 1 << 8:
         order = np.argsort(keys.astype(np.uint8), kind="stable")
     elif largest.bit_length() + position_bits < 64:
+        # A plain sort of each key with its position in the low bits is much faster than a stable argsort.
         order = keys << position_bits
         order |= np.arange(len(keys))
         order.sort()
@@ -45,17 +51,23 @@ def sorted_by(codes: Ints, rows: Ints | None = None) -> Ints:
     return order if rows is None else rows[order]
 
 
-def cuts_by(running: Ints, most: int, most_items: int | None = None) -> list[int]:
-    """Bounds of the longest stretches whose share of a running total is within `most`, or that are one item."""
-    cuts = [0]
-    while (start := cuts[-1]) < len(running) - 1:
-        stop = max(start + 1, int(running.searchsorted(running[start] + most, "right")) - 1)
-        cuts.append(min(stop, start + most_items) if most_items else stop)
-    return cuts
+def cut_by_size(running_total: Ints, most: int, most_items: int | None = None) -> list[int]:
+    """Return the bounds that cut items into the longest groups whose total size is at most `most`.
+
+    `running_total[i]` is the size of all items before item i. An item that is too large makes a group of its own.
+    """
+    item_count = len(running_total) - 1
+    bounds = [0]
+    while bounds[-1] < item_count:
+        start = bounds[-1]
+        stop = int(running_total.searchsorted(running_total[start] + most, "right")) - 1
+        stop = max(stop, start + 1)
+        bounds.append(min(stop, start + most_items) if most_items else stop)
+    return bounds
 
 
 def mask_of(rows: Ints, start: int, stop: int) -> Mask:
-    """For each position from `start` up to `stop`, whether it is among `rows`, which ascend."""
+    """Return, for each position from `start` up to `stop`, whether it is among `rows`, which must ascend."""
     mask = np.zeros(stop - start, np.bool_)
     mask[rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start] = True
     return mask

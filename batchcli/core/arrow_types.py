@@ -1,21 +1,26 @@
-"""Working types: the few Arrow layouts that every kernel takes, and the way back to the input's types.
+"""Arrow types and layouts: telling them apart, converting between them, and measuring their rows.
 
-Arrow can't `take` from views, overflows 32-bit offsets at 2 GiB, and carries a whole dictionary along with
-a few rows. So rows travel with large offsets and no encodings.
+Arrow can't `take` from views, overflows 32-bit offsets at 2 GiB, and carries a whole dictionary along with a few
+rows. So rows travel in a "working type", which has large offsets and no encoding, and get their own type back last.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, Mask, bounds_of
 
-# Values that no other type holds as they are.
+# The type of a column whose values no other one type holds as they are.
 JSON = pa.json_(text.TEXT)
+# What an array takes in memory besides its values.
+ARRAY_BYTES = 1000
+_OFFSET_BYTES = 8
 
 
 def is_json(type: pa.DataType) -> bool:
@@ -31,7 +36,7 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def is_list(type: pa.DataType) -> bool:
-    """A list of any length and layout."""
+    """Whether the type is a list of varying length, in any of Arrow's layouts."""
     return bool(types.is_list(type) or types.is_large_list(type) or _is_list_view(type))
 
 
@@ -40,11 +45,13 @@ def _is_list_view(type: pa.DataType) -> bool:
 
 
 def is_encoded(type: pa.DataType) -> bool:
+    """Whether the type is a dictionary or a run-end encoding of another type."""
     return bool(types.is_dictionary(type) or types.is_run_end_encoded(type))
 
 
 def working_type(type: pa.DataType) -> pa.DataType:
-    # First, since a wide table asks for each column of each chunk.
+    """Return the layout in which values of this type travel: large offsets, and no encoding, at any depth."""
+    # This comes first, since a wide table asks for each column of each chunk.
     if types.is_primitive(type):
         return type
 
@@ -73,7 +80,7 @@ def working_type(type: pa.DataType) -> pa.DataType:
 
 
 def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
-    """The same values in another layout. Arrow's `cast` knows only some of these pairs."""
+    """Return the same values as another type or layout. Arrow's `cast` knows only some of these pairs."""
     if array.type == type:
         return array
     if types.is_null(array.type):
@@ -115,12 +122,13 @@ def _children_for(array: pa.StructArray, type: pa.StructType) -> list[pa.Array]:
 
 
 def as_dictionary(indices: pa.Array, values: pa.Array, type: pa.DataType) -> pa.Array:
+    """Build an array of a dictionary type from its indices and values."""
     values = recast(values, type.value_type)
     return pa.DictionaryArray.from_arrays(indices.cast(type.index_type), values, ordered=type.ordered)
 
 
 def list_parts(array: pa.Array) -> tuple[Ints, pa.Array]:
-    """Any list or map array as bounds from 0, and the items between them."""
+    """Return the bounds, from 0, and the items of any array of lists or maps."""
     if types.is_fixed_size_list(array.type):
         size = array.type.list_size
         return np.arange(len(array) + 1) * size, array.values.slice(array.offset * size, len(array) * size)
@@ -134,6 +142,7 @@ def list_parts(array: pa.Array) -> tuple[Ints, pa.Array]:
 
 
 def _make_list(bounds: Ints, items: pa.Array, type: pa.DataType, nulls: pa.Array | None) -> pa.Array:
+    """Build an array of any list or map type from the parts that `list_parts` gives."""
     is_large = types.is_large_list(type) or types.is_large_list_view(type)
     layout = [bounds[:-1], np.diff(bounds)] if _is_list_view(type) else [bounds]
     buffers = [pa.array(part).cast(pa.int64() if is_large else pa.int32()).buffers()[1] for part in layout]
@@ -141,58 +150,140 @@ def _make_list(bounds: Ints, items: pa.Array, type: pa.DataType, nulls: pa.Array
     return pa.Array.from_buffers(type, len(bounds) - 1, [validity, *buffers], children=[items])
 
 
-def leaves(array: pa.Array, wanted: Callable[[pa.DataType], bool]) -> list[pa.Array]:
-    """The innermost arrays of a wanted type, at any depth of nesting."""
+def find_leaves(array: pa.Array, wanted: Callable[[pa.DataType], bool]) -> list[pa.Array]:
+    """Return the innermost arrays whose type is `wanted`, at any depth of nesting."""
     if wanted(array.type):
         return [array]
     if types.is_primitive(array.type):
         return []
     if isinstance(array.type, pa.BaseExtensionType):
-        return leaves(array.storage, wanted)
+        return find_leaves(array.storage, wanted)
     if types.is_struct(array.type):
-        return [leaf for child in array.flatten() for leaf in leaves(child, wanted)]
+        return [leaf for child in array.flatten() for leaf in find_leaves(child, wanted)]
     if is_list(array.type) or types.is_fixed_size_list(array.type) or types.is_map(array.type):
-        return leaves(list_parts(present(array))[1], wanted)
+        return find_leaves(list_parts(drop_nulls(array))[1], wanted)
     return []
 
 
-def present(array: pa.Array) -> pa.Array:
-    """`drop_null`, which fails on some extension types."""
+def drop_nulls(array: pa.Array) -> pa.Array:
+    """Return the values that are not null. Arrow's `drop_null` fails on some extension types."""
     return array.filter(array.is_valid()) if array.null_count else array
 
 
 def inner_types(type: pa.DataType) -> list[pa.DataType]:
+    """Return the types directly inside a nested, encoded or extension type."""
     if isinstance(type, pa.BaseExtensionType):
         return [type.storage_type]
-    return [type.value_type] if is_encoded(type) else [type.field(at).type for at in range(type.num_fields)]
+    return (
+        [type.value_type]
+        if is_encoded(type)
+        else [type.field(number).type for number in range(type.num_fields)]
+    )
 
 
 def tensor_order(type: pa.DataType) -> Ints:
-    """Where each element of a tensor is stored, in the shape in which it is seen."""
+    """Return, in a tensor's logical shape, the position at which each of its elements is stored."""
     stored = np.arange(type.storage_type.list_size, dtype=np.int64).reshape(type.shape)
     return stored.transpose(type.permutation) if type.permutation else stored
 
 
-def reordered(lists: pa.Array, order: Ints) -> pa.Array:
-    """Fixed-size lists with the items of each taken in `order`."""
+def reorder_items(lists: pa.Array, order: Ints) -> pa.Array:
+    """Return fixed-size lists with the items of each taken in `order`."""
     bounds, items = list_parts(lists)
     taken = items.take(pa.array((bounds[:-1, None] + order).ravel()))
     return pa.FixedSizeListArray.from_arrays(taken, type=lists.type, mask=lists.is_null())
 
 
 def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
-    """The same lists, with other values for the items that `list_parts` gives."""
+    """Return the same lists with other items, which correspond to those that `list_parts` gives."""
     if types.is_fixed_size_list(lists.type):
         return pa.FixedSizeListArray.from_arrays(items, lists.type.list_size, mask=lists.is_null())
     return pa.LargeListArray.from_arrays(pa.array(list_parts(lists)[0]), items, mask=lists.is_null())
 
 
 def is_vector(type: pa.DataType) -> bool:
+    """Whether each value is a list of any kind, or a tensor."""
     type = getattr(type, "storage_type", type)
     return not types.is_primitive(type) and bool(is_list(type) or types.is_fixed_size_list(type))
 
 
 def is_number(type: pa.DataType) -> bool:
+    """Whether a NumPy array of numbers can hold the type. Booleans and a column of nulls count."""
     return bool(
         types.is_integer(type) or types.is_floating(type) or types.is_boolean(type) or types.is_null(type)
     )
+
+
+def total_row_bytes(arrays: Iterable[pa.Array]) -> Ints | int:
+    """Return the bytes that each row takes in all these arrays, or one number if all rows take the same."""
+    total: Ints | int = 1
+    for array in arrays:
+        total = total + _row_bytes(array)
+    return total
+
+
+def _row_bytes(array: pa.Array) -> Ints | int:
+    """Return the bytes that each value takes once decoded, or one number if all take the same."""
+    type = array.type
+    if isinstance(type, pa.BaseExtensionType):
+        return _row_bytes(array.storage)
+    if types.is_dictionary(type):
+        sizes = _row_bytes(array.dictionary)
+        if isinstance(sizes, int):
+            return sizes
+        # A null index points past the dictionary, at a size of 0.
+        return np.append(sizes, 0)[_to_int64(array.indices, len(sizes))]
+    if types.is_run_end_encoded(type):
+        return int(np.max(_row_bytes(array.values), initial=0))
+    if types.is_struct(type):
+        return total_row_bytes(array.flatten())
+    if types.is_nested(type):
+        return _list_bytes(array)
+    if types.is_string_view(type) or types.is_binary_view(type):
+        return text.view_lengths(array) + _OFFSET_BYTES
+    if type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        return _to_int64(pc.binary_length(array), 0) + _OFFSET_BYTES
+    return 0 if types.is_null(type) else -(-int(type.bit_width) // 8)
+
+
+def _list_bytes(array: pa.Array) -> Ints | int:
+    if types.is_map(array.type):
+        array = array.view(pa.list_(array.type.field(0)))
+    item_counts = _to_int64(pc.list_value_length(array), 0)
+    item_bytes = _row_bytes(array.flatten())
+    if isinstance(item_bytes, int):
+        return item_counts * max(item_bytes, 1) + _OFFSET_BYTES
+    bytes_before_row = bounds_of(item_bytes)[bounds_of(item_counts)]
+    return np.diff(bytes_before_row) + _OFFSET_BYTES
+
+
+def _to_int64(numbers: pa.Array, for_null: int) -> Ints:
+    wide = numbers.cast(pa.int64())
+    integers: Ints = (wide.fill_null(for_null) if wide.null_count else wide).to_numpy()
+    return integers
+
+
+def held_bytes(arrays: Sequence[pa.Array]) -> int:
+    """Return the memory that the arrays keep alive. A buffer that several of them share counts once."""
+    return int(pa.table(list(arrays), [""] * len(arrays)).get_total_buffer_size()) if arrays else 0
+
+
+def numpy_type(type: pa.DataType) -> np.dtype[Any]:
+    """Return the NumPy type of an Arrow type. Arrow's `to_pandas_dtype` imports pandas in some releases."""
+    dtype: np.dtype[Any] = pa.array([], type).to_numpy(zero_copy_only=False).dtype
+    return dtype
+
+
+def convert_and_find_changed(original: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], Mask]:
+    """Return the values as `dtype`, and which of them that changed. A float that is merely rounded does not count."""
+    with np.errstate(all="ignore"):
+        converted = original.astype(dtype)
+        if original.dtype.kind == "f" and dtype.kind == "f":
+            return converted, np.isinf(converted) & np.isfinite(original)
+        changed = converted.astype(original.dtype) != original
+        changed |= (converted < 0) != (original < 0)
+        # A float just beyond an integer's range may saturate, and so come back as itself.
+        for floats, integers in ((original, converted), (converted, original)):
+            if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
+                changed |= ~np.isfinite(floats) | (floats >= np.float64(np.iinfo(integers.dtype).max + 1))
+        return converted, changed

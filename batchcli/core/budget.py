@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, in_bytes
+from batchcli.core.messages import flag, format_bytes
 from batchcli.core.tuning import Tuning
 
 BASELINE = 120 << 20
@@ -40,8 +40,8 @@ class Budget:
         self._lock = threading.Lock()
         if not self.fits(0):
             raise OptionError(
-                f"no run can fit in {flag('--memory-limit', in_bytes(limit))}; {in_bytes(self.limit_for(0))} would "
-                f"do for a small one"
+                f"no run can fit in {flag('--memory-limit', format_bytes(limit))}",
+                f"{format_bytes(self.limit_for(0))} would do for a small one",
             )
 
     @property
@@ -75,8 +75,8 @@ class Budget:
         """
         if not self.fits(size):
             raise OptionError(
-                f"{what} can't fit in {flag('--memory-limit', in_bytes(self.limit))}; "
-                f"{in_bytes(self.limit_for(size + later))} would do{other_way and ', or '}{other_way}"
+                f"{what} can't fit in {flag('--memory-limit', format_bytes(self.limit))}; "
+                f"{format_bytes(self.limit_for(size + later))} would do{other_way and ', or '}{other_way}"
             )
         if self._kept_bytes > (self.room - size) * self.tuning.kept_share:
             self.forget()

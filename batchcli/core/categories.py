@@ -65,11 +65,11 @@ def _distinct_spellings(source: RowSource, column: Column, context: Context) -> 
         found.append(spellings)
         # Merging only when the new ones outnumber the known ones keeps the time linear.
         if sum(map(len, found[1:])) > len(found[0]):
-            found = [pc.unique(text.combined(found))]
+            found = [pc.unique(text.combine(found))]
             context.budget.require(
                 _SPELLING_COPIES * found[0].nbytes, f"the distinct values of {quoted(column.name)}"
             )
-    return pc.unique(text.combined(found))
+    return pc.unique(text.combine(found))
 
 
 def _spellings_in_chunk(start: int, chunk: Chunk) -> pa.Array:

@@ -1,25 +1,26 @@
-"""A column: as an input has it, or as transforms make it from one."""
+"""A column: its name and type, what the scan found out about it, and the steps that transform its values."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.cells.kinds import Kind
-from batchcli.core.cells.stats import ColumnStats, Example
-from batchcli.core.changes import Change
+from batchcli.core.cell_kinds import Kind
+from batchcli.core.cell_stats import ColumnStats, Example
+from batchcli.core.messages import quoted
+from batchcli.core.notes import Change
 from batchcli.core.record import record
 
-# From values and their rows' ids to other values.
+# A transform of a chunk's values. It is also given the rows' numbers in the source, for its messages.
 Step = Callable[[pa.Array, Ints], pa.Array]
 
 
 @record
 class CountedStep:
-    """A step whose result says how many values it could not keep."""
+    """A step that changes some values in a way that the user should hear of. `count` finds them in its result."""
 
     step: Step
     change: Change
@@ -42,10 +43,10 @@ class Column:
     is_int96: bool = False  # whether its nanoseconds come from the timestamps that Spark writes
     hub_feature: Any = None  # its Hugging Face feature, such as an Image or a ClassLabel, as in JSON
     pandas_type: dict[str, Any] | None = None  # its entry in pandas' metadata, if it has a nullable type
-    note: str | None = None  # worth saying if the column is used
-    refusal: str | None = None  # an error if the column is used
-    steps: tuple[Step, ...] = ()  # that make its values
-    stored: "Column | None" = None  # what the steps start from, unless they need only the row ids
+    note: str | None = None  # a note to give if the column is used
+    refusal: str | None = None  # an error to raise if the column is used
+    steps: tuple[Step, ...] = ()  # the transforms that make its values, in order
+    stored: "Column | None" = None  # the column that the steps start from, if they need one
     may_refuse: bool = False  # whether a step can fail on a value
 
     @property
@@ -58,11 +59,12 @@ class Column:
         return self.field.type
 
     def with_nulls(self, count: int) -> "Column":
-        """For when rows with no value are added to those that were scanned."""
+        """Return the column as it is after `count` rows with no value have been added to the scanned ones."""
         empty = ColumnStats(count, Counter({Kind.EMPTY: count}), {Kind.EMPTY: Example("", 0, "")})
         return replace(self, field=self.field.with_nullable(True), stats=self.stats and self.stats + empty)
 
     def then(self, type: pa.DataType, step: Step, may_refuse: bool = False) -> "Column":
+        """Return the column that results from one more step, whose values have this type."""
         stored = self.stored if self.steps else self
         return Column(
             pa.field(self.name, type),
@@ -72,5 +74,34 @@ class Column:
         )
 
 
-# A row as a file of JSON Lines or plain text has it, with its line end. No real column has this name.
+# A pseudo-column with each row's text as the file has it, line end included. No real column has this name.
 RECORD = Column(pa.field("\0record", pa.large_string()))
+
+
+def positional_name(position: int) -> str:
+    """Return the name that a column gets if the file gives it none."""
+    return f"column_{position}"
+
+
+def unique_names(written: Sequence[str]) -> tuple[list[str], str | None]:
+    """Give each column a distinct name, by numbering repeats as a, a_1, a_2. Also return a note if any changed."""
+    taken = set(written)
+    uses: Counter[str] = Counter()
+    names = []
+    renamings = []
+    for position, original in enumerate(written):
+        base = original if original.strip() else positional_name(position)
+        name = base
+        if uses[base] or (base != original and base in taken):
+            uses[base] = max(uses[base], 1)
+            while f"{base}_{uses[base]}" in taken:
+                uses[base] += 1
+            name = f"{base}_{uses[base]}"
+            renamings.append(f"{quoted(base)} as {quoted(name)}")
+        uses[base] += 1
+        taken.add(name)
+        names.append(name)
+    if not renamings:
+        return names, None
+    more = f" and {len(renamings) - 3:,} more" if len(renamings) > 3 else ""
+    return names, f"column names are repeated; reading the later {', '.join(renamings[:3])}{more}"

@@ -1,4 +1,4 @@
-"""`pyarrow.compute`, imported on first use: it takes a seventh of a short run, and the kernel seldom needs it."""
+"""`pyarrow.compute`, imported on first use. The import takes a seventh of a short run, which seldom needs it."""
 
 from importlib import import_module
 from typing import Any
@@ -7,5 +7,6 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    globals()[name] = found = getattr(import_module("pyarrow.compute"), name)
-    return found
+    function = getattr(import_module("pyarrow.compute"), name)
+    globals()[name] = function
+    return function

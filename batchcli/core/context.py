@@ -1,4 +1,4 @@
-"""What a run is lent: threads or a cluster, memory, temporary files, and someone to hear of its progress."""
+"""The resources of one run: threads or a cluster, a memory budget, temporary files, and a reporter."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,16 +17,21 @@ Result = TypeVar("Result")
 
 
 class Cluster(Protocol):
+    """Workers on other machines, which run pickled tasks."""
+
     slots: int  # how many tasks run at once
     task_memory: int
 
-    def map(self, task: Callable[[Item, "Context"], Result], items: Iterable[Item]) -> Iterator[Result]: ...
+    def map(self, task: Callable[[Item, "Context"], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Yield the result of the task for each item, in order."""
 
     def check_sees(self, sizes: dict[str, int], way_out: str) -> None:
-        """Refuses unless every worker finds these files, at these sizes."""
+        """Raise an error that ends in `way_out` unless every worker finds these files, at these sizes."""
 
 
 class TempSpace(Protocol):
+    """Gives names for temporary files, which are removed when the run ends."""
+
     def new_path(self) -> str: ...
 
     def new_folder(self) -> str: ...
@@ -34,7 +39,7 @@ class TempSpace(Protocol):
 
 @record
 class Context(Reporter):
-    """Without an executor, the caller does the work."""
+    """The resources of one run. Without an executor, tasks run on the calling thread."""
 
     budget: Budget
     scratch: TempSpace
@@ -51,6 +56,7 @@ class Context(Reporter):
         return self.budget.threads if self.executor else 1
 
     def chunk_size(self, width: int, times: int = 1) -> int:
+        """Return how many bytes one task should read from a table with `width` columns, or `times` as many."""
         return min(times * self.tuning.chunk_size(width), self.budget.chunk_bytes)
 
     def note(self, message: str) -> None:
@@ -63,19 +69,21 @@ class Context(Reporter):
         self.reporter.advance(amount)
 
     def without_notes(self) -> Self:
+        """Return a context that reports progress only, for work whose notes have been given before."""
         return replace(self, reporter=HeldNotes(self.reporter))
 
     def started(self, items: Iterator[Item]) -> Iterator[Item]:
-        """The same items. The first is made in the background, and not kept."""
+        """Return the same items, with the first one already being computed in the background."""
         if self.executor is None:
             return items
+        # The future is popped from a list, so that nothing keeps the first item once it has been used.
         first = [self.executor.submit(next, items)]
 
-        def resumed() -> Iterator[Item]:
+        def resume() -> Iterator[Item]:
             yield first.pop().result()
             yield from items
 
-        return resumed()
+        return resume()
 
     def map(
         self,
@@ -85,10 +93,10 @@ class Context(Reporter):
         most_bytes: int | None = None,
         ahead: int | None = None,
     ) -> Iterator[Result]:
-        """Like the built-in `map`: results, and errors too, arrive in the order of `items`.
+        """Run a task for each item on the threads. As with the built-in `map`, results and errors come in order.
 
-        At most `ahead` tasks wait behind the one whose result is next. With `size_of`, those in flight stay
-        within `most_bytes`, and a larger one runs alone.
+        At most `ahead` tasks wait behind the one whose result is next. With `size_of`, the tasks in flight stay
+        within `most_bytes` together, and a larger one runs alone.
         """
         if self.executor is None:
             yield from map(task, items)
@@ -97,8 +105,8 @@ class Context(Reporter):
         most_bytes = most_bytes or 2 * self.threads * self.budget.chunk_bytes
         pending: deque[tuple[Future[Result], int]] = deque()
         try:
-            for call, size in _calls(task, items, size_of):
-                while pending and size + sum(it for _, it in pending) > most_bytes:
+            for call, size in _bind_calls(task, items, size_of):
+                while pending and size + sum(pending_size for _, pending_size in pending) > most_bytes:
                     yield pending.popleft()[0].result()
                 pending.append((self.executor.submit(call), size))
                 # Neither this nor the executor may hold on to a large item.
@@ -112,20 +120,29 @@ class Context(Reporter):
                 future.cancel()
 
     def spread(self, task: Callable[[Item, "Context"], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """`map` on the cluster, if there is one. A task's own context has just the thread that runs it."""
+        """Like `map`, but on the cluster if there is one.
+
+        Each task gets a context with only the thread that runs it.
+        """
         if self.cluster:
             return self.cluster.map(task, items)
         alone = Context(self.budget, self.scratch)
         return self.map(lambda item: task(item, alone), items)
 
 
-def _calls(
+def _bind_calls(
     task: Callable[[Item], Result], items: Iterable[Item], size_of: Callable[[Item], int] | None
 ) -> Iterator[tuple[Callable[[], Result], int]]:
+    """Yield the call for each item, with its size. An error in producing the items becomes a last call that raises."""
+
+    def bind(item: Item) -> tuple[Callable[[], Result], int]:
+        return partial(task, item), size_of(item) if size_of else 0
+
     try:
-        yield from map(lambda item: (partial(task, item), size_of(item) if size_of else 0), items)  # noqa: C417
+        # Unlike a loop, `map` keeps no reference to the last item.
+        yield from map(bind, items)
     except Exception as error:
-        # It waits its turn, so that the first fault in a file is reported whatever the worker count.
+        # The error waits its turn, so that the first fault in a file is reported whatever the number of workers.
         yield partial(_raise, error), 0
 
 

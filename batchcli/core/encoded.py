@@ -1,4 +1,8 @@
-"""What passes from encode to gather, and on to assemble."""
+"""What passes between the gather stage and a sink.
+
+Rows are first *encoded*, in the order of the source, into the form that the output carries. They are then *gathered*
+into the order of the plan, and *assembled* into units: whole files, or the JSON lines of batches.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -7,38 +11,41 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
+from batchcli.core.arrow_types import ARRAY_BYTES, held_bytes
 from batchcli.core.chunk import Chunk
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.core.sizes import ARRAY_BYTES, held_bytes
 
 Piece = TypeVar("Piece", covariant=True)
 
 
 class Encoder(Protocol):
+    """Turns rows into the form that an output carries."""
+
     @property
     def may_refuse(self) -> bool:
-        """Whether it can fail on a value."""
+        """Whether some values make `encode` raise an error."""
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        """The rows in the form that the output carries: in few arrays, since gathering pays for each."""
+        """Return the encoded rows, in as few arrays as possible, since gathering pays for each array."""
 
 
 @record
 class EncodedRows:
-    """Some rows of a chunk, as an `Encoder` gives them. A fixed-size binary column holds no nulls."""
+    """Some rows of one chunk, as an `Encoder` gave them. A fixed-size binary array among them holds no null."""
 
     rows: Ints  # their positions in the source, ascending
     arrays: list[pa.Array]
 
     @cached_property
     def size(self) -> int:
+        """The memory that the arrays keep alive, in bytes."""
         return held_bytes(self.arrays) + ARRAY_BYTES * (len(self.arrays) - 1)
 
 
 class Rows(NamedTuple):
-    """Encoded rows in plan order."""
+    """Encoded rows in the order of a plan, with their numbers in the source."""
 
     arrays: list[pa.Array]
     row_ids: Ints
@@ -46,7 +53,7 @@ class Rows(NamedTuple):
 
 @record
 class Block:
-    """Some of a plan's rows: whole units, or a part of one."""
+    """One task's share of a plan's rows: several whole units, or a part of one."""
 
     plan: Plan
     rows: range
@@ -56,20 +63,20 @@ class Block:
 
 @record
 class Unit:
-    """What is assembled as one: a shard, or the line of one batch."""
+    """Describes what an assembler makes in one piece: a file, or the JSON line of one batch."""
 
     batches: int
-    is_file: bool  # then units may be made in any order
+    is_file: bool  # files, unlike lines, may be made in any order
     batch_bytes: int = 0  # what a batch takes besides its rows
     is_padded: bool = False
-    # A large unit comes in parts, which keep so many batches together. With 0, they may end at any row.
+    # How many batches a part of a large unit must keep together. With 0, a part may end at any row.
     grain: int = 1
-    segment_bytes: int = 0  # how much of it the assembler collects from the parts before it writes
-    bytes_per_segment: int = 0  # what it keeps of each until the unit ends
+    segment_bytes: int = 0  # how much the assembler collects from the parts before it writes a segment
+    bytes_per_segment: int = 0  # what the assembler keeps of each segment until the unit ends
 
 
 class Assembler(Protocol[Piece]):
-    """Makes one form of output. It holds no thread or open file, so a cluster's workers can run it."""
+    """Makes one form of output from gathered rows. It holds no thread or open file, so it can be sent to a cluster."""
 
     @property
     def encoder(self) -> Encoder: ...
@@ -78,15 +85,15 @@ class Assembler(Protocol[Piece]):
     def unit(self) -> Unit: ...
 
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> Piece:
-        """The output for a plan of whole units."""
+        """Return the output for a plan of whole units, given their encoded rows in order."""
 
 
 @runtime_checkable
 class PartAssembler(Assembler[Piece], Protocol):
-    """For a unit whose grain is finer than itself."""
+    """An assembler that can also make a unit from parts, so that a large file need not be in memory whole."""
 
     def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
-        """A worker's share: `span` says which of the plan's rows these are."""
+        """Make one part, on any worker. `span` says which of the plan's rows `rows` are."""
 
     def assemble_parts(self, unit: Plan, parts: Iterator[Any]) -> Iterator[Piece]:
-        """The output for a plan of one unit."""
+        """Yield the output for a plan of one unit, given its parts in order."""

@@ -1,7 +1,7 @@
 """The errors that batchcli raises. Each message names the place, the cause and the way out."""
 
 from batchcli.core.messages import with_keywords
-from batchcli.core.urls import without_credentials
+from batchcli.core.paths import without_credentials
 
 
 class BatchcliError(Exception):
@@ -13,7 +13,7 @@ class BatchcliError(Exception):
     """
 
     def __init__(self, message: str, way_out: str = "") -> None:
-        # These two keep the options marked. An error that quotes this one starts from them.
+        # In these two, options are still marked by `flag`, so that the command can show them as flags.
         self.problem = without_credentials(message)
         self.marked = f"{self.problem}; {way_out}" if way_out else self.problem
         super().__init__(with_keywords(self.marked))

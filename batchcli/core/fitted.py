@@ -1,4 +1,4 @@
-"""What --fill, --scale and --categories do to one column, as a manifest keeps it."""
+"""The figures that --fill, --scale and --categories fit, as a manifest keeps them and --fit-from reads them."""
 
 import re
 import sys
@@ -13,6 +13,8 @@ MOST_ONE_HOT = 1000
 
 @dataclass(frozen=True)
 class Fitted:
+    """One column's figures, in the order in which they are applied: its fill, its scaling, and its categories."""
+
     column: str
     kind: Literal["integer", "float", "text", "other"]  # of its values, once they are filled
     fill_rule: Literal["mean", "median", "mode", "value"] | None = None
@@ -26,42 +28,47 @@ class Fitted:
 
     @property
     def names(self) -> list[str]:
-        """Of the columns that it makes."""
+        """The names of the output's columns that this column becomes."""
         if self.categories_rule != "onehot":
             return [self.column]
-        return [f"{self.column}={it or ''}" for it in self.categories or ()]
+        return [f"{self.column}={category or ''}" for category in self.categories or ()]
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: it for key, it in vars(self).items() if it is not None}
+        return {key: value for key, value in vars(self).items() if value is not None}
 
-    def check(self, names: Collection[str]) -> None:
-        """For figures from a manifest, whose schema has these names."""
-        scaling, categories = (self.scale_rule, self.offset, self.divisor), self.categories or []
-        numbers = [it for it in (self.fill, self.offset, self.divisor) if isinstance(it, int | float)]
-        is_number, is_text = self.kind in ("integer", "float"), self.kind == "text"
+    def check(self, schema_names: Collection[str]) -> None:
+        """Raise ValueError if figures that were read from a manifest contradict each other or its schema."""
+        scaling = (self.scale_rule, self.offset, self.divisor)
+        categories = self.categories or []
+        numbers = [
+            figure for figure in (self.fill, self.offset, self.divisor) if isinstance(figure, int | float)
+        ]
         faults = {
-            "a figure that is not a finite number": not all(abs(it) <= sys.float_info.max for it in numbers),
-            "a fill that does not suit it": self.fill is not None
-            and (
-                not self.fill_rule
-                or (
-                    type(self.fill) not in (int, float)
-                    if is_number
-                    else is_text and type(self.fill) is not str
-                )
+            "a figure that is not a finite number": not all(
+                abs(number) <= sys.float_info.max for number in numbers
             ),
+            "a fill that does not suit it": self.fill is not None and not self._has_suitable_fill(),
             "no fill": self.fill is None and self.fill_rule in ("mean", "median", "value"),
             "half a scaling": scaling.count(None) in (1, 2),
-            "a scaling that does not suit it": self.scale_rule and (is_text or self.categories_rule),
+            "a scaling that does not suit it": self.scale_rule
+            and (self.kind == "text" or self.categories_rule),
             "a divisor that is not above 0": self.divisor is not None and self.divisor <= 0,
             "half a coding": (self.categories_rule is None) != (self.categories is None),
             "a category twice, or an empty one": len({*categories, ""}) <= len(categories),
             "a category that is not Unicode": re.search("[\ud800-\udfff]", "".join(filter(None, categories))),
             "too many one-hot columns": len(self.names) > MOST_ONE_HOT,
-            "columns that are not in the schema": not all(it in names for it in self.names),
+            "columns that are not in the schema": not all(name in schema_names for name in self.names),
         }
-        for fault in filter(faults.__getitem__, faults):
-            raise ValueError(f"the fitted column {quoted(self.column)} has {fault}")
+        for fault, is_present in faults.items():
+            if is_present:
+                raise ValueError(f"the fitted column {quoted(self.column)} has {fault}")
+
+    def _has_suitable_fill(self) -> bool:
+        if not self.fill_rule:
+            return False
+        if self.kind in ("integer", "float"):
+            return type(self.fill) in (int, float)
+        return self.kind != "text" or type(self.fill) is str
 
 
 @dataclass(frozen=True)

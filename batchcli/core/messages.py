@@ -13,24 +13,27 @@ _SHORT = {"-b": "batch_size", "-o": "output", "-O": "output_file"}
 
 
 def flag(typed: str, value: object = None) -> str:
-    """An option in a message, as it is typed: `flag("--oversize drop")`, `flag("--seed", 7)`."""
+    """Mark an option for a message, spelled as it is typed: `flag("--oversize drop")`, `flag("--seed", 7)`."""
     return f"\0{typed}\0" if value is None else f"\0{typed} {value}\0"
 
 
 def flag_of(option: str, value: object = None) -> str:
-    """`flag`, by the name of the option's field."""
+    """Mark an option for a message, given the name of its field: `flag_of("batch_size")`."""
     return flag("--" + option.replace("_", "-"), value)
 
 
 def with_flags(message: str) -> str:
+    """Return the message with each marked option shown as a command-line flag."""
     return _MARKED.sub(lambda found: found[0][1:-1], message)
 
 
 def with_keywords(message: str) -> str:
-    return _MARKED.sub(lambda found: _keyword(*found.groups()), message)
+    """Return the message with each marked option shown as a Python keyword."""
+    return _MARKED.sub(lambda found: _as_keyword(*found.groups()), message)
 
 
-def _keyword(typed: str, value: str) -> str:
+def _as_keyword(typed: str, value: str) -> str:
+    """Respell a flag and its value, so that `--oversize drop` becomes `oversize="drop"`."""
     name = _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
     if name.startswith("no_"):
         return f"{name.removeprefix('no_')}=False"
@@ -41,37 +44,43 @@ def _keyword(typed: str, value: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's name or value as part of a message: short, and with no live control characters."""
+    """Return a user's name or value for a message: in quotes, shortened, and with control characters escaped."""
     text = str(value)
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
 def listed(values: Iterable[object], most: int = 5) -> str:
+    """Return the first `most` values, quoted and separated by commas, and a count of the rest."""
     items = list(values)
     shown = ", ".join(map(quoted, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun, as in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def reason(error: BaseException) -> str:
-    """The cause given by the system or a library, on one line."""
-    text = (
-        error.strerror
-        if isinstance(error, OSError) and error.strerror
-        else getattr(error, "marked", str(error))
-    )
-    return text.strip().split("\n")[0].rstrip(".")[:200] or type(error).__name__
+    """Return the cause that the system or a library gave for an error, as one short line."""
+    if isinstance(error, OSError) and error.strerror:
+        message = error.strerror
+    else:
+        message = getattr(error, "marked", str(error))
+    first_line = message.strip().split("\n")[0]
+    return first_line.rstrip(".")[:200] or type(error).__name__
 
 
-def in_bytes(size: int) -> str:
-    """Rounded up, and written as --memory-limit takes it."""
+def format_bytes(size: int) -> str:
+    """Write a size as --memory-limit takes it, rounded up: 512MB, 1.5GB."""
     if size > 10**9:
-        return f"{-(-size // 10**8) / 10:.1f}".removesuffix(".0") + "GB"
-    return f"{-(-size // 10**6)}MB" if size > 10**6 else f"{-(-size // 10**3)}kB"
+        tenths = -(-size // 10**8)
+        return f"{tenths / 10:.1f}".removesuffix(".0") + "GB"
+    if size > 10**6:
+        return f"{-(-size // 10**6)}MB"
+    return f"{-(-size // 10**3)}kB"
 
 
 def missing_extra(purpose: str, package: str, extra: str) -> str:
+    """Return the message for a feature whose optional package is not installed."""
     return f"{purpose} needs {package}: run pip install '.[{extra}]' in a clone of batchcli, or pip install {package}"

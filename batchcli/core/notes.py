@@ -1,4 +1,9 @@
-"""How the library tells its caller what it is doing. It never prints."""
+"""How the library tells its caller what it is doing: notes, warnings and progress. It never prints."""
+
+from collections import Counter
+from enum import Enum
+
+from batchcli.core.messages import counted, flag, listed
 
 _WARNING = "warning: "
 
@@ -9,30 +14,30 @@ def is_warning(message: str) -> bool:
 
 
 class Reporter:
-    """Receives notes and progress, and ignores them. The command shows them on stderr."""
+    """Receives notes and progress. This base class ignores them, and the command's subclass shows them on stderr."""
 
     def note(self, message: str) -> None:
-        """Something was guessed, dropped, repeated or changed."""
+        """Report that something was guessed, dropped, repeated or changed."""
 
     def warn(self, message: str) -> None:
         """Report something that the user must see, even under --quiet."""
         self.note(_WARNING + message)
 
     def begin(self, stage: str, total: int | None, unit: str) -> None:
-        """A stage of `total` units starts, and the previous one is over."""
+        """Report that a stage of `total` units of work starts, and that the previous stage is over."""
 
     def advance(self, amount: int) -> None:
-        """`amount` more units of the current stage are done."""
+        """Report that `amount` more units of the current stage are done."""
 
     def detail(self, text: str) -> None:
-        """What else there is to say of the current stage's progress."""
+        """Set the text that is shown beside the progress of the current stage."""
 
     def relay(self, line: str) -> None:
-        """A command of the user's wrote it to stderr."""
+        """Pass on a line that the user's command wrote to its stderr."""
 
 
 class HeldNotes(Reporter):
-    """Passes on only the progress."""
+    """A reporter that passes progress on, but collects the notes in `messages`."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.messages: list[str] = []
@@ -49,10 +54,57 @@ class HeldNotes(Reporter):
 
 
 class WithoutProgress(Reporter):
-    """Passes on only the notes."""
+    """A reporter that passes notes on, and ignores progress."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 
     def note(self, message: str) -> None:
         self._reporter.note(message)
+
+
+class Change(Enum):
+    """A way in which a value can be changed on its way out: what such a value is called, and what becomes of it."""
+
+    NON_FINITE = (
+        "NaN or infinite value",
+        f"written as null; {flag('--non-finite string')} or error changes that",
+    )
+    EMPTY_STRING = (
+        "empty string",
+        f"written as empty cells, like nulls; {flag('--format parquet')} or jsonl keeps them apart",
+    )
+    FORMULA = "formula-like cell", f"prefixed with ' by {flag('--escape-formulas')}"
+    UNSEEN_CODE = "unseen value", "not among the fitted categories, so written as code -1"
+    UNSEEN_ONE_HOT = "unseen value", "not among the fitted categories, so written as all zeros"
+    MISSING_LABEL = "missing label", "written as null, which is NaN in an array"
+    MISSING_NUMBER = "missing value", "written as NaN"
+
+
+class Changes:
+    """Counts, for each column, the values that the output could not hold as they were."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[Change, str]] = Counter()
+
+    def count(self, change: Change, column: str, amount: int) -> None:
+        if amount:
+            self._counts[change, column] += amount
+
+    def add(self, other: "Changes") -> None:
+        self._counts.update(other._counts)
+
+    def report(self, reporter: Reporter, reported: "Changes | None" = None) -> None:
+        """Give a note for each kind of change, leaving out the columns that were `reported` for it before."""
+        known = reported._counts if reported else {}
+        for change in Change:
+            by_column = {
+                column: count
+                for (kind, column), count in self._counts.items()
+                if kind is change and (kind, column) not in known
+            }
+            if by_column:
+                noun, outcome = change.value
+                reporter.note(
+                    f"{counted(sum(by_column.values()), noun)} in {listed(sorted(by_column))}: {outcome}"
+                )

@@ -15,8 +15,8 @@ from typing import Any, ClassVar, Self
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.paths import display_path, is_url, is_web, resolve_file_url
 from batchcli.core.record import record
-from batchcli.core.urls import as_place, is_url, is_web, shown
 
 _LARGEST_COUNT = 2**63 - 1
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -142,14 +142,14 @@ def size_in_bytes(option: str, value: str | int | None) -> int | None:
 
 def settle_place(options: object, name: str) -> None:
     """For a folder or a file that is written to."""
-    path, option = as_place(getattr(options, name)), flag_of(name)
+    path, option = resolve_file_url(getattr(options, name)), flag_of(name)
     object.__setattr__(options, name, path)
     if path and is_web(path):
         raise OptionError(
             f"{option} can't be a web address; give a path, or a URL such as s3://bucket/folder"
         )
     # fsspec would take it for a pattern when it removes files.
-    if path and is_url(path) and re.search(r"[*?[]", shown(path)):
+    if path and is_url(path) and re.search(r"[*?[]", display_path(path)):
         raise OptionError(f"{option}: a URL to write to can't hold *, ? or [")
 
 

@@ -1,8 +1,9 @@
-"""Passes over some columns of a table, by threads or by a cluster."""
+"""Sources of rows, and passes over some of their columns, on threads or on a cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints, mask_of
 from batchcli.core.arrow_types import working_type
-from batchcli.core.chunk import Cells, Chunk, LazyChunk, stored_for
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, stored_columns
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 
@@ -24,13 +25,15 @@ _CELL_BYTES, _ADDED_SHARE = 8, 4
 
 
 class RowSource(Protocol):
+    """Rows that can be read any number of times, a span at a time."""
+
     rows: int
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
-        """The rows in `span` of these columns, as their types, which may be wider than those stored."""
+        """Yield the rows in `span` of these columns, in the columns' types, which may be wider than those stored."""
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        """The rows and rough bytes of each block that can be read without those before it."""
+        """Yield the row count and the rough size in bytes of each block that can be read on its own."""
 
 
 class SelectedRows:
@@ -79,76 +82,89 @@ def _take_cells(columns: Sequence[Cells], rows: Ints) -> Chunk:
 Result = TypeVar("Result")
 
 
-def bytes_in(source: RowSource) -> int:
+def source_bytes(source: RowSource) -> int:
+    """Return the rough size of all rows as they are stored."""
     return sum(size for _, size in source.block_sizes())
 
 
 def section_bytes(total: int, context: Context) -> int:
-    """The size of a cluster's task: enough of them to keep all workers busy to the end."""
+    """Return how much of `total` bytes one task of a cluster takes, so that all workers stay busy to the end."""
     assert context.cluster
     return min(_LARGEST_SECTION, total // (_SECTIONS_PER_SLOT * context.cluster.slots) + 1)
 
 
-def _sections(source: RowSource, most_bytes: int) -> list[range]:
-    cuts, rows, size = [0], 0, 0
-    for own_rows, own_size in source.block_sizes():
-        if size + own_size > most_bytes and rows > cuts[-1]:
-            cuts.append(rows)
+def _cut_sections(source: RowSource, most_bytes: int) -> list[range]:
+    sections = []
+    start = stop = size = 0
+    for block_rows, block_size in source.block_sizes():
+        if size + block_size > most_bytes and stop > start:
+            sections.append(range(start, stop))
+            start = stop
             size = 0
-        rows, size = rows + own_rows, size + own_size
-    return list(filter(None, map(range, cuts, [*cuts[1:], rows])))
+        stop += block_rows
+        size += block_size
+    return [*sections, range(start, stop)] if stop > start else sections
 
 
 def cluster_sections(source: RowSource, context: Context) -> list[range]:
-    return _sections(source, section_bytes(bytes_in(source), context))
+    """Cut a source into spans of rows, one for each task of the cluster."""
+    return _cut_sections(source, section_bytes(source_bytes(source), context))
 
 
-def placed(
+def positioned_chunks(
     source: RowSource, columns: Sequence[Column], span: range, context: Context
 ) -> Iterator[tuple[int, LazyChunk]]:
-    """Each chunk of what is stored for these columns, with its first row's position."""
-    start, stored = span.start, stored_for(columns)
-    added_bytes = _CELL_BYTES * (len(columns) - len(stored))
+    """Yield each chunk of the stored columns behind `columns`, with the position of its first row."""
+    stored = stored_columns(columns)
+    added_count = len(columns) - len(stored)
+    start = span.start
     for lazy in source.chunks(stored, span, context):
-        for piece in _in_pieces(lazy, added_bytes, context) if len(columns) > len(stored) + 1 else [lazy]:
+        pieces = _split_chunk(lazy, _CELL_BYTES * added_count, context) if added_count > 1 else [lazy]
+        for piece in pieces:
             yield start, piece
             start += piece.rows
 
 
-def _in_pieces(lazy: LazyChunk, added_bytes: int, context: Context) -> Iterator[LazyChunk]:
-    """Where transforms add so much to each row, a chunk may outgrow a task's room."""
+def _split_chunk(lazy: LazyChunk, added_bytes: int, context: Context) -> Iterator[LazyChunk]:
+    """Yield a chunk in pieces that still fit a task's memory once transforms have added so much to each row."""
     lazy = replace(lazy, size=lazy.size + added_bytes * lazy.rows // _ADDED_SHARE)
     count = min(-(-lazy.size // context.chunk_size(1, 2)), lazy.rows)
     if count < 2:
         yield lazy
         return
-    chunk, piece_of = lazy.load(), np.arange(lazy.rows) * count // lazy.rows
+    chunk = lazy.load()
     loaded = LazyChunk(lazy.rows, lazy.size // count, lambda: chunk)
-    yield from (loaded.select(piece_of == nth) for nth in range(count))
+    piece_of_row = np.arange(lazy.rows) * count // lazy.rows
+    for piece in range(count):
+        yield loaded.select(piece_of_row == piece)
 
 
 def each_chunk(
     source: RowSource, columns: Sequence[Column], task: Callable[[int, Chunk], Result], context: Context
 ) -> Iterator[Result]:
-    """`task` gets a chunk and its first row's position. On a cluster, only its results come back."""
-    over = partial(_over, source, columns, task)
+    """Yield `task(first_position, chunk)` for each chunk of the stored columns, in order, computed by the workers."""
+    map_span = partial(_map_span, source, columns, task)
     if not context.cluster:
-        return over(range(source.rows), context)
-    spans = cluster_sections(source, context)
-    return (
-        it for results in context.spread(lambda span, own: list(over(span, own)), spans) for it in results
+        return map_span(range(source.rows), context)
+    sections = cluster_sections(source, context)
+    return chain.from_iterable(
+        context.spread(lambda span, on_worker: list(map_span(span, on_worker)), sections)
     )
 
 
-def _over(
+def _map_span(
     source: RowSource,
     columns: Sequence[Column],
     task: Callable[[int, Chunk], Result],
     span: range,
     context: Context,
 ) -> Iterator[Result]:
-    chunks = placed(source, columns, span, context)
-    return context.map(lambda it: task(it[0], it[1].load()), chunks, lambda it: it[1].size)
+    def run_task(positioned: tuple[int, LazyChunk]) -> Result:
+        start, lazy = positioned
+        return task(start, lazy.load())
+
+    chunks = positioned_chunks(source, columns, span, context)
+    return context.map(run_task, chunks, lambda positioned: positioned[1].size)
 
 
 def read_values(
@@ -156,19 +172,25 @@ def read_values(
     columns: Sequence[Column],
     context: Context,
     what: str,
-    reduced: Callable[[list[pa.Array]], list[pa.Array]] = list,
+    reduce_chunk: Callable[[list[pa.Array]], list[pa.Array]] = list,
 ) -> list[pa.Array]:
-    """Whole columns in their working types, or what `reduced` makes of each chunk of them. They count as held."""
-    chunks, size = [reduced([pa.nulls(0, working_type(column.type)) for column in columns])], 0
-    for arrays in each_chunk(source, columns, lambda _, chunk: reduced(chunk.values()), context):
-        size += _COLUMN_COPIES * sum(it.nbytes for it in arrays)
+    """Read whole columns into memory, and reserve room for them. `what` names them in a refusal.
+
+    `reduce_chunk` may turn each chunk's values into smaller ones, such as their lengths, before they are kept.
+    """
+    empty = reduce_chunk([pa.nulls(0, working_type(column.type)) for column in columns])
+    chunks = []
+    size = 0
+    for arrays in each_chunk(source, columns, lambda _, chunk: reduce_chunk(chunk.values()), context):
+        size += _COLUMN_COPIES * sum(array.nbytes for array in arrays)
         # What does not fit is still counted, so that the refusal can name a limit that will do.
         if context.budget.fits(size):
             context.budget.require(size, what)
             chunks.append(arrays)
     context.budget.hold(size, what)
-    return [text.combined(pieces) for pieces in zip(*chunks[1:] or chunks, strict=True)]
+    return [text.combine(pieces) for pieces in zip(*chunks, strict=True)] if chunks else empty
 
 
 def row_ids_at(row_ids: Ints | None, positions: Ints) -> Ints:
+    """Return the numbers in the input of the rows at these positions. `row_ids` is None where the two are equal."""
     return positions.astype(np.int64, copy=False) if row_ids is None else row_ids[positions]

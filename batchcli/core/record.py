@@ -1,4 +1,4 @@
-"""Plain data classes that cost a quarter as much to define, since defining them is a large part of a short run."""
+"""A cheaper `dataclass`. Defining dataclasses is a large part of a short run, and these take a quarter of the time."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar, dataclass_transform
@@ -8,7 +8,7 @@ Class = TypeVar("Class")
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def record(cls: type[Class]) -> type[Class]:
-    """A dataclass that only mypy holds frozen, and that compares by identity. Use `dataclass` for values."""
+    """Make a dataclass that compares by identity, and that only mypy treats as frozen. Use `dataclass` for values."""
     # Without a docstring, `dataclass` would make one from the signature.
     cls.__doc__ = cls.__doc__ or cls.__name__
     return dataclass(cls, eq=False, repr=False, match_args=False)

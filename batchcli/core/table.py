@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints, Mask, bounds_of
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, transformed
+from batchcli.core.chunk import Chunk, apply_steps
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.fitted import Fitted
+from batchcli.core.notes import Changes
 from batchcli.core.passes import RowSource, SelectedRows, each_chunk, row_ids_at
 from batchcli.core.record import record
 
@@ -217,7 +217,7 @@ class Table:
         def summarise_chunk(start: int, chunk: Chunk) -> tuple[Summary, Changes]:
             row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
             found = Changes()
-            return summary(transformed(chunk, columns, row_ids, found).values()), found
+            return summary(apply_steps(chunk, columns, row_ids, found).values()), found
 
         for chunk_summary, found in each_chunk(self.source, columns, summarise_chunk, context):
             if changes:

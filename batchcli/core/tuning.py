@@ -1,4 +1,4 @@
-"""Block sizes, thresholds and limits. None but the segments' shows in the output."""
+"""Block sizes, thresholds and limits, which tests make small. Only the sizes of segments show in the output."""
 
 from batchcli.core.record import record
 
@@ -8,7 +8,7 @@ class Tuning:
     # What a task reads. Some costs are paid once for each column, so wide tables get more.
     chunk_bytes: int = 4 << 20
     chunk_bytes_per_column: int = 2 << 10
-    # A task takes up to so many times its chunk's size.
+    # A task needs up to so many times its chunk's size in memory.
     expansion: int = 24
     # What a task assembles: small enough for the processor's cache, and large enough that threads seldom meet.
     block_bytes: int = 4 << 20
@@ -27,18 +27,19 @@ class Tuning:
     # What a file's writer makes whole: a Parquet row group or an Arrow record batch, and a stretch of compressed text.
     segment_bytes: int = 32 << 20
     text_segment_bytes: int = 8 << 20
-    fast_paths: bool = True
+    fast_paths: bool = True  # whether the kernel and the joining of small files may be used
 
     longest_record: int = 128 << 20
     largest_workbook: int = 2 << 30  # unpacked
     connect_seconds: float = 5
     retry_seconds: float = 0.5  # before a second attempt. It doubles for each later one
     most_classes: int = 100_000  # that `inspect` counts one by one
-    sampled_rows: int = 400_000  # for its pictures
+    sampled_rows: int = 400_000  # that `inspect` draws its plots from
 
-    system_root: str = "/"  # above /proc and /sys
-    # Whether settings that reach the whole process, as Arrow's thread count does, are ours to make.
+    system_root: str = "/"  # the folder that holds /proc and /sys
+    # Whether batchcli is the program and not a library in it, and so may change settings of the whole process.
     owns_process: bool = False
 
     def chunk_size(self, width: int) -> int:
+        """Return how many bytes one task should read from a table with `width` columns."""
         return max(self.chunk_bytes, self.chunk_bytes_per_column * width)

@@ -21,9 +21,9 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import flag, listed, quoted, reason
 from batchcli.core.passes import RowSource, each_chunk, row_ids_at
+from batchcli.core.paths import display_path, join_path
 from batchcli.core.record import record
 from batchcli.core.table import Table
-from batchcli.core.urls import joined, shown
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import spilling, unique_name
 
@@ -101,7 +101,7 @@ class _SpilledPiece:
     @classmethod
     def write(cls, batch: pa.RecordBatch, folder: str) -> "_SpilledPiece":
         # A cluster may run a task twice, so each attempt has a name of its own.
-        path = joined(folder, unique_name())
+        path = join_path(folder, unique_name())
         data = batch.serialize()
         with spilling(path):
             files.write_private(path, [data])
@@ -112,7 +112,7 @@ class _SpilledPiece:
             data = files.read(self.path)
         if xxhash.xxh3_64_intdigest(data) != self.checksum:
             raise OutputError(
-                f"{shown(self.path)}: the temporary file has changed since it was written",
+                f"{display_path(self.path)}: the temporary file has changed since it was written",
                 f"check that disk, or name another with {flag('--temp-dir')}",
             )
         return pa.ipc.read_record_batch(pa.py_buffer(data), self.schema)
@@ -201,7 +201,7 @@ class _KeptRows:
         for piece, rows in self._overlaps(span):
             batch = piece.read() if isinstance(piece, _SpilledPiece) else piece
             batches.append(batch.slice(rows.start, len(rows)))
-        derived = {name: text.combined([batch[name] for batch in batches]) for name in self._derived}
+        derived = {name: text.combine([batch[name] for batch in batches]) for name in self._derived}
         return _interleave(columns, chunk, derived)
 
 

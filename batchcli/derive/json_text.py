@@ -74,7 +74,7 @@ def _check_fits(cells: pa.Array, name: str, shape: Shape) -> None:
 
 def _scan(cells: pa.Array, name: str, final_shapes: dict[str, Shape]) -> JsonBlock:
     place = f"column {quoted(name)}"
-    lines = text.concat(f'{{"{_KEY}":', text.filled(cells, "null"), "}\n")
+    lines = text.concat(f'{{"{_KEY}":', text.fill_null(cells, "null"), "}\n")
     block = JsonScanner(place, UTF8, final=final_shapes).scan(Records(lines, np.arange(len(cells))))
     if block.rejected:
         fault = block.rejected[0].fault

@@ -17,18 +17,18 @@ from batchcli.core.arrow_types import (
     is_vector,
     list_parts,
     recast,
-    reordered,
+    reorder_items,
     tensor_order,
     working_type,
 )
-from batchcli.core.changes import Change, Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import flag, listed, quoted
-from batchcli.core.passes import bytes_in
+from batchcli.core.notes import Change, Changes
+from batchcli.core.passes import source_bytes
 from batchcli.core.plan import Batches
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
@@ -71,7 +71,9 @@ def open_npz(format: str, origin: Origin, options: InputOptions, context: Contex
     table = NumpyFile(format, origin, list(arrays.values()), names, options)
     if table.is_read_whole:
         what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
-        context.budget.hold_once("array", 3 * bytes_in(table), what, "save them with np.ascontiguousarray")
+        context.budget.hold_once(
+            "array", 3 * source_bytes(table), what, "save them with np.ascontiguousarray"
+        )
     return table
 
 
@@ -320,7 +322,7 @@ def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.
             pa.LargeListArray.from_arrays(pa.array(np.arange(len(block) + 1) * width), values), stored
         )
     if isinstance(type, pa.FixedShapeTensorType):
-        values = reordered(values, np.argsort(tensor_order(type).ravel()))
+        values = reorder_items(values, np.argsort(tensor_order(type).ravel()))
     return (
         pa.ExtensionArray.from_storage(type, recast(values, type.storage_type))
         if isinstance(type, pa.BaseExtensionType)

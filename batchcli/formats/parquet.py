@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchcli.core import compute as pc
-from batchcli.core.arrow_types import is_bytes, is_text, leaves
+from batchcli.core.arrow_types import find_leaves, is_bytes, is_text
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
-from batchcli.core.messages import flag, in_bytes, quoted, reason
+from batchcli.core.messages import flag, format_bytes, quoted, reason
 from batchcli.core.table import Table
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
@@ -71,7 +71,7 @@ class ParquetFile(TypedReader):
             file.seek(-8, os.SEEK_END)
             size, magic = struct.unpack("<I4s", file.read(8))
         if magic == b"PAR1" and _ORDINARY_FOOTER < size < self._origin.size:
-            what = f"{self._origin.name}: its footer of {in_bytes(size)}"
+            what = f"{self._origin.name}: its footer of {format_bytes(size)}"
             budget.hold_once(
                 f"footer of {self._origin.name}", _FOOTER_COPIES * size, what, later=_FOOTER_COPIES * size
             )
@@ -122,7 +122,7 @@ class ParquetFile(TypedReader):
         # By leaf number, because a name may be repeated, or be the path of another column's field.
         owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
         stored = sorted(set(positions))
-        order, leaves = (
+        order, find_leaves = (
             np.searchsorted(stored, positions).tolist(),
             np.flatnonzero(np.isin(owners, stored)).tolist(),
         )
@@ -130,11 +130,13 @@ class ParquetFile(TypedReader):
         row_bytes = max((size // rows + 1 for rows, size in self._groups if rows), default=1)
         batch_rows = max(1, wanted_bytes // row_bytes)
         is_even = all(pa.types.is_primitive(self.schema[at].type) for at in stored)
-        with self._open(min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))) as file:
+        with self._open(
+            min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(find_leaves), 1)))
+        ) as file:
             batches = file.reader.iter_batches(
                 batch_rows if is_even else 1,
                 range(first, file.num_row_groups),
-                column_indices=leaves,
+                column_indices=find_leaves,
                 use_threads=context.threads > 1 and not self._origin.is_remote,
             )
             if not is_even:
@@ -150,7 +152,7 @@ class ParquetFile(TypedReader):
         both = (it.batches(positions, range(self.rows), context) for it in (self, coarse))
         for (_, in_nanos), (_, in_micros) in zip(*both, strict=True):
             for name, *pair in zip(in_nanos.schema.names, in_nanos.columns, in_micros.columns, strict=True):
-                for fine, rough in zip(*(leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
+                for fine, rough in zip(*(find_leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
                     if fine.type != rough.type:
                         nanos, micros = (it.drop_null().cast(pa.int64()).to_numpy() for it in (fine, rough))
                         wraps |= bool((nanos // 1000 != micros).any())
@@ -236,13 +238,15 @@ class ParquetEncoder(TypedEncoder):
         )
         self.bytes_per_segment = _ENTRY_BYTES * width
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
-        leaves = _parquet_leaves(self._schema)
-        self._exact_leaves = [it.path for it in leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
-        self._leaves = [it.path for it in leaves]
+        find_leaves = _parquet_leaves(self._schema)
+        self._exact_leaves = [it.path for it in find_leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
+        self._leaves = [it.path for it in find_leaves]
         # Statistics repeat a column's least and greatest text, which would leave no close bound on the size.
-        unbounded = {leaf.path for leaf in leaves if table.byte_cap and leaf.physical_type == "BYTE_ARRAY"}
+        unbounded = {
+            leaf.path for leaf in find_leaves if table.byte_cap and leaf.physical_type == "BYTE_ARRAY"
+        }
         self._leaves_with_statistics = [path for path in self._exact_leaves if path not in unbounded]
-        self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, leaves))
+        self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, find_leaves))
         self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
         self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
 

@@ -14,12 +14,11 @@ import pyarrow as pa
 from batchcli.core.arrays import Ints
 from batchcli.core.budget import Budget
 from batchcli.core.chunk import Chunk, LazyChunk
-from batchcli.core.column import Column
+from batchcli.core.column import Column, unique_names
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, quoted
-from batchcli.core.names import unique_names
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.formats.input_options import InputOptions

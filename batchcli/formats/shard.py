@@ -10,11 +10,11 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Rows
 from batchcli.core.errors import InputError
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Batches
 from batchcli.core.record import record
 from batchcli.core.tuning import Tuning
@@ -131,7 +131,7 @@ class ShardDecoder(ABC):
         """Their rows, decoded only so far that they can be sliced and reordered."""
         types = [*map(working_type, self.schema.types), pa.int64()]
         columns = zip(zip(*self.pieces(shards), strict=True), types, strict=False)
-        return [text.combined([recast(it, type) for it in arrays]) for arrays, type in columns]
+        return [text.combine([recast(it, type) for it in arrays]) for arrays, type in columns]
 
     def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
         """Some columns of what `stored` gave, in their working types."""

@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from batchcli.core.arrays import Ints
 from batchcli.core.budget import SHARD_COPIES
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler, Block, PartAssembler, Rows
+from batchcli.core.notes import Changes
 from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import Plan
 from batchcli.core.record import record

@@ -8,14 +8,13 @@ from itertools import chain
 from typing import Generic, TypeVar
 
 from batchcli.core.budget import Budget, release_freed_memory
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Block
 from batchcli.core.messages import flag
-from batchcli.core.notes import Reporter
-from batchcli.core.passes import bytes_in, section_bytes
+from batchcli.core.notes import Changes, Reporter
+from batchcli.core.passes import section_bytes, source_bytes
+from batchcli.core.paths import join_path
 from batchcli.core.plan import Plan
-from batchcli.core.urls import joined
 from batchcli.gather.assembly import Assembled, Assembly, Progress
 from batchcli.gather.blocks import beyond_work, check_unit
 from batchcli.gather.encode import EncodedTable
@@ -76,13 +75,13 @@ class BeyondMemory(Generic[Output]):
         context, cluster, source, unit = self._context, self._context.cluster, self._table.source, self._unit
         budget = Budget(cluster.task_memory, context.tuning) if cluster else context.budget
         laid_out, folder = LaidOut(plans, unit), context.scratch.new_folder()
-        data_bytes = bytes_in(source) * len(laid_out.positions) // source.rows
+        data_bytes = source_bytes(source) * len(laid_out.positions) // source.rows
         sorter = Sorter.of(folder, data_bytes, budget, cluster.slots if cluster else 1)
         if cluster:
             with spilling(folder):
-                files.write_private(joined(folder, "probe"), [b"?"])
+                files.write_private(join_path(folder, "probe"), [b"?"])
             cluster.check_sees(
-                {joined(folder, "probe"): 1}, f"give {flag('--temp-dir')} a place that they share"
+                {join_path(folder, "probe"): 1}, f"give {flag('--temp-dir')} a place that they share"
             )
         release_freed_memory()
         inverse = InversePlan.of([it.batches.rows for it in plans], source.rows)

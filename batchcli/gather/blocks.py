@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, cuts_by
+from batchcli.core.arrays import Ints, bounds_of, cut_by_size
 from batchcli.core.budget import SHARD_COPIES, Budget
 from batchcli.core.encoded import Block, Unit
-from batchcli.core.messages import flag, in_bytes
+from batchcli.core.messages import flag, format_bytes
 from batchcli.core.plan import Plan
 from batchcli.spill.store import MemoryStore
 
@@ -47,7 +47,7 @@ def cut_blocks(
             bounds = np.append(np.arange(span.start, span.stop, step), span.stop)
         running = bounds_of(sizes_between(bounds))
         check_unit(unit, size, int(np.diff(running).max()), store.size, budget)
-        for start, stop in pairwise(cuts_by(running, wanted)):
+        for start, stop in pairwise(cut_by_size(running, wanted)):
             part = range(bounds[start], bounds[stop])
             yield Block(plan, part, int(running[stop] - running[start]), partial(store.take, own(part)))
 
@@ -61,7 +61,7 @@ def cut_blocks(
     check_unit(unit, largest, largest, store.size, budget)
     # A unit that comes in parts shares no block with another.
     running = bounds_of(sizes + is_parted * (wanted + 1))
-    for start, stop in pairwise(cuts_by(running, wanted, _MOST_SHARDS if unit.is_file else None)):
+    for start, stop in pairwise(cut_by_size(running, wanted, _MOST_SHARDS if unit.is_file else None)):
         span, size = range(bounds[start], bounds[stop]), int(sizes[start:stop].sum())
         if is_parted[start]:
             yield from in_parts(span, size)
@@ -89,11 +89,13 @@ def check_unit(unit: Unit, size: int, grain_size: int, beside: int, budget: Budg
         return
     held = _assembly_bytes(unit, size, grain_size)
     if held > grain_size:
-        what, lower = f"a file that is written {in_bytes(held)} at a time", "write smaller files"
+        what, lower = f"a file that is written {format_bytes(held)} at a time", "write smaller files"
         # A refusal may come before all of it has been seen.
         held = unit.segment_bytes
     else:
-        what = f"a {'shard' if unit.grain > 1 else 'batch'} of {in_bytes(held)}, which is assembled whole,"
+        what = (
+            f"a {'shard' if unit.grain > 1 else 'batch'} of {format_bytes(held)}, which is assembled whole,"
+        )
         lower = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
     # Enough for it to pass through spill files too.
     budget.require(max(beside, 3 * held) + max(extra, SHARD_COPIES * held), what, lower)

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints, Mask
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, LazyChunk, transformed
+from batchcli.core.chunk import Chunk, LazyChunk, apply_steps
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows, Encoder
-from batchcli.core.passes import RowSource, placed, row_ids_at
+from batchcli.core.notes import Changes
+from batchcli.core.passes import RowSource, positioned_chunks, row_ids_at
 from batchcli.core.record import record
 from batchcli.core.table import Table
 
@@ -35,7 +35,7 @@ class EncodedTable:
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         """For a chunk of the stored columns."""
-        return self.encoder.encode(transformed(chunk, self.columns, row_ids, changes), row_ids, changes)
+        return self.encoder.encode(apply_steps(chunk, self.columns, row_ids, changes), row_ids, changes)
 
     def rows(
         self,
@@ -60,7 +60,7 @@ class EncodedTable:
                 keep(encoded)
             return count, encoded, found
 
-        chunks = placed(self.source, self.columns, span, context)
+        chunks = positioned_chunks(self.source, self.columns, span, context)
         for count, encoded, found in context.map(task, chunks, lambda it: it[1].size):
             changes.add(found)
             context.advance(count)

@@ -8,9 +8,9 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.budget import Budget
-from batchcli.core.changes import Changes
 from batchcli.core.encoded import Block, EncodedRows, Unit
-from batchcli.core.passes import bytes_in
+from batchcli.core.notes import Changes
+from batchcli.core.passes import source_bytes
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.gather.blocks import beyond_work, cut_blocks
@@ -42,7 +42,7 @@ class InMemory:
         table, context = passes.table, passes.context
         count = table.source.rows if wanted is None else int(wanted.sum())
         room, size, done, changes = context.budget.kept_room, 0, 0, Changes()
-        if context.cluster or bytes_in(table.source) * count > _MOST_SHRINKING * room * table.source.rows:
+        if context.cluster or source_bytes(table.source) * count > _MOST_SHRINKING * room * table.source.rows:
             return None
         store, places = MemoryStore(count), None if wanted is None else np.cumsum(wanted) - 1
 

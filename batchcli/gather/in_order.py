@@ -88,7 +88,9 @@ class InOrder:
             yield from cut_blocks(plan, range(done, stop), unit, store, places, self._budget)
             later[places[stop - done :]], self._done[nth] = True, stop
         if later.any():
-            pieces.append(EncodedRows(rows[later], text.viewed(store.take(np.flatnonzero(later)), are_views)))
+            pieces.append(
+                EncodedRows(rows[later], text.cast_to_views(store.take(np.flatnonzero(later)), are_views))
+            )
 
 
 def _held(piece: EncodedRows) -> int:

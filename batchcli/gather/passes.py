@@ -6,8 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from batchcli.core.arrays import Mask
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
+from batchcli.core.notes import Changes
 from batchcli.core.passes import cluster_sections
 from batchcli.gather.encode import EncodedTable, RowFilter
 

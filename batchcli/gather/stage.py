@@ -13,9 +13,9 @@ import numpy as np
 
 from batchcli.core.arrays import Mask
 from batchcli.core.budget import release_freed_memory
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.table import Table, blaming_changes
 from batchcli.gather.assembly import Assembled, Assembly, Progress

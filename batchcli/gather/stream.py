@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Changes, Reporter
 from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import Schedule
 from batchcli.core.table import Table

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.plan.rng import Purpose, Rng
 
 
@@ -31,7 +31,7 @@ class ShuffleBuffer:
             (self._draws.random_raw(len(rows)) % np.uint64(self._size)).astype(np.int64),
         )
         # A slot that is drawn again gives up the row that took it last.
-        order = sorted_by(drawn)
+        order = sort_by_code(drawn)
         is_again = drawn[order[1:]] == drawn[order[:-1]]
         leaving: Ints = slots[drawn]
         leaving[order[1:][is_again]] = rows[order[:-1][is_again]]

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, Mask, bounds_of, sorted_by
+from batchcli.core.arrays import Ints, Mask, bounds_of, sort_by_code
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches
@@ -50,7 +50,7 @@ class Caps:
         if self.is_by_rows and self.rows:
             return Batches.of_size(rows, self.rows)
         return packed(
-            Batches.of_size(rows if self.partitions is None else sorted_by(self.partitions, rows), 1), self
+            Batches.of_size(rows if self.partitions is None else sort_by_code(self.partitions, rows), 1), self
         )
 
     def tokens_in(self, batches: Batches) -> Ints:
@@ -85,7 +85,7 @@ def by_group(groups: Categories, rng: Rng | None) -> Batches:
     order = in_order(rng, groups.count)
     place = np.empty(groups.count, np.int64)
     place[order] = np.arange(groups.count)
-    return Batches(sorted_by(place[groups.codes]), bounds_of(groups.sizes[order]))
+    return Batches(sort_by_code(place[groups.codes]), bounds_of(groups.sizes[order]))
 
 
 def packed(units: Batches, caps: Caps) -> Batches:

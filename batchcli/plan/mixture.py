@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints, Mask, bounds_of, sorted_by
+from batchcli.core.arrays import Ints, Mask, bounds_of, sort_by_code
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag
 from batchcli.plan.holdouts.splits import parse_weights
@@ -29,7 +29,7 @@ class Mixture:
     ) -> None:
         assert keys.sources and options.mix
         codes, self._names, shares = keys.sources.codes, keys.sources.names, parse_weights(options.mix)
-        rows = sorted_by(codes, None if fits is None else np.flatnonzero(fits))
+        rows = sort_by_code(codes, None if fits is None else np.flatnonzero(fits))
         self._members = np.split(rows, bounds_of(np.bincount(codes[rows], minlength=len(shares)))[1:-1])
         for name, share, members in zip(self._names, shares, self._members, strict=True):
             if share and not len(members):
@@ -46,7 +46,7 @@ class Mixture:
         ]
         self._report(drawn)
         rows = np.empty(len(self._turns), np.int64)
-        rows[sorted_by(self._turns)] = np.concatenate(drawn)
+        rows[sort_by_code(self._turns)] = np.concatenate(drawn)
         return rows
 
     def _places(self, source: int, size: int, start: int, count: int) -> Ints:

@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, sort_by_code
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches
@@ -71,7 +71,7 @@ def _cut(batches: Batches, cuts: int, groups: Categories | None, classes: Catego
         sizes.append(np.diff(units[first_units[at] + bounds_of(shares)]))
         if classes and count > 1:
             own = rows[batches.bounds[at] : batches.bounds[at + 1]]
-            own[:] = sorted_by(classes.codes, own)[sorted_by(np.arange(len(own)) % count)]
+            own[:] = sort_by_code(classes.codes, own)[sort_by_code(np.arange(len(own)) % count)]
     return Batches(rows, bounds_of(np.concatenate(sizes)))
 
 

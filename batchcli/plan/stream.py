@@ -148,7 +148,7 @@ class _StreamPlanner:
         if "length" in table.keys:
             (column,) = table.keys["length"]
             chunks = [values for (values,) in table.summarise([column], list, self._context)]
-            lengths = row_lengths(text.combined(chunks), column, ids)
+            lengths = row_lengths(text.combine(chunks), column, ids)
         if self._options.max_bytes:
             measured = self._measure_bytes(table, self._context)
             sizes = measured.rows

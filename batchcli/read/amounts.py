@@ -9,11 +9,11 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
-from batchcli.core.cells.amounts import Amounts
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.forced_types import Amounts
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import each_chunk
@@ -55,7 +55,7 @@ class _Spellings:
             return cells[int(where.argmax())].as_py() if where.any() else None
 
         # Zero is zero in any unit.
-        units = text.nulled(amounts.units, ~text.matches(amounts.digits, ".*[1-9].*"))
+        units = text.set_null(amounts.units, ~text.matches(amounts.digits, ".*[1-9].*"))
         unit_examples = {
             unit: cells[pc.index(units, unit).as_py()].as_py()
             for unit in units.drop_null().unique().to_pylist()

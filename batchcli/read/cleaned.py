@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from batchcli.core import compute as pc
 from batchcli.core.arrow_types import is_text, working_type
-from batchcli.core.cells.overrides import Cleanup
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.column import RECORD, Column
+from batchcli.core.forced_types import Cleanup
 from batchcli.core.options import items
-from batchcli.core.values.scalars import unwrapped
+from batchcli.core.value_text import unwrap_values
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
 from batchcli.read.wrapper import Wrapper
@@ -80,4 +80,4 @@ class _Cleaned(Wrapper):
 
 def _comparable(values: pa.Array) -> pa.Array:
     """Arrow can't compare the narrowest floats and decimals."""
-    return values.cast(pa.float32()) if values.type == pa.float16() else unwrapped(values)
+    return values.cast(pa.float32()) if values.type == pa.float16() else unwrap_values(values)

@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrow_types import recast, working_type
-from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import Notation, type_of
-from batchcli.core.cells.overrides import forced_column, misfit, read_as
-from batchcli.core.cells.stats import Profiler, TableStats
+from batchcli.core.cell_kinds import Notation, TextDecoder, infer_type
+from batchcli.core.cell_stats import Profiler, TableStats
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.column import Column
 from batchcli.core.errors import InputError, OptionError
+from batchcli.core.forced_types import describe_misfit, forced_column, read_as
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader, forced_types
@@ -59,7 +58,7 @@ class Constants(Wrapper):
         if forced and forced != "text":
             typed, wrong = read_as(cell.cast(text.TEXT), forced, Notation())
             if wrong.any():
-                raise InputError(f"{self.name}: {misfit(value, name, forced)}")
+                raise InputError(f"{self.name}: {describe_misfit(value, name, forced)}")
             self._cells[name] = typed, None
             return forced_column(name, forced)
         if type is not None:
@@ -69,7 +68,7 @@ class Constants(Wrapper):
         (stats,) = profiler.profile([cell], np.ones(1, np.int64)).stats()
         self._cells[name] = cell, TextDecoder(stats.kinds, Notation())
         return Column(
-            pa.field(name, pa.string() if forced else type_of(stats.kinds)), stats, is_forced=bool(forced)
+            pa.field(name, pa.string() if forced else infer_type(stats.kinds)), stats, is_forced=bool(forced)
         )
 
     def stored(self, columns: Sequence[Column]) -> list[Column]:

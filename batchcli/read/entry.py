@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchcli.core.urls import joined
+from batchcli.core.paths import join_path
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.shards.manifest import MANIFEST_NAME
 from batchcli.shards.partitions import HIVE_NULL
@@ -43,7 +43,7 @@ class Entry:
     @property
     def file(self) -> str:
         """The file that stands for it."""
-        return joined(self.shard_folder, MANIFEST_NAME) if self.shard_folder else self.path
+        return join_path(self.shard_folder, MANIFEST_NAME) if self.shard_folder else self.path
 
 
 def suffix_of(path: str) -> str:

@@ -9,8 +9,7 @@ from pathlib import Path
 from batchcli.core.errors import InputError, IntegrityError
 from batchcli.core.messages import counted, listed
 from batchcli.core.notes import Reporter
-from batchcli.core.stand_in import StandIn
-from batchcli.core.urls import is_url, is_web, joined, shown
+from batchcli.core.paths import StandIn, display_path, is_url, is_web, join_path
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.read import lakehouse
 from batchcli.read.archives import in_archive
@@ -35,7 +34,7 @@ _SHARD_FOLDER_LEVELS = 3
 
 def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
     entries = [
-        replace(it, argument=shown(argument), nth=nth)
+        replace(it, argument=display_path(argument), nth=nth)
         for nth, argument in enumerate(arguments)
         for it in _entries(argument, len(arguments) == 1, reporter)
     ]
@@ -57,11 +56,11 @@ def _check_repeats(entries: Sequence[Entry], reporter: Reporter) -> None:
             typed_twice[entry.argument] = None
             continue
         if first.path != entry.path:
-            problem = f"it is the same file as {shown(first.path)}"
+            problem = f"it is the same file as {display_path(first.path)}"
         else:
             problem = f"both {first.argument} and {entry.argument} name it"
         raise InputError(
-            f"{shown(entry.path)}: {problem}, so its rows would be doubled",
+            f"{display_path(entry.path)}: {problem}, so its rows would be doubled",
             "name it once, or to repeat it on purpose, type the same INPUT twice",
         )
     if typed_twice:
@@ -91,12 +90,12 @@ def _local(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]
 def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry]]]:
     from batchcli.runtime.storage import remote
 
-    with reading(shown(argument)):
+    with reading(display_path(argument)):
         found = {argument: remote.status(argument)}
         if found[argument] is None and (member := in_archive(argument)) and remote.status(member.path):
             yield argument, [member]
             return
-        if found[argument] is None and PATTERN.search(shown(argument)):
+        if found[argument] is None and PATTERN.search(display_path(argument)):
             found = {
                 url: status
                 for url, status in remote.matches(argument).items()
@@ -104,7 +103,9 @@ def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry
             }
             found = {url: found[url] for url in _skip_work_folders(list(found), argument, reporter)}
             if not found:
-                raise InputError(f"{shown(argument)}: no object has that name, or matches it as a pattern")
+                raise InputError(
+                    f"{display_path(argument)}: no object has that name, or matches it as a pattern"
+                )
         for url in sorted(found, key=natural):
             yield url, [Entry(url, status=found[url])] if found[url] else _in_remote_folder(url, reporter)
 
@@ -114,7 +115,7 @@ def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
 
     statuses, folder = remote.listing(folder), folder.rstrip("/")
     if not statuses:
-        raise InputError(f"{shown(folder)}: there is no such object or folder")
+        raise InputError(f"{display_path(folder)}: there is no such object or folder")
     if any(map(SHARD_PATH.fullmatch, statuses)) and MANIFEST_NAME not in statuses:
         for above in (
             folder.rsplit("/", depth)[0] for depth in range(1, _SHARD_FOLDER_LEVELS + folder.count("=") + 1)
@@ -122,18 +123,18 @@ def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
             if not above.endswith((":", "/")) and _lists_shards_in(above, folder):
                 return [Entry(folder, shard_folder=above)]
     inner = [it.removesuffix(MANIFEST_NAME) for it in statuses if it.rpartition("/")[2] == MANIFEST_NAME]
-    found = [Entry(url, shard_folder=url) for url in (joined(folder, it).rstrip("/") for it in inner)]
+    found = [Entry(url, shard_folder=url) for url in (join_path(folder, it).rstrip("/") for it in inner)]
     for start, kind in lakehouse.tables_among(statuses).items():
         inner.append(start)
         within = [it.removeprefix(start) for it in statuses if it.startswith(start)]
-        found += lakehouse.live_files(joined(folder, start).rstrip("/"), kind, within)
+        found += lakehouse.live_files(join_path(folder, start).rstrip("/"), kind, within)
     for name, status in statuses.items():
         if name.startswith(tuple(inner)):
             continue
         if STAGING_NAME in name.split("/"):
-            raise InputError(f"{shown(folder)}: {_UNFINISHED}")
+            raise InputError(f"{display_path(folder)}: {_UNFINISHED}")
         if not any(map(is_passed_over, name.split("/"))):
-            found.append(Entry(joined(folder, name), status=status))
+            found.append(Entry(join_path(folder, name), status=status))
     return _tables_among(found, folder, reporter)
 
 
@@ -159,12 +160,12 @@ def _skip_work_folders(paths: Sequence[str], pattern: str, reporter: Reporter) -
     for path in paths:
         end = "/" if not is_url(path) and os.path.isdir(path) else ""
         if is_in_passed_over_folder(path + end, pattern):
-            skipped.append(shown(path))
+            skipped.append(display_path(path))
         else:
             kept.append(path)
     if skipped:
         reporter.note(
-            f"{shown(pattern)}: a wildcard does not enter a folder that starts with . or _, "
+            f"{display_path(pattern)}: a wildcard does not enter a folder that starts with . or _, "
             f"so this skips {listed(skipped, 3)}"
         )
     return kept
@@ -191,11 +192,11 @@ def _tables_among(found: list[Entry], folder: str, reporter: Reporter) -> list[E
         entry for entry in found if entry.path in wholes or (entry.path in chosen and _size(entry) != 0)
     ]
     if not tables:
-        raise InputError(f"{shown(folder)}: the folder holds no table")
+        raise InputError(f"{display_path(folder)}: the folder holds no table")
     kept = {it.path for it in tables}
     if others := [os.path.relpath(it.path, folder) for it in found if it.path not in kept]:
         reporter.note(
-            f"{shown(folder)}: skipping {counted(len(others), 'file')} with no table: {listed(others)}"
+            f"{display_path(folder)}: skipping {counted(len(others), 'file')} with no table: {listed(others)}"
         )
     return tables
 

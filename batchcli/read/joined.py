@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells, within
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, clip_to_span, null_cells
 from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.passes import RowSource, SelectedRows, bytes_in
+from batchcli.core.passes import RowSource, SelectedRows, source_bytes
 from batchcli.formats.reader import Reader
 from batchcli.read.label_picker import LabelPicker
 
@@ -43,7 +43,7 @@ class Joined:
         self.rows = self._features.rows
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        label_bytes = bytes_in(self._labels) / max(self._labels.rows, 1)
+        label_bytes = source_bytes(self._labels) / max(self._labels.rows, 1)
         for rows, size in self._features.block_sizes():
             yield rows, size + int(rows * label_bytes)
 
@@ -65,7 +65,7 @@ class Joined:
             while done < features.rows:
                 labels = picker(features.rows - done) if stored else []
                 count = len(labels[0].array) if stored else features.rows
-                (piece,) = within(range(done, done := done + count), [(0, features)])
+                (piece,) = clip_to_span(range(done, done := done + count), [(0, features)])
                 size = piece.size + sum(it.array.nbytes for it in labels)
                 yield LazyChunk(count, size, partial(joined, piece, labels))
 

@@ -12,7 +12,7 @@ from batchcli.core.chunk import Cells, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows
-from batchcli.core.passes import bytes_in
+from batchcli.core.passes import source_bytes
 from batchcli.formats.reader import Reader
 from batchcli.read.union import Union
 from batchcli.spill.store import MemoryStore
@@ -47,7 +47,7 @@ class LabelPicker:
         self._rows = None if label_rows is None else label_rows[span.start : span.stop]
         self._windows = self._in_turn() if self._rows is None else self._reordered(self._rows)
         self._window: list[Cells] = []
-        self._row_bytes = bytes_in(labels) // max(labels.rows, 1) + 1
+        self._row_bytes = source_bytes(labels) // max(labels.rows, 1) + 1
 
     def next(self, most: int) -> list[Cells]:
         """The labels of the next rows: `most` of them, or fewer if they are long."""
@@ -121,5 +121,5 @@ class LabelPicker:
 
 def _joined(pieces: list[list[Cells]]) -> list[Cells]:
     return [
-        replace(own[0], array=text.combined([it.array for it in own])) for own in zip(*pieces, strict=True)
+        replace(own[0], array=text.combine([it.array for it in own])) for own in zip(*pieces, strict=True)
     ]

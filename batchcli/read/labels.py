@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchcli.core.column import Column
+from batchcli.core.column import Column, positional_name
 from batchcli.core.column_finder import ColumnFinder, KeyNames, find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of, quoted
-from batchcli.core.names import positional_name
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
 from batchcli.read.joined import Joined

@@ -8,11 +8,10 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.chunk import Chunk
-from batchcli.core.column import Column
+from batchcli.core.column import Column, positional_name
 from batchcli.core.column_finder import ColumnFinder, find_column
 from batchcli.core.context import Context
 from batchcli.core.messages import flag, quoted
-from batchcli.core.names import positional_name
 from batchcli.core.passes import each_chunk
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader

@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, missing_extra, reason
-from batchcli.core.stand_in import StandIn
-from batchcli.core.urls import is_url, is_web, joined, shown
+from batchcli.core.paths import StandIn, display_path, is_url, is_web, join_path
 from batchcli.read.entry import Entry, suffix_of
 from batchcli.runtime.storage import files
 
@@ -57,7 +56,7 @@ def _kind_of_remote(folder: str, file: str) -> str | None:
             continue
         # Credentials may allow reading an object, but not listing the folders above it.
         with suppress(OSError):
-            inside = [f"{name}/{path}" for path in remote.listing(joined(folder, name))]
+            inside = [f"{name}/{path}" for path in remote.listing(join_path(folder, name))]
             if kind := tables_among(inside).get(""):
                 return kind
     return None
@@ -84,7 +83,7 @@ def refuse_files_of_tables(entries: Sequence[Entry]) -> None:
             kind = _kind_of_remote(folder, path) if is_url(path) else kind_of(folder)
             if kind:
                 raise InputError(
-                    f"{shown(path)} is a file of the {kind} table {shown(folder)}, "
+                    f"{display_path(path)} is a file of the {kind} table {display_path(folder)}, "
                     "and may hold rows that were deleted or replaced",
                     "name that folder to read its live rows"
                     if kind == "Delta"
@@ -106,7 +105,7 @@ def _folders_above(path: str) -> list[str]:
 
 def live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list[Entry]:
     """Return a table's live files, in the order of writing. For a remote table, `paths` lists all that it holds."""
-    name = shown(folder)
+    name = display_path(folder)
     if kind != "Delta":
         raise InputError(
             f"{name}: it is an Apache {kind} table, which batchcli can't read, and its files may hold deleted rows; "
@@ -149,7 +148,7 @@ def _with_its_log(folder: str, paths: Collection[str]) -> Iterator[str]:
             if not path.startswith(f"{_LOG}/") or ".." in path or "\\" in path:
                 continue
             Path(copy, path).parent.mkdir(parents=True, exist_ok=True)
-            Path(copy, path).write_bytes(files.read(joined(folder, path)))
+            Path(copy, path).write_bytes(files.read(join_path(folder, path)))
         yield copy
 
 
@@ -179,6 +178,6 @@ def _has_deletion_vectors(table: Any) -> bool:
 def _place(folder: str, path: str) -> str:
     if re.match(r"/|\w+:/", path) or ".." in re.split(r"[/\\]", path):
         raise InputError(
-            f"{shown(folder)}: the Delta table lists a file outside its folder, as a shallow clone does"
+            f"{display_path(folder)}: the Delta table lists a file outside its folder, as a shallow clone does"
         )
-    return joined(folder, path)
+    return join_path(folder, path)

@@ -13,8 +13,7 @@ from typing import IO
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.stand_in import StandIn
-from batchcli.core.urls import is_url, is_web, shown
+from batchcli.core.paths import StandIn, display_path, is_url, is_web
 from batchcli.read.archives import in_archive, unpacked_members
 from batchcli.read.entry import Entry, partition_of
 from batchcli.runtime.storage import files
@@ -81,7 +80,7 @@ class Locator:
     def _remote(self, entry: Entry) -> Origin:
         from batchcli.runtime.storage import remote
 
-        url, name = entry.file, shown(entry.file)
+        url, name = entry.file, display_path(entry.file)
         if is_web(url) and self._context.cluster:
             return next(self._context.spread(_download_to, [(url, self._scratch.new_path())]))
         if is_web(url):
@@ -120,13 +119,13 @@ def _copy(path: str, blocks: Iterator[bytes], target: str) -> Origin:
 
 def _download_to(request: tuple[str, str], context: Context) -> Origin:
     # A task may run twice, and each attempt needs a file of its own.
-    return _copy(shown(request[0]), downloaded(request[0]), f"{request[1]}-{os.urandom(4).hex()}")
+    return _copy(display_path(request[0]), downloaded(request[0]), f"{request[1]}-{os.urandom(4).hex()}")
 
 
 def downloaded(url: str) -> Iterator[bytes]:
     from batchcli.runtime.storage import remote
 
-    with reading(shown(url)):
+    with reading(display_path(url)):
         yield from remote.download(url)
 
 

@@ -68,7 +68,7 @@ def _find_collisions(
         return
     spellings = zip(*_summarise_numerals(table, repeating, selectors, context), strict=True)
     for column, pieces in zip(repeating, spellings, strict=True):
-        numerals = pc.unique(text.combined(pieces))
+        numerals = pc.unique(text.combine(pieces))
         with_several_spellings = _repeated_values([numerals.cast(pa.float64())])
         first_spelling: dict[float, str] = {}
         for numeral in _spellings_of(with_several_spellings, numerals).to_pylist():
@@ -117,8 +117,8 @@ def _count_digits(numerals: pa.Array) -> tuple[int, int]:
         return _DECIMAL256_DIGITS + 1, 0
     written_exponents = text.rewrite(parts.field("exponent"), "", "^$", "0")
     exponents = written_exponents.cast(pa.float64()).to_numpy()
-    before = text.lengths(parts.field("whole")) + exponents
-    after = text.lengths(parts.field("fraction")) - exponents
+    before = text.byte_lengths(parts.field("whole")) + exponents
+    after = text.byte_lengths(parts.field("fraction")) - exponents
     return int(before.max(initial=0)), int(after.max(initial=0))
 
 

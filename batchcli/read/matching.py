@@ -10,13 +10,13 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
+from batchcli.core.canonical import canonical_text
 from batchcli.core.column import Column
 from batchcli.core.column_finder import find_column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.passes import read_values
-from batchcli.core.values.canonical import canonical_text
 from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import kept_row_ids
 from batchcli.read.widen import common_type

@@ -8,7 +8,7 @@ from pathlib import Path
 from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.messages import counted, flag, reason, with_flags
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url, shown
+from batchcli.core.paths import display_path, is_url
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
 from batchcli.read.entry import PATTERN
@@ -48,7 +48,7 @@ def check_rejects_replaceable(
 def _holds_rejects_of(path: str, arguments: Sequence[str]) -> bool:
     """Whether every line of a file is a rejected record from a file that one of these INPUT arguments names."""
     starts = tuple(
-        "stdin" if name == STDIN else PATTERN.split(shown(name))[0].rstrip("/") for name in arguments
+        "stdin" if name == STDIN else PATTERN.split(display_path(name))[0].rstrip("/") for name in arguments
     )
     try:
         with open(path, "rb") as file:

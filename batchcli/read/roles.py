@@ -6,13 +6,12 @@ from dataclasses import replace
 from itertools import chain
 
 from batchcli.core.arrow_types import is_number, is_text
-from batchcli.core.cells.amounts import SIGN_OF_AN_AMOUNT
-from batchcli.core.cells.kinds import Kind, Notation
-from batchcli.core.cells.overrides import read_as
+from batchcli.core.cell_kinds import Kind, Notation
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder, KeyNames
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
+from batchcli.core.forced_types import SIGN_OF_AN_AMOUNT, read_as
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import RowSource

@@ -13,9 +13,9 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.core.table import Provenance, Table, blaming_changes
-from batchcli.core.urls import shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader, forced_types
@@ -176,7 +176,7 @@ def _inputs(features: Union, kept: Ints | None, options: InputOptions) -> list[t
     np.add.at(counts, [it.nth for it in features.entries], [it.rows for it in features.readers])
     if kept is not None:
         counts = np.diff(kept.searchsorted(bounds_of(counts)))
-    return list(zip(map(shown, options.inputs), counts.tolist(), strict=True))
+    return list(zip(map(display_path, options.inputs), counts.tolist(), strict=True))
 
 
 def _check_typed_columns(names: Sequence[str], options: InputOptions) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.cells.stats import Example
+from batchcli.core.cell_stats import Example
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError
 from batchcli.core.record import record

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchcli.core.arrays import Ints
-from batchcli.core.chunk import Chunk, LazyChunk, within
+from batchcli.core.chunk import Chunk, LazyChunk, clip_to_span
 from batchcli.core.column import RECORD, Column
 from batchcli.core.column_finder import KeyNames
 from batchcli.core.context import Context
@@ -15,9 +15,8 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import HeldNotes, Reporter, WithoutProgress
 from batchcli.core.passes import each_chunk, row_ids_at
-from batchcli.core.stand_in import StandIn
+from batchcli.core.paths import StandIn, display_path, is_url, is_web
 from batchcli.core.table import Table
-from batchcli.core.urls import is_url, is_web, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.arrivals import Arrivals
@@ -52,7 +51,7 @@ class Arrival:
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         chunk = replace(self._chunk, columns=[self._cells[column.name] for column in columns])
-        return within(span, [(0, LazyChunk(self.rows, 0, lambda: chunk))])
+        return clip_to_span(span, [(0, LazyChunk(self.rows, 0, lambda: chunk))])
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         yield self.rows, 0
@@ -81,7 +80,7 @@ class Stream:
 
     def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
         (entry, *others), options, context = files.features, self._options, self._context
-        path, name = entry.path, "stdin" if entry.path == STDIN else shown(entry.path)
+        path, name = entry.path, "stdin" if entry.path == STDIN else display_path(entry.path)
         is_listed = (
             entry.shard_folder
             or entry.partition
@@ -98,7 +97,7 @@ class Stream:
         for _ in range(MOST_LAYERS):
             if (codec := codec_of(arrivals.first_bytes(16))) and codec != ZIP:
                 arrivals = arrivals.decompressed(codec)
-        if is_line_by_line(arrivals.first_bytes(16), shown(path), options):
+        if is_line_by_line(arrivals.first_bytes(16), display_path(path), options):
             if head := self._follow(
                 arrivals, entry, max(first_rows, _FIRST_ROWS_OF_A_FILE if is_file else 0)
             ):
@@ -109,7 +108,7 @@ class Stream:
             f"{name}: this format is read to its end before the first batch; CSV and JSON Lines are not"
         )
         locator = Locator(context)
-        origin = locator.copied(shown(path), arrivals.blocks())
+        origin = locator.copied(display_path(path), arrivals.blocks())
         context.begin("reading", origin.size, "B")
         if self._head_text and not self._head_text.is_assumed:
             # The copy was made after the conversion.
@@ -120,7 +119,7 @@ class Stream:
     def _follow(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
         """Scan the first rows, and prepare to read on. Return None unless the input is lines of text."""
         options = self._options
-        path = shown(entry.path)
+        path = display_path(entry.path)
         start = arrivals.first_bytes(4)
         encoded = open_as_text(Origin(path, start, len(start)), options.encoding)
         arrivals.convert_from(encoded.encoding)

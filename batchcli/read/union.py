@@ -11,8 +11,8 @@ from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import flag, listed, quoted
-from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
 from batchcli.read.class_labels import match_class_labels

@@ -7,7 +7,7 @@ from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core.arrow_types import is_list, is_text, working_type
-from batchcli.core.cells.kinds import BLANK, Kind, type_of
+from batchcli.core.cell_kinds import BLANK, Kind, infer_type
 from batchcli.core.column import Column
 from batchcli.formats.typed.reader import with_categories
 
@@ -24,7 +24,7 @@ def widened(first: Column, second: Column) -> Column | None:
     )
     if first.stats and second.stats:
         stats = first.stats + second.stats
-        type = first.type if first.is_forced else type_of(stats.kinds)
+        type = first.type if first.is_forced else infer_type(stats.kinds)
         return replace(merged, field=first.field.with_type(type), stats=stats)
     if types.is_dictionary(first.type) and first.type == second.type:
         if first.categories is None or second.categories is None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from batchcli.core.budget import BASELINE, Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, ClusterError, OptionError
-from batchcli.core.messages import counted, flag, in_bytes, missing_extra, reason
+from batchcli.core.messages import counted, flag, format_bytes, missing_extra, reason
 from batchcli.core.version import VERSION
 from batchcli.runtime.cluster_tasks import Shipped, first_unseen, pickled, run_task, running_tasks
 from batchcli.runtime.options import LOCAL_CLUSTER, RunOptions
@@ -53,9 +53,10 @@ class DaskCluster:
             Budget(share, self._run.tuning)
         except OptionError:
             least = Budget(1 << 40, self._run.tuning).limit_for(0) - BASELINE
+            enough = BASELINE + LIBRARY_BYTES + least * worker["nthreads"]
             raise OptionError(
-                f"{in_bytes(limit)} is too little for a Dask worker with {counted(worker['nthreads'], 'thread')}; "
-                f"{flag('--memory-limit', in_bytes(BASELINE + LIBRARY_BYTES + least * worker['nthreads']))} would do"
+                f"{format_bytes(limit)} is too little for a Dask worker with {counted(worker['nthreads'], 'thread')}; "
+                f"{flag('--memory-limit', format_bytes(enough))} would do"
             ) from None
         return share
 

@@ -11,7 +11,7 @@ from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError
 from batchcli.core.messages import reason
-from batchcli.core.urls import shown
+from batchcli.core.paths import display_path
 from batchcli.runtime.storage.files import size_of
 from batchcli.runtime.storage.scratch import Scratch
 
@@ -78,7 +78,11 @@ def first_unseen(sizes: dict[str, int]) -> str | None:
     for path in paths[:: len(paths) // 100 + 1]:
         try:
             if (size := size_of(path)) != sizes[path]:
-                return f"can't see {shown(path)}" if size is None else f"sees another file at {shown(path)}"
+                return (
+                    f"can't see {display_path(path)}"
+                    if size is None
+                    else f"sees another file at {display_path(path)}"
+                )
         except (OSError, BatchcliError) as error:
-            return f"can't see {shown(path)} ({reason(error)})"
+            return f"can't see {display_path(path)} ({reason(error)})"
     return None

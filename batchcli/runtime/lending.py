@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url
+from batchcli.core.paths import is_url
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.scratch import Scratch
 

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from batchcli.core.arrow_types import numpy_type
 from batchcli.core.column import Column
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, quoted
-from batchcli.core.values.dtypes import numpy_type
 
 # The label that cross entropy leaves out of the loss.
 IGNORED_LABEL = -100

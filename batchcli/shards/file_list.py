@@ -15,8 +15,8 @@ from typing import Any
 
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import reason
+from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.core.record import record
-from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
 from batchcli.shards.fingerprints import fingerprint_file
 
@@ -66,10 +66,10 @@ class FileList:
                 return []
             return [self._parse(json.loads(line)) for line in files.read(self.path).splitlines()]
         except OSError as error:
-            raise OutputError(f"{shown(self.path)}: can't read it: {reason(error)}") from error
+            raise OutputError(f"{display_path(self.path)}: can't read it: {reason(error)}") from error
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise OutputError(
-                f"{shown(self.path)}, the list of an earlier run's files, is damaged",
+                f"{display_path(self.path)}, the list of an earlier run's files, is damaged",
                 "delete it, and those files too if they should not be read with the new ones",
             ) from error
 
@@ -102,7 +102,7 @@ class FileList:
         if is_url(self._prefix):
             from batchcli.runtime.storage import remote
 
-            names = (url.removeprefix(self._prefix) for url in remote.matches(joined(self._prefix, stars)))
+            names = (url.removeprefix(self._prefix) for url in remote.matches(join_path(self._prefix, stars)))
         else:
             names = glob.iglob(stars, root_dir=self._prefix or None)
         paths = (self._prefix + name for name in names if self._name_form.fullmatch(name))

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from batchcli.core.urls import is_url, joined
+from batchcli.core.paths import is_url, join_path
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import unique_name
 from batchcli.shards.manifest import ShardRecord, parse_shard, visible_files
@@ -26,7 +26,7 @@ class Journal:
 
     @property
     def call_path(self) -> str:
-        return joined(self.folder, _CALL)
+        return join_path(self.folder, _CALL)
 
     def call(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
@@ -48,7 +48,7 @@ class Journal:
     def shards(self) -> list[ShardRecord]:
         found = {}
         for name in (it for it in visible_files(self.folder) if it.startswith(_DONE)):
-            for line in files.read(joined(self.folder, name)).splitlines():
+            for line in files.read(join_path(self.folder, name)).splitlines():
                 with suppress(ValueError, RecursionError):
                     shard = parse_shard(json.loads(line))
                     found[shard.path] = shard
@@ -62,9 +62,9 @@ class Journal:
     def save(self) -> None:
         entries, self._unsaved = self._unsaved, []
         if entries and is_url(self.folder):
-            files.write_private(joined(self.folder, _DONE + unique_name()), entries)
+            files.write_private(join_path(self.folder, _DONE + unique_name()), entries)
         elif entries:
-            with open(joined(self.folder, self._name), "ab") as file:
+            with open(join_path(self.folder, self._name), "ab") as file:
                 file.writelines(entries)
         self._saved_at = time.monotonic()
 

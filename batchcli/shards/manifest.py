@@ -16,10 +16,9 @@ import pyarrow as pa
 from batchcli.core.errors import IntegrityError
 from batchcli.core.fitted import Fitted
 from batchcli.core.messages import flag, quoted, reason
+from batchcli.core.paths import StandIn, display_path, is_url, join_path
 from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
-from batchcli.core.stand_in import StandIn
-from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
 
@@ -186,7 +185,7 @@ def _describe(field: pa.Field) -> dict[str, str]:
 
 
 def load_manifest(folder: str | Path) -> Manifest:
-    path, name = joined(str(folder), MANIFEST_NAME), shown(str(folder))
+    path, name = join_path(str(folder), MANIFEST_NAME), display_path(str(folder))
     try:
         data = files.read(path)
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -199,29 +198,29 @@ def load_manifest(folder: str | Path) -> Manifest:
             "(the file is hidden, and `cp DIR/*` leaves it behind)"
         ) from error
     except OSError as error:
-        raise IntegrityError(f"{shown(path)}: can't read the manifest: {reason(error)}") from error
+        raise IntegrityError(f"{display_path(path)}: can't read the manifest: {reason(error)}") from error
     manifest = _decoded(data, path)
     if manifest.files is not None:
-        raise IntegrityError(f"{shown(path)}: it describes plain files, not a shard folder")
+        raise IntegrityError(f"{display_path(path)}: it describes plain files, not a shard folder")
     return manifest
 
 
 def read_manifest(path: str) -> Manifest:
     if isinstance(path, StandIn) and isinstance(path.content, bytes):
         return _decoded(path.content, path)
-    with reading(shown(path)):
+    with reading(display_path(path)):
         if not files.read(path, 0, 1 << 10).lstrip().startswith(b"{"):
             raise IntegrityError(
-                f"{shown(path)}: it is not a manifest, which {flag('-o')} and {flag('--manifest')} write"
+                f"{display_path(path)}: it is not a manifest, which {flag('-o')} and {flag('--manifest')} write"
             )
         return _decoded(files.read(path), path)
 
 
 def _decoded(data: bytes, path: str) -> Manifest:
     try:
-        return _parse(json.loads(data), shown(path))
+        return _parse(json.loads(data), display_path(path))
     except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
-        raise IntegrityError(f"{shown(path)}: the manifest is damaged: {reason(error)}") from error
+        raise IntegrityError(f"{display_path(path)}: the manifest is damaged: {reason(error)}") from error
 
 
 def _parse(document: Any, path: str) -> Manifest:
@@ -324,7 +323,7 @@ def shard_file(folder: Path, shard: ShardRecord) -> Path:
 
 def shard_place(folder: str, shard: ShardRecord) -> str:
     """`shard_file`, for a folder that may be a URL."""
-    return joined(folder, shard.path) if is_url(folder) else str(shard_file(Path(folder), shard))
+    return join_path(folder, shard.path) if is_url(folder) else str(shard_file(Path(folder), shard))
 
 
 def visible_files(folder: str) -> list[str]:

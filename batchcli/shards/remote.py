@@ -8,7 +8,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import joined, shown
+from batchcli.core.paths import display_path, join_path
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import remote
 from batchcli.runtime.storage.files import Pieces
@@ -37,10 +37,10 @@ class RemoteFolder(ShardFolder):
                 f"{flag('--overwrite')} is refused on an object store, which can't swap outputs safely; "
                 f"use a new {flag('-o')}"
             )
-        self._url, self.name, self._resumes = url, shown(url), run.resume
-        self.journal = Journal(joined(url, STAGING_NAME, "journal"))
-        self.spill_folder = joined(url, STAGING_NAME, "spill")
-        self._lease = Lease(joined(url, STAGING_NAME, "lock"))
+        self._url, self.name, self._resumes = url, display_path(url), run.resume
+        self.journal = Journal(join_path(url, STAGING_NAME, "journal"))
+        self.spill_folder = join_path(url, STAGING_NAME, "spill")
+        self._lease = Lease(join_path(url, STAGING_NAME, "lock"))
         self._has_begun = False
 
     def sizes(self) -> dict[str, int]:
@@ -83,7 +83,7 @@ class RemoteFolder(ShardFolder):
     def _note_lock_left(self, reporter: Reporter) -> None:
         if self._lease.is_left_behind:
             reporter.warn(
-                f"can't remove {joined(self.name, STAGING_NAME)}, with this run's lock; "
+                f"can't remove {join_path(self.name, STAGING_NAME)}, with this run's lock; "
                 f"it is no part of the data, and the lock runs out in {LEASE_SECONDS} seconds"
             )
 
@@ -102,7 +102,7 @@ class RemoteFolder(ShardFolder):
 
     def finished(self) -> Manifest | None:
         with writing(self.name):
-            return load_manifest(self._url) if remote.status(joined(self._url, MANIFEST_NAME)) else None
+            return load_manifest(self._url) if remote.status(join_path(self._url, MANIFEST_NAME)) else None
 
     def intact(self, shards: list[ShardRecord], context: Context) -> list[ShardRecord]:
         # An object appears whole or not at all.
@@ -115,7 +115,7 @@ class RemoteFolder(ShardFolder):
         with writing(self.name):
             remote.remove(self._url, [it for it in self.check() if it not in kept])
             if context.cluster:
-                remote.write(probe := joined(self.journal.folder, "probe"), b"?")
+                remote.write(probe := join_path(self.journal.folder, "probe"), b"?")
                 context.cluster.check_sees({probe: 1}, "give them the same credentials and endpoint")
         # A cluster gets no new tasks from a client that has stalled.
         return partial(_write, self._url, None if context.cluster else self._lease)
@@ -128,17 +128,17 @@ class RemoteFolder(ShardFolder):
                 raise OutputError(
                     f"{self.name}: something else has added or removed objects there during the run"
                 )
-            remote.write(joined(self._url, MANIFEST_NAME), manifest.encode())
+            remote.write(join_path(self._url, MANIFEST_NAME), manifest.encode())
 
     def settle(self) -> None:
         self._has_begun = True
 
 
 def _write(url: str, lease: Lease | None, path: str, pieces: Pieces) -> None:
-    with writing(shown(url)):
+    with writing(display_path(url)):
         if lease and not lease.is_safe():
-            raise OutputError(f"{shown(url)}: {_TAKEN_OVER}")
+            raise OutputError(f"{display_path(url)}: {_TAKEN_OVER}")
         if isinstance(pieces, list):
-            remote.write(joined(url, path), b"".join(pieces))
+            remote.write(join_path(url, path), b"".join(pieces))
         else:
-            remote.write_pieces(joined(url, path), iter(pieces))
+            remote.write_pieces(join_path(url, path), iter(pieces))

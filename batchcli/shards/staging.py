@@ -14,7 +14,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import counted, flag, listed, quoted, reason
 from batchcli.core.notes import Reporter
-from batchcli.core.urls import is_url, shown
+from batchcli.core.paths import display_path, is_url
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.files import Pieces
@@ -32,7 +32,7 @@ def writing_file(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OutputError(f"{shown(path)}: can't write it: {reason(error)}") from error
+        raise OutputError(f"{display_path(path)}: can't write it: {reason(error)}") from error
 
 
 def _hashed(path: str) -> str:
@@ -128,13 +128,17 @@ class Staging:
             exists = files.size_of(path) is not None if is_url(path) else _check_local(path)
         if self._other_outputs and self._place_key(path) in self._other_outputs:
             raise OutputError(
-                f"two files would be named {shown(path)}",
+                f"two files would be named {display_path(path)}",
                 f"give {flag('--manifest')} and {flag('--rejects')} names that {flag('-O')} does not make",
             )
         if exists and self._is_input(path):
-            raise OutputError(f"{shown(path)} is an input, and is never overwritten; choose another name")
+            raise OutputError(
+                f"{display_path(path)} is an input, and is never overwritten; choose another name"
+            )
         if exists and not self._run.overwrite:
-            raise OutputError(f"{shown(path)} exists; choose another name, or pass {flag('--overwrite')}")
+            raise OutputError(
+                f"{display_path(path)} exists; choose another name, or pass {flag('--overwrite')}"
+            )
         return exists
 
     def expect(self, path: str, fields: Fields | None = None) -> None:
@@ -146,7 +150,7 @@ class Staging:
             other = next(known for known in self._fields if self._place_key(known) == place)
             is_linked = folded(os.path.normpath(other)) != folded(os.path.normpath(path))
             raise OutputError(
-                f"two files would be named {shown(path)}",
+                f"two files would be named {display_path(path)}",
                 f"a link makes it the same as {other}" if is_linked else "put a sign between the fields",
             )
         self._places.add(place)
@@ -172,9 +176,9 @@ class Staging:
                 exists = files.size_of(path) is not None
             if exists:
                 raise OutputError(
-                    f"{shown(path)} exists, from an earlier run with this name",
+                    f"{display_path(path)} exists, from an earlier run with this name",
                     f"choose another name, or pass {flag('--overwrite')} to replace all the files of that run; "
-                    f"to keep them beside new ones, delete {shown(self._list.path)}",
+                    f"to keep them beside new ones, delete {display_path(self._list.path)}",
                 )
 
     def find_stale_files(self) -> None:
@@ -191,8 +195,8 @@ class Staging:
                     continue
                 if not self._list.is_unchanged(file):
                     raise OutputError(
-                        f"{shown(path)} is from an earlier run with this name, and would be read with the new files, "
-                        f"but it has been changed since, so {flag('--overwrite')} does not remove it",
+                        f"{display_path(path)} is from an earlier run with this name, and would be read with the "
+                        f"new files, but it has been changed since, so {flag('--overwrite')} does not remove it",
                         "move it or delete it",
                     )
             self._stale.append(file)
@@ -261,7 +265,7 @@ class Staging:
         if self._overwritten <= earlier:
             return
         others = [
-            shown(path)
+            display_path(path)
             for path in file_list.find_unlisted(earlier | self._fields.keys())
             if not (self._is_input(path) or self._place_key(path) in self._other_outputs)
         ]
@@ -313,7 +317,7 @@ class Staging:
         if not is_url(self._pattern):
             for file in self._stale:
                 self._list.remove_empty_folders(file)
-        paths = [shown(self._list.path_of(file)) for file in self._stale]
+        paths = [display_path(self._list.path_of(file)) for file in self._stale]
         reporter.note(f"removed {counted(len(paths), 'file')} of an earlier run: {listed(paths, 3)}")
 
 

@@ -16,12 +16,12 @@ import pyarrow as pa
 import xxhash
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, cuts_by
+from batchcli.core.arrays import Ints, cut_by_size
 from batchcli.core.encoded import EncodedRows
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
+from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.core.record import record
-from batchcli.core.urls import is_url, joined, shown
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import spilling, unique_name
 from batchcli.spill.store import MemoryStore
@@ -45,7 +45,7 @@ class SpillFile:
         """`order` says which of the rows in `pieces` each of the ascending `positions` takes. It empties the list."""
         are_views = [it.type == text.VIEW for it in pieces[0].arrays]
         store = MemoryStore.of(pieces)[0]
-        cuts = cuts_by(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
+        cuts = cut_by_size(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
         frames = np.zeros((len(FIELDS), len(cuts) - 1), np.int64)
 
         def taken(start: int, stop: int) -> pa.RecordBatch:
@@ -71,7 +71,7 @@ class SpillFile:
                     yield frame
 
         # A cluster may run a task twice, so each attempt has a name of its own.
-        path = joined(folder, unique_name())
+        path = join_path(folder, unique_name())
         with spilling(path):
             files.write_private(path, encoded())
         return cls(path, frames, taken(0, 0).schema, are_views)
@@ -93,7 +93,7 @@ class SpillFile:
             frame = data[offset - start : offset - start + size]
             if _checksum(frame) != checksum:
                 raise OutputError(
-                    f"{shown(self.path)}: the spill file has changed since it was written; "
+                    f"{display_path(self.path)}: the spill file has changed since it was written; "
                     f"check that disk, or name another with {flag('--temp-dir')}"
                 )
             batch = pa.ipc.read_record_batch(pa.py_buffer(frame), self.schema)
@@ -111,13 +111,13 @@ class SpillFile:
 
 def read_rows(spilled: Sequence[SpillFile], positions: range) -> Iterator[EncodedRows]:
     """The files' rows at these positions, in pieces that are not empty."""
-    cuts = cuts_by(np.cumsum([0, *(it.size for it in spilled)]), _TAKEN_BYTES)
+    cuts = cut_by_size(np.cumsum([0, *(it.size for it in spilled)]), _TAKEN_BYTES)
     for start, stop in pairwise(cuts):
         # A copy, which lets go of the rows at the edges that other windows want.
         batch = pa.concat_batches([it for file in spilled[start:stop] for it in file.read(positions)])
         if len(batch):
             found, *arrays = batch.columns
-            yield EncodedRows(found.to_numpy(), text.viewed(arrays, spilled[0].are_views))
+            yield EncodedRows(found.to_numpy(), text.cast_to_views(arrays, spilled[0].are_views))
 
 
 def _checksum(frame: pa.Buffer | memoryview) -> int:

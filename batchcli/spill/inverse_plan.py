@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints, Mask, index_type, sorted_by
+from batchcli.core.arrays import Ints, Mask, index_type, sort_by_code
 from batchcli.core.record import record
 
 _STEP = 1 << 16
@@ -58,7 +58,7 @@ class InversePlan:
         """Each position, and which of the wanted rows it takes."""
         is_wanted = self.positions >= 0
         positions = np.concatenate([self.positions[is_wanted], self.further_positions], dtype=np.int64)
-        order = sorted_by(positions)
+        order = sort_by_code(positions)
         if not len(self.repeated_rows):
             return positions[order], order
         ranks = np.cumsum(is_wanted) - 1

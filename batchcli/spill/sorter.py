@@ -12,11 +12,11 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, cuts_by, sorted_by
+from batchcli.core.arrays import Ints, cut_by_size, sort_by_code
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows
-from batchcli.core.messages import in_bytes
+from batchcli.core.messages import format_bytes
 from batchcli.core.record import record
 from batchcli.spill.files import SpillFile, read_rows
 from batchcli.spill.inverse_plan import InversePlan
@@ -62,7 +62,9 @@ class Sorter:
         if sections * data_bytes // piece > entries:
             # Both the entries and the pieces grow with the room.
             enough = math.isqrt(budget.room**2 * sections * data_bytes // piece // entries)
-            budget.require(max(enough, budget.room), f"the index of {in_bytes(data_bytes)} of spill files")
+            budget.require(
+                max(enough, budget.room), f"the index of {format_bytes(data_bytes)} of spill files"
+            )
         return cls(
             folder, data_bytes, piece, ahead, max(most_files, sections), sections, tuning.least_frame_bytes
         )
@@ -149,11 +151,11 @@ class Sorter:
             if not pieces:
                 return []
             positions = np.concatenate([it.rows for it in pieces])
-            order, share = sorted_by(positions), len(positions) / len(section.positions)
+            order, share = sort_by_code(positions), len(positions) / len(section.positions)
             frame_bytes = self._frame_bytes(int(running[-1]), rounds, share)
             return [SpillFile.write(self.folder, pieces, positions[order], order, frame_bytes)]
 
-        cuts = cuts_by(running, self.piece)
+        cuts = cut_by_size(running, self.piece)
         groups = (section.files[it] for it in map(slice, cuts, cuts[1:]))
         written = context.map(write, groups, ahead=self.ahead)
         return Window(section.positions, [it for files in written for it in files])

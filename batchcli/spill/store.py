@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of
+from batchcli.core.arrow_types import total_row_bytes
 from batchcli.core.encoded import EncodedRows
-from batchcli.core.sizes import total_row_bytes
 from batchcli.kernel.library import is_available
 from batchcli.kernel.take import take_fixed, take_text
 
@@ -64,7 +64,7 @@ class _Varying:
         self._pieces[start] = array
 
     def seal(self) -> Ints | int:
-        self._whole = text.combined([self._pieces.pop(start) for start in sorted(self._pieces)])
+        self._whole = text.combine([self._pieces.pop(start) for start in sorted(self._pieces)])
         return total_row_bytes([self._whole])
 
     def take(self, rows: Ints) -> pa.Array:

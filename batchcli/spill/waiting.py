@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, Mask, sorted_by
+from batchcli.core.arrays import Ints, Mask, sort_by_code
 from batchcli.core.record import record
 
 
@@ -52,7 +52,7 @@ class WaitingRows:
             piece.is_waiting[places] = False
             taken.append([it.take(pa.array(places)) for it in piece.encoded])
         order = np.empty(len(rows), np.int64)
-        order[sorted_by(owners)] = np.arange(len(rows))
+        order[sort_by_code(owners)] = np.arange(len(rows))
         if len(taken) == 1:
             return taken[0]
         return [pa.concat_arrays(column).take(pa.array(order)) for column in zip(*taken, strict=True)]

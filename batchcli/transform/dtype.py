@@ -10,15 +10,22 @@ from pyarrow import types
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
-from batchcli.core.arrow_types import is_list, is_number, is_vector, list_parts, with_items
-from batchcli.core.cells.overrides import cast_where_possible
+from batchcli.core.arrow_types import (
+    convert_and_find_changed,
+    is_list,
+    is_number,
+    is_vector,
+    list_parts,
+    numpy_type,
+    with_items,
+)
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
+from batchcli.core.forced_types import cast_where_possible
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.table import Table
-from batchcli.core.values.dtypes import converted_exactly, numpy_type
-from batchcli.core.values.scalars import scalar_text, unwrapped
+from batchcli.core.value_text import scalar_text, unwrap_values
 from batchcli.formats.output_options import OutputOptions
 
 
@@ -92,7 +99,7 @@ def cast(target: pa.DataType, name: str, array: pa.Array, row_ids: Ints) -> pa.A
     if types.is_decimal(array.type):
         converted, changed = _from_decimals(source, dtype)
     else:
-        converted, changed = converted_exactly(source.to_numpy(zero_copy_only=False), dtype)
+        converted, changed = convert_and_find_changed(source.to_numpy(zero_copy_only=False), dtype)
     if changed.any():
         at = changed.argmax()
         raise OutputError(
@@ -106,10 +113,10 @@ def cast(target: pa.DataType, name: str, array: pa.Array, row_ids: Ints) -> pa.A
 
 def _from_decimals(decimals: pa.Array, dtype: np.dtype[Any]) -> tuple[NDArray[Any], Mask]:
     """Through their text, which Arrow rounds correctly. With no scale, they count as integers."""
-    digits = scalar_text(unwrapped(decimals))
+    digits = scalar_text(unwrap_values(decimals))
     if dtype.kind == "f" and decimals.type.scale > 0:
-        return converted_exactly(digits.cast(pa.float64()).to_numpy(), dtype)
+        return convert_and_find_changed(digits.cast(pa.float64()).to_numpy(), dtype)
     digits = text.rewrite(digits, r"-?[0-9]+\.0*", r"\..*", "")
     wholes = cast_where_possible(digits, pa.uint64() if dtype.kind == "u" else pa.int64())
-    converted, changed = converted_exactly(wholes.fill_null(0).to_numpy(), dtype)
+    converted, changed = convert_and_find_changed(wholes.fill_null(0).to_numpy(), dtype)
     return converted, changed | text.as_mask(wholes.is_null())

@@ -13,19 +13,18 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import is_vector, list_parts, with_items, working_type
+from batchcli.core.canonical import category_text
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
-from batchcli.core.changes import Change
 from batchcli.core.column import Column, CountedStep, Step
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit
+from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import counted, flag, listed, quoted
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Change, Reporter
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import category_text
-from batchcli.core.values.json_cells import JsonCells
-from batchcli.core.values.scalars import as_categories, unwrapped
+from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.formats.output_options import OutputOptions
 from batchcli.transform.features.steps import as_filler, match_earlier_spelling, was_text
 
@@ -110,7 +109,7 @@ class LabelScreen:
             return table
         masks, names_by_chunk = zip(*chunks, strict=True)
         has_unseen = np.concatenate(masks)
-        unseen = [pc.unique(text.combined(names)) for names in zip(*names_by_chunk, strict=True)]
+        unseen = [pc.unique(text.combine(names)) for names in zip(*names_by_chunk, strict=True)]
         # Of a stream, only the first such rows are reported.
         if not self._has_reported:
             self._report(int(has_unseen.sum()), unseen, context)
@@ -197,22 +196,22 @@ def _classes(table: Table, column: Column, context: Context) -> pa.Array:
 
 def _codes(classes: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
     codes = pc.index_in(_labels_in(values), classes).cast(pa.int64())
-    return with_items(unwrapped(values), codes) if is_vector(values.type) else codes
+    return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes
 
 
 def _codes_by_name(names: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
     labels = pc.dictionary_encode(_labels_in(values))
     codes = pc.index_in(category_text(labels.dictionary), names).cast(pa.int64()).take(labels.indices)
-    return with_items(unwrapped(values), codes) if is_vector(values.type) else codes
+    return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes
 
 
 def _rows_of_labels(values: pa.Array) -> Ints:
     """Return the row of each label that `_labels_in` gives."""
     rows = np.arange(len(values))
-    return np.repeat(rows, np.diff(list_parts(unwrapped(values))[0])) if is_vector(values.type) else rows
+    return np.repeat(rows, np.diff(list_parts(unwrap_values(values))[0])) if is_vector(values.type) else rows
 
 
 def _labels_in(values: pa.Array) -> pa.Array:
     """Return each row's label, or the items of each row's list of labels."""
-    values = unwrapped(values)
-    return as_categories(unwrapped(list_parts(values)[1]) if is_vector(values.type) else values)
+    values = unwrap_values(values)
+    return as_categories(unwrap_values(list_parts(values)[1]) if is_vector(values.type) else values)

@@ -7,14 +7,14 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
+from batchcli.core.notes import Changes
+from batchcli.core.paths import display_path
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
-from batchcli.core.urls import shown
 from batchcli.runtime.storage.files import Pieces
 from batchcli.shards.fingerprints import Digest
 from batchcli.shards.manifest import ShardRecord
@@ -83,7 +83,7 @@ def _refuse_beyond(cap: int, path: str, pieces: Pieces) -> Pieces:
         size += memoryview(piece).nbytes
         if size > cap:
             raise OutputError(
-                f"{shown(path)} would be larger than {flag('--max-bytes', cap)}, as its size was not foreseen",
+                f"{display_path(path)} would be larger than {flag('--max-bytes', cap)}, as its size was not foreseen",
                 f"cut it further with {flag('--batch-size')}, or choose another {flag('--format')}",
             )
         yield piece

@@ -5,9 +5,9 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.encoded import Encoder, Rows
+from batchcli.core.notes import Changes
 from batchcli.core.record import record
 from batchcli.core.table import Collation
 

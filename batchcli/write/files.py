@@ -10,9 +10,9 @@ from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.messages import counted
+from batchcli.core.paths import display_path
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
-from batchcli.core.urls import shown
 from batchcli.formats.file_names import fields_in
 from batchcli.shards.manifest import FileRecord, ShardRecord
 from batchcli.shards.partitions import file_words
@@ -156,7 +156,7 @@ class FileSink(Sink[list[ShardRecord], None]):
             found.append(self._assembler.empty(plan))
         self.file_count += len(self._empty)
         self.files = sorted(
-            (FileRecord(shown(it.path), it.rows, it.batches, it.bytes, it.sha256) for it in found),
+            (FileRecord(display_path(it.path), it.rows, it.batches, it.bytes, it.sha256) for it in found),
             key=lambda it: it.path,
         )
         if self._staging and self._is_dry:

@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
+from batchcli.core.json_cells import JsonCells, json_strings
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.table import Collation, Layout
 from batchcli.core.tuning import Tuning
-from batchcli.core.values.json_cells import JsonCells, json_strings
 from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Group, Joined, Piece
@@ -130,7 +130,9 @@ class BatchLines:
             self._text.batches([*groups, "\n"], [it.cast(text.TEXT) for it in rows], bounds), np.uint8
         )
         sizes: Ints = (
-            np.diff(text.where(written == ord("\n")), prepend=-1) - 1 + sum(len(it.between) for it in groups)
+            np.diff(text.true_positions(written == ord("\n")), prepend=-1)
+            - 1
+            + sum(len(it.between) for it in groups)
         )
         return sizes
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchcli.core.context import Context
-from batchcli.core.urls import is_url, shown
+from batchcli.core.paths import display_path, is_url
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.typed.schema_metadata import hub_features
 from batchcli.shards.fingerprints import fingerprints
@@ -45,7 +45,7 @@ def describe_files(sink: Sink[Any, Any], context: Context) -> Manifest:
     inputs = fingerprints(job.origins, context)
     job.table.check_unchanged()
     path = job.output.output_file
-    options = job.options | ({} if path is None else {"output_file": shown(path)})
+    options = job.options | ({} if path is None else {"output_file": display_path(path)})
     files = [replace(it, path=_seen_from(job.output.manifest, it.path)) for it in sink.files]
     return replace(describe(job), options=options, inputs=inputs, files=files)
 

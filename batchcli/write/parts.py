@@ -7,12 +7,12 @@ from typing import Any, Self
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.core.table import Layout, Table

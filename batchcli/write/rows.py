@@ -6,11 +6,11 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, listed
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.formats import FORMATS

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Chunk, transformed
+from batchcli.core.chunk import Chunk, apply_steps
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import counted, flag
+from batchcli.core.notes import Changes
 from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.plan import Sizes
 from batchcli.core.table import Table
@@ -44,7 +44,7 @@ class Scale:
 
     def row_bytes(self, chunk: Chunk, row_ids: Ints) -> Ints:
         """For a chunk of the stored columns."""
-        return self._measure(transformed(chunk, self._columns, row_ids), row_ids)
+        return self._measure(apply_steps(chunk, self._columns, row_ids), row_ids)
 
 
 def measure(output: OutputOptions, table: Table, context: Context) -> Sizes:

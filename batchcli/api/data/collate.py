@@ -21,8 +21,8 @@ from batchcli.api.data.nesting import (
     rebuild_mapping,
 )
 from batchcli.api.keywords import WrongTypeError
+from batchcli.core.column import positional_name
 from batchcli.core.errors import OptionError, OutputError
-from batchcli.core.names import positional_name
 
 FRAME_OUTPUTS = ("pandas", "arrow")
 OUTPUTS = ("numpy", "torch", *FRAME_OUTPUTS)

@@ -15,7 +15,7 @@ from batchcli.api.data.checks import MisuseError, check_exact, whole_number
 from batchcli.api.data.nesting import copy_leaf, is_tensor, map_leaves
 from batchcli.api.data.seeding import TorchGenerator, draw_and_log_seed, is_torch_generator, resolve_seed
 from batchcli.api.keywords import WrongTypeError
-from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.core.options import refuse
 from batchcli.core.record import record
 from batchcli.plan.foreign import torch_split_sizes
@@ -243,7 +243,7 @@ def random_split(
     elif rng == "torch":
         order = torch_permutation(Twister.like_torch(seed), count)
     else:
-        order = sorted_by(assign_at_random(Keys(count), sizes, Rng(seed)))
+        order = sort_by_code(assign_at_random(Keys(count), sizes, Rng(seed)))
     return [Subset(dataset, rows.tolist()) for rows in np.split(order, np.cumsum(sizes)[:-1])]
 
 

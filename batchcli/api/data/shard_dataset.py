@@ -178,7 +178,7 @@ class ShardDataset(Dataset[Any]):
         following = (self._shards[number] for number in range(first, len(self._shards)))
         shards = next(self._reader.groups(following)) if reads_ahead else [self._shards[first]]
         arrays = [
-            text.combined([recast(piece, working_type(piece.type)) for piece in pieces])
+            text.combine([recast(piece, working_type(piece.type)) for piece in pieces])
             for pieces in zip(*self._reader.read(shards), strict=True)
         ]
         bounds = bounds_of(batch_sizes(shards)).tolist()

@@ -47,7 +47,7 @@ class InMemory:
 
     def whole(self, names: Sequence[str]) -> Columns:
         for name in (it for it in names if self._chunks[it][1:]):
-            self._chunks[name] = [text.combined(self._chunks[name])]
+            self._chunks[name] = [text.combine(self._chunks[name])]
         return {it: self._chunks[it][0] for it in names}
 
     def take(self, names: Sequence[str], rows: Ints) -> Columns:
@@ -105,7 +105,7 @@ class OnDisk:
                 pieces.append(self._batch(nth).select(names).take(own).columns)
                 self._file.release()
         columns = zip(names, zip(*pieces, strict=True), strict=True)
-        return {name: text.combined(it).take(text.from_numpy(places)) for name, it in columns}
+        return {name: text.combine(it).take(text.from_numpy(places)) for name, it in columns}
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], pieces: Iterable[Any]) -> Any:
         if not np.prod(shape):

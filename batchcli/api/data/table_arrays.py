@@ -10,12 +10,11 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchcli.api.data.storage import Columns, InMemory, Storage
-from batchcli.core.arrow_types import is_list, is_number, list_parts
+from batchcli.core.arrow_types import is_list, is_number, list_parts, numpy_type
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import listed, quoted
-from batchcli.core.values.dtypes import numpy_type
-from batchcli.core.values.scalars import unwrapped
+from batchcli.core.value_text import unwrap_values
 from batchcli.formats.typed.matrix import Matrix, item_type, measure, slots_needed
 
 Warn = Callable[[str], None]
@@ -102,7 +101,7 @@ def _stack_tensors(storage: Storage, field: pa.Field) -> Any:
 
 def _reshape_tensors(values: pa.Array) -> Any:
     shape = [len(values)]
-    values = unwrapped(values)
+    values = unwrap_values(values)
     while types.is_fixed_size_list(values.type) and not values.null_count:
         shape.append(values.type.list_size)
         values = list_parts(values)[1]

@@ -348,7 +348,7 @@ class TableDataset(Columnar):
             pieces.append(table._table.storage.take(names, rows))
             positions += own_positions
         order = text.from_numpy(np.argsort(positions))
-        columns = {name: text.combined([piece[name] for piece in pieces]).take(order) for name in names}
+        columns = {name: text.combine([piece[name] for piece in pieces]).take(order) for name in names}
         return split_into_samples(self._convert_columns(columns, len(places)), len(places))
 
 

@@ -17,15 +17,15 @@ from batchcli.commands.call import Call
 from batchcli.commands.flow import FileSource, flow
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
-from batchcli.core.changes import Changes
 from batchcli.core.context import Context
 from batchcli.core.errors import IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit
+from batchcli.core.notes import Changes
 from batchcli.core.options import refuse
+from batchcli.core.paths import is_url
 from batchcli.core.plan import Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Collation
-from batchcli.core.urls import is_url
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions

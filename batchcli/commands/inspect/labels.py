@@ -13,10 +13,10 @@ from batchcli.commands.inspect.facts import ClassFacts, Json, LabelFacts, RangeF
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints
-from batchcli.core.arrow_types import is_json, is_vector, list_parts, present, working_type
+from batchcli.core.arrow_types import drop_nulls, is_json, is_vector, list_parts, working_type
+from batchcli.core.json_cells import JsonCells
 from batchcli.core.tuning import Tuning
-from batchcli.core.values.json_cells import JsonCells
-from batchcli.core.values.scalars import as_categories, unwrapped
+from batchcli.core.value_text import as_categories, unwrap_values
 
 RANGES = 10
 # Numbers with no more values than this are classes, whatever they look like.
@@ -82,9 +82,9 @@ class _Tally:
         self._most = most
         self.name, self._splits, self._originals = field.name, splits, originals
         empty = pa.nulls(0, working_type(field.type))
-        self._is_list = not is_json(field.type) and is_vector(unwrapped(empty).type)
-        item = list_parts(unwrapped(empty))[1] if self._is_list else empty
-        plain = unwrapped(item).type
+        self._is_list = not is_json(field.type) and is_vector(unwrap_values(empty).type)
+        item = list_parts(unwrap_values(empty))[1] if self._is_list else empty
+        plain = unwrap_values(item).type
         # Arrow can't count or sort these, so their JSON stands for them.
         self._as_json = is_json(item.type) or types.is_nested(plain) or types.is_interval(plain)
         self._classes: pa.Array | None = self._items(empty)  # None once there are too many
@@ -97,8 +97,8 @@ class _Tally:
 
     def _items(self, values: pa.Array) -> pa.Array:
         """Each row's label, or each of its list of labels."""
-        items = list_parts(present(unwrapped(values)))[1] if self._is_list else values
-        return JsonCells("string").nullable(items) if self._as_json else as_categories(unwrapped(items))
+        items = list_parts(drop_nulls(unwrap_values(values)))[1] if self._is_list else values
+        return JsonCells("string").nullable(items) if self._as_json else as_categories(unwrap_values(items))
 
     def add(self, values: pa.Array, split: int) -> None:
         items = self._items(values)
@@ -120,7 +120,7 @@ class _Tally:
 
     def keep(self, values: pa.Array, places: Floats) -> None:
         if self._is_list:
-            places = np.repeat(places, pc.list_value_length(unwrapped(values)).fill_null(0).to_numpy())
+            places = np.repeat(places, pc.list_value_length(unwrap_values(values)).fill_null(0).to_numpy())
         if self._classes is not None or self._is_number:
             self._kept.append(self._items(values))
             self._places.append(places)
@@ -160,7 +160,7 @@ class _Tally:
         return np.where(text.as_mask(items.is_valid()), groups, MISSING)
 
     def sampled(self) -> tuple[Floats, Ints]:
-        return np.concatenate(self._places), self._groups(text.combined(self._kept))
+        return np.concatenate(self._places), self._groups(text.combine(self._kept))
 
     def facts(self) -> LabelFacts:
         counts = [(sum(it), dict(zip(self._splits, it, strict=False))) for it in self._counts.tolist()]

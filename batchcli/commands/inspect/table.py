@@ -10,13 +10,13 @@ from batchcli.commands.inspect.labels import Piece, Sample, class_mix
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import is_text, working_type
-from batchcli.core.cells.kinds import SPACES, Kind, Notation
-from batchcli.core.chunk import Cells, Chunk, convert
+from batchcli.core.cell_kinds import SPACES, Kind, Notation
+from batchcli.core.chunk import Cells, Chunk, convert_columns
 from batchcli.core.column import Column
 from batchcli.core.context import Context
+from batchcli.core.json_cells import JsonCells
 from batchcli.core.passes import each_chunk
 from batchcli.core.table import Table
-from batchcli.core.values.json_cells import JsonCells
 from batchcli.formats import FORMATS
 from batchcli.formats.reader import Reader
 from batchcli.read.scan import Scan
@@ -94,7 +94,9 @@ def _missing_in(cells: Cells) -> tuple[int, int]:
     nans = pc.is_nan(values).true_count if pa.types.is_floating(values.type) else 0
     is_words = is_text(working_type(cells.type))
     words = (
-        Notation().is_missing(pc.utf8_trim(values, SPACES)) & (text.lengths(values) > 0) if is_words else ()
+        Notation().is_missing(pc.utf8_trim(values, SPACES)) & (text.byte_lengths(values) > 0)
+        if is_words
+        else ()
     )
     return nans + values.null_count, int(np.count_nonzero(words))
 
@@ -103,7 +105,7 @@ def _first_rows(table: Table, context: Context) -> list[list[Json]]:
     rows: list[Sequence[str]] = []
     for lazy in table.source.chunks(table.columns, range(min(table.rows, FIRST_ROWS)), context):
         rows += zip(
-            *(it.to_pylist() for it in convert(lazy.load().cells(), JsonCells("string").encode)),
+            *(it.to_pylist() for it in convert_columns(lazy.load().cells(), JsonCells("string").encode)),
             strict=True,
         )
     return [list(map(Json, row)) for row in rows]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from batchcli.core.cells.kinds import Kind, obstacles
-from batchcli.core.cells.stats import ColumnStats
+from batchcli.core.cell_kinds import Kind, kinds_forcing_text
+from batchcli.core.cell_stats import ColumnStats
 from batchcli.core.messages import flag, quoted
 
 
@@ -35,7 +35,7 @@ def ambiguity(names: Sequence[str], columns: Sequence[ColumnStats]) -> dict[str,
         return {}
     errors = {}
     for name, column in zip(names, columns, strict=True):
-        if obstacles(column.kinds) == Kind.TWO_WAYS:
+        if kinds_forcing_text(column.kinds) == Kind.TWO_WAYS:
             first = column.first(Kind.TWO_WAYS)
             errors[name] = (
                 f"{first.file}, line {first.line}: the comma of {quoted(first.cell)} in column {quoted(name)} may be "

@@ -11,13 +11,12 @@ from pyarrow import types
 
 from batchcli.core import text
 from batchcli.core.arrow_types import JSON, is_json, is_text, working_type
-from batchcli.core.cells.decoder import COPIED, TextDecoder
-from batchcli.core.cells.kinds import BLANK, NO_KIND, Kind, Notation, classify
-from batchcli.core.cells.stats import KINDS, Profiler, TableStats
+from batchcli.core.cell_kinds import BLANK, COPIED, NO_KIND, Kind, Notation, TextDecoder, classify
+from batchcli.core.cell_stats import KINDS, Profiler, TableStats
 from batchcli.core.chunk import Cells, Chunk, Unparsed
 from batchcli.core.plan import Batches
 from batchcli.core.tuning import Tuning
-from batchcli.core.values.scalars import is_bare, unwrapped
+from batchcli.core.value_text import is_unquoted_in_json, unwrap_values
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import is_escapable, unescape
 from batchcli.formats.delimited.parse import parse_cells
@@ -120,8 +119,8 @@ class _Replay:
 
 def _written_type(type: pa.DataType) -> pa.DataType:
     """The type whose text a column's cells have."""
-    return JSON if is_json(type) else unwrapped(pa.nulls(0, working_type(type))).type
+    return JSON if is_json(type) else unwrap_values(pa.nulls(0, working_type(type))).type
 
 
 def _is_quoted(type: pa.DataType) -> bool:
-    return not (is_bare(type) or is_json(type) or types.is_nested(type))
+    return not (is_unquoted_in_json(type) or is_json(type) or types.is_nested(type))

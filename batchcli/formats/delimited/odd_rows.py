@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core.cells.stats import ColumnStats
+from batchcli.core.cell_stats import ColumnStats
 from batchcli.core.messages import counted
 from batchcli.core.record import record
 from batchcli.formats.reader import Note

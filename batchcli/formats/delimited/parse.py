@@ -32,7 +32,7 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
         table = _read(data, dialect, names, names[start : start + step])
         if len(table) != len(records) + guarded:
             raise AssertionError(f"{len(records)} records were parsed as {len(table) - guarded} rows")
-        cells += (text.combined(column.chunks)[guarded:] for column in table.columns)
+        cells += (text.combine(column.chunks)[guarded:] for column in table.columns)
     return cells
 
 

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from batchcli.core.budget import Budget
-from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import Kind, Notation, type_of
-from batchcli.core.cells.overrides import Cleanup, forced_column
-from batchcli.core.cells.stats import ColumnStats, Profiler, TableStats
-from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, within
+from batchcli.core.cell_kinds import Kind, Notation, TextDecoder, infer_type
+from batchcli.core.cell_stats import ColumnStats, Profiler, TableStats
+from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, clip_to_span
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.forced_types import Cleanup, forced_column
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.options import items
@@ -122,7 +121,9 @@ class DelimitedFile(Reader):
         columns = []
         for name, found in zip(self._names, stats, strict=True):
             forced = self._types.get(name)
-            column = forced_column(name, forced) if forced else Column(pa.field(name, type_of(found.kinds)))
+            column = (
+                forced_column(name, forced) if forced else Column(pa.field(name, infer_type(found.kinds)))
+            )
             refusal = None if forced == "text" or column.written_as else refusals.get(name)
             kept = None if forced and forced != "text" else self.odd_rows.explaining(found)
             has_long_floats = bool(found.kinds & Kind.LONG) and not forced
@@ -289,7 +290,7 @@ class DelimitedFile(Reader):
             return LazyChunk(extent.rows, extent.size, lambda: as_chunk(load(), extent.rows, wanted))
 
         blocks = self._rereader.blocks(span, context.budget)
-        return within(span, ((start, lazy(extent, load)) for start, extent, load in blocks))
+        return clip_to_span(span, ((start, lazy(extent, load)) for start, extent, load in blocks))
 
 
 def as_chunk(content: Content, rows: int, wanted: Sequence[Unparsed]) -> Chunk:

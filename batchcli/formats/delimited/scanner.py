@@ -10,11 +10,11 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
-from batchcli.core.cells.overrides import Cleanup, misfit, read_as
-from batchcli.core.cells.stats import Profiler, TableStats
-from batchcli.core.chunk import Cells, convert
+from batchcli.core.arrow_types import ARRAY_BYTES
+from batchcli.core.cell_stats import Profiler, TableStats
+from batchcli.core.chunk import Cells, convert_columns
+from batchcli.core.forced_types import Cleanup, describe_misfit, read_as
 from batchcli.core.record import record
-from batchcli.core.sizes import ARRAY_BYTES
 from batchcli.formats.delimited.odd_rows import Sighting
 from batchcli.formats.delimited.parse import parse_cells, ragged
 from batchcli.formats.fast.delimited_rows import DelimitedRows, RowScanner
@@ -121,7 +121,9 @@ class BlockScanner:
         records, cells = self._parse(records, faults)
         is_empty = self._is_empty(records, cells)
         if self.cleanup:
-            cells = convert([Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array))
+            cells = convert_columns(
+                [Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array)
+            )
         typed, misfits = self._apply_types(records, cells)
         if misfits:
             faults += misfits.values()
@@ -167,7 +169,7 @@ class BlockScanner:
         for column, type in self.types.items():
             typed[column], wrong = read_as(cells[column], type, self.profiler.notation)
             for at in np.flatnonzero(wrong).tolist():
-                cause = misfit(cells[column][at].as_py(), self.names[column], type)
+                cause = describe_misfit(cells[column][at].as_py(), self.names[column], type)
                 misfits.setdefault(at, Fault(int(records.lines[at]), cause))
         return typed, misfits
 

@@ -7,13 +7,13 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_bytes, is_json, is_text, working_type
-from batchcli.core.changes import Change, Changes
 from batchcli.core.chunk import Cells
 from batchcli.core.context import Context
+from batchcli.core.json_cells import JsonCells
+from batchcli.core.notes import Change, Changes
 from batchcli.core.record import record
 from batchcli.core.table import Table
-from batchcli.core.values.json_cells import JsonCells
-from batchcli.core.values.scalars import NON_FINITE_WORDS, scalar_text, unwrapped
+from batchcli.core.value_text import NON_FINITE_WORDS, scalar_text, unwrap_values
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import FORMULA, escape, is_escapable
 from batchcli.formats.fast.row_text import row_text
@@ -41,7 +41,7 @@ class _DelimitedCells:
         return not (type.num_fields or (self.escape_formulas and is_escapable(working_type(type))))
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
-        array = unwrapped(cells.array)
+        array = unwrap_values(cells.array)
         if pa.types.is_nested(array.type):
             self.nested.audit(name, cells, row_ids, changes)
         if not cells.decoder and (is_text(array.type) or is_bytes(array.type)):
@@ -50,14 +50,16 @@ class _DelimitedCells:
             changes.count(Change.FORMULA, name, int(text.matches(scalar_text(array), FORMULA).sum()))
 
     def encode(self, cells: Cells) -> pa.Array:
-        array = cells.decoder.standard(cells.array, cells.type) if cells.decoder else unwrapped(cells.array)
+        array = (
+            cells.decoder.standard(cells.array, cells.type) if cells.decoder else unwrap_values(cells.array)
+        )
         written = self.nested.nullable(array) if pa.types.is_nested(array.type) else scalar_text(array)
         if self._escapes(cells):
             written = escape(written)
-        return self._quoted(text.filled(written, ""))
+        return self._quoted(text.fill_null(written, ""))
 
     def _escapes(self, cells: Cells) -> bool:
-        type = cells.type if cells.decoder else unwrapped(cells.array[:0]).type
+        type = cells.type if cells.decoder else unwrap_values(cells.array[:0]).type
         return self.escape_formulas and not is_json(cells.type) and is_escapable(type)
 
     def _quoted(self, cells: pa.Array) -> pa.Array:

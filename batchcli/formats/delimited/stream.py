@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from batchcli.core.cells.decoder import TextDecoder
-from batchcli.core.cells.kinds import NO_KIND, Kind, type_of
+from batchcli.core.cell_kinds import NO_KIND, Kind, TextDecoder, infer_type
 from batchcli.core.chunk import Chunk, Unparsed
 from batchcli.core.column import Column
 from batchcli.core.errors import InputError
@@ -66,12 +65,14 @@ class DelimitedStreamParser(StreamParser):
         for at, column in enumerate(self.columns):
             if column.has_long_floats and column.type != pa.float64():
                 self._check_digits(at, block, kinds[at], place, is_alone)
-            elif kinds[at] != self._kinds[at] and not column.is_forced and type_of(kinds[at]) != column.type:
+            elif (
+                kinds[at] != self._kinds[at] and not column.is_forced and infer_type(kinds[at]) != column.type
+            ):
                 cell = next(
                     it.cell for (own, _), it in block.profile.examples.items() if own == self._positions[at]
                 )
                 self._settle(
-                    at, type_of(kinds[at]), place, quoted(cell), is_alone, bool(kinds[at] & Kind.FOREIGN)
+                    at, infer_type(kinds[at]), place, quoted(cell), is_alone, bool(kinds[at] & Kind.FOREIGN)
                 )
         self._kinds, notation = kinds, self._head.scanner.profiler.notation
         wanted = [

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
-from batchcli.core.cells.kinds import BLANK, MISSING_WORDS, NO_KIND, Kind, Notation, classify
-from batchcli.core.cells.overrides import TYPES, Cleanup, read_as
-from batchcli.core.cells.stats import KINDS, Example, Profiler, TableStats
+from batchcli.core.cell_kinds import BLANK, MISSING_WORDS, NO_KIND, Kind, Notation, classify
+from batchcli.core.cell_stats import KINDS, Example, Profiler, TableStats
+from batchcli.core.forced_types import TYPES, Cleanup, read_as
 from batchcli.core.record import record
 from batchcli.formats.fast.buffers import as_array, as_texts
 from batchcli.formats.text.dialect import Dialect

@@ -11,9 +11,9 @@ from pyarrow import types
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text
-from batchcli.core.cells.kinds import BLANK, Kind
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Cells, Chunk, Unparsed, convert
+from batchcli.core.cell_kinds import BLANK, Kind
+from batchcli.core.chunk import Cells, Chunk, Unparsed, convert_columns
+from batchcli.core.notes import Changes
 from batchcli.core.record import record
 from batchcli.core.tuning import Tuning
 from batchcli.formats.fast.buffers import as_texts, as_values, as_views
@@ -84,7 +84,7 @@ class KernelRowText(RowText):
         cells = dict(zip(others, parsed, strict=True))
         values = {at: own for at, it in cells.items() if (own := self._values(it))}
         general = [at for at in others if at not in values]
-        encoded = convert([cells[at] for at in general], self.style.encode)
+        encoded = convert_columns([cells[at] for at in general], self.style.encode)
         values |= {
             at: own for at, it in zip(general, encoded, strict=True) if (own := as_values(it, Source.ENCODED))
         }

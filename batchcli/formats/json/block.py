@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import ARRAY_BYTES
 from batchcli.core.record import record
-from batchcli.core.sizes import ARRAY_BYTES
 from batchcli.formats.json.shapes import Shape
 from batchcli.formats.text.extents import Extent
 from batchcli.formats.text.rejects import Rejected

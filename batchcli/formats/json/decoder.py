@@ -14,8 +14,7 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
 from batchcli.core.arrow_types import JSON, is_number, is_text, working_type
-from batchcli.core.cells.decoder import COPIED
-from batchcli.core.cells.kinds import is_missing_word
+from batchcli.core.cell_kinds import COPIED, is_missing_word
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.plan import Batches
 from batchcli.formats.shard import Replayer
@@ -65,7 +64,7 @@ def _as_read(values: list[Any], type: pa.DataType) -> pa.Array:
 def _values(cells: pa.Array, type: pa.DataType) -> pa.Array:
     is_bare = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
     if (is_bare or is_text(type)) and not (text.bytes_of(cells) == ord("\\")).any():
-        bare = text.nulled(pc.ascii_trim(cells, '"'), text.as_mask(pc.equal(cells, text.literal("null"))))
+        bare = text.set_null(pc.ascii_trim(cells, '"'), text.as_mask(pc.equal(cells, text.literal("null"))))
         return from_cells(bare, type)
     return from_json(parse_json(f"[{str(text.join_all(cells, ','), 'utf-8')}]"), type)
 

@@ -8,10 +8,10 @@ from itertools import chain
 from typing import Any, NoReturn, TypeAlias
 
 from batchcli.core.budget import Budget
+from batchcli.core.column import positional_name, unique_names
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
-from batchcli.core.names import positional_name, unique_names
 from batchcli.core.record import record
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.json.array import Value

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.cells.kinds import LONG_FLOAT
+from batchcli.core.cell_kinds import LONG_FLOAT
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
 from batchcli.formats.fast.json_blocks import JsonParser

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrow_types import JSON
-from batchcli.core.cells.kinds import is_missing_word
+from batchcli.core.cell_kinds import is_missing_word
 
 _NONE = type(None)
 

@@ -1,8 +1,8 @@
 """JSONL shards: one record a line."""
 
 from batchcli.core.context import Context
+from batchcli.core.json_cells import JsonCells, json_strings
 from batchcli.core.table import Table
-from batchcli.core.values.json_cells import JsonCells, json_strings
 from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Joined

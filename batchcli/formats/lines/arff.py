@@ -13,10 +13,10 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.budget import Budget
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import TYPES, read_as
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.forced_types import TYPES, read_as
 from batchcli.core.messages import counted, listed, quoted
 from batchcli.core.record import record
 from batchcli.formats.lines.reader import LineFile, Parsed, rounded

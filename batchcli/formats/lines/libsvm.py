@@ -14,9 +14,9 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import list_parts
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import read_as
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.context import Context
+from batchcli.core.forced_types import read_as
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
 from batchcli.formats.lines.reader import LineFile, Parsed, only_items, rounded
@@ -53,20 +53,20 @@ class LibsvmFile(LineFile):
         bare = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, "#.*", ""))
         # From here on, one space follows each word.
         spaced = text.concat(pc.binary_join(pc.ascii_split_whitespace(bare), text.literal(" ")), " ")
-        is_row, is_sound = text.lengths(bare) > 0, text.matches(spaced, _ROW)
+        is_row, is_sound = text.byte_lengths(bare) > 0, text.matches(spaced, _ROW)
         causes = {int(at): _cause(bare[at].as_py()) for at in np.flatnonzero(is_row & ~is_sound)}
         for at in np.flatnonzero(is_sound & text.matches(lines, "[0-9]+:.*")).tolist():
             causes[at] = (
                 f"{quoted(bare[at].as_py().split()[0])} stands where the label belongs: a label can't have a "
                 "weight, and a row with no label must start with a space"
             )
-        spaced = text.filled(text.nulled(spaced, ~is_sound), "")
+        spaced = text.fill_null(text.set_null(spaced, ~is_sound), "")
 
         bounds, words = list_parts(pc.split_pattern(spaced, " "))
         rows = np.repeat(np.arange(len(lines)), np.diff(bounds))
         is_query = text.as_mask(pc.starts_with(words, "qid:"))
         is_pair = text.as_mask(pc.match_substring(words, ":")) & ~is_query
-        is_labels = ~is_pair & ~is_query & (text.lengths(words) > 0)
+        is_labels = ~is_pair & ~is_query & (text.byte_lengths(words) > 0)
 
         halves = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
         indices = pc.list_element(halves, 0).cast(pa.float64()).to_numpy()

@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.arrow_types import list_parts
-from batchcli.core.cells.kinds import MOST_PLAIN_DIGITS, Kind, Notation, classify
+from batchcli.core.cell_kinds import MOST_PLAIN_DIGITS, Kind, Notation, classify
 from batchcli.core.context import Context
 from batchcli.core.record import record
 from batchcli.formats.text.dialect import Dialect
@@ -129,7 +129,7 @@ def only_items(lists: pa.Array) -> pa.Array:
 def rounded(words: pa.Array) -> Mask:
     """Which are whole numbers that a float can't hold."""
     is_rounded = np.zeros(len(words), np.bool_)
-    if len(long := np.flatnonzero(text.lengths(words) > MOST_PLAIN_DIGITS)):
+    if len(long := np.flatnonzero(text.byte_lengths(words) > MOST_PLAIN_DIGITS)):
         is_rounded[long] = (
             classify(words.take(long), Notation(), Kind.FLOAT) & np.uint32(Kind.INEXACT | Kind.HUGE) != 0
         )

@@ -7,11 +7,11 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text, working_type
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.notes import Changes
 from batchcli.core.table import Table
 from batchcli.formats.lines.reader import LineFile
 from batchcli.formats.output_options import OutputOptions
@@ -49,4 +49,4 @@ class LinesDecoder(TextShardDecoder):
     dialect = LineFile.record_dialect
 
     def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
-        return [Records(stored[0], text.lengths(stored[0])).bare() for _ in positions]
+        return [Records(stored[0], text.byte_lengths(stored[0])).bare() for _ in positions]

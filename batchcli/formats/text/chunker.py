@@ -10,7 +10,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints
 from batchcli.core.budget import RECORD_COPIES, Budget
 from batchcli.core.errors import InputError
-from batchcli.core.messages import flag, in_bytes
+from batchcli.core.messages import flag, format_bytes
 from batchcli.core.tuning import Tuning
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.records import CR, LF, QUOTE, Fault, Quotes, Records, positions_of
@@ -27,9 +27,9 @@ def too_long(name: str, line: int, budget: Budget | None, detail: str = "") -> I
     most = (budget.tuning if budget else Tuning).longest_record
     limit = f"the limit of {most >> 20} MiB"
     if budget and budget.longest_record < most:
-        enough = in_bytes(budget.limit_for(2 * RECORD_COPIES * most))
+        enough = format_bytes(budget.limit_for(2 * RECORD_COPIES * most))
         limit = (
-            f"the {in_bytes(budget.longest_record)} that {flag('--memory-limit')} has room for ({enough} "
+            f"the {format_bytes(budget.longest_record)} that {flag('--memory-limit')} has room for ({enough} "
             f"would do for any)"
         )
     return InputError(f"{name}, line {line}: the record is longer than {limit}{detail}")

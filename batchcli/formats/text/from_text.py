@@ -19,7 +19,7 @@ from batchcli.core.arrow_types import (
     is_json,
     is_text,
     recast,
-    reordered,
+    reorder_items,
     tensor_order,
     working_type,
 )
@@ -51,7 +51,7 @@ def from_json(values: Sequence[Any], type: pa.DataType) -> pa.Array:
         return pa.ExtensionArray.from_storage(type, pa.array(documents, text.TEXT))
     if isinstance(type, pa.FixedShapeTensorType):
         flat = [it and np.array(it, object).ravel().tolist() for it in values]
-        storage = reordered(from_json(flat, type.storage_type), np.argsort(tensor_order(type).ravel()))
+        storage = reorder_items(from_json(flat, type.storage_type), np.argsort(tensor_order(type).ravel()))
         return pa.ExtensionArray.from_storage(type, storage)
     if types.is_nested(storage_type := getattr(type, "storage_type", type)):
         nested = _nested(values, working_type(storage_type))
@@ -126,7 +126,7 @@ def _ticks(cells: pa.Array, type: pa.DataType) -> pa.Array:
         )
         return pc.add(rest, pc.multiply(hours, int(np.timedelta64(1, "h") / np.timedelta64(1, type.unit))))
     unit = type.unit if types.is_timestamp(type) else "D" if type == pa.date32() else "ms"
-    moments = np.array(pc.ascii_rtrim(text.filled(cells, "1970"), "Z").to_pylist(), f"datetime64[{unit}]")
+    moments = np.array(pc.ascii_rtrim(text.fill_null(cells, "1970"), "Z").to_pylist(), f"datetime64[{unit}]")
     return pa.array(moments.view(np.int64), mask=text.as_mask(cells.is_null()))
 
 

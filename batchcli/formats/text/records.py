@@ -29,7 +29,7 @@ def positions_of(byte: int, data: Bytes) -> Ints:
         return np.concatenate(
             [at + positions_of(byte, data[at : at + _STEP]) for at in range(0, len(data), _STEP)]
         )
-    return text.where(data == byte)
+    return text.true_positions(data == byte)
 
 
 def runs(positions: Ints) -> tuple[Ints, Ints]:

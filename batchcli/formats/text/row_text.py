@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
-from batchcli.core.chunk import Cells, Chunk, convert
+from batchcli.core.chunk import Cells, Chunk, convert_columns
+from batchcli.core.notes import Changes
 from batchcli.core.record import record
 
 
@@ -71,7 +71,7 @@ class RowText:
         cells = chunk.cells()
         for name, column in zip(self.names, cells, strict=True):
             self.style.audit(name, column, row_ids, changes)
-        encoded = convert(cells, self.style.encode)
+        encoded = convert_columns(cells, self.style.encode)
         return [self._join(encoded, it, chunk.rows).cast(text.VIEW) for it in self.outputs]
 
     def punctuated(self, output: Joined) -> list[tuple[str, int]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.budget import Budget
-from batchcli.core.chunk import Cells, Chunk, LazyChunk, within
+from batchcli.core.chunk import Cells, Chunk, LazyChunk, clip_to_span
 from batchcli.core.column import RECORD, Column
 from batchcli.core.context import Context
 from batchcli.formats.input_options import InputOptions
@@ -113,4 +113,4 @@ class RecordFile(TypedReader, Generic[Own]):
 
         rereader: Rereader[Any] = self.rereader
         blocks = replace(rereader, key=None, parse=as_written).blocks(span, context.budget)
-        return within(span, ((start, LazyChunk(it.rows, it.size, load)) for start, it, load in blocks))
+        return clip_to_span(span, ((start, LazyChunk(it.rows, it.size, load)) for start, it, load in blocks))

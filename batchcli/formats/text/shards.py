@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, mask_of
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
+from batchcli.core.notes import Changes
 from batchcli.core.tuning import Tuning
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
@@ -44,7 +44,7 @@ class TextEncoder(ShardEncoder):
         return self._rows.encode(chunk, row_ids, changes)
 
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
-        return text.view_lengths(rows[0]) if rows[0].type == text.VIEW else text.lengths(rows[0])
+        return text.view_lengths(rows[0]) if rows[0].type == text.VIEW else text.byte_lengths(rows[0])
 
     def most_overhead(self, cap: int) -> int:
         if self._codec == "none" or cap >= _SURE_TO_SHRINK_BYTES:
@@ -98,4 +98,4 @@ class TextShardDecoder(ShardDecoder):
 
     def _records(self, plain: bytes) -> pa.Array:
         blocks = read_records(io.BytesIO(plain), self.name, self.dialect, len(plain))
-        return text.combined([it.text for it in blocks] or [pa.array([], text.TEXT)])
+        return text.combine([it.text for it in blocks] or [pa.array([], text.TEXT)])

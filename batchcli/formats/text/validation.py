@@ -96,6 +96,8 @@ def _encoding_fault(encoding: str, record: bytes, line: int) -> Fault | None:
 def holding_stand_ins(records: Records) -> dict[int, Fault]:
     """With a delimiter of several characters, those that hold a byte which is to stand for it."""
     data, starts, _ = records.layout()
-    found = np.searchsorted(starts, text.where((data == STAND_IN) | (data == FILLER)), side="right") - 1
+    found = (
+        np.searchsorted(starts, text.true_positions((data == STAND_IN) | (data == FILLER)), side="right") - 1
+    )
     cause = "the control characters 0x1e and 0x1f can't be read beside a delimiter of several characters"
     return {at: Fault(int(records.lines[at]), cause) for at in np.unique(found).tolist()}

@@ -4,9 +4,9 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
+from batchcli.core.notes import Changes
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.shards import TextEncoder

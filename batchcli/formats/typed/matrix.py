@@ -10,13 +10,21 @@ from pyarrow import types
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import is_number, is_vector, list_parts, reordered, tensor_order, working_type
-from batchcli.core.cells.kinds import Kind
+from batchcli.core.arrow_types import (
+    convert_and_find_changed,
+    is_number,
+    is_vector,
+    list_parts,
+    numpy_type,
+    reorder_items,
+    tensor_order,
+    working_type,
+)
+from batchcli.core.cell_kinds import Kind
 from batchcli.core.column import Column
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
-from batchcli.core.values.dtypes import converted_exactly, numpy_type
 
 _WAY_OUT = f"leave it out with {flag('--exclude')}, or use {flag('--format parquet')}"
 
@@ -40,7 +48,7 @@ def item_type(type: pa.DataType) -> pa.DataType:
 
 def _stored(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.FixedShapeTensorType):
-        return reordered(array.storage, tensor_order(array.type).ravel())
+        return reorder_items(array.storage, tensor_order(array.type).ravel())
     return array.storage if isinstance(array.type, pa.BaseExtensionType) else array
 
 
@@ -144,7 +152,7 @@ class Matrix:
     def _exactly(self, items: pa.Array, column: Column, row_ids: Ints) -> NDArray[Any]:
         valid = text.as_mask(items.is_valid())
         original = items.drop_null().to_numpy(zero_copy_only=False)
-        converted, changed = converted_exactly(original, self.dtype)
+        converted, changed = convert_and_find_changed(original, self.dtype)
         if changed.any():
             at = changed.argmax()
             raise OutputError(

@@ -13,16 +13,23 @@ import pyarrow as pa
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import cuts_by
-from batchcli.core.arrow_types import inner_types, is_json, is_text, leaves, recast, working_type
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import forced_column, misfit, read_as
+from batchcli.core.arrays import cut_by_size
+from batchcli.core.arrow_types import (
+    find_leaves,
+    inner_types,
+    is_json,
+    is_text,
+    recast,
+    total_row_bytes,
+    working_type,
+)
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.chunk import Cells, Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
+from batchcli.core.forced_types import describe_misfit, forced_column, read_as
 from batchcli.core.messages import flag, quoted, reason
-from batchcli.core.sizes import total_row_bytes
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import (
     DEEPEST_NESTING,
@@ -201,7 +208,7 @@ class TypedReader(Reader):
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} does not fit {column.type} without loss ({reason(error)})") from error
         try:
-            for strings in () if self.checks_its_text else leaves(array, is_text):
+            for strings in () if self.checks_its_text else find_leaves(array, is_text):
                 strings.validate(full=True)
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} is declared as text but is not valid UTF-8") from error
@@ -226,7 +233,9 @@ class TypedReader(Reader):
         )
         if wrong.any():
             at = int(wrong.argmax())
-            raise InputError(f"{self.name}, row {first_row + at}: {misfit(cells[at].as_py(), name, type)}")
+            raise InputError(
+                f"{self.name}, row {first_row + at}: {describe_misfit(cells[at].as_py(), name, type)}"
+            )
         return values
 
 
@@ -240,7 +249,7 @@ def _steps(batch: pa.RecordBatch, most_bytes: int) -> Iterator[tuple[int, int, i
     running = np.append(0, np.cumsum(sizes))
     return (
         (start, stop, int(running[stop] - running[start]))
-        for start, stop in pairwise(cuts_by(running, most_bytes))
+        for start, stop in pairwise(cut_by_size(running, most_bytes))
     )
 
 

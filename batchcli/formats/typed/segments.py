@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, bounds_of, cuts_by
+from batchcli.core.arrays import Ints, bounds_of, cut_by_size
+from batchcli.core.arrow_types import ARRAY_BYTES, total_row_bytes
 from batchcli.core.budget import release_freed_memory
 from batchcli.core.encoded import Rows
-from batchcli.core.sizes import ARRAY_BYTES, total_row_bytes
 from batchcli.formats.shard import FileWriter
 from batchcli.runtime.storage.files import Payload
 
@@ -62,11 +62,11 @@ class SegmentWriter(FileWriter):
                 and len(self._waiting) * len(part.arrays) * ARRAY_BYTES > self._segment_bytes
             ):
                 # In a wide table, the arrays themselves would outweigh their values.
-                self._waiting = [[text.combined(it) for it in zip(*self._waiting, strict=True)]]
+                self._waiting = [[text.combine(it) for it in zip(*self._waiting, strict=True)]]
             return []
         # The rows that wait count as one.
         running = bounds_of(np.append(self._waiting_bytes, sizes))
-        for start, stop in pairwise(cuts_by(running, self._segment_bytes)):
+        for start, stop in pairwise(cut_by_size(running, self._segment_bytes)):
             if start and self._waiting:
                 self._write_waiting()
             if stop > 1:
@@ -95,7 +95,7 @@ class SegmentWriter(FileWriter):
 
     def _segment(self) -> tuple[list[pa.Array], int]:
         """Takes the rows that wait, and their size."""
-        rows, size = [text.combined(it) for it in zip(*self._waiting, strict=True)], self._waiting_bytes
+        rows, size = [text.combine(it) for it in zip(*self._waiting, strict=True)], self._waiting_bytes
         self._waiting, self._waiting_bytes = [], 0
         return rows, size
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import (
+    ARRAY_BYTES,
     as_dictionary,
     inner_types,
     is_bytes,
@@ -18,13 +19,12 @@ from batchcli.core.arrow_types import (
     recast,
     working_type,
 )
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, quoted
-from batchcli.core.sizes import ARRAY_BYTES
+from batchcli.core.notes import Changes
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows

@@ -11,12 +11,12 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_text, list_parts
+from batchcli.core.canonical import comparable_json, has_free_key_order
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, flag, listed
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import comparable_json, has_free_key_order
-from batchcli.core.values.scalars import as_categories, unwrapped
+from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.plan.rng import Words, stable_argsort
 
 
@@ -74,7 +74,7 @@ def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
     digests = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)
     has_no_value = np.ones(count, np.bool_)
     for array in arrays:
-        has_no_value &= text.as_mask(as_categories(unwrapped(array)).is_null())
+        has_no_value &= text.as_mask(as_categories(unwrap_values(array)).is_null())
         if not has_no_value.any():
             break
     return digests, has_no_value
@@ -83,13 +83,15 @@ def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
 def _row_bytes(arrays: Sequence[pa.Array], count: int) -> pa.Array:
     """Equal just where the values are. Cells of a fixed size come first, and hold the sizes of the others."""
     fixed, varying = [np.zeros((count, 1), np.uint8)], []
-    for array in map(unwrapped, arrays):
+    for array in map(unwrap_values, arrays):
         if types.is_nested(array.type):
             varying.append(_nested_bytes(array))
-            fixed.append(_as_bytes(np.where(text.as_mask(array.is_null()), -1, text.lengths(varying[-1]))))
+            fixed.append(
+                _as_bytes(np.where(text.as_mask(array.is_null()), -1, text.byte_lengths(varying[-1])))
+            )
         elif is_text(array.type) or is_bytes(array.type):
-            varying.append(text.filled(array.cast(pa.large_binary()).view(text.TEXT), ""))
-            fixed.append(_as_bytes(text.lengths(varying[-1])))
+            varying.append(text.fill_null(array.cast(pa.large_binary()).view(text.TEXT), ""))
+            fixed.append(_as_bytes(text.byte_lengths(varying[-1])))
         elif not types.is_null(array.type):
             fixed += _fixed_bytes(array)
     rows = np.empty(count, [(str(at), f"V{it.shape[1]}") for at, it in enumerate(fixed)])
@@ -107,7 +109,7 @@ def _nested_bytes(array: pa.Array) -> pa.Array:
         each = _row_bytes([items], len(items))
         offsets = text.offsets_of(each)
         inner = text.from_offsets(text.bytes_of(each), offsets[bounds] - offsets[0])
-    return text.filled(text.nulled(inner, text.as_mask(array.is_null())), "")
+    return text.fill_null(text.set_null(inner, text.as_mask(array.is_null())), "")
 
 
 def _fixed_bytes(array: pa.Array) -> list[Bytes]:

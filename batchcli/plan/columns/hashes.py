@@ -12,6 +12,7 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
 from batchcli.core.arrow_types import is_text
+from batchcli.core.canonical import canonical_text, with_decimal_points
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
@@ -19,7 +20,6 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag
 from batchcli.core.passes import each_chunk
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import canonical_text, with_decimal_points
 from batchcli.plan.rng import Words
 
 
@@ -66,4 +66,4 @@ def _hash_chunk(seed: int, columns: Sequence[Column], start: int, chunk: Chunk) 
     # Missing values leave no trace, so that a key which only later rows have moves none of the earlier ones.
     rows = pc.utf8_trim(text.rewrite(rows, "(?s).*\x1f\x1f.*", "\x1f\x1f+", "\x1f"), "\x1f")
     hashes = map(xxh3_64_intdigest, rows.view(pa.large_binary()).to_pylist(), repeat(seed))
-    return np.fromiter(hashes, np.uint64, len(rows)), text.lengths(rows) == 0
+    return np.fromiter(hashes, np.uint64, len(rows)), text.byte_lengths(rows) == 0

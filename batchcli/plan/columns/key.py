@@ -11,15 +11,15 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
+from batchcli.core.canonical import comparable_json
 from batchcli.core.categories import note_lookalikes
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import read_as
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.column import Column
 from batchcli.core.errors import InputError, OptionError
+from batchcli.core.forced_types import read_as
 from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.values.canonical import comparable_json
-from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
+from batchcli.core.value_text import as_categories, scalar_text, unwrap_values
 from batchcli.plan.columns.combined import numbered
 from batchcli.plan.keys import Categories
 
@@ -28,7 +28,7 @@ _LONGEST_ROW = 2**31 - 1
 
 def row_lengths(values: pa.Array, column: Column, row_ids: Ints) -> Ints:
     """For some rows of a --length column."""
-    measure, values = measure_of(column), unwrapped(values)
+    measure, values = measure_of(column), unwrap_values(values)
     return Key(
         "length", column.name, measure(values).fill_null(0) if measure else values, row_ids, Reporter()
     ).lengths()
@@ -39,7 +39,7 @@ def measure_of(column: Column) -> Callable[[pa.Array], pa.Array] | None:
     # Counting the characters of numbers with a stray word among them would void any cap.
     if column.stats and not column.is_forced and column.stats.why_text(column.name):
         return None
-    type = unwrapped(pa.nulls(0, working_type(column.type))).type
+    type = unwrap_values(pa.nulls(0, working_type(column.type))).type
     if is_list(type) or types.is_fixed_size_list(type):
         return lambda lists: pc.list_value_length(lists)
     if is_text(type) or is_bytes(type):

@@ -11,7 +11,7 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.plan import Partitions
 from batchcli.core.table import Table
-from batchcli.core.values.scalars import scalar_text, unwrapped
+from batchcli.core.value_text import scalar_text, unwrap_values
 
 _VALUE_BYTES = 1000
 Values = tuple[str | None, ...]
@@ -22,7 +22,7 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
     emitted = {it.name: it for it in table.columns}
     named = {it.name: emitted.get(it.name, it) for it in table.keys["partition_by"]}
     for column in named.values():
-        if pa.types.is_nested(unwrapped(pa.nulls(0, working_type(column.type))).type):
+        if pa.types.is_nested(unwrap_values(pa.nulls(0, working_type(column.type))).type):
             raise OptionError(f"{flag('--partition-by')}: column {quoted(column.name)} holds {column.type}")
     numbers, codes, done, size = dict[Values, int](), np.empty(table.rows, np.int64), 0, 0
     for values, own in table.summarise(list(named.values()), _distinct, context):
@@ -35,7 +35,7 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
 
 def _distinct(arrays: list[pa.Array]) -> tuple[list[Values], Ints]:
     """A chunk's values in order of appearance, and each row's place among them."""
-    texts = [scalar_text(unwrapped(it)) for it in arrays]
+    texts = [scalar_text(unwrap_values(it)) for it in arrays]
     codes = np.zeros(len(texts[0]), np.int64)
     for column in texts:
         own = pc.dictionary_encode(column, null_encoding="encode").indices.to_numpy()

@@ -15,7 +15,7 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, listed
 from batchcli.core.passes import read_values, row_ids_at
 from batchcli.core.table import Table
-from batchcli.core.values.scalars import unwrapped
+from batchcli.core.value_text import unwrap_values
 from batchcli.plan.columns.combined import crossed, linked
 from batchcli.plan.columns.key import Key, measure_of
 from batchcli.plan.keys import Categories, Keys
@@ -40,7 +40,11 @@ def read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[Ke
     def keys_for(wanted: str, rows: Ints | None) -> list[Key]:
         return [
             Key(
-                role, column.name, values if rows is None else text.taken(values, rows), ids_of(rows), context
+                role,
+                column.name,
+                values if rows is None else text.take_rows(values, rows),
+                ids_of(rows),
+                context,
             )
             for (role, column), values in zip(columns, arrays, strict=True)
             if role == wanted
@@ -92,7 +96,7 @@ def _read(table: Table, columns: Sequence[tuple[str, Column]], context: Context)
     positions = [list(distinct).index(column.name) for _, column in columns]
 
     def reduced(arrays: list[pa.Array]) -> list[pa.Array]:
-        own = (unwrapped(arrays[at]) for at in positions)
+        own = (unwrap_values(arrays[at]) for at in positions)
         return [
             measure(it).fill_null(0) if measure else it for it, measure in zip(own, measures, strict=True)
         ]

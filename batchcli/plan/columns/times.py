@@ -14,14 +14,13 @@ from pyarrow import types
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import read_as
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.errors import OptionError
+from batchcli.core.forced_types import read_as, read_instants
 from batchcli.core.messages import flag, quoted
 from batchcli.core.options import refuse
 from batchcli.core.record import record
-from batchcli.core.values.iso import read_instants
-from batchcli.core.values.scalars import as_categories
+from batchcli.core.value_text import as_categories
 from batchcli.plan.columns.key import Key
 
 # A number, or ticks since 1970. Python compares these exactly.

@@ -6,7 +6,7 @@ so that every machine makes the same choices.
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, positions_within, sort_by_code
 from batchcli.plan.holdouts.mending import mend
 from batchcli.plan.holdouts.shares import class_counts, has_small_class
 from batchcli.plan.keys import Categories
@@ -26,7 +26,7 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     class_of = rarity[classes.codes] if classes else np.zeros(rows, np.int64)
     stratum = np.full(groups.count, len(rarity))
     np.minimum.at(stratum, groups.codes, class_of)
-    order = sorted_by(stratum, rng.permutation(Purpose.HOLDOUT, groups.count))
+    order = sort_by_code(stratum, rng.permutation(Purpose.HOLDOUT, groups.count))
     stratum_sizes = np.bincount(stratum, minlength=len(rarity))
 
     weights = np.bincount(groups.codes[class_of == stratum[groups.codes]], minlength=groups.count)[order]
@@ -41,7 +41,7 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     split_of[order] = np.searchsorted(np.cumsum(split_sizes)[:-1], places * rows, side="right")
 
     # The pool takes from each stratum in turn, so that rare classes can be moved.
-    pool = order[sorted_by(positions_within(stratum_sizes))[:_POOL]]
+    pool = order[sort_by_code(positions_within(stratum_sizes))[:_POOL]]
     largest = np.argsort(-groups.sizes, kind="stable")[:_LARGEST_IN_POOL]
     pool = np.append(pool, largest[~np.isin(largest, pool)])
     place_in_pool = np.full(groups.count, len(pool))

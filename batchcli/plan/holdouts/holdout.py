@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, sort_by_code
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
@@ -52,7 +52,7 @@ def holdout(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str, 
             sizes = np.array([keys.rows - sizes[options.fold], sizes[options.fold]])
         split_of += 1
         bounds = bounds_of(np.bincount(split_of, minlength=len(names) + 1))
-        members = np.split(sorted_by(split_of), bounds[1:-1])[1:]
+        members = np.split(sort_by_code(split_of), bounds[1:-1])[1:]
     splits = dict(zip(names, members, strict=True))
     if keys.times:
         _report_times(splits, sizes, keys.times, options, reporter)

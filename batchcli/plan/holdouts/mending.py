@@ -5,7 +5,7 @@ In each round, each split in turn makes its best swap with one other. A row of a
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, positions_within, sorted_by
+from batchcli.core.arrays import Ints, positions_within, sort_by_code
 
 _CANDIDATES = 192
 _MOST_ROUNDS = 200
@@ -101,7 +101,7 @@ class _Mending:
         sizes = np.bincount(self._split_of, minlength=self._splits)
         if self._splits < _MANY_SPLITS or sizes.max() > _FEW_GROUPS:
             return None
-        members, groups = np.full((self._splits, sizes.max() + 1), -1), sorted_by(self._split_of)
+        members, groups = np.full((self._splits, sizes.max() + 1), -1), sort_by_code(self._split_of)
         members[self._split_of[groups], positions_within(sizes)] = groups
         return members
 

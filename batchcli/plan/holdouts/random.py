@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.plan.holdouts.groups import assign_groups, by_row
 from batchcli.plan.holdouts.shares import class_counts
 from batchcli.plan.keys import Keys
@@ -22,7 +22,9 @@ def assign_at_random(keys: Keys, sizes: Ints, rng: Rng) -> Ints:
     order = rng.permutation(Purpose.HOLDOUT, keys.rows)
     if classes:
         counts = class_counts(classes.sizes, sizes, rng)
-        split_of[sorted_by(classes.codes, order)] = np.repeat(np.tile(splits, classes.count), counts.ravel())
+        split_of[sort_by_code(classes.codes, order)] = np.repeat(
+            np.tile(splits, classes.count), counts.ravel()
+        )
     else:
         split_of[order] = np.repeat(splits, sizes)
     return split_of

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.plan.rng import Purpose, Rng
 
 
@@ -68,7 +68,7 @@ def _draw_odd_rows(class_sizes: Ints, split_sizes: Ints, class_order: Ints, rng:
     sizes, multiplicities = np.unique(class_sizes, return_counts=True)
     remainders = sizes[:, None] * split_sizes % total
     odd_rows_by_size = _round_at_random(multiplicities[:, None] * remainders, total, rng)
-    classes_by_size = np.split(sorted_by(class_sizes, class_order), np.cumsum(multiplicities)[:-1])
+    classes_by_size = np.split(sort_by_code(class_sizes, class_order), np.cumsum(multiplicities)[:-1])
     odd_rows = np.zeros((len(class_sizes), len(split_sizes)), np.int64)
     for classes, counts in zip(classes_by_size, odd_rows_by_size, strict=True):
         # No split has more odd rows than there are classes, so dealing in turn gives no class two of one split.

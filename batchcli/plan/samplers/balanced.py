@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints, bounds_of, index_type, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, index_type, sort_by_code
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.plan.keys import Categories, Keys
@@ -76,7 +76,7 @@ def _balanced_rows(classes: Categories, draws: int, size: int, rng: Rng) -> Ints
 def _shuffles(classes: Categories, bounds: Ints, stream: np.random.BitGenerator) -> NDArray[Any]:
     """Between each class's `bounds`, shuffle after shuffle of its rows. In steps, to take little more than that."""
     sizes, dtype = classes.sizes, index_type(len(classes.codes))
-    by_class, firsts = sorted_by(classes.codes).astype(dtype), bounds_of(sizes)
+    by_class, firsts = sort_by_code(classes.codes).astype(dtype), bounds_of(sizes)
     shuffles, start = np.empty(bounds[-1], dtype), 0
     while start < len(shuffles):
         slots = np.arange(start, min(start + _STEP, len(shuffles)))
@@ -84,7 +84,7 @@ def _shuffles(classes: Categories, bounds: Ints, stream: np.random.BitGenerator)
         within = (slots - bounds[own]) % sizes[own]
         if len(ends := np.flatnonzero(within == sizes[own] - 1)):
             words = stream.random_raw(ends[-1] + 1)
-            order = sorted_by(slots - within - start, stable_argsort(words))
+            order = sort_by_code(slots - within - start, stable_argsort(words))
             shuffled = by_class[(firsts[own] + within)[order]]
         else:
             shuffled = by_class[firsts[own[0]] :][stable_argsort(stream.random_raw(sizes[own[0]]))]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, positions_within, sorted_by
+from batchcli.core.arrays import Ints, positions_within, sort_by_code
 from batchcli.core.plan import Batches
 from batchcli.plan.caps import Caps
 from batchcli.plan.rng import Purpose, Rng, in_order
@@ -28,15 +28,15 @@ class BucketedSampling(Sampling):
 def _bucketed(rows: Ints, caps: Caps, rng: Rng | None) -> Batches:
     """`rows` by length, with ties in their given order. With chance, the batches are then shuffled."""
     assert caps.lengths is not None
-    rows = sorted_by(caps.lengths, rows)
+    rows = sort_by_code(caps.lengths, rows)
     if caps.count or not caps.is_by_rows:
         batches = caps.cut(rows)
         batches = _with_less_padding(batches, caps) if caps.padded and caps.tokens else batches
         order = in_order(rng, len(batches), Purpose.BATCHES)
         if caps.count:
-            order = sorted_by(batches.sizes[0] - batches.sizes, order)
+            order = sort_by_code(batches.sizes[0] - batches.sizes, order)
         elif caps.partitions is not None:
-            order = sorted_by(caps.partitions[batches.rows[batches.bounds[:-1]]], order)
+            order = sort_by_code(caps.partitions[batches.rows[batches.bounds[:-1]]], order)
         return batches.take(order)
     assert caps.rows is not None
     batches, full = Batches.of_size(rows, caps.rows), len(rows) // caps.rows

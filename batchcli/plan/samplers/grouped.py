@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, sorted_by
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.plan import Batches
@@ -34,5 +34,5 @@ class GroupedSampling(Sampling):
                 raise InputError(
                     f"group {name} has several values of {flag('--partition-by')}, so no batch can hold it"
                 )
-            units = units.take(sorted_by(firsts))
+            units = units.take(sort_by_code(firsts))
         return packed(units, self.caps), len(units.rows)

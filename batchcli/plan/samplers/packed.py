@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, sort_by_code
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches
 from batchcli.plan.notes import Notice
@@ -23,18 +23,18 @@ class PackedSampling(Sampling):
         assert caps.lengths is not None and caps.tokens
         edges = [0, len(rows)] if len(rows) else []
         if caps.partitions is not None:
-            rows = sorted_by(caps.partitions, rows)
+            rows = sort_by_code(caps.partitions, rows)
             edges = np.flatnonzero(np.diff(caps.partitions[rows], prepend=-1, append=-1)).tolist()
         openers = np.empty(len(rows), np.int64)
         for start, stop in pairwise(edges):
             openers[start:stop] = start + _pack(caps.lengths[rows[start:stop]], caps.tokens, caps.rows)
         sizes = np.bincount(openers)
-        batches = Batches(rows[sorted_by(openers)], bounds_of(sizes[sizes > 0]))
+        batches = Batches(rows[sort_by_code(openers)], bounds_of(sizes[sizes > 0]))
         # A mix is shuffled already, and in this order each stretch keeps near its shares.
         if shuffle and not self.options.mix:
             order = in_order(shuffle, len(batches), Purpose.BATCHES)
             if caps.partitions is not None:
-                order = sorted_by(caps.partitions[batches.rows[batches.bounds[:-1]]], order)
+                order = sort_by_code(caps.partitions[batches.rows[batches.bounds[:-1]]], order)
             batches = batches.take(order)
         if len(batches):
             fill = np.minimum(caps.tokens_in(batches), caps.tokens).sum() / (caps.tokens * len(batches))
@@ -50,7 +50,7 @@ class _Pool:
     """The rows that are in no pack yet. Of each length, the earliest goes first."""
 
     def __init__(self, lengths: Ints) -> None:
-        by_length = sorted_by(lengths)
+        by_length = sort_by_code(lengths)
         starts = np.flatnonzero(np.diff(lengths[by_length], prepend=-1, append=-1))
         self.lengths: list[int] = lengths[by_length[starts[:-1]]].tolist()
         self.left = dict(zip(self.lengths, np.diff(starts).tolist(), strict=True))
@@ -92,7 +92,7 @@ def _pack(lengths: Ints, cap: int, most_rows: int | None) -> Ints:
     """
     pool, openers = _Pool(lengths), np.full(len(lengths), -1)
     typical = int(np.partition(lengths, len(lengths) // 2)[len(lengths) // 2])
-    queue = sorted_by(np.where(4 * lengths > cap, lengths.max() - lengths, lengths.max()))
+    queue = sort_by_code(np.where(4 * lengths > cap, lengths.max() - lengths, lengths.max()))
     opener_of, length_of, take = openers.data, lengths.data, pool.take
     opener = room = slots = 0
 

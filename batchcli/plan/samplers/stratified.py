@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, positions_within, sorted_by
+from batchcli.core.arrays import Ints, bounds_of, positions_within, sort_by_code
 from batchcli.core.plan import Batches
 from batchcli.plan.caps import equal_bounds
 from batchcli.plan.keys import Categories, Keys
@@ -32,8 +32,8 @@ def _dealt(classes: Categories, count: int, rng: Rng | None) -> Batches:
     """Class by class, round `count` batches."""
     order = in_order(rng, len(classes.codes))
     bounds, batch_of = equal_bounds(len(order), count), np.empty(len(order), np.int64)
-    batch_of[sorted_by(classes.codes[order])] = np.arange(len(order)) % count
-    return Batches(order[sorted_by(batch_of)], bounds)
+    batch_of[sort_by_code(classes.codes[order])] = np.arange(len(order)) % count
+    return Batches(order[sort_by_code(batch_of)], bounds)
 
 
 def _stratified(classes: Categories, size: int, rng: Rng | None) -> Batches:
@@ -55,8 +55,8 @@ def _stratified(classes: Categories, size: int, rng: Rng | None) -> Batches:
 
     order = in_order(rng, count)
     batch_of = np.empty(count, np.int64)
-    batch_of[sorted_by(classes.codes[order])] = batch_of_slot
-    return Batches.of_size(order[sorted_by(batch_of)], size)
+    batch_of[sort_by_code(classes.codes[order])] = batch_of_slot
+    return Batches.of_size(order[sort_by_code(batch_of)], size)
 
 
 def _dealing_order(batches: int, rng: Rng | None) -> Ints:

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, listed
+from batchcli.core.paths import display_path, join_path
 from batchcli.core.tuning import Tuning
-from batchcli.core.urls import joined, shown
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
@@ -32,7 +32,7 @@ class ShardFolderInput(TypedReader):
             whole, shards=[shard for shard in whole.shards if shard.path.startswith(self._prefix)]
         )
         schema = pa.schema(whole.schema, hub_metadata(_label_features(whole) | whole.hub_features))
-        super().__init__(shown(path), schema, self._manifest.rows, options)
+        super().__init__(display_path(path), schema, self._manifest.rows, options)
         self.format = self._manifest.options["format"]
         self._warn_of_several_parts()
 
@@ -56,7 +56,7 @@ class ShardFolderInput(TypedReader):
         else:
             return
         first_part = shards[0].path.removeprefix(self._prefix).partition("/")[0]
-        self.notes.append(Note(f"{problem}; {joined(self.name, first_part)} names one", is_warning=True))
+        self.notes.append(Note(f"{problem}; {join_path(self.name, first_part)} names one", is_warning=True))
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return ((shard.rows, shard.bytes) for shard in self._manifest.shards)

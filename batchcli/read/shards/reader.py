@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError, IntegrityError
 from batchcli.core.messages import reason
+from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.core.tuning import Tuning
-from batchcli.core.urls import is_url, joined, shown
 from batchcli.formats import FORMATS
 from batchcli.formats.shard import UNREADABLE, ShardDecoder
 from batchcli.read.shards.partitioned import PartitionedDecoder, without_partitions
@@ -21,11 +21,11 @@ from batchcli.shards.manifest import MANIFEST_NAME, ShardRecord, load_manifest, 
 
 class ShardReader:
     def __init__(self, folder: str, tuning: Tuning) -> None:
-        self._name, self._folder, self._tuning = shown(folder), files.absolute(folder), tuning
+        self._name, self._folder, self._tuning = display_path(folder), files.absolute(folder), tuning
         self.manifest = load_manifest(folder)
         format, codec = (self.manifest.options.get(it) for it in ("format", "compression"))
         if not isinstance(format, str) or format not in FORMATS or codec not in FORMATS[format].codecs:
-            path = joined(self._name, MANIFEST_NAME)
+            path = join_path(self._name, MANIFEST_NAME)
             raise IntegrityError(f"{path}: the manifest is damaged: its format or compression is unknown")
         self.decoder: ShardDecoder = FORMATS[format].load("decoder")(
             without_partitions(self.manifest), self._name, tuning
@@ -74,7 +74,7 @@ class ShardReader:
             ) from error
 
     def _checked(self, shard: ShardRecord) -> tuple[bytes, int]:
-        place, path = shard_place(self._folder, shard), joined(self._name, shard.path)
+        place, path = shard_place(self._folder, shard), join_path(self._name, shard.path)
         with reading(path):
             # One byte more shows a longer file, and a local one may be a pipe or a device.
             is_readable = is_url(place) or os.stat(place).st_size == shard.bytes > 0

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from batchcli.core.urls import is_url
+from batchcli.core.paths import is_url
 
 # A file's bytes, in pieces.
 Payload: TypeAlias = Sequence[bytes | memoryview]

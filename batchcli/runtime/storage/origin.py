@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from batchcli.core.errors import InputError
 from batchcli.core.messages import reason
+from batchcli.core.paths import is_url
 from batchcli.core.record import record
-from batchcli.core.urls import is_url
 from batchcli.runtime.storage.compression import decompressing
 
 STDIN = "-"

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.messages import missing_extra, reason
-from batchcli.core.urls import is_web, shown, without_credentials
+from batchcli.core.paths import display_path, is_web, without_credentials
 from batchcli.runtime.storage import web
 from batchcli.runtime.storage.compression import decompressed_blocks
 
@@ -71,10 +71,10 @@ def _file_system(url: str) -> tuple[Any, str]:
         hint = missing_extra(purpose, package, "remote") if package else f"{purpose}: {reason(error)}"
         raise OptionError(hint) from None
     except ValueError:
-        raise OptionError(f"{shown(url)}: fsspec knows no such kind of URL") from None
-    if _scheme(url).startswith("s3") and shown(url) != url:
+        raise OptionError(f"{display_path(url)}: fsspec knows no such kind of URL") from None
+    if _scheme(url).startswith("s3") and display_path(url) != url:
         raise OptionError(
-            f"{shown(url)}: S3 takes credentials from the environment or ~/.aws, not from the URL"
+            f"{display_path(url)}: S3 takes credentials from the environment or ~/.aws, not from the URL"
         )
     settings: dict[str, Any] = {"use_listings_cache": False} if _scheme(url) in _OBJECT_STORES else {}
     if is_web(url):
@@ -110,9 +110,9 @@ def _as_os_error(error: Exception, url: str) -> OSError:
         )
     if isinstance(error, FileExistsError):
         return FileExistsError(errno.EEXIST, "it exists")
-    cause = without_credentials(str(error).replace(url, shown(url)))
+    cause = without_credentials(str(error).replace(url, display_path(url)))
     secrets = [value for name, value in os.environ.items() if _SECRET_SETTING.fullmatch(name)]
-    secrets += (it for it in re.split("[/:@?&=]", url) if it not in shown(url))
+    secrets += (it for it in re.split("[/:@?&=]", url) if it not in display_path(url))
     for secret in {form for it in secrets for form in (it, unquote(it)) if len(form) > 3}:
         cause = cause.replace(secret, "***")
     is_unsupported = getattr(error, "errno", None) == errno.ENOSYS or isinstance(error, NotImplementedError)
@@ -195,7 +195,7 @@ def download(url: str) -> Generator[bytes, None, None]:
             coding = response.headers.get("Content-Encoding", "").strip().lower().removeprefix("x-")
             blocks = iter(lambda: sync(system.loop, response.content.read, 1 << 20), b"")
             if coding in ("gzip", "zstd"):
-                blocks = decompressed_blocks(blocks, coding, shown(url))
+                blocks = decompressed_blocks(blocks, coding, display_path(url))
             elif coding in ("br", "deflate", "compress") or "," in coding:
                 raise OSError(f"the server sent it encoded as {coding[:40]}, though gzip was asked for")
             yield from blocks

@@ -12,7 +12,7 @@ from typing import Self
 
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, reason
-from batchcli.core.urls import is_url, joined, shown
+from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.runtime.machine import is_in_memory
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.lock import Locked, locked
@@ -45,7 +45,7 @@ class Scratch:
         """For a file or a folder that does not exist yet."""
         with self._making, spilling(self.parent):
             self._folder = self._folder or self._make()
-        return joined(self._folder, unique_name())
+        return join_path(self._folder, unique_name())
 
     def new_folder(self) -> str:
         folder = self.new_path()
@@ -55,12 +55,12 @@ class Scratch:
         return folder
 
     def _make(self) -> str:
-        folder = joined(self.parent, _PREFIX + unique_name())
+        folder = join_path(self.parent, _PREFIX + unique_name())
         self._cleanup.callback(files.remove_tree, folder)
         if is_url(folder):
             from batchcli.runtime.storage.lease import Lease
 
-            self._cleanup.enter_context(Lease(joined(folder, _LOCK)))
+            self._cleanup.enter_context(Lease(join_path(folder, _LOCK)))
         else:
             os.makedirs(self.parent, exist_ok=True)
             os.mkdir(folder, 0o700)
@@ -80,9 +80,9 @@ class Scratch:
             from batchcli.runtime.storage import lease, remote
 
             for folder in (
-                joined(self.parent, it) for it in remote.folders(self.parent) if _NAME.fullmatch(it)
+                join_path(self.parent, it) for it in remote.folders(self.parent) if _NAME.fullmatch(it)
             ):
-                if not lease.is_held(joined(folder, _LOCK)):
+                if not lease.is_held(join_path(folder, _LOCK)):
                     files.remove_tree(folder)
             return
         for path in (Path(self.parent, it) for it in os.listdir(self.parent) if _NAME.fullmatch(it)):
@@ -124,6 +124,6 @@ def spilling(place: str) -> Iterator[None]:
     except OSError as error:
         parent = re.sub(f".{_NAME.pattern}.*", "", place)
         raise OutputError(
-            f"{shown(parent)}: can't keep temporary files there: {reason(error)}; "
+            f"{display_path(parent)}: can't keep temporary files there: {reason(error)}; "
             f"{flag('--temp-dir')} names another place"
         ) from error

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.cells.kinds import BLANK
+from batchcli.core.canonical import category_text
+from batchcli.core.cell_kinds import BLANK
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
@@ -15,10 +16,8 @@ from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit, Fitted
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.stand_in import StandIn
+from batchcli.core.paths import StandIn, display_path, is_url
 from batchcli.core.table import Table
-from batchcli.core.urls import is_url, shown
-from batchcli.core.values.canonical import category_text
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.shards.manifest import Manifest, load_manifest, read_manifest
@@ -42,7 +41,7 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
     """
     assert output.fit_from
     path = output.fit_from
-    name = shown(path)
+    name = display_path(path)
     is_file = name.endswith(".json") if is_url(path) else isinstance(path, StandIn) or os.path.isfile(path)
     manifest = read_manifest(path) if is_file else load_manifest(path)
     if not (manifest.fitted or manifest.label_classes):

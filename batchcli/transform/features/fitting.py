@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrow_types import working_type
+from batchcli.core.canonical import category_text
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.column import Column
 from batchcli.core.context import Context
@@ -19,7 +20,6 @@ from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.split_roles import is_training_name
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import category_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.transform.features.moments import Moments
 from batchcli.transform.features.rules import Rules, refuse_false_categories, rules_for

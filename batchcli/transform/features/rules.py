@@ -12,12 +12,12 @@ from pyarrow import types
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import is_text
-from batchcli.core.cells.kinds import Notation
-from batchcli.core.cells.overrides import read_as
+from batchcli.core.cell_kinds import Notation
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
+from batchcli.core.forced_types import read_as
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
@@ -112,7 +112,7 @@ def refuse_false_categories(table: Table, column: Column, context: Context) -> N
     if column.is_forced or not is_text(column.type) or not table.rows:
         return
     head = table.source.chunks([column], range(min(table.rows, _SAMPLED_ROWS)), context)
-    cells = text.combined([_given_cells(lazy.load().values()) for lazy in head])
+    cells = text.combine([_given_cells(lazy.load().values()) for lazy in head])
     name = quoted(column.name)
     on_purpose = f"{flag('--categories', f'{column.name}=onehot')} asks for that"
     dates = text.matches(cells, _DATE)

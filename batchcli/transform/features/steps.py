@@ -14,21 +14,20 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Floats, Ints
 from batchcli.core.arrow_types import (
+    convert_and_find_changed,
     is_encoded,
     is_json,
     is_text,
     working_type,
 )
-from batchcli.core.changes import Change
+from batchcli.core.canonical import canonical_text, category_text
 from batchcli.core.column import Column, CountedStep
 from batchcli.core.errors import InputError, OptionError, OutputError
 from batchcli.core.fitted import Fitted
 from batchcli.core.messages import counted, flag, listed, quoted
-from batchcli.core.notes import Reporter
+from batchcli.core.notes import Change, Reporter
 from batchcli.core.table import Table
-from batchcli.core.values.canonical import canonical_text, category_text
-from batchcli.core.values.dtypes import converted_exactly
-from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
+from batchcli.core.value_text import as_categories, scalar_text, unwrap_values
 
 Value: TypeAlias = bool | int | float | str
 
@@ -54,14 +53,14 @@ def kind_of(type: pa.DataType) -> Literal["integer", "float", "text", "other"]:
 
 def present(values: pa.Array) -> pa.Array:
     """With null for every missing value."""
-    return values if types.is_null(values.type) else as_categories(unwrapped(values))
+    return values if types.is_null(values.type) else as_categories(unwrap_values(values))
 
 
 def as_floats(values: pa.Array) -> Floats:
     """With NaN for null."""
     if types.is_decimal(values.type):
         # Through their text, which Arrow rounds correctly.
-        values = scalar_text(unwrapped(values))
+        values = scalar_text(unwrap_values(values))
     floats: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return floats
 
@@ -106,7 +105,7 @@ def _fill(filler: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
     if types.is_floating(values.type):
         floats = values.to_numpy(zero_copy_only=False)
         return text.from_numpy(np.where(np.isnan(floats), filler.to_numpy(), floats))
-    return present(values).fill_null(unwrapped(filler)[0])
+    return present(values).fill_null(unwrap_values(filler)[0])
 
 
 def as_float_column(column: Column) -> Column:
@@ -115,7 +114,7 @@ def as_float_column(column: Column) -> Column:
 
 def _exact_floats(name: str, values: pa.Array, row_ids: Ints) -> pa.Array:
     if types.is_integer(values.type):
-        changed = converted_exactly(values.fill_null(0).to_numpy(), np.dtype(np.float64))[1]
+        changed = convert_and_find_changed(values.fill_null(0).to_numpy(), np.dtype(np.float64))[1]
         for at in np.flatnonzero(changed)[:1].tolist():
             raise OutputError(
                 f"column {quoted(name)}, row {row_ids[at]}: {values[at]} would be rounded as a float",
@@ -136,7 +135,7 @@ def _scale(offset: float, divisor: float, values: pa.Array, row_ids: Ints) -> pa
 
 def _codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each value's position among the categories, or -1."""
-    found = pc.dictionary_encode(as_categories(unwrapped(values)), null_encoding="encode")
+    found = pc.dictionary_encode(as_categories(unwrap_values(values)), null_encoding="encode")
     names = category_text(found.dictionary)
     codes = pc.index_in(names, categories).fill_null(-1).cast(pa.int64())
     return (pc.if_else(names.is_null(), None, codes) if keeps_missing else codes).take(found.indices)

@@ -47,7 +47,7 @@ class Survey:
     def tally(self) -> tuple[pa.Array, Ints]:
         """All as one."""
         values, counts = zip(*self.tallies, strict=True)
-        found = pc.dictionary_encode(text.combined(values))
+        found = pc.dictionary_encode(text.combine(values))
         totals = np.bincount(found.indices.to_numpy(), np.concatenate(counts), len(found.dictionary))
         self.tallies = [(found.dictionary, totals.astype(np.int64))]
         return self.tallies[0]

@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.core.arrays import Ints
-from batchcli.core.changes import Changes
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows
+from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.record import record
 from batchcli.runtime.storage.spool import Spool

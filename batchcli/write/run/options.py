@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.options import COMMAND, Options, Takes, option, refuse
-from batchcli.core.urls import is_url
+from batchcli.core.paths import is_url
 from batchcli.formats.output_options import SHARD_FORMATS, OutputOptions
 
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from batchcli.core.chunk import stored_for
+from batchcli.core.chunk import stored_columns
 from batchcli.core.context import Context
 from batchcli.core.errors import CommandError
-from batchcli.core.messages import counted, flag, in_bytes, quoted
+from batchcli.core.messages import counted, flag, format_bytes, quoted
 from batchcli.core.table import Table
 from batchcli.formats.json.scanner import parse_record
 from batchcli.runtime.storage.spool import Spool
@@ -33,7 +33,10 @@ class Results:
 
     def __init__(self, table: Table, with_rows: bool, non_finite: str, context: Context) -> None:
         """With `with_rows`, each object starts with the columns of its row."""
-        self._column_names = {*table.layout.names(), *(column.name for column in stored_for(table.columns))}
+        self._column_names = {
+            *table.layout.names(),
+            *(column.name for column in stored_columns(table.columns)),
+        }
         self._is_verbatim = table.is_verbatim
         self._with_rows = with_rows
         self._non_finite = non_finite
@@ -89,7 +92,7 @@ class Results:
     def _object(self, line: bytes, number: int) -> tuple[bytes, dict[str, Any]]:
         if len(line) > self._longest:
             raise AttemptFailed(
-                f"line {number} of its output is longer than the limit of {in_bytes(self._longest)}"
+                f"line {number} of its output is longer than the limit of {format_bytes(self._longest)}"
             )
         line = line.strip(_SPACE)
         text = line if line.startswith(b"{") else b'{"%b":%b}' % (RESULT.encode(), line)

@@ -10,24 +10,32 @@ from pyarrow import types
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import JSON, inner_types, is_json
-from batchcli.core.cells.kinds import INFINITY, SPACES, Notation
-from batchcli.core.values.iso import read_instants
-from batchcli.core.values.json_cells import JsonCells
-from batchcli.core.values.scalars import as_categories, scalar_text, unwrapped
+from batchcli.core.cell_kinds import INFINITY, SPACES, Notation
+from batchcli.core.forced_types import read_instants
+from batchcli.core.json_cells import JsonCells
+from batchcli.core.value_text import as_categories, scalar_text, unwrap_values
 
 _INTEGER = r"[+-]?[0-9]+(?:\.0*)?"
 _FLOAT = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
 _EVERY_DIGIT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
-_DECODE = json.JSONDecoder(
-    parse_float=lambda digits: int(number) if (number := float(digits)).is_integer() else number,
-    object_pairs_hook=lambda pairs: {key: it for key, it in pairs if it is not None},
-).decode
+
+
+def _parse_number(digits: str) -> int | float:
+    number = float(digits)
+    return int(number) if number.is_integer() else number
+
+
+def _drop_null_members(members: list[tuple[str, object]]) -> dict[str, object]:
+    return {key: value for key, value in members if value is not None}
+
+
+_DECODE = json.JSONDecoder(parse_float=_parse_number, object_pairs_hook=_drop_null_members).decode
 _ENCODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
 
 def category_text(values: pa.Array) -> pa.Array:
-    """For values that do not nest. 3.0 is 3, and a missing value is null."""
-    values = as_categories(unwrapped(values))
+    """Return the name of each class or category, for values that do not nest. 3.0 is 3, and a missing value is null."""
+    values = as_categories(unwrap_values(values))
     written = scalar_text(values)
     if types.is_floating(values.type) or types.is_decimal(values.type):
         return text.rewrite(written, r"-?[0-9]+\.[0-9]*0", r"\.?0+$", "")
@@ -57,6 +65,7 @@ def has_free_key_order(type: pa.DataType) -> bool:
 
 
 def _normalise(document: str, type: pa.DataType) -> str:
+    """Rewrite one JSON document with sorted keys and one spelling for each number. Invalid JSON stays as it is."""
     try:
         return _write_sorted(json.loads(document, parse_float=Decimal, parse_int=Decimal), type)
     except (ValueError, ArithmeticError, RecursionError):
@@ -88,10 +97,13 @@ def _write_sorted(value: object, type: pa.DataType) -> str:
 
 
 def canonical_text(values: pa.Array) -> pa.Array:
-    """Looser still, and never null. `--split-order hash` goes by it, so a change here would move rows."""
-    values = unwrapped(values)
+    """Return the text that `--split-order hash` hashes for each value, as docs/holdouts.md describes it.
+
+    A missing value is empty text. Any change here would move rows between splits.
+    """
+    values = unwrap_values(values)
     written = JsonCells("string").nullable(values) if types.is_nested(values.type) else category_text(values)
-    written = pc.ascii_lower(text.filled(written, ""))
+    written = pc.ascii_lower(text.fill_null(written, ""))
     if types.is_integer(values.type) or types.is_floating(values.type) or types.is_boolean(values.type):
         return written
     distinct = pc.dictionary_encode(pc.utf8_trim(written, SPACES))
@@ -105,16 +117,17 @@ def with_decimal_points(cells: pa.Array) -> pa.Array:
 
 
 def _as_sorted_json(cells: pa.Array) -> pa.Array:
-    """Other rows decide the order of an object's keys, which it has, and whether its integers are floats."""
+    """Respell the cells that hold JSON, since other rows decide an object's keys and whether its 1 is 1.0."""
     # Lists of integers, the longest that there are, need nothing.
     is_document = text.matches(cells, r'(?s)[\[{"].*[\]}"]') & ~text.matches(cells, r"[-0-9,\[\]]*")
     if not is_document.any():
         return cells
-    respelled = pa.array(map(_respelled, cells.filter(pa.array(is_document)).to_pylist()), cells.type)
+    respelled = pa.array(map(_respell_document, cells.filter(pa.array(is_document)).to_pylist()), cells.type)
     return pc.replace_with_mask(cells, pa.array(is_document), respelled)
 
 
-def _respelled(cell: str) -> str:
+def _respell_document(cell: str) -> str:
+    """Rewrite JSON with sorted keys, no null member and no spaces. A string loses its quotes; other text stays."""
     try:
         value = _DECODE(cell)
         return (value.strip(SPACES) if isinstance(value, str) else _ENCODE(value)).encode().decode()
@@ -123,10 +136,11 @@ def _respelled(cell: str) -> str:
 
 
 def _as_if_typed(cells: pa.Array) -> pa.Array:
-    cells = text.filled(text.nulled(cells, Notation().is_missing(cells)), "")
+    """Respell text that reads as a missing value, a number or a time, as a column of that type would be written."""
+    cells = text.fill_null(text.set_null(cells, Notation().is_missing(cells)), "")
     cells = text.rewrite(cells, INFINITY, r"^\+?(-?).*", r"\1infinity")
     is_float = text.matches(cells, _FLOAT) & ~text.matches(cells, _INTEGER)
-    floats = category_text(text.nulled(cells, ~is_float).cast(pa.float64()))
+    floats = category_text(text.set_null(cells, ~is_float).cast(pa.float64()))
     cells = text.rewrite(cells, _INTEGER, r"^\+?(-?)0*([0-9]+).*", r"\1\2")
     cells = text.rewrite(cells, "-0", "-", "")
     cells = text.rewrite(cells, r"..:..:..\.[0-9]*0", r"\.?0+$", "")

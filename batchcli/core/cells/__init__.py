@@ -1,1 +1,0 @@
-"""What the cells of a text file look like, and the values that they stand for."""

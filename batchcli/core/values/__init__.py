@@ -1,1 +1,0 @@
-"""Values as text, as JSON and as other numbers."""
