@@ -58,7 +58,7 @@ def timed(work, runs=3):
 
 
 def plan_seconds(keys, settings):
-    options = OrderOptions(batch_size=256, shuffle=True, seed=0, **settings).settled(Reporter())
+    options = OrderOptions(batch_size=256, shuffle=True, seed=0, **settings).resolve(Reporter())
     seconds, plans = timed(
         lambda: next(plan_epochs(Selection.of(keys, options, Reporter()), options, Reporter())), runs=2
     )

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from decimal import Decimal
 from typing import Any, Unpack
@@ -16,15 +16,13 @@ from batchcli.api.keyword_types import Location, SplitKeywords
 from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
-from batchcli.commands.pairs import check_split
+from batchcli.commands.checks import GivenOptions, Rule
 from batchcli.commands.plain import PlainRun
+from batchcli.commands.rules import BATCHES_FUNCTION, SPLIT_FUNCTION, check_split
 from batchcli.commands.split import split_to_shards
 from batchcli.commands.verify import verify_folder
 from batchcli.core.arrow_types import inner_types, is_json
-from batchcli.core.errors import OptionError
-from batchcli.core.options import refuse
 from batchcli.core.table import Layout
-from batchcli.formats.file_names import STDOUT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
@@ -42,12 +40,8 @@ def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     >>> split({"x": [1, 2, 3]}, batch_size=2, shuffle=True, seed=0, output="out")["batches"]
     2
     """
-    if options.get("output") is None and options.get("output_file") in (None, STDOUT):
-        raise OptionError(
-            "split() needs output=FOLDER or output_file=PATH; batches() yields the batches instead"
-        )
-    call, run = _call(split, given := Inputs(inputs), options)
-    refuse(call.order.stream, "split() returns a manifest, which a stream does not have; use batches()")
+    given = Inputs(inputs)
+    call, run = _call(split, given, options, SPLIT_FUNCTION)
     with given.stored(run.temp_dir):
         if call.output.output:
             return as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
@@ -65,14 +59,8 @@ def batches(*inputs: Any, **options: Unpack[SplitKeywords]) -> Generator[dict[st
     >>> [it["features"] for it in batches({"x": [1, 2, 3]}, batch_size=2)]
     [[[1], [2]], [[3]]]
     """
-    if options.get("output") is not None:
-        raise OptionError("batches() writes nothing, so it takes no output; split() writes shards")
-    refuse(
-        not build(OutputOptions, options).writes_lines,
-        "batches() yields dicts, so it takes no output_file, format or verbatim; split() writes files",
-    )
     given = Inputs(inputs)
-    return _batches(given, *_call(batches, given, options))
+    return _batches(given, *_call(batches, given, options, BATCHES_FUNCTION))
 
 
 def verify(
@@ -101,17 +89,17 @@ def verify(
     if not isinstance(encoding, str | None):
         raise WrongTypeError(f"encoding must be a name such as 'cp1252', not {encoding!r}")
     options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
-    run = build(RunOptions, options)
+    run = build(RunOptions, options).check_values()
     return as_stored(verify_folder(os.fspath(folder), source, encoding, run, Notes(run.quiet)))
 
 
 def _call(
-    function: Callable[..., Any], inputs: Inputs, options: Mapping[str, object]
+    function: Callable[..., Any], inputs: Inputs, options: Mapping[str, object], own_rules: Sequence[Rule]
 ) -> tuple[Call, RunOptions]:
     refuse_unknown(function, options)
     source, run = build(InputOptions, options, inputs=inputs.paths), build(RunOptions, options)
     call = Call(source, build(OrderOptions, options), build(OutputOptions, options))
-    check_split(call, run)
+    check_split(GivenOptions(call.source, call.order, call.output, run), own_rules)
     return call, run
 
 

@@ -19,11 +19,12 @@ from batchcli.api.keyword_types import Location, RunKeywords
 from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
+from batchcli.commands.checks import GivenOptions
+from batchcli.commands.rules import RUN_FUNCTION, check_run
 from batchcli.commands.run import CommandRun
 from batchcli.core.messages import reason
 from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
-from batchcli.formats.file_names import STDOUT
 from batchcli.formats.input_options import InputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
@@ -57,10 +58,7 @@ def run(
     output = build(RunOutputOptions, options)
     call = Call(build(InputOptions, options, inputs=given.paths), build(OrderOptions, options), output)
     is_returned = not (output.output or output.file)
-    refuse(
-        is_returned and (output.output_file == STDOUT or output.format or output.compression),
-        "run() returns the output unless output or output_file names a place, so it takes no format or compression",
-    )
+    check_run(GivenOptions(call.source, call.order, output, running, own), RUN_FUNCTION)
     job, work = CommandRun(call, own, running, notes := Notes(running.quiet)), _work(command, own)
     with given.stored(running.temp_dir):
         if is_returned and not running.dry_run:

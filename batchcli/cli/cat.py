@@ -37,6 +37,7 @@ def cat(folder: str, wanted: dict[str, Any], shape: dict[str, Any], run: RunOpti
     checked before any of its rows is printed. Only npz shards, and those with an --index-column,
     give indices. --non-finite defaults to the rule that the shards were written with.
     """
+    run.check_values()
     from batchcli.commands.cat import cat_folder
     from batchcli.commands.replay import Wanted
     from batchcli.write.stdout import write_lines

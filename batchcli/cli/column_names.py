@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchcli.core.options import items
+from batchcli.core.options import split_commas
 from batchcli.formats.input_options import DELIMITER_NAMES
 
 _HEAD_BYTES = 1 << 18
@@ -52,7 +52,7 @@ def _in_file(path: str, options: Mapping[str, Any]) -> list[str]:
     if head.startswith((b"PAR1", b"ARROW1")):
         return _in_schema(path, is_parquet=head.startswith(b"PAR1"))
     if options.get("names"):
-        return items(options["names"])
+        return split_commas(options["names"])
     for codec in (it for magic, it in _CODECS.items() if head.startswith(magic)):
         with importlib.import_module(codec).open(path) as file:
             head = file.read(_HEAD_BYTES)

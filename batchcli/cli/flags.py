@@ -18,6 +18,25 @@ READING = ("num_workers", "memory_limit", "temp_dir", "quiet", "progress")
 _NAMES_COLUMNS = ("COL", "COLS", "KEY", "COL=TYPE")
 
 
+class _LenientChoice(click.Choice):  # type: ignore[type-arg]
+    """Completes the choices, but lets any other word pass, so that it is reported with the call's other faults."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value.lower() if value.lower() in self.choices else value
+
+
+class _LenientInteger(click.ParamType):  # type: ignore[type-arg]
+    """Converts a whole number, but lets any other word pass, so that it is reported with the call's other faults."""
+
+    name = "integer"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return int(value)
+        except ValueError:
+            return value
+
+
 class GroupedFlag(click.Option):
     """It knows its heading, and completes column names."""
 
@@ -64,6 +83,8 @@ def flags(
             values |= {name: it for name, it in click.get_current_context().obj.items() if name in others}
             # A flag that is not given is None, and takes the default of its field.
             given = {name: it for name in (*declared, *others) if (it := values.pop(name, None)) is not None}
+            if as_dict:
+                kind(**given).check_values()
             callback(**values, **{argument: given if as_dict else kind(**given)})
 
         command: Callback = with_options
@@ -85,11 +106,11 @@ def _flag(own: Field[Any], declared: Option, heading: str, is_hidden: bool) -> C
     if declared.metavar is None:
         settings["is_flag"] = True
     elif declared.choices:
-        settings["type"] = click.Choice(declared.choices, case_sensitive=False)
+        settings["type"] = _LenientChoice(declared.choices, case_sensitive=False)
     elif declared.is_path:
         settings["type"] = click.Path(readable=False)
     elif own.type in (int, int | None):
-        settings["type"] = int
+        settings["type"] = _LenientInteger()
     return click.option(
         *names,
         cls=GroupedFlag,

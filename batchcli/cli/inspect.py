@@ -52,6 +52,9 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     that are repeated or dropped, and the class mix of its labels or of --label. With any other Input
     option, the folder is shown as a table.
     """
+    from batchcli.commands.rules import check_reading
+
+    check_reading(source, run)
     plot_format = None if plot is None else _plot_format(plot)
 
     from batchcli.cli.views.screen import Screen

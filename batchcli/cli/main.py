@@ -19,6 +19,7 @@ from batchcli.cli.split import split
 from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
 from batchcli.core.errors import BatchcliError, OptionError
+from batchcli.core.options import SeveralOptionsError
 from batchcli.core.tuning import Tuning
 from batchcli.core.version import VERSION
 
@@ -79,6 +80,10 @@ def run(arguments: Sequence[str], tuning: Tuning) -> int:
         path = error.ctx.command_path if error.ctx else "batchcli"
         say(f"error: {error.format_message()}")
         say(f"see '{path} --help'")
+        return 2
+    except SeveralOptionsError as error:
+        for fault in error.faults:
+            say(f"error: {fault}")
         return 2
     except BatchcliError as error:
         say(f"error: {error.marked}")

@@ -75,7 +75,11 @@ def run(
     BATCHCLI_SPLIT, BATCHCLI_RANK and BATCHCLI_ATTEMPT say which it is. Batches are made as split makes them.
     """
     if running.tuning.owns_process:
-        fit_allocator(running.limit())
+        fit_allocator(running)
+    from batchcli.commands.checks import GivenOptions
+    from batchcli.commands.rules import check_run
+
+    check_run(GivenOptions(source, order, output, running, options))
     from batchcli.commands.call import Call
     from batchcli.commands.run import CommandRun
     from batchcli.write.run.work import Command as Program

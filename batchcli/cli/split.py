@@ -90,12 +90,14 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     """
     if run.tuning.owns_process:
         read_ahead(source.inputs[0])
-        fit_allocator(run.limit())
+        fit_allocator(run)
+    from batchcli.commands.checks import GivenOptions
+    from batchcli.commands.rules import check_split
+
+    check_split(GivenOptions(source, order, output, run))
     from batchcli.commands.call import Call
-    from batchcli.commands.pairs import check_split
 
     call = Call(source, order, output)
-    check_split(call, run)
     uses_stdout = not (output.output or output.file or run.dry_run)
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, uses_stdout) as console, suppress(BrokenPipeError):

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 
+from batchcli.runtime.options import RunOptions
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _READ_AHEAD_BYTES = 256 << 20
 _TIGHT_BYTES = 350_000_000
@@ -31,9 +33,9 @@ def prepare_process() -> None:
     _keep_freed_memory()
 
 
-def fit_allocator(limit: int) -> None:
+def fit_allocator(run: RunOptions) -> None:
     """Before Arrow is imported. Its allocator keeps up to 50 MB that has been freed, for speed."""
-    if limit < _TIGHT_BYTES:
+    if not run.find_bad_values() and run.limit() < _TIGHT_BYTES:
         _set_default("MIMALLOC_PURGE_DELAY", "0")
 
 

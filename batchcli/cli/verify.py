@@ -36,6 +36,7 @@ def verify(folder: str, source: bool, encoding: str | None, run: RunOptions) -> 
     Each shard's size, SHA-256 and row count are checked, and a shard that is not listed is a failure
     too. Exits with 0 if all is well, and 1 if not.
     """
+    run.check_values()
     from batchcli.commands.verify import verify_folder
 
     with Console(run.quiet, run.progress) as console:

@@ -8,6 +8,7 @@ import numpy as np
 
 from batchcli.commands.call import Call
 from batchcli.commands.flow import Source, flow
+from batchcli.commands.rules import check_format
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import stored_columns
 from batchcli.core.context import Context
@@ -20,6 +21,7 @@ from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.gather.blocks import check_unit
+from batchcli.plan.options import OrderOptions
 from batchcli.read.entry import Entry
 from batchcli.read.joined import Joined
 from batchcli.read.roles import choose_columns
@@ -43,7 +45,8 @@ class TableCommandSink(CommandSink):
 
     def open(self, job: Job, context: Context) -> BatchMaker:
         self.joins_rows, self.epochs, self._rows = False, list[list[Plan]](), 0
-        self.final = self.final.settled(job.input_format, context)
+        check_format(OrderOptions(), self.final, job.input_format)
+        self.final = self.final.resolve(job.input_format, context)
         self._unit = FileParts.of(job.table, self.final, context.without_notes()).unit(1, True)
         return super().open(job, context)
 

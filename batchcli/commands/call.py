@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from batchcli.commands.rules import check_format
 from batchcli.core.column_finder import ColumnFinder
-from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.options import Options, refuse_in_a_stream
+from batchcli.core.options import Options
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.derive import added_names
@@ -47,10 +47,10 @@ class Call:
         source, output = inherit_options(self.source, self.output)
         return replace(self, source=source, output=output)
 
-    def settled(self, scan: Scan, reporter: Reporter) -> "Call":
-        """With nothing left to a default, a guess or chance."""
-        output = self.output.settled(scan.format, reporter, self._names_index_column())
-        refuse_in_a_stream(self.order.stream and output.is_one_array, flag("--format", output.format))
+    def resolve(self, scan: Scan, reporter: Reporter) -> "Call":
+        """Return the call with nothing left to a default, a guess or chance."""
+        check_format(self.order, self.output, scan.format)
+        output = self.output.resolve(scan.format, reporter, self._names_index_column())
         order = self.order
         is_uncut = not (output.writes_lines or output.output or "batch" in fields_in(output.file or ""))
         if is_uncut and order.sampler_kind.key == "group" and not (order.batch_size or order.has_other_cut):
@@ -58,7 +58,7 @@ class Call:
             order = replace(
                 order, batch_size=max(scan.table.rows // (order.world_size or 1), 1), oversize="alone"
             )
-        return Call(self.source, order.settled(reporter), output)
+        return Call(self.source, order.resolve(reporter), output)
 
     def _names_index_column(self) -> bool:
         """Whether another option names the column of --index-column, which then has a use in any output."""

@@ -17,7 +17,6 @@ from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import gather, rehearse
 from batchcli.plan.cost import hold_plan
-from batchcli.plan.rules import refuse_training_on_the_future
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import Selection, select
 from batchcli.read.roles import choose_columns
@@ -129,7 +128,6 @@ class FileSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Input]:
-        refuse_training_on_the_future(call.order)
         call = call.with_earlier_fit()
         if call.order.stream:
             with self._open_stream(call, context) as opened:
@@ -139,7 +137,7 @@ class FileSource(Source):
         check_plan = partial(hold_plan, options=call.order, budget=context.budget)
         files = replace(self._files, are_apart=bool(call.order.mix))
         scan = read(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
-        yield Input(call.settled(scan, context), scan)
+        yield Input(call.resolve(scan, context), scan)
 
     @contextmanager
     def _open_stream(self, call: Call, context: Context) -> Iterator[Input]:
@@ -147,9 +145,9 @@ class FileSource(Source):
         from batchcli.read.stream import Stream
 
         # The seed is announced before the first row is waited for.
-        call = replace(call, order=call.order.settled(context))
+        call = replace(call, order=call.order.resolve(context))
         first_rows = rows_before_first_batch(call.order)
         with ExitStack() as cleanup:
             stream = Stream(self._files, call.reading, call.order.key_columns, first_rows, cleanup, context)
-            yield Input(call.settled(stream.head, context), stream.head, stream)
+            yield Input(call.resolve(stream.head, context), stream.head, stream)
             stream.report_rejects()

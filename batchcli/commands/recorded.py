@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from batchcli.commands.call import Call
+from batchcli.commands.rules import check_recorded
 from batchcli.core.arrow_types import is_list
 from batchcli.core.errors import InputError, IntegrityError, OptionError
 from batchcli.core.messages import flag, flag_of, quoted, reason
@@ -33,6 +34,9 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
     """The options of `split`, once the manifest's columns and shards have been found to agree with them."""
     try:
         call = _call(folder, manifest.options, manifest.files is None)
+        # An older release may have accepted a combination that is now refused, and its folder must still open.
+        if not manifest.is_from_older_release:
+            check_recorded(call.source, call.order)
         _check_columns(manifest, call.output)
         _check_shards(manifest, call.order)
     except (OptionError, TypeError, ValueError) as error:
@@ -54,13 +58,14 @@ def remaking(name: str, manifest: Manifest, encoding: str | None) -> Iterator[Ca
             not manifest.lacks_encoding,
             f"{name} records how its inputs are encoded, so leave out {flag('--encoding')}",
         )
-        call = replace(call, source=replace(call.source, encoding=encoding))
+        call = replace(call, source=replace(call.source, encoding=encoding).check_values())
     refuse(
         call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
     )
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
     try:
+        check_recorded(call.source, call.order)
         yield call
     except (InputError, OptionError) as error:
         if manifest.is_from_older_release and all(map(_has_recorded_size, manifest.inputs)):
@@ -120,25 +125,22 @@ def _call(folder: str, options: dict[str, Any], is_folder: bool) -> Call:
         "rejects": os.devnull if values.get("rejects") else None,
     }
 
-    def group(kind: type[Group]) -> Group:
-        given: dict[str, Any] = {}
-        for field in (it for it in fields(kind) if it.name in values):
-            value = given[field.name] = values.pop(field.name)
-            is_switch = field.type in (bool, bool | None)
-            is_wrong = field.default is not None if value is None else is_switch != isinstance(value, bool)
-            _require(not is_wrong, f"{flag_of(field.name)} can't be {quoted(value)}")
-        return kind(**given)
+    def build(kind: type[Group]) -> Group:
+        given: dict[str, Any] = {
+            field.name: values.pop(field.name) for field in fields(kind) if field.name in values
+        }
+        return kind(**given).check_values()
 
     has_results = bool(values.pop("attach", False))
-    return Call(group(InputOptions), group(OrderOptions), group(OutputOptions), has_results, list(values))
+    call = Call(build(InputOptions), build(OrderOptions), build(OutputOptions), has_results, list(values))
+    inputs = call.source.inputs
+    _require(bool(inputs) and all(isinstance(path, str) for path in inputs), "its inputs are not paths")
+    return call
 
 
 def _as_output(folder: str) -> str:
-    """Some places can be read but not written."""
-    try:
-        return OutputOptions(folder).output or folder
-    except OptionError:
-        return "shards"
+    """Return a value for --output that stands for this folder. Some places can be read but not written."""
+    return "shards" if OutputOptions(output=folder).find_bad_values() else folder
 
 
 def _check_columns(manifest: Manifest, output: OutputOptions) -> None:

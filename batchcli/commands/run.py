@@ -8,7 +8,6 @@ from typing import Any
 
 from batchcli.commands.call import Call
 from batchcli.commands.flow import FileSource, flow
-from batchcli.commands.pairs import check_run
 from batchcli.commands.plain import PlainRun, make_staging, open_staging
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
@@ -16,7 +15,6 @@ from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT, named_by
-from batchcli.formats.output_options import OutputOptions
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.shards.staging import commit
@@ -38,13 +36,9 @@ class CommandRun:
         self._options, self._run = replace(options, jobs=options.jobs or run.cores()), run
         self._call, self._bar = call, SharedBar(reporter)
         output = call.output
-        _, named, codec = named_by(output.file or "")
-        # JSON Lines need no settled columns, so their rows can leave as the results come.
-        self.makes_table = options.attach and bool(
-            output.output or (output.format or named or "jsonl") != "jsonl"
-        )
+        _, _, codec = named_by(output.file or "")
+        self.makes_table = options.makes_table(output)
         self._codec = output.compression or codec or "none"
-        check_run(call, self._batching(), options, self.makes_table, run)
 
     @property
     def is_binary(self) -> bool:
@@ -88,15 +82,7 @@ class CommandRun:
 
     def _batching(self) -> Call:
         """As if each batch were a file, or a JSON line."""
-        name, output = self._options.batch_format, self._call.output
-        of_the_output = ("output", "compression", "batches_per_shard", "escape_formulas")
-        values = vars(output) | {it: getattr(OutputOptions, it) for it in of_the_output}
-        values |= (
-            {"output_file": None, "format": None}
-            if name == "batch"
-            else {"output_file": "{batch}", "format": name}
-        )
-        return replace(self._call, output=OutputOptions(**values))
+        return replace(self._call, output=self._options.batch_output(self._call.output))
 
     @contextmanager
     def _journal(self, work: Work) -> Iterator[Journal | None]:
@@ -112,7 +98,7 @@ class CommandRun:
                 if order.seed is None and not order.is_hashed and seed is not None:
                     self._bar.note(f"using the journal's seed, {seed}")
                     order = replace(order, seed=seed)
-                self._call = replace(self._call, order=order.settled(self._bar))
+                self._call = replace(self._call, order=order.resolve(self._bar))
                 journal.new_seed = self._call.order.seed
             yield journal
 
@@ -146,7 +132,7 @@ class CommandRun:
         files = FileSource(self._call.source, self._bar, output.output, self._run.dry_run)
         results = ResultsSource(self._batching(), files, self.sink, self._run.dry_run)
         place: dict[str, Any] = {} if output.output else {"output_file": output.output_file or STDOUT}
-        call = replace(self._call, output=OutputOptions(**vars(output) | place))
+        call = replace(self._call, output=replace(output, **place))
         if output.output:
             split_to_shards(call, self._run, self._bar, results)
         else:

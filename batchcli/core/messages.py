@@ -32,9 +32,18 @@ def with_keywords(message: str) -> str:
     return _MARKED.sub(lambda found: _as_keyword(*found.groups()), message)
 
 
+def options_in(message: str) -> list[str]:
+    """Return the field names of the options that a message mentions."""
+    return [_field_name(typed) for typed, _ in _MARKED.findall(message)]
+
+
+def _field_name(typed: str) -> str:
+    return _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
+
+
 def _as_keyword(typed: str, value: str) -> str:
     """Respell a flag and its value, so that `--oversize drop` becomes `oversize="drop"`."""
-    name = _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
+    name = _field_name(typed)
     if name.startswith("no_"):
         return f"{name.removeprefix('no_')}=False"
     if not value:

@@ -5,7 +5,7 @@ Input and Output options and the context, and returns a `Derivation`, or None if
 """
 
 from batchcli.core.context import Context
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -23,7 +23,7 @@ def derive(table: Table, source: InputOptions, output: OutputOptions, context: C
         group = source if option in source.declared() else output
         if not group.is_given(option):
             continue
-        if derivation := loaded(__name__, function)(table, source, output, context):
+        if derivation := load_reference(__name__, function)(table, source, output, context):
             table = derivation.add_to(table, context)
     return table
 

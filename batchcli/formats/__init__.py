@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.record import record
 
 
@@ -30,7 +30,7 @@ class Format:
     may_be_text: bool = False  # whatever its suffix says
 
     def load(self, role: str) -> Any:
-        return loaded(__name__, getattr(self, role))
+        return load_reference(__name__, getattr(self, role))
 
 
 _TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")

@@ -1,14 +1,24 @@
-"""The Input options."""
+"""The options that say what to read and how, and the parsers of their values."""
 
 import codecs
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, quoted
-from batchcli.core.options import COLUMNS, Options, Takes, check_choice, items, option, refuse
+from batchcli.core.messages import flag_of, quoted
+from batchcli.core.options import (
+    COLUMNS,
+    Options,
+    Takes,
+    check_choice,
+    check_column_name,
+    option,
+    refuse,
+    split_commas,
+)
 from batchcli.formats import FORMATS
 
 DECIMAL_MARKS = (".", ",")
@@ -30,6 +40,74 @@ _TYPE_ALIASES = {
     "boolean": "bool",
     "datetime": "timestamp",
 }
+# One ASCII character, or a few signs. A word is more likely a misspelt name than a delimiter.
+_DELIMITER = r'(?![\0\r\n"])[\0-\x7f]|[^\w\0\r\n"\ud800-\udfff]{1,8}'
+
+# Each is a column as it was typed, and what an option says about that column.
+Pairs = tuple[tuple[str, str], ...]
+
+
+def _parse_pairs(name: str, lists: tuple[str, ...], form: str) -> Pairs:
+    """Split entries such as COL=TYPE. An entry with a single = is taken whole, since a name may hold a comma."""
+    pairs = []
+    for typed in lists:
+        for entry in typed.split(",") if typed.count("=") > 1 else [typed]:
+            column, equals, value = entry.rpartition("=")
+            refuse(not equals, f"{flag_of(name)} takes {form}, not {quoted(entry)}")
+            pairs.append((column, value))
+    return tuple(pairs)
+
+
+@lru_cache
+def _parse_column_types(name: str, lists: tuple[str, ...]) -> Pairs:
+    pairs = []
+    for column, typed in _parse_pairs(name, lists, "COL=TYPE"):
+        word = typed.strip().lower()
+        type = _TYPE_ALIASES.get(word, word)
+        check_choice(f"a type in {flag_of(name)}", type, COLUMN_TYPES)
+        pairs.append((column, type))
+    return tuple(pairs)
+
+
+@lru_cache
+def _parse_renamings(name: str, lists: tuple[str, ...]) -> Pairs:
+    pairs = _parse_pairs(name, lists, "OLD=NEW")
+    for old, new in pairs:
+        is_name = new.strip() and new.isprintable()
+        refuse(not is_name, f"{flag_of(name)}: {quoted(old)} needs a new name, not {quoted(new)}")
+    return pairs
+
+
+@lru_cache
+def _parse_delimiter(name: str, typed: str) -> str:
+    delimiter = DELIMITER_NAMES.get(typed.lower(), typed)
+    refuse(
+        not re.fullmatch(_DELIMITER, delimiter),
+        f"{flag_of(name)} must be tab, space, one ASCII character or a few signs such as ::, not {quoted(typed)}",
+    )
+    return delimiter
+
+
+def _check_encoding(name: str, encoding: str) -> None:
+    try:
+        # Decoding rejects the codecs that do not turn bytes into text, such as hex.
+        b"\0\0\0\0".decode(encoding or "utf-8", "ignore")
+        codecs.getincrementaldecoder(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise OptionError(f"{flag_of(name)}: {quoted(encoding)} is not a known text encoding") from None
+
+
+def _check_comment_mark(name: str, mark: str) -> None:
+    is_mark = re.fullmatch("[!#-~]{1,8}", mark)
+    refuse(not is_mark, f"{flag_of(name)} must be a mark such as # or //, not {quoted(mark)}")
+
+
+def _check_decimal_mark(name: str, mark: str) -> None:
+    refuse(mark not in DECIMAL_MARKS, f"{flag_of(name)} must be '.' or ',', not {quoted(mark)}")
+
+
+def _check_rejects_path(name: str, path: str) -> None:
+    refuse(path in ("", "-"), f"{flag_of(name)} needs a file: stdout carries only batches")
 
 
 @dataclass(frozen=True)
@@ -56,7 +134,6 @@ class InputOptions(Options):
         "FILE",
         "Take labels from a second table: all its columns, unless --label names some.",
         is_path=True,
-        needs_all_rows=True,
         heading=COLUMNS,
     )
     on: str | None = option(
@@ -84,9 +161,13 @@ class InputOptions(Options):
         (),
         takes=Takes.MAPPING,
         heading=COLUMNS,
+        parse=_parse_renamings,
     )
     source_column: str | None = option(
-        "NAME", "Add a column with each row's INPUT, as it was typed.", heading=COLUMNS
+        "NAME",
+        "Add a column with each row's INPUT, as it was typed.",
+        heading=COLUMNS,
+        parse=check_column_name,
     )
     input_format: str | None = option(
         "NAME", f"{', '.join(FORMATS)}. Default: detected.", choices=list(FORMATS)
@@ -95,9 +176,12 @@ class InputOptions(Options):
         "CHAR",
         "A character, several such as ::, tab, or space for any run of whitespace. Default: detected.",
         short="-d",
+        parse=_parse_delimiter,
     )
     encoding: str | None = option(
-        "NAME", "Such as cp1252 or gb18030. Default: what a byte order mark says, else utf-8."
+        "NAME",
+        "Such as cp1252 or gb18030. Default: what a byte order mark says, else utf-8.",
+        parse=_check_encoding,
     )
     header: bool | None = option(None, "Whether the first row names the columns. Default: detected.")
     names: tuple[str, ...] = option("NAMES", "Names for the columns, in order.", (), takes=Takes.INTEGER)
@@ -109,11 +193,15 @@ class InputOptions(Options):
         'standard (""), backslash (\\"), or none where a quote is just a character. Default: detected.',
         choices=("standard", "backslash", "none"),
     )
-    comment: str | None = option("CHAR", "Pass over the lines that start with this, anywhere in the file.")
+    comment: str | None = option(
+        "CHAR", "Pass over the lines that start with this, anywhere in the file.", parse=_check_comment_mark
+    )
     records: str | None = option(
         "KEY", "The list of records inside one JSON object. Default: the only one, or as pandas wrote it."
     )
-    decimal: str | None = option("MARK", "The decimal mark: . or ,. Default: detected.")
+    decimal: str | None = option(
+        "MARK", "The decimal mark: . or ,. Default: detected.", parse=_check_decimal_mark
+    )
     sheet: str | None = option(
         "NAME",
         "A workbook's sheet, or arrays of an npz file. Default: the first sheet; all arrays.",
@@ -125,6 +213,7 @@ class InputOptions(Options):
         (),
         takes=Takes.TYPE | Takes.MAPPING,
         heading=COLUMNS,
+        parse=_parse_column_types,
     )
     na_values: tuple[str, ...] = option(
         "CELLS",
@@ -136,106 +225,47 @@ class InputOptions(Options):
         None, "Strip the spaces around text. Default: only if the whole file is padded."
     )
     rejects: str | None = option(
-        "FILE", "Set malformed records aside in this file, as JSON lines, and go on.", is_path=True
+        "FILE",
+        "Set malformed records aside in this file, as JSON lines, and go on.",
+        is_path=True,
+        parse=_check_rejects_path,
     )
-    # These follow from the Output options: rows will leave as their records, and as no batches or shards.
-    is_verbatim: bool = False
-    is_plain: bool = False
+    # The fields below have no flag. They follow from the other options of the call.
+    is_verbatim: bool = False  # whether each record is copied to the output as it is
+    is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
     # Columns of `types` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse(not all(isinstance(it, str) for it in self.inputs), "an input must be a path")
-        if not self.inputs:
-            raise OptionError("give an input: a file, a folder, a glob, or - for standard input")
-        if [*self.inputs, self.labels_file].count("-") > 1:
-            raise OptionError("standard input (-) can be read only once")
-        if self.on is not None and self.labels_file is None:
-            raise OptionError(
-                f"{flag('--on')} needs {flag('--labels-file')}: it names the key by which the two are matched"
-            )
-        refuse(self.keep_key and self.on is None, f"{flag('--keep-key')} needs {flag('--on')}")
-        refuse(
-            self.labels_header is not None and self.labels_file is None,
-            f"{flag('--labels-header')} needs {flag('--labels-file')}",
-        )
-        if (column := self.source_column) is not None and not (column.strip() and column.isprintable()):
-            raise OptionError(f"{flag('--source-column')} needs a name, not {quoted(column)}")
-        if (mark := self.comment) is not None and not re.fullmatch("[!#-~]{1,8}", mark):
-            raise OptionError(f"{flag('--comment')} must be a mark such as # or //, not {quoted(mark)}")
-        if self.rejects in ("", "-"):
-            raise OptionError(f"{flag('--rejects')} needs a file: stdout carries only batches")
-        if self.decimal not in (None, *DECIMAL_MARKS):
-            raise OptionError(f"{flag('--decimal')} must be '.' or ',', not {quoted(self.decimal)}")
-        mark = self.delimiter_character
-        # A word is more likely a misspelt name than a delimiter.
-        if mark is not None and not re.fullmatch(
-            r'(?![\0\r\n"])[\0-\x7f]|[^\w\0\r\n"\ud800-\udfff]{1,8}', mark
-        ):
-            raise OptionError(
-                f"{flag('--delimiter')} must be tab, space, one ASCII character or a few signs such as ::, "
-                f"not {quoted(mark)}"
-            )
-        try:
-            b"\0\0\0\0".decode(self.encoding or "utf-8", "ignore")
-            codecs.getincrementaldecoder(self.encoding or "utf-8")
-        except (LookupError, ValueError):
-            raise OptionError(
-                f"{flag('--encoding')}: {quoted(self.encoding)} is not a known text encoding"
-            ) from None
-        self.column_types()
-        self.renamings()
-
     @property
     def delimiter_character(self) -> str | None:
+        """The delimiter that the options name, or None if it has to be detected."""
         if self.delimiter is None:
-            return {"tsv": "\t"}.get(self.input_format or "")
-        return DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
+            return "\t" if self.input_format == "tsv" else None
+        return _parse_delimiter("delimiter", self.delimiter)
 
-    def column_types(self) -> list[tuple[str, str]]:
-        """Each column that `types` mentions, as it was typed, with one of COLUMN_TYPES."""
-        pairs = [
-            (column, it.strip().lower()) for column, it in _pairs(self.types, flag("--types"), "COL=TYPE")
-        ]
-        for _, name in pairs:
-            check_choice(f"a type in {flag('--types')}", _TYPE_ALIASES.get(name, name), COLUMN_TYPES)
-        return [(column, _TYPE_ALIASES.get(name, name)) for column, name in pairs]
+    def column_types(self) -> Pairs:
+        """Return each column that --types mentions, with one of COLUMN_TYPES."""
+        return _parse_column_types("types", self.types)
+
+    def renamings(self) -> Pairs:
+        """Return each column that --rename mentions, with its new name."""
+        return _parse_renamings("rename", self.rename)
 
     def names_any_of(self, cells: Collection[str]) -> bool:
         """Whether an option names one of these cells as a column, which shows that they are a header."""
-        pairs = [*self.column_types(), *self.renamings()]
-        named = [
-            *items(self.label),
-            *items(self.features),
-            *items(self.exclude),
-            *(name for name, _ in pairs),
-        ]
-        words = {
-            name.strip().casefold() for name in [*named, self.on or ""] if not name.lstrip("-").isdigit()
-        }
-        return any(cell.strip().casefold() in words for cell in cells if cell.strip())
+        columns = split_commas([*self.label, *self.features, *self.exclude])
+        columns += [column for column, _ in self.column_types() + self.renamings()]
+        columns.append(self.on or "")
+        names = {column.strip().casefold() for column in columns if not column.lstrip("-").isdigit()}
+        return any(cell.strip().casefold() in names for cell in cells if cell.strip())
 
     def by_name_only(self) -> Self:
-        """Without the entries that name a column by its position."""
+        """Return a copy without the entries of --types and --rename that give a column by its position."""
 
-        def named(pairs: list[tuple[str, str]]) -> tuple[str, ...]:
-            return tuple(f"{name}={it}" for name, it in pairs if not re.fullmatch(r"\s*-?\d+\s*", name))
+        def keep_named(pairs: Pairs) -> tuple[str, ...]:
+            return tuple(
+                f"{column}={value}" for column, value in pairs if not re.fullmatch(r"\s*-?\d+\s*", column)
+            )
 
-        return replace(self, types=named(self.column_types()), rename=named(self.renamings()))
-
-    def renamings(self) -> list[tuple[str, str]]:
-        pairs = _pairs(self.rename, flag("--rename"), "OLD=NEW")
-        for old, new in pairs:
-            if not (new.strip() and new.isprintable()):
-                raise OptionError(f"{flag('--rename')}: {quoted(old)} needs a new name, not {quoted(new)}")
-        return pairs
-
-
-def _pairs(lists: tuple[str, ...], option: str, form: str) -> list[tuple[str, str]]:
-    # A column's name may hold a comma.
-    entries = [entry for it in lists for entry in (it.split(",") if it.count("=") > 1 else [it])]
-    for entry in (it for it in entries if "=" not in it):
-        raise OptionError(f"{option} takes {form}, not {quoted(entry)}")
-    return [(column, value) for column, _, value in (it.rpartition("=") for it in entries)]
+        return replace(self, types=keep_named(self.column_types()), rename=keep_named(self.renamings()))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, reason
-from batchcli.core.options import items
+from batchcli.core.options import split_commas
 from batchcli.core.record import record
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import check_width
@@ -101,7 +101,7 @@ def open_npy(format: str, origin: Origin, options: InputOptions, context: Contex
     with reading_arrays(origin), origin.open() as file:
         array = read_array_header(file, None, origin.size, origin.name)
     count = len(array.no_columns(origin.name))
-    names = items(options.names) or list(array.dtype.names or [""] * count)
+    names = split_commas(options.names) or list(array.dtype.names or [""] * count)
     if len(names) != count:
         raise OptionError(
             f"{flag('--names')} gives {counted(len(names), 'name')}, but {origin.name} has {counted(count, 'column')}"

@@ -1,12 +1,12 @@
-"""The Output options."""
+"""The options that say where the batches go and in what form, and the parsers of their values."""
 
 import re
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import lru_cache
+from typing import NamedTuple, Self
 
-from batchcli.core.errors import OptionError
 from batchcli.core.fitted import EarlierFit
-from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.messages import flag, flag_of
 from batchcli.core.notes import Reporter
 from batchcli.core.options import (
     COLUMNS,
@@ -15,34 +15,102 @@ from batchcli.core.options import (
     Options,
     Takes,
     check_choice,
-    items,
+    check_column_name,
+    check_writable_place,
     option,
     refuse,
-    refuse_in_a_stream,
-    settle_place,
+    split_commas,
 )
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT, fields_in, named_by
 
 DTYPES = (
-    "float16",
-    "float32",
-    "float64",
-    *(f"{it}{bits}" for it in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64"),
+    *("int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64"),
 )
 STATISTICS = ("mean", "median", "mode")
-_FITTING_RULES = {"fill": (), "scale": ("standard", "minmax"), "categories": ("onehot", "codes")}
-SHARD_FORMATS = [name for name, it in FORMATS.items() if it.encoder]
+SHARD_FORMATS = [name for name, format in FORMATS.items() if format.encoder]
 _CODECS = {name: FORMATS[name].codecs for name in SHARD_FORMATS}
-# Of the options that only some outputs heed, those of the JSON lines. Each shard format lists its own.
-_FOR_LINES, _FOR_SHARDS = ("orient", "non_finite"), ("compression", "batches_per_shard")
+_RULE_CHOICES = {"scale": ("standard", "minmax"), "categories": ("onehot", "codes"), "dtype": DTYPES}
+# A value of --fill may hold a comma, so an entry ends only at a comma that comes before COL= or a statistic.
+_BETWEEN_FILL_ENTRIES = f"(?i),(?=[^,]*=|(?:{'|'.join(STATISTICS)})(?:,|$))"
+# Some options have a use only in some outputs. Each format lists its own in `Format.heeds`.
+_FOR_LINES = ("orient", "non_finite")
+_FOR_SHARDS = ("compression", "batches_per_shard")
 
 
-def _codecs_help() -> str:
-    alike: dict[tuple[str, ...], list[str]] = {}
+class ColumnRules(NamedTuple):
+    """The parsed value of an option that takes RULE or COL=RULE."""
+
+    general: str | None  # for all features
+    named: tuple[tuple[str, str], ...]  # each column as it was typed, with its rule
+
+
+def _collect_rules(name: str, entries: list[tuple[str, str]]) -> ColumnRules:
+    """Separate the entry that names no column from the entries that name one."""
+    general = [rule for column, rule in entries if not column]
+    noun = "type" if name == "dtype" else "rule"
+    refuse(
+        len(general) > 1,
+        f"{flag_of(name)} takes one {noun} for all features, and COL={noun.upper()} for single columns",
+    )
+    named = tuple((column, rule) for column, rule in entries if column)
+    return ColumnRules(general[0] if general else None, named)
+
+
+@lru_cache
+def _parse_choice_rules(name: str, lists: tuple[str, ...]) -> ColumnRules:
+    """Parse --scale, --categories or --dtype, whose rules come from a fixed list."""
+    entries = []
+    for entry in split_commas(lists):
+        column, _, typed = entry.rpartition("=")
+        rule = typed.strip().lower()
+        check_choice(flag_of(name), rule, _RULE_CHOICES[name])
+        entries.append((column, rule))
+    return _collect_rules(name, entries)
+
+
+@lru_cache
+def _parse_fill_rules(name: str, lists: tuple[str, ...]) -> ColumnRules:
+    """Parse --fill, whose rule is a statistic or any value."""
+    entries = []
+    for typed in lists:
+        for entry in re.split(_BETWEEN_FILL_ENTRIES, typed):
+            column, rule = entry.split("=", 1) if "=" in entry else ("", entry)
+            refuse(not rule, f"{flag_of(name)} takes mean, median, mode or a value that is not empty")
+            entries.append((column, rule.lower() if rule.lower() in STATISTICS else rule))
+    return _collect_rules(name, entries)
+
+
+def check_file_pattern(name: str, pattern: str) -> None:
+    refuse(not pattern, f"{flag_of(name)} needs a name, or - for stdout")
+    check_writable_place(name, pattern)
+    fields_in(pattern)
+
+
+def check_folder_path(name: str, path: str) -> None:
+    refuse(
+        path in ("", STDOUT), f"{flag_of(name)} needs a folder; leave it out to print JSON lines to stdout"
+    )
+    check_writable_place(name, path)
+
+
+def _check_manifest_path(name: str, path: str) -> None:
+    refuse(path in ("", STDOUT), f"{flag_of(name)} needs a file")
+    check_writable_place(name, path)
+
+
+def _check_fit_source(name: str, path: str) -> None:
+    refuse(not path, f"{flag_of(name)} needs a folder or a manifest")
+
+
+def _describe_codecs() -> str:
+    """List each format's codecs for the help, with the formats that have the same ones together."""
+    formats_with: dict[tuple[str, ...], list[str]] = {}
     for name, codecs in _CODECS.items():
-        alike.setdefault(codecs, []).append(name)
-    return " ".join(f"{', '.join(names)}: {', '.join(codecs)}." for codecs, names in alike.items())
+        formats_with.setdefault(codecs, []).append(name)
+    return " ".join(f"{', '.join(names)}: {', '.join(codecs)}." for codecs, names in formats_with.items())
 
 
 @dataclass(frozen=True)
@@ -58,6 +126,7 @@ class OutputOptions(Options):
         short="-O",
         is_path=True,
         is_recorded=False,
+        parse=check_file_pattern,
     )
     output: str | None = option(
         "DIR",
@@ -65,6 +134,7 @@ class OutputOptions(Options):
         short="-o",
         is_path=True,
         is_recorded=False,
+        parse=check_folder_path,
     )
     format: str | None = option(
         "NAME",
@@ -75,8 +145,8 @@ class OutputOptions(Options):
     )
     compression: str | None = option(
         "NAME",
-        f"With the default first. {_codecs_help()}",
-        choices=list(dict.fromkeys(it for codecs in _CODECS.values() for it in codecs)),
+        f"With the default first. {_describe_codecs()}",
+        choices=list(dict.fromkeys(codec for codecs in _CODECS.values() for codec in codecs)),
     )
     verbatim: bool = option(None, "Copy each record of JSON Lines or plain text byte for byte.", False)
     manifest: str | None = option(
@@ -84,7 +154,7 @@ class OutputOptions(Options):
         "Without -o, save the run's seed, options and checksums here.",
         is_path=True,
         is_recorded=False,
-        needs_all_rows=True,
+        parse=_check_manifest_path,
     )
     batches_per_shard: int = option("K", "With -o, batches in one file. Default: 1.", 1, least=1)
     orient: str = option(
@@ -95,7 +165,10 @@ class OutputOptions(Options):
         choices=("values", "records", "columns"),
     )
     index_column: str | None = option(
-        "NAME", "Add the source row number to files, as their first column.", heading=COLUMNS
+        "NAME",
+        "Add the source row number to files, as their first column.",
+        heading=COLUMNS,
+        parse=check_column_name,
     )
     fill: tuple[str, ...] = option(
         "RULE",
@@ -104,28 +177,30 @@ class OutputOptions(Options):
         (),
         takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
         heading=FEATURES,
+        parse=_parse_fill_rules,
     )
     scale: tuple[str, ...] = option(
         "RULE",
         "Scale numbers by the training rows: standard or minmax. COL=RULE is for one column.",
         (),
         takes=Takes.MAPPING,
-        needs_all_rows=True,
         heading=FEATURES,
+        parse=_parse_choice_rules,
     )
     categories: tuple[str, ...] = option(
         "RULE",
         "Turn text and booleans into numbers: onehot or codes. COL=RULE is for any one column.",
         (),
         takes=Takes.MAPPING,
-        needs_all_rows=True,
         heading=FEATURES,
+        parse=_parse_choice_rules,
     )
     fit_from: str | None = option(
         "MANIFEST",
         "Apply the figures, categories and label codes of an earlier run: its folder or its manifest.",
         is_path=True,
         heading=FEATURES,
+        parse=_check_fit_source,
     )
     dtype: tuple[str, ...] = option(
         "TYPE",
@@ -133,6 +208,7 @@ class OutputOptions(Options):
         (),
         takes=Takes.TYPE | Takes.MAPPING,
         heading=COLUMNS,
+        parse=_parse_choice_rules,
     )
     time_unit: str | None = option(
         "UNIT",
@@ -144,7 +220,6 @@ class OutputOptions(Options):
         None,
         "Replace labels by 0, 1, 2, ... in sorted order. The mapping goes to stderr and the manifest.",
         False,
-        needs_all_rows=True,
         heading=COLUMNS,
     )
     pad: tuple[str, ...] = option(
@@ -176,41 +251,11 @@ class OutputOptions(Options):
     earlier_fit: EarlierFit | None = None  # what `fit_from` names, once it has been read
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.dtypes()
-        for name in filter(self.is_given, _FITTING_RULES):
-            self.rules(name)
-            refuse(
-                self.fit_from,
-                f"{flag('--fit-from')} takes the earlier run's figures, so leave out {flag_of(name)}",
-            )
-        refuse(self.fit_from == "", f"{flag('--fit-from')} needs a folder or a manifest")
-        refuse(self.position_ids and not self.concat, f"{flag('--position-ids')} needs {flag('--concat')}")
-        if self.output in ("", "-"):
-            raise OptionError(
-                f"{flag('--output')} needs a folder; leave it out to stream JSON lines to stdout"
-            )
-        for name in ("output", "output_file", "manifest"):
-            settle_place(self, name)
-        if self.index_column is not None and not (self.index_column and self.index_column.isprintable()):
-            raise OptionError(f"{flag('--index-column')} needs a name, not {quoted(self.index_column)}")
-        refuse(self.output_file == "", f"{flag('--output-file')} needs a name, or - for stdout")
-        refuse(self.manifest in ("", STDOUT), f"{flag('--manifest')} needs a file")
-        if self.output is not None:
-            refuse(self.output_file, f"{flag('-o')} writes a folder and {flag('-O')} plain files; use one")
-            refuse(
-                self.manifest,
-                f"the folder of {flag('-o')} has its own manifest, so leave out {flag('--manifest')}",
-            )
-        fields_in(self.file or "")
-        self.check_format()
-
-    def check_format(self) -> None:
-        if not self.writes_lines:
-            self._written_as(None)
+        self._convert_file_urls("output", "output_file", "manifest")
 
     @property
     def file(self) -> str | None:
+        """The path or pattern of --output-file, unless that is stdout."""
         return None if self.output_file == STDOUT else self.output_file
 
     @property
@@ -218,114 +263,48 @@ class OutputOptions(Options):
         """Whether stdout gets a JSON line for each batch, as it does when no output or format is named."""
         return not (self.output or self.output_file or self.verbatim or self.format)
 
-    def _written_as(self, input_format: str | None) -> tuple[str | None, str | None]:
-        """The format and the compression, as far as they are known."""
-        suffix, named, codec = named_by(self.file or "")
-        if suffix and not (named or self.format):
-            raise OptionError(
-                f"{flag('--output-file')}: batchcli writes no {quoted(suffix)} files; "
-                f"use .csv, .tsv, .jsonl, .txt, .parquet, .arrow or .npz, or pass {flag('--format')}"
-            )
-        default = input_format and (input_format if input_format in SHARD_FORMATS else "csv")
-        if (format := self.format or named or default) is None:
-            return None, None
-        refuse(
-            codec and (self.compression not in (None, codec) or not FORMATS[format].is_text),
-            f"{flag('--output-file')}: its name says {codec}, which does not fit {self.compression or format}",
-        )
-        check_choice(f"{flag('--compression')} for {format} shards", self.compression, FORMATS[format].codecs)
-        refuse(
-            self.concat and format == "lines",
-            f"lines of text can't hold the lists of {flag('--concat')}; use {flag('--format parquet')} or jsonl",
-        )
-        refuse(
-            self.concat and FORMATS[format].is_one_array and not self.pad,
-            f"the packs of {flag('--concat')} differ in length, and an array has one width; pass {flag('--pad VALUE')}",
-        )
-        refuse(
-            format == "npz" and not (self.output or self.file),
-            f"an npz file can't be written in pieces; name one with {flag('-O')}, or a folder with {flag('-o DIR')}",
-        )
-        return format, self.compression or codec or FORMATS[format].codecs[0]
-
-    def dtypes(self) -> tuple[str | None, list[tuple[str, str]]]:
-        """The type for all features, and those for single columns."""
-        entries = [
-            (column, name.strip().lower())
-            for column, _, name in (it.rpartition("=") for it in items(self.dtype))
-        ]
-        for _, name in entries:
-            check_choice(flag("--dtype"), name, DTYPES)
-        general = [name for column, name in entries if not column]
-        if len(general) > 1:
-            raise OptionError(
-                f"{flag('--dtype')} takes one type for all features, and COL=TYPE for single columns"
-            )
-        return general[0] if general else None, [it for it in entries if it[0]]
-
-    def rules(self, name: str) -> tuple[str | None, list[tuple[str, str]]]:
-        """Of --fill, --scale or --categories: the rule for all features, and those for single columns."""
-        if choices := _FITTING_RULES[name]:
-            entries = [
-                (column, it.strip().lower())
-                for column, _, it in (it.rpartition("=") for it in items(getattr(self, name)))
-            ]
-            for _, rule in entries:
-                check_choice(flag_of(name), rule, choices)
-        else:
-            # A value may hold a comma.
-            between = f"(?i),(?=[^,]*=|(?:{'|'.join(STATISTICS)})(?:,|$))"
-            parts = (it for entry in self.fill for it in re.split(between, entry))
-            pairs = ((it.partition("=")[::2] if "=" in it else ("", it)) for it in parts)
-            entries = [(column, it.lower() if it.lower() in STATISTICS else it) for column, it in pairs]
-            refuse(
-                not all(it for _, it in entries),
-                f"{flag('--fill')} takes mean, median, mode or a value that is not empty",
-            )
-        general = [rule for column, rule in entries if not column]
-        refuse(
-            general[1:], f"{flag_of(name)} takes one rule for all features, and COL=RULE for single columns"
-        )
-        return general[0] if general else None, [it for it in entries if it[0]]
-
-    def check_streamable(self) -> None:
-        super().check_streamable()
-        general, named = self.rules("fill")
-        for rule in (it for it in (general, *(rule for _, rule in named)) if it in STATISTICS):
-            refuse_in_a_stream(True, flag("--fill", rule))
-
     @property
     def is_one_array(self) -> bool:
         """Whether a file is one rectangular array, once the format has been resolved."""
         return self.format is not None and FORMATS[self.format].is_one_array
 
+    def choose_format(self, input_format: str | None = None) -> str | None:
+        """Return the format that --format or the file's name says, else the input's. JSON batches have none."""
+        _, named_format, _ = named_by(self.file or "")
+        if self.format or named_format:
+            return self.format or named_format
+        if self.writes_lines or input_format is None:
+            return None
+        return input_format if input_format in SHARD_FORMATS else "csv"
+
+    def dtypes(self) -> ColumnRules:
+        return self.rules("dtype")
+
+    def rules(self, name: str) -> ColumnRules:
+        """Return the parsed value of --fill, --scale, --categories or --dtype."""
+        parse = _parse_fill_rules if name == "fill" else _parse_choice_rules
+        return parse(name, getattr(self, name))
+
     def heeds(self, option: str) -> bool:
-        """Whether the output has a use for one of the options that only some outputs have a use for."""
+        """Whether this output has a use for an option that only some outputs have a use for."""
         if self.writes_lines:
             return option in _FOR_LINES
         for_files = _FOR_SHARDS if self.output else ("compression",)
         return option in for_files or option in FORMATS[self.format or ""].heeds
 
-    def settled(self, input_format: str, reporter: Reporter, keeps_index: bool = False) -> Self:
+    def resolve(self, input_format: str, reporter: Reporter, keeps_index: bool = False) -> Self:
         """Return the options with the format and compression named, and the idle ones back at their defaults."""
-        if self.writes_lines:
-            named = self
+        format = self.choose_format(input_format)
+        if format is None:
+            resolved = self
             where = f"without {flag('-o')}"
         else:
-            name, compression = self._written_as(input_format)
-            refuse(
-                self.verbatim and not (input_format == name and name in ("jsonl", "lines")),
-                f"{flag('--verbatim')} copies JSON Lines or plain text to their own format, "
-                f"not {input_format} to {name}",
-            )
-            named = replace(self, format=name, compression=compression)
-            where = f"on {name} {'shards' if self.output else 'files'}"
-        optional = {
-            *_FOR_LINES,
-            *_FOR_SHARDS,
-            *(option for format in FORMATS.values() for option in format.heeds),
-        }
+            _, _, named_codec = named_by(self.file or "")
+            compression = self.compression or named_codec or FORMATS[format].codecs[0]
+            resolved = replace(self, format=format, compression=compression)
+            where = f"on {format} {'shards' if self.output else 'files'}"
+        optional = {*_FOR_LINES, *_FOR_SHARDS}.union(*(other.heeds for other in FORMATS.values()))
         if keeps_index:
             optional.remove("index_column")
-        idle = [option for option in self.declared() if option in optional and not named.heeds(option)]
-        return named.without_idle(idle, where, reporter)
+        idle = [option for option in self.declared() if option in optional and not resolved.heeds(option)]
+        return resolved.reset_idle(idle, where, reporter)

@@ -2,13 +2,35 @@
 
 from dataclasses import dataclass
 
-from batchcli.core.options import CUTTING, EPOCHS, HOLDING_OUT, Options, Takes, option
+from batchcli.core.messages import flag_of
+from batchcli.core.options import (
+    CUTTING,
+    EPOCHS,
+    HOLDING_OUT,
+    Options,
+    Takes,
+    option,
+    parse_size,
+    refuse,
+    split_commas,
+)
 from batchcli.plan.holdouts import SPLIT_ORDERS
+from batchcli.plan.holdouts.splits import parse_gap, parse_weights
 from batchcli.plan.samplers import SAMPLERS
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BUFFER_SIZE = 10_000
 RNGS = ("native", "torch", "python", "numpy", "sklearn")
+_MOST_PARTITION_COLUMNS = 8
+
+
+def _check_byte_cap(name: str, size: str | int) -> None:
+    refuse(parse_size(name, size) == 0, f"{flag_of(name)} must be at least 1")
+
+
+def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
+    is_too_deep = len(split_commas(lists)) > _MOST_PARTITION_COLUMNS
+    refuse(is_too_deep, f"{flag_of(name)} takes at most {_MOST_PARTITION_COLUMNS} columns")
 
 
 @dataclass(frozen=True)
@@ -27,7 +49,6 @@ class OrderFields(Options):
         "Cut into N batches of equal size, within one row.",
         least=1,
         most=2**40,
-        needs_all_rows=True,
         heading=CUTTING,
     )
     max_bytes: str | int | None = option(
@@ -35,14 +56,15 @@ class OrderFields(Options):
         "Cap the size of each batch's file or line, not counting on compression: 200MB.",
         takes=Takes.INTEGER,
         heading=CUTTING,
+        parse=_check_byte_cap,
     )
     partition_by: tuple[str, ...] = option(
         "COLS",
         "Keep each value's rows in batches of their own. With -o, in COL=VALUE folders.",
         (),
         takes=Takes.INTEGER,
-        needs_all_rows=True,
         heading=CUTTING,
+        parse=_check_partition_count,
     )
     shuffle: bool = option(None, "Shuffle, anew in each epoch.", False)
     seed: int | None = option(
@@ -55,15 +77,12 @@ class OrderFields(Options):
         "or the one that --weights, --stratify, --group or --length implies.",
         choices=list(SAMPLERS),
     )
-    weights: str | None = option(
-        "COL", "Draw rows in proportion to this column.", takes=Takes.INTEGER, needs_all_rows=True
-    )
+    weights: str | None = option("COL", "Draw rows in proportion to this column.", takes=Takes.INTEGER)
     stratify: str | None = option(
         "COLS",
         "The class column, for holdouts and the stratified and balanced samplers. Those default to the label. "
         "With several, each combination is a class.",
         takes=Takes.INTEGER | Takes.LIST,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     stratify_bins: int | None = option(
@@ -71,14 +90,12 @@ class OrderFields(Options):
         "Stratify by N quantiles of a number.",
         least=2,
         most=2**20,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     group: str | None = option(
         "COLS",
         "Keep rows that share a value in any of these columns in one split, or in one batch.",
         takes=Takes.INTEGER | Takes.LIST,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     length: str | None = option(
@@ -90,14 +107,12 @@ class OrderFields(Options):
     replacement: bool | None = option(
         None,
         "Whether a row may be drawn again. Default: for weighted and balanced, not for random.",
-        needs_all_rows=True,
     )
     num_samples: int | None = option(
         "N",
         "Rows to draw in an epoch. Default: as many as there are; for balanced, until all are seen.",
         least=1,
         most=2**40,
-        needs_all_rows=True,
     )
     max_tokens: int | None = option(
         "N", "Cap each batch's total --length.", least=1, most=2**40, heading=CUTTING
@@ -120,29 +135,23 @@ class OrderFields(Options):
         "W1,W2,...",
         "Take rows from the inputs in these proportions: a weight for each INPUT.",
         takes=Takes.NUMBER | Takes.SHARE | Takes.LIST,
-        needs_all_rows=True,
+        parse=lambda name, text: parse_weights(text),
     )
-    dedupe: bool = option(
-        None, "Keep only the first of equal rows.", False, needs_all_rows=True, heading=HOLDING_OUT
-    )
+    dedupe: bool = option(None, "Keep only the first of equal rows.", False, heading=HOLDING_OUT)
     dedupe_by: tuple[str, ...] = option(
         "COLS",
         "Keep only the first of the rows that are equal in these columns.",
         (),
         takes=Takes.INTEGER,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     splits: str | None = option(
         "NAME=SHARE,...",
         "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
         takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
-    folds: int | None = option(
-        "K", "Cross-validate with K folds.", least=2, most=2**20, needs_all_rows=True, heading=HOLDING_OUT
-    )
+    folds: int | None = option("K", "Cross-validate with K folds.", least=2, most=2**20, heading=HOLDING_OUT)
     fold: int | None = option(
         "I", "The fold that is validation, from 0. The rest is train.", heading=HOLDING_OUT
     )
@@ -158,22 +167,20 @@ class OrderFields(Options):
         "COL",
         "Put the rows in the order of this column, and hold out the latest.",
         takes=Takes.INTEGER,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     split_at: str | None = option(
         "T1,T2",
         "With --time, start a new split at each of these times.",
         takes=Takes.NUMBER | Takes.TIME | Takes.LIST,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
     )
     gap: str | None = option(
         "N|SPAN",
         "With --time, leave out N rows before each cut, or a span such as 7d.",
         takes=Takes.INTEGER | Takes.TIME,
-        needs_all_rows=True,
         heading=HOLDING_OUT,
+        parse=lambda name, text: parse_gap(text),
     )
     epochs: int | None = option(
         "N",
@@ -181,9 +188,7 @@ class OrderFields(Options):
         least=1,
         heading=EPOCHS,
     )
-    start_epoch: int | None = option(
-        "E", "Resume at this epoch, from 0.", most=2**63 - 2, needs_all_rows=True, heading=EPOCHS
-    )
+    start_epoch: int | None = option("E", "Resume at this epoch, from 0.", most=2**63 - 2, heading=EPOCHS)
     start_batch: int | None = option("K", "Resume at this batch of the first epoch, from 0.", heading=EPOCHS)
     start_sample: int | None = option(
         "N",

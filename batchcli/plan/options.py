@@ -2,16 +2,16 @@
 
 import os
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Self
 
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.options import refuse_in_a_stream, size_in_bytes
+from batchcli.core.options import Option, parse_size
 from batchcli.core.split_roles import training_split
 from batchcli.plan.holdouts import HOLDOUTS, HoldoutRule
-from batchcli.plan.holdouts.splits import names_at_times, parse_splits
+from batchcli.plan.holdouts.splits import NAMES_BY_CUTS, parse_names, parse_splits, parse_weights
 from batchcli.plan.option_fields import DEFAULT_BATCH_SIZE, OrderFields
-from batchcli.plan.rules import check_order
 from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 
 
@@ -19,11 +19,13 @@ from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
 class OrderOptions(OrderFields):
     """Which rows go into which batch."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order(self)
+    def _parse(self, name: str, declaration: Option) -> None:
+        super()._parse(name, declaration)
+        # Beside --split-at, --splits needs only names.
+        if name == "splits":
+            parse_splits(self.splits) if self.split_at is None else parse_names(self.splits)  # type: ignore[arg-type]
 
-    def settled(self, reporter: Reporter) -> Self:
+    def resolve(self, reporter: Reporter) -> Self:
         """With nothing left open, the idle options at their defaults, and a seed just if one is used."""
         has_effect = {
             "replacement": self.sampler_kind.resamples,
@@ -34,7 +36,7 @@ class OrderOptions(OrderFields):
             "buffer_size": self.stream and self.is_random,
             "rng": self.is_random or self.deals_rows,
         }
-        options = self.without_idle(
+        options = self.reset_idle(
             (it for it in has_effect if not has_effect[it]), "with these options", reporter
         )
         seed = self.seed if self.is_random else None
@@ -68,8 +70,7 @@ class OrderOptions(OrderFields):
 
     @property
     def byte_cap(self) -> int | None:
-        size = size_in_bytes(flag("--max-bytes"), self.max_bytes)
-        return size and min(size, 2**60)
+        return None if self.max_bytes is None else min(parse_size("max_bytes", self.max_bytes), 2**60)
 
     @property
     def has_other_cut(self) -> bool:
@@ -119,6 +120,20 @@ class OrderOptions(OrderFields):
         return bool(self.split_names) and self.split_order == "hash"
 
     @property
+    def draws_seed(self) -> bool:
+        return self.seed is None and self.is_random and not self.is_hashed
+
+    @property
+    def has_row_count_split(self) -> bool:
+        if self.splits is None or self.split_at is not None:
+            return False
+        return any(isinstance(split.size, int) for split in parse_splits(self.splits))
+
+    @property
+    def mix_shares(self) -> list[Fraction]:
+        return [] if self.mix is None else parse_weights(self.mix)
+
+    @property
     def dedupes(self) -> bool:
         return self.dedupe or bool(self.dedupe_by)
 
@@ -146,7 +161,8 @@ class OrderOptions(OrderFields):
     @property
     def split_names(self) -> list[str]:
         if self.split_at is not None:
-            return names_at_times(self.splits, self.split_at)
+            cuts = self.split_at.count(",") + 1
+            return list(NAMES_BY_CUTS.get(cuts, ()) if self.splits is None else parse_names(self.splits))
         if self.splits is not None:
             return [it.name for it in parse_splits(self.splits)]
         return ["train", "validation"] if self.folds else []
@@ -178,10 +194,3 @@ class OrderOptions(OrderFields):
         has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
         used = {"stratify": has_holdout, "group": has_holdout, "length": self.max_tokens is not None}
         return [name for name in self.keys if not used.get(name)]
-
-    def check_streamable(self) -> None:
-        super().check_streamable()
-        refuse_in_a_stream((self.epochs or 1) > 1, flag("--epochs"))
-        refuse_in_a_stream(bool(self.sampler_kind.key), flag("--sampler", self.sampler_name))
-        refuse_in_a_stream(self.rng != "native", flag("--rng", self.rng))
-        refuse_in_a_stream(self.uneven in ("spread", "pad"), flag("--uneven", self.uneven))

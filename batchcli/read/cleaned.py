@@ -11,7 +11,7 @@ from batchcli.core.arrow_types import is_text, working_type
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.column import RECORD, Column
 from batchcli.core.forced_types import Cleanup
-from batchcli.core.options import items
+from batchcli.core.options import split_commas
 from batchcli.core.value_text import unwrap_values
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
@@ -21,7 +21,7 @@ _COMPARED = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.
 
 
 def clean_values(file: Reader, options: InputOptions) -> Reader:
-    return _Cleaned(file, Cleanup(bool(options.trim), items(options.na_values)))
+    return _Cleaned(file, Cleanup(bool(options.trim), split_commas(options.na_values)))
 
 
 class _Cleaned(Wrapper):

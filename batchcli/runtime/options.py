@@ -1,15 +1,24 @@
-"""The Run options."""
+"""The options that say how the work is done: threads, memory, and the care taken with files."""
 
 import re
 from dataclasses import dataclass, field
 
-from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, quoted
-from batchcli.core.options import Options, Takes, option, settle_place, size_in_bytes
+from batchcli.core.messages import flag_of, quoted
+from batchcli.core.options import Options, Takes, check_writable_place, option, parse_size, refuse
 from batchcli.core.tuning import Tuning
 from batchcli.runtime.machine import available_cores, available_memory
 
 LOCAL_CLUSTER = "local"
+
+
+def _check_temp_dir(name: str, path: str) -> None:
+    refuse(not path, f"{flag_of(name)} needs a folder, or a URL such as s3://bucket/folder")
+    check_writable_place(name, path)
+
+
+def _check_cluster_address(name: str, address: str) -> None:
+    is_valid = address == LOCAL_CLUSTER or re.fullmatch(r"(?:[a-z]+://)?[^/\s]+:[0-9]{1,5}/?", address)
+    refuse(not is_valid, f"{flag_of(name)} takes tcp://HOST:PORT or local, not {quoted(address)}")
 
 
 @dataclass(frozen=True)
@@ -26,12 +35,18 @@ class RunOptions(Options):
         "SIZE",
         "Such as 512MB or 4GiB. Rows that don't fit go through spill files. Default: half of what the process may use.",
         takes=Takes.INTEGER,
+        parse=parse_size,
     )
     temp_dir: str | None = option(
-        "DIR", "Where spill files go. Default: TMPDIR, or with --cluster, beside the shards.", is_path=True
+        "DIR",
+        "Where spill files go. Default: TMPDIR, or with --cluster, beside the shards.",
+        is_path=True,
+        parse=_check_temp_dir,
     )
     cluster: str | None = option(
-        "ADDRESS", "Run on Dask: a scheduler's tcp://HOST:PORT, or local. Needs -o or -O."
+        "ADDRESS",
+        "Run on Dask: a scheduler's tcp://HOST:PORT, or local. Needs -o or -O.",
+        parse=_check_cluster_address,
     )
     overwrite: bool = option(
         None,
@@ -44,9 +59,7 @@ class RunOptions(Options):
     fsync: bool = option(
         None, "Wait until the files are on the disk, so that they survive a power loss.", False
     )
-    dry_run: bool = option(
-        None, "Check the input and say what would be written, but write nothing.", False, needs_all_rows=True
-    )
+    dry_run: bool = option(None, "Check the input and say what would be written, but write nothing.", False)
     quiet: bool = option(None, "Show only warnings and errors.", False, short="-q")
     progress: bool | None = option(
         None, "Show a progress bar on stderr. Default: on a terminal, for long work."
@@ -54,26 +67,21 @@ class RunOptions(Options):
     tuning: Tuning = field(default_factory=Tuning)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.memory_bytes()
-        settle_place(self, "temp_dir")
-        if self.temp_dir == "":
-            raise OptionError(f"{flag('--temp-dir')} needs a folder, or a URL such as s3://bucket/folder")
-        if self.cluster not in (None, LOCAL_CLUSTER) and not re.fullmatch(
-            r"(?:[a-z]+://)?[^/\s]+:[0-9]{1,5}/?", self.cluster or ""
-        ):
-            raise OptionError(
-                f"{flag('--cluster')} takes tcp://HOST:PORT or local, not {quoted(self.cluster)}"
-            )
+        self._convert_file_urls("temp_dir")
 
     def memory_bytes(self) -> int | None:
-        return size_in_bytes(flag("--memory-limit"), self.memory_limit)
+        """Return --memory-limit in bytes, if it is given."""
+        return None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
 
     def limit(self) -> int:
-        return self.default_memory() if (given := self.memory_bytes()) is None else given
+        """Return the memory limit that holds for this run, in bytes."""
+        given = self.memory_bytes()
+        return self.default_memory() if given is None else given
 
     def cores(self) -> int:
+        """Return how many cores this process may use."""
         return available_cores(self.tuning.system_root)
 
     def default_memory(self) -> int:
+        """Return the memory limit of a run that gives none, in bytes."""
         return available_memory(self.tuning.system_root) // 2

@@ -6,7 +6,7 @@ once they have been gathered. Padding then applies to samples of any kind.
 """
 
 from batchcli.core.context import Context
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
@@ -35,7 +35,7 @@ def joins_rows(output: OutputOptions) -> bool:
 
 def form_samples(table: Table, order: OrderOptions, output: OutputOptions, context: Context) -> Table:
     if kind := sample_kind(output):
-        table = loaded(__name__, kind.function)(table, order, output, context)
+        table = load_reference(__name__, kind.function)(table, order, output, context)
     if output.pad:
         from batchcli.samples.padding import pad_lists
 

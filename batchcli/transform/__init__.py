@@ -5,7 +5,7 @@ options and the context, and gives the table with other columns. Their steps run
 """
 
 from batchcli.core.context import Context
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -24,7 +24,7 @@ TRANSFORMS = {
 def fit(table: Table, options: OutputOptions, context: Context) -> Table:
     for transform, names in TRANSFORMS.items():
         if any(map(options.is_given, names)):
-            table = loaded(__name__, transform)(table, options, context)
+            table = load_reference(__name__, transform)(table, options, context)
     return table
 
 

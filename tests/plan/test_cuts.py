@@ -54,7 +54,7 @@ def test_num_batches_keeps_the_order_and_counts_in_each_split():
         ("--num-batches 2 --stream", "needs the whole input"),
         ("--max-bytes lots", "such as 512MB"),
         ("--max-bytes 0", "at least 1"),
-        ("--max-bytes 1kB --drop-last", "no size is the full one"),
+        ("--max-bytes 1kB --drop-last", "no fixed size"),
         ("--max-bytes 1kB --pad 0", "depends on its batch"),
         ("--max-bytes 1kB -o out --batches-per-shard 2", "larger files"),
         ("--partition-by kind --stratify user", "class mix"),

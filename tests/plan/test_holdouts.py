@@ -53,7 +53,7 @@ def test_sizes(splits, sizes):
         ("--splits a=.5,b=.5 --only c", "one of a, b"),
         ("--only a", "needs --splits"),
         ("--folds 3", "go together"),
-        ("--folds 3 --fold 3", "at most 2"),
+        ("--folds 3 --fold 3", "below --folds 3"),
         ("--folds 101 --fold 0", "at least as many rows"),
         ("--folds 2 --fold 0 --splits a=1.0", "use one"),
         ("--splits a=.5,b=.5 --split-order source --stratify id", "can't also --stratify"),

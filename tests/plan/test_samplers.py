@@ -351,7 +351,7 @@ def test_no_rows(sampler):
         ("--sampler bucketed", "needs --length"),
         ("--sampler balanced", "one class column"),
         ("--weights w --group g", "can't be combined"),
-        ("--sampler random --weights w", "--weights is for the weighted sampler"),
+        ("--sampler random --weights w", "--weights can't be combined with the random sampler"),
         ("--stratify c --num-samples 3", "each row once"),
         ("--max-tokens 9", "needs --length"),
         ("--max-tokens 9 --length n --stratify c", "class mix"),
@@ -363,7 +363,7 @@ def test_no_rows(sampler):
         ("--rng torch --world-size 2 --uneven spread", "only --uneven pad and drop"),
         ("--rng torch --world-size 2 --weights w", "DistributedSampler"),
         ("--rank 0", "needs --world-size"),
-        ("--world-size 2 --rank 2", "at most 1"),
+        ("--world-size 2 --rank 2", "below --world-size 2"),
         ("--epochs 2 --start-epoch 2", "below --epochs"),
         *[
             (f"--shuffle {it}", "needs --seed")

@@ -127,7 +127,7 @@ PLANS = [
 @pytest.mark.parametrize("settings", PLANS, ids=str)
 def test_planning_takes_no_more_than_is_set_aside(settings):
     rows, chance = 400_000, np.random.default_rng(0)
-    options = OrderOptions(seed=0, **settings).settled(Reporter())
+    options = OrderOptions(seed=0, **settings).resolve(Reporter())
     classes = Categories((chance.random(rows) < 0.1).astype(np.int64), 2, str)
     keys = Keys(
         rows,

@@ -305,7 +305,7 @@ def test_files_of_the_output():
         ("-O x.parquet", "--attach makes a table"),
         ("-f csv", "--batch-format"),
         ("--attach -O x.doc", "writes no '.doc'"),
-        ("--attach --stream -O x.parquet", "writes JSON Lines"),
+        ("--attach --stream -O x.parquet", "writes only JSON Lines"),
         ("--attach --splits a=.5,b=.5", "splits would be mixed"),
         ("--attach -o out --journal out/j", "inside the output folder"),
         ("--resume", "--journal DIR"),

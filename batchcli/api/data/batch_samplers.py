@@ -13,6 +13,7 @@ from batchcli.api.data.checks import as_list, check_size, check_values, whole_nu
 from batchcli.api.data.samplers import ROUTINE_NOTES, EpochSampler, SequentialSampler
 from batchcli.api.keywords import build
 from batchcli.api.notes import LOGGER, Notes
+from batchcli.commands.rules import check_order
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted
@@ -42,7 +43,7 @@ class PlannedBatchSampler(EpochSampler[list[int]]):
             check_size("batch_size", settings["batch_size"])
         refuse(settings["world_size"] is not None and settings["rank"] is None, "world_size needs a rank")
         self._keys = keys
-        self._options = build(OrderOptions, settings | {"seed": 0}).settled(Notes())
+        self._options = check_order(build(OrderOptions, settings | {"seed": 0})).resolve(Notes())
         # This raises an error now for settings that no epoch could be planned with.
         sampling(keys, self._options, Notes().say)
         self._is_random = self._options.is_random

@@ -16,6 +16,7 @@ from batchcli.api.data.nesting import is_tensor
 from batchcli.api.data.seeding import TorchGenerator, draw_and_log_seed, is_torch_generator, resolve_seed
 from batchcli.api.keywords import WrongTypeError
 from batchcli.api.notes import LOGGER, Notes
+from batchcli.commands.rules import check_order
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
@@ -263,7 +264,7 @@ class RowSampler(EpochSampler[int]):
             orders = self._open_orders[1]
         else:
             options = OrderOptions(seed=seed, start_epoch=epoch, rng=self._rng or "native", **settings)
-            orders = sampling(keys, options, ROUTINE_NOTES.say).orders()
+            orders = sampling(keys, check_order(options), ROUTINE_NOTES.say).orders()
         # Other libraries' streams run on from epoch to epoch, and starting anew would replay all earlier epochs.
         if self._rng not in (None, "native"):
             self._open_orders = ((call, epoch + 1), orders)
@@ -311,8 +312,11 @@ class RandomSampler(RowSampler):
         check_switch("replacement", replacement, WrongTypeError)
         self._count_rows()
         check_size("num_samples", self.num_samples)
-        # This raises an error if `rng` has no such order.
-        OrderOptions(sampler="random", replacement=replacement, num_samples=num_samples, rng=rng)
+        check_order(
+            OrderOptions(
+                sampler="random", replacement=replacement, num_samples=num_samples, rng=rng or "native"
+            )
+        )
 
     @property
     def num_samples(self) -> int:

@@ -14,14 +14,15 @@ from batchcli.api.inputs import Inputs
 from batchcli.api.keywords import build, is_collection, plain, wrong
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
+from batchcli.commands.checks import GivenOptions
 from batchcli.commands.flow import FileSource, flow
+from batchcli.commands.rules import check_table
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.context import Context
 from batchcli.core.errors import IntegrityError, OptionError
 from batchcli.core.fitted import EarlierFit
 from batchcli.core.notes import Changes
-from batchcli.core.options import refuse
 from batchcli.core.paths import is_url
 from batchcli.core.plan import Schedule
 from batchcli.core.record import record
@@ -54,16 +55,12 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
     run = build(RunOptions, options)
     reading = build(InputOptions, options, inputs=inputs.paths)
     output = build(OutputOptions, options)
+    order = build(OrderOptions, options)
+    check_table(GivenOptions(reading, order, output, run, is_dataset=True, label_classes=label_classes))
     if label_classes is not None:
-        refuse(output.fit_from, "fit_from has its own label codes, so leave out label_classes")
         output = replace(output, earlier_fit=_check_classes(label_classes))
-    has_use_for_unmatched = reading.on is not None or output.fit_from or output.earlier_fit
-    refuse(
-        reading.is_given("unmatched") and not has_use_for_unmatched,
-        "unmatched needs on, fit_from or label_classes",
-    )
     check_rejects_replaceable(reading, may_be_rerun=True, offers_overwrite=False)
-    call = Call(reading, build(OrderOptions, options), output)
+    call = Call(reading, order, output)
     notes = Notes(run.quiet)
     files = FileSource(reading, notes)
     sink = _DatasetSink(run)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from batchcli.commands.call import Call
-from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag_of, with_flags
 from batchcli.core.options import Options
 from batchcli.formats import FORMATS
@@ -31,10 +30,7 @@ def remake_command(call: Call) -> list[str]:
 
 
 def _without_implied_sampler(order: OrderOptions) -> OrderOptions:
-    try:
-        shorter = replace(order, sampler=None)
-    except OptionError:
-        return order
+    shorter = replace(order, sampler=None)
     return shorter if shorter.sampler_name == order.sampler_name else order
 
 

@@ -22,7 +22,7 @@ from batchcli.core.errors import InputError
 from batchcli.core.forced_types import Cleanup, forced_column
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.options import items
+from batchcli.core.options import split_commas
 from batchcli.core.passes import section_bytes
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
@@ -226,7 +226,7 @@ class DelimitedFile(Reader):
         return chain.from_iterable(context.spread(task, sections))
 
     def _scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
-        cleanup = Cleanup(bool(self._options.trim), items(self._options.na_values))
+        cleanup = Cleanup(bool(self._options.trim), split_commas(self._options.na_values))
         profiler = Profiler.after(head, self.name, notation)
         table = self.table
         return BlockScanner(

@@ -10,7 +10,7 @@ from batchcli.core import text
 from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, quoted
-from batchcli.core.options import items
+from batchcli.core.options import split_commas
 from batchcli.core.record import record
 from batchcli.formats.delimited.detect import detect
 from batchcli.formats.delimited.header import Header, Verdict, shape_of
@@ -147,7 +147,7 @@ def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> Text
 
 def _detect_header(header: Header, file_name: str, line: int, options: InputOptions) -> bool:
     """Whether the first row is a header, where no option says so."""
-    given_names = items(options.names)
+    given_names = split_commas(options.names)
     if header.names == given_names or header.verdict.is_clear_header:
         return True
     if header.verdict is Verdict.DATA or given_names:
@@ -177,7 +177,7 @@ def _header_notes(header: Header, has_header: bool, file_name: str, options: Inp
         notes.append(Note.guess(what, flag("--names")))
     if options.header is not None:
         return notes
-    given_names = items(options.names)
+    given_names = split_commas(options.names)
     is_clear = header.verdict.is_clear_header
     if given_names:
         if has_header and header.names != given_names:
@@ -199,7 +199,7 @@ def _apply_names(
     written: list[str], rows: list[Row], file_name: str, options: InputOptions
 ) -> tuple[str, ...]:
     """Return the names of --names, or else the written ones. Trailing separators need no names."""
-    given = items(options.names)
+    given = split_commas(options.names)
     if not given:
         return tuple(written)
     has_unnamed_values = any(

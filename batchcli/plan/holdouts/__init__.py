@@ -6,7 +6,7 @@ options, and gives each row's split, or -1 for a row that is in none.
 
 from typing import Any
 
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.record import record
 
 
@@ -18,7 +18,7 @@ class HoldoutRule:
     is_random: bool = False
 
     def load(self) -> Any:
-        return loaded(__name__, self.assign)
+        return load_reference(__name__, self.assign)
 
 
 HOLDOUTS = {

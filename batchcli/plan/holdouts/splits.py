@@ -14,7 +14,7 @@ _RESERVED = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?|batch-\d.*", r
 _SHARE = re.compile(r"([0-9]{0,18}\.[0-9]{0,30}|[0-9]{1,18}/[0-9]{1,18})|([0-9]{1,3}\.?[0-9]{0,30})%")
 # 0.333 three times is meant as thirds.
 _SLACK = Fraction(1, 1000)
-_NAMES_BY_CUTS = {1: ["train", "test"], 2: ["train", "validation", "test"]}
+NAMES_BY_CUTS = {1: ["train", "test"], 2: ["train", "validation", "test"]}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -44,15 +44,11 @@ def parse_splits(text: str) -> list[SplitSize]:
     return [SplitSize(name, Fraction(1 - total) if size is None else size) for name, size in sizes.items()]
 
 
-def names_at_times(splits: str | None, split_at: str) -> list[str]:
-    cuts, names = split_at.count(",") + 1, list[str]()
-    for entry in _NAMES_BY_CUTS.get(cuts, ()) if splits is None else splits.split(","):
+def parse_names(splits: str) -> list[str]:
+    names = list[str]()
+    for entry in splits.split(","):
         _check_name(name := entry.partition("=")[0].strip(), names)
         names.append(name)
-    if len(names) != cuts + 1:
-        raise OptionError(
-            f"{flag('--split-at')} makes {cuts + 1} splits; give {flag('--splits')} a name for each, as in A,B,C"
-        )
     return names
 
 

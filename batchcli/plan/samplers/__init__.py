@@ -5,7 +5,7 @@ A sampler is a module of this package with a subclass of `Sampling`, and a line 
 
 from typing import Any
 
-from batchcli.core.options import loaded
+from batchcli.core.options import load_reference
 from batchcli.core.record import record
 
 
@@ -21,7 +21,7 @@ class SamplerKind:
     orders_rows: bool = False  # whether its order is the same however it is cut into batches
 
     def load(self) -> Any:
-        return loaded(__name__, self.sampling)
+        return load_reference(__name__, self.sampling)
 
 
 SAMPLERS = {

@@ -61,8 +61,8 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
             column for column, _ in (*earlier_source.column_types(), *earlier_source.renamings())
         ),
     )
-    general, named = earlier_output.dtypes()
-    named = _name_columns_exactly(named, manifest)
+    general, entries = earlier_output.dtypes()
+    named = _name_columns_exactly(entries, manifest)
     dtype = [general] if general and not output.dtypes()[0] else []
     dtype += [f"{column}={type}" for column, type in named]
     earlier = _describe_fit(manifest, name, cast_columns=[column for column, _ in named])
@@ -79,7 +79,7 @@ def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOp
         trim=options.get("trim"),
         decimal=options.get("decimal"),
     )
-    return earlier_source, OutputOptions(dtype=tuple(options.get("dtype", ())))
+    return earlier_source.check_values(), OutputOptions(dtype=tuple(options.get("dtype", ()))).check_values()
 
 
 def _joined(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
@@ -87,7 +87,7 @@ def _joined(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
     return (*(entry for entry in earlier if entry not in own), *own)
 
 
-def _name_columns_exactly(entries: list[tuple[str, str]], manifest: Manifest) -> list[tuple[str, str]]:
+def _name_columns_exactly(entries: Sequence[tuple[str, str]], manifest: Manifest) -> list[tuple[str, str]]:
     """Replace positions by names, because this input may lack the labels."""
     finder = ColumnFinder(
         [field.name for field in manifest.schema if field.name not in manifest.lengths.values()]
