@@ -20,7 +20,7 @@ from batchcli.core.table import Table
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
-from batchcli.gather.blocks import check_unit
+from batchcli.gather.blocks import require_room_for_unit
 from batchcli.plan.options import OrderOptions
 from batchcli.read.entry import Entry
 from batchcli.read.joined import Joined
@@ -58,7 +58,7 @@ class TableCommandSink(CommandSink):
                 # The results can only add to it.
                 table = self.job.table
                 size = source_bytes(table.source) * rows // max(table.rows, 1) + _LEAST_RESULT_BYTES * rows
-                check_unit(self._unit, size, 0, 0, self._context.budget)
+                require_room_for_unit(self._unit, size, 0, 0, self._context.budget)
         self.epochs.append(epoch)
         return super().counted(epoch)
 

@@ -15,7 +15,7 @@ from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
-from batchcli.gather.stage import gather, rehearse
+from batchcli.gather.stage import check_without_gathering, gather
 from batchcli.plan.cost import hold_plan
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import Selection, select
@@ -64,7 +64,7 @@ def flow(
         if assembler is None:
             return
         if dry_run and not (sink.assembles_when_dry or job.schedule.is_stream):
-            outputs = rehearse(
+            outputs = check_without_gathering(
                 job.table, sink.accept(sink.sampled(job.schedule, context)), assembler, context
             )
         else:

@@ -1,1 +1,1 @@
-"""The encode and gather stages: they put rows in plan order, in memory or through spill files, and know no format."""
+"""The gather stage: encodes rows, and puts them in the order of the plan, in memory or through spill files."""

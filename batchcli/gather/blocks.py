@@ -1,16 +1,21 @@
-"""Cuts a plan into blocks: one task's share of gathering and assembling."""
+"""Cuts a plan into blocks, each one task's share of the work, and has the workers gather and assemble them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, cut_by_size
+from batchcli.core.arrays import Ints, Mask, bounds_of, cut_by_size
 from batchcli.core.budget import SHARD_COPIES, Budget
-from batchcli.core.encoded import Block, Unit
+from batchcli.core.context import Context
+from batchcli.core.encoded import Assembler, Block, PartAssembler, Rows, Unit
 from batchcli.core.messages import flag, format_bytes
+from batchcli.core.notes import Changes
+from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import Plan
+from batchcli.core.record import record
 from batchcli.spill.store import MemoryStore
 
 # A block pays a fixed cost for each buffer of the store, so it grows with that.
@@ -22,60 +27,97 @@ _MOST_SHARDS = 32
 def cut_blocks(
     plan: Plan, rows: range, unit: Unit, store: MemoryStore, places: Ints, budget: Budget
 ) -> Iterator[Block]:
-    """For these rows of the plan. `places` says where the store has each."""
-    if not rows:
-        return
-    tuning = budget.tuning
-    wanted = max(tuning.block_bytes, tuning.block_bytes_per_column * store.width, store.size // _MOST_BLOCKS)
-    wanted = min(wanted, 2 * budget.chunk_bytes)
+    """Yield the blocks for these rows of a plan. `places` says where the store has each of them."""
+    if rows:
+        yield from _BlockCutter(plan, rows, unit, store, places, budget).cut()
 
-    def own(span: range) -> Ints:
-        return places[span.start - rows.start : span.stop - rows.start]
 
-    def sizes_between(bounds: Ints) -> Ints:
-        taken, bounds = own(range(bounds[0], bounds[-1])), bounds - bounds[0]
-        if unit.is_padded and not isinstance(store.row_bytes, int):
-            sizes: Ints = np.maximum.reduceat(store.row_bytes[taken], bounds[:-1]) * np.diff(bounds)
-            return sizes
-        return np.diff(store.running_bytes(taken, bounds))
+@record
+class _BlockCutter:
+    """Groups small units into one block, and cuts a unit that is too large into several."""
 
-    def in_parts(span: range, size: int) -> Iterator[Block]:
-        if unit.grain:
-            bounds = plan.bounds_within(span, unit.grain)
+    plan: Plan
+    rows: range
+    unit: Unit
+    store: MemoryStore
+    places: Ints
+    budget: Budget
+
+    def cut(self) -> Iterator[Block]:
+        unit = self.unit
+        bounds = self.plan.bounds_within(self.rows, unit.batches)
+        sizes = self._sizes_between(bounds) + unit.batches * unit.batch_bytes
+        is_in_parts = self._find_units_in_parts(sizes)
+        largest_whole = int(sizes[~is_in_parts].max(initial=0))
+        require_room_for_unit(unit, largest_whole, largest_whole, self.store.size, self.budget)
+        # A unit that comes in parts is made to look too large to share a block with another.
+        block_bytes = self._block_bytes()
+        running_total = bounds_of(sizes + is_in_parts * (block_bytes + 1))
+        for start, stop in pairwise(
+            cut_by_size(running_total, block_bytes, _MOST_SHARDS if unit.is_file else None)
+        ):
+            span = range(bounds[start], bounds[stop])
+            size = int(sizes[start:stop].sum())
+            if is_in_parts[start]:
+                yield from self._cut_unit(span, size)
+            else:
+                yield self._block(span, size)
+
+    def _block_bytes(self) -> int:
+        """Return the size that a block should have."""
+        tuning = self.budget.tuning
+        for_width = tuning.block_bytes_per_column * self.store.width
+        return min(
+            max(tuning.block_bytes, for_width, self.store.size // _MOST_BLOCKS), 2 * self.budget.chunk_bytes
+        )
+
+    def _find_units_in_parts(self, sizes: Ints) -> Mask:
+        """Return which units must be made in parts: the large ones, and those that reach beyond the rows at hand."""
+        can_be_cut = self.unit.grain < self.unit.batches
+        is_in_parts = (sizes > self.budget.largest_whole) & can_be_cut
+        batches = self.plan.edges_around(self.rows, self.unit.batches)
+        is_in_parts[0] |= self.plan.batches.bounds[batches.start] < self.rows.start
+        is_in_parts[-1] |= self.plan.batches.bounds[batches.stop] > self.rows.stop
+        return is_in_parts
+
+    def _cut_unit(self, span: range, size: int) -> Iterator[Block]:
+        block_bytes = self._block_bytes()
+        if self.unit.grain:
+            bounds = self.plan.bounds_within(span, self.unit.grain)
         else:
-            step = max(1, wanted // int(np.max(store.row_bytes)))
+            step = max(1, block_bytes // int(np.max(self.store.row_bytes)))
             bounds = np.append(np.arange(span.start, span.stop, step), span.stop)
-        running = bounds_of(sizes_between(bounds))
-        check_unit(unit, size, int(np.diff(running).max()), store.size, budget)
-        for start, stop in pairwise(cut_by_size(running, wanted)):
-            part = range(bounds[start], bounds[stop])
-            yield Block(plan, part, int(running[stop] - running[start]), partial(store.take, own(part)))
+        sizes = self._sizes_between(bounds)
+        require_room_for_unit(self.unit, size, int(sizes.max()), self.store.size, self.budget)
+        for start, stop in pairwise(cut_by_size(bounds_of(sizes), block_bytes)):
+            yield self._block(range(bounds[start], bounds[stop]), int(sizes[start:stop].sum()))
 
-    bounds = plan.bounds_within(rows, unit.batches)
-    sizes = sizes_between(bounds) + unit.batches * unit.batch_bytes
-    is_parted = sizes > budget.largest_whole if unit.grain < unit.batches else np.zeros(len(sizes), np.bool_)
-    edges = plan.edges_around(rows, unit.batches)
-    is_parted[0] |= plan.batches.bounds[edges.start] < rows.start
-    is_parted[-1] |= plan.batches.bounds[edges.stop] > rows.stop
-    largest = int(sizes[~is_parted].max(initial=0))
-    check_unit(unit, largest, largest, store.size, budget)
-    # A unit that comes in parts shares no block with another.
-    running = bounds_of(sizes + is_parted * (wanted + 1))
-    for start, stop in pairwise(cut_by_size(running, wanted, _MOST_SHARDS if unit.is_file else None)):
-        span, size = range(bounds[start], bounds[stop]), int(sizes[start:stop].sum())
-        if is_parted[start]:
-            yield from in_parts(span, size)
-        else:
-            yield Block(plan, span, size, partial(store.take, own(span)))
+    def _block(self, span: range, size: int) -> Block:
+        return Block(self.plan, span, size, partial(self.store.take, self._places_of(span)))
+
+    def _places_of(self, span: range) -> Ints:
+        return self.places[span.start - self.rows.start : span.stop - self.rows.start]
+
+    def _sizes_between(self, bounds: Ints) -> Ints:
+        """Return the bytes of each group of the plan's rows. Padding makes each row as large as its group's largest."""
+        places = self._places_of(range(bounds[0], bounds[-1]))
+        bounds = bounds - bounds[0]
+        if self.unit.is_padded and not isinstance(self.store.row_bytes, int):
+            sizes: Ints = np.maximum.reduceat(self.store.row_bytes[places], bounds[:-1]) * np.diff(bounds)
+            return sizes
+        return np.diff(self.store.running_bytes(places, bounds))
 
 
 def _assembly_bytes(unit: Unit, size: int, grain_size: int) -> int:
-    """How much of a unit of this size is held at once, where its largest grain has `grain_size`."""
+    """Return how much of a unit of `size` bytes is held at once.
+
+    Its largest piece that can't be cut has `grain_size`.
+    """
     return max(grain_size, min(size, unit.segment_bytes))
 
 
-def beyond_work(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
-    """What assembling such a unit takes of the budget's room."""
+def extra_assembly_bytes(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
+    """Return the memory that assembling such a unit needs beyond what the budget sets aside for tasks."""
     held = _assembly_bytes(unit, size, grain_size)
     if size > unit.segment_bytes > grain_size:
         # While one segment is written, the workers are making the parts of the next, which may be few.
@@ -84,18 +126,114 @@ def beyond_work(unit: Unit, size: int, grain_size: int, budget: Budget) -> int:
     return max(SHARD_COPIES * held - budget.work, 0)
 
 
-def check_unit(unit: Unit, size: int, grain_size: int, beside: int, budget: Budget) -> None:
-    if not (extra := beyond_work(unit, size, grain_size, budget)) or budget.fits(beside + extra):
+def require_room_for_unit(unit: Unit, size: int, grain_size: int, stored_bytes: int, budget: Budget) -> None:
+    """Refuse a unit that can't be assembled within the memory limit while `stored_bytes` of rows are held too."""
+    extra = extra_assembly_bytes(unit, size, grain_size, budget)
+    if not extra or budget.fits(stored_bytes + extra):
         return
     held = _assembly_bytes(unit, size, grain_size)
     if held > grain_size:
-        what, lower = f"a file that is written {format_bytes(held)} at a time", "write smaller files"
-        # A refusal may come before all of it has been seen.
+        what = f"a file that is written {format_bytes(held)} at a time"
+        way_out = "write smaller files"
+        # The refusal may come before all of the file has been seen.
         held = unit.segment_bytes
     else:
         what = (
             f"a {'shard' if unit.grain > 1 else 'batch'} of {format_bytes(held)}, which is assembled whole,"
         )
-        lower = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
-    # Enough for it to pass through spill files too.
-    budget.require(max(beside, 3 * held) + max(extra, SHARD_COPIES * held), what, lower)
+        way_out = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
+    # The limit that is named must let the unit pass through spill files too.
+    budget.require(max(stored_bytes, 3 * held) + max(extra, SHARD_COPIES * held), what, way_out)
+
+
+Output = TypeVar("Output")
+# Is called with an epoch and a number of its rows, as they are assembled.
+Progress = Callable[[int, int], None]
+
+
+@record
+class Assembled(Generic[Output]):
+    """The assembler's output for a block or a unit, and what is still to be reported about it."""
+
+    epoch: int
+    rows: int  # that have not yet been reported as progress
+    output: Output
+    changes: Changes
+
+
+@record
+class Assembly(Generic[Output]):
+    """An assembler, with the source's row numbers that it needs."""
+
+    assembler: Assembler[Output]
+    row_ids: Ints | None
+
+    def assemble(
+        self, blocks: Iterable[Block], context: Context, progress: Progress | None, spare_bytes: int = 0
+    ) -> Iterator[Assembled[Output]]:
+        """Yield the blocks' output in order. Workers assemble whole units, and this thread joins larger ones.
+
+        `spare_bytes` is memory that the blocks in flight may use besides that for tasks.
+        """
+        most_bytes = (context.budget.work + max(spare_bytes, 0)) // (SHARD_COPIES + 1)
+        results = context.map(self._assemble_block, blocks, lambda block: block.size, most_bytes)
+        for result in results:
+            if isinstance(result, Assembled):
+                yield result
+            else:
+                yield from self._join_parts(result, results, progress)
+
+    def _assemble_block(self, block: Block) -> "Assembled[Output] | _UnitPart":
+        plan = block.plan
+        span = block.rows
+        changes = Changes()
+        rows = Rows(block.take(), row_ids_at(self.row_ids, plan.batches.rows[span.start : span.stop]))
+        batches = plan.edges_around(span, self.assembler.unit.batches)
+        rows_in_units = plan.batches.bounds[batches.stop] - plan.batches.bounds[batches.start]
+        if rows_in_units > len(span):
+            assert isinstance(self.assembler, PartAssembler)
+            return _UnitPart(
+                plan, batches, len(span), self.assembler.part(plan, span, rows, changes), changes
+            )
+        output = self.assembler.assemble(plan.between(batches.start, batches.stop), *rows, changes)
+        return Assembled(plan.epoch, len(span), output, changes)
+
+    def _join_parts(
+        self, first: "_UnitPart", later: Iterator[object], progress: Progress | None
+    ) -> Iterator[Assembled[Output]]:
+        """Assemble the unit that starts with `first`, taking just its other parts from `later`."""
+        unit = first.plan.between(first.batches.start, first.batches.stop)
+        unreported_rows = 0
+        changes = Changes()
+
+        def take_parts() -> Iterator[Any]:
+            nonlocal unreported_rows
+            rows_left = len(unit.batches.rows)
+            for part in chain([first], later):
+                assert isinstance(part, _UnitPart)
+                changes.add(part.changes)
+                if progress:
+                    progress(unit.epoch, part.rows)
+                else:
+                    unreported_rows += part.rows
+                yield part.content
+                rows_left -= part.rows
+                if not rows_left:
+                    return
+
+        assert isinstance(self.assembler, PartAssembler)
+        for output in self.assembler.assemble_parts(unit, take_parts()):
+            yield Assembled(unit.epoch, unreported_rows, output, changes)
+            unreported_rows = 0
+            changes = Changes()
+
+
+@record
+class _UnitPart:
+    """What a worker has made of some rows of a unit that is too large for one block."""
+
+    plan: Plan
+    batches: range  # those of the whole unit
+    rows: int
+    content: Any
+    changes: Changes

@@ -1,27 +1,37 @@
-"""The gather stage: through memory if the rows fit, and else as `beyond_memory` does.
+"""Decides where rows wait for their turn: in memory if they fit, and else as `beyond_memory` or `stream` has it.
 
-The ways differ only in where rows wait. They encode and assemble alike, so they give the same bytes.
+All ways encode and assemble alike, so they give the same bytes.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from batchcli.core.arrays import Mask
-from batchcli.core.budget import release_freed_memory
+from batchcli.core.arrays import Ints, Mask
+from batchcli.core.budget import Budget, release_freed_memory
 from batchcli.core.context import Context
-from batchcli.core.encoded import Assembler
-from batchcli.core.notes import Changes
+from batchcli.core.encoded import Assembler, Block, EncodedRows, Unit
+from batchcli.core.notes import Changes, Reporter
+from batchcli.core.passes import source_bytes
 from batchcli.core.plan import Plan, Schedule
+from batchcli.core.record import record
 from batchcli.core.table import Table, blaming_changes
-from batchcli.gather.assembly import Assembled, Assembly, Progress
-from batchcli.gather.encode import EncodedTable, encode
-from batchcli.gather.in_memory import InMemory
-from batchcli.gather.passes import Passes
+from batchcli.gather.blocks import Assembled, Assembly, Progress, cut_blocks, extra_assembly_bytes
+from batchcli.gather.encoding import ROW_OVERHEAD, EncodingPasses, filter_by_mask, with_encoder
+from batchcli.spill.store import MemoryStore
+
+# Encoded rows are seldom less than half their stored size.
+_MOST_SHRINKING = 2
+# One piece is a poor sample of the rows, so the total that it suggests must be so many times the room to count.
+_SURELY_TOO_LARGE = 16
+# Once this share of the room is taken, the mean size tells whether the rest will fit, within the margin.
+_FAIR_SAMPLE = 1 / 8
+_MARGIN = 1.5
 
 Output = TypeVar("Output")
 
@@ -38,101 +48,176 @@ def gather(
         from batchcli.gather.stream import gather_stream
 
         return gather_stream(table, schedule, assembler, reopen, context)
-    return _gather_table(encode(table, assembler.encoder), schedule, assembler, context)
+    return _gather_table(table, schedule, assembler, context)
 
 
-def _gather_table(
-    table: EncodedTable, schedule: Schedule, assembler: Assembler[Output], context: Context
-) -> Iterator[Output]:
-    wanted, epochs, epoch_rows = _begun(schedule, table.source.rows)
-    changes, done, writing = Changes(), 0, None
-
-    def progress(epoch: int, rows: int) -> None:
-        nonlocal done, writing
-        # Beyond memory, each epoch's spilling comes between.
-        if writing != (writing := epoch):
-            context.begin("writing", epoch_rows * len(schedule.epochs), "rows")
-            context.advance(done)
-        context.advance(rows)
-        done += rows
-
-    passes, assembly = Passes(table, context), Assembly(assembler, table.row_ids)
-    with blaming_changes(table.check_unchanged):
-        for it in _assembled(passes, wanted, epochs, assembly, schedule, progress):
-            yield it.output
-            changes.add(it.changes)
-            progress(it.epoch, it.rows)
-    changes.report(context)
-
-
-def rehearse(
-    table: Table, schedule: Schedule, assembler: Assembler[Output], context: Context
-) -> Iterator[Output]:
-    """Encode and plan for a dry run, which raises what a real run would, but assemble nothing."""
-    wanted, epochs, _ = _begun(schedule, table.rows)
-    Passes(encode(table, assembler.encoder), context).check(wanted)
-    deque(epochs, maxlen=0)
+def check_without_gathering(
+    table: Table, schedule: Schedule, assembler: Assembler[Any], context: Context
+) -> Iterator[Any]:
+    """Encode and plan for a dry run, which raises the errors that a real run would. There is no output to yield."""
+    epochs = _Epochs.begin(schedule, table.rows)
+    EncodingPasses(with_encoder(table, assembler.encoder), context).check(epochs.wanted)
+    deque(epochs.plans, maxlen=0)
     return iter(())
 
 
-def _begun(schedule: Schedule, rows: int) -> tuple[Mask | None, Iterator[list[Plan]], int]:
-    """The rows that need encoding, where that is known and is not all; the epochs; and the first one's length."""
-    if schedule.plain_batches is not None:
-        return None, schedule.plans, rows
-    first, wanted = [next(schedule.plans)], None
-    if len(schedule.epochs) == 1:
-        wanted = np.zeros(rows, np.bool_)
-        for plan in first[0]:
-            wanted[plan.batches.rows] = True
-    return (
-        None if wanted is None or wanted.all() else wanted,
-        _put_back(first, schedule.plans),
-        sum(len(it.batches.rows) for it in first[0]),
-    )
+@record
+class _Epochs:
+    """A schedule's plans, with what its first epoch has shown."""
+
+    plans: Iterator[list[Plan]]
+    wanted: Mask | None  # the rows that need encoding, if that is known and is not all of them
+    rows_each: int  # as many as the first epoch has
+
+    @classmethod
+    def begin(cls, schedule: Schedule, table_rows: int) -> Self:
+        if schedule.plain_batches is not None:
+            return cls(schedule.plans, None, table_rows)
+        first = next(schedule.plans)
+        wanted = None
+        if len(schedule.epochs) == 1:
+            is_used = np.zeros(table_rows, np.bool_)
+            for plan in first:
+                is_used[plan.batches.rows] = True
+            wanted = None if is_used.all() else is_used
+        return cls(_put_back([first], schedule.plans), wanted, sum(len(plan.batches.rows) for plan in first))
 
 
 def _put_back(first: list[list[Plan]], later: Iterator[list[Plan]]) -> Iterator[list[Plan]]:
-    """Empties `first`, so that its plans are freed with their epoch."""
+    """Yield the only epoch in `first`, and then the later ones. It is popped, so that it is freed after its use."""
     yield first.pop()
     yield from later
 
 
-def _assembled(
-    passes: Passes,
-    wanted: Mask | None,
-    epochs: Iterator[list[Plan]],
-    assembly: Assembly[Output],
+class _WritingProgress:
+    """Counts the rows written over all epochs. Beyond memory, each epoch's spilling takes over the bar in between."""
+
+    def __init__(self, total: int, reporter: Reporter) -> None:
+        self._total = total
+        self._reporter = reporter
+        self._done = 0
+        self._epoch: int | None = None
+
+    def __call__(self, epoch: int, rows: int) -> None:
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._reporter.begin("writing", self._total, "rows")
+            self._reporter.advance(self._done)
+        self._reporter.advance(rows)
+        self._done += rows
+
+
+def _gather_table(
+    table: Table, schedule: Schedule, assembler: Assembler[Output], context: Context
+) -> Iterator[Output]:
+    epochs = _Epochs.begin(schedule, table.rows)
+    progress = _WritingProgress(epochs.rows_each * len(schedule.epochs), context)
+    passes = EncodingPasses(with_encoder(table, assembler.encoder), context)
+    changes = Changes()
+    with blaming_changes(table.check_unchanged):
+        for assembled in _assemble(passes, schedule, epochs, Assembly(assembler, table.row_ids), progress):
+            yield assembled.output
+            changes.add(assembled.changes)
+            progress(assembled.epoch, assembled.rows)
+    changes.report(context)
+
+
+def _assemble(
+    passes: EncodingPasses,
     schedule: Schedule,
+    epochs: _Epochs,
+    assembly: Assembly[Output],
     progress: Progress,
 ) -> Iterator[Assembled[Output]]:
-    context, unit = passes.context, assembly.assembler.unit
-    has_epochs = len(schedule.epochs) > 1
-    kept = None if schedule.is_replay else InMemory.of(passes, wanted)
-    first = [next(epochs, [])]
-    if kept and kept.crowds_out(unit, context.budget, first[0]):
+    """Assemble all epochs from rows in memory if they fit there, and else from the source or from spill files."""
+    context = passes.context
+    budget = context.budget
+    unit = assembly.assembler.unit
+    kept = None if schedule.is_replay else _RowsInMemory.encode(passes, epochs.wanted)
+    first = [next(epochs.plans, [])]
+    if kept and kept.crowd_out_a_file(unit, budget, first[0]):
         kept = None
         release_freed_memory()
-    epochs = _put_back(first, epochs)
+    plans_by_epoch = _put_back(first, epochs.plans)
     if kept:
         blocks = chain.from_iterable(
-            map(partial(kept.blocks, unit, context.budget), chain.from_iterable(epochs))
+            map(partial(kept.cut_blocks, unit, budget), chain.from_iterable(plans_by_epoch))
         )
-        yield from assembly.blocks(blocks, context, progress, context.budget.room - kept.store.size)
+        yield from assembly.assemble(blocks, context, progress, budget.room - kept.store.size)
         return
     from batchcli.gather.beyond_memory import BeyondMemory
 
-    context.budget.forget()
-    way, may_refuse = (
-        BeyondMemory(passes, assembly, progress),
-        passes.table.may_refuse and not schedule.is_replay,
-    )
-    for plans in epochs:
-        if plans := [it for it in plans if len(it.batches)]:
-            is_straight = way.goes_straight(plans)
-            # A value is refused before any line is written, whatever the memory.
-            if may_refuse and (has_epochs or (is_straight and not unit.is_file)):
-                passes.check(wanted)
-            may_refuse = False
-            yield from way.straight(plans) if is_straight else way.spilled(plans)
-        # The next epoch is planned in this one's room.
-        del plans
+    budget.forget()
+    yield from BeyondMemory(passes, assembly, progress).assemble(plans_by_epoch, schedule, epochs.wanted)
+
+
+class _TooLarge(Exception):
+    """The encoded rows will not all fit in memory."""
+
+
+@record
+class _RowsInMemory:
+    """A table's encoded rows, all in one store."""
+
+    store: MemoryStore
+    places: Ints | None  # where the store has each row of the table, unless it has them all
+
+    @classmethod
+    def encode(cls, passes: EncodingPasses, wanted: Mask | None) -> Self | None:
+        """Encode the wanted rows into memory. Give up, and return None, as soon as it is clear that they won't fit."""
+        table = passes.table
+        context = passes.context
+        table_rows = table.source.rows
+        count = table_rows if wanted is None else int(wanted.sum())
+        room = context.budget.kept_room
+        if context.cluster or source_bytes(table.source) * count > _MOST_SHRINKING * room * table_rows:
+            return None
+        store = MemoryStore(count)
+        places = None if wanted is None else np.cumsum(wanted) - 1
+
+        def keep(piece: EncodedRows) -> None:
+            # This comes first, because a store of fixed-size rows asks the system for all their room at once.
+            if piece.size * count > _SURELY_TOO_LARGE * room * len(piece.rows):
+                raise _TooLarge
+            store.put(int(piece.rows[0] if places is None else places[piece.rows[0]]), piece.arrays)
+
+        context.begin("encoding", table_rows, "rows")
+        context.budget.begin_last_pass()
+        changes = Changes()
+        try:
+            with closing(
+                table.rows(range(table_rows), filter_by_mask(wanted), changes, context, keep)
+            ) as pieces:
+                _watch_size(pieces, count, room)
+        except _TooLarge:
+            return None
+        passes.end(changes)
+        context.budget.forget()
+        store.seal()
+        return cls(store, places)
+
+    def crowd_out_a_file(self, unit: Unit, budget: Budget, plans: list[Plan]) -> bool:
+        """Whether the largest file has room to be written only if these rows wait on disk instead."""
+        if unit.grain or not unit.segment_bytes or not self.store.size:
+            return False
+        rows_by_file = (np.diff(plan.batches.bounds[plan.edges(unit.batches)]) for plan in plans)
+        most_rows = int(max((rows.max(initial=0) for rows in rows_by_file), default=0))
+        extra = extra_assembly_bytes(unit, self.store.size * most_rows // self.store.rows, 0, budget)
+        return extra > 0 and budget.fits(extra) and not budget.fits(self.store.size + extra)
+
+    def cut_blocks(self, unit: Unit, budget: Budget, plan: Plan) -> Iterator[Block]:
+        rows = plan.batches.rows
+        places = rows if self.places is None else self.places[rows]
+        return cut_blocks(plan, range(len(rows)), unit, self.store, places, budget)
+
+
+def _watch_size(pieces: Iterator[EncodedRows], count: int, room: int) -> None:
+    """Consume the pieces of `count` rows, and raise `_TooLarge` once they exceed the room or clearly will."""
+    size = 0
+    done = 0
+    for piece in pieces:
+        size += piece.size + ROW_OVERHEAD * len(piece.rows)
+        done += len(piece.rows)
+        will_exceed = size > _FAIR_SAMPLE * room and size * count > _MARGIN * room * done
+        if size > room or will_exceed:
+            raise _TooLarge

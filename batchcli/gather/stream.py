@@ -12,8 +12,8 @@ from batchcli.core.notes import Changes, Reporter
 from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import Schedule
 from batchcli.core.table import Table
-from batchcli.gather.encode import encode
-from batchcli.spill.waiting import WaitingRows
+from batchcli.gather.encoding import with_encoder
+from batchcli.spill.store import WaitingRows
 
 # A merge copies the waiting rows, among which may be as many that have left.
 _WAITING_COPIES = 3
@@ -43,7 +43,7 @@ def gather_stream(
                 _refuse_new_types(table, arrival)
                 table = arrival
                 assembler = reopen(table)
-            for piece in encode(arrival, assembler.encoder).rows(
+            for piece in with_encoder(arrival, assembler.encoder).rows(
                 range(arrival.rows), None, changes, unreported
             ):
                 waiting.add(row_ids_at(arrival.row_ids, piece.rows), piece.arrays)

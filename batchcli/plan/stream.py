@@ -24,7 +24,7 @@ from batchcli.plan.options import OrderOptions
 from batchcli.plan.oversize import Oversize
 from batchcli.plan.resume import check_start, check_start_sample, whole_rounds
 from batchcli.plan.rng import Rng
-from batchcli.spill.waiting import WaitingRows
+from batchcli.spill.store import WaitingRows
 
 # At the end of a stream, the shuffle buffer is emptied in steps of so many rows.
 _LAST_ROWS_AT_A_TIME = 1 << 14

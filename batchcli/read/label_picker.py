@@ -79,9 +79,8 @@ class LabelPicker:
             yield [replace(it, array=it.array.take(pa.array(order))) for it in picked]
 
     def _through_files(self, rows: Ints) -> Iterator[list[Cells]]:
-        from batchcli.spill.inverse_plan import InversePlan
-        from batchcli.spill.sorter import Sorter
-        from batchcli.spill.window import Window
+        from batchcli.spill.files import SpilledSpan
+        from batchcli.spill.sorter import InversePlan, Sorter
 
         context, count, folder = self._context, self._labels.rows, self._context.scratch.new_folder()
         inverse, models = InversePlan.of([rows], count), list[Cells]()
@@ -101,8 +100,8 @@ class LabelPicker:
             return [replace(it, array=array) for it, array in zip(models, arrays, strict=True)]
 
         sorter = Sorter.of(folder, self._row_bytes * len(rows), context.budget)
-        sorter = sorter.beside(context.budget.kept_room // 2, 0)
-        whole = Window(range(len(rows)), sorter.scatter(picked(), inverse, count, context))
+        sorter = sorter.for_reading_in(context.budget.kept_room // 2, 0)
+        whole = SpilledSpan(range(len(rows)), sorter.scatter(picked(), inverse, count, context))
         yield from sorter.read_back(whole, sorter.rounds_for(whole), lambda _, reach: reach, taken, context)
 
     def _holding(self, wanted: Ints) -> Iterator[LazyChunk]:

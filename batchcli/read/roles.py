@@ -96,7 +96,7 @@ def _assign_roles(
         labels = [name for name in joined_labels if name not in excluded]
     else:
         labels = finder.all(flag("--label"), options.label)
-    _refuse_two_roles({"--label": labels, "--features": features, "--exclude": excluded})
+    _refuse_two_roles({"label": labels, "features": features, "exclude": excluded})
 
     left_out = {*excluded, *hidden, *key_names.get("weights", ())}.difference(features, labels)
     leading = [name for name in unnumbered if name not in left_out]
@@ -122,7 +122,7 @@ def _refuse_two_roles(names_by_option: Mapping[str, Sequence[str]]) -> None:
             first = option_of.setdefault(name, option)
             if first != option:
                 raise OptionError(
-                    f"column {quoted(name)} is in both {flag(first)} and {flag(option)}; keep it in one"
+                    f"column {quoted(name)} is in both {flag_of(first)} and {flag_of(option)}; keep it in one"
                 )
 
 

@@ -1,13 +1,15 @@
-"""Spill files. Each holds some rows, sorted by their positions in the output.
+"""Spill files, and the spans of the output that are read back from them.
 
-It is cut into frames, so that any stretch of the output can be read from it without the rest. The last frame
-comes first in the file, so that the file can shrink as it is read, and the shards take the room that it frees.
+A spill file holds some rows, sorted by their positions in the output. It is cut into frames, so that any span of the
+output can be read from it without the rest. The last frame comes first in the file, so that the file can shrink as it
+is read, and the output takes the disk space that it frees.
 """
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -16,7 +18,7 @@ import pyarrow as pa
 import xxhash
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, cut_by_size
+from batchcli.core.arrays import Ints, bounds_of, cut_by_size
 from batchcli.core.encoded import EncodedRows
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
@@ -26,41 +28,49 @@ from batchcli.runtime.storage import files
 from batchcli.runtime.storage.scratch import spilling, unique_name
 from batchcli.spill.store import MemoryStore
 
-# What is known of a frame. The first two are positions in the output.
+# What is known of each frame. FIRST and LAST are the positions in the output of its first and last rows.
 FIRST, LAST, OFFSET, SIZE, CHECKSUM = FIELDS = range(5)
 _TAKEN_BYTES = 2 << 20
 
 
 @record
 class SpillFile:
+    """One spill file, and the index of its frames."""
+
     path: str
-    frames: Ints  # a row for each of the `FIELDS`
+    frames: Ints  # a row for each of the `FIELDS`, and a column for each frame
     schema: pa.Schema  # of a frame
-    are_views: list[bool]
+    are_views: list[bool]  # for each array, whether it was `text.VIEW` before it was written
 
     @classmethod
     def write(
         cls, folder: str, pieces: list[EncodedRows], positions: Ints, order: Ints, frame_bytes: int
     ) -> Self:
-        """`order` says which of the rows in `pieces` each of the ascending `positions` takes. It empties the list."""
-        are_views = [it.type == text.VIEW for it in pieces[0].arrays]
-        store = MemoryStore.of(pieces)[0]
-        cuts = cut_by_size(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
-        frames = np.zeros((len(FIELDS), len(cuts) - 1), np.int64)
+        """Write a new file, in which the row at `positions[i]` of the output is row `order[i]` of the pieces.
 
-        def taken(start: int, stop: int) -> pa.RecordBatch:
+        The positions must ascend. The list of pieces is emptied.
+        """
+        are_views = [array.type == text.VIEW for array in pieces[0].arrays]
+        store, _ = MemoryStore.of(pieces)
+        frame_bounds = cut_by_size(store.running_bytes(order, np.arange(len(order) + 1)), frame_bytes)
+        frame_count = len(frame_bounds) - 1
+        frames = np.zeros((len(FIELDS), frame_count), np.int64)
+
+        def take_rows(start: int, stop: int) -> pa.RecordBatch:
             arrays = [text.from_numpy(positions[start:stop]), *store.take(order[start:stop])]
             return pa.RecordBatch.from_arrays(arrays, [""] * len(arrays))
 
-        def encoded() -> Iterator[pa.Buffer]:
-            # Small frames are taken together: each call costs the threads a handover of the GIL.
-            offset, together = 0, max(1, _TAKEN_BYTES // frame_bytes)
-            for first in reversed(range(0, len(cuts) - 1, together)):
-                own = cuts[first : first + together + 1]
-                batch = taken(own[0], own[-1])
-                for nth, (start, stop) in reversed(list(enumerate(pairwise(own), first))):
-                    frame = batch.slice(start - own[0], stop - start).serialize()
-                    frames[:, nth] = (
+        def serialize_last_to_first() -> Iterator[pa.Buffer]:
+            # Small frames are taken together, because each call costs the threads a handover of the GIL.
+            together = max(1, _TAKEN_BYTES // frame_bytes)
+            offset = 0
+            for first in reversed(range(0, frame_count, together)):
+                numbers = range(first, min(first + together, frame_count))
+                batch = take_rows(frame_bounds[first], frame_bounds[numbers.stop])
+                for number in reversed(numbers):
+                    start, stop = frame_bounds[number : number + 2]
+                    frame = batch.slice(start - frame_bounds[first], stop - start).serialize()
+                    frames[:, number] = (
                         positions[start],
                         positions[stop - 1],
                         offset,
@@ -73,19 +83,20 @@ class SpillFile:
         # A cluster may run a task twice, so each attempt has a name of its own.
         path = join_path(folder, unique_name())
         with spilling(path):
-            files.write_private(path, encoded())
-        return cls(path, frames, taken(0, 0).schema, are_views)
+            files.write_private(path, serialize_last_to_first())
+        return cls(path, frames, take_rows(0, 0).schema, are_views)
 
     @property
     def size(self) -> int:
         return int(self.frames[SIZE].sum())
 
     def overlapping(self, positions: range) -> Self:
+        """Return the file as if it had only the frames that overlap these positions."""
         start = self.frames[LAST].searchsorted(positions.start)
         return replace(self, frames=self.frames[:, start : self.frames[FIRST].searchsorted(positions.stop)])
 
     def read(self, positions: range) -> Iterator[pa.RecordBatch]:
-        """Its rows at these positions, which all of its frames overlap."""
+        """Yield the rows at these positions, which every frame must overlap. Each batch starts with the positions."""
         start = int(self.frames[OFFSET, -1])
         with spilling(self.path):
             data = memoryview(files.read(self.path, start, self.size))
@@ -93,28 +104,29 @@ class SpillFile:
             frame = data[offset - start : offset - start + size]
             if _checksum(frame) != checksum:
                 raise OutputError(
-                    f"{display_path(self.path)}: the spill file has changed since it was written; "
-                    f"check that disk, or name another with {flag('--temp-dir')}"
+                    f"{display_path(self.path)}: the spill file has changed since it was written",
+                    f"check that disk, or name another with {flag('--temp-dir')}",
                 )
             batch = pa.ipc.read_record_batch(pa.py_buffer(frame), self.schema)
             if first < positions.start or last >= positions.stop:
-                own = memoryview(batch.column(0).buffers()[1]).cast("q")[: len(batch)]
-                batch = batch[bisect_left(own, positions.start) : bisect_left(own, positions.stop)]
+                in_frame = memoryview(batch.column(0).buffers()[1]).cast("q")[: len(batch)]
+                batch = batch[bisect_left(in_frame, positions.start) : bisect_left(in_frame, positions.stop)]
             yield batch
 
     def drop_before(self, position: int) -> None:
-        """No later read may go below it."""
-        if not is_url(self.path) and (done := self.frames[LAST].searchsorted(position)):
+        """Truncate the file to free the frames that end before this position, which must never be read again."""
+        finished = self.frames[LAST].searchsorted(position)
+        if finished and not is_url(self.path):
             with spilling(self.path):
-                os.truncate(self.path, int(self.frames[OFFSET, done - 1]))
+                os.truncate(self.path, int(self.frames[OFFSET, finished - 1]))
 
 
 def read_rows(spilled: Sequence[SpillFile], positions: range) -> Iterator[EncodedRows]:
-    """The files' rows at these positions, in pieces that are not empty."""
-    cuts = cut_by_size(np.cumsum([0, *(it.size for it in spilled)]), _TAKEN_BYTES)
-    for start, stop in pairwise(cuts):
-        # A copy, which lets go of the rows at the edges that other windows want.
-        batch = pa.concat_batches([it for file in spilled[start:stop] for it in file.read(positions)])
+    """Yield the files' rows at these positions, in pieces that are not empty. Their `rows` are those positions."""
+    bounds = cut_by_size(np.cumsum([0, *(file.size for file in spilled)]), _TAKEN_BYTES)
+    for start, stop in pairwise(bounds):
+        # This makes a copy, which lets go of the frames' rows that lie outside the positions.
+        batch = pa.concat_batches([frame for file in spilled[start:stop] for frame in file.read(positions)])
         if len(batch):
             found, *arrays = batch.columns
             yield EncodedRows(found.to_numpy(), text.cast_to_views(arrays, spilled[0].are_views))
@@ -122,3 +134,79 @@ def read_rows(spilled: Sequence[SpillFile], positions: range) -> Iterator[Encode
 
 def _checksum(frame: pa.Buffer | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(frame) >> 1
+
+
+# In memory, a row also has its views, its place and its size.
+_ROW_BYTES = 48
+
+# Returns where a span may end, given its start and the furthest position that fits. It must be beyond the start.
+ChooseStop = Callable[[int, int], int]
+
+
+@record
+class SpilledSpan:
+    """Consecutive positions of the output, and the frames of the spill files that hold their rows."""
+
+    positions: range
+    files: Sequence[SpillFile]
+
+    @cached_property
+    def _size_index(self) -> tuple[Ints, Ints]:
+        """Some ascending positions, and the estimated bytes before each. A frame's bytes count at its middle."""
+        start = self.positions.start
+        middles = np.concatenate([(file.frames[FIRST] + file.frames[LAST]) // 2 for file in self.files])
+        frame_sizes = np.concatenate([file.frames[SIZE] for file in self.files])
+        order = np.argsort(middles)
+        marks = np.append(start, middles[order].clip(start, self.positions.stop - 1) + 1)
+        return marks, bounds_of(frame_sizes[order]) + _ROW_BYTES * (marks - start)
+
+    @property
+    def size(self) -> int:
+        """The memory that loading the span takes, in bytes."""
+        return sum(file.size for file in self.files) + _ROW_BYTES * len(self.positions)
+
+    @property
+    def frame_count(self) -> int:
+        return sum(file.frames.shape[1] for file in self.files)
+
+    def bytes_before(self, positions: Ints) -> Ints:
+        """Estimate, for each position, the size of the span's rows before it."""
+        marks, sizes = self._size_index
+        return sizes[marks.searchsorted(positions, "right") - 1]
+
+    def part(self, positions: range) -> "SpilledSpan":
+        """Return the span of just these positions."""
+        overlapping = (file.overlapping(positions) for file in self.files)
+        return SpilledSpan(positions, [file for file in overlapping if file.frames.size])
+
+    def cut(self, size: int, choose_stop: ChooseStop) -> Iterator["SpilledSpan"]:
+        """Yield consecutive parts of about `size` bytes each, so that they are short where the rows are long."""
+        marks, sizes = self._size_index
+        start = self.positions.start
+        end = self.positions.stop
+        while start < end:
+            size_before = sizes[marks.searchsorted(start, "right") - 1]
+            too_far = sizes.searchsorted(size_before + size, "right")
+            furthest = max(int(marks[too_far]) - 1, start + 1) if too_far < len(marks) else end
+            stop = end if furthest == end else choose_stop(start, furthest)
+            yield self.part(range(start, stop))
+            start = stop
+
+    def load(self) -> tuple[MemoryStore, Ints]:
+        """Read the span's rows. Return a store of them, and the place in that store of each position's row."""
+        store = MemoryStore(len(self.positions))
+        places = np.full(len(self.positions), -1)
+        count = 0
+        for piece in read_rows(self.files, self.positions):
+            store.put(count, piece.arrays)
+            places[piece.rows - self.positions.start] = np.arange(count, count + len(piece.rows))
+            count += len(piece.rows)
+        if count != store.rows or places.min() < 0:
+            raise AssertionError(f"{count} spilled rows were read back for {store.rows} positions")
+        store.seal()
+        return store, places
+
+    def drop_before(self, position: int) -> None:
+        """Free the disk space of the rows before this position."""
+        for file in self.files:
+            file.drop_before(position)

@@ -1,33 +1,104 @@
 """An external sort of rows whose positions in the output are known.
 
-Rows are scattered to sorted files that each fit in memory, and read back in windows that do. Every window reads from
-every file, which alone would take time and an index that grow as the square of the data. So where the files are many,
-the output is first cut into a few sections, and each section's rows are sorted into files of their own.
+Rows are scattered to sorted files that each fit in memory, and read back in windows of the output that do. Every
+window reads from every file, which alone would take time and an index that grow as the square of the data. So where
+the files are many, the output is first cut into a few sections, and each section's rows are sorted into files of their
+own. Each such round of sorting again divides the number of files by the number of sections.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Self, TypeVar
+from itertools import pairwise
+from typing import Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints, cut_by_size, sort_by_code
+from batchcli.core.arrays import Ints, Mask, cut_by_size, index_type, sort_by_code
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows
 from batchcli.core.messages import format_bytes
 from batchcli.core.record import record
-from batchcli.spill.files import SpillFile, read_rows
-from batchcli.spill.inverse_plan import InversePlan
+from batchcli.spill.files import ChooseStop, SpilledSpan, SpillFile, read_rows
 from batchcli.spill.store import MemoryStore
-from batchcli.spill.window import Stop, Window
+
+_STEP = 1 << 16
+
+
+@record
+class InversePlan:
+    """A plan turned round: for each row of the source from `first_row` on, its positions in the output."""
+
+    first_row: int
+    positions: NDArray[Any]  # one position of each row, or -1 if the output does not have it
+    # A row that the output has several times is listed here once for each further position, in ascending order.
+    repeated_rows: NDArray[Any]
+    further_positions: NDArray[Any]
+
+    @classmethod
+    def of(cls, orders: Sequence[Ints], rows: int) -> Self:
+        """Invert several orders of rows, laid end to end. It works in steps, to take little over four bytes a row."""
+        steps = []  # each has its first position in the output, and its rows
+        total = 0
+        for order in orders:
+            steps += [(total + start, order[start : start + _STEP]) for start in range(0, len(order), _STEP)]
+            total += len(order)
+        dtype = index_type(max(rows, total))
+        positions = np.full(rows, -1, dtype)
+        for start, step in steps:
+            positions[step] = np.arange(start, start + len(step))
+
+        distinct = sum(
+            int(np.count_nonzero(positions[start : start + _STEP] >= 0)) for start in range(0, rows, _STEP)
+        )
+        repeated_rows = np.empty(total - distinct, dtype)
+        further_positions = np.empty(total - distinct, dtype)
+        count = 0
+        for start, step in steps if distinct < total else ():
+            overwritten = np.flatnonzero(positions[step] != np.arange(start, start + len(step)))
+            repeated_rows[count : count + len(overwritten)] = step[overwritten]
+            further_positions[count : count + len(overwritten)] = start + overwritten
+            count += len(overwritten)
+        further_positions = further_positions[np.argsort(repeated_rows)]
+        repeated_rows.sort()
+        return cls(0, positions, repeated_rows, further_positions)
+
+    @property
+    def span(self) -> range:
+        """The rows of the source that it covers."""
+        return range(self.first_row, self.first_row + len(self.positions))
+
+    def between(self, start: int, stop: int) -> "InversePlan":
+        """Return the part for the source's rows from `start` up to `stop`."""
+        repeats = slice(*self.repeated_rows.searchsorted(np.array([start, stop], self.repeated_rows.dtype)))
+        positions = self.positions[start - self.first_row : stop - self.first_row]
+        return InversePlan(start, positions, self.repeated_rows[repeats], self.further_positions[repeats])
+
+    def wanted(self, start: int, stop: int) -> Mask:
+        """Return which of the source's rows from `start` up to `stop` are in the output."""
+        return self.positions[start - self.first_row : stop - self.first_row] >= 0
+
+    def in_output_order(self) -> tuple[Ints, Ints]:
+        """Return all positions in ascending order, and for each, which of the wanted rows goes there."""
+        is_wanted = self.positions >= 0
+        positions = np.concatenate([self.positions[is_wanted], self.further_positions], dtype=np.int64)
+        order = sort_by_code(positions)
+        if not len(self.repeated_rows):
+            return positions[order], order
+        number_among_wanted = np.cumsum(is_wanted) - 1
+        first_uses = np.arange(number_among_wanted[-1] + 1)
+        further_uses = number_among_wanted[self.repeated_rows - self.first_row]
+        return positions[order], np.append(first_uses, further_uses)[order]
+
 
 _GOOD_FRAME_BYTES = 256 << 10
 # A window reads about one frame too many of each file.
 _FRAMES_PER_WINDOW = 3
 _FRAME_INDEX_BYTES = 80
 _SECTIONS = 16
+_LARGE_DATA_BYTES = 1 << 30
 # What sorting takes for each position.
 _SORTING_BYTES = 56
 
@@ -36,32 +107,33 @@ Result = TypeVar("Result")
 
 @record
 class Sorter:
-    """It holds no thread or open file, so a cluster's workers can use it."""
+    """The sizes of one external sort, and its steps. It holds no thread or open file, so a cluster can use it."""
 
     folder: str
     data_bytes: int  # an estimate
-    piece: int  # the size of a file, and the most for a window
+    piece: int  # the size of a file in bytes, and the most that a window may have
     ahead: int  # how many files are written, or windows read, beside the one at hand
-    most_files: int  # for a window to read from
+    most_files: int  # that a window may read from
     sections: int
     least_frame_bytes: int
 
     @classmethod
     def of(cls, folder: str, data_bytes: int, budget: Budget, slots: int = 1) -> Self:
-        """With sections enough to keep so many slots of a cluster busy."""
-        tuning, sections = budget.tuning, max(_SECTIONS, 2 * slots)
-        good = max(
-            tuning.spill_bytes,
-            math.isqrt(data_bytes * _GOOD_FRAME_BYTES * _FRAMES_PER_WINDOW) * (data_bytes > 1 << 30),
-        )
-        ahead = max(1, min(budget.threads // 2, budget.room // good - 3))
-        # An eighth of the room is the index's.
-        piece = min(good, budget.room * 7 // 8 // (ahead + 2))
-        entries = budget.room // 8 // (_FRAME_INDEX_BYTES * _FRAMES_PER_WINDOW)
-        most_files = min(piece // (_FRAMES_PER_WINDOW * tuning.least_frame_bytes), math.isqrt(entries))
-        if sections * data_bytes // piece > entries:
-            # Both the entries and the pieces grow with the room.
-            enough = math.isqrt(budget.room**2 * sections * data_bytes // piece // entries)
+        """Choose sizes that fit the budget, with enough sections to keep so many slots of a cluster busy."""
+        tuning = budget.tuning
+        sections = max(_SECTIONS, 2 * slots)
+        best_piece = tuning.spill_bytes
+        if data_bytes > _LARGE_DATA_BYTES:
+            # Larger files keep the frames large, since there are as many frames as files times windows.
+            best_piece = max(best_piece, math.isqrt(data_bytes * _GOOD_FRAME_BYTES * _FRAMES_PER_WINDOW))
+        ahead = max(1, min(budget.threads // 2, budget.room // best_piece - 3))
+        # An eighth of the room is for the index of the frames.
+        piece = min(best_piece, budget.room * 7 // 8 // (ahead + 2))
+        index_entries = budget.room // 8 // (_FRAME_INDEX_BYTES * _FRAMES_PER_WINDOW)
+        most_files = min(piece // (_FRAMES_PER_WINDOW * tuning.least_frame_bytes), math.isqrt(index_entries))
+        if sections * data_bytes // piece > index_entries:
+            # Both the number of entries and the size of a piece grow with the room.
+            enough = math.isqrt(budget.room**2 * sections * data_bytes // piece // index_entries)
             budget.require(
                 max(enough, budget.room), f"the index of {format_bytes(data_bytes)} of spill files"
             )
@@ -69,93 +141,115 @@ class Sorter:
             folder, data_bytes, piece, ahead, max(most_files, sections), sections, tuning.least_frame_bytes
         )
 
-    def beside(self, room: int, largest: int) -> Self:
-        """For reading back in less room, with windows that may have to be as large as `largest`."""
+    def for_reading_in(self, room: int, largest: int) -> Self:
+        """Return a sorter that reads back within `room` bytes, though a window may have to be as large as `largest`."""
         ahead = max(1, min(self.ahead, room // max(largest, self.piece) - 2))
         return replace(self, piece=max(1, min(self.piece, room // (ahead + 2))), ahead=ahead)
 
-    def rounds_for(self, window: Window) -> int:
-        """How often all that was scattered must be cut into sections."""
-        return max(self._rounds(self.data_bytes), self._rounds(window.size))
+    def rounds_for(self, scattered: SpilledSpan) -> int:
+        """Return how many times the scattered rows must be cut into sections and sorted again."""
+        return max(self._rounds(self.data_bytes), self._rounds(scattered.size))
 
     def _rounds(self, size: int) -> int:
         return 1 + self._rounds(size // self.sections) if size > self.most_files * self.piece else 0
 
     def _frame_bytes(self, size: int, rounds: int, share: float) -> int:
-        """For a file with this share of so many bytes."""
-        window = size // self.sections if rounds else self.piece
-        return max(self.least_frame_bytes, min(int(window * share) // _FRAMES_PER_WINDOW, self.piece // 8))
+        """Return the size of a frame, in a file that has this share of `size` bytes, with so many rounds to come."""
+        window_bytes = size // self.sections if rounds else self.piece
+        wanted = int(window_bytes * share) // _FRAMES_PER_WINDOW
+        return max(self.least_frame_bytes, min(wanted, self.piece // 8))
 
     def scatter(
         self, encoded: Iterable[EncodedRows], inverse: InversePlan, source_rows: int, context: Context
     ) -> list[SpillFile]:
-        """`encoded` has just the rows that `inverse` wants."""
+        """Write rows to spill files, each sorted by position in the output. `encoded` has just the wanted rows."""
 
         def write(pieces: list[EncodedRows]) -> SpillFile:
-            own = inverse.between(int(pieces[0].rows[0]), int(pieces[-1].rows[-1]) + 1)
-            frame_bytes = self._frame_bytes(
-                self.data_bytes, self._rounds(self.data_bytes), len(own.span) / source_rows
-            )
-            return SpillFile.write(self.folder, pieces, *own.in_output_order(), frame_bytes)
+            part = inverse.between(int(pieces[0].rows[0]), int(pieces[-1].rows[-1]) + 1)
+            share = len(part.span) / source_rows
+            frame_bytes = self._frame_bytes(self.data_bytes, self._rounds(self.data_bytes), share)
+            return SpillFile.write(self.folder, pieces, *part.in_output_order(), frame_bytes)
 
-        return list(context.map(write, self._filled(encoded, inverse), ahead=self.ahead))
+        return list(context.map(write, self._group_into_files(encoded, inverse), ahead=self.ahead))
 
-    def _filled(self, encoded: Iterable[EncodedRows], inverse: InversePlan) -> Iterator[list[EncodedRows]]:
-        pieces, size = list[EncodedRows](), 0
+    def _group_into_files(
+        self, encoded: Iterable[EncodedRows], inverse: InversePlan
+    ) -> Iterator[list[EncodedRows]]:
+        group: list[EncodedRows] = []
+        group_size = 0
         for piece in encoded:
             repeats = len(inverse.between(int(piece.rows[0]), int(piece.rows[-1]) + 1).repeated_rows)
-            own = piece.size + _SORTING_BYTES * (len(piece.rows) + repeats)
-            if pieces and size + own > self.piece:
-                yield pieces
-                pieces, size = [], 0
-            pieces.append(piece)
-            size += own
-        if pieces:
-            yield pieces
+            size = piece.size + _SORTING_BYTES * (len(piece.rows) + repeats)
+            if group and group_size + size > self.piece:
+                yield group
+                group = []
+                group_size = 0
+            group.append(piece)
+            group_size += size
+        if group:
+            yield group
 
     def read_back(
         self,
-        whole: Window,
+        whole: SpilledSpan,
         rounds: int,
-        stop_at: Stop,
+        choose_stop: ChooseStop,
         task: Callable[[range, MemoryStore, Ints], Result],
         context: Context,
         may_drop: bool = True,
     ) -> Iterator[Result]:
-        """`task` gets each window's positions and what it loads. With `may_drop`, the files shrink on the way."""
+        """Yield `task(positions, store, places)` for each window, in order.
+
+        With `may_drop`, the files shrink meanwhile.
+        """
         if not rounds:
-
-            def loaded(window: Window) -> tuple[Window, list[Result]]:
-                return window, [task(window.positions, *window.load())]
-
-            step, dropped = len(whole.positions) // self.sections, whole.positions.start
-            for window, result in context.map(loaded, whole.cut(self.piece, stop_at), ahead=self.ahead):
-                # Shrinking every file is slow, so it is done a section at a time.
-                if may_drop and window.positions.stop >= min(dropped + step, whole.positions.stop):
-                    whole.drop_before(dropped := window.positions.stop)
-                yield result.pop()
+            yield from self._read_windows(whole, choose_stop, task, context, may_drop)
             return
-        for section in whole.cut(whole.size // self.sections + 1, stop_at):
-            resorted = self._resorted(section, rounds - 1, context)
+        for section in whole.cut(whole.size // self.sections + 1, choose_stop):
+            resorted = self._sort_again(section, rounds - 1, context)
             if may_drop:
                 section.drop_before(section.positions.stop)
-            yield from self.read_back(resorted, rounds - 1, stop_at, task, context)
+            yield from self.read_back(resorted, rounds - 1, choose_stop, task, context)
 
-    def _resorted(self, section: Window, rounds: int, context: Context) -> Window:
-        """The same rows in files of their own, which are fewer."""
-        sizes = np.array([0, *(it.size for it in section.files)])
-        running = np.cumsum(sizes * section.size // sizes.sum())
+    def _read_windows(
+        self,
+        whole: SpilledSpan,
+        choose_stop: ChooseStop,
+        task: Callable[[range, MemoryStore, Ints], Result],
+        context: Context,
+        may_drop: bool,
+    ) -> Iterator[Result]:
+        def run_task(window: SpilledSpan) -> tuple[int, list[Result]]:
+            # The result is popped from a list, so that nothing here keeps it alive once it has been yielded.
+            return window.positions.stop, [task(window.positions, *window.load())]
 
-        def write(files: Sequence[SpillFile]) -> list[SpillFile]:
+        # Truncating every file is slow, so it is done only once for each section.
+        section_rows = len(whole.positions) // self.sections
+        dropped = whole.positions.start
+        for stop, result in context.map(run_task, whole.cut(self.piece, choose_stop), ahead=self.ahead):
+            if may_drop and stop >= min(dropped + section_rows, whole.positions.stop):
+                whole.drop_before(stop)
+                dropped = stop
+            yield result.pop()
+
+    def _sort_again(self, section: SpilledSpan, rounds: int, context: Context) -> SpilledSpan:
+        """Return the section with its rows in files of their own, which are fewer."""
+        file_sizes = np.array([0, *(file.size for file in section.files)])
+        running_total = np.cumsum(file_sizes * section.size // file_sizes.sum())
+
+        def merge_files(files: Sequence[SpillFile]) -> SpillFile | None:
             pieces = list(read_rows(files, section.positions))
             if not pieces:
-                return []
-            positions = np.concatenate([it.rows for it in pieces])
-            order, share = sort_by_code(positions), len(positions) / len(section.positions)
-            frame_bytes = self._frame_bytes(int(running[-1]), rounds, share)
-            return [SpillFile.write(self.folder, pieces, positions[order], order, frame_bytes)]
+                return None
+            positions = np.concatenate([piece.rows for piece in pieces])
+            order = sort_by_code(positions)
+            frame_bytes = self._frame_bytes(
+                int(running_total[-1]), rounds, len(positions) / len(section.positions)
+            )
+            return SpillFile.write(self.folder, pieces, positions[order], order, frame_bytes)
 
-        cuts = cut_by_size(running, self.piece)
-        groups = (section.files[it] for it in map(slice, cuts, cuts[1:]))
-        written = context.map(write, groups, ahead=self.ahead)
-        return Window(section.positions, [it for files in written for it in files])
+        groups = (
+            section.files[start:stop] for start, stop in pairwise(cut_by_size(running_total, self.piece))
+        )
+        merged = context.map(merge_files, groups, ahead=self.ahead)
+        return SpilledSpan(section.positions, [file for file in merged if file])

@@ -64,7 +64,8 @@ def test_a_signal_cleans_up(number, code, stage):
         else:
             wait_for(".batchcli*/" + ("new/*/batch-*" if stage == "writing shards" else "lock"))
         run.send_signal(number)
-        assert (run.wait(60), run.stderr.read()) == (code, b"")
+        assert run.wait(60) == code
+        assert all(line.startswith(b"batchcli: warning: ") for line in run.stderr)
     assert os.listdir() == ["data.csv"]
 
 

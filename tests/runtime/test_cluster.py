@@ -50,7 +50,7 @@ def test_outputs(address, output):
 @pytest.mark.parametrize(
     "options",
     [
-        "--dedupe-by kind,text --split-order hash --splits a=.5,b=.5 "
+        "--dedupe-by kind,text --split-order hash --splits train=.5,test=.5 "
         "--fill median --scale minmax --categories kind=onehot",
         "--mix 1,2 --length list --max-tokens 20 --sampler packed --concat --oversize truncate --shuffle",
     ],

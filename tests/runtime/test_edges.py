@@ -82,7 +82,7 @@ def test_a_signal_waits_for_no_long_work(where):
     script = f"""
 import hashlib, os, sys, time
 from batchcli.cli.main import main
-from batchcli.gather.encode import EncodedTable
+from batchcli.gather.encoding import EncodedTable
 import batchcli.commands.flow as flow
 
 def task(*_):

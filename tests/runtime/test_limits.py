@@ -16,7 +16,7 @@ from batchcli.plan.keys import Categories, Keys, Sources
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.selection import Selection
 from batchcli.runtime.machine import available_cores
-from batchcli.spill.inverse_plan import InversePlan
+from batchcli.spill.sorter import InversePlan
 from tests.support import batchcli, ids, process, save, split, tuned
 
 VECTORS = ('{"v":[' + "0," * 1249 + "0]}\n") * 3000
@@ -101,7 +101,7 @@ PLANS = [
     {"shuffle": True, "rng": "torch", "world_size": 7},
     {"shuffle": True, "world_size": 7},
     {"replacement": True},
-    {"num_samples": 1_000_000},
+    {"num_samples": 1_000_000, "replacement": True},
     {"weights": "w"},
     {"weights": "w", "replacement": False},
     {"sampler": "balanced", "stratify": "c"},
