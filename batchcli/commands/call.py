@@ -42,7 +42,7 @@ class Call:
         """Return the call with the figures and the options of the run that --fit-from names."""
         if self.output.fit_from is None:
             return self
-        from batchcli.transform.features.earlier import inherit_options
+        from batchcli.transform.earlier_fit import inherit_options
 
         source, output = inherit_options(self.source, self.output)
         return replace(self, source=source, output=output)

@@ -26,6 +26,7 @@ class Format:
     is_text: bool = False  # its reader gets decoded text, to be read in order. Others get a file to seek in
     is_line_by_line: bool = False  # so --stream can follow it
     is_one_array: bool = False  # a file is written whole, and all its lists have one width
+    is_read_by_spark: bool = False  # which refuses timestamps in nanoseconds
     is_sparse: bool = False  # a numbered column that a file never mentions is 0 in every row
     may_be_text: bool = False  # whatever its suffix says
 
@@ -67,7 +68,8 @@ FORMATS = {it.name: it for it in (
     Format("csv", ".csv", **_DELIMITED),
     Format("tsv", ".tsv .tab", **_DELIMITED),
     Format("parquet", ".parquet .pq .parq", "parquet:ParquetFile", "parquet:ParquetEncoder", "parquet:ParquetDecoder",
-           ("snappy", "none", "gzip", "zstd", "lz4", "brotli"), ["index_column"], rb"PAR1[\x15\x19]"),
+           ("snappy", "none", "gzip", "zstd", "lz4", "brotli"), ["index_column"], rb"PAR1[\x15\x19]",
+           is_read_by_spark=True),
     Format("jsonl", ".jsonl .ndjson", "json.reader:JsonFile", "json.shards:JsonlEncoder", "json.decoder:JsonlDecoder",
            _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True),
     # Its suffix says too little: folders hold other JSON than tables.

@@ -21,7 +21,7 @@ from batchcli.core.record import record
 from batchcli.core.table import Collation, Layout, Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.samples.token_columns import conventional_padding
-from batchcli.transform.dtype import cast
+from batchcli.transform.casts import cast_numbers
 
 
 @record
@@ -137,7 +137,7 @@ def _filler(value: str, column: Column) -> pa.Array:
         if pa.types.is_integer(item) or pa.types.is_floating(item):
             # Held to the rules of --dtype.
             number = filler.cast(pa.int64() if re.fullmatch("-?[0-9]+", value) else pa.float64())
-            return cast(item, column.name, number, np.zeros(1, np.int64))
+            return cast_numbers(item, column.name, number, np.zeros(1, np.int64))
         if not pa.types.is_nested(item):
             return filler.cast(item)
     raise OptionError(

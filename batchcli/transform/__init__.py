@@ -10,18 +10,19 @@ from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 
-# Each with the options that ask for it, in the order in which they run.
+# Each function with the options that ask for it, in the order in which they run.
 TRANSFORMS = {
-    "features.fitting:with_fitted": ("fill", "scale", "categories"),
-    "features.earlier:with_earlier_fit": ("earlier_fit",),
-    "labels:with_label_codes": ("encode_labels",),
-    "dtype:with_dtypes": ("dtype",),
-    "dtype:with_floats_for_npz": ("format",),
-    "time_unit:with_time_unit": ("time_unit", "format"),
+    "fitting:fit_features": ("fill", "scale", "categories"),
+    "earlier_fit:apply_earlier_fit": ("earlier_fit",),
+    "labels:encode_labels": ("encode_labels",),
+    "casts:cast_to_dtypes": ("dtype",),
+    "casts:round_floats_for_array": ("format",),
+    "casts:cast_to_time_unit": ("time_unit", "format"),
 }
 
 
 def fit(table: Table, options: OutputOptions, context: Context) -> Table:
+    """Return the table with every transform that the options ask for, fitted on its training rows."""
     for transform, names in TRANSFORMS.items():
         if any(map(options.is_given, names)):
             table = load_reference(__name__, transform)(table, options, context)

@@ -26,7 +26,7 @@ from batchcli.core.notes import Change, Reporter
 from batchcli.core.table import Table
 from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.formats.output_options import OutputOptions
-from batchcli.transform.features.steps import as_filler, match_earlier_spelling, was_text
+from batchcli.transform.figures import as_filler, match_earlier_spelling, was_text
 
 _CLASSES_SHOWN = 20
 _CLASS_BYTES = 400
@@ -34,7 +34,7 @@ _CLASS_BYTES = 400
 _KEPT_ROW_BYTES = 16
 
 
-def with_label_codes(table: Table, options: OutputOptions, context: Context) -> Table:
+def encode_labels(table: Table, options: OutputOptions, context: Context) -> Table:
     """Code each label by the sorted values of the whole input, so that every split, rank and run has the same codes."""
     if not table.labels:
         raise OptionError(f"{flag('--encode-labels')} needs {flag('--label')} or {flag('--labels-file')}")
@@ -45,7 +45,7 @@ def with_label_codes(table: Table, options: OutputOptions, context: Context) -> 
     coded = {}
     label_classes = dict(table.label_classes)
     for column in columns:
-        classes = _classes(table, column, context)
+        classes = _find_classes(table, column, context)
         written = JsonCells("string").nullable(classes).to_pylist()
         label_classes[column.name] = list(map(json.loads, written))
         shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
@@ -57,7 +57,7 @@ def with_label_codes(table: Table, options: OutputOptions, context: Context) -> 
     return replace(table.with_columns(coded), label_classes=label_classes)
 
 
-def with_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
+def apply_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
     """Code the labels as an earlier run did. One that it did not see becomes null; see `LabelScreen`."""
     known = _known_classes(table, earlier)
     coded = {}
@@ -151,6 +151,7 @@ def _find_unseen(
 
 
 def _were_text(label_classes: Mapping[str, list[Any]]) -> dict[str, bool]:
+    """Return, for each label column, whether all its classes are text."""
     return {name: all(isinstance(label, str) for label in classes) for name, classes in label_classes.items()}
 
 
@@ -166,6 +167,7 @@ def class_names(classes: list[Any], origin: str) -> pa.Array:
 
 
 def _code_column(column: Column, code: Step) -> Column:
+    """Return the column with its labels turned into codes by this step, counting those that are missing."""
     return column.then(_codes_type(column.type), CountedStep(code, Change.MISSING_LABEL, _count_missing))
 
 
@@ -179,27 +181,33 @@ def _codes_type(type: pa.DataType) -> pa.DataType:
     return pa.list_(pa.int64(), size) if is_vector(type) else pa.int64()
 
 
-def _classes(table: Table, column: Column, context: Context) -> pa.Array:
-    classes, found = _labels_in(pa.nulls(0, working_type(column.type))), list[pa.Array]()
+def _find_classes(table: Table, column: Column, context: Context) -> pa.Array:
+    """Return the distinct labels of a whole column, in sorted order."""
+    classes = _labels_in(pa.nulls(0, working_type(column.type)))
     if pa.types.is_nested(classes.type):
         raise OptionError(
             f"{flag('--encode-labels')}: column {quoted(column.name)} holds {column.type}, not classes"
         )
-    for own in table.summarise([column], lambda values: pc.unique(_labels_in(values[0])), context):
-        found.append(own)
-        if sum(map(len, found)) > len(classes):
-            classes, found = pc.unique(pa.concat_arrays([classes, *found])), []
+    unmerged: list[pa.Array] = []
+    for distinct in table.summarise([column], lambda values: pc.unique(_labels_in(values[0])), context):
+        unmerged.append(distinct)
+        # Merging only when the new ones outnumber the known ones keeps the time linear.
+        if sum(map(len, unmerged)) > len(classes):
+            classes = pc.unique(pa.concat_arrays([classes, *unmerged]))
+            unmerged = []
             size = _CLASS_BYTES * len(classes) + 8 * classes.nbytes
             context.budget.hold_once(column.name, size, f"the classes of {quoted(column.name)}")
-    return pc.unique(pa.concat_arrays([classes, *found])).drop_null().sort()
+    return pc.unique(pa.concat_arrays([classes, *unmerged])).drop_null().sort()
 
 
 def _codes(classes: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return each label's position among the classes, which have the labels' own type."""
     codes = pc.index_in(_labels_in(values), classes).cast(pa.int64())
     return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes
 
 
 def _codes_by_name(names: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return each label's position among the names of the classes, or null if it is not among them."""
     labels = pc.dictionary_encode(_labels_in(values))
     codes = pc.index_in(category_text(labels.dictionary), names).cast(pa.int64()).take(labels.indices)
     return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes

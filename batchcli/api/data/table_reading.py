@@ -33,7 +33,7 @@ from batchcli.plan.options import OrderOptions
 from batchcli.read.rejects import check_rejects_replaceable
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
-from batchcli.transform.dtype import round_long_floats
+from batchcli.transform.casts import round_long_floats
 from batchcli.transform.labels import class_names
 from batchcli.write.manifest import describe
 from batchcli.write.sink import Job, Sink

@@ -21,17 +21,17 @@ from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.shards.manifest import Manifest, load_manifest, read_manifest
-from batchcli.transform.features.steps import (
+from batchcli.transform.figures import (
+    apply_figures,
     as_float_column,
     holds_numbers,
     kind_of,
     match_earlier_spelling,
-    present,
+    nullify_missing,
     value_type,
     was_text,
-    with_figures,
 )
-from batchcli.transform.labels import with_earlier_codes
+from batchcli.transform.labels import apply_earlier_codes
 
 
 def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputOptions, OutputOptions]:
@@ -52,9 +52,9 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
         raise IntegrityError(f"{name}: the manifest is damaged: its options are not valid") from error
     source = replace(
         source,
-        na_values=_joined(earlier_source.na_values, source.na_values),
-        types=_joined(earlier_source.types, source.types),
-        rename=_joined(earlier_source.rename, source.rename),
+        na_values=_join_entries(earlier_source.na_values, source.na_values),
+        types=_join_entries(earlier_source.types, source.types),
+        rename=_join_entries(earlier_source.rename, source.rename),
         trim=earlier_source.trim if source.trim is None else source.trim,
         decimal=source.decimal or earlier_source.decimal,
         optional_columns=tuple(
@@ -66,10 +66,11 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
     dtype = [general] if general and not output.dtypes()[0] else []
     dtype += [f"{column}={type}" for column, type in named]
     earlier = _describe_fit(manifest, name, cast_columns=[column for column, _ in named])
-    return source, replace(output, dtype=_joined(dtype, output.dtype), earlier_fit=earlier)
+    return source, replace(output, dtype=_join_entries(dtype, output.dtype), earlier_fit=earlier)
 
 
 def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOptions, OutputOptions]:
+    """Return those of an earlier run's options that change values."""
     options = manifest.options
     earlier_source = InputOptions(
         source.inputs,
@@ -82,7 +83,7 @@ def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOp
     return earlier_source.check_values(), OutputOptions(dtype=tuple(options.get("dtype", ()))).check_values()
 
 
-def _joined(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
+def _join_entries(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
     """Return the entries of an option from both runs. This run's come last, since the last entry counts."""
     return (*(entry for entry in earlier if entry not in own), *own)
 
@@ -99,6 +100,7 @@ def _name_columns_exactly(entries: Sequence[tuple[str, str]], manifest: Manifest
 
 
 def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) -> EarlierFit:
+    """Return what a manifest has decided, with its columns under the names that they have in an input."""
     source_of = {made: figures.column for figures in manifest.fitted for made in figures.names}
 
     def sources(names: Iterable[str]) -> list[str]:
@@ -119,32 +121,33 @@ def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) ->
     )
 
 
-def with_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
+def apply_earlier_fit(table: Table, options: OutputOptions, context: Context) -> Table:
+    """Return the table with the columns, figures and label codes of an earlier run."""
     earlier = options.earlier_fit
     assert earlier
     if earlier.columns:
-        table = _with_earlier_roles(table, earlier, context)
+        table = _take_earlier_roles(table, earlier, context)
     columns = {
         column.name: column for column in match_earlier_spelling(table.columns, was_text(earlier.figures))
     }
     figures = [fitted for fitted in earlier.figures if fitted.column in columns]
     for fitted in figures:
-        columns[fitted.column] = _conformed(columns[fitted.column], fitted, earlier.name)
+        columns[fitted.column] = _conform_type(columns[fitted.column], fitted, earlier.name)
     if figures:
         table = table.with_columns(columns)
-        table = with_figures(
-            table, figures, {} if table.is_stream else _missing(table, figures, context), context
+        table = apply_figures(
+            table, figures, {} if table.is_stream else _count_missing(table, figures, context), context
         )
-    return with_earlier_codes(table, earlier)
+    return apply_earlier_codes(table, earlier)
 
 
-def _with_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -> Table:
+def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -> Table:
     """Keep just the earlier features, in their order, as the model needs them. The labels may be absent."""
     by_name = {column.name: column for column in table.columns}
     present_features = set(table.features)
     lacking = [name for name in earlier.features if name not in present_features]
     if table.provenance.is_sparse:
-        by_name |= {name: _zeros(name) for name in lacking if name.isdigit()}
+        by_name |= {name: _zero_column(name) for name in lacking if name.isdigit()}
         lacking = [name for name in lacking if not name.isdigit()]
     if lacking:
         raise InputError(
@@ -164,7 +167,7 @@ def _with_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
     return replace(table, columns=columns, features=earlier.features, labels=labels)
 
 
-def _zeros(name: str) -> Column:
+def _zero_column(name: str) -> Column:
     """Return the column of an index that no row of a sparse input mentions."""
     return Column(pa.field(name, pa.float64()), steps=(_repeat_zero,))
 
@@ -173,25 +176,25 @@ def _repeat_zero(nothing: pa.Array, row_ids: Ints) -> pa.Array:
     return pa.repeat(0.0, len(row_ids))
 
 
-def _conformed(column: Column, figures: Fitted, name: str) -> Column:
-    """A few rows may look like another type than many did."""
-    type, kind = value_type(column.type), kind_of(column.type)
+def _conform_type(column: Column, figures: Fitted, origin: str) -> Column:
+    """Give a column the kind of type that it had when it was fitted, since a few rows may look like another type."""
+    type = value_type(column.type)
+    kind = kind_of(column.type)
+    is_blank_text = column.stats and not column.is_forced and not column.stats.kinds & ~BLANK
     if figures.kind == "text":
-        is_scalar = not (pa.types.is_nested(type) or kind == "text")
-        column = column.then(pa.string(), _as_text) if is_scalar else column
-    elif pa.types.is_null(type) or (
-        column.stats and not column.is_forced and not column.stats.kinds & ~BLANK
-    ):
-        blank = {"integer": pa.int64(), "float": pa.float64()}.get(figures.kind, pa.null())
-        column = column.then(blank, _as_nulls)
+        if kind != "text" and not pa.types.is_nested(type):
+            column = column.then(pa.string(), _as_text)
+    elif pa.types.is_null(type) or is_blank_text:
+        fitted_type = {"integer": pa.int64(), "float": pa.float64()}.get(figures.kind, pa.null())
+        column = column.then(fitted_type, _as_nulls)
     elif figures.kind == "float" and kind != "float" and holds_numbers(type):
         column = as_float_column(column)
-    needs_numbers = figures.scale_rule or figures.kind in ("integer", "float")
-    if (
-        needs_numbers and not holds_numbers(column.type) and not figures.categories_rule
-    ) or pa.types.is_nested(type):
+    needs_numbers = (
+        figures.scale_rule or figures.kind in ("integer", "float")
+    ) and not figures.categories_rule
+    if pa.types.is_nested(type) or (needs_numbers and not holds_numbers(column.type)):
         raise InputError(
-            f"{flag('--fit-from')}: column {quoted(column.name)} is {column.type}, unlike in {name}",
+            f"{flag('--fit-from')}: column {quoted(column.name)} is {column.type}, unlike in {origin}",
             f"{flag('--na-values')} or {flag('--types')} can change how it is read",
         )
     return column
@@ -205,9 +208,10 @@ def _as_nulls(values: pa.Array, row_ids: Ints) -> pa.Array:
     return pa.nulls(len(values))
 
 
-def _missing(table: Table, figures: Sequence[Fitted], context: Context) -> dict[str, int]:
-    missing = {it.column: 0 for it in figures if it.fill is not None}
-    columns = [it for it in table.columns if it.name in missing]
+def _count_missing(table: Table, figures: Sequence[Fitted], context: Context) -> dict[str, int]:
+    """Count the missing values of each column that has a fill."""
+    missing = {fitted.column: 0 for fitted in figures if fitted.fill is not None}
+    columns = [column for column in table.columns if column.name in missing]
     for counts in table.summarise(columns, _null_counts, context) if columns else ():
         for column, count in zip(columns, counts, strict=True):
             missing[column.name] += count
@@ -215,4 +219,4 @@ def _missing(table: Table, figures: Sequence[Fitted], context: Context) -> dict[
 
 
 def _null_counts(arrays: list[pa.Array]) -> list[int]:
-    return [present(it).null_count for it in arrays]
+    return [nullify_missing(values).null_count for values in arrays]

@@ -1,9 +1,11 @@
-"""Turns figures into the steps of columns, be they new or an earlier run's."""
+"""Applies fitted figures, new or from an earlier run, by adding steps to columns: filling, scaling and coding."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -33,11 +35,12 @@ Value: TypeAlias = bool | int | float | str
 
 
 def value_type(type: pa.DataType) -> pa.DataType:
+    """Return the type of the values of a dictionary or run-end encoded type. Any other type stays."""
     return type.value_type if is_encoded(type) else type
 
 
 def holds_numbers(type: pa.DataType) -> bool:
-    """An empty column counts."""
+    """Whether a column of this type can be averaged and scaled. A column with only nulls counts."""
     type = value_type(type)
     return bool(
         types.is_integer(type) or types.is_floating(type) or types.is_decimal(type) or types.is_null(type)
@@ -45,19 +48,20 @@ def holds_numbers(type: pa.DataType) -> bool:
 
 
 def kind_of(type: pa.DataType) -> Literal["integer", "float", "text", "other"]:
+    """Return the broad kind of a type, as `Fitted.kind` records it."""
     type = value_type(type)
     if types.is_integer(type) or types.is_floating(type):
         return "integer" if types.is_integer(type) else "float"
     return "text" if is_text(type) or is_json(type) else "other"
 
 
-def present(values: pa.Array) -> pa.Array:
-    """With null for every missing value."""
+def nullify_missing(values: pa.Array) -> pa.Array:
+    """Return the values with a null for each NaN and each empty text."""
     return values if types.is_null(values.type) else as_categories(unwrap_values(values))
 
 
 def as_floats(values: pa.Array) -> Floats:
-    """With NaN for null."""
+    """Convert numbers to float64, with NaN for null."""
     if types.is_decimal(values.type):
         # Through their text, which Arrow rounds correctly.
         values = scalar_text(unwrap_values(values))
@@ -66,34 +70,30 @@ def as_floats(values: pa.Array) -> Floats:
 
 
 def as_filler(value: Value, type: pa.DataType) -> pa.Array | None:
-    """None if the type can't hold it. A float may be rounded."""
+    """Return an array of this type with just this value, or None if the type can't hold it. A float may be rounded."""
     with suppress(pa.ArrowException, OverflowError, UnicodeError):
         if not types.is_floating(type):
-            return category_text(pa.array([value], pa.uint64() if _is_unsigned(value) else None)).cast(
-                working_type(type)
-            )
+            return category_text(_as_array(value)).cast(working_type(type))
         filler = pa.array([float(value)]).cast(type)
         return filler if np.isfinite(as_floats(filler)).all() else None
     return None
 
 
-def _is_unsigned(value: Value) -> bool:
-    return isinstance(value, int) and value >= 2**63
+def _as_array(value: Value) -> pa.Array:
+    is_unsigned = isinstance(value, int) and value >= 2**63
+    return pa.array([value], pa.uint64() if is_unsigned else None)
 
 
-def filled(column: Column, value: Value) -> Column:
-    """Integers become floats where only those can hold the value."""
+def fill_column(column: Column, value: Value) -> Column:
+    """Return the column with its missing values replaced. Its numbers become float64 if only that holds the value."""
     type = value_type(column.type)
     if types.is_null(type):
-        type = pa.array([value], pa.uint64() if _is_unsigned(value) else None).type
-    if (filler := as_filler(value, type)) is None and holds_numbers(type) and not isinstance(value, str):
-        return filled(as_float_column(column), value) if type != pa.float64() else _refuse(column, value)
-    if filler is None:
-        return _refuse(column, value)
-    return column.then(type, partial(_fill, filler))
-
-
-def _refuse(column: Column, value: Value) -> Column:
+        type = _as_array(value).type
+    filler = as_filler(value, type)
+    if filler is not None:
+        return column.then(type, partial(_fill, filler))
+    if holds_numbers(type) and type != pa.float64() and not isinstance(value, str):
+        return fill_column(as_float_column(column), value)
     raise InputError(
         f"column {quoted(column.name)} is {column.type}, so it can't be filled with {quoted(value)}"
     )
@@ -105,19 +105,21 @@ def _fill(filler: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
     if types.is_floating(values.type):
         floats = values.to_numpy(zero_copy_only=False)
         return text.from_numpy(np.where(np.isnan(floats), filler.to_numpy(), floats))
-    return present(values).fill_null(unwrap_values(filler)[0])
+    return nullify_missing(values).fill_null(unwrap_values(filler)[0])
 
 
 def as_float_column(column: Column) -> Column:
-    return column.then(pa.float64(), partial(_exact_floats, column.name), may_refuse=True)
+    """Return the column as float64. An integer that this would round is refused when it is read."""
+    return column.then(pa.float64(), partial(_to_exact_floats, column.name), may_refuse=True)
 
 
-def _exact_floats(name: str, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _to_exact_floats(name: str, values: pa.Array, row_ids: Ints) -> pa.Array:
     if types.is_integer(values.type):
-        changed = convert_and_find_changed(values.fill_null(0).to_numpy(), np.dtype(np.float64))[1]
-        for at in np.flatnonzero(changed)[:1].tolist():
+        _, changed = convert_and_find_changed(values.fill_null(0).to_numpy(), np.dtype(np.float64))
+        if changed.any():
+            first = int(changed.argmax())
             raise OutputError(
-                f"column {quoted(name)}, row {row_ids[at]}: {values[at]} would be rounded as a float",
+                f"column {quoted(name)}, row {row_ids[first]}: {values[first]} would be rounded as a float",
                 f"{flag('--fill COL=mode')} or a whole VALUE keeps integers",
             )
     return pa.array(as_floats(values), mask=text.as_mask(values.is_null()))
@@ -133,7 +135,7 @@ def _scale(offset: float, divisor: float, values: pa.Array, row_ids: Ints) -> pa
     )
 
 
-def _codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _category_codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each value's position among the categories, or -1."""
     found = pc.dictionary_encode(as_categories(unwrap_values(values)), null_encoding="encode")
     names = category_text(found.dictionary)
@@ -176,6 +178,7 @@ def match_earlier_spelling(columns: Iterable[Column], was_text: Mapping[str, boo
 
 
 def _as_if_typed(values: pa.Array, row_ids: Ints) -> pa.Array:
+    """Respell text as the number or boolean that it reads as, so that 1.0 matches the category 1."""
     return canonical_text(values)
 
 
@@ -190,7 +193,7 @@ def _scale_and_code(column: Column, figures: Fitted, is_label: bool) -> list[Col
     if figures.categories is None:
         return [column]
     is_one_hot = figures.categories_rule == "onehot"
-    code = partial(_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
+    code = partial(_category_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
     if is_label and not is_one_hot:
         # Only --unmatched null lets an unseen label come this far.
         return [column.then(pa.int64(), code).then(pa.int64(), _null_if_unseen)]
@@ -204,36 +207,56 @@ def _scale_and_code(column: Column, figures: Fitted, is_label: bool) -> list[Col
     ]
 
 
-def with_figures(
+def apply_figures(
     table: Table, figures: Sequence[Fitted], missing: Mapping[str, int], reporter: Reporter
 ) -> Table:
-    """A column is filled unless it is known to have no `missing` values."""
-    by_name, made = {it.name: it for it in table.columns}, dict[str, list[Column]]()
-    counts, retyped = dict[str, int](), list[str]()
-    for own in figures:
-        column = by_name[name := own.column]
-        if own.fill is not None and missing.get(name, 1):
-            column, counts[name] = filled(column, own.fill), missing.get(name, 0)
-        if kind_of(by_name[name].type) in ("integer", "other") and kind_of(column.type) == "float":
-            retyped += [] if own.scale_rule or own.categories_rule else [name]
-        made[name] = _scale_and_code(column, own, name in table.labels)
-    if counts := {name: it for name, it in counts.items() if it}:
-        reporter.note(f"filling {counted(sum(counts.values()), 'missing value')} in {listed(counts)}")
-    if retyped:
-        reporter.note(f"the values of {listed(retyped)} become floats, to hold what fills them")
-    columns = [it for column in table.columns for it in made.get(column.name, [column])]
-    names = set[str]()
-    for name in (it.name for it in columns):
-        if name in names:
+    """Return the table with these figures applied.
+
+    `missing` has the count of missing values of each column, if known.
+    """
+    by_name = {column.name: column for column in table.columns}
+    filled = {
+        fitted.column: fill_column(by_name[fitted.column], fitted.fill)
+        for fitted in figures
+        if fitted.fill is not None and missing.get(fitted.column, 1)
+    }
+    _report_filling(figures, by_name, filled, missing, reporter)
+    results = {name: [column] for name, column in by_name.items()}
+    for fitted in figures:
+        column = filled.get(fitted.column, by_name[fitted.column])
+        results[fitted.column] = _scale_and_code(column, fitted, fitted.column in table.labels)
+    columns = list(chain.from_iterable(results.values()))
+    if not columns:
+        raise InputError(f"{flag('--categories')} leaves no columns, since there are no training rows")
+    for name, count in Counter(column.name for column in columns).items():
+        if count > 1:
             raise OptionError(
                 f"{flag('--categories')}: two columns would be named {quoted(name)}",
                 f"{flag('--rename')} one",
             )
-        names.add(name)
-    features, labels = (
-        [it.name for name in role for it in made.get(name, [by_name[name]])]
-        for role in (table.features, table.labels)
-    )
-    if not columns:
-        raise InputError(f"{flag('--categories')} leaves no columns, since there are no training rows")
+    features = [column.name for name in table.features for column in results[name]]
+    labels = [column.name for name in table.labels for column in results[name]]
     return replace(table, columns=columns, features=features, labels=labels, fitted=figures)
+
+
+def _report_filling(
+    figures: Sequence[Fitted],
+    before: Mapping[str, Column],
+    filled: Mapping[str, Column],
+    missing: Mapping[str, int],
+    reporter: Reporter,
+) -> None:
+    if counts := {name: missing[name] for name in filled if name in missing}:
+        reporter.note(f"filling {counted(sum(counts.values()), 'missing value')} in {listed(counts)}")
+    retyped = []
+    for fitted in figures:
+        name = fitted.column
+        is_final = name in filled and not (fitted.scale_rule or fitted.categories_rule)
+        if (
+            is_final
+            and kind_of(filled[name].type) == "float"
+            and kind_of(before[name].type) in ("integer", "other")
+        ):
+            retyped.append(name)
+    if retyped:
+        reporter.note(f"the values of {listed(retyped)} become floats, to hold what fills them")

@@ -1,7 +1,7 @@
-"""Which of --fill, --scale and --categories each column gets."""
+"""Decides which rules of --fill, --scale and --categories each column gets."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,9 @@ from batchcli.core.errors import OptionError
 from batchcli.core.forced_types import read_as
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.options import refuse
 from batchcli.core.table import Table
 from batchcli.formats.output_options import STATISTICS, OutputOptions
-from batchcli.transform.features.steps import Value, as_filler, holds_numbers, value_type
+from batchcli.transform.figures import Value, as_filler, holds_numbers, value_type
 
 _FOREIGN_RULES = ("most_frequent", "constant", "average", "avg", "ffill", "bfill", "interpolate", "zero")
 _SAMPLED_ROWS = 1000
@@ -41,10 +40,12 @@ _DATE = (
 
 
 @dataclass(frozen=True)
-class Rules:
+class ColumnRules:
+    """The rules that one column gets."""
+
     column: Column
     fill: Any = None  # one of STATISTICS, or "value"
-    value: Value | None = None
+    value: Value | None = None  # to fill with
     scale: Any = None
     categories: Any = None
     has_bare_categories: bool = False  # whether --categories chose the column by its type
@@ -54,54 +55,89 @@ class Rules:
         return self.column.name
 
 
-def rules_for(table: Table, options: OutputOptions, reporter: Reporter) -> list[Rules]:
-    """For the columns that get any."""
-    by_name = {it.name: it for it in table.columns}
+def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> list[ColumnRules]:
+    """Return the rules of each column that gets any, in the table's order."""
+    categories = _Assignment.of("categories", _has_categories, table, options, reporter)
+    scales = _Assignment.of("scale", _can_scale, table, options, reporter)
+    if in_both := sorted(categories.named & scales.named):
+        raise OptionError(
+            f"column {quoted(in_both[0])} is in both {flag('--scale')} and {flag('--categories')}; keep it in one"
+        )
+    _check_bare_value(options.rules("fill")[0])
+    fills = _Assignment.of("fill", _can_fill, table, options, reporter)
+    _note_partial_fill(fills, table.features, reporter)
+    assigned = []
+    for column in table.columns:
+        name = column.name
+        coding = None if name in scales.named else categories.rules.get(name)
+        scale = None if coding else scales.rules.get(name)
+        fill = fills.rules.get(name)
+        value = None
+        if fill is not None and fill not in STATISTICS:
+            value = _parse_fill_value(fill, column.type)
+            fill = "value"
+        elif fill and name not in fills.named and (coding or not holds_numbers(column.type)):
+            fill = "mode"
+        if fill or scale or coding:
+            is_bare = bool(coding) and name not in categories.named
+            assigned.append(ColumnRules(column, fill, value, scale, coding, is_bare))
+    return assigned
 
-    def chosen(option: str, suits: Callable[[Column, str, bool], bool]) -> tuple[dict[str, str], set[str]]:
-        """Each column's rule, and the columns that were named."""
-        (general, entries), finder = options.rules(option), ColumnFinder(list(by_name))
+
+@dataclass(frozen=True)
+class _Assignment:
+    """The rule that one option gives each column, and the columns that it names as COL=RULE."""
+
+    rules: dict[str, str]
+    named: set[str]
+
+    @classmethod
+    def of(
+        cls,
+        option: str,
+        suits: Callable[[Column, str, bool], bool],
+        table: Table,
+        options: OutputOptions,
+        reporter: Reporter,
+    ) -> "_Assignment":
+        """`suits(column, rule, is_named)` says whether a column can take a rule."""
+        by_name = {column.name: column for column in table.columns}
+        finder = ColumnFinder(list(by_name))
+        bare_rule, entries = options.rules(option)
         named = {finder.one(flag_of(option), column): rule for column, rule in entries}
         for name, rule in named.items():
             if not suits(by_name[name], rule, True):
-                raise OptionError(
-                    f"{flag_of(option)}: column {quoted(name)} is {by_name[name].type}, "
-                    f"so it can't take {quoted(rule)}",
-                    f"{flag('--types')} reads a column as another type",
-                )
-        suited = {it: general for it in table.features if general and suits(by_name[it], general, False)}
-        if general and not suited:
-            reporter.note(f"{flag_of(option, general)} has no effect: it suits no feature")
-        return suited | named, set(named)
+                raise _unsuitable_rule(option, by_name[name], rule)
+        by_default = {}
+        if bare_rule:
+            by_default = {
+                name: bare_rule for name in table.features if suits(by_name[name], bare_rule, False)
+            }
+            if not by_default:
+                reporter.note(f"{flag_of(option, bare_rule)} has no effect: it suits no feature")
+        return cls(by_default | named, set(named))
 
-    categories, coded = chosen("categories", _has_categories)
-    scales, scaled = chosen("scale", lambda column, *_: holds_numbers(column.type))
-    for name in coded & scaled:
-        refuse(
-            True,
-            f"column {quoted(name)} is in both {flag('--scale')} and {flag('--categories')}; keep it in one",
-        )
-    categories = {name: it for name, it in categories.items() if name not in scaled}
-    _check_bare_value(options.rules("fill")[0])
-    fills, filled = chosen("fill", _can_fill)
-    bare = [name for name in fills if name not in filled and fills[name] not in STATISTICS]
-    if bare and (others := [it for it in table.features if it not in fills]):
+
+def _unsuitable_rule(option: str, column: Column, rule: str) -> OptionError:
+    if option == "fill" and _looks_like_a_rule(rule):
+        return OptionError(_describe_unknown_rule(rule))
+    return OptionError(
+        f"{flag_of(option)}: column {quoted(column.name)} is {column.type}, so it can't take {quoted(rule)}",
+        f"{flag('--types')} reads a column as another type",
+    )
+
+
+def _note_partial_fill(fills: _Assignment, features: Sequence[str], reporter: Reporter) -> None:
+    """Say which features a bare VALUE fills, if it does not suit them all."""
+    by_value = [
+        name for name, rule in fills.rules.items() if name not in fills.named and rule not in STATISTICS
+    ]
+    others = [name for name in features if name not in fills.rules]
+    if by_value and others:
         reporter.note(
-            f"{flag('--fill')} takes {quoted(fills[bare[0]])} as a value for {listed(bare)}; "
+            f"{flag('--fill')} takes {quoted(fills.rules[by_value[0]])} as a value for {listed(by_value)}; "
             f"it does not suit {listed(others)}"
         )
-    found = []
-    for name, column in by_name.items():
-        fill, value = fills.get(name), None
-        if fill is not None and fill not in STATISTICS:
-            fill, value = "value", _value(fill, column.type)
-        elif fill and name not in filled and (name in categories or not holds_numbers(column.type)):
-            fill = "mode"
-        scale = None if name in categories else scales.get(name)
-        if fill or scale or name in categories:
-            is_bare = name in categories and name not in coded
-            found.append(Rules(column, fill, value, scale, categories.get(name), is_bare))
-    return found
 
 
 def refuse_false_categories(table: Table, column: Column, context: Context) -> None:
@@ -150,15 +186,27 @@ def _find_stray_cell(arrays: list[pa.Array]) -> str | None:
 
 
 def _check_bare_value(rule: str | None) -> None:
-    """A rule that is mistyped, or is another library's, would be written into every column of text."""
-    if rule and rule not in STATISTICS:
-        refuse(
-            rule.lower() in _FOREIGN_RULES or difflib.get_close_matches(rule.lower(), STATISTICS, 1, 0.8),
-            f"{flag('--fill')} has no rule {quoted(rule)}; it takes mean, median and mode, or that word as COL=VALUE",
-        )
+    """Refuse a mistyped rule, or another library's, which would otherwise be written into every column of text."""
+    if rule and _looks_like_a_rule(rule):
+        raise OptionError(_describe_unknown_rule(rule), f"to fill text with that word, write COL={rule}")
+
+
+def _looks_like_a_rule(word: str) -> bool:
+    if word in STATISTICS:
+        return False
+    return word.lower() in _FOREIGN_RULES or bool(difflib.get_close_matches(word.lower(), STATISTICS, 1, 0.8))
+
+
+def _describe_unknown_rule(word: str) -> str:
+    return f"{flag('--fill')} has no rule {quoted(word)}; the rules are mean, median and mode"
+
+
+def _can_scale(column: Column, rule: str, is_named: bool) -> bool:
+    return holds_numbers(column.type)
 
 
 def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
+    """Whether --categories applies to a column. Named, any values will do; bare, only text and the like."""
     type = value_type(column.type)
     if is_named:
         return not types.is_nested(type)
@@ -167,25 +215,27 @@ def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
 
 
 def _can_fill(column: Column, rule: str, is_named: bool) -> bool:
+    """Whether a rule or a VALUE of --fill applies to a column. A bare mean or median gives text its mode."""
     type = value_type(column.type)
     if rule in STATISTICS:
         has_mode = is_text(type) or types.is_boolean(type) or types.is_date(type) or types.is_timestamp(type)
         return holds_numbers(type) or (has_mode and (rule == "mode" or not is_named))
     if is_text(type):
         # A bare 0 is meant for the numbers.
-        return is_named or not isinstance(_value(rule, pa.float64()), float)
-    return _value(rule, type) is not None
+        return is_named or not isinstance(_parse_fill_value(rule, pa.float64()), float)
+    return _parse_fill_value(rule, type) is not None
 
 
-def _value(written: str, type: pa.DataType) -> Value | None:
-    """A VALUE of --fill, as a manifest keeps it. None if it does not suit the type."""
-    type, written = value_type(type), written.encode(errors="backslashreplace").decode()
-    cell = pa.array([written], text.TEXT)
+def _parse_fill_value(written: str, type: pa.DataType) -> Value | None:
+    """Return a VALUE of --fill for a column of this type, as a manifest keeps it, or None if it does not suit."""
+    type = value_type(type)
+    written = written.encode(errors="backslashreplace").decode()
     if holds_numbers(type):
         for kind in ("float",) if types.is_floating(type) else ("int", "float"):
-            number = read_as(cell, kind, Notation())[0][0].as_py()
+            numbers, _ = read_as(pa.array([written], text.TEXT), kind, Notation())
+            number: float | None = numbers[0].as_py()
             if number is not None and abs(number) < float("inf"):
-                return number  # type: ignore[no-any-return]
+                return number
         return written if types.is_null(type) else None
     if types.is_boolean(type):
         return {"true": True, "false": False}.get(written.lower())

@@ -1,1 +1,0 @@
-"""Features for a model: filled, scaled and coded by figures from the training rows."""
