@@ -11,11 +11,11 @@ from batchcli.core.errors import InputError, OptionError
 
 
 class MisuseError(OptionError, AssertionError):
-    pass
+    """A wrong argument for which torch raises AssertionError."""
 
 
 class SampleError(InputError, RuntimeError):
-    pass
+    """Samples or weights that can't be used, for which torch raises RuntimeError."""
 
 
 def check_size(name: str, value: object) -> None:
@@ -29,7 +29,7 @@ def check_switch(name: str, value: object, error: type[OptionError] = OptionErro
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -> int:
-    """NumPy's integers count too."""
+    """Return the value as an int, or raise an error that names it. NumPy's integers count too."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -42,7 +42,7 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 2) -
 
 
 def check_values(values: object) -> None:
-    """Iterating over these would give letters or names, to be mistaken for rows."""
+    """Refuse a name or a table where a column's values belong, since its letters or names would pass for rows."""
     # A text of few letters, many times each, is one class for each row.
     if isinstance(values, os.PathLike) or (
         isinstance(values, str | bytes) and 2 * len(set(values)) > len(values)
@@ -56,11 +56,14 @@ def check_values(values: object) -> None:
 
 
 def as_list(values: Any) -> list[Any]:
-    return list(getattr(values, "to_pylist", getattr(values, "tolist", lambda: values))())
+    """Return the Python values of an Arrow array, a NumPy array, a tensor, a Series or any iterable."""
+    if hasattr(values, "to_pylist"):
+        return list(values.to_pylist())
+    return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def check_exact(values: Any, array: Any, way_out: str) -> None:
-    """`array` was made of `values`. It holds floats if any of them is one, or is missing."""
+    """Refuse an array of floats in which an integer among the `values` that it was made of has been rounded."""
     if array.dtype.kind != "f" or not (abs(array) >= 2 ** (np.finfo(array.dtype).nmant + 1)).any():
         return
     for value, held in zip(np.array(as_list(values), object).flat, array.flat, strict=False):

@@ -6,6 +6,7 @@ Pages of a mapped file count as a process's memory once it has touched them, so 
 import mmap
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
@@ -22,131 +23,160 @@ from batchcli.runtime.storage.scratch import Scratch, spilling
 
 Columns = dict[str, pa.Array]
 
-# The Arrow columns, the arrays, and the columns again if frames are asked for. A Python object takes far more.
-_COPIES, _OBJECT_BYTES = 3, 100
+# A table in memory is held this many times: as Arrow columns, as arrays, and as frames if those are asked for.
+_COPIES = 3
+# About what a value takes once it is a Python object.
+_OBJECT_BYTES = 100
 _STRIPE_BYTES = 8 << 20
 # Where the wanted rows are further apart than this, a read for each is quicker than mapping their pages.
 _SPARSE_BYTES = 16 << 10
 
 
 class InMemory:
+    """A table's columns in memory."""
+
     def __init__(self, schema: pa.Schema, pieces: Sequence[pa.RecordBatch]) -> None:
-        self.schema, self.rows = schema, sum(map(len, pieces))
+        self.schema = schema
+        self.rows = sum(map(len, pieces))
+        self.size = sum(piece.nbytes for piece in pieces)
         self._chunks = {
-            it.name: [piece[at] for piece in pieces] or [pa.nulls(0, it.type)] for at, it in enumerate(schema)
+            field.name: [piece[position] for piece in pieces] or [pa.nulls(0, field.type)]
+            for position, field in enumerate(schema)
         }
-        self.size = sum(it.nbytes for it in pieces)
 
     def pieces(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Yield these columns, a stripe of rows at a time."""
         if self.size < _STRIPE_BYTES:
             yield self.whole(names)
             return
-        whole = pa.table({it: pa.chunked_array(self._chunks[it]) for it in names})
-        for piece in whole.to_batches(max(_STRIPE_BYTES * self.rows // max(self.size, 1), 1)):
+        table = pa.table({name: pa.chunked_array(self._chunks[name]) for name in names})
+        for piece in table.to_batches(max(_STRIPE_BYTES * self.rows // self.size, 1)):
             yield dict(zip(names, piece.columns, strict=True))
 
     def whole(self, names: Sequence[str]) -> Columns:
-        for name in (it for it in names if self._chunks[it][1:]):
-            self._chunks[name] = [text.combine(self._chunks[name])]
-        return {it: self._chunks[it][0] for it in names}
+        """Return each of these columns as one array."""
+        for name in names:
+            if len(self._chunks[name]) > 1:
+                self._chunks[name] = [text.combine(self._chunks[name])]
+        return {name: self._chunks[name][0] for name in names}
 
     def take(self, names: Sequence[str], rows: Ints) -> Columns:
-        places = text.from_numpy(rows)
-        return {name: it.take(places) for name, it in self.whole(names).items()}
+        indices = text.from_numpy(rows)
+        return {name: column.take(indices) for name, column in self.whole(names).items()}
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], pieces: Iterable[Any]) -> Any:
-        array, done = np.empty(shape, dtype), 0
+        """Return one array of these pieces of rows."""
+        array = np.empty(shape, dtype)
+        start = 0
         for piece in pieces:
-            array[done : (done := done + len(piece))] = piece
+            array[start : start + len(piece)] = piece
+            start += len(piece)
         return array
 
     def objects(self, name: str, convert: Callable[[pa.Array], Any]) -> Any:
-        return self.array((self.rows,), np.dtype(object), (convert(it[name]) for it in self.pieces([name])))
+        """Return an array of the Python objects that `convert` makes of a column."""
+        return self.array(
+            (self.rows,), np.dtype(object), (convert(piece[name]) for piece in self.pieces([name]))
+        )
 
 
 class OnDisk:
+    """A table's columns in a temporary Arrow file. Its methods are those of `InMemory`, but its arrays are lazy."""
+
     def __init__(
         self, schema: pa.Schema, pieces: Iterable[pa.RecordBatch], folder: str | None, window: int
     ) -> None:
         """`window` is how many bytes of rows may be fetched at once."""
-        self.schema, self._folder, self._window, sizes, self.size = schema, _Folder(folder), window, [], 0
+        self.schema = schema
+        self.size = 0
+        self._folder = _Folder(folder)
+        self._window = window
         self._file = _File(self._folder)
+        row_counts = []
         with spilling(self._file.path), pa.ipc.new_file(self._file.path, schema) as writer:
             for piece in pieces:
                 writer.write_batch(piece)
-                sizes.append(len(piece))
+                row_counts.append(len(piece))
                 self.size += piece.nbytes
-        self._bounds, self.rows = bounds_of(np.array(sizes, np.int64)), sum(sizes)
+        self.rows = sum(row_counts)
+        self._bounds = bounds_of(np.array(row_counts, np.int64))
         self._batches: list[pa.RecordBatch] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": None}
 
-    def _batch(self, nth: int) -> pa.RecordBatch:
+    def _map_batches(self) -> list[pa.RecordBatch]:
         if self._batches is None:
-            reader, batches = pa.ipc.open_file(pa.py_buffer(self._file.mapped)), []
-            for at in range(reader.num_record_batches):
-                batches.append(reader.get_batch(at))
+            reader = pa.ipc.open_file(pa.py_buffer(self._file.mapped))
+            batches = []
+            for number in range(reader.num_record_batches):
+                batches.append(reader.get_batch(number))
                 self._file.release()
             self._batches = batches
-        return self._batches[nth]
+        return self._batches
 
     def pieces(self, names: Sequence[str]) -> Iterator[Columns]:
-        for nth in range(len(self._bounds) - 1):
-            yield {it: self._batch(nth)[it] for it in names}
+        for batch in self._map_batches():
+            yield {name: batch[name] for name in names}
             self._file.release()
 
     def take(self, names: Sequence[str], rows: Ints) -> Columns:
-        wanted, places = np.unique(rows, return_inverse=True)
-        pieces = [[pa.nulls(0, self.schema.field(it).type) for it in names]]
-        for nth, (start, stop) in enumerate(pairwise(wanted.searchsorted(self._bounds).tolist())):
+        wanted, positions = np.unique(rows, return_inverse=True)
+        pieces = [[pa.nulls(0, self.schema.field(name).type) for name in names]]
+        for number, (start, stop) in enumerate(pairwise(wanted.searchsorted(self._bounds).tolist())):
             if start < stop:
-                own = text.from_numpy(wanted[start:stop] - self._bounds[nth])
-                pieces.append(self._batch(nth).select(names).take(own).columns)
+                rows_in_batch = text.from_numpy(wanted[start:stop] - self._bounds[number])
+                pieces.append(self._map_batches()[number].select(names).take(rows_in_batch).columns)
                 self._file.release()
         columns = zip(names, zip(*pieces, strict=True), strict=True)
-        return {name: text.combine(it).take(text.from_numpy(places)) for name, it in columns}
+        return {name: text.combine(chunks).take(text.from_numpy(positions)) for name, chunks in columns}
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], pieces: Iterable[Any]) -> Any:
         if not np.prod(shape):
             return np.empty(shape, dtype)
         file = _File(self._folder)
-        with spilling(file.path), open(file.path, "wb") as written:
-            written.writelines(np.ascontiguousarray(it, dtype).data for it in pieces)
-        return _Numbers(file, shape, dtype, self._block_rows(os.path.getsize(file.path)))
+        with spilling(file.path), open(file.path, "wb") as output:
+            output.writelines(np.ascontiguousarray(piece, dtype).data for piece in pieces)
+        return _LazyNumbers(file, shape, dtype, self._count_block_rows(os.path.getsize(file.path)))
 
     def objects(self, name: str, convert: Callable[[pa.Array], Any]) -> Any:
-        return _Objects(self, name, convert, self._block_rows(_OBJECT_BYTES * self.rows))
+        return _LazyObjects(self, name, convert, self._count_block_rows(_OBJECT_BYTES * self.rows))
 
-    def _block_rows(self, size: int) -> int:
-        return max(self._window * self.rows // (size + self.size + 24 * self.rows + 1), 1)
+    def _count_block_rows(self, array_bytes: int) -> int:
+        """Return how many rows fit in the window, with their Arrow values and three arrays of indices."""
+        return max(self._window * self.rows // (array_bytes + self.size + 24 * self.rows + 1), 1)
 
 
 Storage = InMemory | OnDisk
 
 
 def stored(schema: pa.Schema, pieces: Iterator[pa.RecordBatch], room: int, folder: str | None) -> Storage:
-    objects = sum(not (pa.types.is_floating(it) or pa.types.is_integer(it)) for it in schema.types)
-    first, size = list[pa.RecordBatch](), 0
+    """Keep the pieces in memory if they fit in `room` bytes with their copies, and otherwise write them to disk."""
+    object_columns = sum(
+        not (pa.types.is_floating(type) or pa.types.is_integer(type)) for type in schema.types
+    )
+    copies = _COPIES * (2 if object_columns else 1)
+    held = deque[pa.RecordBatch]()
+    needed_bytes = 0
     for piece in pieces:
-        first.append(piece)
-        size += _COPIES * piece.nbytes * (2 if objects else 1) + _OBJECT_BYTES * objects * len(piece)
-        if size > room:
-            first.reverse()
-            on_disk = OnDisk(
-                schema, chain((first.pop() for _ in range(len(first))), pieces), folder, window_for(room)
-            )
+        held.append(piece)
+        needed_bytes += copies * piece.nbytes + _OBJECT_BYTES * object_columns * len(piece)
+        if needed_bytes > room:
+            # Each piece is let go of as it is written.
+            released = (held.popleft() for _ in range(len(held)))
+            on_disk = OnDisk(schema, chain(released, pieces), folder, window_for(room))
             release_freed_memory()
             return on_disk
-    return InMemory(schema, first)
+    return InMemory(schema, held)
 
 
 def window_for(room: int) -> int:
+    """Return how many bytes of rows to fetch from disk at once, given so many bytes of free memory."""
     return min(max(room // 2, 16 << 20), 512 << 20)
 
 
 class _Folder:
-    """It lasts as long as the first process has a use for it. Copies only read it."""
+    """A temporary folder that lasts as long as the process that made it has a use for it. Copies only read it."""
 
     def __init__(self, parent: str | None) -> None:
         self._scratch = Scratch(parent).__enter__()
@@ -168,8 +198,11 @@ def _remove(scratch: Scratch, owner: int) -> None:
 
 
 class _File:
+    """A file in such a folder, which each process maps when it first reads it."""
+
     def __init__(self, folder: _Folder) -> None:
-        self._folder, self.path = folder, folder.new_path()
+        self._folder = folder
+        self.path = folder.new_path()
         self._opened: tuple[int, mmap.mmap] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -190,6 +223,7 @@ class _File:
         return self._open()[1]
 
     def release(self) -> None:
+        """Give the mapped pages back to the system."""
         if hasattr(mmap, "MADV_DONTNEED"):
             self.mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -197,43 +231,52 @@ class _File:
         return bytearray().join(map(partial(os.pread, self._open()[0], size), offsets.tolist()))
 
 
-class _Numbers:
+class _LazyNumbers:
+    """An array of numbers in a file, whose rows are read as they are taken."""
+
     def __init__(self, file: _File, shape: tuple[int, ...], dtype: np.dtype[Any], block_rows: int) -> None:
-        self._file, self.shape, self.dtype, self.block_rows = file, shape, dtype, block_rows
+        self.shape = shape
+        self.dtype = dtype
+        self.block_rows = block_rows
+        self._file = file
         self._row_bytes = int(np.prod(shape[1:])) * dtype.itemsize
 
     def take(self, rows: Ints) -> Any:
-        count, shape = self.shape[0], (len(rows), *self.shape[1:])
+        count = self.shape[0]
+        shape = (len(rows), *self.shape[1:])
         if len(rows) * _SPARSE_BYTES < count * self._row_bytes and hasattr(os, "pread"):
-            return np.frombuffer(
-                self._file.read(self._row_bytes, rows * self._row_bytes), self.dtype
-            ).reshape(shape)
-        whole, taken = (
-            np.frombuffer(self._file.mapped, self.dtype).reshape(self.shape),
-            np.empty(shape, self.dtype),
-        )
-        step = max(_STRIPE_BYTES // self._row_bytes, 1)
-        stripes = (rows // step).astype(np.min_scalar_type(count // step))
+            data = self._file.read(self._row_bytes, rows * self._row_bytes)
+            return np.frombuffer(data, self.dtype).reshape(shape)
+        whole = np.frombuffer(self._file.mapped, self.dtype).reshape(self.shape)
+        taken = np.empty(shape, self.dtype)
+        # Only one stripe of the file is in memory at a time.
+        stripe_rows = max(_STRIPE_BYTES // self._row_bytes, 1)
+        stripes = (rows // stripe_rows).astype(np.min_scalar_type(count // stripe_rows))
         order = np.argsort(stripes, kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(stripes[order])) + 1):
-            taken[places] = whole.take(rows[places], 0)
+        for positions in np.split(order, np.flatnonzero(np.diff(stripes[order])) + 1):
+            taken[positions] = whole.take(rows[positions], 0)
             self._file.release()
         return taken
 
 
-class _Objects:
+class _LazyObjects:
+    """A column on disk, whose values become Python objects as they are taken."""
+
     dtype = np.dtype(object)
 
     def __init__(
         self, storage: OnDisk, name: str, convert: Callable[[pa.Array], Any], block_rows: int
     ) -> None:
-        self._storage, self._name, self._convert, self.block_rows = storage, name, convert, block_rows
         self.shape: tuple[int, ...] = (storage.rows,)
+        self.block_rows = block_rows
+        self._storage = storage
+        self._name = name
+        self._convert = convert
 
     def take(self, rows: Ints) -> Any:
         return self._convert(self._storage.take([self._name], rows)[self._name])
 
 
 def is_lazy(array: object) -> bool:
-    """Then it has an array's `shape` and `dtype`, and `take`, which is best given `block_rows` at once."""
-    return isinstance(array, _Numbers | _Objects)
+    """Tell whether an array is on disk. It then has `shape`, `dtype` and `take`, best given `block_rows` at once."""
+    return isinstance(array, _LazyNumbers | _LazyObjects)
