@@ -24,7 +24,7 @@ class Costly:
         return self.count
 
     def __getitem__(self, index):
-        return np.full(16, sum(it * it % 7 for it in range(5000)), np.float32), index
+        return np.full(16, sum(number * number % 7 for number in range(5000)), np.float32), index
 
 
 class Images(Costly):
@@ -56,11 +56,6 @@ def array_tools(torch, rows, size):
         tools["batchcli.torch DataLoader"] = partial(
             bt.DataLoader, bt.TensorDataset(*dataset.tensors), size, True
         )
-        if importlib.util.find_spec("accelerate"):
-            from accelerate import Accelerator
-
-            prepare, loader = Accelerator(cpu=True).prepare, tools["batchcli.torch DataLoader"]
-            tools["the same after accelerator.prepare"] = lambda: prepare(loader())
         tools["torch DataLoader"] = partial(torch.utils.data.DataLoader, dataset, size, True)
     return tools
 
