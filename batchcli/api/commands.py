@@ -1,10 +1,8 @@
-"""`split`, `batches` and `verify`."""
+"""The commands `split` and `verify` as functions, and `batches`, which yields what `split` would print."""
 
 import json
 import os
-from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
 from decimal import Decimal
 from typing import Any, Unpack
 
@@ -17,10 +15,9 @@ from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.checks import GivenOptions, Rule
-from batchcli.commands.plain import PlainRun
+from batchcli.commands.flow import FileSource
+from batchcli.commands.output import open_output, write_output
 from batchcli.commands.rules import BATCHES_FUNCTION, SPLIT_FUNCTION, check_split
-from batchcli.commands.split import split_to_shards
-from batchcli.commands.verify import verify_folder
 from batchcli.core.arrow_types import inner_types, is_json
 from batchcli.core.table import Layout
 from batchcli.formats.input_options import InputOptions
@@ -32,7 +29,7 @@ from batchcli.shards.manifest import Manifest
 
 @spelled_out
 def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
-    """Writes shards to the folder `output`, or plain files to `output_file`, and returns their manifest.
+    """Write shards to the folder `output`, or plain files to `output_file`, and return their manifest.
 
     An input is a path, a DataFrame, an Arrow table, a Hugging Face dataset, or a list of those. Each long flag
     is a keyword.
@@ -41,26 +38,26 @@ def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     2
     """
     given = Inputs(inputs)
-    call, run = _call(split, given, options, SPLIT_FUNCTION)
+    call, run = _check_call(split, given, options, SPLIT_FUNCTION)
+    notes = Notes(run.quiet)
     with given.stored(run.temp_dir):
-        if call.output.output:
-            return as_stored(split_to_shards(call, run, Notes(run.quiet)).manifest)
-        plain = PlainRun(call, run, Notes(run.quiet), wants_manifest=True)
-        deque(plain.output(), maxlen=0)
-    return as_stored(plain.manifest)
+        files = FileSource(call.source, notes, call.output.output, run.dry_run)
+        manifest = write_output(call, files, run, notes, wants_manifest=True).manifest
+    assert manifest
+    return as_stored(manifest)
 
 
 @spelled_out
 def batches(*inputs: Any, **options: Unpack[SplitKeywords]) -> Generator[dict[str, Any], None, None]:
-    """Yields, as dicts, the JSON lines of `batchcli split`. Each long flag is a keyword.
+    """Yield, as dicts, the JSON lines of `batchcli split`. Each long flag is a keyword.
 
     The options are checked at once, and the input is read when the first batch is asked for.
 
-    >>> [it["features"] for it in batches({"x": [1, 2, 3]}, batch_size=2)]
+    >>> [batch["features"] for batch in batches({"x": [1, 2, 3]}, batch_size=2)]
     [[[1], [2]], [[3]]]
     """
     given = Inputs(inputs)
-    return _batches(given, *_call(batches, given, options, BATCHES_FUNCTION))
+    return _yield_batches(given, *_check_call(batches, given, options, BATCHES_FUNCTION))
 
 
 def verify(
@@ -73,7 +70,7 @@ def verify(
     temp_dir: Location | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Returns a shard folder's manifest if the folder matches it, and raises IntegrityError if not.
+    """Return a shard folder's manifest if the folder matches it, and raise IntegrityError if not.
 
     With `source`, the inputs are read again and every row is checked. `encoding` is for a folder of batchcli 0.1,
     which does not record the encoding that was guessed for its inputs.
@@ -82,6 +79,8 @@ def verify(
     >>> verify("out", source=True) == manifest
     True
     """
+    from batchcli.commands.verify import verify_output
+
     if not isinstance(folder, str | os.PathLike):
         raise WrongTypeError(f"folder must be a path, not a {type(folder).__name__}")
     if not isinstance(source, bool):
@@ -90,63 +89,76 @@ def verify(
         raise WrongTypeError(f"encoding must be a name such as 'cp1252', not {encoding!r}")
     options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
     run = build(RunOptions, options).check_values()
-    return as_stored(verify_folder(os.fspath(folder), source, encoding, run, Notes(run.quiet)))
+    return as_stored(verify_output(os.fspath(folder), source, encoding, run, Notes(run.quiet)))
 
 
-def _call(
+def _check_call(
     function: Callable[..., Any], inputs: Inputs, options: Mapping[str, object], own_rules: Sequence[Rule]
 ) -> tuple[Call, RunOptions]:
+    """Turn a function's keywords into groups of options, and refuse any that are unknown or in conflict."""
     refuse_unknown(function, options)
-    source, run = build(InputOptions, options, inputs=inputs.paths), build(RunOptions, options)
+    source = build(InputOptions, options, inputs=inputs.paths)
+    run = build(RunOptions, options)
     call = Call(source, build(OrderOptions, options), build(OutputOptions, options))
     check_split(GivenOptions(call.source, call.order, call.output, run), own_rules)
     return call, run
 
 
-def _batches(inputs: Inputs, call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
-    plain = PlainRun(call, run, Notes(run.quiet))
-    with inputs.stored(run.temp_dir), closing(plain.output()) as blocks:
-        for lines in blocks:
-            yield from map(_LineParser(plain.sink.job.table.layout).parse, bytes(lines).splitlines())
+def _yield_batches(inputs: Inputs, call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
+    notes = Notes(run.quiet)
+    files = FileSource(call.source, notes, dry_run=run.dry_run)
+    with inputs.stored(run.temp_dir), open_output(call, files, run, notes) as output:
+        for lines in output.stdout:
+            # The types of a stream's columns may change from one piece to the next.
+            parser = _LineParser(output.sink.job.table.layout)
+            yield from map(parser.parse, bytes(lines).splitlines())
 
 
 def as_stored(manifest: Manifest) -> dict[str, Any]:
+    """Return a manifest as `json.load` would read it from its file."""
     stored: dict[str, Any] = json.loads(manifest.encode())
     return stored
 
 
 class _LineParser:
-    """Parses JSON lines without losing a digit."""
+    """Parses the JSON line of a batch without losing a digit."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         types = [column.type for column in layout.columns]
-        self._decimals = {at for at, type in enumerate(types) if _holds(type, pa.types.is_decimal)}
+        self._decimal_columns = {
+            position for position, type in enumerate(types) if _contains_type(type, pa.types.is_decimal)
+        }
         # orjson is faster, but rounds the integers beyond 64 bits that a JSON column may hold.
-        needs_json = self._decimals or any(_holds(it, is_json) for it in types)
+        needs_json = self._decimal_columns or any(_contains_type(type, is_json) for type in types)
         self._loads: Callable[[bytes], Any] = json.loads if needs_json else orjson.loads
 
     def parse(self, line: bytes) -> dict[str, Any]:
         batch: dict[str, Any] = self._loads(line)
-        if self._decimals:
-            self._restore_decimals(batch, json.loads(line, parse_float=Decimal))
+        if self._decimal_columns:
+            exact = json.loads(line, parse_float=Decimal)
+            for key, positions in (("features", self._layout.features), ("labels", self._layout.labels)):
+                self._restore_decimals(batch, exact, key, positions)
         return batch
 
-    def _restore_decimals(self, batch: dict[str, Any], exact: dict[str, Any]) -> None:
-        for key, positions in (("features", self._layout.features), ("labels", self._layout.labels)):
-            for nth, at in enumerate(positions):
-                if at not in self._decimals:
-                    continue
-                name = self._layout.columns[at].name
-                if key == "labels" and len(positions) == 1:
-                    batch[key] = exact[key]
-                elif isinstance(batch[key], dict):
-                    batch[key][name] = exact[key][name]
-                else:
-                    for row, exact_row in zip(batch[key], exact[key], strict=True):
-                        place = name if isinstance(row, dict) else nth
-                        row[place] = exact_row[place]
+    def _restore_decimals(
+        self, batch: dict[str, Any], exact: dict[str, Any], key: str, positions: Sequence[int]
+    ) -> None:
+        """Copy the decimal columns of one member from `exact`, in which every fraction was parsed as a Decimal."""
+        for index, position in enumerate(positions):
+            if position not in self._decimal_columns:
+                continue
+            name = self._layout.columns[position].name
+            if key == "labels" and len(positions) == 1:
+                batch[key] = exact[key]
+            elif isinstance(batch[key], dict):
+                batch[key][name] = exact[key][name]
+            else:
+                for row, exact_row in zip(batch[key], exact[key], strict=True):
+                    place = name if isinstance(row, dict) else index
+                    row[place] = exact_row[place]
 
 
-def _holds(type: pa.DataType, wanted: Callable[[pa.DataType], bool]) -> bool:
-    return wanted(type) or any(_holds(it, wanted) for it in inner_types(type))
+def _contains_type(type: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
+    """Whether a type, or any type that is nested in it, is of the wanted kind."""
+    return is_wanted(type) or any(_contains_type(inner, is_wanted) for inner in inner_types(type))

@@ -1,7 +1,7 @@
 """`batchcli run`."""
 
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import click
 
@@ -60,7 +60,7 @@ class _WithCommand(Command):
 @flags("options", CommandOptions)
 @flags("source", InputOptions)
 @flags("order", OrderOptions)
-@flags("output", RunOutputOptions, hidden=["manifest"])
+@flags("output", RunOutputOptions)
 @flags("running", RunOptions, hidden=["cluster", "resume"], long_only=["num_workers"])
 def run(
     options: CommandOptions,
@@ -82,7 +82,7 @@ def run(
     check_run(GivenOptions(source, order, output, running, options))
     from batchcli.commands.call import Call
     from batchcli.commands.run import CommandRun
-    from batchcli.write.run.work import Command as Program
+    from batchcli.write.run.work import CommandWork
     from batchcli.write.stdout import write_lines
 
     restore_environment()
@@ -91,16 +91,17 @@ def run(
     with Console(running.quiet, running.progress, uses_stdout) as console, suppress(BrokenPipeError):
         job = CommandRun(Call(source, order, output), options, running, console)
         refuse_bytes(uses_stdout and job.is_binary and is_terminal(sys.stdout))
-        program = Program(click.get_current_context().meta["command"], options.seconds_allowed())
-        with closing(job.output(program)) as pieces:
-            write_lines(raw_stdout(), map(memoryview, pieces)) if uses_stdout else next(pieces, None)
+        program = CommandWork(click.get_current_context().meta["command"], options.seconds_allowed())
+        with job.open(program) as pieces:
+            if uses_stdout:
+                write_lines(raw_stdout(), pieces)
         console.close_bar()
-        tally = job.sink.tally
+        counts = job.sink.counts
         if running.dry_run:
-            held = f"; the journal holds {tally.from_journal:,}" if options.journal else ""
-            say(f"dry run: would start {job.sink.started}{held}")
-        elif place or tally.from_journal or tally.retried:
-            facts = [f"ran {job.sink.started}"]
-            facts += [f"retried {tally.retried:,}"] if tally.retried else []
-            facts += [f"took {tally.from_journal:,} from the journal"] if tally.from_journal else []
+            held = f"; the journal holds {counts.from_journal:,}" if options.journal else ""
+            say(f"dry run: would start {job.sink.describe_started()}{held}")
+        elif place or counts.from_journal or counts.retried:
+            facts = [f"ran {job.sink.describe_started()}"]
+            facts += [f"retried {counts.retried:,}"] if counts.retried else []
+            facts += [f"took {counts.from_journal:,} from the journal"] if counts.from_journal else []
             console.note(", ".join([*facts, *([f"wrote {display_path(place)}"] if place else [])]))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -20,7 +20,7 @@ from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 if TYPE_CHECKING:
-    from batchcli.commands.plain import PlainRun
+    from batchcli.commands.output import OpenOutput
     from batchcli.write.sink import Sink
 
 _TERMINAL_HINT = (
@@ -96,64 +96,55 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
 
     check_split(GivenOptions(source, order, output, run))
     from batchcli.commands.call import Call
+    from batchcli.commands.flow import FileSource
+    from batchcli.commands.output import open_output
 
     call = Call(source, order, output)
     uses_stdout = not (output.output or output.file or run.dry_run)
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, uses_stdout) as console, suppress(BrokenPipeError):
-        sink: Sink[Any, Any]
-        if output.output:
-            from batchcli.commands.split import split_to_shards
-
-            if (sink := split_to_shards(call, run, console)).was_finished:
-                console.note(f"{display_path(output.output)} is already finished")
-                if not run.dry_run:
-                    return
-        else:
-            from batchcli.commands.plain import PlainRun
-
-            plain = PlainRun(call, run, console)
-            _print(plain, output, console) if uses_stdout else next(plain.output(), None)
-            sink = plain.sink
+        files = FileSource(source, console, output.output, run.dry_run)
+        with open_output(call, files, run, console) as opened:
+            if uses_stdout:
+                _print(opened, output, console)
         if run.dry_run:
             console.close_bar()
-            say(f"dry run: would write {_summary(sink, output)}")
+            say(f"dry run: would write {_summary(opened.sink, output)}")
+        elif opened.was_finished:
+            console.note(f"{display_path(output.output or output.file or '')} is already finished")
         elif not uses_stdout:
-            console.note(f"wrote {_summary(sink, output)}")
+            console.note(f"wrote {_summary(opened.sink, output)}")
 
 
-def _print(plain: "PlainRun", output: OutputOptions, console: Console) -> None:
+def _print(opened: "OpenOutput", output: OutputOptions, console: Console) -> None:
     from batchcli.write.stdout import write_lines
 
     def checked(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
         """The format may be the input's, so it is known only once that has been read."""
         for piece in pieces:
-            settled = plain.sink.job.output
+            settled = opened.sink.job.output
             refuse_bytes(
                 not settled.writes_lines
                 and (not FORMATS[settled.format or ""].is_text or settled.compression != "none")
             )
             yield piece
 
-    stdout = raw_stdout()
-    with (
-        closing(plain.output()) as pieces,
-        console.hinting(_TERMINAL_HINT) if output.writes_lines else nullcontext(),
-    ):
-        write_lines(stdout, checked(pieces) if is_terminal(sys.stdout) else pieces)
+    pieces = checked(opened.stdout) if is_terminal(sys.stdout) else opened.stdout
+    with console.hinting(_TERMINAL_HINT) if output.writes_lines else nullcontext():
+        write_lines(raw_stdout(), pieces)
 
 
 def _summary(sink: "Sink[Any, Any]", output: OutputOptions) -> str:
-    total = sink.total()
+    total = sink.total
     by_split = ", ".join(f"{name} {it.rows:,}" for name, it in sink.totals.items() if name)
     what = counted(total.rows, "row") + (f" ({by_split})" if by_split else "")
     if output.file:
-        names = [it.path for it in sink.files]
+        names = sorted(display_path(file.path) for file in sink.files)
         if 0 < len(names) <= 3:
             return f"{what} to {', '.join(names)}"
         files = f"{counted(sink.file_count, 'file')} named " if sink.file_count > 1 else ""
         return f"{what} to {files}{display_path(output.file)}"
     where = (
-        f"{counted(total.shards, 'shard')} in {display_path(output.output)}" if output.output else "stdout"
+        f"{counted(sink.file_count, 'shard')} in {display_path(output.output)}" if output.output else "stdout"
     )
     return f"{what} in {counted(total.batches, 'batch', 'batches')} to {where}"

@@ -37,10 +37,10 @@ def verify(folder: str, source: bool, encoding: str | None, run: RunOptions) -> 
     too. Exits with 0 if all is well, and 1 if not.
     """
     run.check_values()
-    from batchcli.commands.verify import verify_folder
+    from batchcli.commands.verify import verify_output
 
     with Console(run.quiet, run.progress) as console:
-        manifest = verify_folder(folder, source, encoding, run, console)
+        manifest = verify_output(folder, source, encoding, run, console)
         against = "the manifest and the source" if source else "the manifest"
         held = (
             counted(len(manifest.files), "file") if manifest.files else counted(len(manifest.shards), "shard")

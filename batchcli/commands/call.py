@@ -25,7 +25,7 @@ class Call:
     source: InputOptions
     order: OrderOptions
     output: OutputOptions
-    has_results: bool = False  # of `run --attach`, which no option could make again
+    has_results: bool = False  # of the commands of `run`, which no option could make again
     unknown: Sequence[str] = ()  # options in a manifest that only a newer batchcli has
 
     @property

@@ -229,9 +229,9 @@ def _is_folder(path: str) -> bool:
     if not is_url(path):
         return os.path.isdir(path)
     from batchcli.runtime.storage import remote
-    from batchcli.shards.folder import writing
+    from batchcli.shards.destination import writing_folder
 
-    with writing(display_path(path)):
+    with writing_folder(display_path(path)):
         return bool(remote.listing(path))
 
 

@@ -65,7 +65,7 @@ def flow(
             return
         if dry_run and not (sink.assembles_when_dry or job.schedule.is_stream):
             outputs = check_without_gathering(
-                job.table, sink.accept(sink.sampled(job.schedule, context)), assembler, context
+                job.table, sink.accept(sink.limit_epochs(job.schedule, context)), assembler, context
             )
         else:
             outputs = gather(
@@ -89,7 +89,16 @@ class Input:
     def describe_job(self, table: Table, schedule: Schedule) -> Job:
         scan = self.scan
         options = self.call.recorded() | dict(table.exact_names)
-        return Job(table, schedule, self.call.output, options, scan.origins, len(scan.rejected), scan.format)
+        return Job(
+            table,
+            schedule,
+            self.call.output,
+            options,
+            scan.origins,
+            len(scan.rejected),
+            scan.format,
+            stream=self.stream,
+        )
 
 
 class Source(ABC):

@@ -25,15 +25,17 @@ from batchcli.samples import joins_rows
 from batchcli.shards.manifest import InputRecord, Manifest, ShardRecord
 
 Group = TypeVar("Group", InputOptions, OrderOptions, OutputOptions)
-# Far above any real count, and low enough that sums and products of counts fit 64 bits.
+# This is far above any real count, and low enough that sums and products of counts fit 64 bits.
 _LARGEST_COUNT = 2**42
+# The keys among the options that mark the output of `run`: a table of results, and the commands' own bytes.
+_COMMAND_MARKS = ("attach", "run")
 _WRITE_AGAIN = f"to get the corrected result, run split again with {flag('--overwrite')}"
 
 
-def recorded_call(folder: str, manifest: Manifest) -> Call:
-    """The options of `split`, once the manifest's columns and shards have been found to agree with them."""
+def recorded_call(name: str, manifest: Manifest) -> Call:
+    """Return the options that a manifest records, after checking that its columns and shards agree with them."""
     try:
-        call = _call(folder, manifest.options, manifest.files is None)
+        call = _rebuild_call(manifest.options, _as_output_folder(name) if manifest.files is None else None)
         # An older release may have accepted a combination that is now refused, and its folder must still open.
         if not manifest.is_from_older_release:
             check_recorded(call.source, call.order)
@@ -41,46 +43,48 @@ def recorded_call(folder: str, manifest: Manifest) -> Call:
         _check_shards(manifest, call.order)
     except (OptionError, TypeError, ValueError) as error:
         raise IntegrityError(
-            f"{folder}: the manifest is damaged: {reason(error)}; write the folder again"
+            f"{name}: the manifest is damaged: {reason(error)}; write the folder again"
         ) from error
     return call
 
 
 @contextmanager
-def remaking(name: str, manifest: Manifest, encoding: str | None) -> Iterator[Call]:
+def repeating(name: str, manifest: Manifest, encoding: str | None) -> Iterator[Call]:
     """Yield the recorded call, so that it can be run again. An error of that run becomes a failed check.
 
     `encoding` stands in for the one that an older release guessed.
     """
     call = recorded_call(name, manifest)
+    refuse(
+        call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
+    )
     if encoding is not None:
         refuse(
             not manifest.lacks_encoding,
             f"{name} records how its inputs are encoded, so leave out {flag('--encoding')}",
         )
         call = replace(call, source=replace(call.source, encoding=encoding).check_values())
-    refuse(
-        call.has_results, f"{name} has the results of a command, which {flag('--source')} can't make again"
-    )
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
     try:
         check_recorded(call.source, call.order)
         yield call
     except (InputError, OptionError) as error:
-        if manifest.is_from_older_release and all(map(_has_recorded_size, manifest.inputs)):
-            if isinstance(error, UnknownEncodingError):
-                raise IntegrityError(
-                    f"{name} matches its manifest, but an older batchcli wrote it, and did not record the "
-                    f"encoding that it guessed: {error.marked}"
-                ) from error
-            raise IntegrityError(
-                f"{name} matches its manifest, but an older batchcli wrote it, from a run that has since "
-                f"been corrected and is now refused: {error.marked}",
-                _WRITE_AGAIN,
-            ) from error
+        raise _explain_refusal(name, manifest, error) from error
+
+
+def _explain_refusal(name: str, manifest: Manifest, error: InputError | OptionError) -> IntegrityError:
+    """Return the error for a recorded run that fails when it is repeated."""
+    if not (manifest.is_from_older_release and all(map(_has_recorded_size, manifest.inputs))):
         way_out = f"{flag('--source')} needs the unchanged inputs, at the paths that split was given"
-        raise IntegrityError(error.marked, way_out) from error
+        return IntegrityError(error.marked, way_out)
+    opening = f"{name} matches its manifest, but an older batchcli wrote it"
+    if isinstance(error, UnknownEncodingError):
+        return IntegrityError(f"{opening}, and did not record the encoding that it guessed: {error.marked}")
+    return IntegrityError(
+        f"{opening}, from a run that has since been corrected and is now refused: {error.marked}",
+        _WRITE_AGAIN,
+    )
 
 
 def _has_recorded_size(source: InputRecord) -> bool:
@@ -90,55 +94,50 @@ def _has_recorded_size(source: InputRecord) -> bool:
         return False
 
 
-def check_same_inputs(name: str, manifest: Manifest, inputs: Iterable[InputRecord]) -> None:
-    if changed := sorted(source.path for source in set(inputs) ^ set(manifest.inputs)):
-        raise IntegrityError(f"{changed[0]}: the input has changed since {name} was written")
-
-
-def mismatch(name: str, manifest: Manifest, call: Call, difference: str) -> IntegrityError:
+def explain_mismatch(name: str, manifest: Manifest, call: Call, difference: str) -> IntegrityError:
     """Return the error for a stored output that differs from what its unchanged inputs give now."""
     if not manifest.is_from_older_release:
         return IntegrityError(difference)
-    order = call.order
+    opening = f"{name} matches its manifest, but an older batchcli wrote it"
     if manifest.lacks_encoding and call.source.encoding:
         return IntegrityError(
-            f"{name} matches its manifest, but an older batchcli wrote it, which guessed another encoding than "
-            f"{call.source.encoding} or gave values that have since been corrected ({difference})",
+            f"{opening}, which guessed another encoding than {call.source.encoding} "
+            f"or gave values that have since been corrected ({difference})",
             _WRITE_AGAIN,
         )
+    order = call.order
     if manifest.order_version < order.order_version:
         corrected = f"the rows that {' and '.join(map(flag_of, order.corrected_options()))} can pick"
+    elif order.max_bytes is not None:
+        corrected = f"the cuts that {flag('--max-bytes')} makes"
     else:
         corrected = "some of the values that it gave"
     return IntegrityError(
-        f"{name} matches its manifest, but an older batchcli wrote it, and {corrected} have since been "
-        f"corrected, as CHANGELOG.md describes ({difference})",
+        f"{opening}, and {corrected} have since been corrected, as CHANGELOG.md describes ({difference})",
         _WRITE_AGAIN,
     )
 
 
-def _call(folder: str, options: dict[str, Any], is_folder: bool) -> Call:
-    values = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
-    values |= {
-        "output": _as_output(folder) if is_folder else None,
-        "manifest": None,
-        "rejects": os.devnull if values.get("rejects") else None,
-    }
-
-    def build(kind: type[Group]) -> Group:
-        given: dict[str, Any] = {
-            field.name: values.pop(field.name) for field in fields(kind) if field.name in values
-        }
-        return kind(**given).check_values()
-
-    has_results = bool(values.pop("attach", False))
-    call = Call(build(InputOptions), build(OrderOptions), build(OutputOptions), has_results, list(values))
-    inputs = call.source.inputs
+def _rebuild_call(options: dict[str, Any], folder: str | None) -> Call:
+    """Return the call that a manifest's options stand for. It would write no file of --rejects or --manifest."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
+    values |= {"output": folder, "manifest": None, "rejects": os.devnull if values.get("rejects") else None}
+    source = _take_group(InputOptions, values)
+    order = _take_group(OrderOptions, values)
+    output = _take_group(OutputOptions, values)
+    inputs = source.inputs
     _require(bool(inputs) and all(isinstance(path, str) for path in inputs), "its inputs are not paths")
-    return call
+    marks = [values.pop(mark, False) for mark in _COMMAND_MARKS]
+    return Call(source, order, output, has_results=any(marks), unknown=list(values))
 
 
-def _as_output(folder: str) -> str:
+def _take_group(kind: type[Group], values: dict[str, Any]) -> Group:
+    """Remove one group's options from `values`, and return that group."""
+    given = {field.name: values.pop(field.name) for field in fields(kind) if field.name in values}
+    return kind(**given).check_values()
+
+
+def _as_output_folder(folder: str) -> str:
     """Return a value for --output that stands for this folder. Some places can be read but not written."""
     return "shards" if OutputOptions(output=folder).find_bad_values() else folder
 
@@ -147,10 +146,10 @@ def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
     types = {field.name: field.type for field in manifest.schema}
     _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
     _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
-    integers = dict.fromkeys(manifest.lengths.values(), pa.int64())
+    integer_columns = dict.fromkeys(manifest.lengths.values(), pa.int64())
     if output.index_column and output.index_column in types:
-        integers[output.index_column] = pa.list_(pa.int64()) if joins_rows(output) else pa.int64()
-    for name, type in integers.items():
+        integer_columns[output.index_column] = pa.list_(pa.int64()) if joins_rows(output) else pa.int64()
+    for name, type in integer_columns.items():
         _require(types.get(name) == type, f"its schema has no column of integers {quoted(name)}")
     for name in manifest.lengths:
         _require(name in types and is_list(types[name]), f"its schema has no column of lists {quoted(name)}")
@@ -159,39 +158,43 @@ def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
 def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
     _require(_are_counts([manifest.source_rows, manifest.rejected_rows]), "a row count is out of range")
     splits: Sequence[str | None] = [*order.split_names] if order.split_names else [None]
-    epochs, ranks = order.epoch_range, range(order.world_size or 0)
+    epochs = order.epoch_range
     for shard in manifest.shards:
-        tokens, count = shard.batch_tokens, shard.batches
-        if not (
-            shard.split in splits
-            and shard.epoch in epochs
-            and (shard.rank in ranks if shard.rank is not None else not order.world_size)
-            and count
-            and _are_counts([shard.first_batch, shard.rows, shard.bytes, *(tokens or ())])
-            and (len(tokens or ()) == count if order.max_tokens else tokens is None)
-        ):
+        if not (shard.split in splits and shard.epoch in epochs and _has_possible_numbers(shard, order)):
             raise ValueError(f"the split, epoch, rank or counts of {shard.path} do not fit its options")
-    sequences = [list(sequence) for _, sequence in groupby(manifest.shards, lambda it: (it.epoch, it.split))]
-    places = [(sequence[0].epoch, splits.index(sequence[0].split)) for sequence in sequences]
-    _require(all(a < b for a, b in pairwise(places)), "its shards are out of order")
-    for sequence in sequences:
-        _require(_take_turns(sequence), f"batches are missing or out of order around {sequence[0].path}")
+    by_epoch_and_split = groupby(manifest.shards, lambda shard: (shard.epoch, shard.split))
+    sequences = [list(shards) for _, shards in by_epoch_and_split]
+    places = [(shards[0].epoch, splits.index(shards[0].split)) for shards in sequences]
+    _require(all(earlier < later for earlier, later in pairwise(places)), "its shards are out of order")
+    for shards in sequences:
+        _require(_is_complete_epoch(shards), f"batches are missing or out of order around {shards[0].path}")
 
 
-def _take_turns(shards: Sequence[ShardRecord]) -> bool:
+def _has_possible_numbers(shard: ShardRecord, order: OrderOptions) -> bool:
+    """Whether a run with these options could give a shard this rank and these counts."""
+    tokens = shard.batch_tokens
+    has_rank = shard.rank in range(order.world_size) if order.world_size else shard.rank is None
+    has_tokens = len(tokens or ()) == shard.batches if order.max_tokens else tokens is None
+    counts = [shard.first_batch, shard.rows, shard.bytes, *(tokens or ())]
+    return has_rank and has_tokens and shard.batches > 0 and _are_counts(counts)
+
+
+def _is_complete_epoch(shards: Sequence[ShardRecord]) -> bool:
     """Whether one epoch of a split has no gaps, with its ranks in order and the longer ones first."""
     stops: dict[int | None, int] = {}
     for shard in shards:
         if shard.first_batch != stops.get(shard.rank, shards[0].first_batch):
             return False
         stops[shard.rank] = shard.stop_batch
+    if len(stops) == 1:
+        return True
     ends = list(stops.values())
-    is_dealt = list(stops) == list(range(len(stops))) and ends == sorted(ends, reverse=True)
-    return len(stops) == 1 or (is_dealt and ends[0] - ends[-1] <= 1)
+    has_every_rank = list(stops) == list(range(len(stops)))
+    return has_every_rank and ends == sorted(ends, reverse=True) and ends[0] - ends[-1] <= 1
 
 
 def _are_counts(values: Iterable[int]) -> bool:
-    return all(0 <= it < _LARGEST_COUNT for it in values)
+    return all(0 <= value < _LARGEST_COUNT for value in values)
 
 
 def _require(holds: bool, fault: str) -> None:

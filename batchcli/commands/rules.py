@@ -73,7 +73,7 @@ def _needs_json_lines(option: str) -> Rule:
 STREAM = [
     *_needs_all_rows(
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
-        "splits folds time split_at gap start_epoch labels_file scale categories encode_labels manifest dry_run"),
+        "splits folds time split_at gap start_epoch labels_file scale categories encode_labels dry_run"),
     _not_in_a_stream("epochs", "--epochs", lambda call: (call.order.epochs or 1) > 1),
     _not_in_a_stream("sampler", "--sampler {order.sampler_name}", lambda call: (
         call.order.sampler_kind.key and (call.order.sampler or call.order.sampler_name == "bucketed"))),
@@ -240,7 +240,6 @@ FORMAT = [
          "the packs of `--concat` differ in length, and an array has one width; pass `--pad VALUE`"),
     Rule("format", lambda call: call.format and call.format.is_one_array and call.uses_stdout,
          "an {format.name} file can't be written in pieces; name one with `-O`, or a folder with `-o DIR`"),
-    _not_in_a_stream("format", "--format {format.name}", lambda call: call.format and call.format.is_one_array),
     Rule("verbatim", lambda call: call.has("verbatim") and call.input_format and not call.can_copy_records,
          "`--verbatim` copies JSON Lines or plain text to their own format, not {input_format} to {format.name}"),
 ]
@@ -270,17 +269,13 @@ PLACES = [
 ]
 
 SPLIT_COMMAND = [
-    _conflict("output", "stream", "`--stream` writes no shard folder; without it, `-o` takes input of any size"),
-    Rule("resume", lambda call: call.has("resume") and call.output.file,
-         "the files of `-O` appear together, so `--resume` has none to keep; use `-o DIR`"),
+    _not_in_a_stream("resume", "--resume", lambda call: call.has("resume") and not call.uses_stdout),
     Rule("cluster", lambda call: call.has("cluster") and call.uses_stdout,
          "`--cluster` needs `-o DIR` or `-O PATH`: its workers write the files, and no row comes back here"),
     Rule("batches_per_shard", lambda call: (
         call.has("max_bytes") and call.has("output") and call.has("batches_per_shard")),
          "`--max-bytes` caps a batch, so `--batches-per-shard` would make larger files"),
     # Where cutting the rows is the whole job, the cuts must show in the output.
-    _needs_field("batch", lambda call: call.writes_plain_rows and call.order.stream and call.has_several_ranks,
-                 "a stream can't write to several files at once", ", or pick a `--rank`"),
     _needs_field("partition", lambda call: (
         call.writes_plain_rows and call.has("partition_by") and "batch" not in call.fields),
                  "the partitions of `--partition-by` would be mixed in one file"),
@@ -293,8 +288,6 @@ SPLIT_COMMAND = [
 RUN_COMMAND = [
     Rule("cluster", lambda call: call.has("cluster"), "commands run on this machine, so leave out `--cluster`"),
     Rule("resume", lambda call: call.has("resume"), "`--journal DIR` keeps finished batches, so leave out `--resume`"),
-    Rule("manifest", lambda call: call.has("manifest"),
-         "only the folder of `-o` gets a manifest, so leave out `--manifest`"),
     Rule("temp_dir", lambda call: is_url(call.run.temp_dir or ""),
          "commands read and write local files, so `--temp-dir` can't be a URL"),
     Rule("journal", lambda call: is_inside(call.command.journal, call.output.output),
@@ -319,8 +312,6 @@ RUN_COMMAND = [
 SPLIT_FUNCTION = [
     Rule("output", lambda call: call.uses_stdout,
          "split() needs `--output FOLDER` or `--output-file PATH`; batches() yields the batches instead"),
-    Rule("stream", lambda call: call.has("stream"),
-         "split() returns a manifest, which a stream does not have; use batches()"),
 ]
 
 BATCHES_FUNCTION = [
@@ -368,7 +359,7 @@ def check_table(call: GivenOptions) -> None:
 def check_split(call: GivenOptions, own_rules: Sequence[Rule] = ()) -> None:
     """Raise OptionError for the faults of a call of `split`. A Python function adds its `own_rules`."""
     Checker(call).apply([*own_rules, *SPLIT]).raise_faults()
-    _check_rejects(call, may_be_rerun=call.run.resume and call.has("output"))
+    _check_rejects(call, may_be_rerun=call.run.resume and not call.uses_stdout)
 
 
 def check_run(call: GivenOptions, own_rules: Sequence[Rule] = ()) -> None:

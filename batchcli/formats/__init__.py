@@ -27,6 +27,8 @@ class Format:
     is_line_by_line: bool = False  # so --stream can follow it
     is_one_array: bool = False  # a file is written whole, and all its lists have one width
     is_read_by_spark: bool = False  # which refuses timestamps in nanoseconds
+    has_json_records: bool = False  # a line is a JSON object, so a file needs no columns fixed in advance
+    keeps_partition_columns: bool = False  # in its shards, since no reader takes them from folder names
     is_sparse: bool = False  # a numbered column that a file never mentions is 0 in every row
     may_be_text: bool = False  # whatever its suffix says
 
@@ -71,11 +73,12 @@ FORMATS = {it.name: it for it in (
            ("snappy", "none", "gzip", "zstd", "lz4", "brotli"), ["index_column"], rb"PAR1[\x15\x19]",
            is_read_by_spark=True),
     Format("jsonl", ".jsonl .ndjson", "json.reader:JsonFile", "json.shards:JsonlEncoder", "json.decoder:JsonlDecoder",
-           _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True),
+           _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True,
+           has_json_records=True),
     # Its suffix says too little: folders hold other JSON than tables.
     Format("json", "", "json.reader:JsonFile", heeds=["encoding", "records"], is_text=True),
     Format("lines", "", "lines.plain:PlainText", "lines.shards:LinesEncoder", "lines.shards:LinesDecoder",
-           _TEXT_CODECS, heeds=_LINES, is_text=True, is_line_by_line=True),
+           _TEXT_CODECS, heeds=_LINES, is_text=True, is_line_by_line=True, keeps_partition_columns=True),
     Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True,
            is_sparse=True),
     Format("fasttext", "", "lines.fasttext:FastTextFile", heeds=_LINES, is_text=True),
@@ -87,7 +90,7 @@ FORMATS = {it.name: it for it in (
     Format("delta", "", ""),
     Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
     Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
-           in_zip=_is_npz, is_one_array=True),
+           in_zip=_is_npz, is_one_array=True, keeps_partition_columns=True),
     Format("xlsx", ".xlsx .xlsm .xls", "excel:Workbook", heeds=(*_SHEET, "sheet"), magic=rb"\xd0\xcf\x11\xe0",
            in_zip=_is_workbook, may_be_text=True),
 )}

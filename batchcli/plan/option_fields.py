@@ -216,11 +216,9 @@ class OrderFields(Options):
         None,
         "One pass over endless input: each batch leaves as soon as its rows have arrived.",
         False,
-        is_recorded=False,
     )
     buffer_size: int | None = option(
         "N",
         f"With --stream, --shuffle is approximate: it draws from a buffer of N rows. Default: {DEFAULT_BUFFER_SIZE}.",
-        is_recorded=False,
         least=1,
     )

@@ -14,7 +14,7 @@ import pyarrow as pa
 from batchcli.core.paths import join_path
 from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.shards.manifest import MANIFEST_NAME
-from batchcli.shards.partitions import HIVE_NULL
+from batchcli.shards.names import HIVE_NULL
 
 if TYPE_CHECKING:
     from batchcli.runtime.storage.remote import Status

@@ -33,6 +33,8 @@ from batchcli.read.scan import Files, Scan, scan, scan_readers
 from batchcli.read.union import Union
 from batchcli.runtime.storage.compression import ZIP, codec_of
 from batchcli.runtime.storage.origin import STDIN, Origin, identity
+from batchcli.shards.checksums import StreamFingerprint
+from batchcli.shards.manifest import InputRecord
 
 # Waiting for more rows costs nothing where they are all there.
 _FIRST_ROWS_OF_A_FILE = 1000
@@ -74,7 +76,11 @@ class Stream:
         self._context = context
         self._arrivals: Arrivals | None = None  # unless the input had to be scanned whole
         self._head_text: EncodedText | None = None
-        self._rejected = 0
+        self._fingerprint: StreamFingerprint | None = None
+        # What has arrived so far.
+        self.rows = 0
+        self.rejected_rows = 0
+        self.has_ended = False
         head = self._open(files, first_rows, cleanup)
         self.head = replace(head, table=replace(head.table, is_stream=True))
 
@@ -93,6 +99,8 @@ class Stream:
         if others or is_listed or (is_url(path) and not is_web(path)):
             return scan(files, options, self._keys, context)
         blocks = downloaded(path) if is_web(path) else blocks_of(cleanup.enter_context(opened(path)), name)
+        self._fingerprint = StreamFingerprint(display_path(path))
+        blocks = map(self._fingerprint.add, blocks)
         arrivals, is_file = Arrivals(blocks, name, context.budget), identity(path) is not None
         for _ in range(MOST_LAYERS):
             if (codec := codec_of(arrivals.first_bytes(16))) and codec != ZIP:
@@ -173,12 +181,18 @@ class Stream:
                 types = new_types
                 table = prepare(head.with_columns(arrival.columns))
             self._context.advance(arrival.rows)
+            self.rows += arrival.rows
             yield table.with_later_rows(arrival, arrival.row_ids, in_this_thread)
+        self.has_ended = True
+
+    def input_record(self) -> InputRecord | None:
+        """Return the size and fingerprint of all that has arrived, or None if the input was scanned whole."""
+        return self._fingerprint.record() if self._fingerprint and self._arrivals else None
 
     def report_rejects(self) -> None:
-        if self._rejected > 1:
+        if self.rejected_rows > 1:
             self._context.note(
-                f"{flag('--rejects')} set {counted(self._rejected, 'bad record')} aside in all"
+                f"{flag('--rejects')} set {counted(self.rejected_rows, 'bad record')} aside in all"
             )
 
     def _set_rejects_aside(self, records: Iterator[Arrival | Rejected]) -> Iterator[Arrival]:
@@ -192,8 +206,8 @@ class Stream:
                 continue
             assert path is not None
             save_rejects(path, [found], "a")
-            self._rejected += 1
-            if self._rejected == 1:
+            self.rejected_rows += 1
+            if self.rejected_rows == 1:
                 self._context.note(
                     f"{flag('--rejects')} sets bad records aside in {path}; the first is {found.summary}"
                 )

@@ -53,10 +53,10 @@ def lend(
 
 
 def _shut_down(pool: ThreadPoolExecutor, owns_process: bool, kind: type | None, *exception: object) -> None:
-    if not (owns_process and kind in (SystemExit, GeneratorExit)):
+    if not (owns_process and kind in (SystemExit, GeneratorExit, BrokenPipeError)):
         pool.shutdown(cancel_futures=True)
         return
-    # A signal is ending the process, which takes a long task with it.
+    # A signal or a closed pipe is ending the process, which takes a long task with it.
     waiter = Thread(target=partial(pool.shutdown, cancel_futures=True), daemon=True)
     waiter.start()
     waiter.join(_PATIENCE_SECONDS)

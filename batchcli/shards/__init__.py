@@ -1,1 +1,1 @@
-"""A shard folder and its manifest. It appears whole or not at all, and a later run can resume it."""
+"""The files that a run writes: their names, their manifest, and how they come to appear whole or not at all."""

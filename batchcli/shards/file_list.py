@@ -18,7 +18,6 @@ from batchcli.core.messages import reason
 from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.core.record import record
 from batchcli.runtime.storage import files
-from batchcli.shards.fingerprints import fingerprint_file
 
 # A file's value for each field in its name.
 Fields = Mapping[str, str]
@@ -30,7 +29,7 @@ _DIGITS = {"batch": 6, "epoch": 1, "rank": 1}
 
 @record
 class ListedFile:
-    name: str  # its path from the folder of the list
+    path: str  # spelled as the pattern spells it. The list stores it from its own folder
     fields: Fields
     fingerprint: str
 
@@ -53,12 +52,6 @@ class FileList:
         is_nested = any("/" in literal for literal, _ in self._parts)
         self.path = f"{self._prefix}{_LIST_NAME}{'-' if is_nested else '/'}{key}"
 
-    def path_of(self, file: ListedFile) -> str:
-        return self._prefix + file.name
-
-    def entry(self, path: str, fields: Fields, fingerprint: str) -> ListedFile:
-        return ListedFile(path.removeprefix(self._prefix), fields, fingerprint)
-
     def read(self) -> list[ListedFile]:
         """Return the listed files, some of which may be gone."""
         try:
@@ -75,24 +68,22 @@ class FileList:
 
     def _parse(self, entry: dict[str, Any]) -> ListedFile:
         """Check an entry, since the list may have come with a folder from anywhere."""
-        file = ListedFile(entry["name"], entry["fields"], entry["xxh3"])
-        if not self._name_form.fullmatch(file.name) or ".." in re.split(r"[/\\]", file.name):
+        name = entry["name"]
+        fields = entry["fields"]
+        if not self._name_form.fullmatch(name) or ".." in re.split(r"[/\\]", name):
             raise ValueError("the name does not fit the pattern")
-        if not all(file.fields[field].isdecimal() for field in file.fields.keys() & _DIGITS):
+        if not all(fields[field].isdecimal() for field in fields.keys() & _DIGITS):
             raise ValueError("a field is not a number")
-        return file
+        return ListedFile(self._prefix + name, fields, entry["xxh3"])
 
     def encode(self, listed: Iterable[ListedFile]) -> list[bytes]:
-        return [
-            json.dumps(
-                {"name": file.name, "fields": dict(file.fields), "xxh3": file.fingerprint}, sort_keys=True
-            ).encode()
-            + b"\n"
-            for file in sorted(listed, key=lambda file: file.name)
-        ]
-
-    def is_unchanged(self, file: ListedFile) -> bool:
-        return fingerprint_file(self.path_of(file)) == file.fingerprint
+        """Return the lines of a list of these files."""
+        lines = []
+        for file in sorted(listed, key=lambda file: file.path):
+            name = file.path.removeprefix(self._prefix)
+            entry = {"name": name, "fields": dict(file.fields), "xxh3": file.fingerprint}
+            lines.append(f"{json.dumps(entry, sort_keys=True)}\n".encode())
+        return lines
 
     def find_unlisted(self, known: Collection[str]) -> list[str]:
         """Return the existing files that fit the pattern, but whose paths are not in `known`."""
@@ -110,7 +101,7 @@ class FileList:
 
     def remove_empty_folders(self, file: ListedFile) -> None:
         """Remove the local folders that were made for a removed file, unless they hold something else."""
-        folder = os.path.dirname(file.name)
+        folder = os.path.dirname(file.path.removeprefix(self._prefix))
         while folder:
             try:
                 os.rmdir(self._prefix + folder)

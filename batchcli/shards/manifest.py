@@ -41,7 +41,7 @@ class InputRecord:
 
 @dataclass(frozen=True)
 class FileRecord:
-    """Of a run with no shard folder. The path of stdout is -."""
+    """A file that a run with no shard folder has written. The path of stdout is -."""
 
     path: str
     rows: int
@@ -52,6 +52,8 @@ class FileRecord:
 
 @dataclass(kw_only=True)
 class ShardRecord:
+    """A file of batches. Batch `first_batch + i` is its rows from `batch_bounds[i]` up to `batch_bounds[i + 1]`."""
+
     path: str
     rows: int
     bytes: int
@@ -70,11 +72,11 @@ class ShardRecord:
 
     @property
     def stop_batch(self) -> int:
-        """The number of the batch after its last."""
+        """The number of the first batch that comes after the shard."""
         return self.first_batch + self.batches
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: it for key, it in vars(self).items() if it is not None}
+        return {key: value for key, value in vars(self).items() if value is not None}
 
 
 @record
@@ -137,7 +139,7 @@ class Manifest:
             "inputs": [vars(record) for record in self.inputs],
             "encodings": self.encodings,
             "source_rows": self.source_rows,
-            "schema": [_describe(column) for column in self.schema],
+            "schema": [_describe_field(column) for column in self.schema],
             "hub_features": self.hub_features,
             "column_types": self.column_types,
             "renamed_columns": self.renamed_columns,
@@ -160,22 +162,26 @@ class Manifest:
         }
 
     def encode(self) -> bytes:
-        """JSON with one option, column or shard a line, which suits both `grep` and `diff`."""
-        dump = json.JSONEncoder(ensure_ascii=False).encode
-        entries = []
-        for key, value in self.as_dict().items():
-            if isinstance(value, dict) and value:
-                body = "{\n    " + ",\n    ".join(f"{dump(k)}: {dump(v)}" for k, v in value.items()) + "\n  }"
-            elif isinstance(value, list) and value and isinstance(value[0], dict):
-                body = "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-            else:
-                body = dump(value)
-            entries.append(f"  {dump(key)}: {body}")
+        """Return JSON with one option, column or shard a line, which suits both `grep` and `diff`."""
+        entries = [f"  {_dump(key)}: {_dump_in_lines(value)}" for key, value in self.as_dict().items()]
         # A path that is not UTF-8 survives as \udcXX escapes.
         return ("{\n" + ",\n".join(entries) + "\n}\n").encode(errors="backslashreplace")
 
 
-def _describe(field: pa.Field) -> dict[str, str]:
+_dump = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _dump_in_lines(value: object) -> str:
+    """Return JSON with a line for each member of an object, or for each object of a list."""
+    if isinstance(value, dict) and value:
+        members = (f"{_dump(key)}: {_dump(member)}" for key, member in value.items())
+        return "{\n    " + ",\n    ".join(members) + "\n  }"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n    " + ",\n    ".join(map(_dump, value)) + "\n  ]"
+    return _dump(value)
+
+
+def _describe_field(field: pa.Field) -> dict[str, str]:
     described = {"name": field.name, "type": str(field.type)}
     with suppress(ValueError):
         if pa.type_for_alias(described["type"]) == field.type:
@@ -185,7 +191,9 @@ def _describe(field: pa.Field) -> dict[str, str]:
 
 
 def load_manifest(folder: str | Path) -> Manifest:
-    path, name = join_path(str(folder), MANIFEST_NAME), display_path(str(folder))
+    """Return the manifest of a finished shard folder."""
+    path = join_path(str(folder), MANIFEST_NAME)
+    name = display_path(str(folder))
     try:
         data = files.read(path)
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -199,24 +207,25 @@ def load_manifest(folder: str | Path) -> Manifest:
         ) from error
     except OSError as error:
         raise IntegrityError(f"{display_path(path)}: can't read the manifest: {reason(error)}") from error
-    manifest = _decoded(data, path)
+    manifest = _decode(data, path)
     if manifest.files is not None:
         raise IntegrityError(f"{display_path(path)}: it describes plain files, not a shard folder")
     return manifest
 
 
 def read_manifest(path: str) -> Manifest:
+    """Return the manifest in a file, whether it describes a shard folder or plain files."""
     if isinstance(path, StandIn) and isinstance(path.content, bytes):
-        return _decoded(path.content, path)
+        return _decode(path.content, path)
     with reading(display_path(path)):
         if not files.read(path, 0, 1 << 10).lstrip().startswith(b"{"):
             raise IntegrityError(
                 f"{display_path(path)}: it is not a manifest, which {flag('-o')} and {flag('--manifest')} write"
             )
-        return _decoded(files.read(path), path)
+        return _decode(files.read(path), path)
 
 
-def _decoded(data: bytes, path: str) -> Manifest:
+def _decode(data: bytes, path: str) -> Manifest:
     try:
         return _parse(json.loads(data), display_path(path))
     except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
@@ -224,32 +233,42 @@ def _decoded(data: bytes, path: str) -> Manifest:
 
 
 def _parse(document: Any, path: str) -> Manifest:
-    version = _checked(document, _Versioned).format_version
+    version = _convert(document, _Versioned).format_version
     if version > FORMAT_VERSION:
         raise IntegrityError(
             f"{path}: format_version {version} is newer than this batchcli reads ({FORMAT_VERSION}); upgrade batchcli"
         )
-    manifest = _checked(document, Manifest)
+    manifest = _convert(document, Manifest)
     if manifest.is_from_older_release:
         manifest = _migrate(manifest)
-    for shard in manifest.shards:
-        _check_shard(shard)
-        if len(shard.partition or ()) != len(manifest.partition_columns):
-            raise ValueError(f"{shard.path} lacks a value for a partition column")
-    if not set(manifest.partition_columns).issuperset(manifest.in_folder_names):
-        raise ValueError("it has a column in its folder names that is no partition column")
-    if not {it.name for it in manifest.schema}.issuperset(manifest.features + manifest.labels):
-        raise ValueError("it names a column that is not in its schema")
-    if len({shard.path for shard in manifest.shards}) != len(manifest.shards):
-        raise ValueError("it lists a shard twice")
+    _check_shards(manifest)
+    _check_columns(manifest)
     if (manifest.rows, manifest.batches) != (document.get("rows"), document.get("batches")):
         raise ValueError("its shards do not add up to its totals")
-    names = {it.name for it in manifest.schema}
+    return manifest
+
+
+def _check_shards(manifest: Manifest) -> None:
+    for shard in manifest.shards:
+        if not SHARD_PATH.fullmatch(shard.path):
+            raise ValueError(f"{quoted(shard.path)} is not the path of a shard inside the folder")
+        _check_bounds(shard)
+        if len(shard.partition or ()) != len(manifest.partition_columns):
+            raise ValueError(f"{shard.path} lacks a value for a partition column")
+    if len({shard.path for shard in manifest.shards}) != len(manifest.shards):
+        raise ValueError("it lists a shard twice")
+
+
+def _check_columns(manifest: Manifest) -> None:
+    if not set(manifest.partition_columns).issuperset(manifest.in_folder_names):
+        raise ValueError("it has a column in its folder names that is no partition column")
+    names = {field.name for field in manifest.schema}
+    if not names.issuperset(manifest.features + manifest.labels):
+        raise ValueError("it names a column that is not in its schema")
     for figures in manifest.fitted:
         figures.check(names)
-    if len({it.column for it in manifest.fitted}) < len(manifest.fitted):
+    if len({figures.column for figures in manifest.fitted}) < len(manifest.fitted):
         raise ValueError("it has the figures of a column twice")
-    return manifest
 
 
 def _migrate(manifest: Manifest) -> Manifest:
@@ -265,8 +284,8 @@ def _migrate(manifest: Manifest) -> Manifest:
     return replace(
         manifest,
         options=options,
-        column_types=_checked(options.get("types", []), list[str]),
-        renamed_columns=_checked(options.get("rename", []), list[str]),
+        column_types=_convert(options.get("types", []), list[str]),
+        renamed_columns=_convert(options.get("rename", []), list[str]),
     )
 
 
@@ -276,37 +295,39 @@ class _Versioned:
 
 
 @record
-class _Column:
+class _StoredField:
     name: str
     type: str
     arrow: bytes | None = None
 
 
-def _checked(value: object, kind: type[Value]) -> Value:
-    # Only those who read a manifest pay for the import.
+def _convert(value: object, kind: type[Value]) -> Value:
+    """Return a value from JSON as `kind`, or raise a ValueError that says where it does not fit."""
+    # Only a run that reads a manifest pays for the import.
     import msgspec
 
     try:
-        return msgspec.convert(value, kind, dec_hook=_field)
+        return msgspec.convert(value, kind, dec_hook=_parse_field)
     except msgspec.ValidationError as error:
         raise ValueError(error) from error
 
 
 def parse_shard(entry: object) -> ShardRecord:
-    return _check_shard(_checked(entry, ShardRecord))
-
-
-def _check_shard(shard: ShardRecord) -> ShardRecord:
-    if not SHARD_PATH.fullmatch(shard.path):
-        raise ValueError(f"{quoted(shard.path)} is not the path of a shard inside the folder")
-    bounds = shard.batch_bounds
-    if not (all(a < b for a, b in pairwise(bounds)) and bounds[:1] == [0] and bounds[-1] == shard.rows):
-        raise ValueError(f"the batches of {shard.path} do not add up to its rows")
+    """Return the record in an entry of a journal. Its path is not checked, since it may be that of a plain file."""
+    shard = _convert(entry, ShardRecord)
+    _check_bounds(shard)
     return shard
 
 
-def _field(kind: type, entry: object) -> pa.Field:
-    column = _checked(entry, _Column)
+def _check_bounds(shard: ShardRecord) -> None:
+    bounds = shard.batch_bounds
+    are_ascending = all(start < stop for start, stop in pairwise(bounds))
+    if not (are_ascending and bounds[:1] == [0] and bounds[-1] == shard.rows):
+        raise ValueError(f"the batches of {shard.path} do not add up to its rows")
+
+
+def _parse_field(kind: type, entry: object) -> pa.Field:
+    column = _convert(entry, _StoredField)
     if column.arrow is None:
         return pa.field(column.name, pa.type_for_alias(column.type))
     (field,) = pa.ipc.read_schema(pa.py_buffer(column.arrow))
@@ -314,7 +335,7 @@ def _field(kind: type, entry: object) -> pa.Field:
 
 
 def shard_file(folder: Path, shard: ShardRecord) -> Path:
-    """Where a listed shard is. A folder on the way to it may not be a link out of `folder`."""
+    """Return the path of a listed shard, and refuse one that a link would lead out of the local `folder`."""
     path = folder / shard.path
     if "/" in shard.path and not path.parent.resolve().is_relative_to(folder.resolve()):
         raise IntegrityError(f"{path}: a link leads out of the shard folder")
@@ -322,31 +343,31 @@ def shard_file(folder: Path, shard: ShardRecord) -> Path:
 
 
 def shard_place(folder: str, shard: ShardRecord) -> str:
-    """`shard_file`, for a folder that may be a URL."""
+    """Return the path or the URL of a listed shard."""
     return join_path(folder, shard.path) if is_url(folder) else str(shard_file(Path(folder), shard))
 
 
 def visible_files(folder: str) -> list[str]:
-    """Relative paths, sorted. Like readers of tables, this skips hidden folders."""
+    """Return the relative paths of the files under a folder, sorted. As readers of tables do, skip hidden folders."""
     if is_url(folder):
         from batchcli.runtime.storage import remote
 
-        return sorted(it for it in remote.listing(folder) if not re.search(r"(?:^|/)\.[^/]*/", it))
+        return sorted(path for path in remote.listing(folder) if not re.search(r"(?:^|/)\.[^/]*/", path))
     found: list[str] = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = (it for it in folders if it[0] != ".")
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = (name for name in subfolders if not name.startswith("."))
         prefix = Path(parent).relative_to(folder).as_posix()
         found += (name if prefix == "." else f"{prefix}/{name}" for name in names)
     return sorted(found)
 
 
 def unlisted_shards(paths: Iterable[str], manifest: Manifest | None) -> list[str]:
-    """Those that a reader of the folder would take for shards, though the manifest does not list them."""
+    """Return the paths that a reader of the folder would take for shards, though the manifest does not list them."""
     listed = {shard.path for shard in manifest.shards} if manifest else set()
-    return [it for it in paths if re.search("(?:^|/)batch-[0-9][^/]*$", it) and it not in listed]
+    return [path for path in paths if re.search("(?:^|/)batch-[0-9][^/]*$", path) and path not in listed]
 
 
 def level_prefix(shard_folder: str, level: str) -> str:
-    """How the manifest's paths start for the shards under `level`."""
+    """Return how the manifest's paths start for the shards under `level`, which is the folder or a subfolder."""
     relative = Path(os.path.relpath(level, shard_folder)).as_posix()
     return "" if relative == "." else f"{relative}/"

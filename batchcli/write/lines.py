@@ -1,4 +1,4 @@
-"""Batches as JSON lines."""
+"""Batches as JSON lines, one line for each batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,64 +22,71 @@ from batchcli.core.tuning import Tuning
 from batchcli.formats.fast.row_text import row_text
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.row_text import Group, Joined, Piece
-from batchcli.write.collating import Collating
+from batchcli.write.parts import CollatingEncoder
 from batchcli.write.sink import Job, Sink
 
-# What opens a list of rows, what stands between two, and what closes it.
+# For each shape of a list of rows: what opens it, what stands between two rows, and what closes it.
 _PUNCTUATION = {"flat": ("[", ",", "]"), "values": ("[[", "],[", "]]"), "records": ("[{", "},{", "}]")}
+# About what the keys that number a batch take.
+_NUMBERING_BYTES = 100
 
 
 class _Member:
     """The `features`, `labels` or `lengths` of a line."""
 
     def __init__(self, key: str, names: Sequence[str], positions: Sequence[int], shape: str) -> None:
-        self._key, self._shape = key, shape
-        self._keys = [f"{name}:" for name in json_strings(names)]
+        self._key = key
+        self._shape = shape
+        self._column_keys = [f"{name}:" for name in json_strings(names)]
+        # The texts that are made of each row for this member.
         if shape == "columns":
-            self.joined = [Joined([at]) for at in positions]
+            self.row_texts = [Joined([position]) for position in positions]
         else:
-            self.joined = [Joined(positions, self._keys if shape == "records" else None)]
+            self.row_texts = [Joined(positions, self._column_keys if shape == "records" else None)]
 
-    def pieces(self, outputs: Iterator[int]) -> Iterator[Piece]:
+    def pieces(self, text_numbers: Iterator[int]) -> Iterator[Piece]:
+        """Yield the member's share of a line. `text_numbers` counts through the row texts of all members."""
         if self._shape != "columns":
             opening, between, closing = _PUNCTUATION[self._shape]
-            yield from (f',"{self._key}":{opening}', Group(next(outputs), between), closing)
+            yield from (f',"{self._key}":{opening}', Group(next(text_numbers), between), closing)
             return
         yield f',"{self._key}":{{'
-        for nth, key in enumerate(self._keys):
-            yield from (f",{key}[" if nth else f"{key}[", Group(next(outputs), ","), "]")
+        for position, key in enumerate(self._column_keys):
+            yield from (f",{key}[" if position else f"{key}[", Group(next(text_numbers), ","), "]")
         yield "}"
 
 
+def _list_members(layout: Layout, orient: str) -> list[_Member]:
+    members = [_Member("features", layout.names(layout.features), layout.features, orient)]
+    if layout.labels:
+        shape = "flat" if len(layout.labels) == 1 else orient
+        members.append(_Member("labels", layout.names(layout.labels), layout.labels, shape))
+    if layout.lengths:
+        shape = "flat" if len(layout.lengths) == 1 else "columns"
+        padded = layout.names(list(layout.lengths))
+        members.append(_Member("lengths", padded, list(layout.lengths.values()), shape))
+    return members
+
+
 class BatchLines:
+    """Encodes rows as JSON, and assembles them into a line for each batch."""
+
     def __init__(
-        self,
-        layout: Layout,
-        options: OutputOptions,
-        collation: Collation | None,
-        tuning: Tuning,
+        self, layout: Layout, options: OutputOptions, collation: Collation | None, tuning: Tuning
     ) -> None:
         self._layout = layout
         if layout.joins_rows:
             tuning = replace(tuning, fast_paths=False)
-        self._members = [_Member("features", layout.names(layout.features), layout.features, options.orient)]
-        if layout.labels:
-            shape = "flat" if len(layout.labels) == 1 else options.orient
-            self._members.append(_Member("labels", layout.names(layout.labels), layout.labels, shape))
-        if layout.lengths:
-            shape = "flat" if len(layout.lengths) == 1 else "columns"
-            self._members.append(
-                _Member("lengths", layout.names(list(layout.lengths)), list(layout.lengths.values()), shape)
-            )
+        self._members = _list_members(layout, options.orient)
         names = ",".join(json_strings(layout.names(layout.features)))
-        self._columns = f',"columns":[{names}]' if options.orient == "values" else ""
-        outputs = [it for member in self._members for it in member.joined]
-        self._text = row_text(
-            layout.names(), outputs, JsonCells(options.non_finite), ",", tuning, stays_here=True
-        )
-        self._collating = Collating(self._text, collation)
-        self.may_refuse, self.has_indices = self._text.may_refuse, True
-        self.unit = Unit(1, False, len(self._columns) + 100, self._collating.pads)
+        self._columns_member = f',"columns":[{names}]' if options.orient == "values" else ""
+        row_texts = [joined for member in self._members for joined in member.row_texts]
+        style = JsonCells(options.non_finite)
+        self._text = row_text(layout.names(), row_texts, style, ",", tuning, stays_here=True)
+        self._collating = CollatingEncoder(self._text, collation)
+        self.may_refuse = self._text.may_refuse
+        self.has_indices = True
+        self.unit = Unit(1, False, len(self._columns_member) + _NUMBERING_BYTES, self._collating.pads)
 
     @property
     def encoder(self) -> Encoder:
@@ -87,7 +94,7 @@ class BatchLines:
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         if self._collating.collation and self.may_refuse:
-            # Before any line is written, not when the batch is.
+            # A value must be refused before any line is written, and not only when its batch is collated.
             for name, cells in zip(self._text.names, chunk.cells(), strict=False):
                 self._text.style.audit(name, cells, row_ids, changes)
         return self._collating.encode(chunk, row_ids, changes)
@@ -95,61 +102,59 @@ class BatchLines:
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
         rows = self._collating.finish(Rows(rows, row_ids), bounds, changes).arrays
-        own_bounds = self._layout.sample_bounds(bounds)
-        return self.lines(
-            plan, rows, own_bounds, Group(row_ids, ",", None if own_bounds is bounds else bounds)
-        )
+        indices = Group(row_ids, ",", bounds if self._layout.joins_rows else None)
+        return self.lines(plan, rows, self._layout.sample_bounds(bounds), indices)
 
     def lines(self, plan: Plan, rows: list[pa.Array], bounds: Ints, indices: Group) -> memoryview:
-        """For collated rows."""
+        """Return the lines of a plan, given its rows as they are once collated and encoded."""
         pieces: list[Piece] = [
             "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
             f'"epoch":{plan.epoch}',
-            *_numbers("rank", plan.rank_of_each),
-            *_numbers("batch", plan.numbers),
-            *_numbers("size", np.diff(bounds)),
-            *_numbers("tokens", plan.tokens),
-            *self._body(indices),
+            *_number_member("rank", plan.rank_of_each),
+            *_number_member("batch", plan.numbers),
+            *_number_member("size", np.diff(bounds)),
+            *_number_member("tokens", plan.tokens),
+            *self._list_body(indices),
         ]
         return self._text.batches(pieces, rows, bounds)
 
-    def _body(self, indices: Group) -> list[Piece]:
-        outputs = count()
-        return [
-            *((',"indices":[', indices, "]") if self.has_indices else ()),
-            self._columns,
-            *(it for member in self._members for it in member.pieces(outputs)),
-            "}\n",
-        ]
+    def _list_body(self, indices: Group) -> list[Piece]:
+        """Return the pieces of a line that follow the keys which number its batch."""
+        pieces: list[Piece] = [',"indices":[', indices, "]"] if self.has_indices else []
+        pieces.append(self._columns_member)
+        text_numbers = count()
+        for member in self._members:
+            pieces += member.pieces(text_numbers)
+        return [*pieces, "}\n"]
 
-    def row_bytes(self, chunk: Chunk, row_ids: Ints) -> Ints:
-        """What each row adds to a line, with the punctuation between it and another."""
-        groups = [it for it in self._body(Group(row_ids, ",")) if isinstance(it, Group)]
-        rows, bounds = self.encode(chunk, row_ids, Changes()), np.arange(chunk.rows + 1)
-        written = np.frombuffer(
-            self._text.batches([*groups, "\n"], [it.cast(text.TEXT) for it in rows], bounds), np.uint8
-        )
-        sizes: Ints = (
-            np.diff(text.true_positions(written == ord("\n")), prepend=-1)
-            - 1
-            + sum(len(it.between) for it in groups)
-        )
+    def measure_rows(self, chunk: Chunk, row_ids: Ints) -> Ints:
+        """Return the bytes that each row adds to a line, with the punctuation between it and another row."""
+        groups = [piece for piece in self._list_body(Group(row_ids, ",")) if isinstance(piece, Group)]
+        rows = [array.cast(text.TEXT) for array in self.encode(chunk, row_ids, Changes())]
+        line_for_each_row = self._text.batches([*groups, "\n"], rows, np.arange(chunk.rows + 1))
+        line_ends = text.true_positions(np.frombuffer(line_for_each_row, np.uint8) == ord("\n"))
+        sizes: Ints = np.diff(line_ends, prepend=-1) - 1 + sum(len(group.between) for group in groups)
         return sizes
 
-    def overhead(self, head: dict[str, object]) -> int:
-        """The rest of a line that starts with these keys."""
-        return len(orjson.dumps(head)) - len("}") + self._fixed_bytes
+    def measure_overhead(self, numbering: dict[str, object]) -> int:
+        """Return the bytes that a line which starts with these keys takes besides its rows."""
+        return len(orjson.dumps(numbering)) - len("}") + self._fixed_bytes
 
     @cached_property
     def _fixed_bytes(self) -> int:
-        body = self._body(Group(np.empty(0, np.int64), ","))
-        return sum(len(it.encode()) for it in body if isinstance(it, str)) - sum(
-            len(it.between) for it in body if isinstance(it, Group)
-        )
+        body = self._list_body(Group(np.empty(0, np.int64), ","))
+        literal_bytes = sum(len(piece.encode()) for piece in body if isinstance(piece, str))
+        # Each row was measured with a separator, and the last row of a group has none.
+        return literal_bytes - sum(len(piece.between) for piece in body if isinstance(piece, Group))
+
+
+def _number_member(key: str, values: Ints | None) -> list[Piece]:
+    """Return the pieces of a member that holds one number for each batch, if the batches have such numbers."""
+    return [] if values is None else [f',"{key}":', values]
 
 
 class LinesSink(Sink[memoryview, memoryview]):
-    """Yields the lines, many at a time."""
+    """Yields the JSON lines, many at a time."""
 
     def open(self, job: Job, context: Context) -> BatchLines:
         self.job = job
@@ -157,7 +162,3 @@ class LinesSink(Sink[memoryview, memoryview]):
 
     def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:
         return outputs
-
-
-def _numbers(key: str, values: Ints | None) -> list[Piece]:
-    return [] if values is None else [f',"{key}":', values]

@@ -1,4 +1,4 @@
-"""Puts a run's manifest together."""
+"""Puts the manifest of a run together."""
 
 import os
 from dataclasses import replace
@@ -7,15 +7,18 @@ from typing import Any
 from batchcli.core.context import Context
 from batchcli.core.paths import display_path, is_url
 from batchcli.formats.file_names import STDOUT
+from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.typed.schema_metadata import hub_features
-from batchcli.shards.fingerprints import fingerprints
-from batchcli.shards.manifest import Manifest
+from batchcli.shards.checksums import fingerprint_inputs
+from batchcli.shards.manifest import FileRecord, Manifest
 from batchcli.write.sink import Job, Sink
 
 
 def describe(job: Job) -> Manifest:
-    """All that does not depend on where the rows went."""
-    table, layout, names = job.table, job.table.layout, job.table.layout.names()
+    """Return a manifest with the job's options and columns, but with no inputs and no files."""
+    table = job.table
+    layout = table.layout
+    names = layout.names()
     return Manifest(
         order_version=job.schedule.order_version,
         options=job.options,
@@ -26,7 +29,7 @@ def describe(job: Job) -> Manifest:
         features=layout.names(layout.features),
         labels=layout.names(layout.labels),
         label_classes=table.label_classes,
-        lengths={names[at]: names[own] for at, own in layout.lengths.items()},
+        lengths={names[padded]: names[lengths] for padded, lengths in layout.lengths.items()},
         as_typed=[],
         widths={},
         rejected_rows=job.rejected_rows,
@@ -40,21 +43,39 @@ def describe(job: Job) -> Manifest:
     )
 
 
-def describe_files(sink: Sink[Any, Any], context: Context) -> Manifest:
+def describe_with_inputs(sink: Sink[Any, Any], context: Context) -> Manifest:
+    """Return the manifest of a sink's job with its inputs, which are read for their fingerprints only once."""
     job = sink.job
-    inputs = fingerprints(job.origins, context)
-    job.table.check_unchanged()
-    path = job.output.output_file
-    options = job.options | ({} if path is None else {"output_file": display_path(path)})
-    files = [replace(it, path=_seen_from(job.output.manifest, it.path)) for it in sink.files]
-    return replace(describe(job), options=options, inputs=inputs, files=files)
+    manifest = describe(job)
+    stream = job.stream
+    if stream and not stream.has_ended:
+        # How far a stream had been read when --max-batches stopped it depends on timing, so that is not recorded.
+        return replace(manifest, source_rows=sink.highest_row_id + 1, rejected_rows=stream.rejected_rows)
+    if stream:
+        manifest = replace(manifest, source_rows=stream.rows, rejected_rows=stream.rejected_rows)
+        if followed := stream.input_record():
+            return replace(manifest, inputs=[followed])
+    if sink.inputs is None:
+        sink.inputs = fingerprint_inputs(job.origins, context)
+    return replace(manifest, inputs=sink.inputs)
 
 
-def _seen_from(manifest: str | None, path: str) -> str:
-    """So that a copy of the manifest and its files stands for the copies."""
-    if manifest is None or path == STDOUT or is_url(path) or is_url(manifest):
+def add_files(manifest: Manifest, files: list[FileRecord], output: OutputOptions) -> Manifest:
+    """Return the manifest with the records of the plain files, or of stdout, that the run has written."""
+    options = manifest.options
+    if output.output_file is not None:
+        options = options | {"output_file": display_path(output.output_file)}
+    records = [
+        replace(file, path=_make_relative(display_path(file.path), output.manifest))
+        for file in sorted(files, key=lambda file: file.path)
+    ]
+    return replace(manifest, options=options, files=records)
+
+
+def _make_relative(path: str, manifest_path: str | None) -> str:
+    """Return a file's path from its manifest's folder, so that a copy of both stands for the copied file."""
+    if manifest_path is None or path == STDOUT or is_url(path) or is_url(manifest_path):
         return path
     folder, name = os.path.split(path)
-    return os.path.relpath(
-        os.path.join(os.path.realpath(folder), name), os.path.realpath(os.path.dirname(manifest))
-    )
+    manifest_folder = os.path.realpath(os.path.dirname(manifest_path))
+    return os.path.relpath(os.path.join(os.path.realpath(folder), name), manifest_folder)

@@ -1,9 +1,9 @@
-"""Where a run's output goes."""
+"""The last stage of the flow: what a sink is told, and what every sink must do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
 
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
@@ -13,51 +13,66 @@ from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.runtime.storage.origin import Origin
-from batchcli.shards.manifest import FileRecord
+from batchcli.shards.manifest import FileRecord, InputRecord
 
-_MOST_REHEARSED_EPOCHS = 1000
+_MOST_DRY_RUN_EPOCHS = 1000
 
 Output = TypeVar("Output")
 Result = TypeVar("Result")
 
 
+class StreamTotals(Protocol):
+    """What a stream has brought so far."""
+
+    rows: int
+    rejected_rows: int
+    has_ended: bool
+
+    def input_record(self) -> InputRecord | None:
+        """Return the size and fingerprint of all that has arrived, or None if the job's `origins` hold the input."""
+
+
 @record
 class Job:
-    """What a sink is told."""
+    """All that the earlier stages have decided."""
 
     table: Table
     schedule: Schedule
-    output: OutputOptions  # as settled
+    output: OutputOptions  # with the format and the compression resolved
     options: dict[str, Any]  # all of them, as a manifest records them
     origins: Sequence[Origin]
     rejected_rows: int
     input_format: str
-    source_rows: int | None = None  # unless the table has just those
+    source_rows: int | None = None  # if the input had other rows than the table has
+    stream: StreamTotals | None = None
 
 
 @dataclass
 class Totals:
     rows: int = 0
     batches: int = 0
-    shards: int = 0
 
 
 class Sink(ABC, Generic[Output, Result]):
-    """It serves one run."""
+    """Receives the batches of one run. The flow calls `open`, then `accept`, and then `write`.
 
-    job: Job  # once it is open
+    `Output` is what the sink's assembler makes of gathered rows, and `Result` is what the sink hands to its caller.
+    """
+
+    job: Job  # once the sink is open
     assembles_when_dry = False
 
     def __init__(self) -> None:
         self.totals: dict[str | None, Totals] = {}  # by split
-        # Where there is no shard folder.
-        self.files: list[FileRecord] = []
         self.file_count = 0
-        self._times = 1  # how many epochs the present one stands for
+        self.files: list[FileRecord] = []  # that have been written, unless they are shards
+        self.inputs: list[InputRecord] | None = None  # once their fingerprints have been taken
+        self.highest_row_id = -1  # among the rows of a stream that have been planned
+        self._epoch_weight = 1  # how many epochs the one that is being planned stands for
 
     @abstractmethod
     def open(self, job: Job, context: Context) -> Assembler[Output] | None:
-        """None if the output is there already."""
+        """Return the assembler for this job, or None if there is nothing to gather."""
 
     def reopen(self, context: Context, table: Table) -> Assembler[Output]:
         """Return an assembler for a stream in which a column that has held only nulls has got a type."""
@@ -65,34 +80,44 @@ class Sink(ABC, Generic[Output, Result]):
         assert assembler
         return assembler
 
-    @abstractmethod
-    def write(self, outputs: Iterator[Output]) -> Iterator[Result]: ...
-
     def accept(self, schedule: Schedule) -> Schedule:
-        """What is to be gathered, in the plans that suit this sink."""
-        return replace(schedule, plans=map(self.counted, schedule.plans))
+        """Return the schedule to gather, with its plans divided or joined as this sink needs them."""
+        return replace(schedule, plans=map(self.count, schedule.plans))
 
-    def sampled(self, schedule: Schedule, reporter: Reporter) -> Schedule:
-        """For a dry run of very many epochs. The second stands for the rest, since the first may be resumed."""
-        if len(schedule.epochs) <= _MOST_REHEARSED_EPOCHS:
+    @abstractmethod
+    def write(self, outputs: Iterator[Output]) -> Iterator[Result]:
+        """Consume what the assembler makes."""
+
+    def limit_epochs(self, schedule: Schedule, reporter: Reporter) -> Schedule:
+        """Shorten a dry run of very many epochs to two. The second stands for the rest, as the first may be resumed."""
+        epochs = len(schedule.epochs)
+        if epochs <= _MOST_DRY_RUN_EPOCHS:
             return schedule
-        reporter.note(
-            f"planning 2 of the {len(schedule.epochs):,} epochs, and counting the rest as like the second"
-        )
+        reporter.note(f"planning 2 of the {epochs:,} epochs, and counting the rest as like the second")
 
-        def first_two() -> Iterator[list[Plan]]:
-            for self._times, plans in zip((1, len(schedule.epochs) - 1), schedule.plans, strict=False):
-                yield plans
+        def plan_two_epochs() -> Iterator[list[Plan]]:
+            yield next(schedule.plans)
+            self._epoch_weight = epochs - 1
+            yield next(schedule.plans)
 
-        return replace(schedule, plans=first_two())
+        return replace(schedule, plans=plan_two_epochs())
 
-    def counted(self, epoch: list[Plan], batches_per_shard: int = 1) -> list[Plan]:
-        for plan in epoch:
+    def count(self, plans: list[Plan]) -> list[Plan]:
+        """Add the plans of one epoch, or of one round of a stream, to the totals, and return them."""
+        for plan in plans:
             totals = self.totals.setdefault(plan.split, Totals())
-            totals.rows += self._times * int(self.job.table.layout.sample_bounds(plan.batches.bounds)[-1])
-            totals.batches += self._times * len(plan.batches)
-            totals.shards += self._times * plan.pieces(batches_per_shard)
-        return epoch
+            totals.rows += self._epoch_weight * self.count_samples(plan)
+            totals.batches += self._epoch_weight * len(plan.batches)
+            if self.job.stream:
+                self.highest_row_id = int(plan.batches.rows.max(initial=self.highest_row_id))
+        return plans
 
+    def count_samples(self, plan: Plan) -> int:
+        """Return how many rows a plan makes in the output, where several source rows may have become one."""
+        return int(self.job.table.layout.sample_bounds(plan.batches.bounds)[-1])
+
+    @property
     def total(self) -> Totals:
-        return Totals(*map(sum, zip(*map(astuple, self.totals.values()), strict=True)))
+        """The totals over all splits."""
+        splits = self.totals.values()
+        return Totals(sum(split.rows for split in splits), sum(split.batches for split in splits))

@@ -19,53 +19,38 @@ from batchcli.write.lines import BatchLines
 from batchcli.write.parts import FileParts
 
 
-class Scale:
-    """Measures rows, and what a batch takes besides them. For JSON lines and plain text, the sizes are exact."""
-
-    def __init__(self, table: Table, output: OutputOptions, context: Context) -> None:
-        assert table.byte_cap
-        self._columns = table.encoded_columns
-        self._measure: Callable[[Chunk, Ints], Ints]
-        self.overhead: Callable[[dict[str, object]], int]
-        if output.writes_lines:
-            lines = BatchLines(table.layout, output, None, context.tuning)
-            self._measure = lines.row_bytes
-            self.overhead = lines.overhead
-        else:
-            parts = FileParts.of(table, output, context)
-            self._measure = partial(_measure_in_file, parts)
-            overhead = parts.format.most_overhead(table.byte_cap)
-            if parts.byte_cap and overhead >= parts.byte_cap:
-                raise OutputError(
-                    f"{flag('--max-bytes', parts.byte_cap)} leaves no room for a row: the headers of a "
-                    f"{output.format} file with these columns can take {counted(overhead, 'byte')}"
-                )
-            self.overhead = partial(_constant, overhead)
-
-    def row_bytes(self, chunk: Chunk, row_ids: Ints) -> Ints:
-        """For a chunk of the stored columns."""
-        return self._measure(apply_steps(chunk, self._columns, row_ids), row_ids)
-
-
 def measure(output: OutputOptions, table: Table, context: Context) -> Sizes:
-    scale = Scale(table, output, context)
-    all_ids = table.row_ids
-    sizes = np.empty(table.rows, np.int64)
+    """Measure each row, and what a batch takes besides its rows. For JSON lines and text, the sizes are exact."""
+    if output.writes_lines:
+        lines = BatchLines(table.layout, output, None, context.tuning)
+        return Sizes(_measure_rows(table, lines.measure_rows, context), lines.measure_overhead)
+    assert table.byte_cap
+    parts = FileParts(table, output, context)
+    overhead = parts.format.most_overhead(table.byte_cap)
+    if parts.byte_cap and overhead >= parts.byte_cap:
+        raise OutputError(
+            f"{flag('--max-bytes', parts.byte_cap)} leaves no room for a row: the headers of a "
+            f"{output.format} file with these columns can take {counted(overhead, 'byte')}"
+        )
+    return Sizes(_measure_rows(table, partial(_measure_in_file, parts), context), lambda numbering: overhead)
 
-    def measure_chunk(start: int, chunk: Chunk) -> Ints:
-        return scale.row_bytes(chunk, row_ids_at(all_ids, np.arange(start, start + chunk.rows)))
+
+def _measure_rows(table: Table, measure_chunk: Callable[[Chunk, Ints], Ints], context: Context) -> Ints:
+    """Pass over the table, and collect the sizes that `measure_chunk` gives for each chunk and its row ids."""
+    columns = table.encoded_columns
+
+    def measure_stored(start: int, chunk: Chunk) -> Ints:
+        row_ids = row_ids_at(table.row_ids, np.arange(start, start + chunk.rows))
+        return measure_chunk(apply_steps(chunk, columns, row_ids), row_ids)
 
     context.begin("measuring", table.rows, "rows")
+    sizes = np.empty(table.rows, np.int64)
     done = 0
-    for chunk_sizes in each_chunk(table.source, table.encoded_columns, measure_chunk, context):
+    for chunk_sizes in each_chunk(table.source, columns, measure_stored, context):
         sizes[done : done + len(chunk_sizes)] = chunk_sizes
         done += len(chunk_sizes)
         context.advance(len(chunk_sizes))
-    return Sizes(sizes, scale.overhead)
-
-
-def _constant(size: int, head: dict[str, object]) -> int:
-    return size
+    return sizes
 
 
 def _measure_in_file(parts: FileParts, chunk: Chunk, row_ids: Ints) -> Ints:

@@ -1,4 +1,4 @@
-"""Writes to a stream that may take only part of what it is given."""
+"""Writes to stdout, which may take only part of what it is given, or be closed by its reader."""
 
 import errno
 import select
@@ -13,12 +13,12 @@ from batchcli.core.messages import reason
 
 def write_lines(stream: BinaryIO, lines: Iterable[memoryview]) -> None:
     _widen_pipe(stream)
-    for some in lines:
-        write_all(stream, some)
+    for piece in lines:
+        write_all(stream, piece)
 
 
 def _widen_pipe(stream: BinaryIO) -> None:
-    """A larger pipe buffer means far fewer switches between us and the reader."""
+    """Enlarge the buffer of a pipe, so that the system switches far less often between writer and reader."""
     if sys.platform == "linux":
         import fcntl
 
@@ -39,7 +39,7 @@ def write_all(stream: BinaryIO, data: memoryview) -> None:
 
 @contextmanager
 def printing() -> Iterator[None]:
-    """A closed pipe is a BrokenPipeError on every system, and any other failure one of ours."""
+    """Raise BrokenPipeError for a closed pipe on every system, and OutputError for any other failure to write."""
     try:
         yield
     except BrokenPipeError:

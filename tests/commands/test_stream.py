@@ -164,7 +164,7 @@ def test_rows_that_have_left_are_forgotten():
 @pytest.mark.parametrize(
     "arguments",
     [
-        "-o out",
+        "-o out --resume",
         "--epochs 2",
         "--splits a=.5,b=.5",
         "--weights id",

@@ -280,3 +280,43 @@ def test_resume_takes_an_option_that_the_folders_release_lacked_as_its_default()
     assert "already finished" in split(*call).stderr
     assert snapshot("out") == before
     split(*call, "--rng", "numpy").fails(2, "--rng was native, not numpy")
+
+
+FILES = ["-b", 20, "--shuffle", "--splits", "a=.7,b=.3", "-O", "o/{split}-{batch}.csv", "--resume", "-j", 1]
+
+
+def test_plain_files_are_resumed_after_a_kill_at_any_step():
+    save(ids(100), "start/data.csv")
+    call = [*FILES, "--seed", 1, "--manifest", "o/m.json", "--temp-dir", "temp"]
+    wanted = unbroken(*[word for word in call if word != "--resume"])
+    notes = set()
+    for _ in killed_at_each_step(*call):
+        resumed = batchcli("split", "data.csv", *call)
+        assert without_temp() == wanted, resumed.stderr
+        notes.add(resumed.stderr.splitlines()[0])
+    assert "batchcli: o/{split}-{batch}.csv is already finished" in notes
+    assert sum("resuming" in note for note in notes) > 2
+
+
+def test_plain_files_that_were_finished_are_not_written_again():
+    save("t\n" + "x\n" * 20 + "y" * 2 * Tuning.block_bytes + "\n")
+    arguments = ["data.csv", "-b", 5, "-O", "{batch}.csv", "--resume"]
+    with_files_of_at_most(100_000, *arguments).fails(1, "too large")
+    staged = {
+        path.stat().st_ino for path in Path().glob(".batchcli-staging*/new/*") if path.stat().st_size < 99
+    }
+    batchcli("split", *arguments, "-b", 6).fails(2, "can't resume", "--batch-size was 5, not 6")
+    assert "with 4 files already finished" in batchcli("split", *arguments).stderr
+    assert staged == {os.stat(f"00000{batch}.csv").st_ino for batch in range(4)}
+    assert Path("000003.csv").read_text() == "t\n" + "x\n" * 5
+
+
+def test_resume_replaces_no_plain_file_that_differs():
+    assert split(ids(100), *FILES).code == 0
+    before = snapshot()
+    split(ids(100), *FILES).fails(1, "differs from what this run gives", "--seed", "--overwrite")
+    split(ids(100), *FILES, "-b", 50).fails(1, "from an earlier run", "--overwrite")
+    assert snapshot() == before
+    # A manifest remembers the seed.
+    assert split(ids(100), *FILES, "--manifest", "m.json", "--overwrite").code == 0
+    assert "already finished" in split(ids(100), *FILES, "--manifest", "m.json").stderr

@@ -95,7 +95,6 @@ def test_a_file_for_each_field(settings):
         ("-O x.xlsx", "writes no '.xlsx' files"),
         ("-O x.parquet.gz", "says gzip"),
         ("-O x.csv -o out", "use one"),
-        ("-O x.csv --resume", "--resume"),
         ("-O x.csv --manifest x.csv", "a file of their own"),
         ("-o out --manifest m.json", "its own manifest"),
         ("-f npz", "-O"),
@@ -405,7 +404,7 @@ def test_a_stream_into_files():
         "0-000001.csv": b"3,y\n",
     }
     stream("-O", "x.parquet").fails(1, "no value in 'b'", "--types")
-    stream("-O", "x.npz").fails(2, "--stream")
+    stream("-o", "out", "-f", "parquet").fails(1, "no value in 'b'", "--types")
 
 
 @pytest.mark.parametrize("output", ["-O {batch}.csv.gz", "-O x.parquet", "-f csv", "--orient records"])
@@ -431,7 +430,7 @@ def test_a_copied_manifest_stands_for_the_copied_files(is_absolute):
     assert split(TABLE, "--num-batches", 2, "-O", pattern, "--manifest", "old/m.json").code == 0
     shutil.copytree("old", "new")
     save("damaged", "new/000001.csv")
-    batchcli("verify", "new/m.json").fails(1, "new/000001.csv", "checksum")
+    batchcli("verify", "new/m.json").fails(1, "new/000001.csv", "7 bytes")
     os.rename("old", "moved")
     assert batchcli("verify", "moved/m.json", "--source").code == 0
     os.chdir("moved")

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -740,3 +741,31 @@ class TestLibrary:
             library.run(save(ids(1)), "wc -l")
         with pytest.raises(ValueError, match="timeout is for a command"):
             library.run("data.csv", len, timeout=1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-O", "{batch}.txt.gz", "--", "wc", "-l"],
+        ["--", "wc", "-l"],
+        ["--attach", "-O", "x.jsonl", "--", "sed", "s/.*/1/"],
+        ["--attach", "-O", "x.parquet", "--", "sed", "s/.*/1/"],
+    ],
+)
+def test_a_run_has_a_manifest(arguments):
+    result = batchcli(
+        "run", save(ids(10)), "-b", 4, "--shuffle", "--seed", 5, "--manifest", "m.json", *arguments
+    )
+    recorded = json.loads(Path("m.json").read_text())
+    assert (recorded["rows"], recorded["batches"], recorded["options"]["seed"]) == (10, 3, 5)
+    assert recorded["inputs"][0]["bytes"] == len(ids(10))
+    for file in recorded["files"]:
+        data = result.stdout if file["path"] == "-" else Path(file["path"]).read_bytes()
+        assert (file["bytes"], file["sha256"]) == (len(data), hashlib.sha256(data).hexdigest())
+    assert batchcli("verify", "m.json").code == (0 if "-O" in arguments else 1)
+    batchcli("verify", "m.json", "--source").fails(2, "results of a command")
+
+
+def test_a_failed_run_leaves_no_manifest():
+    assert batchcli("run", save(ids(10)), "--manifest", "m.json", "--", "false").code == 1
+    assert os.listdir() == ["data.csv"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import (
     convert_and_find_changed,
     is_number,
@@ -136,6 +136,7 @@ class Matrix:
             if array.type in (own_type, pa.int8()) and not array.null_count:
                 matrix[:, start], start = array.to_numpy(zero_copy_only=False), start + 1
                 continue
+            self._check_room(array, column, width, row_ids)
             present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
             items = list_parts(array.drop_null())[1] if is_vector(array.type) else array.drop_null()
             if array.null_count:
@@ -145,6 +146,28 @@ class Matrix:
                 matrix[present, start : start + width] = values.reshape(-1, width)
             start += width
         return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8))
+
+    def _check_room(self, array: pa.Array, column: Column, width: int, row_ids: Ints) -> None:
+        """Refuse a row that needs more of the array than was measured, as the later rows of a stream may."""
+        is_missing = text.as_mask(array.is_null())
+        if is_vector(array.type):
+            bounds, items = list_parts(array)
+            is_other_width = ~is_missing & (np.diff(bounds) != width)
+            if is_other_width.any():
+                raise OutputError(
+                    f"column {quoted(column.name)}, row {row_ids[is_other_width.argmax()]}: its list does not have "
+                    f"the length of those in the stream's first rows, {width}, and npz needs one length",
+                    f"use {flag('--pad')}, or {flag('--format parquet')}",
+                )
+            if items.null_count:
+                null_items_before = bounds_of(text.as_mask(items.is_null()).astype(np.int64))[bounds]
+                is_missing = is_missing | (null_items_before[1:] > null_items_before[:-1])
+        if self.dtype.kind != "f" and is_missing.any():
+            raise OutputError(
+                f"column {quoted(column.name)}, row {row_ids[is_missing.argmax()]}: a value is missing, but the "
+                f"stream's first rows made the npz array {self.dtype}, which has no NaN",
+                f"pass {flag('--dtype', f'{column.name}=float64')} or {flag('--fill VALUE')}",
+            )
 
     def gathered(self, rows: pa.Array) -> NDArray[Any]:
         return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))

@@ -24,13 +24,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from batchcli.shards.fingerprints import fingerprint_file
+from batchcli.shards.checksums import fingerprint_file
 
 # Each dependency's fingerprint, under the words by which a message names the dependency.
 Fingerprints = dict[str, str]
 # The fingerprint of an environment variable that is not set, and of an empty container.
 ABSENT = ""
-SCRIPT, FILE = "the script ", "the file "
+SCRIPT = "the script "
+FILE = "the file "
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".r", ".jl", ".jq", ".awk")
 _SCRIPT_BYTES = 1 << 20

@@ -22,14 +22,15 @@ from batchcli.core.record import record
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.lock import Locked, locked
 from batchcli.runtime.storage.spool import HELD_BYTES, Spool
-from batchcli.write.run.batches import Batch
+from batchcli.write.run.batches import CommandBatch
 from batchcli.write.run.dependencies import ABSENT, FILE, SCRIPT, Fingerprints
 from batchcli.write.run.work import Work
 
 # The memory that counting one batch takes.
 COUNTED_BYTES = 150
 _CHECKSUM_BYTES = 32
-_SEED, _LOCK = "seed", ".batchcli-lock"
+_SEED = "seed"
+_LOCK = ".batchcli-lock"
 # Looking at the dependencies again takes at most this share of a run's time.
 _WATCHING_SHARE = 0.02
 _MOST_NAMED_CHANGES = 3
@@ -42,7 +43,7 @@ class EntryKey:
     old_name: str
 
 
-class _Folder:
+class _JournalFiles:
     """Reads and writes the journal's checksummed files."""
 
     def __init__(self, path: str, fsync: bool) -> None:
@@ -99,7 +100,7 @@ class _DependencyRecord:
     What changes while the command runs, such as a log or a counter, counts as its output from then on.
     """
 
-    def __init__(self, folder: _Folder, work: Work, reporter: Reporter) -> None:
+    def __init__(self, folder: _JournalFiles, work: Work, reporter: Reporter) -> None:
         self._folder = folder
         self._work = work
         self._reporter = reporter
@@ -166,7 +167,7 @@ class _DependencyRecord:
 
 class Journal:
     def __init__(self, folder: str, work: Work, fsync: bool, is_dry: bool, reporter: Reporter) -> None:
-        self._folder = _Folder(folder, fsync)
+        self._folder = _JournalFiles(folder, fsync)
         self._work = work
         self._is_dry = is_dry
         self._reporter = reporter
@@ -199,7 +200,7 @@ class Journal:
             except Locked:
                 raise OutputError(f"{path}: another batchcli run is using this journal") from None
 
-    def key(self, batch: Batch) -> EntryKey:
+    def key(self, batch: CommandBatch) -> EntryKey:
         """Name a batch's entry. Call this in the order of the batches: equal ones are counted, and each is run."""
         digest = self._command.copy()
         digest.update(b"\0%d\0" % batch.plan.epoch)
@@ -239,7 +240,7 @@ class Journal:
 
     def write(self, key: EntryKey, output: Spool) -> None:
         with self._saving:
-            if self.new_seed is not None and self.new_seed != self.seed():
+            if self.new_seed is not None and self.new_seed != self.read_seed():
                 self._folder.write(_SEED, [b"%d\n" % self.new_seed], replaces=True)
             self.new_seed = None
             self._dependencies.save()
@@ -251,6 +252,7 @@ class Journal:
             if not (self._is_dry or self._dependencies.is_saved):
                 self._dependencies.save()
 
-    def seed(self) -> int | None:
+    def read_seed(self) -> int | None:
+        """Return the seed of the last run that stored an entry."""
         content = self._folder.read_small(_SEED)
         return None if content is None else int(content)

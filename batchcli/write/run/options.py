@@ -8,6 +8,7 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag_of, quoted
 from batchcli.core.options import COMMAND, Options, Takes, option, refuse
 from batchcli.core.paths import is_url
+from batchcli.formats import FORMATS
 from batchcli.formats.output_options import (
     SHARD_FORMATS,
     OutputOptions,
@@ -89,11 +90,12 @@ class CommandOptions(Options):
 
         JSON Lines have no fixed columns, so their rows leave as the results come.
         """
-        return self.attach and (output.output is not None or output.choose_format() not in (None, "jsonl"))
+        format = FORMATS[output.choose_format() or "jsonl"]
+        return self.attach and (output.output is not None or not format.has_json_records)
 
     def batch_output(self, output: OutputOptions) -> OutputOptions:
         """Return the options that write what the command is given: each batch as a file, or as a JSON line."""
-        output = output.reset(["output", "compression", "batches_per_shard", "escape_formulas"])
+        output = output.reset(["output", "manifest", "compression", "batches_per_shard", "escape_formulas"])
         if self.batch_format == "batch":
             return replace(output, output_file=None, format=None)
         return replace(output, output_file="{batch}", format=self.batch_format)
@@ -109,6 +111,7 @@ class RunOutputOptions(OutputOptions):
         "to one file for each. With --attach, its name gives the format.",
         short="-O",
         is_path=True,
+        is_recorded=False,
         parse=check_file_pattern,
     )
     output: str | None = option(
@@ -116,6 +119,7 @@ class RunOutputOptions(OutputOptions):
         "With --attach, write a folder of numbered shards, with a manifest.",
         short="-o",
         is_path=True,
+        is_recorded=False,
         parse=check_folder_path,
     )
     format: str | None = option(

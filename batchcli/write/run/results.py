@@ -18,7 +18,7 @@ from batchcli.core.messages import counted, flag, format_bytes, quoted
 from batchcli.core.table import Table
 from batchcli.formats.json.scanner import parse_record
 from batchcli.runtime.storage.spool import Spool
-from batchcli.write.run.batches import Batch
+from batchcli.write.run.batches import CommandBatch
 from batchcli.write.run.work import AttemptFailed
 
 RESULT = "result"
@@ -28,7 +28,7 @@ _MISSING_WORDS = ("", "na", "n/a", "nan", "null", "none")
 _DECODER = json.JSONDecoder()
 
 
-class Results:
+class ResultJoiner:
     """Checks the lines that a command prints under --attach, and makes an object of each."""
 
     def __init__(self, table: Table, with_rows: bool, non_finite: str, context: Context) -> None:
@@ -48,34 +48,38 @@ class Results:
         self._has_noted = False
         self.has_keys = False
 
-    def check_count(self, batch: Batch, output: Spool) -> None:
-        lines, last = 0, b"\n"
+    def _check_line_count(self, batch: CommandBatch, output: Spool) -> None:
+        lines = 0
+        ends_in_newline = True
         for block in output.blocks():
-            lines, last = lines + block.count(b"\n"), block[-1:]
-        if (lines := lines + (last != b"\n")) != batch.rows:
+            lines += block.count(b"\n")
+            ends_in_newline = block.endswith(b"\n")
+        if not ends_in_newline:
+            lines += 1
+        if lines != batch.rows:
             raise AttemptFailed(
                 f"it printed {counted(lines, 'line')} for {counted(batch.rows, 'row')}, "
                 f"and {flag('--attach')} needs one for each"
             )
 
-    def objects(self, batch: Batch, output: Spool) -> tuple[Spool, CommandError | None]:
-        """As JSON Lines, or with an error where a key clashes, which no retry would cure."""
-        self.check_count(batch, output)
+    def join(self, batch: CommandBatch, output: Spool) -> tuple[Spool, CommandError | None]:
+        """Return a command's output as JSON Lines, and an error if a key clashes, which no retry would cure."""
+        self._check_line_count(batch, output)
         joined = Spool(self._scratch)
         try:
             with self._parsing:
-                return joined.extended(self._lines(batch, output)), None
+                return joined.extended(self._join_lines(batch, output)), None
         except CommandError as clash:
             return joined, clash
         except AttemptFailed:
             joined.clear()
             raise
 
-    def _lines(self, batch: Batch, output: Spool) -> Iterator[bytes]:
+    def _join_lines(self, batch: CommandBatch, output: Spool) -> Iterator[bytes]:
         with output.open() as file, (batch.records or batch.data).open() as rows:
             for number, line in enumerate(iter(partial(file.readline, self._longest + 1), b""), 1):
                 row = rows.readline().strip(_SPACE)
-                text, result = self._object(line, number)
+                text, result = self._parse_line(line, number)
                 may_echo = line.lstrip(_SPACE).startswith(b"{")
                 echoed = self._check_shared_keys(result, row, may_echo, batch, number)
                 if echoed:
@@ -85,11 +89,12 @@ class Results:
                     yield text + b"\n"
                     continue
                 if b"NaN" in text or b"Infinity" in text:
-                    text = _NON_FINITE.sub(partial(self._finite, batch), text)
+                    text = _NON_FINITE.sub(partial(self._replace_non_finite, batch), text)
                 members = (record[1:-1].strip(_SPACE) for record in (row, text))
                 yield b"{%b}\n" % b",".join(filter(None, members))
 
-    def _object(self, line: bytes, number: int) -> tuple[bytes, dict[str, Any]]:
+    def _parse_line(self, line: bytes, number: int) -> tuple[bytes, dict[str, Any]]:
+        """Return a line as the text of a JSON object, and as that object. Any other value gets the key `result`."""
         if len(line) > self._longest:
             raise AttemptFailed(
                 f"line {number} of its output is longer than the limit of {format_bytes(self._longest)}"
@@ -106,26 +111,27 @@ class Results:
             raise AttemptFailed(
                 f"line {number} of its output is not one JSON value{cause}: {shown}"
             ) from None
-        # Between JSON's tokens it is a space, but other programs would end the line there.
+        # A carriage return between JSON's tokens is a space, but other programs would end the line there.
         return text.replace(b"\r", b" "), found
 
-    def _finite(self, batch: Batch, found: re.Match[bytes]) -> bytes:
-        """Python prints these, but they are not JSON."""
-        if not found[1]:
-            return found[0]
-        rule, what = (
-            flag("--non-finite"),
-            f"{batch.name}: its results hold {found[1].decode()}, which JSON can't",
-        )
+    def _replace_non_finite(self, batch: CommandBatch, match: re.Match[bytes]) -> bytes:
+        """Apply --non-finite to a NaN or an infinity, which Python prints but JSON lacks. Leave a string as it is."""
+        word = match[1]
+        if not word:
+            return match[0]
+        option = flag("--non-finite")
+        fact = f"{batch.name}: its results hold {word.decode()}, which JSON can't"
         if self._non_finite == "error":
-            raise CommandError(what, f"{rule} null or string writes it so")
-        if self._non_finite == "null" and not self._has_noted:
+            raise CommandError(fact, f"pass {option} null or string")
+        if self._non_finite == "string":
+            return b'"%b"' % word
+        if not self._has_noted:
             self._has_noted = True
-            self._reporter.note(f"{what}; each such value is written as null, and {rule} changes that")
-        return b"null" if self._non_finite == "null" else b'"%b"' % found[1]
+            self._reporter.note(f"{fact}; each such value is written as null, and {option} changes that")
+        return b"null"
 
     def _check_shared_keys(
-        self, result: dict[str, Any], row: bytes, may_echo: bool, batch: Batch, number: int
+        self, result: dict[str, Any], row: bytes, may_echo: bool, batch: CommandBatch, number: int
     ) -> list[str]:
         """Return the keys of a result that its row has too, after checking that they repeat the row's values."""
         # Verbatim records may have any keys.

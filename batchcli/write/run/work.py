@@ -1,4 +1,4 @@
-"""What is done with a batch, and the usual kind of it: a command."""
+"""The work that `run` does on each batch, and its usual form: a command."""
 
 import os
 import shutil
@@ -15,12 +15,13 @@ from batchcli.core.notes import Reporter
 from batchcli.core.options import refuse
 from batchcli.runtime.children import Children
 from batchcli.runtime.storage.spool import Spool
-from batchcli.write.run.batches import Batch
+from batchcli.write.run.batches import CommandBatch
 from batchcli.write.run.dependencies import CommandDependencies, Fingerprints
 
 FILE_ARGUMENT = "{}"
 _LONGEST_LINE = 1 << 16
-_QUOTED_LINES, _QUOTED_CHARACTERS = 3, 500
+_QUOTED_LINES = 3
+_QUOTED_CHARACTERS = 500
 
 
 class AttemptFailed(Exception):
@@ -34,17 +35,18 @@ class Work(ABC):
 
     @contextmanager
     def ready(self) -> Iterator[None]:
+        """Prepare for attempts, and clean up after the last."""
         yield
 
     @abstractmethod
-    def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
+    def attempt(self, batch: CommandBatch, number: int, output: Spool, reporter: Reporter) -> None:
         """Fill `output`, or raise `AttemptFailed`. Many threads call this at once."""
 
     @abstractmethod
     def fingerprint_dependencies(self, skipped: Collection[str]) -> Fingerprints:
         """Fingerprint the scripts, files and variables that the work reads, but for those in `skipped`."""
 
-    def variables(self, batch: Batch) -> dict[str, object]:
+    def variables(self, batch: CommandBatch) -> dict[str, object]:
         """Return what the work is told about a batch besides its rows."""
         return {}
 
@@ -53,12 +55,14 @@ class Work(ABC):
         return
 
 
-class Command(Work):
+class CommandWork(Work):
+    """Starts a program for each attempt."""
+
     def __init__(self, arguments: Sequence[str], timeout: float | None) -> None:
         refuse(os.name != "posix", "starting commands needs Linux, macOS or WSL")
         refuse(any("\0" in word for word in arguments), "an argument of a command can't hold a NUL")
         if not shutil.which(arguments[0]):
-            raise CommandError(*_why_not_found(arguments[0]))
+            raise CommandError(*_explain_not_found(arguments[0]))
         self.identity = b"\0".join(map(os.fsencode, arguments))
         self._arguments = arguments
         self._timeout = timeout
@@ -80,11 +84,11 @@ class Command(Work):
     def fingerprint_dependencies(self, skipped: Collection[str]) -> Fingerprints:
         return self._dependencies(skipped)
 
-    def variables(self, batch: Batch) -> dict[str, object]:
+    def variables(self, batch: CommandBatch) -> dict[str, object]:
         plan = batch.plan
         return {"BATCH": plan.first, "EPOCH": plan.epoch, "SPLIT": plan.split or "", "RANK": plan.rank or 0}
 
-    def attempt(self, batch: Batch, number: int, output: Spool, reporter: Reporter) -> None:
+    def attempt(self, batch: CommandBatch, number: int, output: Spool, reporter: Reporter) -> None:
         stderr = _StderrLines(batch.name, reporter)
         program, *arguments = self._arguments
         environment = dict(self._environment)
@@ -112,7 +116,7 @@ class Command(Work):
 
 
 @contextmanager
-def _batch_files(batch: Batch, is_argument: bool) -> Iterator[tuple[str, str]]:
+def _batch_files(batch: CommandBatch, is_argument: bool) -> Iterator[tuple[str, str]]:
     """Yield the file for the command's stdin, and the path that replaces a `{}` argument.
 
     The second is a copy, since the command may change or move it.
@@ -127,7 +131,8 @@ def _batch_files(batch: Batch, is_argument: bool) -> Iterator[tuple[str, str]]:
         copy.clear()
 
 
-def _why_not_found(program: str) -> tuple[str, str]:
+def _explain_not_found(program: str) -> tuple[str, str]:
+    """Return why a program can't be started, and what to do about it."""
     if os.path.isfile(program):
         way_out = "make it executable" if os.sep in program else f"write it as ./{program}"
         return f"{quoted(program)} can't be started", f"{way_out}, or put its interpreter first"
@@ -145,8 +150,10 @@ class _StderrLines:
     """Passes a command's stderr on in whole lines, and remembers the last."""
 
     def __init__(self, name: str, reporter: Reporter) -> None:
-        self._name, self._reporter = name, reporter
-        self._pending, self._last = b"", deque[str](maxlen=_QUOTED_LINES)
+        self._name = name
+        self._reporter = reporter
+        self._pending = b""
+        self._last = deque[str](maxlen=_QUOTED_LINES)
 
     def add(self, data: bytes) -> None:
         lines = (self._pending + data).splitlines(keepends=True)
@@ -167,7 +174,7 @@ class _StderrLines:
         return f"; its stderr ends: {' | '.join(self._last)[-_QUOTED_CHARACTERS:]}"
 
     def _pass_on(self, line: bytes) -> None:
-        # A NUL would mark an option.
+        # In a message, a NUL would be taken for the mark of an option.
         text = line.rstrip(b"\r\n").decode(errors="backslashreplace").replace("\0", "\\x00").expandtabs()
         self._reporter.relay(f"{self._name}: {text}")
         if text.strip():
