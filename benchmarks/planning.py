@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from batchcli.core.notes import Reporter
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.holdouts.holdout import holdout
+from batchcli.plan.holdouts import hold_out
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.selection import Selection
@@ -84,7 +84,7 @@ def print_holdout():
     options = OrderOptions(seed=0, splits=",".join(f"s{n}=.2" for n in range(5)), stratify="y", group="g")
     peer = StratifiedGroupKFold(5, shuffle=True, random_state=0)
     tools = {
-        "batchcli": lambda: list(holdout(keys, options, Reporter()).values()),
+        "batchcli": lambda: list(hold_out(keys, options, Reporter()).values()),
         "StratifiedGroupKFold": lambda: [rows for _, rows in peer.split(labels, labels, groups)],
     }
     print(

@@ -53,10 +53,12 @@ class Call:
         output = self.output.resolve(scan.format, reporter, self._names_index_column())
         order = self.order
         is_uncut = not (output.writes_lines or output.output or "batch" in fields_in(output.file or ""))
-        if is_uncut and order.sampler_kind.key == "group" and not (order.batch_size or order.has_other_cut):
+        if is_uncut and order.keeps_groups_whole and not (order.batch_size or order.has_other_cut):
             # No batch shows in the output, so none may be too small for a group.
             order = replace(
-                order, batch_size=max(scan.table.rows // (order.world_size or 1), 1), oversize="alone"
+                order,
+                batch_size=max(max(scan.table.rows, order.num_samples or 0) // (order.world_size or 1), 1),
+                oversize="alone",
             )
         return Call(self.source, order.resolve(reporter), output)
 

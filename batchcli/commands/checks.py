@@ -17,7 +17,7 @@ from batchcli.formats import FORMATS, Format
 from batchcli.formats.file_names import fields_in, is_named_like_a_file, named_by
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import STATISTICS, OutputOptions
-from batchcli.plan.options import OrderOptions
+from batchcli.plan.options import CUTTERS, OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.write.run.options import CommandOptions
 
@@ -59,7 +59,7 @@ class GivenOptions:
     @property
     def periods(self) -> int:
         """The number of splits that --split-at makes."""
-        return (self.order.split_at or "").count(",") + 2
+        return len(self.order.split_times) + 1
 
     @property
     def split_list(self) -> str:
@@ -88,32 +88,48 @@ class GivenOptions:
     def holdout_ignores(self, key: str) -> bool:
         """Whether --stratify or --group is given beside a holdout, and neither it nor the sampler uses the column."""
         order = self.order
-        is_used = key in order.holdout_rule.heeds or key == order.sampler_kind.key
+        is_used_by_sampler = order.uses_classes if key == "stratify" else order.keeps_groups_whole
+        is_used = key in order.holdout_rule.heeds or is_used_by_sampler
         return bool(order.split_names) and self.has(key) and not is_used
 
     # Drawing and cutting
 
     @property
-    def unused_key(self) -> str | None:
-        return self._first_flag(key for key in self.order.spare_keys() if key != self.order.sampler_kind.key)
+    def reordering_option(self) -> str | None:
+        """The first flag that asks for anything but each row once in file order, if one is given."""
+        order = self.order
+        options = ["shuffle", "weights", *order.cutting_keys]
+        if order.replacement:
+            options.append("replacement")
+        if order.mix is None:
+            options.append("num_samples")
+        return self._first_flag(options)
+
+    @property
+    def regrouping_options(self) -> list[str]:
+        """The flags that each ask for another cutter."""
+        order = self.order
+        if order.sampler not in CUTTERS:
+            return [flag_of(key) for key in order.cutting_keys]
+        own_key = {"stratified": "stratify", "grouped": "group"}.get(order.cutter_name, "length")
+        return [
+            flag("--sampler", order.sampler),
+            *(flag_of(key) for key in order.cutting_keys if key != own_key),
+        ]
+
+    @property
+    def cap_option(self) -> str | None:
+        return self._first_flag(["max_tokens", "max_bytes"])
 
     @property
     def cut_option(self) -> str | None:
         """The flag that ends batches by something other than their number of rows, if one is given."""
-        return self._first_flag(["max_tokens", "max_bytes", "num_batches", "partition_by"])
+        return self.cap_option or self._first_flag(["num_batches", "partition_by"])
 
     @property
     def size_option(self) -> str | None:
         """The flag that leaves batches without a fixed size, if one is given."""
-        if self.has("batch_size"):
-            return (
-                self._first_flag(["max_tokens", "max_bytes", "num_batches"])
-                or (
-                    self.order.sampler_kind.key == "stratify" and not self.order.drop_last and self.cut_option
-                )
-                or None
-            )
-        return self.cut_option
+        return self.cap_option if self.has("batch_size") else self.cut_option
 
     @property
     def weight_count(self) -> str:

@@ -75,8 +75,11 @@ STREAM = [
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
         "splits folds time split_at gap start_epoch labels_file scale categories encode_labels dry_run"),
     _not_in_a_stream("epochs", "--epochs", lambda call: (call.order.epochs or 1) > 1),
-    _not_in_a_stream("sampler", "--sampler {order.sampler_name}", lambda call: (
-        call.order.sampler_kind.key and (call.order.sampler or call.order.sampler_name == "bucketed"))),
+    _not_in_a_stream("sampler", "--sampler {order.sampler}", lambda call: (
+        call.order.sampler not in (None, "sequential", "random"))),
+    Rule("max_tokens", lambda call: call.order.stream and "length" in call.order.cutting_keys,
+         "without `--max-tokens`, `--length` sorts the rows into buckets, which needs the whole input, "
+         "and `--stream` makes one pass as rows arrive", follows=["sampler"]),
     _not_in_a_stream("rng", "--rng {order.rng}", lambda call: call.has("rng")),
     _not_in_a_stream("uneven", "--uneven {order.uneven}", lambda call: call.order.uneven in ("spread", "pad")),
     _not_in_a_stream("fill", "--fill {fill_statistic}", lambda call: call.fill_statistic),
@@ -100,12 +103,13 @@ HOLDOUTS = [
     Rule("group", lambda call: call.holdout_ignores("group"),
          "{holdout_flag} cuts {order.holdout_rule.how}, so it can't also `--group`"),
     Rule("stratify", lambda call: (
-        call.has("stratify_bins") and not call.has("stratify") and call.order.sampler_kind.key != "stratify"),
+        call.has("stratify_bins") and not (call.has("stratify") or call.order.uses_classes)),
          "`--stratify-bins` needs `--stratify COL`", follows=["sampler"]),
     _needs("split_at", "time", " to name the column of times"),
     _needs("gap", "time", " to name the column of times"),
     _conflict("split_order", "time", "`--time` cuts in its own order, so leave out `--split-order`"),
-    Rule("split_order", lambda call: call.order.is_hashed and call.order.has_row_count_split,
+    Rule("split_order", lambda call: (
+        call.order.is_hashed and any(isinstance(split.size, int) for split in call.order.split_sizes)),
          "`--split-order hash` can't meet a row count, since no row's split depends on the others; "
          "give shares such as .8"),
     Rule("splits", lambda call: call.has("gap") and not call.order.split_names,
@@ -115,27 +119,25 @@ HOLDOUTS = [
          "{split_before_training!q}; put {training_split!q} first in `--splits`"),
 ]
 
+# The options that decide whether a key column such as --group asks for a cutter.
 _USERS_OF_KEYS = ["sampler", "splits", "folds", "split_at", "max_tokens"]
 
 DRAWING = [
-    Rule("shuffle", lambda call: call.order.shuffle and call.order.sampler == "sequential",
-         "`--shuffle` conflicts with `--sampler sequential`; leave one out"),
-    Rule("sampler", lambda call: call.unused_key,
-         "{unused_key} can't be combined with the {order.sampler_name} sampler", follows=_USERS_OF_KEYS),
+    Rule("sampler", lambda call: call.order.sampler == "sequential" and call.reordering_option,
+         "{reordering_option} conflicts with `--sampler sequential`, which gives each row once, in file order; "
+         "leave one out", follows=_USERS_OF_KEYS),
     Rule("weights", lambda call: call.order.sampler == "weighted" and not call.has("weights"),
          "`--sampler weighted` needs `--weights COL`"),
-    Rule("sampler", lambda call: (
-        (call.order.replacement or call.order.num_samples)
-        and not (call.order.sampler_kind.resamples or call.order.mix)),
-         "`--replacement` and `--num-samples` are for random, weighted and balanced: "
-         "{order.sampler_name} gives each row once", follows=[*_USERS_OF_KEYS, "mix"]),
-    Rule("mix", lambda call: call.has("mix") and not call.order.sampler_kind.mixes,
-         "`--mix` and the {order.sampler_name} sampler each choose an epoch's rows; use one", follows=_USERS_OF_KEYS),
-    Rule("replacement", lambda call: call.has("mix") and call.order.replacement,
-         "`--mix` repeats no row until its input has used them all, so it takes no `--replacement`"),
+    Rule("weights", lambda call: call.order.sampler == "balanced" and call.has("weights"),
+         "`--weights` and `--sampler balanced` each say how often a row is drawn; use one"),
+    Rule("mix", lambda call: call.order.sampler == "balanced" and call.has("mix"),
+         "`--mix` gives each input its share of an epoch, and `--sampler balanced` each class; use one"),
 ]
 
 CUTTING = [
+    Rule("sampler", lambda call: len(call.regrouping_options) > 1,
+         "{regrouping_options[0]} and {regrouping_options[1]} each decide which rows share a batch; use one",
+         follows=_USERS_OF_KEYS),
     Rule("group", lambda call: call.order.sampler == "grouped" and not call.has("group"),
          "`--sampler grouped` needs `--group COL`"),
     Rule("length", lambda call: call.order.sampler in ("bucketed", "packed") and not call.has("length"),
@@ -148,13 +150,12 @@ CUTTING = [
          "`--budget padded` suits `--sampler bucketed`"),
     Rule("max_bytes", lambda call: call.order.sampler == "packed" and call.has("max_bytes"),
          "`--sampler packed` fills batches by tokens, so it takes no `--max-bytes`"),
-    *_each_conflicts("batch_size max_tokens max_bytes partition_by", "num_batches",
+    *_each_conflicts("batch_size max_tokens max_bytes", "num_batches",
                      "`--num-batches` sets the size of each batch, so it conflicts with OPTION"),
-    Rule("sampler", lambda call: call.order.sampler_kind.key == "stratify" and (
-        call.has("max_tokens") or call.has("max_bytes") or call.has("partition_by")),
-         "{size_option} decides where a batch ends, so it can't keep a {order.sampler_name} class mix",
-         follows=_USERS_OF_KEYS),
-    Rule("num_batches", lambda call: call.has("num_batches") and call.order.sampler_kind.key == "group",
+    Rule("stratify", lambda call: call.order.cutter_name == "stratified" and call.cap_option,
+         "{cap_option} ends a batch wherever it is full, so the batch can't be given the class mix; "
+         "use `--batch-size` or `--num-batches`", follows=_USERS_OF_KEYS),
+    Rule("num_batches", lambda call: call.has("num_batches") and call.order.keeps_groups_whole,
          "whole groups can't make the equal batches of `--num-batches`; `--folds` keeps groups whole",
          follows=_USERS_OF_KEYS),
     Rule("drop_last", lambda call: call.has("drop_last") and call.size_option,
@@ -180,7 +181,7 @@ OTHER_LIBRARIES = [
     Rule("seed", lambda call: call.order.rng == "sklearn" and (call.order.seed or 0) >= 2**32,
          "with `--rng sklearn`, `--seed` must be at most 4294967295, not {order.seed}"),
     Rule("rng", lambda call: call.has("rng") and (
-        not call.order.sampler_kind.has_foreign_order or call.order.mix
+        not call.order.has_one_row_order or call.has("mix")
         or (call.order.resamples and call.order.rng != "torch")),
          "`--rng {order.rng}` has no order for this sampling to reproduce; leave it out", follows=_USERS_OF_KEYS),
     Rule("rng", lambda call: call.order.deals_rows and call.order.resamples,

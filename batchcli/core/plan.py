@@ -222,6 +222,7 @@ class Sizes:
     rows: Ints
     # What a batch takes besides its rows, given the keys that come before them in its JSON line.
     overhead: Callable[[dict[str, object]], int]
+    is_exact: bool = True  # otherwise the sizes are upper bounds
 
 
 @dataclass

@@ -1,164 +1,237 @@
-"""Everything a run emits, in order: epoch by epoch, split by split, with the ranks taking turns."""
+"""Plans each epoch of each split: draws its rows, cuts them into batches, and shares those among the ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
+
+from batchcli.core.arrays import Ints
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Batches, Plan
 from batchcli.core.split_roles import training_split
-from batchcli.plan.notes import Notice
-from batchcli.plan.options import OrderOptions
-from batchcli.plan.ranks import dealt_rows, evened, report_evening
-from batchcli.plan.resume import check_start, start_batches
-from batchcli.plan.samplers.base import report_short, sampling
+from batchcli.plan.cutting import make_cutter
+from batchcli.plan.drawing import check_sample_count, make_drawer
+from batchcli.plan.keys import Keys
+from batchcli.plan.options import CUTTERS, OrderOptions
+from batchcli.plan.ranks import deal_rows, even_out, pad_or_trim_rows
+from batchcli.plan.resume import check_start, skip_rows, start_batches
 from batchcli.plan.selection import Selection
 
-_MOST_IDLE_EPOCHS = 100
+_MOST_EMPTY_EPOCHS = 100
 
 
 def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter) -> Iterator[list[Plan]]:
-    """Each epoch's plans, computed only when they are asked for. The options are settled."""
+    """Yield each epoch's plans, one for each split, making them only when asked. The options must be resolved."""
     training = training_split(list(selection.splits))
-    names = [it for it in selection.splits if options.only in (None, it)]
+    names = [name for name in selection.splits if options.only in (None, name)]
     starts = start_batches(names, options.start_batch or options.start_sample or 0)
-    splits = []
+    planners = []
     for name in names:
-        own = options if name == training else _for_evaluation(options)
-        own = replace(own, start_sample=starts.get(name) if options.start_sample else None)
-        splits.append(_SplitPlans(name, selection, own, reporter))
+        own_options = options if name == training else _without_resampling(options)
+        own_options = replace(own_options, start_sample=starts.get(name) if options.start_sample else None)
+        planners.append(
+            SplitPlanner(selection.keys_of(name), own_options, reporter, name, selection.positions(name))
+        )
     del selection
-    idle = 0
+    empty_epochs = 0
     for epoch in options.epoch_range:
-        if idle == _MOST_IDLE_EPOCHS:
-            reporter.note(f"{idle} epochs in a row have had no batch, so the later ones are not planned")
+        if empty_epochs == _MOST_EMPTY_EPOCHS:
+            reporter.note(
+                f"{empty_epochs} epochs in a row have had no batch, so the later ones are not planned"
+            )
             return
-        plans = [it.next_plan(epoch) for it in splits]
+        plans = [planner.plan_next(epoch) for planner in planners]
         if epoch == options.epoch_range.start:
-            plans = [it for it in plans if it.split in starts]
-            plans = [_resumed(it, starts[it.split]) for it in plans] if options.start_batch else plans
-        plans = plans if options.rank is None else [it.of_rank(options.rank) for it in plans]
-        idle = 0 if any(len(it.batches) for it in plans) else idle + 1
+            plans = [plan for plan in plans if plan.split in starts]
+            if options.start_batch:
+                plans = [_skip_batches(plan, starts[plan.split]) for plan in plans]
+        if options.rank is not None:
+            plans = [plan.of_rank(options.rank) for plan in plans]
+        empty_epochs = 0 if any(len(plan.batches) for plan in plans) else empty_epochs + 1
         yield plans
 
 
-def _resumed(plan: Plan, batch: int) -> Plan:
-    check_start(batch, plan.total_batches, plan.epoch, plan.split, bool(plan.ranks))
-    return plan.from_batch(batch)
+def _skip_batches(plan: Plan, start: int) -> Plan:
+    check_start(start, plan.total_batches, plan.epoch, plan.split, bool(plan.ranks))
+    return plan.from_batch(start)
 
 
-def _check_sample_count(rows: int, options: OrderOptions) -> None:
-    """Refuse a random sample that would silently repeat rows. --mix and torch's RandomSampler do so by design."""
-    wanted = options.num_samples or 0
-    may_repeat = options.with_replacement or options.mix or options.rng == "torch"
-    if options.sampler_name == "random" and not may_repeat and 0 < rows < wanted:
-        raise OptionError(
-            f"{flag('--num-samples', wanted)} asks for more than the {counted(rows, 'row')} that there are",
-            f"{flag('--replacement')} lets rows repeat, and {flag('--epochs')} goes through them several times",
-        )
-
-
-def _for_evaluation(options: OrderOptions) -> OrderOptions:
-    """Each row once."""
-    options = replace(options, drop_last=False, mix=None, num_samples=None)
-    if not options.sampler_kind.resamples:
+def _without_resampling(options: OrderOptions) -> OrderOptions:
+    """Return the options of a split that is for evaluation, which has each of its rows once."""
+    options = options.reset(["drop_last", "mix", "num_samples", "replacement", "weights"])
+    if options.sampler in CUTTERS:
         return options
-    sampler = "random" if options.shuffle else "sequential"
-    return replace(
-        options, sampler=sampler, replacement=None, weights=None, stratify=None, stratify_bins=None
-    )
+    return replace(options, sampler="random" if options.shuffle else "sequential")
 
 
-class _SplitPlans:
+class SplitPlanner:
+    """Plans one split's epochs, in order. Making it raises an error if the rows can't meet the options."""
+
     def __init__(
-        self, name: str | None, selection: Selection, options: OrderOptions, reporter: Reporter
+        self,
+        keys: Keys,
+        options: OrderOptions,
+        reporter: Reporter,
+        split: str | None = None,
+        positions: Ints | None = None,
     ) -> None:
-        self._name, self._rows, self._options, self._reporter = (
-            name,
-            selection.positions(name),
-            options,
-            reporter,
-        )
-        places = selection.splits[name]
-        self._keys = selection.keys if places is None else selection.keys.take(places)
-        if name and (sizes := self._keys.sizes):
-            self._keys = replace(
-                self._keys, sizes=replace(sizes, overhead=lambda it: sizes.overhead({"split": name} | it))
-            )
+        """`positions` are those of the split's rows in the table, unless they are 0, 1, 2..."""
+        self._options = options
+        self._reporter = reporter
+        self._split = split
+        self._positions = positions
         self._epoch = options.epoch_range.start
-        self._said: set[Notice] = set()
-        with self._placed():
-            _check_sample_count(self._keys.rows, options)
-            self._sampling = sampling(self._keys, options, self._say)
-        self._epochs = self._dealt_by_row() if options.deals_rows else self._dealt_by_batch()
+        self._noted_topics: set[str] = set()
+        if split and keys.sizes:
+            overhead = keys.sizes.overhead
+            keys = replace(
+                keys, sizes=replace(keys.sizes, overhead=lambda head: overhead({"split": split} | head))
+            )
+        with self._naming_the_place():
+            check_sample_count(keys.rows, options)
+            self._cutter = make_cutter(keys, options, self._say)
+            usable = self._cutter.apply_oversize_rule()
+            # The lengths may have been truncated.
+            keys = replace(keys, lengths=self._cutter.limits.lengths)
+            self._drawer = make_drawer(keys, options, self._say, usable)
+        self._drawn_epochs: Iterator[Ints] | None = None
 
-    def _place(self, epoch_suffix: str = "") -> str:
-        parts = [f"split {self._name}"] if self._name else []
-        if len(self._options.epoch_range) > 1:
-            parts.append(f"epoch {self._epoch}{epoch_suffix}")
-        return f" ({', '.join(parts)})" if parts else ""
+    def plan_next(self, epoch: int) -> Plan:
+        """Return the plan of all ranks for `epoch`, which must follow the last one that was planned."""
+        options = self._options
+        self._epoch = epoch
+        start = (options.start_sample or 0) if epoch == options.epoch_range.start else 0
+        with self._naming_the_place():
+            self._drawn_epochs = self._drawn_epochs or self._drawer.epochs()
+            make_batches = self._deal_rows if options.deals_rows else self._deal_batches
+            batches, first = make_batches(next(self._drawn_epochs), start)
+        batches = self._apply_max_batches(batches, first)
+        limits = self._cutter.limits
+        return Plan(
+            batches if self._positions is None else replace(batches, rows=self._positions[batches.rows]),
+            epoch,
+            total_batches=-(-(first + len(batches)) // (options.world_size or 1)),
+            first=first,
+            split=self._split,
+            ranks=options.world_size,
+            tokens=None if limits.tokens is None else limits.count_tokens(batches),
+            partitions=None if limits.partitions is None else limits.partition_of_each(batches),
+        )
 
-    def _say(self, kind: Notice, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            self._reporter.note(message + self._place(" and perhaps later ones"))
+    def _deal_batches(self, rows: Ints, start: int) -> tuple[Batches, int]:
+        """Cut the drawn rows, skip the first `start`, and even out the ranks. Also return the first batch's number."""
+        options = self._options
+        cutter = self._cutter
+        batches = cutter.cut_epoch(rows, self._epoch)
+        count = len(rows)
+        del rows
+        first = 0
+        limits = cutter.limits
+        # Where the order does not depend on the cuts, the run may resume with another batch size.
+        can_cut_anew = options.has_one_row_order and not limits.count and limits.partitions is None
+        if start and can_cut_anew:
+            rest, first = skip_rows(batches, start, options.world_size)
+            batches = limits.placed_at(first_batch=first).cut(rest.rows)
+            count = len(rest.rows)
+        if options.drop_last and limits.rows:
+            batches = self._drop_short(batches, limits.rows)
+            self._note_dropped(count, len(batches.rows))
+        if start and not can_cut_anew:
+            self._check_break(batches, start)
+            batches, first = skip_rows(batches, start, options.world_size)
+        evened = even_out(
+            batches, options.world_size or 1, options.uneven_rule, cutter.whole_groups, cutter.mixed_classes
+        )
+        self._note_evening(len(evened.rows) - len(batches.rows))
+        return evened, first
+
+    def _deal_rows(self, rows: Ints, start: int) -> tuple[Batches, int]:
+        """Do what `_deal_batches` does, but deal single rows to the ranks, as torch's DistributedSampler does."""
+        options = self._options
+        ranks = options.world_size
+        size = options.batch_size
+        assert ranks and size
+        rest, first = skip_rows(Batches.of_size(rows, size), start, ranks)
+        evened = pad_or_trim_rows(rest.rows, rows, ranks, options.uneven_rule)
+        batches = deal_rows(evened, ranks, size, options.drop_last)
+        self._note_evening(len(evened) - len(rest.rows))
+        self._note_dropped(len(evened), len(batches.rows))
+        return batches, first
+
+    def _drop_short(self, batches: Batches, size: int) -> Batches:
+        """Apply --drop-last. With partitions, each has a last batch of its own."""
+        if self._cutter.limits.partitions is None:
+            return batches.without_short_last(size)
+        return batches.take(np.flatnonzero(batches.sizes == size))
+
+    def _apply_max_batches(self, batches: Batches, first: int) -> Batches:
+        options = self._options
+        if not options.max_batches:
+            return batches
+        most = max(options.max_batches * (options.world_size or 1) - first, 0)
+        if len(batches) <= most:
+            return batches
+        kept = batches.between(0, most)
+        left_out = counted(len(batches.rows) - len(kept.rows), "row")
+        self._say("max_batches", f"{flag('--max-batches')} leaves out {left_out}")
+        return kept
+
+    def _check_break(self, batches: Batches, start: int) -> None:
+        """Refuse or note a --start-sample inside a batch, which hints that the earlier run had other options."""
+        if start >= len(batches.rows) or start in batches.bounds:
+            return
+        problem = f"{flag('--start-sample', start)} lies inside a batch"
+        way_out = "count the rows of whole batches, and keep the options that made them"
+        if groups := self._cutter.whole_groups:
+            before, after = groups.codes[batches.rows[start - 1 : start + 1]]
+            if before == after:
+                raise OptionError(f"{problem}, and inside a group", way_out)
+        elif self._cutter.mixed_classes:
+            raise OptionError(
+                f"{problem}, whose rows the earlier run may have taken in another order",
+                f"{way_out}, or use {flag('--start-batch')} with the same {flag('--world-size')}",
+            )
+        elif not self._options.has_one_row_order:
+            self._say(
+                "resumed",
+                f"{problem}; this sampler repeats its order only with the same batch size, and N counts source rows",
+            )
+
+    def _note_dropped(self, count: int, kept: int) -> None:
+        if count and not kept:
+            self._say(
+                "no_batches",
+                f"no batches: {flag('--drop-last')} leaves out all {counted(count, 'row')}, "
+                f"too few for {flag('--batch-size', self._options.row_cap)}",
+            )
+        elif kept < count:
+            self._say("drop_last", f"{flag('--drop-last')} leaves out {counted(count - kept, 'row')}")
+
+    def _note_evening(self, added_rows: int) -> None:
+        if added_rows:
+            rule = flag("--uneven", self._options.uneven_rule)
+            change = f"{'repeats' if added_rows > 0 else 'leaves out'} {counted(abs(added_rows), 'row')}"
+            self._say("uneven", f"{rule} {change}, so that all ranks get equally many batches")
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._noted_topics:
+            self._noted_topics.add(topic)
+            self._reporter.note(message + self._describe_place(" and perhaps later ones"))
 
     @contextmanager
-    def _placed(self) -> Iterator[None]:
+    def _naming_the_place(self) -> Iterator[None]:
+        """Add the split and the epoch to the message of any error."""
         try:
             yield
         except (InputError, OptionError) as error:
-            raise type(error)(f"{error.marked}{self._place()}") from None
+            raise type(error)(f"{error.marked}{self._describe_place()}") from None
 
-    def next_plan(self, epoch: int) -> Plan:
-        options, self._epoch = self._options, epoch
-        with self._placed():
-            batches = next(self._epochs)
-        ranks = options.world_size or 1
-        first = self._sampling.first_batch if epoch == options.epoch_range.start else 0
-        if options.max_batches and len(batches) > (most := max(options.max_batches * ranks - first, 0)):
-            whole, batches = batches, batches.between(0, most)
-            self._say(
-                Notice.MAX_BATCHES,
-                f"{flag('--max-batches')} leaves out {counted(len(whole.rows) - len(batches.rows), 'row')}",
-            )
-        tokens = None if options.max_tokens is None else self._sampling.caps.tokens_in(batches)
-        codes = self._keys.partitions
-        partitions = None if codes is None else codes[batches.rows[batches.bounds[:-1]]]
-        if self._rows is not None:
-            batches = replace(batches, rows=self._rows[batches.rows])
-        return Plan(
-            batches,
-            epoch,
-            -(-(first + len(batches)) // ranks),
-            first,
-            split=self._name,
-            ranks=options.world_size,
-            tokens=tokens,
-            partitions=partitions,
-        )
-
-    def _dealt_by_batch(self) -> Iterator[Batches]:
-        options, own = self._options, self._sampling
-        for batches in own.epochs():
-            even = evened(
-                batches, options.world_size or 1, options.uneven_rule, own.whole_groups, own.mixed_classes
-            )
-            report_evening(options.uneven_rule, len(even.rows) - len(batches.rows), self._say)
-            yield even
-
-    def _dealt_by_row(self) -> Iterator[Batches]:
-        options, rule = self._options, self._options.uneven_rule
-        assert options.world_size and options.batch_size
-        start = options.start_sample
-        for order in self._sampling.orders():
-            rest = self._sampling.resumed(Batches.of_size(order, options.batch_size)).rows if start else order
-            batches, count = dealt_rows(
-                rest, order, options.world_size, rule, options.batch_size, options.drop_last
-            )
-            report_evening(rule, count - len(rest), self._say)
-            report_short(count, len(batches.rows), options.batch_size, self._say)
-            start = None
-            yield batches
+    def _describe_place(self, after_epoch: str = "") -> str:
+        """Return the split and the epoch in parentheses, as far as the run has several."""
+        parts = [f"split {self._split}"] if self._split else []
+        if len(self._options.epoch_range) > 1:
+            parts.append(f"epoch {self._epoch}{after_epoch}")
+        return f" ({', '.join(parts)})" if parts else ""

@@ -1,76 +1,110 @@
-"""The key columns, as the arrays that planning needs."""
+"""The key columns, as the NumPy arrays that planning goes by."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from fractions import Fraction
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Floats, Ints
 from batchcli.core.plan import Sizes
 from batchcli.core.record import record
 
-if TYPE_CHECKING:
-    from batchcli.plan.columns.times import Times
+# A plain number, or ticks since 1970. Python compares these types with each other exactly.
+Moment: TypeAlias = int | float | Fraction
 
 
 @record
 class Categories:
-    """Classes or groups, numbered in order of first appearance, so that no type's sort order matters."""
+    """Each row's class or group. They are numbered in order of first appearance, so no type's sort order matters."""
 
     codes: Ints
     count: int
-    name_of: Callable[[int], object]
+    name_of: Callable[[int], object]  # takes a code, for messages
 
     @property
     def sizes(self) -> Ints:
+        """The number of rows with each code."""
         return np.bincount(self.codes, minlength=self.count)
 
     def take(self, rows: Ints) -> "Categories":
+        """Return the categories of these rows, renumbered so that every code occurs."""
         codes = self.codes[rows]
         is_present = np.bincount(codes, minlength=self.count) > 0
-        present = np.flatnonzero(is_present)
-        return Categories(
-            (np.cumsum(is_present) - 1)[codes], len(present), lambda it: self.name_of(int(present[it]))
-        )
+        old_codes = np.flatnonzero(is_present)
+        new_codes = np.cumsum(is_present) - 1
+        return Categories(new_codes[codes], len(old_codes), lambda code: self.name_of(int(old_codes[code])))
 
 
 @record
 class Sources:
-    """The inputs of --mix."""
+    """Which input of --mix each row comes from."""
 
     codes: Ints
     names: Sequence[str]
 
 
 @record
+class Times:
+    """The column of --time."""
+
+    name: str
+    values: NDArray[Any]
+    unit: str | None = None  # of the ticks since 1970, or None for plain numbers
+    is_zoned: bool = False
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, values=self.values[rows])
+
+    def moment_of(self, row: int) -> Moment:
+        moment: Moment = self.values[row].item()
+        return moment
+
+    def count_before(self, moment: Moment) -> int:
+        """Return how many rows are earlier than `moment`. The values must ascend."""
+        return bisect_left(range(len(self.values)), moment, key=self.moment_of)
+
+    def format(self, row: int) -> str:
+        """Return a row's time as text for a message."""
+        if self.unit is None:
+            return str(self.moment_of(row))
+        instant = np.array(self.values[row]).view(f"datetime64[{self.unit}]")
+        return str(np.datetime_as_string(instant, "auto", "UTC" if self.is_zoned else "naive"))
+
+
+@record
 class Keys:
+    """Everything that planning knows about some rows. Each array has an item for each row."""
+
     rows: int
     classes: Categories | None = None
     groups: Categories | None = None
-    weights: NDArray[np.float64] | None = None
+    weights: Floats | None = None
     lengths: Ints | None = None
     row_ids: Ints | None = None  # the source row numbers for messages, where they are not 0, 1, 2...
     partitions: Ints | None = None
     sizes: Sizes | None = None
-    times: "Times | None" = None  # they ascend
+    times: Times | None = None  # they ascend
     hashes: NDArray[np.uint64] | None = None
     sources: Sources | None = None
 
     def take(self, rows: Ints) -> "Keys":
-        """For a split, so without what only a holdout needs."""
+        """Return the keys of one split's rows, without the times and hashes that only a holdout needs."""
         return Keys(
             len(rows),
-            self.classes and self.classes.take(rows),
-            self.groups and self.groups.take(rows),
-            None if self.weights is None else self.weights[rows],
-            None if self.lengths is None else self.lengths[rows],
-            rows if self.row_ids is None else self.row_ids[rows],
-            None if self.partitions is None else self.partitions[rows],
-            self.sizes and replace(self.sizes, rows=self.sizes.rows[rows]),
-            sources=self.sources and replace(self.sources, codes=self.sources.codes[rows]),
+            classes=None if self.classes is None else self.classes.take(rows),
+            groups=None if self.groups is None else self.groups.take(rows),
+            weights=None if self.weights is None else self.weights[rows],
+            lengths=None if self.lengths is None else self.lengths[rows],
+            row_ids=rows if self.row_ids is None else self.row_ids[rows],
+            partitions=None if self.partitions is None else self.partitions[rows],
+            sizes=None if self.sizes is None else replace(self.sizes, rows=self.sizes.rows[rows]),
+            sources=None if self.sources is None else replace(self.sources, codes=self.sources.codes[rows]),
         )
 
     def row_id(self, row: int) -> int:
+        """Return a row's number in the source."""
         return row if self.row_ids is None else int(self.row_ids[row])

@@ -1,157 +1,463 @@
-"""The Order options. They compose freely, except where a rule here says why a combination has no meaning."""
+"""The options that decide which rows go into which batch, and the tables of drawers, cutters and holdout rules."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Self
+from typing import Any, NamedTuple, Self
 
-from batchcli.core.messages import flag
+from batchcli.core.messages import flag, flag_of
 from batchcli.core.notes import Reporter
-from batchcli.core.options import Option, parse_size
+from batchcli.core.options import (
+    CUTTING,
+    EPOCHS,
+    HOLDING_OUT,
+    Option,
+    Options,
+    Takes,
+    load_reference,
+    option,
+    parse_size,
+    refuse,
+    split_commas,
+)
 from batchcli.core.split_roles import training_split
-from batchcli.plan.holdouts import HOLDOUTS, HoldoutRule
-from batchcli.plan.holdouts.splits import NAMES_BY_CUTS, parse_names, parse_splits, parse_weights
-from batchcli.plan.option_fields import DEFAULT_BATCH_SIZE, OrderFields
-from batchcli.plan.samplers import SAMPLERS, SamplerKind, samplers_with
+from batchcli.plan.parsing import SplitSize, parse_gap, parse_mix, parse_split_names, parse_splits
+
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_BUFFER_SIZE = 10_000
+RNGS = ("native", "torch", "python", "numpy", "sklearn")
+# --sampler names a way to draw rows (the first four) or a way to cut them. Other options imply the other step.
+SAMPLERS = ("sequential", "random", "weighted", "balanced", "stratified", "grouped", "bucketed", "packed")
+# The cutter that each key column implies, when nothing else has a use for the column.
+_CUTTER_OF_KEY = {"stratify": "stratified", "group": "grouped", "length": "bucketed"}
+_MOST_PARTITION_COLUMNS = 8
+_NAMES_BY_TIME_COUNT = {1: ("train", "test"), 2: ("train", "validation", "test")}
+
+
+class PlanStep(NamedTuple):
+    """A drawer or a cutter. Its class is imported only by the runs that use it."""
+
+    reference: str  # module:name, within this package
+    row_bytes: int  # the most memory that the step takes for each drawn row
+
+    def load(self) -> Any:
+        return load_reference("batchcli.plan", self.reference)
+
+
+DRAWERS = {
+    "sequential": PlanStep("drawing:Drawer", 12),
+    "random": PlanStep("drawing:RandomDrawer", 16),
+    "weighted": PlanStep("resampling:WeightedDrawer", 48),
+    "balanced": PlanStep("resampling:BalancedDrawer", 0),
+    "stratified": PlanStep("resampling:StratifiedDrawer", 48),
+    "mixed": PlanStep("mixing:MixedDrawer", 16),
+}
+CUTTERS = {
+    "in_order": PlanStep("cutting:Cutter", 0),
+    "stratified": PlanStep("regrouping:StratifiedCutter", 32),
+    "grouped": PlanStep("regrouping:GroupedCutter", 16),
+    "bucketed": PlanStep("regrouping:BucketedCutter", 48),
+    "packed": PlanStep("packing:PackedCutter", 64),
+}
+
+
+class HoldoutRule(NamedTuple):
+    """A way to assign rows to splits.
+
+    Its function takes the keys, the splits' sizes and the options. It returns each row's split, or -1 for none.
+    """
+
+    reference: str  # module:name, within this package
+    how: str  # completes "it cuts ..." in a message
+    heeds: tuple[str, ...]  # which of --stratify and --group it can honour
+    is_random: bool = False
+
+    def load(self) -> Any:
+        return load_reference("batchcli.plan", self.reference)
+
+
+HOLDOUTS = {
+    "random": HoldoutRule("holdouts:assign_by_seed", "at random", ("stratify", "group"), is_random=True),
+    "source": HoldoutRule("holdouts:assign_in_order", "in file order", ("group",)),
+    "hash": HoldoutRule("hashing:assign_by_hash", "by each row alone", ("group",)),
+    "time": HoldoutRule("times:assign_by_time", "in time order", ()),
+}
+# The rule in time is chosen by --time instead.
+SPLIT_ORDERS = [name for name in HOLDOUTS if name != "time"]
+
+
+def _check_byte_cap(name: str, size: str | int) -> None:
+    refuse(parse_size(name, size) == 0, f"{flag_of(name)} must be at least 1")
+
+
+def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
+    is_too_deep = len(split_commas(lists)) > _MOST_PARTITION_COLUMNS
+    refuse(is_too_deep, f"{flag_of(name)} takes at most {_MOST_PARTITION_COLUMNS} columns")
 
 
 @dataclass(frozen=True)
-class OrderOptions(OrderFields):
+class OrderOptions(Options):
     """Which rows go into which batch."""
 
+    heading = "Shuffling and sampling"
+
+    batch_size: int | None = option(
+        "N",
+        f"Rows in a batch. Default: {DEFAULT_BATCH_SIZE}, or no limit with another way to cut.",
+        short="-b",
+        least=1,
+        heading=CUTTING,
+    )
+    num_batches: int | None = option(
+        "N",
+        "Cut into N batches of equal size, within one row. With --partition-by, N for each value.",
+        least=1,
+        most=2**40,
+        heading=CUTTING,
+    )
+    max_bytes: str | int | None = option(
+        "SIZE",
+        "Cap the size of each batch's file or line, not counting on compression: 200MB.",
+        takes=Takes.INTEGER,
+        heading=CUTTING,
+        parse=_check_byte_cap,
+    )
+    partition_by: tuple[str, ...] = option(
+        "COLS",
+        "Keep each value's rows in batches of their own. With -o, in COL=VALUE folders.",
+        (),
+        takes=Takes.INTEGER,
+        heading=CUTTING,
+        parse=_check_partition_count,
+    )
+    shuffle: bool = option(None, "Shuffle, anew in each epoch.", False)
+    seed: int | None = option(
+        "S", "0 to 2^64-1. One seed gives one result. Default: drawn, and shown on stderr.", most=2**64 - 1
+    )
+    drop_last: bool = option(None, "Leave out the last batch if it is short.", False, heading=CUTTING)
+    sampler: str | None = option(
+        "NAME",
+        f"{', '.join(SAMPLERS)}. Default: sequential, random with --shuffle, "
+        "or the one that --weights, --stratify, --group or --length implies.",
+        choices=SAMPLERS,
+    )
+    weights: str | None = option("COL", "Draw rows in proportion to this column.", takes=Takes.INTEGER)
+    stratify: str | None = option(
+        "COLS",
+        "The class column, for holdouts and the stratified and balanced samplers. Those default to the label. "
+        "With several, each combination is a class.",
+        takes=Takes.INTEGER | Takes.LIST,
+        heading=HOLDING_OUT,
+    )
+    stratify_bins: int | None = option(
+        "N",
+        "Stratify by N quantiles of a number.",
+        least=2,
+        most=2**20,
+        heading=HOLDING_OUT,
+    )
+    group: str | None = option(
+        "COLS",
+        "Keep rows that share a value in any of these columns in one split, or in one batch.",
+        takes=Takes.INTEGER | Takes.LIST,
+        heading=HOLDING_OUT,
+    )
+    length: str | None = option(
+        "COL",
+        "A row's length: a number column, or the length of a text or list column.",
+        takes=Takes.INTEGER,
+        heading=CUTTING,
+    )
+    replacement: bool | None = option(
+        None,
+        "Whether a row may be drawn again. Default: for weighted and balanced, not for random.",
+    )
+    num_samples: int | None = option(
+        "N",
+        "Rows to draw in an epoch. Default: as many as there are; for balanced, until all are seen.",
+        least=1,
+        most=2**40,
+    )
+    max_tokens: int | None = option(
+        "N", "Cap each batch's total --length.", least=1, most=2**40, heading=CUTTING
+    )
+    budget: str = option(
+        "RULE",
+        "What --max-tokens counts: sum (the default), or padded: rows times the longest.",
+        "sum",
+        choices=("sum", "padded"),
+        heading=CUTTING,
+    )
+    oversize: str = option(
+        "RULE",
+        "For a row or group too big for a batch: error (the default), alone, drop, or with --concat, truncate.",
+        "error",
+        choices=("error", "alone", "drop", "truncate"),
+        heading=CUTTING,
+    )
+    mix: str | None = option(
+        "W1,W2,...",
+        "Take rows from the inputs in these proportions: a weight for each INPUT.",
+        takes=Takes.NUMBER | Takes.SHARE | Takes.LIST,
+        parse=parse_mix,
+    )
+    dedupe: bool = option(None, "Keep only the first of equal rows.", False, heading=HOLDING_OUT)
+    dedupe_by: tuple[str, ...] = option(
+        "COLS",
+        "Keep only the first of the rows that are equal in these columns.",
+        (),
+        takes=Takes.INTEGER,
+        heading=HOLDING_OUT,
+    )
+    splits: str | None = option(
+        "NAME=SHARE,...",
+        "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
+        takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING,
+        heading=HOLDING_OUT,
+    )
+    folds: int | None = option("K", "Cross-validate with K folds.", least=2, most=2**20, heading=HOLDING_OUT)
+    fold: int | None = option(
+        "I", "The fold that is validation, from 0. The rest is train.", heading=HOLDING_OUT
+    )
+    only: str | None = option("NAME", "Emit just this split.", heading=HOLDING_OUT)
+    split_order: str = option(
+        "RULE",
+        "random (the default); hash, by which no row changes its split as the table grows; or source: in file order.",
+        "random",
+        choices=SPLIT_ORDERS,
+        heading=HOLDING_OUT,
+    )
+    time: str | None = option(
+        "COL",
+        "Put the rows in the order of this column, and hold out the latest.",
+        takes=Takes.INTEGER,
+        heading=HOLDING_OUT,
+    )
+    split_at: str | None = option(
+        "T1,T2",
+        "With --time, start a new split at each of these times.",
+        takes=Takes.NUMBER | Takes.TIME | Takes.LIST,
+        heading=HOLDING_OUT,
+    )
+    gap: str | None = option(
+        "N|SPAN",
+        "With --time, leave out N rows before each cut, or a span such as 7d.",
+        takes=Takes.INTEGER | Takes.TIME,
+        heading=HOLDING_OUT,
+        parse=parse_gap,
+    )
+    epochs: int | None = option(
+        "N",
+        "Go through the rows N times: epochs 0 to N-1. With -o, each gets a folder. Default: 1.",
+        least=1,
+        heading=EPOCHS,
+    )
+    start_epoch: int | None = option("E", "Resume at this epoch, from 0.", most=2**63 - 2, heading=EPOCHS)
+    start_batch: int | None = option("K", "Resume at this batch of the first epoch, from 0.", heading=EPOCHS)
+    start_sample: int | None = option(
+        "N",
+        "Resume after N rows of the first epoch, counted over all ranks. Unlike with --start-batch, "
+        "--world-size may have changed.",
+        heading=EPOCHS,
+    )
+    max_batches: int | None = option(
+        "N", "Keep only batches 0 to N-1 of each split, epoch and rank.", least=1, heading=CUTTING
+    )
+    world_size: int | None = option(
+        "W", "Deal the batches to W data-parallel ranks.", least=1, most=2**20, heading=EPOCHS
+    )
+    rank: int | None = option("R", "Emit just this rank, from 0.", heading=EPOCHS)
+    uneven: str | None = option(
+        "RULE",
+        "If batches don't divide among ranks: spread (cut the last ones smaller; the default), pad, drop or keep.",
+        choices=("spread", "pad", "drop", "keep"),
+        heading=EPOCHS,
+    )
+    rng: str = option(
+        "NAME", f"Whose shuffle to reproduce: {', '.join(RNGS)}. Default: native.", "native", choices=RNGS
+    )
+    stream: bool = option(
+        None,
+        "One pass over endless input: each batch leaves as soon as its rows have arrived.",
+        False,
+    )
+    buffer_size: int | None = option(
+        "N",
+        f"With --stream, --shuffle is approximate: it draws from a buffer of N rows. Default: {DEFAULT_BUFFER_SIZE}.",
+        least=1,
+    )
+
     def _parse(self, name: str, declaration: Option) -> None:
-        super()._parse(name, declaration)
-        # Beside --split-at, --splits needs only names.
         if name == "splits":
-            parse_splits(self.splits) if self.split_at is None else parse_names(self.splits)  # type: ignore[arg-type]
+            parse = parse_splits if self.split_at is None else parse_split_names
+            declaration = replace(declaration, parse=parse)
+        super()._parse(name, declaration)
 
     def resolve(self, reporter: Reporter) -> Self:
-        """With nothing left open, the idle options at their defaults, and a seed just if one is used."""
+        """Return the options with the sampler named, the idle ones at their defaults, and a seed if one is used."""
         has_effect = {
-            "replacement": self.sampler_kind.resamples,
+            "replacement": self.draws_at_random,
             "budget": self.max_tokens is not None,
-            "oversize": bool(self.max_tokens or self.max_bytes) or self.sampler_kind.key == "group",
+            "oversize": bool(self.max_tokens or self.max_bytes) or self.keeps_groups_whole,
             "split_order": bool(self.split_names),
             "uneven": self.world_size is not None,
             "buffer_size": self.stream and self.is_random,
             "rng": self.is_random or self.deals_rows,
         }
-        options = self.reset_idle(
-            (it for it in has_effect if not has_effect[it]), "with these options", reporter
-        )
-        seed = self.seed if self.is_random else None
-        if self.is_hashed:
-            seed = self.seed or 0
-        if self.is_random and seed is None:
-            seed = int.from_bytes(os.urandom(4))
-            reporter.note(f"using seed {seed}; pass {flag('--seed', seed)} to get this result again")
-        shuffle = self.shuffle or self.is_plain_shuffle or bool(self.mix and self.sampler_name == "random")
+        idle = [name for name in has_effect if not has_effect[name]]
+        is_shuffle = self.sampler_name == "random" and (self.mix is not None or not self.resamples)
         return replace(
-            options,
+            self.reset_idle(idle, "with these options", reporter),
             sampler=self.sampler_name,
-            seed=seed,
+            seed=self._resolve_seed(reporter),
             batch_size=self.row_cap,
-            shuffle=shuffle,
+            shuffle=self.shuffle or is_shuffle,
             max_bytes=self.byte_cap,
         )
 
+    def _resolve_seed(self, reporter: Reporter) -> int | None:
+        if self.draws_seed:
+            seed = int.from_bytes(os.urandom(4))
+            reporter.note(f"using seed {seed}; pass {flag('--seed', seed)} to get this result again")
+            return seed
+        if self.is_hashed:
+            # A drawn seed would move rows between the splits from run to run.
+            return self.seed or 0
+        return self.seed if self.is_random else None
+
+    @property
+    def draws_seed(self) -> bool:
+        """Whether the run needs a seed and has to draw one."""
+        return self.seed is None and self.is_random and not self.is_hashed
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed affects the order or the holdout."""
+        has_random_holdout = bool(self.split_names) and self.holdout_rule.is_random
+        return self.draws_at_random or has_random_holdout
+
+    # Key columns
+
     @property
     def keys(self) -> dict[str, str]:
-        """The key columns that are given, by their option's name."""
-        names = (it.key for it in SAMPLERS.values() if it.key)
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        """The columns that drawing and cutting may go by, by the name of their option."""
+        return {name: getattr(self, name) for name in ("weights", *_CUTTER_OF_KEY) if self.is_given(name)}
 
     @property
     def key_columns(self) -> dict[str, str | tuple[str, ...]]:
-        """Every option that names columns: one as text, and comma-separated lists in a tuple."""
-        lists = {name: (it,) for name, it in self.keys.items() if name in ("stratify", "group")}
-        others = {name: getattr(self, name) for name in ("time", "dedupe_by", "partition_by")}
-        return {**self.keys, **lists, **{name: it for name, it in others.items() if self.is_given(name)}}
+        """Every option that names columns. A single name is a str, and comma-separated lists are in a tuple."""
+        columns: dict[str, str | tuple[str, ...]] = {}
+        for name, column in self.keys.items():
+            columns[name] = (column,) if name in ("stratify", "group") else column
+        for name in filter(self.is_given, ("time", "dedupe_by", "partition_by")):
+            columns[name] = getattr(self, name)
+        return columns
 
     @property
-    def byte_cap(self) -> int | None:
-        return None if self.max_bytes is None else min(parse_size("max_bytes", self.max_bytes), 2**60)
+    def cutting_keys(self) -> list[str]:
+        """The key options that ask for a cutter, because no holdout, drawer or token cap uses their column."""
+        has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
+        has_other_use = {
+            "stratify": has_holdout or self.sampler == "balanced",
+            "group": has_holdout,
+            "length": self.max_tokens is not None,
+        }
+        return [name for name in _CUTTER_OF_KEY if self.is_given(name) and not has_other_use[name]]
 
-    @property
-    def has_other_cut(self) -> bool:
-        """Than by a number of rows."""
-        return bool(self.max_tokens or self.num_batches or self.max_bytes or self.partition_by)
+    # Drawing and cutting
 
     @property
     def sampler_name(self) -> str:
+        """The value of --sampler that these options imply, which the manifest records."""
         if self.sampler:
             return self.sampler
-        if spare := self.spare_keys():
-            return samplers_with(spare[0])[0]
-        draws = self.replacement or (self.num_samples and not self.mix)
-        return "random" if self.shuffle or draws else "sequential"
+        if self.weights is None and self.cutter_name != "in_order":
+            return self.cutter_name
+        return self._row_sampler
 
     @property
-    def sampler_kind(self) -> SamplerKind:
-        return SAMPLERS[self.sampler_name]
+    def _row_sampler(self) -> str:
+        """Which of the first four samplers draws the rows. Under --mix, it draws within each input."""
+        if self.sampler in ("sequential", "weighted", "balanced"):
+            return self.sampler
+        if self.weights is not None:
+            return "weighted"
+        takes_sample = self.replacement or (self.num_samples and not self.mix)
+        return "random" if self.sampler == "random" or self.shuffle or takes_sample else "sequential"
+
+    @property
+    def drawer_name(self) -> str:
+        """The entry of `DRAWERS` that chooses an epoch's rows."""
+        if self.mix:
+            return "mixed"
+        if self._row_sampler == "random" and self.resamples and self.cutter_name == "stratified":
+            return "stratified"
+        if self.keeps_groups_whole and not self.resamples:
+            # The cutter shuffles whole groups, and each keeps its rows in the order of the source.
+            return "sequential"
+        return self._row_sampler
+
+    @property
+    def cutter_name(self) -> str:
+        """The entry of `CUTTERS` that divides the drawn rows into batches."""
+        if self.sampler is not None and self.sampler in CUTTERS:
+            return self.sampler
+        keys = self.cutting_keys
+        return _CUTTER_OF_KEY[keys[0]] if keys else "in_order"
+
+    @property
+    def draws_at_random(self) -> bool:
+        return self._row_sampler != "sequential"
 
     @property
     def with_replacement(self) -> bool:
-        return self.sampler_kind.replaces if self.replacement is None else self.replacement
+        if self.replacement is None:
+            return self._row_sampler in ("weighted", "balanced")
+        return self.replacement
 
     @property
     def resamples(self) -> bool:
         """Whether an epoch may be anything but each row once."""
-        return bool(self.sampler_kind.replaces or self.replacement or self.num_samples or self.mix)
+        favours_rows = self._row_sampler in ("weighted", "balanced")
+        return bool(favours_rows or self.replacement or self.num_samples or self.mix)
 
     @property
-    def deals_rows(self) -> bool:
-        """To the ranks, as DistributedSampler does. Otherwise they are dealt whole batches."""
-        return self.rng == "torch" and self.world_size is not None
+    def uses_classes(self) -> bool:
+        """Whether the drawer or the cutter goes by the classes of --stratify, or else of the label."""
+        return self.sampler == "balanced" or self.cutter_name == "stratified"
 
     @property
-    def uneven_rule(self) -> str:
-        if self.uneven or self.deals_rows:
-            return self.uneven or "pad"
-        return "drop" if self.drop_last else "keep" if self.stream else "spread"
+    def keeps_groups_whole(self) -> bool:
+        """Whether the rows of each --group share a batch."""
+        return self.cutter_name == "grouped"
 
     @property
-    def holdout_rule(self) -> HoldoutRule:
-        return HOLDOUTS[self.split_order if self.time is None else "time"]
-
-    @property
-    def is_hashed(self) -> bool:
-        """Then the seed is 0 unless it is given, since a drawn one would move rows from run to run."""
-        return bool(self.split_names) and self.split_order == "hash"
-
-    @property
-    def draws_seed(self) -> bool:
-        return self.seed is None and self.is_random and not self.is_hashed
-
-    @property
-    def has_row_count_split(self) -> bool:
-        if self.splits is None or self.split_at is not None:
-            return False
-        return any(isinstance(split.size, int) for split in parse_splits(self.splits))
-
-    @property
-    def mix_shares(self) -> list[Fraction]:
-        return [] if self.mix is None else parse_weights(self.mix)
-
-    @property
-    def dedupes(self) -> bool:
-        return self.dedupe or bool(self.dedupe_by)
-
-    @property
-    def is_random(self) -> bool:
-        has_random_holdout = bool(self.split_names) and self.holdout_rule.is_random
-        return self.shuffle or self.sampler_kind.resamples or has_random_holdout
+    def has_one_row_order(self) -> bool:
+        """Whether an epoch's rows come in the same order whatever the size of a batch is."""
+        return self.cutter_name == "in_order" and self.sampler != "balanced"
 
     @property
     def is_plain_shuffle(self) -> bool:
-        return self.sampler_name == "random" and not self.resamples
+        return self.drawer_name == "random" and self.cutter_name == "in_order" and not self.resamples
 
     @property
     def is_plain(self) -> bool:
         """Whether every row comes once in each epoch, with nothing to decide but the order."""
-        extras = (self.sampler_kind.key, self.resamples, self.has_other_cut, self.drop_last, self.split_names)
-        parts = (self.start_batch, self.start_sample, self.max_batches, self.world_size)
-        return not any((*extras, *parts, self.dedupes, self.time is not None))
+        selects = self.split_names or self.dedupes or self.time is not None
+        regroups = self.cutter_name != "in_order" or self.has_other_cut or self.drop_last
+        is_partial = self.start_batch or self.start_sample or self.max_batches or self.world_size
+        return not (selects or self.resamples or regroups or is_partial)
+
+    @property
+    def mix_shares(self) -> Sequence[Fraction]:
+        """Each input's share of an epoch. It is empty without --mix."""
+        return () if self.mix is None else parse_mix("mix", self.mix)
+
+    @property
+    def has_other_cut(self) -> bool:
+        """Whether anything but a number of rows ends a batch."""
+        return bool(self.max_tokens or self.num_batches or self.max_bytes or self.partition_by)
 
     @property
     def row_cap(self) -> int | None:
@@ -159,18 +465,73 @@ class OrderOptions(OrderFields):
         return self.batch_size or (None if self.has_other_cut else DEFAULT_BATCH_SIZE)
 
     @property
-    def split_names(self) -> list[str]:
-        if self.split_at is not None:
-            cuts = self.split_at.count(",") + 1
-            return list(NAMES_BY_CUTS.get(cuts, ()) if self.splits is None else parse_names(self.splits))
-        if self.splits is not None:
-            return [it.name for it in parse_splits(self.splits)]
-        return ["train", "validation"] if self.folds else []
+    def byte_cap(self) -> int | None:
+        """The value of --max-bytes, kept low enough that sums of sizes fit 64 bits."""
+        return None if self.max_bytes is None else min(parse_size("max_bytes", self.max_bytes), 2**60)
+
+    # Ranks and epochs
+
+    @property
+    def deals_rows(self) -> bool:
+        """Whether the ranks are dealt single rows, as by DistributedSampler, instead of whole batches."""
+        return self.rng == "torch" and self.world_size is not None
+
+    @property
+    def uneven_rule(self) -> str:
+        """The value of --uneven, or its default under these options."""
+        if self.uneven:
+            return self.uneven
+        if self.deals_rows:
+            return "pad"
+        if self.drop_last:
+            return "drop"
+        return "keep" if self.stream else "spread"
 
     @property
     def epoch_range(self) -> range:
         first = self.start_epoch or 0
         return range(first, self.epochs or first + 1)
+
+    # Selecting rows
+
+    @property
+    def dedupes(self) -> bool:
+        return self.dedupe or bool(self.dedupe_by)
+
+    @property
+    def holdout_rule(self) -> HoldoutRule:
+        return HOLDOUTS[self.split_order if self.time is None else "time"]
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether there is a holdout, and each row's hash decides its split."""
+        return bool(self.split_names) and self.split_order == "hash"
+
+    @property
+    def split_sizes(self) -> Sequence[SplitSize]:
+        """The sizes in --splits. It is empty if there are none, or if --split-at makes the cuts."""
+        return () if self.splits is None or self.split_at is not None else parse_splits("splits", self.splits)
+
+    @property
+    def split_times(self) -> list[str]:
+        """The times in --split-at, as they were typed."""
+        return [] if self.split_at is None else [time.strip() for time in self.split_at.split(",")]
+
+    @property
+    def split_names(self) -> list[str]:
+        """The names of the splits, in order. It is empty without a holdout."""
+        if self.split_at is not None and self.splits is not None:
+            return list(parse_split_names("splits", self.splits))
+        if self.split_at is not None:
+            return list(_NAMES_BY_TIME_COUNT.get(len(self.split_times), ()))
+        if self.splits is not None:
+            return [split.name for split in self.split_sizes]
+        return ["train", "validation"] if self.folds else []
+
+    @property
+    def gap_size(self) -> int | Fraction:
+        """The value of --gap: a row count as an int, or a span as a Fraction of seconds."""
+        return 0 if self.gap is None else parse_gap("gap", self.gap)
 
     @property
     def order_version(self) -> int:
@@ -178,7 +539,7 @@ class OrderOptions(OrderFields):
         return 2 if self.corrected_options() else 1
 
     def corrected_options(self) -> list[str]:
-        """Return the options of this run that pick other rows in order version 2 than in version 1, for some tables."""
+        """Return the options of this run that, for some tables, pick other rows in order version 2 than in 1."""
         names = self.split_names
         is_corrected = {
             "stratify": self.stratify is not None and names and "stratify" in self.holdout_rule.heeds,
@@ -188,9 +549,3 @@ class OrderOptions(OrderFields):
             "splits": names and training_split(names) not in ("train", names[0]),
         }
         return [name for name, applies in is_corrected.items() if applies]
-
-    def spare_keys(self) -> list[str]:
-        """Those that neither the holdout nor --max-tokens uses."""
-        has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
-        used = {"stratify": has_holdout, "group": has_holdout, "length": self.max_tokens is not None}
-        return [name for name in self.keys if not used.get(name)]

@@ -1,4 +1,4 @@
-"""Evens out one global order of batches, of which rank r takes every W-th."""
+"""Gives the ranks equally many batches. There is one global order of batches, and rank r takes every W-th."""
 
 import heapq
 
@@ -9,90 +9,95 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches
 from batchcli.plan.keys import Categories
-from batchcli.plan.notes import Notice, Say
 
 
-def evened(
+def even_out(
     batches: Batches,
     ranks: int,
     rule: str,
     groups: Categories | None = None,
     classes: Categories | None = None,
 ) -> Batches:
-    """A batch is only ever cut, never merged, so every cap still holds. `groups` stay whole, and `classes` mixed."""
+    """Make the number of batches a multiple of `ranks`, by a rule of --uneven.
+
+    A batch is only ever divided, never merged, so every limit still holds. `groups` stay whole, and `classes` mixed.
+    """
     missing = -len(batches) % ranks
     if not missing or rule == "keep":
         return batches
     if rule == "drop":
         return batches.between(0, len(batches) - len(batches) % ranks)
-    # The tail grows by whole rounds until it has enough places to cut.
-    units = _unit_bounds(batches, groups)
-    spare_from = len(units) - 1 - np.searchsorted(units, batches.bounds) - np.arange(len(batches), -1, -1)
-    roomy = np.flatnonzero(spare_from[::ranks] >= missing)
-    start = int(roomy[-1]) * ranks if len(roomy) else 0
-    lacking = missing - int(spare_from[start]) if not len(roomy) else 0
-    if lacking and rule == "spread":
+    unit_bounds = _find_unit_bounds(batches, groups)
+    # For each batch, the number of places where it or a later batch could be divided.
+    units_from = len(unit_bounds) - 1 - np.searchsorted(unit_bounds, batches.bounds)
+    places_from = units_from - np.arange(len(batches), -1, -1)
+    # The tail that is divided is the fewest whole rounds that have enough such places.
+    roomy_rounds = np.flatnonzero(places_from[::ranks] >= missing)
+    start = int(roomy_rounds[-1]) * ranks if len(roomy_rounds) else 0
+    cuts = min(missing, int(places_from[start]))
+    if cuts < missing and rule == "spread":
         raise OptionError(
-            f"{counted(len(units) - 1, 'group' if groups else 'row')} in "
-            f"{counted(len(batches), 'batch', 'batches')} can't be cut into "
-            f"equally many batches for {ranks} ranks; {flag('--uneven pad')} repeats some, drop leaves some out, "
-            "and keep lets the counts differ"
+            f"{counted(len(unit_bounds) - 1, 'group' if groups else 'row')} in "
+            f"{counted(len(batches), 'batch', 'batches')} can't be cut into equally many batches for {ranks} ranks",
+            f"{flag('--uneven pad')} repeats some, drop leaves some out, and keep lets the counts differ",
         )
-    evened = batches.between(0, start) + _cut(
-        batches.between(start, len(batches)), missing - lacking, groups, classes
-    )
-    if not lacking:
+    evened = batches.between(0, start) + _divide(batches.between(start, len(batches)), cuts, groups, classes)
+    if cuts == missing:
         return evened
-    smallest_first = np.argsort(np.diff(units), kind="stable")
-    return evened + Batches(batches.rows, units).take(np.resize(smallest_first, lacking))
+    smallest_first = np.argsort(np.diff(unit_bounds), kind="stable")
+    return evened + Batches(batches.rows, unit_bounds).take(np.resize(smallest_first, missing - cuts))
 
 
-def _unit_bounds(batches: Batches, groups: Categories | None) -> Ints:
-    """Everywhere that a batch may begin or end."""
+def _find_unit_bounds(batches: Batches, groups: Categories | None) -> Ints:
+    """Return every row offset at which a batch may begin or end."""
     if groups is None:
         return np.arange(len(batches.rows) + 1, dtype=np.int64)
-    return np.flatnonzero(np.diff(groups.codes[batches.rows], prepend=-1, append=-1))
+    is_bound = np.diff(groups.codes[batches.rows], prepend=-1, append=-1) != 0
+    # A group that has outgrown a batch goes on in the next.
+    is_bound[batches.bounds] = True
+    return np.flatnonzero(is_bound)
 
 
-def _cut(batches: Batches, cuts: int, groups: Categories | None, classes: Categories | None) -> Batches:
-    units = _unit_bounds(batches, groups)
-    first_units = np.searchsorted(units, batches.bounds).tolist()
-    room, pieces = np.diff(first_units).tolist(), [1] * len(batches)
-    # Each cut goes to the batch whose pieces are largest, and between equals, to the later.
-    largest = sorted((-float(size), -at) for at, size in enumerate(room))
-    for _ in range(cuts):
-        at = -largest[0][1]
-        pieces[at] += 1
-        heapq.heapreplace(largest, (-room[at] / pieces[at], -at))
-
-    rows, sizes = batches.rows.copy(), []
-    for at, count in enumerate(pieces):
-        shares = (room[at] + count - 1 - np.arange(count)) // count
-        sizes.append(np.diff(units[first_units[at] + bounds_of(shares)]))
-        if classes and count > 1:
-            own = rows[batches.bounds[at] : batches.bounds[at + 1]]
-            own[:] = sort_by_code(classes.codes, own)[sort_by_code(np.arange(len(own)) % count)]
+def _divide(batches: Batches, cuts: int, groups: Categories | None, classes: Categories | None) -> Batches:
+    """Make `cuts` more batches, by dividing the largest ones into equal pieces."""
+    unit_bounds = _find_unit_bounds(batches, groups)
+    first_units = np.searchsorted(unit_bounds, batches.bounds).tolist()
+    unit_counts = np.diff(first_units).tolist()
+    rows = batches.rows.copy()
+    sizes = []
+    for batch, pieces in enumerate(_allot_cuts(unit_counts, cuts)):
+        units_in_piece = (unit_counts[batch] + pieces - 1 - np.arange(pieces)) // pieces
+        sizes.append(np.diff(unit_bounds[first_units[batch] + bounds_of(units_in_piece)]))
+        if classes and pieces > 1:
+            # The batch's rows are dealt to its pieces, class by class.
+            own = rows[batches.bounds[batch] : batches.bounds[batch + 1]]
+            own[:] = sort_by_code(classes.codes, own)[sort_by_code(np.arange(len(own)) % pieces)]
     return Batches(rows, bounds_of(np.concatenate(sizes)))
 
 
-def dealt_rows(
-    order: Ints, epoch: Ints, ranks: int, rule: str, size: int, drop_last: bool
-) -> tuple[Batches, int]:
-    """As DistributedSampler: rank r takes every W-th row, and padding comes from the start of the `epoch`.
-
-    Also returns how many rows there are before --drop-last.
-    """
-    each = len(order) // ranks if rule == "drop" else -(-len(order) // ranks)
-    by_rank = np.append(order, np.resize(epoch[:ranks], ranks))[: each * ranks].reshape(each, ranks).T
-    full, short = divmod(each, size)
-    rounds = by_rank[:, : full * size].reshape(ranks, full, size if full else 0).transpose(1, 0, 2)
-    batches = Batches.of_size(rounds.ravel(), size)
-    if short and not drop_last:
-        batches += Batches.of_size(by_rank[:, full * size :].ravel(), short)
-    return batches, each * ranks
+def _allot_cuts(sizes: list[int], cuts: int) -> list[int]:
+    """Return how many pieces each batch becomes. Each cut goes to the largest pieces, and in a tie to the later."""
+    pieces = [1] * len(sizes)
+    largest = sorted((-float(size), -batch) for batch, size in enumerate(sizes))
+    for _ in range(cuts):
+        batch = -largest[0][1]
+        pieces[batch] += 1
+        heapq.heapreplace(largest, (-sizes[batch] / pieces[batch], -batch))
+    return pieces
 
 
-def report_evening(rule: str, added: int, say: Say) -> None:
-    if added:
-        change = f"{'repeats' if added > 0 else 'leaves out'} {counted(abs(added), 'row')}"
-        say(Notice.UNEVEN, f"{flag('--uneven', rule)} {change}, so that all ranks get equally many batches")
+def pad_or_trim_rows(rows: Ints, epoch: Ints, ranks: int, rule: str) -> Ints:
+    """Make the number of rows a multiple of `ranks`. As in DistributedSampler, padding is the start of the `epoch`."""
+    each = len(rows) // ranks if rule == "drop" else -(-len(rows) // ranks)
+    return np.append(rows, np.resize(epoch[:ranks], ranks))[: each * ranks]
+
+
+def deal_rows(rows: Ints, ranks: int, size: int, drop_last: bool) -> Batches:
+    """Return the batches of DistributedSampler, in which rank r takes every W-th row, with the ranks taking turns."""
+    by_rank = rows.reshape(-1, ranks).T
+    full_batches, short_size = divmod(len(rows) // ranks, size)
+    full = by_rank[:, : full_batches * size].reshape(ranks, full_batches, size if full_batches else 0)
+    batches = Batches.of_size(full.transpose(1, 0, 2).ravel(), size)
+    if short_size and not drop_last:
+        batches += Batches.of_size(by_rank[:, full_batches * size :].ravel(), short_size)
+    return batches

@@ -1,17 +1,17 @@
-"""The plan stage: the selected rows and the Order options in, a schedule out."""
+"""The plan stage: turns the selected rows and the Order options into the schedule of a whole run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from batchcli.core.arrays import bounds_of
+from batchcli.core.arrays import Ints
 from batchcli.core.context import Context
 from batchcli.core.plan import Plan, Schedule, Sizes, SourceTotals
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
 from batchcli.plan.epochs import plan_epochs
-from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.selection import Selection
 
@@ -29,54 +29,61 @@ def plan(
         from batchcli.plan.stream import plan_stream
 
         return plan_stream(arrivals, options, measure, context)
-    sizes = measure(table, context) if options.max_bytes else None
-    keys, own, partitions = selection.keys, slice(None) if selection.rows is None else selection.rows, None
+    keys = selection.keys
+    selected = slice(None) if selection.rows is None else selection.rows
+    partitions = None
+    if options.max_bytes:
+        sizes = measure(table, context)
+        keys = replace(keys, sizes=replace(sizes, rows=sizes.rows[selected]))
     if options.partition_by:
-        from batchcli.plan.columns.partitions import read_partitions
+        from batchcli.plan.key_columns import read_partitions
 
         partitions, codes = read_partitions(table, context)
-        keys = replace(keys, partitions=codes[own])
-    keys = replace(keys, sizes=sizes and replace(sizes, rows=sizes.rows[own]))
-    plans, plain_batches = plan_epochs(replace(selection, keys=keys), options, context), None
-    sources, training = list[SourceTotals](), training_split(list(selection.splits))
-    if options.mix and keys.sources:
-        places = selection.splits[training]
-        counts = np.bincount(
-            keys.sources.codes[slice(None) if places is None else places],
-            minlength=len(table.provenance.inputs),
+        keys = replace(keys, partitions=codes[selected])
+    plans = plan_epochs(replace(selection, keys=keys), options, context)
+    sources = _list_sources(selection, options)
+    if sources:
+        input_stops = np.cumsum([rows for _, rows in table.provenance.inputs])
+        plans = map(
+            partial(_count_draws, sources, training_split(list(selection.splits)), input_stops), plans
         )
-        shares = map(float, parse_weights(options.mix))
-        sources = list(map(SourceTotals, keys.sources.names, shares, counts.tolist()))
-        plans = _counting(plans, training, [rows for _, rows in table.provenance.inputs], sources)
     if options.is_plain:
-        # It has nothing to say or to refuse, so it can be made while the rows are encoded.
+        # Such a plan has nothing to note or to refuse, so it can be made while the rows are encoded.
         plans = context.started(plans)
-        plain_batches = -(-table.rows // (options.row_cap or 1))
-    names_epochs = options.epochs is not None or options.start_epoch is not None
     return Schedule(
         plans,
         options.epoch_range,
-        options.split_names,
-        options.world_size,
-        names_epochs,
-        plain_batches,
-        partitions,
-        table.rows - keys.rows,
-        sources,
-        options.order_version,
+        splits=options.split_names,
+        ranks=options.world_size,
+        names_epochs=options.epochs is not None or options.start_epoch is not None,
+        plain_batches=-(-table.rows // (options.row_cap or 1)) if options.is_plain else None,
+        partitions=partitions,
+        duplicate_rows=table.rows - keys.rows,
+        sources=sources,
+        order_version=options.order_version,
     )
 
 
-def _counting(
-    epochs: Iterator[list[Plan]], split: str | None, input_rows: list[int], sources: Sequence[SourceTotals]
-) -> Iterator[list[Plan]]:
-    stops = bounds_of(np.array(input_rows))[1:]
+def _list_sources(selection: Selection, options: OrderOptions) -> list[SourceTotals]:
+    """Return each input of --mix, with its share and its number of training rows."""
+    sources = selection.keys.sources
+    if sources is None:
+        return []
+    places = selection.splits[training_split(list(selection.splits))]
+    codes = sources.codes if places is None else sources.codes[places]
+    counts = np.bincount(codes, minlength=len(sources.names)).tolist()
+    return list(map(SourceTotals, sources.names, map(float, options.mix_shares), counts))
 
-    def counted(plans: list[Plan]) -> list[Plan]:
-        for rows in (it.batches.rows for it in plans if it.split == split):
-            counts = np.bincount(stops.searchsorted(rows, "right"), minlength=len(sources))
+
+def _count_draws(
+    sources: Sequence[SourceTotals], training: str | None, input_stops: Ints, plans: list[Plan]
+) -> list[Plan]:
+    """Add an epoch's training rows to the totals of the inputs that they come from, and return its plans."""
+    for split_plan in plans:
+        if split_plan.split == training:
+            counts = np.bincount(
+                input_stops.searchsorted(split_plan.batches.rows, "right"), minlength=len(sources)
+            )
             for source, count in zip(sources, counts.tolist(), strict=True):
                 source.drawn += count
-        return plans
-
-    return map(counted, epochs)
+    return plans

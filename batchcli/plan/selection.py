@@ -1,11 +1,11 @@
-"""The select stage: duplicates go, and then holdouts are cut."""
+"""The select stage: reads the key columns, leaves out duplicates, and assigns the other rows to splits."""
 
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, Mask
 from batchcli.core.categories import refuse_merged_codes
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
@@ -13,60 +13,102 @@ from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
-from batchcli.plan.columns.reading import read_keys
+from batchcli.plan import NO_ROWS
 from batchcli.plan.cost import hold_plan
-from batchcli.plan.holdouts.splits import parse_weights
 from batchcli.plan.keys import Keys, Sources
-from batchcli.plan.notes import NO_ROWS
-from batchcli.plan.options import OrderOptions
+from batchcli.plan.options import DRAWERS, OrderOptions
 
 
 @record
 class Selection:
+    """The rows that take part in a run, and the split that each belongs to."""
+
     keys: Keys  # of the rows that take part
     rows: Ints | None  # their positions in the table, unless those are 0, 1, 2...
-    splits: dict[str | None, Ints | None]  # each one's places among them. None is all
+    splits: dict[str | None, Ints | None]  # each split's places among those rows, or None for all of them
 
     @classmethod
     def of(cls, keys: Keys, options: OrderOptions, reporter: Reporter, rows: Ints | None = None) -> Self:
+        """Make the holdout that the options ask for, if any."""
         if not options.split_names:
             return cls(keys, rows, {None: None})
-        from batchcli.plan.holdouts.holdout import holdout
+        from batchcli.plan.holdouts import hold_out
 
-        splits = holdout(keys, options, reporter)
+        splits = hold_out(keys, options, reporter)
         return cls(replace(keys, times=None, hashes=None), rows, dict(splits.items()))
 
     def positions(self, split: str | None) -> Ints | None:
-        """Of its rows in the table."""
+        """Return the positions of a split's rows in the table, or None if they are 0, 1, 2..."""
         places = self.splits[split]
         return self.rows if places is None else row_ids_at(self.rows, places)
 
+    def keys_of(self, split: str | None) -> Keys:
+        places = self.splits[split]
+        return self.keys if places is None else self.keys.take(places)
+
 
 def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table, Selection]:
-    """The options are settled. The table comes back with what the transforms must know of the selection."""
+    """Return the selection, and the table with its training rows marked. The options must be resolved."""
     if table.is_stream:
         # No option that selects rows can be used with a stream.
         return table, Selection(Keys(table.rows), None, {None: None})
     hold_plan(table.rows, options, context.budget)
     refuse_merged_codes(table.source, table.keys.get("partition_by", ()), context)
-    keys, rows = read_keys(table, options, context)
-    own = slice(None) if rows is None else rows
+    keys, rows = _read_keys(table, options, context)
+    selected = slice(None) if rows is None else rows
     if options.is_hashed:
-        from batchcli.plan.columns.hashes import read_hashes
+        from batchcli.plan.hashing import read_hashes
 
-        keys = replace(keys, hashes=read_hashes(table, options.seed or 0, context)[own])
+        keys = replace(keys, hashes=read_hashes(table, options.seed or 0, context)[selected])
     if options.mix:
         names, counts = zip(*table.provenance.inputs, strict=True)
-        keys = replace(keys, sources=Sources(np.repeat(np.arange(len(names)), counts)[own], names))
-    if draws := options.sampler_kind.load().most_draws(keys, options):
+        keys = replace(keys, sources=Sources(np.repeat(np.arange(len(names)), counts)[selected], names))
+    if draws := DRAWERS[options.drawer_name].load().most_draws(keys, options):
         hold_plan(table.rows, options, context.budget, draws)
     if not table.rows:
         context.note(NO_ROWS)
-    selection, training = Selection.of(keys, options, context, rows), None
-    if (positions := selection.positions(split := training_split(list(selection.splits)))) is not None:
-        training = np.zeros(table.rows, np.bool_)
-        training[positions] = True
-    if options.mix and not all(weights := parse_weights(options.mix)):
-        is_drawn = np.repeat(list(map(bool, weights)), [count for _, count in table.provenance.inputs])
-        training = is_drawn if training is None else training & is_drawn
+    selection = Selection.of(keys, options, context, rows)
+    split = training_split(list(selection.splits))
+    training = _mark_training_rows(table, selection.positions(split), options)
     return replace(table, training=training, training_split=split), selection
+
+
+def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[Keys, Ints | None]:
+    """Return the keys of the rows that take part, and those rows' positions unless they are 0, 1, 2...
+
+    --time sorts the rows, and only then are duplicates left out, so that the earliest of equal rows stays.
+    """
+    if not (options.keys or options.uses_classes or options.dedupes or options.time is not None):
+        return Keys(table.rows, row_ids=table.row_ids), None
+    from batchcli.plan.key_columns import KeyColumns
+
+    columns = KeyColumns(table, options, context)
+    rows = None
+    times = None
+    if options.time is not None:
+        from batchcli.plan.times import read_times
+
+        (time_column,) = columns.named_by("time", None)
+        times = read_times(time_column)
+        rows = np.argsort(times.values, kind="stable")
+    if options.dedupes:
+        from batchcli.plan.duplicates import drop_duplicates
+
+        rows = drop_duplicates(table, rows, context)
+    keys = columns.make_keys(rows)
+    if times and rows is not None:
+        keys = replace(keys, times=times.take(rows))
+    return keys, rows
+
+
+def _mark_training_rows(table: Table, positions: Ints | None, options: OrderOptions) -> Mask | None:
+    """Return which rows a model trains on, or None if all. An input with a share of 0 in --mix has no such rows."""
+    is_training = None
+    if positions is not None:
+        is_training = np.zeros(table.rows, np.bool_)
+        is_training[positions] = True
+    if all(options.mix_shares):
+        return is_training
+    input_sizes = [rows for _, rows in table.provenance.inputs]
+    is_drawn = np.repeat([share > 0 for share in options.mix_shares], input_sizes)
+    return is_drawn if is_training is None else is_training & is_drawn

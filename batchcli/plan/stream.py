@@ -7,23 +7,20 @@ from typing import Self
 import numpy as np
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Backlog, Batches, Plan, Schedule, Sizes
 from batchcli.core.record import record
 from batchcli.core.table import Table
-from batchcli.plan.buffer import ShuffleBuffer
-from batchcli.plan.caps import Caps
-from batchcli.plan.columns.key import row_lengths
+from batchcli.plan import NO_ROWS
+from batchcli.plan.cutting import BatchLimits, Oversize
+from batchcli.plan.key_columns import row_lengths
 from batchcli.plan.keys import Keys
-from batchcli.plan.notes import NO_ROWS
-from batchcli.plan.option_fields import DEFAULT_BUFFER_SIZE
-from batchcli.plan.options import OrderOptions
-from batchcli.plan.oversize import Oversize
-from batchcli.plan.resume import check_start, check_start_sample, whole_rounds
-from batchcli.plan.rng import Rng
+from batchcli.plan.options import DEFAULT_BUFFER_SIZE, OrderOptions
+from batchcli.plan.resume import check_start, check_start_sample, round_up_to_ranks
+from batchcli.plan.rng import Purpose, Rng, to_indices
 from batchcli.spill.store import WaitingRows
 
 # At the end of a stream, the shuffle buffer is emptied in steps of so many rows.
@@ -49,6 +46,49 @@ def plan_stream(
     """Return a schedule that reads on whenever its next plans are asked for."""
     planner = _StreamPlanner(options, measure, context)
     return Schedule(planner.rounds(arrivals), range(1), ranks=options.world_size, backlog=planner.backlog)
+
+
+class _ShuffleBuffer:
+    """The approximate shuffle of a stream. Its order does not depend on how many rows arrive at a time.
+
+    Once the buffer is full, each row that arrives takes the slot of a row that is drawn at random, which leaves.
+    """
+
+    def __init__(self, size: int, rng: Rng) -> None:
+        self._size = size
+        self._rng = rng
+        self._stream = rng.stream(Purpose.BUFFER)
+        self._pieces: list[Ints] = [np.empty(0, np.int64)]  # end to end, they hold the row in each slot
+        self._count = 0
+
+    def _join_slots(self) -> Ints:
+        if len(self._pieces) > 1:
+            self._pieces = [np.concatenate(self._pieces)]
+        return self._pieces[0]
+
+    def exchange(self, rows: Ints) -> Ints:
+        """Add rows, and return the rows that they push out, in order."""
+        room = min(self._size - self._count, len(rows))
+        if room:
+            self._pieces.append(rows[:room])
+            self._count += room
+            rows = rows[room:]
+        if not len(rows):
+            return rows
+        slots = self._join_slots()
+        drawn = to_indices(self._stream.random_raw(len(rows)), self._size)
+        leaving: Ints = slots[drawn]
+        # A slot that is drawn again gives up the row that took it last.
+        by_slot = sort_by_code(drawn)
+        is_drawn_again = drawn[by_slot[1:]] == drawn[by_slot[:-1]]
+        leaving[by_slot[1:][is_drawn_again]] = rows[by_slot[:-1][is_drawn_again]]
+        staying = by_slot[np.append(~is_drawn_again, True)]
+        slots[drawn[staying]] = rows[staying]
+        return leaving
+
+    def drain(self) -> Ints:
+        """Return the remaining rows, shuffled. An input that fits the buffer thus gets the order of plain --shuffle."""
+        return self._join_slots()[self._rng.permutation(Purpose.SHUFFLE, self._count)]
 
 
 @record
@@ -88,9 +128,9 @@ class _StreamPlanner:
         self._context = replace(context, reporter=Reporter(), executor=None)
         self._ranks = options.world_size or 1
         self._oversize = Oversize(options.oversize)
-        self._overhead: Callable[[dict[str, object]], int] | None = None  # of a batch, under --max-bytes
+        self._latest_sizes: Sizes | None = None  # under --max-bytes, for the overhead of a batch
         buffer_size = _buffer_size(options)
-        self._buffer = ShuffleBuffer(buffer_size, Rng(options.seed or 0)) if buffer_size else None
+        self._buffer = _ShuffleBuffer(buffer_size, Rng(options.seed or 0)) if buffer_size else None
         self._buffered_measures = WaitingRows()
         self._unbatched = _MeasuredRows.empty()  # rows whose turn has come, but whose batch is not complete
         self._batch_count = 0
@@ -106,7 +146,7 @@ class _StreamPlanner:
             yield self._cut(self._shuffle(rows))
             if self._is_done:
                 break
-        remaining = self._buffer.rest() if self._buffer else np.empty(0, np.int64)
+        remaining = self._buffer.drain() if self._buffer else np.empty(0, np.int64)
         for start in range(0, len(remaining), _LAST_ROWS_AT_A_TIME):
             yield self._cut(self._leave_buffer(remaining[start : start + _LAST_ROWS_AT_A_TIME]))
         yield self._cut(_MeasuredRows.empty(), is_last=True)
@@ -121,21 +161,21 @@ class _StreamPlanner:
         if not table.rows:
             return _MeasuredRows.empty()
         rows = self._measure(table)
-        caps = self._caps(rows)
-        if not caps.is_by_rows:
+        limits = self._limits(rows)
+        if not limits.is_by_rows:
             is_first = not self._oversize.example
             single_rows = Batches.of_size(np.arange(len(rows)), 1)
-            fits = self._oversize.fitting(
-                single_rows, caps, lambda row: f"row {rows.ids[row]}", are_all=False
+            usable = self._oversize.find_usable(
+                single_rows, limits, lambda row: f"row {rows.ids[row]}", are_all=False
             )
             if is_first and self._oversize.example:
                 rule = flag("--oversize", self._options.oversize)
                 self._reporter.note(f"{self._oversize.example}; {rule} applies to it, and to any more such")
-            if fits is not None:
-                table = table.with_rows(np.flatnonzero(fits))
-                rows = rows[np.flatnonzero(fits)]
-        if self._options.oversize == "truncate" and caps.tokens:
-            rows = replace(rows, lengths=np.minimum(rows.lengths, caps.tokens))
+            if usable is not None:
+                table = table.with_rows(np.flatnonzero(usable))
+                rows = rows[np.flatnonzero(usable)]
+        if self._options.oversize == "truncate" and limits.tokens:
+            rows = replace(rows, lengths=np.minimum(rows.lengths, limits.tokens))
         if len(rows):
             self._has_rows = True
             self.backlog.arrived.append(table)
@@ -150,9 +190,8 @@ class _StreamPlanner:
             chunks = [values for (values,) in table.summarise([column], list, self._context)]
             lengths = row_lengths(text.combine(chunks), column, ids)
         if self._options.max_bytes:
-            measured = self._measure_bytes(table, self._context)
-            sizes = measured.rows
-            self._overhead = measured.overhead
+            self._latest_sizes = self._measure_bytes(table, self._context)
+            sizes = self._latest_sizes.rows
         return _MeasuredRows(ids, lengths, sizes)
 
     def _shuffle(self, rows: _MeasuredRows) -> _MeasuredRows:
@@ -168,14 +207,11 @@ class _StreamPlanner:
         lengths, sizes = self._buffered_measures.remove(ids)
         return _MeasuredRows(ids, lengths.to_numpy(), sizes.to_numpy())
 
-    def _caps(self, rows: _MeasuredRows) -> Caps:
-        sizes = Sizes(rows.sizes, self._overhead) if self._overhead else None
-        caps = Caps.of(self._options, Keys(len(rows), lengths=rows.lengths, sizes=sizes))
-        if not caps.bytes:
-            return caps
-        return replace(
-            caps, bytes=replace(caps.bytes, first_batch=self._batch_count, last_batch=_LAST_BATCH_NUMBER)
-        )
+    def _limits(self, rows: _MeasuredRows) -> BatchLimits:
+        """Return the limits for cutting these rows into the next batches."""
+        sizes = replace(self._latest_sizes, rows=rows.sizes) if self._latest_sizes else None
+        limits = BatchLimits.of(self._options, Keys(len(rows), lengths=rows.lengths, sizes=sizes))
+        return limits.placed_at(first_batch=self._batch_count, last_batch=_LAST_BATCH_NUMBER)
 
     def _pass_over(self, rows: _MeasuredRows) -> _MeasuredRows:
         """Return the rows that lie at or after --start-sample. Of the others, only the batches are counted."""
@@ -184,12 +220,12 @@ class _StreamPlanner:
         if not count:
             return rows
         passed = self._last_passed + rows[:count]
-        batches = self._caps(passed).cut(np.arange(len(passed)))
+        batches = self._limits(passed).cut(np.arange(len(passed)))
         self._last_passed = passed[batches.bounds[-2] :]
         self._passed_count += count
         self._batch_count += len(batches) - 1
         if self._passed_count == start:
-            self._batch_count = whole_rounds(self._batch_count + 1, self._options.world_size)
+            self._batch_count = round_up_to_ranks(self._batch_count + 1, self._options.world_size)
         self.backlog.skipped.append(rows.ids[:count])
         return rows[count:]
 
@@ -197,10 +233,10 @@ class _StreamPlanner:
         """Return a plan of the batches that these rows complete, if this run emits any of them."""
         options = self._options
         rows = self._unbatched + self._pass_over(new_rows)
-        caps = self._caps(rows)
-        batches = caps.cut(np.arange(len(rows)))
+        limits = self._limits(rows)
+        batches = limits.cut(np.arange(len(rows)))
         count = len(batches)
-        if count and batches.sizes[-1] != caps.rows and (options.drop_last or not is_last):
+        if count and batches.sizes[-1] != limits.rows and (options.drop_last or not is_last):
             count -= 1
         if options.uneven_rule == "drop":
             count -= count % self._ranks
@@ -214,7 +250,7 @@ class _StreamPlanner:
             total_batches=0,
             first=self._batch_count,
             ranks=options.world_size,
-            tokens=caps.tokens_in(batches) if caps.tokens else None,
+            tokens=limits.count_tokens(batches) if limits.tokens else None,
         )
         self._batch_count += count
         emitted = complete.from_batch(options.start_batch or 0)
@@ -231,7 +267,8 @@ class _StreamPlanner:
         note = self._reporter.note
         if not self._has_rows:
             note(NO_ROWS)
-        self._oversize.report(lambda kind, message: note(message))
+        if summary := self._oversize.summarise():
+            note(summary)
         batches_per_rank = -(-self._batch_count // self._ranks)
         check_start(options.start_batch or 0, batches_per_rank, 0, None, bool(options.world_size))
         if self._is_done:

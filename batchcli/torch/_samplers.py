@@ -12,7 +12,7 @@ import torch.utils.data as td
 
 from batchcli.api.data import batch_samplers, samplers
 from batchcli.api.data.batch_samplers import BatchSamplerRows, NamedPlan, PlannedBatchSampler
-from batchcli.api.data.samplers import ROUTINE_NOTES, count_processes
+from batchcli.api.data.samplers import count_processes
 from batchcli.api.data.seeding import TorchGenerator
 from batchcli.api.loader.order import find_wrapped_sampler
 from batchcli.api.notes import LOGGER
@@ -20,8 +20,7 @@ from batchcli.core.arrays import Ints
 from batchcli.core.errors import OptionError
 from batchcli.core.plan import Plan
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.ranks import evened
-from batchcli.plan.samplers.base import sampling
+from batchcli.plan.ranks import even_out
 
 # How many other seeds are tried for an epoch that has more batches than the first.
 _MOST_REDRAWS = 32
@@ -162,7 +161,7 @@ class _TorchBatchSampler(PlannedBatchSampler, td.Sampler[list[int]]):
 
         An epoch with more is drawn again with other seeds. A plan's name is the number of its draw.
         """
-        can_vary = options.max_tokens or options.sampler_kind.key == "group"
+        can_vary = options.max_tokens or options.keeps_groups_whole
         if not (can_vary and options.start_epoch):
             return self._make_plan(options), "0"
         # The choice must not depend on the number of ranks.
@@ -204,8 +203,8 @@ class _TorchBatchSampler(PlannedBatchSampler, td.Sampler[list[int]]):
         if options.start_sample or len(plan.batches) >= length:
             return plan
         with suppress(OptionError):
-            groups = sampling(self._keys, options, ROUTINE_NOTES.say).whole_groups
-            return replace(plan, batches=evened(plan.batches, length, "spread", groups), tokens=None)
+            groups = self._keys.groups if options.keeps_groups_whole else None
+            return replace(plan, batches=even_out(plan.batches, length, "spread", groups), tokens=None)
         return plan
 
 

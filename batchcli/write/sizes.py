@@ -14,6 +14,7 @@ from batchcli.core.notes import Changes
 from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.plan import Sizes
 from batchcli.core.table import Table
+from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
 from batchcli.write.lines import BatchLines
 from batchcli.write.parts import FileParts
@@ -32,7 +33,9 @@ def measure(output: OutputOptions, table: Table, context: Context) -> Sizes:
             f"{flag('--max-bytes', parts.byte_cap)} leaves no room for a row: the headers of a "
             f"{output.format} file with these columns can take {counted(overhead, 'byte')}"
         )
-    return Sizes(_measure_rows(table, partial(_measure_in_file, parts), context), lambda numbering: overhead)
+    sizes = _measure_rows(table, partial(_measure_in_file, parts), context)
+    is_exact = FORMATS[output.format or ""].is_text and output.compression == "none"
+    return Sizes(sizes, lambda numbering: overhead, is_exact)
 
 
 def _measure_rows(table: Table, measure_chunk: Callable[[Chunk, Ints], Ints], context: Context) -> Ints:

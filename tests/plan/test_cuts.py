@@ -57,7 +57,7 @@ def test_num_batches_keeps_the_order_and_counts_in_each_split():
         ("--max-bytes 1kB --drop-last", "no fixed size"),
         ("--max-bytes 1kB --pad 0", "depends on its batch"),
         ("--max-bytes 1kB -o out --batches-per-shard 2", "larger files"),
-        ("--partition-by kind --stratify user", "class mix"),
+        ("--max-bytes 1kB --stratify user", "class mix"),
         ("--partition-by knd", "did you mean 'kind'"),
     ],
 )

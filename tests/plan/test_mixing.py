@@ -69,7 +69,7 @@ def test_rows_that_are_left_out_do_not_move_the_shares():
     options = ["--mix", "1,1", "--dedupe", "--rejects", "bad", "--length", "len", "--max-tokens", 50]
     result = batchcli("split", "odd.csv", *sources(6), *options, "--oversize", "drop")
     assert result.flat("indices") == [1, 5, 4, 6, 1, 7, 4, 8]
-    assert "odd.csv gives 4 rows (50.0%) with 4 tokens (40.0%), 2.00 times its own" in result.stderr
+    assert "odd.csv: 4 draws from its 2 rows, 50.0% of the epoch and 40.0% of its tokens" in result.stderr
 
 
 def test_packs_keep_the_mix_and_inspect_shows_it():
@@ -96,8 +96,7 @@ def test_python_takes_a_list_of_weights():
         ("--mix 1", 2, "1 weight for 2 inputs"),
         ("--mix 0,0", 2, "above 0"),
         ("--mix 1,-1", 2, "'-1'"),
-        ("--mix 1,0 --weights n", 2, "weighted sampler"),
-        ("--mix 1,0 --replacement", 2, "no --replacement"),
+        ("--mix 1,0 --sampler balanced -l n", 2, "--sampler balanced each class"),
         ("--mix 1,0 --shuffle --rng torch", 2, "--rng torch"),
         ("--mix 1,1", 1, "s1.csv has no rows"),
     ],

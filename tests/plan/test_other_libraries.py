@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from batchcli.plan.twister import Twister, torch_permutation
+from batchcli.plan.foreign import Twister, torch_permutation
 from tests.support import ids, split
 
 WEIGHTS = {"x": range(6), "w": range(1, 7)}

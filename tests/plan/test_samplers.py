@@ -75,7 +75,7 @@ def test_draws_with_replacement_are_uniform():
 def test_a_sample_has_its_exact_size():
     result = split(ids(100), "--num-samples", 20, "--seed", 7)
     assert result.flat("indices") == split(ids(100), "--shuffle", "--seed", 7).flat("indices")[:20]
-    assert "80 rows left out" in result.stderr
+    assert "sampled 20 of 100 rows" in result.stderr
 
 
 @pytest.mark.parametrize("scale", [1, 1e307, 1e-310])
@@ -350,9 +350,11 @@ def test_no_rows(sampler):
         ("--sampler grouped", "needs --group"),
         ("--sampler bucketed", "needs --length"),
         ("--sampler balanced", "one class column"),
-        ("--weights w --group g", "can't be combined"),
-        ("--sampler random --weights w", "--weights can't be combined with the random sampler"),
-        ("--stratify c --num-samples 3", "each row once"),
+        ("--stratify c --group g", "--stratify and --group each decide which rows share a batch"),
+        ("--sampler bucketed --length n --group g", "--sampler bucketed and --group each decide"),
+        ("--sampler balanced --stratify c --weights w", "each say how often a row is drawn"),
+        ("--sampler sequential --num-samples 3", "each row once"),
+        ("--sampler sequential --length n", "--length conflicts with --sampler sequential"),
         ("--max-tokens 9", "needs --length"),
         ("--max-tokens 9 --length n --stratify c", "class mix"),
         ("--max-tokens 9 --length n --drop-last", "no meaning"),

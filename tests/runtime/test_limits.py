@@ -13,7 +13,7 @@ from batchcli.core.notes import Reporter
 from batchcli.plan.cost import plan_bytes
 from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.keys import Categories, Keys, Sources
-from batchcli.plan.options import OrderOptions
+from batchcli.plan.options import DRAWERS, OrderOptions
 from batchcli.plan.selection import Selection
 from batchcli.runtime.machine import available_cores
 from batchcli.spill.sorter import InversePlan
@@ -120,6 +120,14 @@ PLANS = [
     {"partition_by": ("p",), "group": "g"},
     {"length": "l", "max_tokens": 900, "sampler": "packed", "shuffle": True, "start_sample": 1000},
     {"mix": "3,1", "shuffle": True, "epochs": 2},
+    {"mix": "3,1", "weights": "w"},
+    {"mix": "3,1", "weights": "w", "replacement": False},
+    {"weights": "w", "group": "g", "batch_size": 4096},
+    {"weights": "w", "length": "l"},
+    {"stratify": "c", "num_samples": 300_000},
+    {"sampler": "balanced", "stratify": "c", "length": "l"},
+    {"num_batches": 16, "partition_by": ("p",)},
+    {"num_batches": 400, "partition_by": ("p",)},
     {"mix": "3,1", "shuffle": True, "num_samples": 2_000_000},
 ]
 
@@ -144,7 +152,7 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
         del plans
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    draws = options.sampler_kind.load().most_draws(keys, options)
+    draws = DRAWERS[options.drawer_name].load().most_draws(keys, options)
     # Steps of a fixed size come out of the memory for work.
     assert peak - 3_000_000 < plan_bytes(rows, options, draws) < 4 * peak
 

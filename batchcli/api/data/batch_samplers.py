@@ -19,10 +19,9 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted
 from batchcli.core.options import refuse
 from batchcli.core.plan import Batches, Plan
-from batchcli.plan.epochs import plan_epochs
+from batchcli.plan.epochs import SplitPlanner, plan_epochs
 from batchcli.plan.keys import Categories, Keys, Sources
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.samplers.base import sampling
 from batchcli.plan.selection import Selection
 
 # An epoch's batches for all ranks, and a name for whatever decided them besides the seed and the epoch.
@@ -45,7 +44,7 @@ class PlannedBatchSampler(EpochSampler[list[int]]):
         self._keys = keys
         self._options = check_order(build(OrderOptions, settings | {"seed": 0})).resolve(Notes())
         # This raises an error now for settings that no epoch could be planned with.
-        sampling(keys, self._options, Notes().say)
+        SplitPlanner(keys, self._options, Notes())
         self._is_random = self._options.is_random
 
     def __len__(self) -> int:

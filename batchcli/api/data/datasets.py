@@ -18,11 +18,10 @@ from batchcli.api.keywords import WrongTypeError
 from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.core.options import refuse
 from batchcli.core.record import record
-from batchcli.plan.foreign import torch_split_sizes
-from batchcli.plan.holdouts.random import assign_at_random
+from batchcli.plan.foreign import Twister, torch_permutation, torch_split_sizes
+from batchcli.plan.holdouts import assign_at_random
 from batchcli.plan.keys import Keys
 from batchcli.plan.rng import Rng
-from batchcli.plan.twister import Twister, torch_permutation
 
 Sample = TypeVar("Sample", covariant=True)
 

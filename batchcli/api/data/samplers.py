@@ -20,10 +20,10 @@ from batchcli.commands.rules import check_order
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
+from batchcli.plan.drawing import make_drawer
 from batchcli.plan.foreign import distributed_shuffles
 from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.samplers.base import sampling
 
 Key = TypeVar("Key", covariant=True)
 
@@ -264,7 +264,7 @@ class RowSampler(EpochSampler[int]):
             orders = self._open_orders[1]
         else:
             options = OrderOptions(seed=seed, start_epoch=epoch, rng=self._rng or "native", **settings)
-            orders = sampling(keys, check_order(options), ROUTINE_NOTES.say).orders()
+            orders = make_drawer(keys, check_order(options), ROUTINE_NOTES.say).epochs()
         # Other libraries' streams run on from epoch to epoch, and starting anew would replay all earlier epochs.
         if self._rng not in (None, "native"):
             self._open_orders = ((call, epoch + 1), orders)

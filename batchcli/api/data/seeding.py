@@ -13,7 +13,7 @@ from batchcli.api.notes import LOGGER
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OptionError
 from batchcli.core.options import refuse
-from batchcli.plan.option_fields import RNGS
+from batchcli.plan.options import RNGS
 
 
 def is_torch_generator(value: object) -> bool:

@@ -436,8 +436,8 @@ class Cursor:
         if state["samples"] is None:
             return "within an epoch, only a state of this release and of batchcli's samplers allows that"
         if name == "batch_size" and isinstance(self.order.sampler, PlannedBatchSampler):
-            kind = self.order.sampler._options.sampler_kind
-            if not (kind.orders_rows or kind.key == "group"):
+            options = self.order.sampler._options
+            if not (options.has_one_row_order or options.keeps_groups_whole):
                 return "this sampler's order depends on it, so it can change only between epochs"
         return None
 

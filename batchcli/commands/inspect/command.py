@@ -31,7 +31,8 @@ def remake_command(call: Call) -> list[str]:
 
 def _without_implied_sampler(order: OrderOptions) -> OrderOptions:
     shorter = replace(order, sampler=None)
-    return shorter if shorter.sampler_name == order.sampler_name else order
+    is_implied = (shorter.sampler_name, shorter.cutter_name) == (order.sampler_name, order.cutter_name)
+    return shorter if is_implied else order
 
 
 def _flags(options: Options) -> Iterator[str]:

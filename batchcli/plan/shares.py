@@ -1,4 +1,4 @@
-"""Whole numbers of rows for shares."""
+"""Rounds shares to whole numbers of rows: for the splits, and for each class within each split."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from batchcli.core.arrays import Ints, sort_by_code
 from batchcli.plan.rng import Purpose, Rng
 
 
-def apportioned(count: int, shares: Sequence[Fraction]) -> list[int]:
-    """The largest remainders get the odd rows, and between equals, the earlier."""
+def apportion(count: int, shares: Sequence[Fraction]) -> list[int]:
+    """Divide `count` rows by the shares. The largest remainders get the odd rows, and in a tie the earlier share."""
     total = sum(shares)
     exact = [count * share / total for share in shares]
     sizes = list(map(math.floor, exact))
-    for at in sorted(range(len(sizes)), key=lambda at: sizes[at] - exact[at])[: count - sum(sizes)]:
-        sizes[at] += 1
+    by_remainder = sorted(range(len(sizes)), key=lambda split: sizes[split] - exact[split])
+    for split in by_remainder[: count - sum(sizes)]:
+        sizes[split] += 1
     return sizes
 
 

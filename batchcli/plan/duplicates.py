@@ -1,4 +1,4 @@
-"""--dedupe: finds equal rows by 128 bits of a hash of their values."""
+"""--dedupe and --dedupe-by: find equal rows by 128 bits of a hash of their values."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.plan.rng import Words, stable_argsort
 
 
-def first_rows(table: Table, rows: Ints | None, context: Context) -> Ints | None:
+def drop_duplicates(table: Table, rows: Ints | None, context: Context) -> Ints | None:
     """Return the rows that equal no earlier one. `rows` gives the order of all rows, if it is not the table's."""
     keys = table.keys.get("dedupe_by")
     digests, has_no_value = _read_digests(table, keys or table.features_and_labels, context)
@@ -58,7 +58,8 @@ def _find_repeats(digests: Words) -> Mask:
     """Return which digests equal an earlier one. The second halves are sorted only if two first halves collide."""
     order = stable_argsort(digests[0])
     equals_previous = np.diff(digests[0][order]) == 0
-    later, earlier = order[1:][equals_previous], order[:-1][equals_previous]
+    later = order[1:][equals_previous]
+    earlier = order[:-1][equals_previous]
     if (digests[1][later] != digests[1][earlier]).any():
         order = np.lexsort(digests[::-1])
         equals_previous &= np.diff(digests[1][order]) == 0
@@ -70,7 +71,7 @@ def _find_repeats(digests: Words) -> Mask:
 def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
     arrays = [comparable_json(array) if has_free_key_order(array.type) else array for array in arrays]
     count = len(arrays[0])
-    rows = _row_bytes(arrays, count).view(pa.large_binary()).to_pylist()
+    rows = _serialise_rows(arrays, count).view(pa.large_binary()).to_pylist()
     digests = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)
     has_no_value = np.ones(count, np.bool_)
     for array in arrays:
@@ -80,50 +81,58 @@ def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
     return digests, has_no_value
 
 
-def _row_bytes(arrays: Sequence[pa.Array], count: int) -> pa.Array:
-    """Equal just where the values are. Cells of a fixed size come first, and hold the sizes of the others."""
-    fixed, varying = [np.zeros((count, 1), np.uint8)], []
+def _serialise_rows(arrays: Sequence[pa.Array], count: int) -> pa.Array:
+    """Return bytes for each row that are equal exactly where the rows' values are.
+
+    The cells of a fixed size come first, along with the sizes of the other cells, which follow.
+    """
+    fixed = [np.zeros((count, 1), np.uint8)]
+    varying = []
     for array in map(unwrap_values, arrays):
         if types.is_nested(array.type):
-            varying.append(_nested_bytes(array))
-            fixed.append(
-                _as_bytes(np.where(text.as_mask(array.is_null()), -1, text.byte_lengths(varying[-1])))
-            )
+            cells = _serialise_nested(array)
+            varying.append(cells)
+            fixed.append(_view_bytes(np.where(text.as_mask(array.is_null()), -1, text.byte_lengths(cells))))
         elif is_text(array.type) or is_bytes(array.type):
-            varying.append(text.fill_null(array.cast(pa.large_binary()).view(text.TEXT), ""))
-            fixed.append(_as_bytes(text.byte_lengths(varying[-1])))
+            cells = text.fill_null(array.cast(pa.large_binary()).view(text.TEXT), "")
+            varying.append(cells)
+            fixed.append(_view_bytes(text.byte_lengths(cells)))
         elif not types.is_null(array.type):
-            fixed += _fixed_bytes(array)
-    rows = np.empty(count, [(str(at), f"V{it.shape[1]}") for at, it in enumerate(fixed)])
-    for at, cells in enumerate(fixed):
-        rows[str(at)] = cells.view(rows.dtype[at])[:, 0]
-    heads = text.from_offsets(rows.view(np.uint8), np.arange(count + 1) * rows.itemsize)
+            fixed += _serialise_fixed(array)
+    # Copying into the fields of a structured array is faster than stacking byte matrices.
+    records = np.empty(count, [(str(field), f"V{matrix.shape[1]}") for field, matrix in enumerate(fixed)])
+    for field, matrix in enumerate(fixed):
+        records[str(field)] = matrix.view(records.dtype[field])[:, 0]
+    heads = text.from_offsets(records.view(np.uint8), np.arange(count + 1) * records.itemsize)
     return text.concat(heads, *varying) if varying else heads
 
 
-def _nested_bytes(array: pa.Array) -> pa.Array:
+def _serialise_nested(array: pa.Array) -> pa.Array:
+    """Return the bytes of each struct or list. A missing one has none."""
     if types.is_struct(array.type):
-        inner = _row_bytes(array.flatten(), len(array))
+        cells = _serialise_rows(array.flatten(), len(array))
     else:
         bounds, items = list_parts(array)
-        each = _row_bytes([items], len(items))
-        offsets = text.offsets_of(each)
-        inner = text.from_offsets(text.bytes_of(each), offsets[bounds] - offsets[0])
-    return text.fill_null(text.set_null(inner, text.as_mask(array.is_null())), "")
+        item_bytes = _serialise_rows([items], len(items))
+        offsets = text.offsets_of(item_bytes)
+        cells = text.from_offsets(text.bytes_of(item_bytes), offsets[bounds] - offsets[0])
+    return text.fill_null(text.set_null(cells, text.as_mask(array.is_null())), "")
 
 
-def _fixed_bytes(array: pa.Array) -> list[Bytes]:
+def _serialise_fixed(array: pa.Array) -> list[Bytes]:
+    """Return byte matrices with a row for each cell of a fixed-width type: its value, and whether it is missing."""
     if types.is_floating(array.type):
-        # As for any key, NaN is missing, and -0.0 is 0.0.
+        # As for any key, NaN is missing, and adding 0 turns -0.0 into 0.0.
         floats = array.to_numpy(zero_copy_only=False) + 0
         floats[np.isnan(floats)] = np.nan
-        return [_as_bytes(floats)]
+        return [_view_bytes(floats)]
     cells = text.as_matrix(pc.cast(array, pa.uint8()) if types.is_boolean(array.type) else array)
-    is_null = _as_bytes(text.as_mask(array.is_null()))
+    is_null = _view_bytes(text.as_mask(array.is_null()))
     if not cells.shape[1]:
         return [is_null]
     return [np.where(is_null, np.uint8(0), cells) if array.null_count else cells, is_null]
 
 
-def _as_bytes(values: np.ndarray) -> Bytes:
+def _view_bytes(values: np.ndarray) -> Bytes:
+    """Return a matrix with a row of bytes for each value."""
     return values.view(np.uint8).reshape(len(values), values.itemsize)

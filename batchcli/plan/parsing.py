@@ -1,0 +1,125 @@
+"""Parses the values of --splits, --gap and --mix. Each parser takes the option's name and its text."""
+
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from batchcli.core.errors import OptionError
+from batchcli.core.messages import flag, flag_of, quoted
+from batchcli.core.options import refuse
+
+_SPLIT_NAME = re.compile(r"[^\W_](?:[\w.-]{0,62}\w)?")
+# Windows keeps some names for devices, and batchcli keeps some for shards.
+_RESERVED_NAME = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?|batch-\d.*", re.IGNORECASE)
+_SHARE = re.compile(r"([0-9]{0,18}\.[0-9]{0,30}|[0-9]{1,18}/[0-9]{1,18})|([0-9]{1,3}\.?[0-9]{0,30})%")
+# Shares may miss 1 by this much, because 0.333 three times is meant as thirds.
+_SLACK = Fraction(1, 1000)
+_SECONDS_IN = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+class SplitSize(NamedTuple):
+    name: str
+    size: int | Fraction  # a row count, or a share of the rows that the counts leave
+
+
+@lru_cache
+def parse_splits(name: str, text: str) -> tuple[SplitSize, ...]:
+    """Parse text such as train=.8,test=rest."""
+    sizes: dict[str, int | Fraction | None] = {}
+    for entry in text.split(","):
+        split, equals, size = map(str.strip, entry.partition("="))
+        refuse(
+            not equals, f"{flag_of(name)} takes NAME=SHARE,..., such as train=.8,test=.2, not {quoted(entry)}"
+        )
+        _check_split_name(split, sizes)
+        sizes[split] = None if size == "rest" else _parse_split_size(split, size)
+    rest = _share_left(list(sizes.values()))
+    return tuple(SplitSize(split, rest if size is None else size) for split, size in sizes.items())
+
+
+def _parse_split_size(split: str, text: str) -> int | Fraction:
+    size = _parse_count_or_share(text)
+    if not size:
+        raise OptionError(
+            f"{flag('--splits')}: {split} needs a share above 0 (.2, 20%, 1/5), a row count or rest, "
+            f"not {quoted(text)}"
+        )
+    return size
+
+
+def _share_left(sizes: list[int | Fraction | None]) -> Fraction:
+    """Return the share of a split whose size is None, for rest. Refuse shares that do not add up."""
+    total = sum(size for size in sizes if isinstance(size, Fraction))
+    problem = f"{flag('--splits')}: the shares add up to {float(total):g}"
+    refuse(sizes.count(None) > 1, f"{flag('--splits')}: only one split can take the rest")
+    if None in sizes:
+        refuse(total >= 1, f"{problem}, and leave nothing for the rest")
+    elif total:
+        refuse(abs(total - 1) > _SLACK, f"{problem}, and must add up to 1; NAME=rest takes what is left")
+    return Fraction(1 - total)
+
+
+@lru_cache
+def parse_split_names(name: str, text: str) -> tuple[str, ...]:
+    """Parse --splits beside --split-at, where only the names count."""
+    names: list[str] = []
+    for entry in text.split(","):
+        split = entry.partition("=")[0].strip()
+        _check_split_name(split, names)
+        names.append(split)
+    return tuple(names)
+
+
+def _check_split_name(split: str, earlier: Iterable[str]) -> None:
+    refuse(
+        not _SPLIT_NAME.fullmatch(split) or _RESERVED_NAME.fullmatch(split),
+        f"{flag('--splits')}: {quoted(split)} is not safe as a folder name; use letters, digits, - and _",
+    )
+    refuse(
+        split.casefold() in map(str.casefold, earlier),
+        f"{flag('--splits')} names {quoted(split)} twice; some file systems ignore case",
+    )
+
+
+def _parse_count_or_share(text: str) -> int | Fraction | None:
+    """Parse 100 as a count, and .2, 20% or 1/5 as a share. Return None for anything else."""
+    if re.fullmatch("[0-9]{1,18}", text):
+        return int(text)
+    match = _SHARE.fullmatch(text)
+    if not match or re.fullmatch(r"\.|.*/0+", text):
+        return None
+    fraction, percentage = match.groups()
+    return Fraction(fraction) if fraction else Fraction(percentage) / 100
+
+
+@lru_cache
+def parse_gap(name: str, text: str) -> int | Fraction:
+    """Return a row count as an int, or a span such as 7d as a Fraction of seconds."""
+    if match := re.fullmatch(rf"([0-9.]+) ?({'|'.join(_SECONDS_IN)})?", text.strip().lower()):
+        amount = _parse_count_or_share(match[1])
+        unit = match[2]
+        if unit and amount is not None:
+            return Fraction(amount * _SECONDS_IN[unit])
+        if isinstance(amount, int):
+            return amount
+    raise OptionError(
+        f"{flag_of(name)} takes a row count, or a span in {', '.join(_SECONDS_IN)}, such as 7d, not {quoted(text)}"
+    )
+
+
+@lru_cache
+def parse_mix(name: str, text: str) -> tuple[Fraction, ...]:
+    """Parse weights such as 3,1 into shares that add up to 1."""
+    weights = []
+    for entry in text.split(","):
+        weight = _parse_count_or_share(entry.strip())
+        if weight is None:
+            raise OptionError(
+                f"{flag_of(name)} takes a weight for each input, such as 3,1 or .7,.3, not {quoted(entry)}"
+            )
+        weights.append(Fraction(weight))
+    total = sum(weights)
+    refuse(total == 0, f"{flag_of(name)} needs a weight above 0")
+    return tuple(weight / total for weight in weights)

@@ -1,0 +1,192 @@
+"""--time: reads the column of times, and cuts the rows into splits only between two different times."""
+
+import re
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchcli.core import text
+from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import is_text
+from batchcli.core.cell_kinds import Notation
+from batchcli.core.errors import OptionError
+from batchcli.core.forced_types import read_as, read_instants
+from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.notes import Reporter
+from batchcli.core.value_text import as_categories
+from batchcli.plan.key_columns import KeyColumn
+from batchcli.plan.keys import Keys, Moment, Times
+from batchcli.plan.options import OrderOptions
+
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_NUMBER = re.compile(r"[+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?")
+_BLOCK = 1 << 16
+
+
+def read_times(column: KeyColumn) -> Times:
+    """Return the times in a column of dates, timestamps, numbers, or text that spells one of those."""
+    values = as_categories(column.values)
+    column.refuse_rows(text.as_mask(values.is_null()), "has no place in time")
+    if is_text(values.type):
+        _, is_first_no_number = read_as(values[:1], "float", Notation())
+        return _parse_instants(column, values) if is_first_no_number.any() else _parse_numbers(column, values)
+    if types.is_date(values.type):
+        values = values.cast(pa.timestamp("ms"))
+    if types.is_timestamp(values.type):
+        return Times(column.name, values.cast(pa.int64()).to_numpy(), values.type.unit, bool(values.type.tz))
+    if not column.is_number:
+        column.refuse_type("time")
+    if not types.is_integer(values.type):
+        if values.type != pa.float64():
+            # Going through the text makes a float32 equal the time that a user would type for it.
+            values = values.cast(text.TEXT).cast(pa.float64())
+        column.refuse_rows(np.isinf(values.to_numpy()), "has no place in time")
+    return Times(column.name, values.to_numpy())
+
+
+def _parse_numbers(column: KeyColumn, cells: pa.Array) -> Times:
+    parsed, is_wrong = read_as(cells, "float", Notation())
+    numbers = parsed.to_numpy(zero_copy_only=False)
+    column.refuse_rows(is_wrong | ~np.isfinite(numbers), "is not a number, as the first time is")
+    return Times(column.name, numbers)
+
+
+def _parse_instants(column: KeyColumn, cells: pa.Array) -> Times:
+    unit = _choose_unit(cells)
+    ticks = np.zeros(len(cells), np.int64)
+    is_zoned = np.zeros(len(cells), np.bool_)
+    is_wrong = np.zeros(len(cells), np.bool_)
+    for start in range(0, len(cells), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        parsed, is_zoned[block] = read_instants(cells[block], unit)
+        ticks[block] = parsed.fill_null(0).to_numpy()
+        is_wrong[block] = text.as_mask(parsed.is_null())
+    column.refuse_rows(
+        is_wrong,
+        "is not an ISO 8601 time such as 2024-06-30 or 2024-06-30T12:00:00Z, so its order is unknown",
+    )
+    column.refuse_rows(
+        is_zoned != is_zoned[:1], "can't be compared with the first time, since only one has a zone"
+    )
+    return Times(column.name, ticks, unit, bool(is_zoned.any()))
+
+
+def _choose_unit(cells: pa.Array) -> str:
+    """Return ns only if some time needs it, because nanoseconds reach only from 1677 to 2262."""
+    return "ns" if text.matches(cells, ".*[.,][0-9]{6}[0-9]*[1-9].*").any() else "us"
+
+
+def _parse_moment(typed: str, times: Times) -> Moment:
+    """Parse one time of --split-at, into the unit of the column."""
+    column_holds = f"{flag('--split-at')}: column {quoted(times.name)} holds"
+    if times.unit is None:
+        if not _NUMBER.fullmatch(typed):
+            raise OptionError(f"{column_holds} numbers, and {quoted(typed)} is not a number")
+        return float(typed) if times.values.dtype.kind == "f" else Fraction(typed)
+    cell = pa.array([typed.encode(errors="replace")], text.TEXT)
+    unit = _choose_unit(cell)
+    ticks, is_zoned = read_instants(cell, unit)
+    if ticks.null_count:
+        raise OptionError(f"{column_holds} times, and {quoted(typed)} is not one such as 2024-06-30T12:00")
+    if is_zoned[0] and not times.is_zoned:
+        raise OptionError(f"{column_holds} times with no zone, but {quoted(typed)} has one")
+    return Fraction(ticks[0].as_py() * _TICKS_PER_SECOND[times.unit], _TICKS_PER_SECOND[unit])
+
+
+def size_time_folds(count: int, folds: int, fold: int) -> list[int]:
+    """Return how many rows are before a fold, in it and after it, as in scikit-learn's TimeSeriesSplit."""
+    if 0 < count <= folds:
+        raise OptionError(
+            f"{flag('--folds', folds)} with {flag('--time')} needs {counted(folds + 1, 'row')}, "
+            f"but the input has {count:,}"
+        )
+    size = count // (folds + 1)
+    return [count - (folds - fold) * size, size, (folds - fold - 1) * size]
+
+
+def assign_by_time(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints:
+    """Return each row's split, or -1 for a row in a --gap or after the fold. The rows are in time order."""
+    times = keys.times
+    assert times
+    if options.split_at is None:
+        cuts = [_move_between_times(times, cut) for cut in np.cumsum(sizes)[:-1].tolist()]
+        moments = [times.moment_of(min(cut, keys.rows - 1)) for cut in cuts]
+    else:
+        moments = [_parse_moment(typed, times) for typed in options.split_times]
+        if any(earlier >= later for earlier, later in pairwise(moments)):
+            raise OptionError(f"the times of {flag('--split-at')} must ascend")
+        cuts = [times.count_before(moment) for moment in moments]
+    bounds = [0, *cuts, keys.rows]
+    split_of_row = np.full(keys.rows, -1)
+    split_count = len(options.split_names)
+    for split in range(split_count):
+        stop = bounds[split + 1]
+        if options.gap is not None and split < split_count - 1:
+            stop = _find_gap_start(times, stop, moments[split], options.gap_size)
+        split_of_row[bounds[split] : stop] = split
+    return split_of_row
+
+
+def _move_between_times(times: Times, cut: int) -> int:
+    """Move a cut to the nearer end of the rows that share its time, unless that leaves no row on one side."""
+    count = len(times.values)
+    if cut == count:
+        return cut
+    start = int(times.values.searchsorted(times.values[cut], "left"))
+    stop = int(times.values.searchsorted(times.values[cut], "right"))
+    if stop == count:
+        return start
+    if start == 0 and cut > 0:
+        return stop
+    return start if cut - start <= stop - cut else stop
+
+
+def _find_gap_start(times: Times, cut: int, moment: Moment, gap: int | Fraction) -> int:
+    """Return the first row of the gap before a cut. A time is left out whole, so the file's order does not matter."""
+    if isinstance(gap, int):
+        return times.count_before(times.moment_of(max(cut - gap, 0))) if gap and cut else cut
+    if times.unit is None:
+        raise OptionError(
+            f"{flag('--gap')}: column {quoted(times.name)} holds plain numbers, which have no unit of time",
+            "give a row count",
+        )
+    return min(cut, times.count_before(Fraction(moment) - gap * _TICKS_PER_SECOND[times.unit]))
+
+
+def report_time_splits(
+    splits: dict[str, Ints], times: Times, options: OrderOptions, reporter: Reporter
+) -> None:
+    """Note each split's span of time, which is what a user has to check, and any rows that are left out."""
+    if options.split_at is not None:
+        _report_split_at(times, options, reporter)
+    filled = {name: rows for name, rows in splits.items() if len(rows)}
+    spans = [f"{name} {times.format(rows[0])} to {times.format(rows[-1])}" for name, rows in filled.items()]
+    reporter.note(f"cutting by {quoted(times.name)}: {'; '.join(spans) or 'no rows are left'}")
+    if empty := [name for name in splits if name not in filled]:
+        gap_reason = f"{flag('--gap')} comes off before each cut, " if options.gap else ""
+        reporter.note(
+            f"no rows fall to {listed(empty)}: the times run from {times.format(0)} to {times.format(-1)}, "
+            f"{gap_reason}and one time is never on both sides of a cut"
+        )
+    end = max((int(rows[-1]) + 1 for rows in filled.values()), default=0)
+    after_fold = len(times.values) - end if options.folds else 0
+    if in_gaps := len(times.values) - after_fold - sum(map(len, splits.values())):
+        reporter.note(f"{flag('--gap')} leaves out {counted(in_gaps, 'row')}")
+    if after_fold:
+        reporter.note(f"{flag('--fold', options.fold)} leaves out the {counted(after_fold, 'row')} after it")
+
+
+def _report_split_at(times: Times, options: OrderOptions, reporter: Reporter) -> None:
+    if "=" in (options.splits or ""):
+        reporter.note(
+            f"{flag('--split-at')} makes the cuts, so the sizes in {flag('--splits')} have no effect"
+        )
+    if times.is_zoned:
+        _, is_zoned = read_instants(pa.array(options.split_times, text.TEXT), "us")
+        if not is_zoned.all():
+            reporter.note(
+                f"the times have zones, so one without a zone in {flag('--split-at')} is read as UTC"
+            )
