@@ -238,25 +238,37 @@ class _ResultsSink(CommandSink[BatchOutput]):
         self.final_output = self.final_output.resolve(job.input_format, context)
         final_parts = FileParts(job.table, self.final_output, context.without_notes())
         self._final_unit = final_parts.describe_unit(1, is_file=True)
+        self._source_row_bytes = source_bytes(job.table.source) / max(job.table.rows, 1)
         return super().open(job, context)
 
     def check_first_epoch(self, plans: list[Plan]) -> None:
         super().check_first_epoch(plans)
-        budget = self._context.budget
-        rows = sum(len(plan.batches.rows) for plan in plans) * len(self.job.schedule.epochs)
-        budget.hold(_JOINED_ROW_BYTES * rows, f"attaching the results of {counted(rows, 'row')}")
-        if not (self.final_output.output or "batch" in fields_in(self.final_output.file or "")):
-            # All rows go into one file, and the results can only add to its size.
-            table = self.job.table
-            size = source_bytes(table.source) * rows // max(table.rows, 1) + _LEAST_RESULT_BYTES * rows
-            require_room_for_unit(self._final_unit, size, 0, 0, budget)
+        self._planned_rows = sum(len(plan.batches.rows) for plan in plans) * len(self.job.schedule.epochs)
+        what = f"attaching the results of {counted(self._planned_rows, 'row')}"
+        self._context.budget.hold(_JOINED_ROW_BYTES * self._planned_rows, what)
+        self._require_room_for_file(_LEAST_RESULT_BYTES)
+
+    def _require_room_for_file(self, result_bytes: int) -> None:
+        """If all rows go into one file, refuse unless it can be written with results of this size for each row."""
+        if self.final_output.output or "batch" in fields_in(self.final_output.file or ""):
+            return
+        size = int((self._source_row_bytes + result_bytes) * self._planned_rows)
+        require_room_for_unit(self._final_unit, size, 0, 0, self._context.budget)
 
     def count(self, plans: list[Plan]) -> list[Plan]:
         self.epochs.append(plans)
         return super().count(plans)
 
     def write(self, outputs: Iterator[list[CommandBatch]]) -> Iterator[BatchOutput]:
-        return self.run_batches(outputs)
+        rows = 0
+        text_bytes = 0
+        with closing(self.run_batches(outputs)) as results:
+            for plan, output in results:
+                # The first results show whether the file will fit, before the other commands have been paid for.
+                rows += len(plan.batches.rows)
+                text_bytes += sum(map(len, output.blocks()))
+                self._require_room_for_file(text_bytes // rows)
+                yield plan, output
 
 
 class _ResultsSource(Source):

@@ -88,6 +88,10 @@ class _BlockCutter:
             step = max(1, block_bytes // int(np.max(self.store.row_bytes)))
             bounds = np.append(np.arange(span.start, span.stop, step), span.stop)
         sizes = self._sizes_between(bounds)
+        # The store may hold only a few of the unit's rows, but the writer collects a segment from all of them.
+        batches = self.plan.edges_around(span, self.unit.batches)
+        unit_rows = int(self.plan.batches.bounds[batches.stop] - self.plan.batches.bounds[batches.start])
+        size = size * unit_rows // len(span)
         require_room_for_unit(self.unit, size, int(sizes.max()), self.store.size, self.budget)
         for start, stop in pairwise(cut_by_size(bounds_of(sizes), block_bytes)):
             yield self._block(range(bounds[start], bounds[stop]), int(sizes[start:stop].sum()))

@@ -769,3 +769,23 @@ def test_a_run_has_a_manifest(arguments):
 def test_a_failed_run_leaves_no_manifest():
     assert batchcli("run", save(ids(10)), "--manifest", "m.json", "--", "false").code == 1
     assert os.listdir() == ["data.csv"]
+
+
+def test_results_too_large_for_one_parquet_file_are_refused_after_the_first_batches():
+    def run(limit, rows):
+        started = []
+
+        def embed(batch):
+            started.append(len(batch))
+            return ["x" * 4000] * len(batch)
+
+        options = {"batch_size": 100, "jobs": 1, "attach": True, "memory_limit": limit}
+        try:
+            library.run(save(ids(rows)), embed, output_file="x.parquet", **options)
+        except library.OptionError as error:
+            return sum(started), str(error)
+        return sum(started), ""
+
+    paid, refusal = run("200MB", 15_000)
+    assert paid <= 1000
+    assert run(re.search(r"(\S+) would do", refusal)[1], 15_000) == (15_000, "")
