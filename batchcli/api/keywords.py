@@ -1,7 +1,6 @@
 """Turns Python keywords into the option groups that the flags would have given."""
 
 import datetime
-import difflib
 import inspect
 import json
 import numbers
@@ -14,6 +13,7 @@ from batchcli.core.errors import OptionError
 from batchcli.core.messages import quoted
 from batchcli.core.options import Options, Takes
 from batchcli.core.paths import StandIn
+from batchcli.core.spelling import suggest_option
 
 Group = TypeVar("Group", bound=Options)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,16 +24,15 @@ class WrongTypeError(OptionError, TypeError):
 
 
 def refuse_unknown(function: Callable[..., Any], keywords: Iterable[str]) -> None:
-    """For a function that is `spelled_out`."""
-    parameters, called = (
-        inspect.signature(function).parameters,
-        function.__qualname__.removesuffix(".__init__"),
-    )
-    known = [name for name, it in parameters.items() if it.default is not it.empty]
+    """Raise an error for the first keyword that a `spelled_out` function does not take."""
+    parameters = inspect.signature(function).parameters
+    known = [name for name, parameter in parameters.items() if parameter.default is not parameter.empty]
     for name in keywords:
         if name not in known:
-            hints = [f"; did you mean {it}?" for it in difflib.get_close_matches(name, known, 1)]
-            raise WrongTypeError(f"{called}() has no option {quoted(name)}{''.join(hints)}")
+            called = function.__qualname__.removesuffix(".__init__")
+            suggestion = suggest_option(name, known)
+            hint = f"; did you mean {suggestion}?" if suggestion else ""
+            raise WrongTypeError(f"{called}() has no option {quoted(name)}{hint}")
 
 
 def spelled_out(function: Function) -> Function:

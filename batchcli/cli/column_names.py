@@ -14,63 +14,74 @@ from batchcli.formats.input_options import DELIMITER_NAMES
 _HEAD_BYTES = 1 << 18
 # The manifest's own module loads Arrow.
 _MANIFEST_NAME = ".manifest.json"
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+_CODEC_OF_MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+# A split, an epoch and a rank may each be a folder below the manifest.
+_DEEPEST_BELOW_MANIFEST = 3
 
 
-def column_names(path: str, options: Mapping[str, Any]) -> list[str]:
-    """`options` are those typed so far. A pipe or a URL is never opened."""
+def guess_column_names(path: str, options: Mapping[str, Any]) -> list[str]:
+    """Return the names in a file or a shard folder, given the `options` typed so far. No pipe or URL is opened."""
     path = os.path.expanduser(path)
     try:
-        if os.path.isdir(path) and (manifest := _manifest_of(path)):
-            names = _in_manifest(manifest)
+        if os.path.isdir(path):
+            manifest = _find_manifest(path)
+            names = _read_manifest_names(manifest) if manifest else []
         else:
-            names = _in_file(path, options) if os.path.isfile(path) else []
+            names = _read_file_names(path, options) if os.path.isfile(path) else []
     # Whatever is wrong with the input, a Tab is not the time to say so.
     except Exception:
         return []
-    return [it for it in names if isinstance(it, str) and it.strip()]
+    return [name for name in names if isinstance(name, str) and name.strip()]
 
 
-def _manifest_of(folder: str) -> str | None:
-    """The folder may be a split, an epoch or a rank, up to three levels below the manifest."""
-    places = (os.path.join(folder, *[os.pardir] * depth, _MANIFEST_NAME) for depth in range(4))
-    return next(filter(os.path.isfile, places), None)
+def _find_manifest(folder: str) -> str | None:
+    for depth in range(_DEEPEST_BELOW_MANIFEST + 1):
+        path = os.path.join(folder, *[os.pardir] * depth, _MANIFEST_NAME)
+        if os.path.isfile(path):
+            return path
+    return None
 
 
-def _in_manifest(path: str) -> list[str]:
-    """It has one column a line, before the shards, of which there may be very many."""
+def _read_manifest_names(path: str) -> list[str]:
+    """Read only the manifest's start. It has a line for each column before its shards, which may be very many."""
     with open(path, encoding="utf-8") as file:
         head = file.read(4 * _HEAD_BYTES)
-    return [
-        json.loads(it) for it in re.findall(r'^ +\{"name": ("(?:[^"\\]|\\.)*"), "type"', head, re.MULTILINE)
-    ]
+    quoted_names = re.findall(r'^ +\{"name": ("(?:[^"\\]|\\.)*"), "type"', head, re.MULTILINE)
+    return [json.loads(name) for name in quoted_names]
 
 
-def _in_file(path: str, options: Mapping[str, Any]) -> list[str]:
+def _read_file_names(path: str, options: Mapping[str, Any]) -> list[str]:
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
     if head.startswith((b"PAR1", b"ARROW1")):
-        return _in_schema(path, is_parquet=head.startswith(b"PAR1"))
+        return _read_schema_names(path, is_parquet=head.startswith(b"PAR1"))
     if options.get("names"):
         return split_commas(options["names"])
-    for codec in (it for magic, it in _CODECS.items() if head.startswith(magic)):
+    if codec := next((codec for magic, codec in _CODEC_OF_MAGIC.items() if head.startswith(magic)), None):
         with importlib.import_module(codec).open(path) as file:
             head = file.read(_HEAD_BYTES)
+    return _parse_first_record(head, options)
+
+
+def _parse_first_record(head: bytes, options: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the first JSON object, or the cells of the first row of delimited text."""
     encoding = options.get("encoding") or ("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
     lines = re.split("\r\n?|\n", head.decode(encoding, "replace").removeprefix("\ufeff"))
-    lines = [it for it in lines[options.get("skip_rows") or 0 :] if it.strip() and not it.startswith("#")]
+    lines = [
+        line for line in lines[options.get("skip_rows") or 0 :] if line.strip() and not line.startswith("#")
+    ]
     if re.match(r"\s*[\[{]", lines[0]):
-        return list(json.JSONDecoder().raw_decode("\n".join(lines).lstrip("[ \t\n"))[0])
-    if options.get("header") is False or "\0" in lines[0] or "\ufffd" in lines[0]:
+        first_object, _ = json.JSONDecoder().raw_decode("\n".join(lines).lstrip("[ \t\n"))
+        return list(first_object)
+    is_binary = "\0" in lines[0] or "\ufffd" in lines[0]
+    if is_binary or options.get("header") is False:
         return []
     delimiter = options.get("delimiter") or max(",\t;|", key=lines[0].count)
-    cells = next(
-        csv.reader(lines, delimiter=DELIMITER_NAMES.get(delimiter, delimiter), skipinitialspace=True)
-    )
-    return [it.strip() for it in cells]
+    rows = csv.reader(lines, delimiter=DELIMITER_NAMES.get(delimiter, delimiter), skipinitialspace=True)
+    return [cell.strip() for cell in next(rows)]
 
 
-def _in_schema(path: str, is_parquet: bool) -> list[str]:
+def _read_schema_names(path: str, is_parquet: bool) -> list[str]:
     import pyarrow as pa
 
     with pa.OSFile(os.fsencode(path)) as file:

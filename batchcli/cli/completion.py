@@ -14,7 +14,7 @@ from click.shell_completion import ShellComplete, split_arg_string
 from batchcli.cli.helptext import Command
 from batchcli.write.stdout import printing
 
-# It holds the shell's name when a script asks. The arguments are then the line up to the cursor, and its last word.
+# A completion script sets this to the shell's name, and passes the line up to the cursor and the line's last word.
 VARIABLE = "_BATCHCLI_COMPLETING"
 _CURSOR = "\0"
 
@@ -85,29 +85,40 @@ def completion(shell: str) -> None:
         click.echo(_SCRIPTS[shell].strip().encode())
 
 
-def answer(commands: click.Group, shell: str, line: str, last_word: str) -> str:
-    """`last_word` is what bash will replace: the end of the line, from its last =, : or opening quote."""
+def complete_line(commands: click.Group, shell: str, line: str, last_word: str) -> str:
+    """Return the answer to a completion script.
+
+    `last_word` is what bash will replace: the end of the line, from its last =, : or opening quote.
+    """
     _, *arguments, typed = split_arg_string(line + _CURSOR)
-    typed, flag = typed.removesuffix(_CURSOR), ""
-    found = ShellComplete(commands, {}, "batchcli", VARIABLE).get_completions(arguments, typed)
-    if any(it.type != "plain" for it in found):
+    typed = typed.removesuffix(_CURSOR)
+    candidates = ShellComplete(commands, {}, "batchcli", VARIABLE).get_completions(arguments, typed)
+    if any(candidate.type != "plain" for candidate in candidates):
         return "files\n"
+    flag_prefix = ""
     if typed.startswith("-") and "=" in typed:
-        flag, typed = typed[: typed.index("=") + 1], typed.partition("=")[2]
+        flag, _, typed = typed.partition("=")
+        flag_prefix = f"{flag}="
     # A name that a terminal would obey is better not offered.
-    offered = [it for it in found if it.value.isprintable()]
+    candidates = [candidate for candidate in candidates if candidate.value.isprintable()]
     if shell == "bash":
-        ends = (_for_bash(it.value[len(typed) :], line) for it in offered)
-        words = [last_word + it for it in ends if it is not None]
+        endings = (_escape_for_bash(candidate.value[len(typed) :], line) for candidate in candidates)
+        words = [last_word + ending for ending in endings if ending is not None]
     elif shell == "fish":
-        words = [f"{flag}{it.value}\t{(it.help or '').partition('. ')[0]}" for it in offered]
+        words = [
+            f"{flag_prefix}{candidate.value}\t{_first_sentence(candidate.help)}" for candidate in candidates
+        ]
     else:
-        words = [it.value for it in offered]
-    return "".join(f"{it}\n" for it in ["words", *words])
+        words = [candidate.value for candidate in candidates]
+    return "".join(f"{word}\n" for word in ["words", *words])
 
 
-def _for_bash(text: str, line: str) -> str | None:
-    """Bash inserts a candidate as it stands. None where that can't be made safe."""
+def _first_sentence(help: str | None) -> str:
+    return (help or "").partition(". ")[0]
+
+
+def _escape_for_bash(text: str, line: str) -> str | None:
+    """Escape text that bash will append to the line as it stands. Return None where that can't be made safe."""
     try:
         shlex.split(line)
     except ValueError:

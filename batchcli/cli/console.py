@@ -1,5 +1,6 @@
 """Notes and the progress bar on stderr, and what the commands need to know of stdout."""
 
+import math
 import os
 import re
 import sys
@@ -20,31 +21,32 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 
 def say(message: str) -> None:
-    """One line on stderr. A control character from a path or a cell is shown, not obeyed."""
-    line = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], with_flags(message))
+    """Print one line on stderr. A control character from a path or a cell is shown, not obeyed."""
+    line = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], with_flags(message))
     with suppress(OSError):
         if sys.stderr:
             print(f"batchcli: {line}", file=sys.stderr, flush=True)
 
 
+def _seconds_until_bar(quiet: bool, progress: bool | None, uses_stdout: bool) -> float:
+    """Return how long work may go on before a progress bar appears, which is infinite if there is to be none."""
+    if progress is not None:
+        return 0 if progress else math.inf
+    # A bar would tear the batches that are printed on the same terminal.
+    would_tear = uses_stdout and is_terminal(sys.stdout)
+    return PATIENCE_SECONDS if is_terminal(sys.stderr) and not (quiet or would_tear) else math.inf
+
+
 class Console(Reporter):
+    """Shows a run's notes and its progress bar on stderr."""
+
     def __init__(self, quiet: bool, progress: bool | None, uses_stdout: bool = False) -> None:
         self._quiet = quiet
-        self._show_from: float | None = None
-        if progress:
-            self._show_from = time.monotonic()
-        # A bar would tear the batches that are printed on the same terminal.
-        elif (
-            progress is None
-            and not quiet
-            and is_terminal(sys.stderr)
-            and not (uses_stdout and is_terminal(sys.stdout))
-        ):
-            self._show_from = time.monotonic() + PATIENCE_SECONDS
-        self._stage: dict[str, Any] = {}
+        self._bar_from = time.monotonic() + _seconds_until_bar(quiet, progress, uses_stdout)
+        self._bar_settings: dict[str, Any] = {}  # tqdm's arguments for the current stage
         self._bar: Any = None
-        # Under `run`, many threads speak.
-        self._speaking = threading.RLock()
+        # Under `run`, many threads report.
+        self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +59,7 @@ class Console(Reporter):
             self.relay(message)
 
     def relay(self, line: str) -> None:
-        with self._speaking:
+        with self._lock:
             # The bar is drawn again when it next moves.
             if self._bar is not None:
                 self._bar.clear()
@@ -65,7 +67,7 @@ class Console(Reporter):
 
     def begin(self, stage: str, total: int | None, unit: str) -> None:
         self.close_bar()
-        self._stage = {
+        self._bar_settings = {
             "desc": stage,
             "total": total,
             "unit": unit if unit == "B" else f" {unit}",
@@ -74,24 +76,25 @@ class Console(Reporter):
         }
 
     def detail(self, text: str) -> None:
-        with self._speaking:
-            has_changed, self._stage["postfix"] = self._stage.get("postfix") != text, text
+        with self._lock:
+            has_changed = self._bar_settings.get("postfix") != text
+            self._bar_settings["postfix"] = text
             if self._bar is not None and has_changed:
                 self._bar.set_postfix_str(text)
 
     def advance(self, amount: int) -> None:
-        with self._speaking:
-            self._stage["initial"] += amount
+        with self._lock:
+            self._bar_settings["initial"] += amount
             if self._bar is not None:
                 self._bar.update(amount)
-            elif self._show_from is not None and time.monotonic() >= self._show_from:
+            elif time.monotonic() >= self._bar_from:
                 from tqdm import tqdm
 
-                self._bar = tqdm(**self._stage, leave=False, dynamic_ncols=True, file=sys.stderr)
+                self._bar = tqdm(**self._bar_settings, leave=False, dynamic_ncols=True, file=sys.stderr)
 
     @contextmanager
     def hinting(self, hint: str) -> Iterator[None]:
-        """Follows batches that went to a terminal with a hint, which they would scroll away if it came first."""
+        """Note a hint after the block, if its batches went to a terminal. They would scroll an earlier hint away."""
         if not is_terminal(sys.stdout):
             yield
             return
@@ -116,18 +119,18 @@ def is_terminal(stream: Any) -> bool:
 
 
 def refuse_bytes(go_to_terminal: bool) -> None:
-    refuse(
-        go_to_terminal, f"a terminal can't show these bytes; redirect them, or name a file with {flag('-O')}"
-    )
+    """Refuse to print binary output on a terminal."""
+    way_out = f"redirect it with >, or name a file with {flag('-O')}"
+    refuse(go_to_terminal, f"a terminal can't show this binary output; {way_out}")
 
 
 def wants_color() -> bool:
-    """Only stdout is ever coloured."""
+    """Whether stdout may be coloured. stderr never is."""
     return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def raw_stdout() -> BinaryIO:
-    """Unbuffered, so that nothing is left for the interpreter to flush into a closed pipe."""
+    """Return stdout without its buffer, so that nothing is left for the interpreter to flush into a closed pipe."""
     if sys.stdout is None:
         raise OutputError("can't write to stdout: it is closed")
     raw: BinaryIO = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)

@@ -37,28 +37,33 @@ class _LenientInteger(click.ParamType):  # type: ignore[type-arg]
             return value
 
 
-class GroupedFlag(click.Option):
-    """It knows its heading, and completes column names."""
+class DeclaredFlag(click.Option):
+    """A flag that is made from an option's declaration. It knows its heading in the help, and completes columns."""
 
-    def __init__(self, *arguments: Any, group: str, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, heading: str, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.group = group
+        self.heading = heading
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if self.metavar not in _NAMES_COLUMNS:
             return super().shell_complete(ctx, incomplete)
-        from batchcli.cli.column_names import column_names
+        from batchcli.cli.column_names import guess_column_names
 
         # While an option lacks its value, click leaves the arguments unassigned.
         path = next(iter(ctx.params.get("inputs") or ctx.args), "")
         if self.name == "label":
             path = ctx.params.get("labels_file") or path
-        done = incomplete[: incomplete.rfind(",") + 1] if self.multiple else ""
-        words = [it for it in column_names(path, ctx.params) if it not in done.split(",")]
+        earlier_entries = incomplete[: incomplete.rfind(",") + 1] if self.multiple else ""
+        words = [
+            name for name in guess_column_names(path, ctx.params) if name not in earlier_entries.split(",")
+        ]
         if self.metavar == "COL=TYPE":
-            column, equals, _ = incomplete[len(done) :].rpartition("=")
-            words = [f"{column}={it}" for it in COLUMN_TYPES] if equals else [f"{it}=" for it in words]
-        return [CompletionItem(done + it) for it in words if (done + it).startswith(incomplete)]
+            column, equals, _ = incomplete.removeprefix(earlier_entries).rpartition("=")
+            words = (
+                [f"{column}={type}" for type in COLUMN_TYPES] if equals else [f"{name}=" for name in words]
+            )
+        candidates = (earlier_entries + word for word in words)
+        return [CompletionItem(candidate) for candidate in candidates if candidate.startswith(incomplete)]
 
 
 def flags(
@@ -69,54 +74,62 @@ def flags(
     hidden: Sequence[str] = (),
     long_only: Sequence[str] = (),
 ) -> Callable[[Callback], Callback]:
-    """Adds the flags of `kind`, or those of `names`. The command gets them as one `argument`.
+    """Return a decorator that adds a flag for each option of `kind`, or for each of `names`.
 
-    Those that are `hidden` are there only to be refused with a reason.
+    The command gets their values as one `argument`: an instance of `kind`, or with `as_dict`, a checked dict of those
+    that were given. A `hidden` flag is there only to be refused with a reason, and a `long_only` one loses its letter.
     """
-    declared = {name: it for name, it in kind.declared().items() if name in names or not names}
-    # Fields with no flag are the command's arguments, or what the program that runs it has passed in.
-    others = [it.name for it in fields(kind) if not it.metadata]
+    declared = {name: entry for name, entry in kind.declared().items() if name in names or not names}
+    # A field with no flag is an argument of the command, or comes from the program that runs the command.
+    flagless = [field.name for field in fields(kind) if not field.metadata]
 
     def decorate(callback: Callback) -> Callback:
         @wraps(callback)
-        def with_options(**values: Any) -> None:
-            values |= {name: it for name, it in click.get_current_context().obj.items() if name in others}
+        def call_with_group(**values: Any) -> None:
+            passed_in = click.get_current_context().obj
+            values |= {name: passed_in[name] for name in flagless if name in passed_in}
+            own_values = {name: values.pop(name, None) for name in (*declared, *flagless)}
             # A flag that is not given is None, and takes the default of its field.
-            given = {name: it for name in (*declared, *others) if (it := values.pop(name, None)) is not None}
+            given = {name: value for name, value in own_values.items() if value is not None}
+            group = kind(**given)
             if as_dict:
-                kind(**given).check_values()
-            callback(**values, **{argument: given if as_dict else kind(**given)})
+                group.check_values()
+            callback(**values, **{argument: given if as_dict else group})
 
-        command: Callback = with_options
-        for own, declaration in reversed(declared.values()):
+        command: Callback = call_with_group
+        for field, declaration in reversed(declared.values()):
             heading = "Options" if as_dict else declaration.heading or kind.heading
-            declaration = replace(declaration, short=None) if own.name in long_only else declaration
-            command = _flag(own, declaration, heading, own.name in hidden)(command)
+            if field.name in long_only:
+                declaration = replace(declaration, short=None)
+            command = _make_flag(field, declaration, heading, field.name in hidden)(command)
         return command
 
     return decorate
 
 
-def _flag(own: Field[Any], declared: Option, heading: str, is_hidden: bool) -> Callable[[Callback], Callback]:
-    long = own.name.replace("_", "-")
-    names = filter(
-        None, [declared.short, f"--{long}/--no-{long}" if own.type == bool | None else f"--{long}"]
-    )
-    settings: dict[str, Any] = {"multiple": True} if own.type == tuple[str, ...] else {"default": None}
-    if declared.metavar is None:
+def _make_flag(
+    field: Field[Any], declaration: Option, heading: str, is_hidden: bool
+) -> Callable[[Callback], Callback]:
+    """Return click's decorator for one option."""
+    long = field.name.replace("_", "-")
+    spellings = [f"--{long}/--no-{long}" if field.type == bool | None else f"--{long}"]
+    if declaration.short:
+        spellings.insert(0, declaration.short)
+    settings: dict[str, Any] = {"multiple": True} if field.type == tuple[str, ...] else {"default": None}
+    if declaration.metavar is None:
         settings["is_flag"] = True
-    elif declared.choices:
-        settings["type"] = _LenientChoice(declared.choices, case_sensitive=False)
-    elif declared.is_path:
+    elif declaration.choices:
+        settings["type"] = _LenientChoice(declaration.choices, case_sensitive=False)
+    elif declaration.is_path:
         settings["type"] = click.Path(readable=False)
-    elif own.type in (int, int | None):
+    elif field.type in (int, int | None):
         settings["type"] = _LenientInteger()
     return click.option(
-        *names,
-        cls=GroupedFlag,
-        group=heading,
-        metavar=declared.metavar,
-        help=declared.help,
+        *spellings,
+        cls=DeclaredFlag,
+        heading=heading,
+        metavar=declaration.metavar,
+        help=declaration.help,
         hidden=is_hidden,
         **settings,
     )

@@ -49,13 +49,13 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     with --label its class mix. Nothing is written, not even the file of --rejects.
 
     For a shard folder: the command that remakes it, its splits, ranks, epochs and batch sizes, the rows
-    that are repeated or dropped, and the class mix of its labels or of --label. With any other Input
+    that are repeated or dropped, and the class mix of its labels or of --label. With any other reading
     option, the folder is shown as a table.
     """
     from batchcli.commands.rules import check_reading
 
     check_reading(source, run)
-    plot_format = None if plot is None else _plot_format(plot)
+    plot_format = None if plot is None else _check_plot_path(plot)
 
     from batchcli.cli.views.screen import Screen
     from batchcli.cli.views.text import show_folder, show_table
@@ -65,30 +65,31 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
 
     stdout = raw_stdout()
     with Console(run.quiet, run.progress) as console:
-        found = inspect_input(source, run, plot is not None, console)
+        inspection = inspect_input(source, run, plot is not None, console)
         if plot and plot_format:
             from batchcli.cli.views.plot import write_plot
 
-            write_plot(plot, plot_format, found, console)
+            write_plot(plot, plot_format, inspection, console)
     if as_json:
-        report = f"{facts.as_json(found.facts)}\n".encode()
+        report = f"{facts.as_json(inspection.facts)}\n".encode()
     else:
         screen = Screen(shutil.get_terminal_size().columns, wants_color(), sys.stdout.encoding)
-        if isinstance(found.facts, facts.TableFacts):
-            show_table(screen, found.facts, found.sample)
+        if isinstance(inspection.facts, facts.TableFacts):
+            show_table(screen, inspection.facts, inspection.sample)
         else:
-            show_folder(screen, found.facts, found.sample)
+            show_folder(screen, inspection.facts, inspection.sample)
         report = "".join(f"{line}\n" for line in screen.lines).encode(screen.encoding)
     with suppress(BrokenPipeError):
         write_all(stdout, memoryview(report))
 
 
-def _plot_format(path: str) -> str:
-    """Whatever would stop the plot is found before the input is read."""
+def _check_plot_path(path: str) -> str:
+    """Return the plot's format. Raise an error now, before the input is read, if the plot could not be written."""
     format = os.path.splitext(path)[1][1:].lower()
     if format not in _PLOT_FORMATS:
         raise OptionError(f"--plot needs a file that ends in .png, .svg or .pdf, not {quoted(path)}")
-    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+    folder = os.path.dirname(path) or "."
+    if not os.path.isdir(folder):
         raise OptionError(f"--plot: there is no folder {quoted(folder)}")
     if not find_spec("matplotlib"):
         raise OptionError(missing_extra("--plot", "matplotlib", "plot"))

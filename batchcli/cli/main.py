@@ -9,14 +9,13 @@ from typing import NoReturn
 import click
 
 from batchcli.cli.cat import cat
-from batchcli.cli.completion import VARIABLE, answer, completion
+from batchcli.cli.completion import VARIABLE, complete_line, completion
 from batchcli.cli.console import say
-from batchcli.cli.helptext import Group
+from batchcli.cli.helptext import CommandGroup
 from batchcli.cli.inspect import inspect
+from batchcli.cli.process import prepare_process, stop_on_signals
 from batchcli.cli.run import run as run_command
-from batchcli.cli.signals import stop_on_signals
 from batchcli.cli.split import split
-from batchcli.cli.startup import prepare_process
 from batchcli.cli.verify import verify
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.options import SeveralOptionsError
@@ -30,7 +29,7 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
     from batchcli.kernel.library import instructions
 
     click.echo(f"batchcli {VERSION}")
-    # On stderr, since scripts take all of stdout for the version.
+    # This goes to stderr, since scripts take all of stdout for the version.
     if used := instructions():
         say(f"using the C kernel, with {used} instructions")
     else:
@@ -39,7 +38,7 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
 
 
 @click.group(
-    cls=Group,
+    cls=CommandGroup,
     commands=[split, run_command, verify, cat, inspect, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
@@ -66,10 +65,11 @@ def batchcli() -> None:
 
 
 def run(arguments: Sequence[str], tuning: Tuning) -> int:
-    """Runs a command and returns its exit code."""
-    if (shell := os.environ.get(VARIABLE)) and len(arguments) == 2:
+    """Run a command, and return its exit code."""
+    shell = os.environ.get(VARIABLE)
+    if shell and len(arguments) == 2:
         with suppress(OSError):
-            click.echo(os.fsencode(answer(batchcli, shell, *arguments)), nl=False)
+            click.echo(os.fsencode(complete_line(batchcli, shell, *arguments)), nl=False)
         return 0
     try:
         return int(batchcli.main(arguments, "batchcli", standalone_mode=False, obj={"tuning": tuning}) or 0)
@@ -89,11 +89,14 @@ def run(arguments: Sequence[str], tuning: Tuning) -> int:
         say(f"error: {error.marked}")
         return 2 if isinstance(error, OptionError) else 1
     except MemoryError:
-        say("error: out of memory; a --memory-limit below what is free makes rows go through spill files")
+        say(
+            "error: out of memory; pass a --memory-limit below the free memory, so that rows are sorted on disk"
+        )
         return 1
 
 
 def main() -> NoReturn:
+    """Run the command line as a process of its own, and exit."""
     prepare_process()
     stop_on_signals()
     try:

@@ -1,9 +1,9 @@
 """Finds the way out of the slips that people make on a command line."""
 
-import difflib
 import os
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import click
 
@@ -11,64 +11,69 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import quoted
 from batchcli.core.paths import display_path
 
-# What other tools call our options.
-_SYNONYMS = {
-    "--splits": ("--test-size", "--train-size", "--val-size", "--split", "--ratio"),
-    "--seed": ("--random-state", "--random-seed"),
-    "--delimiter": ("--sep", "--separator"),
-    "--label": ("--target", "--labels"),
-    "--features": ("--columns", "--select", "--usecols"),
-    "--num-batches": ("--parts", "--chunks", "--num-shards", "--shards"),
-    "--num-samples": ("--sample", "--samples", "-n"),
-    "--max-bytes": ("--max-size", "--bytes"),
-    "--batch-size": ("--rows", "--chunk-size", "--size"),
-    "--output-file": ("--out", "--outfile"),
-    "--overwrite": ("--force",),
+_TRUTH_WORDS = ("true", "false", "yes", "no", "1", "0")
+_OUTPUT_FLAGS = {"-o", "-O", "--output", "--output-file"}
+_COMMAND_SYNONYMS = {
+    "shuffle": "split",
+    "sample": "split",
+    "shard": "split",
+    "batch": "split",
+    "info": "inspect",
 }
 
 
-def nearest_flag(typed: str, options: Sequence[click.Option]) -> list[str]:
-    """One, or none."""
-    known = [name for it in options for name in (*it.opts, *it.secondary_opts) if name.startswith("--")]
-    typed = typed.lower().replace("_", "-")
-    return [it for it in known if typed in _SYNONYMS.get(it, ())] or difflib.get_close_matches(
-        typed, known, 1
+def describe_unknown_flag(typed: str, options: Sequence[click.Option]) -> str:
+    from batchcli.core.spelling import suggest_option
+
+    names = [
+        name for option in options if not option.hidden for name in (*option.opts, *option.secondary_opts)
+    ]
+    suggestion = suggest_option(typed, [name for name in names if name.startswith("--")])
+    return f"there is no option {quoted(typed)}" + (f"; did you mean {suggestion}?" if suggestion else "")
+
+
+def describe_unknown_command(typed: str, commands: Collection[str]) -> str:
+    from batchcli.core.spelling import find_close_matches
+
+    if os.path.exists(typed) or "." in typed:
+        return f"name a command before the input, as in: batchcli split {shlex.quote(typed)}"
+    matches = (
+        [_COMMAND_SYNONYMS[typed]] if typed in _COMMAND_SYNONYMS else find_close_matches(typed, commands)
     )
+    hint = f"did you mean {matches[0]}?" if matches else f"the commands are {', '.join(commands)}"
+    return f"there is no command {quoted(typed)}; {hint}"
 
 
-def repeated_flags(given: Sequence[click.Parameter], values: dict[str, object]) -> Iterator[str]:
-    """A later value wins, so that a script may override its own. But the user may have meant both."""
-    for option, times in Counter(given).items():
-        if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
-            yield (
-                f"warning: {option.opts[-1]} is given {'twice' if times == 2 else f'{times} times'}, "
-                f"and only the last counts: {quoted(display_path(str(values[option.name or ''])))}"
-            )
+def warn_of_repeats(given: Sequence[click.Parameter], values: dict[str, object]) -> Iterator[str]:
+    """Yield a warning for each flag that takes one value but was given several times.
+
+    The last value wins, so that a script may override its own. But the user may have meant both.
+    """
+    for option, count in Counter(given).items():
+        if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            times = "twice" if count == 2 else f"{count} times"
+            last_value = quoted(display_path(str(values[option.name or ""])))
+            yield f"warning: {option.opts[-1]} is given {times}, and only the last counts: {last_value}"
 
 
-def stray_word(
+def explain_stray_word(
     error: InputError, arguments: Sequence[str], inputs: Sequence[str], options: Sequence[click.Option]
-) -> str:
-    """For an input that could not be read: what it was likely meant to be, if anything."""
-    by_flag = {name: it for it in options for name in (*it.opts, *it.secondary_opts)}
-    for at, word in enumerate(arguments):
+) -> str | None:
+    """Return the way out for an input that could not be read, if it was likely meant as something else."""
+    by_flag = {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
+    padded = ["", "", *arguments]
+    for second_before, before, word in zip(padded, padded[1:], arguments, strict=False):
         if word not in inputs or not error.problem.startswith(f"{word}: ") or os.path.isfile(word):
             continue
-        before, earlier = (arguments[at - it] if at >= it else "" for it in (1, 2))
-        if (
-            before in by_flag
-            and by_flag[before].is_flag
-            and word.lower() in ("true", "false", "yes", "no", "1", "0")
-        ):
+        has_suffix = bool(os.path.splitext(word)[1])
+        if before in by_flag and by_flag[before].is_flag and word.lower() in _TRUTH_WORDS:
             return f"{before} takes no value: give it alone, or leave it out"
-        if earlier in by_flag and by_flag[earlier].multiple and not os.path.splitext(word)[1] and inputs[1:]:
-            return f"if it belongs to {earlier}, join them with a comma: {earlier} {before},{word}"
-        if (
-            word == inputs[-1]
-            and inputs[1:]
-            and "-O" in by_flag
-            and not {"-o", "-O", "--output", "--output-file"} & set(arguments)
-        ):
-            option = "-O" if os.path.splitext(word)[1] else "-o"
-            return f"every plain word is an input; to write there, use {option} {word}"
-    return ""
+        if len(inputs) < 2:
+            continue
+        if second_before in by_flag and by_flag[second_before].multiple and not has_suffix:
+            return (
+                f"if it belongs to {second_before}, join them with a comma: {second_before} {before},{word}"
+            )
+        if word == inputs[-1] and "-O" in by_flag and _OUTPUT_FLAGS.isdisjoint(arguments):
+            return f"every plain word is an input; to write there, use {'-O' if has_suffix else '-o'} {word}"
+    return None

@@ -2,18 +2,22 @@
 
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
 from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.startup import fit_allocator, restore_environment
+from batchcli.cli.process import fit_allocator, restore_environment
 from batchcli.core.paths import display_path
 from batchcli.formats.input_options import InputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.write.run.options import CommandOptions, RunOutputOptions
+
+if TYPE_CHECKING:
+    from batchcli.commands.run import CommandRun
 
 _EXAMPLES = """
 batchcli run data.csv -b 250 -- wc -l
@@ -24,7 +28,7 @@ _BRIEF = f"""\
 Usage: batchcli run INPUT... [OPTIONS] -- COMMAND [ARGUMENT]...
 Start COMMAND for each batch, which is on its stdin. Output keeps its order.
 
-{"".join(f"  {it}" for it in _EXAMPLES.splitlines(keepends=True)[1:3])}
+{"".join(f"  {line}" for line in _EXAMPLES.splitlines(keepends=True)[1:3])}
   -b N                 Rows a batch; or --max-bytes SIZE, --max-tokens N
   --batch-format NAME  What COMMAND is given: jsonl (the default), csv, ...
   -j N, --rate N/s     Commands at once; starts a second, or N/min
@@ -36,22 +40,24 @@ Start COMMAND for each batch, which is on its stdin. Output keeps its order.
 """
 
 
-class _WithCommand(Command):
-    """What follows -- is another program's."""
+class _CommandWithProgram(Command):
+    """A command whose arguments after -- are another program's. They are kept in `ctx.meta["command"]`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        ctx.meta["command"] = args[at + 1 :]
-        if not (args[at + 1 :] or ctx.resilient_parsing or {*ctx.help_option_names} & {*args}):
+        end = args.index("--") if "--" in args else len(args)
+        program = args[end + 1 :]
+        ctx.meta["command"] = program
+        asks_for_help = not set(ctx.help_option_names).isdisjoint(args)
+        if not (program or ctx.resilient_parsing or asks_for_help):
             ctx.fail("name a command after --, as in: batchcli run data.csv -b 100 -- wc -l")
-        return super().parse_args(ctx, args[:at])
+        return super().parse_args(ctx, args[:end])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "-- COMMAND [ARGUMENT]..."]
 
 
 @click.command(
-    cls=_WithCommand,
+    cls=_CommandWithProgram,
     brief=_BRIEF,
     short_help="Start a command for each batch: in parallel, in order, and resumable.",
     epilog=_EXAMPLES,
@@ -96,12 +102,22 @@ def run(
             if uses_stdout:
                 write_lines(raw_stdout(), pieces)
         console.close_bar()
-        counts = job.sink.counts
         if running.dry_run:
-            held = f"; the journal holds {counts.from_journal:,}" if options.journal else ""
+            held = f"; the journal holds {job.sink.counts.from_journal:,}" if options.journal else ""
             say(f"dry run: would start {job.sink.describe_started()}{held}")
-        elif place or counts.from_journal or counts.retried:
-            facts = [f"ran {job.sink.describe_started()}"]
-            facts += [f"retried {counts.retried:,}"] if counts.retried else []
-            facts += [f"took {counts.from_journal:,} from the journal"] if counts.from_journal else []
-            console.note(", ".join([*facts, *([f"wrote {display_path(place)}"] if place else [])]))
+        else:
+            _report(job, place, console)
+
+
+def _report(job: "CommandRun", place: str | None, console: Console) -> None:
+    """Note what the run did, unless its output on stdout says it all."""
+    counts = job.sink.counts
+    facts = []
+    if counts.retried:
+        facts.append(f"retried {counts.retried:,}")
+    if counts.from_journal:
+        facts.append(f"took {counts.from_journal:,} from the journal")
+    if place:
+        facts.append(f"wrote {display_path(place)}")
+    if facts:
+        console.note(f"ran {job.sink.describe_started()}, {', '.join(facts)}")

@@ -10,7 +10,7 @@ import click
 from batchcli.cli.console import Console, is_terminal, raw_stdout, refuse_bytes, say
 from batchcli.cli.flags import flags
 from batchcli.cli.helptext import Command
-from batchcli.cli.startup import fit_allocator, read_ahead
+from batchcli.cli.process import fit_allocator, read_ahead
 from batchcli.core.messages import counted
 from batchcli.core.paths import display_path
 from batchcli.formats import FORMATS

@@ -42,8 +42,9 @@ def verify(folder: str, source: bool, encoding: str | None, run: RunOptions) -> 
     with Console(run.quiet, run.progress) as console:
         manifest = verify_output(folder, source, encoding, run, console)
         against = "the manifest and the source" if source else "the manifest"
-        held = (
-            counted(len(manifest.files), "file") if manifest.files else counted(len(manifest.shards), "shard")
-        )
-        contents = f"{counted(manifest.rows, 'row')} in {held}"
+        if manifest.files:
+            parts = counted(len(manifest.files), "file")
+        else:
+            parts = counted(len(manifest.shards), "shard")
+        contents = f"{counted(manifest.rows, 'row')} in {parts}"
         console.note(f"{display_path(folder)} is OK: {contents}, checked against {against}")

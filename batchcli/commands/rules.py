@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from batchcli.commands.checks import Checker, Condition, GivenOptions, Rule, is_inside
-from batchcli.core.messages import flag_of, with_flags
+from batchcli.core.messages import flag_of
 from batchcli.core.paths import is_url
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT
@@ -39,13 +39,13 @@ def _each_conflicts(options: str, other: str, message: str) -> Iterator[Rule]:
 
 
 def _not_in_a_stream(option: str, typed: str, is_given: Condition) -> Rule:
-    message = f"`{typed}` needs the whole input, and `--stream` makes one pass as rows arrive"
+    message = f"{typed} needs the whole input, and `--stream` makes one pass as rows arrive"
     return Rule(option, lambda call: call.order.stream and is_given(call), message)
 
 
 def _needs_all_rows(options: str) -> Iterator[Rule]:
     for option in options.split():
-        yield _not_in_a_stream(option, with_flags(flag_of(option)), _is_set(option))
+        yield _not_in_a_stream(option, flag_of(option), _is_set(option))
 
 
 def _is_set(option: str) -> Condition:
@@ -74,15 +74,15 @@ STREAM = [
     *_needs_all_rows(
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
         "splits folds time split_at gap start_epoch labels_file scale categories encode_labels dry_run"),
-    _not_in_a_stream("epochs", "--epochs", lambda call: (call.order.epochs or 1) > 1),
-    _not_in_a_stream("sampler", "--sampler {order.sampler}", lambda call: (
+    _not_in_a_stream("epochs", "`--epochs`", lambda call: (call.order.epochs or 1) > 1),
+    _not_in_a_stream("sampler", "`--sampler {order.sampler}`", lambda call: (
         call.order.sampler not in (None, "sequential", "random"))),
     Rule("max_tokens", lambda call: call.order.stream and "length" in call.order.cutting_keys,
          "without `--max-tokens`, `--length` sorts the rows into buckets, which needs the whole input, "
          "and `--stream` makes one pass as rows arrive", follows=["sampler"]),
-    _not_in_a_stream("rng", "--rng {order.rng}", lambda call: call.has("rng")),
-    _not_in_a_stream("uneven", "--uneven {order.uneven}", lambda call: call.order.uneven in ("spread", "pad")),
-    _not_in_a_stream("fill", "--fill {fill_statistic}", lambda call: call.fill_statistic),
+    _not_in_a_stream("rng", "`--rng {order.rng}`", lambda call: call.has("rng")),
+    _not_in_a_stream("uneven", "`--uneven {order.uneven}`", lambda call: call.order.uneven in ("spread", "pad")),
+    _not_in_a_stream("fill", "`--fill {fill_statistic}`", lambda call: call.fill_statistic),
     _conflict("cluster", "stream", "`--stream` runs on one machine, so leave out `--cluster`"),
 ]
 
@@ -270,7 +270,7 @@ PLACES = [
 ]
 
 SPLIT_COMMAND = [
-    _not_in_a_stream("resume", "--resume", lambda call: call.has("resume") and not call.uses_stdout),
+    _not_in_a_stream("resume", "`--resume`", lambda call: call.has("resume") and not call.uses_stdout),
     Rule("cluster", lambda call: call.has("cluster") and call.uses_stdout,
          "`--cluster` needs `-o DIR` or `-O PATH`: its workers write the files, and no row comes back here"),
     Rule("batches_per_shard", lambda call: (

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import batchcli as package
 from tests.support import batchcli, save, split
 
 TABLE = "id,amount,user,device\n1,2,a,x\n3,4,b,y\n"
@@ -57,3 +58,41 @@ def test_notes_are_for_surprises():
     call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"
     assert "leaving out the key 'id'; --keep-key keeps it" in split(TABLE, *call).stderr
     assert split(TABLE, *call, "--keep-key").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "suggestion"),
+    [
+        ("split data.csv --shufle", "--shuffle"),
+        ("split data.csv --stratfiy user", "--stratify"),
+        ("split data.csv --random_state 1", "--seed"),
+        ("split data.csv --label amuont", "'amount'"),
+        ("split data.csv --label de_vice", "'device'"),
+        ("--verison", "--version"),
+        ("spilt data.csv", "split"),
+        ("shuffle data.csv", "split"),
+        ("split data.csv --min-tokens 5", None),
+        ("split data.csv --no-shuffle", None),
+        ("split data.csv --file x", None),
+        ("split data.csv --label mount2", None),
+        ("split data.csv --label account", None),
+        ("cat out --test-size .2", None),
+        ("run data.csv --clustr local -- cat", None),
+        ("plot data.csv", None),
+    ],
+)
+def test_only_what_was_meant_is_suggested(line, suggestion):
+    save(TABLE)
+    result = batchcli(*line.split())
+    result.fails(2, "there is no")
+    assert re.findall(r"(?i)did you mean (.*)\?", result.stderr) == ([suggestion] if suggestion else [])
+
+
+@pytest.mark.parametrize(
+    ("keyword", "ending"),
+    [("time", "no option 'time'"), ("lable", "did you mean label?"), ("sep", "did you mean delimiter?")],
+)
+def test_only_the_keyword_that_was_meant_is_suggested(keyword, ending):
+    with pytest.raises(TypeError) as error:
+        package.TableDataset({"x": [1]}, **{keyword: "x"})
+    assert str(error.value).endswith(ending)

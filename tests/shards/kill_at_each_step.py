@@ -9,7 +9,7 @@ import sys
 from contextlib import chdir
 
 from batchcli.cli.main import run
-from batchcli.cli.startup import prepare_process
+from batchcli.cli.process import prepare_process
 from tests.support import tuned
 
 CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir"}

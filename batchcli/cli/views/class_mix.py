@@ -4,82 +4,101 @@ from heapq import nlargest
 
 import numpy as np
 
-from batchcli.cli.views.screen import Screen, Strip
+from batchcli.cli.views.screen import Screen, TextColumn
 from batchcli.commands.inspect.facts import ClassFacts, LabelFacts, RangeFacts
 from batchcli.commands.inspect.labels import Sample
 from batchcli.core.arrays import Floats, Ints
 from batchcli.core.messages import counted
 from batchcli.core.tuning import Tuning
 
-Group = ClassFacts | RangeFacts
+# The rows of one class, or for a label that is a number, of one range.
+LabelBin = ClassFacts | RangeFacts
 
 _CLASSES_SHOWN = 12
 _SLICES = 16
-_BAR = 18
+_BAR_WIDTH = 18
 
 
-def commonest(label: LabelFacts, most: int) -> dict[int, Group]:
-    """Classes or ranges in their own order, by their position."""
-    return dict(sorted(nlargest(most, enumerate(label.groups), key=lambda it: it[1].rows)))
+def find_commonest(label: LabelFacts, count: int) -> dict[int, LabelBin]:
+    """Return the `count` classes or ranges with the most rows, in the label's own order and by their position in it."""
+    return dict(sorted(nlargest(count, enumerate(label.groups), key=lambda entry: entry[1].rows)))
 
 
-def name_of(group: Group) -> str:
-    if isinstance(group, ClassFacts):
-        return group.value if group.original is None else f"{group.value} = {group.original}"
-    # Enough digits to tell the two ends apart.
-    digits = next((it for it in range(3, 17) if f"{group.low:.{it - 1}g}" != f"{group.high:.{it - 1}g}"), 17)
-    return " to ".join(f"{float(f'{it:.{digits}g}'):.15g}" for it in (group.low, group.high))
+def format_bin(bin: LabelBin) -> str:
+    """Return a class's value, or the two ends of a range with enough digits to tell them apart."""
+    if isinstance(bin, ClassFacts):
+        return bin.value if bin.original is None else f"{bin.value} = {bin.original}"
+    digits = 3
+    while digits < 17 and f"{bin.low:.{digits - 1}g}" == f"{bin.high:.{digits - 1}g}":
+        digits += 1
+    rounded = [float(f"{end:.{digits}g}") for end in (bin.low, bin.high)]
+    return " to ".join(f"{end:.15g}" for end in rounded)
 
 
-def percent(part: int, whole: int) -> str:
-    """Only all is 100%, and only none is 0%."""
-    shown = f"{part / max(whole, 1):.1%}"
-    return {"0.0%": "<0.1%", "100.0%": ">99.9%"}.get(shown, shown) if 0 < part < whole else shown
+def format_percent(part: int, whole: int) -> str:
+    """Return a share as text, in which only all is 100% and only none is 0%."""
+    text = f"{part / max(whole, 1):.1%}"
+    return {"0.0%": "<0.1%", "100.0%": ">99.9%"}.get(text, text) if 0 < part < whole else text
 
 
-def slice_means(values: Floats) -> Floats:
-    return np.array(
-        [it.mean() for it in np.array_split(values, min(_SLICES, len(values)))] if len(values) else []
-    )
+def average_slices(values: Floats) -> Floats:
+    """Cut the values into as many equal slices as a sparkline has characters, and return each slice's mean."""
+    if not len(values):
+        return np.empty(0)
+    return np.array([part.mean() for part in np.array_split(values, min(_SLICES, len(values)))])
 
 
-def show_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
-    if label.distinct is None:
-        count = f"over {Tuning.most_classes:,} values"
-    else:
-        count = counted(label.distinct, *(("value",) if label.ranges else ("class", "classes")))
-    missing = f", {label.missing:,} missing" if label.missing else ""
-    screen.heading(f"Label {screen.fitted(label.name, 40)}: {count}{missing}")
-    every, shown = label.groups, commonest(label, _CLASSES_SHOWN)
-    if not shown:
+def show_class_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
+    screen.add_heading(f"Label {screen.fit(label.name, 40)}: {_describe_values(label)}")
+    commonest = find_commonest(label, _CLASSES_SHOWN)
+    if not commonest:
         return
-    groups, total = list(shown.values()), sum(it.rows for it in every)
-    names = Strip("range" if label.ranges else "class", list(map(name_of, groups)), most=20)
-    largest = max(it.rows for it in groups)
-    spreads = [screen.sparkline(_spread(sample.labels[label.name][1], at)) for at in shown]
-    screen.table(
+    bins = list(commonest.values())
+    total = sum(bin.rows for bin in label.groups)
+    largest = max(bin.rows for bin in bins)
+    _, bin_of_sampled_row = sample.labels[label.name]
+    spreads = [screen.draw_sparkline(_measure_spread(bin_of_sampled_row, position)) for position in commonest]
+    names = TextColumn("range" if label.ranges else "class", list(map(format_bin, bins)), width=20)
+    screen.add_table(
         [
             names,
-            Strip("rows", [f"{it.rows:,}" for it in groups], right=True),
-            Strip("share", [percent(it.rows, total) for it in groups], right=True),
-            Strip("", [screen.bar(it.rows / largest, _BAR) for it in groups], style="bar"),
-            Strip("start to end", spreads, style="bar"),
+            TextColumn("rows", [f"{bin.rows:,}" for bin in bins], align_right=True),
+            TextColumn("share", [format_percent(bin.rows, total) for bin in bins], align_right=True),
+            TextColumn("", [screen.draw_bar(bin.rows / largest, _BAR_WIDTH) for bin in bins], style="bar"),
+            TextColumn("start to end", spreads, style="bar"),
         ]
     )
-    if others := len(every) - len(groups):
-        rows = total - sum(it.rows for it in groups)
-        screen.remark(f"and {counted(others, 'rarer class', 'rarer classes')} with {counted(rows, 'row')}")
-    if len(splits := groups[0].by_split) > 1:
-        totals = {name: sum(it.by_split[name] for it in every) for name in splits}
-        shares = (
-            Strip(name, [percent(it.by_split[name], totals[name]) for it in groups], most=14, right=True)
-            for name in splits
+    if others := len(label.groups) - len(bins):
+        rows = total - sum(bin.rows for bin in bins)
+        screen.add_remark(
+            f"and {counted(others, 'rarer class', 'rarer classes')} with {counted(rows, 'row')}"
         )
-        screen.lines.append("")
-        screen.others(len(splits) + 1 - screen.table([names, *shares]), "split")
+    if len(bins[0].by_split) > 1:
+        _show_shares_by_split(screen, label, bins, names)
 
 
-def _spread(sampled: Ints, group: int) -> Floats:
-    """A group's share of each slice of the rows. Its usual share is half the full height."""
-    shares = slice_means((sampled == group).astype(np.float64))
+def _describe_values(label: LabelFacts) -> str:
+    if label.distinct is None:
+        count = f"over {Tuning.most_classes:,} values"
+    elif label.ranges:
+        count = counted(label.distinct, "value")
+    else:
+        count = counted(label.distinct, "class", "classes")
+    return f"{count}, {label.missing:,} missing" if label.missing else count
+
+
+def _show_shares_by_split(screen: Screen, label: LabelFacts, bins: list[LabelBin], names: TextColumn) -> None:
+    columns = [names]
+    for split in bins[0].by_split:
+        total = sum(bin.by_split[split] for bin in label.groups)
+        shares = [format_percent(bin.by_split[split], total) for bin in bins]
+        columns.append(TextColumn(split, shares, width=14, align_right=True))
+    screen.lines.append("")
+    shown = screen.add_table(columns)
+    screen.add_omitted(len(columns) - shown, "split")
+
+
+def _measure_spread(bin_of_row: Ints, bin: int) -> Floats:
+    """Return a bin's share of each slice of the rows, scaled so that its usual share is a height of 0.5."""
+    shares = average_slices((bin_of_row == bin).astype(np.float64))
     return shares / (2 * shares.mean()) if shares.any() else shares

@@ -1,11 +1,10 @@
-"""The facts as text for a terminal. Long lists are cut short here, and whole in `--json`."""
+"""Shows the facts of a table or a shard folder on a terminal. Long lists are cut short, unlike in `--json`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from batchcli.cli.views.class_mix import percent, show_mix, slice_means
-from batchcli.cli.views.preparation import show_fitted, show_sources
-from batchcli.cli.views.screen import GAP, Screen, Strip, filled
+from batchcli.cli.views.class_mix import average_slices, format_percent, show_class_mix
+from batchcli.cli.views.screen import GAP, Screen, TextColumn, wrap_words
 from batchcli.commands.inspect.command import shell_phrases
 from batchcli.commands.inspect.facts import (
     ColumnFacts,
@@ -17,10 +16,19 @@ from batchcli.commands.inspect.facts import (
     TableFacts,
 )
 from batchcli.commands.inspect.labels import Sample
+from batchcli.core.fitted import Fitted
 from batchcli.core.messages import counted
+from batchcli.core.plan import SourceTotals
 
-_MOST_INPUTS, _MOST_LABELS, _MOST_SPLITS, _MOST_SIZES = 4, 4, 12, 3
-_MOST_COLUMNS, _MOST_NAMES = 30, 8
+_MOST_INPUTS = 4
+_MOST_LABELS = 4
+_MOST_SPLITS = 12
+_MOST_SOURCES = 12
+_MOST_SIZES = 3
+_MOST_COLUMNS = 30
+_MOST_NAMES = 8
+_MOST_TYPES = 5
+_JSON_HAS_ALL = "; --json lists them all"
 _TYPE_WORDS = {
     **dict.fromkeys(["string", "large_string", "string_view"], "text"),
     "double": "float64",
@@ -29,6 +37,7 @@ _TYPE_WORDS = {
     "null": "empty",
 }
 _DELIMITER_WORDS = {",": "commas", "\t": "tabs", " ": "whitespace", "  ": "two or more spaces"}
+# The settings of a dialect that are worth a mention.
 _ODDITIES = {
     ("quoting", "none"): "no quoting",
     ("quoting", "backslash"): "backslash quoting",
@@ -39,32 +48,35 @@ _ODDITIES = {
 
 def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
     rejected = f", and {counted(facts.rejected_rows, 'bad record')}" if facts.rejected_rows else ""
-    screen.heading(
+    screen.add_heading(
         f"A table of {counted(facts.rows, 'row')} and {counted(len(facts.columns), 'column')}{rejected}"
     )
-    for it in facts.inputs[:_MOST_INPUTS]:
-        screen.fact("input", f"{it.path} ({counted(it.rows, 'row')})" if facts.inputs[1:] else it.path)
-        screen.fact("read as", _reading(it))
-    screen.others(len(facts.inputs) - _MOST_INPUTS, "input")
+    for input in facts.inputs[:_MOST_INPUTS]:
+        rows = f" ({counted(input.rows, 'row')})" if len(facts.inputs) > 1 else ""
+        screen.add_fact("input", input.path + rows)
+        screen.add_fact("read as", _describe_reading(input))
+    screen.add_omitted(len(facts.inputs) - _MOST_INPUTS, "input")
     _show_columns(screen, facts)
     if facts.first_rows:
-        screen.heading("First rows")
-        strips = (
-            Strip(it.name, cells, most=20, right=_is_number(it))
-            for it, *cells in zip(facts.columns, *facts.first_rows, strict=True)
+        screen.add_heading("First rows")
+        shown = screen.add_table(
+            TextColumn(column.name, cells, width=20, align_right=_is_number(column))
+            for column, *cells in zip(facts.columns, *facts.first_rows, strict=True)
         )
-        screen.others(len(facts.columns) - screen.table(strips), "column", "; --features picks those to see")
+        screen.add_omitted(len(facts.columns) - shown, "column", "; --features picks those to see")
     _show_labels(screen, facts, sample)
 
 
-def _reading(facts: InputFacts) -> str:
-    words = [facts.format] if facts.compression == "none" else [facts.format, facts.compression]
-    if dialect := facts.dialect:
+def _describe_reading(input: InputFacts) -> str:
+    """Say how an input is read: its format, its compression and its dialect."""
+    words = [input.format] if input.compression == "none" else [input.format, input.compression]
+    if dialect := input.dialect:
         if delimiter := dialect["delimiter"]:
             words.append(str(dialect["encoding"]))
             words.append(f"separated by {_DELIMITER_WORDS.get(str(delimiter), repr(delimiter))}")
-            words += [word for (key, odd), word in _ODDITIES.items() if dialect[key] == odd]
-        if isinstance(skipped := dialect["skip_rows"], int) and skipped:
+            words += [word for (setting, value), word in _ODDITIES.items() if dialect[setting] == value]
+        skipped = dialect["skip_rows"]
+        if isinstance(skipped, int) and skipped:
             words.append(f"{counted(skipped, 'line')} skipped")
         words.append("with a header" if dialect["header"] else "no header")
     return ", ".join(words)
@@ -74,137 +86,229 @@ def _is_number(column: ColumnFacts) -> bool:
     return column.type.startswith(("int", "uint", "double", "float", "halffloat", "decimal"))
 
 
-def _type(column: ColumnFacts) -> str:
+def _name_type(column: ColumnFacts) -> str:
     return _TYPE_WORDS.get(column.type, column.type)
 
 
-def _type_counts(screen: Screen, columns: Sequence[ColumnFacts]) -> str:
-    types = Counter(map(_type, columns))
-    words = [f"{count:,} {screen.fitted(type, 30)}" for type, count in types.most_common(5)]
-    others = len(columns) - sum(count for _, count in types.most_common(5))
-    return ", ".join([*words, counted(others, "other")] if others else words)
+def _count_types(screen: Screen, columns: Sequence[ColumnFacts]) -> str:
+    """Say how many columns there are of each of the commonest types."""
+    commonest = Counter(map(_name_type, columns)).most_common(_MOST_TYPES)
+    words = [f"{count:,} {screen.fit(type, 30)}" for type, count in commonest]
+    if others := len(columns) - sum(count for _, count in commonest):
+        words.append(counted(others, "other"))
+    return ", ".join(words)
+
+
+def _choose_columns(columns: Sequence[TableColumnFacts]) -> list[int]:
+    """Return the positions of the columns to list: all, or of a wide table, the labels, the ends and the odd ones."""
+    if len(columns) <= _MOST_COLUMNS:
+        return list(range(len(columns)))
+    reasons = {}
+    for position, column in enumerate(columns):
+        is_near_an_end = not 10 <= position < len(columns) - 2
+        stands_out = bool(column.missing or column.missing_words) or column.type != columns[position - 1].type
+        reasons[position] = (column.role == "label", is_near_an_end, stands_out)
+    best = sorted(reasons, key=reasons.__getitem__, reverse=True)[:_MOST_COLUMNS]
+    return sorted(position for position in best if any(reasons[position]))
 
 
 def _show_columns(screen: Screen, facts: TableFacts) -> None:
-    def interest(at: int) -> tuple[bool, bool, bool, int]:
-        """Labels, the two ends, and then those that stand out from their neighbours."""
-        column = facts.columns[at]
-        is_odd = bool(column.missing or column.missing_words) or column.type != facts.columns[at - 1].type
-        return column.role == "label", not 10 <= at < len(facts.columns) - 2, is_odd, -at
+    positions = _choose_columns(facts.columns)
+    rows = []
+    for previous, position in zip([-1, *positions], positions, strict=False):
+        if position > previous + 1:
+            rows.append([screen.ellipsis, "", "", "", "", ""])
+        rows.append(_describe_column(facts.columns[position], facts.rows))
+    names, types, missing, shares, words, roles = ([row[field] for row in rows] for field in range(6))
+    table = [
+        TextColumn("name", names, width=28),
+        TextColumn("type", types, width=22),
+        TextColumn("missing", missing, align_right=True),
+        TextColumn("", shares, align_right=True),
+    ]
+    if any(words):
+        table.append(TextColumn("?, NA", words, align_right=True))
+    screen.add_heading(f"Columns: {_count_types(screen, facts.columns)}")
+    screen.add_table([*table, TextColumn("", roles)])
+    listed = set(positions)
+    if hidden := [column for position, column in enumerate(facts.columns) if position not in listed]:
+        incomplete = sum(bool(column.missing) for column in hidden)
+        screen.add_remark(
+            f"and {len(hidden):,} more, {incomplete:,} of them with missing values{_JSON_HAS_ALL}"
+        )
 
-    positions = list(range(len(facts.columns)))
-    if len(positions) > _MOST_COLUMNS:
-        best = sorted(positions, key=interest, reverse=True)[:_MOST_COLUMNS]
-        positions = sorted(at for at in best if any(interest(at)[:3]))
-    rows: list[TableColumnFacts | None] = []
-    for before, at in zip([-1, *positions], positions, strict=False):
-        rows += [None, facts.columns[at]] if at > before + 1 else [facts.columns[at]]
-    screen.heading(f"Columns: {_type_counts(screen, facts.columns)}")
-    words = [f"{it.missing_words:,}" if it and it.missing_words else "" for it in rows]
-    screen.table(
-        [
-            Strip("name", [it.name if it else screen.more for it in rows], most=28),
-            Strip("type", [_type(it) if it else "" for it in rows], most=22),
-            Strip("missing", [f"{it.missing:,}" if it else "" for it in rows], right=True),
-            Strip(
-                "", [percent(it.missing, facts.rows) if it and it.missing else "" for it in rows], right=True
-            ),
-            *([Strip("?, NA", words, right=True)] if any(words) else []),
-            Strip("", ["label" if it and it.role == "label" else "" for it in rows]),
-        ]
-    )
-    if hidden := len(facts.columns) - len(positions):
-        lacking = sum(bool(it.missing) for it in facts.columns) - sum(bool(it and it.missing) for it in rows)
-        screen.remark(f"and {hidden:,} more, {lacking:,} of them with missing values; --json lists them all")
+
+def _describe_column(column: TableColumnFacts, rows: int) -> list[str]:
+    """Return a column's cells in the table of columns."""
+    return [
+        column.name,
+        _name_type(column),
+        f"{column.missing:,}",
+        format_percent(column.missing, rows) if column.missing else "",
+        f"{column.missing_words:,}" if column.missing_words else "",
+        "label" if column.role == "label" else "",
+    ]
 
 
 def _show_labels(screen: Screen, facts: TableFacts | FolderFacts, sample: Sample) -> None:
     for label in facts.labels[:_MOST_LABELS]:
-        show_mix(screen, label, sample)
-    screen.others(len(facts.labels) - _MOST_LABELS, "label", "; --json lists them all")
+        show_class_mix(screen, label, sample)
+    screen.add_omitted(len(facts.labels) - _MOST_LABELS, "label", _JSON_HAS_ALL)
 
 
 def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
-    batches = counted(facts.batches, "batch", "batches")
-    screen.heading(f"{facts.path}: {counted(facts.rows, 'row')} in {batches}")
-    codec = "" if facts.compression == "none" else f" ({facts.compression})"
-    screen.fact("shards", f"{facts.shards:,} {facts.format}{codec}, {_size(facts.bytes)}")
-    names = [screen.fitted(it.name, 20) for it in facts.columns[:_MOST_NAMES]]
-    others = len(facts.columns[_MOST_NAMES:])
-    screen.fact("columns", ", ".join(names) + (f" and {others:,} more" if others else ""))
-    screen.fact("types", _type_counts(screen, facts.columns))
-    rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" if facts.rejected_rows else ""
-    duplicates = f", less {counted(facts.duplicate_rows, 'duplicate')}" if facts.duplicate_rows else ""
-    screen.fact("source", counted(facts.source_rows, "row") + duplicates + rejected)
+    screen.add_heading(
+        f"{facts.path}: {counted(facts.rows, 'row')} in {counted(facts.batches, 'batch', 'batches')}"
+    )
+    _show_contents(screen, facts)
     if facts.epochs:
-        screen.fact("epochs", _shares(facts.epochs, [it.epoch for it in facts.epochs]))
-        if facts.ranks:
-            screen.fact("ranks", _shares(facts.ranks, [it.rank for it in facts.ranks]))
-        screen.fact("batches", _batch_sizes(facts))
-        if tokens := facts.tokens:
-            screen.fact(
-                "tokens", f"{tokens.total:,}, which fill {tokens.fill:.2%} of {tokens.max_tokens:,} a batch"
-            )
+        _show_batches(screen, facts)
         _show_coverage(screen, facts, sample)
-    if splits := facts.splits[:_MOST_SPLITS]:
-        screen.lines.append("")
-        screen.table(
-            [
-                Strip("split", [it.name for it in splits]),
-                Strip("rows", [f"{it.rows:,}" for it in splits], right=True),
-                Strip("share", [percent(it.rows, facts.rows) for it in splits], right=True),
-                Strip("batches", [f"{it.batches:,}" for it in splits], right=True),
-            ]
-        )
-    screen.others(len(facts.splits) - _MOST_SPLITS, "split")
-    show_sources(screen, facts.sources)
-    show_fitted(screen, facts.fitted)
+    if facts.splits:
+        _show_splits(screen, facts)
+    if facts.sources:
+        _show_sources(screen, facts.sources)
+    if facts.fitted:
+        _show_fitted(screen, facts.fitted)
     _show_labels(screen, facts, sample)
-    screen.heading("Made by")
-    # Never cut short, since it is there to be copied.
-    lines = filled(shell_phrases(facts.command, screen.can_show), screen.width - len(GAP + " \\"))
+    screen.add_heading("Made by")
+    # The command is never cut short, since it is there to be copied.
+    lines = wrap_words(shell_phrases(facts.command, screen.can_show), screen.width - len(GAP + " \\"))
     screen.lines.append(f" \\\n{GAP}".join(lines))
 
 
-def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
-    repeated = [it.repeated_rows for it in facts.epochs if it.repeated_rows is not None]
-    dropped = [it.dropped_rows for it in facts.epochs if it.dropped_rows is not None]
-    if repeated:
-        each = " in each epoch" if len(facts.epochs) > 1 else ""
-        screen.fact("repeated", _between(repeated, "row") + each)
-        screen.fact("dropped", f"{_between(dropped, 'row')} of the source{each}")
-    else:
-        screen.fact("repeated", "unknown without row numbers, which split --index-column keeps")
-    if sample.row_ids is not None:
-        last = max(facts.source_rows + facts.rejected_rows, 1)
-        screen.fact(
-            "order",
-            screen.sparkline(slice_means((sample.row_ids + 0.5) / last)) + " source row, start to end",
+def _show_contents(screen: Screen, facts: FolderFacts) -> None:
+    codec = "" if facts.compression == "none" else f" ({facts.compression})"
+    screen.add_fact("shards", f"{facts.shards:,} {facts.format}{codec}, {_format_size(facts.bytes)}")
+    names = ", ".join(screen.fit(column.name, 20) for column in facts.columns[:_MOST_NAMES])
+    if len(facts.columns) > _MOST_NAMES:
+        names += f" and {len(facts.columns) - _MOST_NAMES:,} more"
+    screen.add_fact("columns", names)
+    screen.add_fact("types", _count_types(screen, facts.columns))
+    duplicates = f", less {counted(facts.duplicate_rows, 'duplicate')}" if facts.duplicate_rows else ""
+    rejected = f", and {counted(facts.rejected_rows, 'bad record')} set aside" if facts.rejected_rows else ""
+    screen.add_fact("source", counted(facts.source_rows, "row") + duplicates + rejected)
+
+
+def _show_batches(screen: Screen, facts: FolderFacts) -> None:
+    screen.add_fact("epochs", _describe_parts(facts.epochs, [epoch.epoch for epoch in facts.epochs]))
+    if facts.ranks:
+        screen.add_fact("ranks", _describe_parts(facts.ranks, [rank.rank for rank in facts.ranks]))
+    screen.add_fact("batches", _describe_batch_sizes(facts))
+    if tokens := facts.tokens:
+        screen.add_fact(
+            "tokens", f"{tokens.total:,}, which fill {tokens.fill:.2%} of {tokens.max_tokens:,} a batch"
         )
 
 
-def _between(counts: Sequence[int], noun: str, plural: str | None = None) -> str:
-    least, most = min(counts), max(counts)
-    return (f"{least:,} to " if least < most else "") + counted(most, noun, plural)
+def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
+    """Show how many source rows each epoch repeats or drops, and how well they are shuffled."""
+    repeated = [epoch.repeated_rows for epoch in facts.epochs if epoch.repeated_rows is not None]
+    dropped = [epoch.dropped_rows for epoch in facts.epochs if epoch.dropped_rows is not None]
+    if repeated:
+        each = " in each epoch" if len(facts.epochs) > 1 else ""
+        screen.add_fact("repeated", _format_range(repeated, "row") + each)
+        screen.add_fact("dropped", f"{_format_range(dropped, 'row')} of the source{each}")
+    else:
+        screen.add_fact("repeated", "unknown without row numbers, which split --index-column keeps")
+    if sample.row_ids is not None:
+        source_rows = max(facts.source_rows + facts.rejected_rows, 1)
+        sparkline = screen.draw_sparkline(average_slices((sample.row_ids + 0.5) / source_rows))
+        screen.add_fact("order", f"{sparkline} source row, start to end")
 
 
-def _shares(parts: Sequence[EpochFacts | RankFacts], numbers: Sequence[int]) -> str:
-    rows = _between([it.rows for it in parts], "row")
-    batches = _between([it.batches for it in parts], "batch", "batches")
+def _show_splits(screen: Screen, facts: FolderFacts) -> None:
+    splits = facts.splits[:_MOST_SPLITS]
+    screen.lines.append("")
+    screen.add_table(
+        [
+            TextColumn("split", [split.name for split in splits]),
+            TextColumn("rows", [f"{split.rows:,}" for split in splits], align_right=True),
+            TextColumn(
+                "share", [format_percent(split.rows, facts.rows) for split in splits], align_right=True
+            ),
+            TextColumn("batches", [f"{split.batches:,}" for split in splits], align_right=True),
+        ]
+    )
+    screen.add_omitted(len(facts.splits) - _MOST_SPLITS, "split")
+
+
+def _show_sources(screen: Screen, sources: Sequence[SourceTotals]) -> None:
+    """Show what each input of --mix was asked for, and what it gave."""
+    shown = sources[:_MOST_SOURCES]
+    total = sum(source.drawn for source in sources)
+    figures = {
+        "rows": [f"{source.rows:,}" for source in shown],
+        "asked": [f"{source.share:.1%}" for source in shown],
+        "drawn": [f"{source.drawn:,}" for source in shown],
+        "share": [format_percent(source.drawn, total) for source in shown],
+        "times over": [f"{source.drawn / (source.rows or 1):,.2f}" for source in shown],
+    }
+    columns = [TextColumn(heading, cells, align_right=True) for heading, cells in figures.items()]
+    screen.add_heading("Mix, over all epochs")
+    screen.add_table([TextColumn("input", [source.input for source in shown], width=30), *columns])
+    screen.add_omitted(len(sources) - _MOST_SOURCES, "input", _JSON_HAS_ALL)
+
+
+def _show_fitted(screen: Screen, fitted: Sequence[Fitted]) -> None:
+    """Show the figures of --fill, --scale and --categories."""
+    shown = fitted[:_MOST_COLUMNS]
+    columns = [
+        TextColumn("column", [figures.column for figures in shown], width=20),
+        TextColumn("fill", list(map(_describe_fill, shown)), width=20),
+        TextColumn("scale or categories", list(map(_describe_coding, shown)), width=34),
+    ]
+    screen.add_heading("Fitted figures")
+    screen.add_table(column for column in columns if any(column.cells))
+    screen.add_omitted(len(fitted) - _MOST_COLUMNS, "column", _JSON_HAS_ALL)
+
+
+def _describe_fill(figures: Fitted) -> str:
+    return f"{figures.fill_rule} {_format_value(figures.fill)}" if figures.fill_rule else ""
+
+
+def _describe_coding(figures: Fitted) -> str:
+    if figures.categories is not None:
+        values = ", ".join(map(_format_value, figures.categories[:20]))
+        return f"{figures.categories_rule} of {len(figures.categories):,}: {values}"
+    if figures.scale_rule == "standard":
+        return f"mean {figures.offset:.6g}, deviation {figures.divisor:.6g}"
+    if figures.scale_rule == "minmax":
+        return f"least {figures.offset:.6g}, range {figures.divisor:.6g}"
+    return ""
+
+
+def _format_value(value: object) -> str:
+    if value is None:
+        return "(missing)"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _format_range(counts: Sequence[int], noun: str, plural: str | None = None) -> str:
+    """Return text such as "3 to 5 rows", or "5 rows" if the counts are all equal."""
+    most = counted(max(counts), noun, plural)
+    return f"{min(counts):,} to {most}" if min(counts) < max(counts) else most
+
+
+def _describe_parts(parts: Sequence[EpochFacts | RankFacts], numbers: Sequence[int]) -> str:
+    """Say which epochs or ranks there are, and how large each is."""
     if len(parts) == 1:
         return f"one, number {numbers[0]}"
+    rows = _format_range([part.rows for part in parts], "row")
+    batches = _format_range([part.batches for part in parts], "batch", "batches")
     return f"{min(numbers)} to {max(numbers)}, each with {rows} in {batches}"
 
 
-def _batch_sizes(facts: FolderFacts) -> str:
-    sizes = facts.batch_sizes
-    if len(sizes) <= _MOST_SIZES:
-        return ", ".join(f"{it.batches:,} of {counted(it.size, 'row')}" for it in reversed(sizes))
-    return f"of {_between([it.size for it in sizes], 'row')}, {facts.rows / facts.batches:,.1f} on average"
+def _describe_batch_sizes(facts: FolderFacts) -> str:
+    tallies = facts.batch_sizes
+    if len(tallies) <= _MOST_SIZES:
+        return ", ".join(f"{tally.batches:,} of {counted(tally.size, 'row')}" for tally in reversed(tallies))
+    sizes = _format_range([tally.size for tally in tallies], "row")
+    return f"of {sizes}, {facts.rows / facts.batches:,.1f} on average"
 
 
-def _size(count: int) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return counted(count, "byte")
+def _format_size(size: int) -> str:
+    for unit, unit_size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= unit_size:
+            return f"{size / unit_size:,.1f} {unit}"
+    return counted(size, "byte")
