@@ -1,7 +1,7 @@
 """`batchcli split`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 if TYPE_CHECKING:
+    from batchcli.commands.call import Call
+    from batchcli.commands.flow import Source
     from batchcli.commands.output import OpenOutput
     from batchcli.write.sink import Sink
 
@@ -97,16 +99,26 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     check_split(GivenOptions(source, order, output, run))
     from batchcli.commands.call import Call
     from batchcli.commands.flow import FileSource
-    from batchcli.commands.output import open_output
 
     call = Call(source, order, output)
+    write_and_report(
+        call, lambda console: FileSource(source, console, output.output, run.dry_run), run, _TERMINAL_HINT
+    )
+
+
+def write_and_report(
+    call: "Call", make_source: Callable[[Console], "Source"], run: RunOptions, terminal_hint: str
+) -> None:
+    """Send a source into the call's output, and say what was written. The hint follows JSON lines on a terminal."""
+    from batchcli.commands.output import open_output
+
+    output = call.output
     uses_stdout = not (output.output or output.file or run.dry_run)
     # A reader that closes the pipe has all that it wants.
     with Console(run.quiet, run.progress, uses_stdout) as console, suppress(BrokenPipeError):
-        files = FileSource(source, console, output.output, run.dry_run)
-        with open_output(call, files, run, console) as opened:
+        with open_output(call, make_source(console), run, console) as opened:
             if uses_stdout:
-                _print(opened, output, console)
+                _print(opened, output, console, terminal_hint)
         if run.dry_run:
             console.close_bar()
             say(f"dry run: would write {_summary(opened.sink, output)}")
@@ -116,7 +128,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
             console.note(f"wrote {_summary(opened.sink, output)}")
 
 
-def _print(opened: "OpenOutput", output: OutputOptions, console: Console) -> None:
+def _print(opened: "OpenOutput", output: OutputOptions, console: Console, terminal_hint: str) -> None:
     from batchcli.write.stdout import write_lines
 
     def checked(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
@@ -130,7 +142,7 @@ def _print(opened: "OpenOutput", output: OutputOptions, console: Console) -> Non
             yield piece
 
     pieces = checked(opened.stdout) if is_terminal(sys.stdout) else opened.stdout
-    with console.hinting(_TERMINAL_HINT) if output.writes_lines else nullcontext():
+    with console.hinting(terminal_hint) if output.writes_lines else nullcontext():
         write_lines(raw_stdout(), pieces)
 
 

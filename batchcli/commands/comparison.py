@@ -4,20 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from batchcli.commands.call import Call
 from batchcli.commands.recorded import explain_mismatch
-from batchcli.core import compute as pc
-from batchcli.core import text
 from batchcli.core.context import Context
 from batchcli.core.errors import IntegrityError
-from batchcli.core.json_cells import JsonCells
 from batchcli.core.paths import display_path, join_path
 from batchcli.core.tuning import Tuning
-from batchcli.read.shards.reader import ShardReader
+from batchcli.read.shard_reader import ShardReader
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.files import Pieces
+from batchcli.runtime.storage.spool import Spool
 from batchcli.shards.checksums import compute_sha256
 from batchcli.shards.destination import Destination, FileStore, StagedDestination
 from batchcli.shards.manifest import MANIFEST_NAME, FileRecord, Manifest, ShardRecord, shard_place
@@ -112,27 +108,19 @@ class _ComparingStore(FileStore):
         listed = self._listed.get(path)
         if not listed:
             raise self._mismatch(f"{name}: the source gives this shard, but the folder lacks it")
-        data = b"".join(pieces)
-        if compute_sha256([data]) == listed.sha256:
-            return
-        # Another release of a library may write the same rows as other bytes.
-        if difference := self._compare_rows(listed, data):
-            raise self._mismatch(f"{name}: {difference}")
+        remade = Spool(self._context.scratch).extended(pieces)
+        try:
+            # Another release of a library may write the same rows as other bytes.
+            if compute_sha256(remade.blocks()) != listed.sha256 and (
+                difference := self._compare_rows(listed, remade)
+            ):
+                raise self._mismatch(f"{name}: {difference}")
+        finally:
+            remade.clear()
 
-    def _compare_rows(self, listed: ShardRecord, data: bytes) -> str | None:
-        decoder = self._reader.decoder
-        found, wanted = (
-            decoder.contents(files.read(shard_place(self._folder, listed))),
-            decoder.contents(data),
-        )
-        if found.heading != wanted.heading or len(found.rows) != len(wanted.rows):
-            return "its columns or its row count are not those that the source gives"
-        # The rows are compared as JSON, since a NaN does not equal itself.
-        as_json = JsonCells("string").nullable
-        differs = text.as_mask(pc.not_equal(as_json(found.rows), as_json(wanted.rows)))
-        if differs.any():
-            return f"row {np.argmax(differs)} differs from its row in the source"
-        return None
+    def _compare_rows(self, listed: ShardRecord, remade: Spool) -> str | None:
+        with files.open_for_reading(shard_place(self._folder, listed)) as stored, remade.open() as wanted:
+            return self._reader.find_difference(stored, wanted, self._context.chunk_size(1))
 
 
 def _without_paths(manifest: Manifest) -> list[FileRecord]:

@@ -17,7 +17,7 @@ from batchcli.core.options import refuse
 from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.shard import UNREADABLE
-from batchcli.read.shards.reader import ShardReader
+from batchcli.read.shard_reader import ShardReader
 from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
@@ -85,14 +85,16 @@ def _check_files(
 ) -> Iterator[str]:
     """Yield a problem for each listed file that is not as the manifest says."""
     context.begin("checking", len(records), "shards" if reader else "files")
-    check = partial(_check_file, path, reader)
+    check = partial(_check_file, path, reader, context.chunk_size(1))
     for problem in context.map(check, records, lambda record: record.bytes, context.budget.room // 16):
         context.advance(1)
         if problem:
             yield problem
 
 
-def _check_file(path: str, reader: ShardReader | None, record: ShardRecord | FileRecord) -> str | None:
+def _check_file(
+    path: str, reader: ShardReader | None, piece_bytes: int, record: ShardRecord | FileRecord
+) -> str | None:
     """Check the size and the checksum of a listed file, and the row count of a shard. Return what is wrong."""
     if isinstance(record, ShardRecord):
         place = shard_place(path, record)
@@ -109,7 +111,10 @@ def _check_file(path: str, reader: ShardReader | None, record: ShardRecord | Fil
             return f"{name}: it has {counted(size, 'byte')}, but the manifest says {record.bytes:,}"
         if compute_sha256(read_blocks(place)) != record.sha256:
             return f"{name}: its SHA-256 checksum differs from the manifest's"
-        rows = len(reader.decoder.contents(files.read(place)).rows) if reader else record.rows
+        rows = record.rows
+        if reader:
+            with files.open_for_reading(place) as file:
+                rows = reader.count_rows(file, piece_bytes)
     except UNREADABLE as error:
         return f"{name}: can't read it: {reason(error)}"
     if rows != record.rows:

@@ -37,6 +37,9 @@ class Layout:
     least_widths: dict[int, int] = field(default_factory=dict)
     null_padded: Sequence[int] = ()
     joins_rows: bool = False  # whether all the source rows of a batch become one row
+    # Rows that are replayed have their numbers in the first source in a column, or else have none.
+    is_replayed: bool = False
+    id_column: int | None = None
 
     def names(self, positions: Sequence[int] | None = None) -> list[str]:
         columns = self.columns if positions is None else [self.columns[position] for position in positions]
@@ -121,6 +124,7 @@ class Table:
 
     # What shapes the output.
     collation: Collation | None = None
+    stored_layout: Layout | None = None  # of rows that were collated before they were stored
     unwritten: Collection[str] = ()  # columns that the names of the files hold instead
     byte_cap: int | None = None  # of --max-bytes
     may_exceed_cap: bool = False  # whether --oversize alone lets a batch be larger
@@ -143,6 +147,8 @@ class Table:
     def layout(self) -> Layout:
         if self.collation:
             layout = self.collation.layout
+        elif self.stored_layout:
+            layout = self.stored_layout
         else:
             position_of = {column.name: position for position, column in enumerate(self.columns)}
             features = [position_of[name] for name in self.features]

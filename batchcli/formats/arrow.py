@@ -1,5 +1,6 @@
 """Arrow IPC files and streams, and Feather."""
 
+import io
 import re
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.typed.batched import BatchedReader, opened
 from batchcli.formats.typed.reader import ArrowTable, TypedReader
 from batchcli.formats.typed.segments import TableWriter
-from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder
+from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, as_arrow_file
 from batchcli.runtime.storage.origin import Origin
 
 _IN_PYTHON = pa.ipc.IpcReadOptions(use_threads=False)
@@ -119,7 +120,15 @@ class _ArrowWriter:
 
 
 class ArrowDecoder(TypedDecoder):
-    def _read(self, source: pa.NativeFile) -> pa.Table:
-        table = pa.ipc.open_file(source).read_all()
-        table.validate(full=True)
-        return table
+    def read_heading(self, file: io.BufferedIOBase) -> object:
+        return pa.ipc.open_file(as_arrow_file(file)).schema
+
+    def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]:
+        """A record batch can only be read whole, and has at most the size of a segment."""
+        file = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+        for number in range(file.num_record_batches):
+            batch = file.get_batch(number)
+            batch.validate(full=True)
+            rows = max(len(batch) * piece_bytes // max(batch.nbytes, 1), 1)
+            for start in range(0, len(batch), rows):
+                yield batch.slice(start, min(rows, len(batch) - start))

@@ -2,6 +2,8 @@
 
 import io
 import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +13,10 @@ from numpy.typing import NDArray
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints, bounds_of, positions_within
+from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import (
     is_text,
     is_vector,
-    list_parts,
     recast,
     reorder_items,
     tensor_order,
@@ -29,12 +30,16 @@ from batchcli.core.errors import InputError, OutputError
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.notes import Change, Changes
 from batchcli.core.passes import source_bytes
-from batchcli.core.plan import Batches
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reading_arrays
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import (
+    FileWriter,
+    ShardDecoder,
+    ShardEncoder,
+    StoredRows,
+)
 from batchcli.formats.typed.matrix import Matrix, Slots, check_numeric, measure, needs_measuring, slots_needed
 from batchcli.formats.writers import Appending
 from batchcli.runtime.storage.compression import zip_members
@@ -75,11 +80,6 @@ def open_npz(format: str, origin: Origin, options: InputOptions, context: Contex
             "array", 3 * source_bytes(table), what, "save them with np.ascontiguousarray"
         )
     return table
-
-
-def _arrays_in(file: Any, name: str) -> dict[str, NDArray[Any]]:
-    with zipfile.ZipFile(file) as archive:
-        return {key: _read_whole(archive, it) for key, it in _members(archive, name).items()}
 
 
 def _read_whole(archive: zipfile.ZipFile, array: StoredArray) -> NDArray[Any]:
@@ -259,53 +259,58 @@ def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:
 
 
 class NpzDecoder(ShardDecoder):
+    """Its stored rows are the columns of the schema, and then the rows' numbers in the source."""
+
     has_row_ids = True
 
-    def contents(self, data: bytes) -> ShardContents:
-        arrays = _arrays_in(io.BytesIO(data), self.name)
+    def read_heading(self, file: io.BufferedIOBase) -> object:
+        with zipfile.ZipFile(file) as archive:
+            arrays = _members(archive, self.name)
+            names = _read_whole(archive, arrays.pop("columns")).tolist()
+        return names, [(key, array.dtype, array.shape) for key, array in arrays.items()]
+
+    def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        with zipfile.ZipFile(file) as archive, ExitStack() as cleanup:
+            arrays = _members(archive, self.name)
+            del arrays["columns"]
+            widths = self._find_widths(archive, arrays)
+            members = {
+                key: cleanup.enter_context(archive.open(array.member or "")) for key, array in arrays.items()
+            }
+            count = arrays["indices"].shape[0]
+            step = max(piece_bytes // sum(array.row_bytes for array in arrays.values()), 1)
+            for start in range(0, count, step):
+                stop = min(start + step, count)
+                yield self._to_columns(
+                    {key: arrays[key].read(members[key], start, stop) for key in arrays}, widths
+                )
+
+    def _find_widths(self, archive: zipfile.ZipFile, arrays: dict[str, StoredArray]) -> dict[str, int]:
+        """Return how many places each list column takes. A padded one is as wide as the shard's longest list."""
+        widths = dict(self.manifest.widths)
+        if self.manifest.lengths:
+            longest = (
+                _read_whole(archive, arrays["lengths"]).reshape(-1, len(self.manifest.lengths)).max(axis=0)
+            )
+            for name, length in zip(self.manifest.lengths, longest.tolist(), strict=True):
+                widths[name] = max(length, widths.get(name, 0))
+        return widths
+
+    def _to_columns(self, arrays: dict[str, NDArray[Any]], widths: dict[str, int]) -> StoredRows:
         count = len(arrays["indices"])
-        heading = arrays.pop("columns").tolist(), [(name, it.dtype, it.shape) for name, it in arrays.items()]
-        raw = np.hstack(
-            [
-                np.ascontiguousarray(it).view(np.uint8).reshape(count, it.nbytes // max(count, 1))
-                for it in arrays.values()
-            ]
-        )
-        rows = text.from_offsets(raw.ravel(), np.arange(count + 1, dtype=np.int64) * raw.shape[1])
-        return ShardContents(heading, rows.view(pa.large_binary()))
-
-    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
-        pieces = []
-        for data, rows in shards:
-            pieces.append(self._columns(data))
-            check_rows(len(pieces[-1][0]), rows)
-        return pieces
-
-    def typed_chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
-        """A shard's batches were padded to one width."""
-        stored = list(stored)
-        for at, own in (map(self.schema.get_field_index, it) for it in self.manifest.lengths.items()):
-            least_width = self.manifest.widths.get(self.schema[at].name, 0)
-            stored[at] = _narrowed(stored[at], np.maximum(stored[own].to_numpy(), least_width), batches)
-        return super().typed_chunk(stored, batches)
-
-    def _columns(self, data: bytes) -> list[pa.Array]:
-        stored, arrays = _arrays_in(io.BytesIO(data), self.name), {}
-        widths, count = dict(self.manifest.widths), len(stored["indices"])
-        for nth, (name, own_lengths) in enumerate(self.manifest.lengths.items()):
-            lengths = stored["lengths"].reshape(count, -1)[:, nth]
-            widths[name] = max(int(lengths.max()), widths.get(name, 0))
-            arrays[own_lengths] = pa.array(lengths)
+        columns = {}
+        for position, name in enumerate(self.manifest.lengths.values()):
+            columns[name] = pa.array(arrays["lengths"].reshape(count, -1)[:, position])
         for key, names in (("features", self.manifest.features), ("labels", self.manifest.labels)):
             start = 0
             for name in names:
-                type, width = self.schema.field(name).type, widths.get(name)
-                block = stored[key].reshape(count, stored[key].size // count)[
-                    :, start : start + (1 if width is None else width)
-                ]
-                arrays[name] = _from_matrix(block, type, width)
-                start += block.shape[1]
-        return [*(arrays[name] for name in self.schema.names), pa.array(stored["indices"])]
+                matrix = arrays[key].reshape(count, arrays[key].size // count)
+                stop = start + widths.get(name, 1)
+                columns[name] = _from_matrix(
+                    matrix[:, start:stop], self.schema.field(name).type, widths.get(name)
+                )
+                start = stop
+        return [*(columns[name] for name in self.schema.names), pa.array(arrays["indices"])]
 
 
 def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.Array:
@@ -328,11 +333,3 @@ def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.
         if isinstance(type, pa.BaseExtensionType)
         else values
     )
-
-
-def _narrowed(lists: pa.Array, lengths: Ints, batches: Batches) -> pa.Array:
-    """Lists cut back to the longest of their own batch."""
-    starts, items = list_parts(lists)
-    widths = np.repeat(np.maximum.reduceat(lengths, batches.bounds[:-1]), batches.sizes)
-    kept = items.take(pa.array(np.repeat(starts[:-1], widths) + positions_within(widths)))
-    return pa.LargeListArray.from_arrays(pa.array(bounds_of(widths)), kept)

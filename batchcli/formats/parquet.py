@@ -1,5 +1,6 @@
 """Parquet."""
 
+import io
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
 from batchcli.formats.typed.segments import TableWriter
-from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, nesting_depth
+from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, as_arrow_file, nesting_depth
 from batchcli.runtime.storage.origin import Origin, reading
 
 _MOST_PAGE_BYTES = 3 << 20
@@ -328,5 +329,15 @@ def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
 
 
 class ParquetDecoder(TypedDecoder):
-    def _read(self, source: pa.NativeFile) -> pa.Table:
-        return pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
+    def read_heading(self, file: io.BufferedIOBase) -> object:
+        return pq.read_schema(as_arrow_file(file))
+
+    def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]:
+        # The defaults hold a whole row group in memory, and ignore the pages' checksums.
+        file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True)
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            # Encoded pages can be far smaller than the values in them, but a row group was written from a segment.
+            size = max(group.total_byte_size, self.tuning.segment_bytes)
+            rows = max(min(group.num_rows * piece_bytes // size, group.num_rows), 1)
+            yield from file.iter_batches(rows, [number], use_threads=False)

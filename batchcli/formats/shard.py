@@ -1,22 +1,19 @@
 """What a format must do to be written as shards, and read back from them."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
-from batchcli.core import text
 from batchcli.core.arrays import Ints
-from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.chunk import Cells, Chunk
 from batchcli.core.context import Context
 from batchcli.core.encoded import Rows
 from batchcli.core.errors import InputError
 from batchcli.core.notes import Changes
-from batchcli.core.plan import Batches
-from batchcli.core.record import record
 from batchcli.core.tuning import Tuning
 from batchcli.runtime.storage.compression import DAMAGE
 from batchcli.runtime.storage.files import Payload
@@ -24,10 +21,9 @@ from batchcli.runtime.storage.files import Payload
 # What the libraries raise on bytes that are not what they should be.
 UNREADABLE = (*DAMAGE, ValueError, KeyError, InputError, pa.ArrowException)
 
-# Shards' bytes, each with the row count that it should have.
-Shards = Iterable[tuple[bytes, int]]
-# From `ShardDecoder.stored` of whole batches to a chunk that gives the JSON lines which `split` would have.
-Replayer = Callable[[list[pa.Array], Batches], Chunk]
+# Some consecutive rows of shards, decoded only so far that they can be sliced, joined and reordered.
+StoredRows: TypeAlias = list[pa.Array]
+_WHOLE_SHARD = 1 << 40
 
 
 class FileWriter(ABC):
@@ -101,51 +97,48 @@ class Described(Protocol):
     def widths(self) -> dict[str, int]: ...
 
 
-@record
-class ShardContents:
-    """A shard's rows as they are stored, for counting and comparing them."""
-
-    heading: object  # whatever names and types the columns
-    rows: pa.Array
-
-
 class ShardDecoder(ABC):
-    has_row_ids = False  # then they follow the schema's columns
+    """Reads the shards of one folder back, in the types of its manifest."""
+
+    has_row_ids = False  # whether each row's number in the source follows the columns of the schema
 
     def __init__(self, manifest: Described, name: str, tuning: Tuning) -> None:
-        self.manifest, self.name, self.tuning, self.schema = (
-            manifest,
-            name,
-            tuning,
-            pa.schema(manifest.schema),
-        )
+        self.manifest = manifest
+        self.name = name
+        self.tuning = tuning
+        self.schema = pa.schema(manifest.schema)
 
     @abstractmethod
-    def contents(self, data: bytes) -> ShardContents: ...
+    def read_heading(self, file: io.BufferedIOBase) -> object:
+        """Return whatever names and types a shard's columns, so that two shards can be compared."""
 
     @abstractmethod
-    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
-        """Their rows in order, in pieces that each have an array for each column."""
+    def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        """Yield a shard's rows in pieces of about this size, without ever holding all of it."""
 
-    def stored(self, shards: Shards) -> list[pa.Array]:
-        """Their rows, decoded only so far that they can be sliced and reordered."""
-        types = [*map(working_type, self.schema.types), pa.int64()]
-        columns = zip(zip(*self.pieces(shards), strict=True), types, strict=False)
-        return [text.combine([recast(it, type) for it in arrays]) for arrays, type in columns]
+    def read_small_shards(self, shards: Sequence[bytes], row_counts: Sequence[int]) -> list[StoredRows]:
+        """Return the rows of several shards that are in memory, after checking how many each has."""
+        pieces = []
+        for data, rows in zip(shards, row_counts, strict=True):
+            of_shard = list(self.read_pieces(io.BytesIO(data), _WHOLE_SHARD))
+            check_rows(sum(len(piece[0]) for piece in of_shard), rows)
+            pieces += of_shard
+        return pieces
 
-    def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
-        """Some columns of what `stored` gave, in their working types."""
-        return [stored[at] for at in positions]
+    def values(self, stored: StoredRows, positions: Sequence[int]) -> list[pa.Array]:
+        """Return the values of the columns at these positions of the schema."""
+        return [stored[position] for position in positions]
 
-    def replayer(self, copies_json: bool, index: int | None) -> Replayer:
-        """`copies_json` says whether JSON in the shards may stand as it is. `index` is the column of row ids."""
-        return self.typed_chunk
+    def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
+        """Return all columns so that they give the JSON that `split` would have printed for the same rows.
 
-    def typed_chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
+        `copies_json` says whether JSON text in the shards may be printed as it stands.
+        """
         arrays = self.values(stored, range(len(self.schema)))
-        return Chunk(len(batches.rows), list(map(Cells, arrays, self.schema.types)))
+        return Chunk(len(stored[0]), list(map(Cells, arrays, self.schema.types)))
 
 
 def check_rows(found: object, listed: object) -> None:
+    """Raise ValueError unless the shards have the row counts that their manifest lists."""
     if found != listed:
         raise ValueError("they have other rows than it lists")

@@ -67,12 +67,14 @@ class _Epochs:
 
     plans: Iterator[list[Plan]]
     wanted: Mask | None  # the rows that need encoding, if that is known and is not all of them
-    rows_each: int  # as many as the first epoch has
+    total_rows: int  # if every epoch has as many as the first
 
     @classmethod
     def begin(cls, schedule: Schedule, table_rows: int) -> Self:
-        if schedule.plain_batches is not None:
+        if schedule.is_replay:
             return cls(schedule.plans, None, table_rows)
+        if schedule.plain_batches is not None:
+            return cls(schedule.plans, None, table_rows * len(schedule.epochs))
         first = next(schedule.plans)
         wanted = None
         if len(schedule.epochs) == 1:
@@ -80,7 +82,8 @@ class _Epochs:
             for plan in first:
                 is_used[plan.batches.rows] = True
             wanted = None if is_used.all() else is_used
-        return cls(_put_back([first], schedule.plans), wanted, sum(len(plan.batches.rows) for plan in first))
+        total_rows = len(schedule.epochs) * sum(len(plan.batches.rows) for plan in first)
+        return cls(_put_back([first], schedule.plans), wanted, total_rows)
 
 
 def _put_back(first: list[list[Plan]], later: Iterator[list[Plan]]) -> Iterator[list[Plan]]:
@@ -111,7 +114,7 @@ def _gather_table(
     table: Table, schedule: Schedule, assembler: Assembler[Output], context: Context
 ) -> Iterator[Output]:
     epochs = _Epochs.begin(schedule, table.rows)
-    progress = _WritingProgress(epochs.rows_each * len(schedule.epochs), context)
+    progress = _WritingProgress(epochs.total_rows, context)
     passes = EncodingPasses(with_encoder(table, assembler.encoder), context)
     changes = Changes()
     with blaming_changes(table.check_unchanged):

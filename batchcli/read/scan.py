@@ -207,7 +207,7 @@ def _open(
             return file
         if not entry.shard_folder:
             return open_file(origin, options, locator, context)
-        from batchcli.read.shards.input import ShardFolderInput
+        from batchcli.read.shard_reader import ShardFolderInput
 
         return ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
 

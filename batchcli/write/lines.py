@@ -26,7 +26,12 @@ from batchcli.write.parts import CollatingEncoder
 from batchcli.write.sink import Job, Sink
 
 # For each shape of a list of rows: what opens it, what stands between two rows, and what closes it.
-_PUNCTUATION = {"flat": ("[", ",", "]"), "values": ("[[", "],[", "]]"), "records": ("[{", "},{", "}]")}
+_PUNCTUATION = {
+    "bare": ("", ",", ""),
+    "flat": ("[", ",", "]"),
+    "values": ("[[", "],[", "]]"),
+    "records": ("[{", "},{", "}]"),
+}
 # About what the keys that number a batch take.
 _NUMBERING_BYTES = 100
 
@@ -80,12 +85,12 @@ class BatchLines:
         self._members = _list_members(layout, options.orient)
         names = ",".join(json_strings(layout.names(layout.features)))
         self._columns_member = f',"columns":[{names}]' if options.orient == "values" else ""
-        row_texts = [joined for member in self._members for joined in member.row_texts]
+        self._stored_ids = _stored_ids_member(layout)
+        row_texts = [joined for member in [*self._stored_ids, *self._members] for joined in member.row_texts]
         style = JsonCells(options.non_finite)
         self._text = row_text(layout.names(), row_texts, style, ",", tuning, stays_here=True)
         self._collating = CollatingEncoder(self._text, collation)
         self.may_refuse = self._text.may_refuse
-        self.has_indices = True
         self.unit = Unit(1, False, len(self._columns_member) + _NUMBERING_BYTES, self._collating.pads)
 
     @property
@@ -103,26 +108,18 @@ class BatchLines:
         bounds = plan.batches.bounds
         rows = self._collating.finish(Rows(rows, row_ids), bounds, changes).arrays
         indices = Group(row_ids, ",", bounds if self._layout.joins_rows else None)
-        return self.lines(plan, rows, self._layout.sample_bounds(bounds), indices)
-
-    def lines(self, plan: Plan, rows: list[pa.Array], bounds: Ints, indices: Group) -> memoryview:
-        """Return the lines of a plan, given its rows as they are once collated and encoded."""
-        pieces: list[Piece] = [
-            "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
-            f'"epoch":{plan.epoch}',
-            *_number_member("rank", plan.rank_of_each),
-            *_number_member("batch", plan.numbers),
-            *_number_member("size", np.diff(bounds)),
-            *_number_member("tokens", plan.tokens),
-            *self._list_body(indices),
-        ]
-        return self._text.batches(pieces, rows, bounds)
+        sample_bounds = self._layout.sample_bounds(bounds)
+        return self._text.batches(
+            [*_list_numbering(plan, sample_bounds), *self._list_body(indices)], rows, sample_bounds
+        )
 
     def _list_body(self, indices: Group) -> list[Piece]:
         """Return the pieces of a line that follow the keys which number its batch."""
-        pieces: list[Piece] = [',"indices":[', indices, "]"] if self.has_indices else []
-        pieces.append(self._columns_member)
         text_numbers = count()
+        pieces: list[Piece] = [] if self._layout.is_replayed else [',"indices":[', indices, "]"]
+        for member in self._stored_ids:
+            pieces += member.pieces(text_numbers)
+        pieces.append(self._columns_member)
         for member in self._members:
             pieces += member.pieces(text_numbers)
         return [*pieces, "}\n"]
@@ -148,6 +145,63 @@ class BatchLines:
         return literal_bytes - sum(len(piece.between) for piece in body if isinstance(piece, Group))
 
 
+class _SpooledLines(BatchLines):
+    """Also makes the line of a batch that is too large for memory, by collecting each of its lists in a file."""
+
+    def __init__(self, layout: Layout, options: OutputOptions, context: Context) -> None:
+        super().__init__(layout, options, None, context.tuning)
+        self.unit = replace(self.unit, grain=0)
+        self._scratch = context.scratch
+
+    def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> list[memoryview]:
+        """Return what these rows add to each of the line's lists."""
+        bounds = np.array([0, len(span)])
+        body = self._list_body(Group(rows.row_ids, ","))
+        return [
+            self._text.batches([piece], rows.arrays, bounds) for piece in body if isinstance(piece, Group)
+        ]
+
+    def assemble_parts(self, unit: Plan, parts: Iterator[list[memoryview]]) -> Iterator[memoryview]:
+        from batchcli.runtime.storage.spool import Spool
+
+        line = [
+            *_list_numbering(unit, unit.batches.bounds),
+            *self._list_body(Group(np.empty(0, np.int64), ",")),
+        ]
+        groups = [piece for piece in line if isinstance(piece, Group)]
+        spools = [Spool(self._scratch) for _ in groups]
+        for number, part in enumerate(parts):
+            for group, spool, items in zip(groups, spools, part, strict=True):
+                spool.extended([group.between.encode(), items] if number else [items])
+        for piece in line:
+            if isinstance(piece, Group):
+                spool = spools.pop(0)
+                yield from (memoryview(block) for block in spool.blocks())
+                spool.clear()
+            else:
+                yield memoryview((piece if isinstance(piece, str) else str(piece[0])).encode())
+
+
+def _stored_ids_member(layout: Layout) -> list[_Member]:
+    """Return the member `indices` of replayed rows, if a column has their numbers. A pack's are a list already."""
+    if layout.id_column is None:
+        return []
+    is_list = pa.types.is_nested(layout.columns[layout.id_column].type)
+    return [_Member("indices", [], [layout.id_column], "bare" if is_list else "flat")]
+
+
+def _list_numbering(plan: Plan, sample_bounds: Ints) -> list[Piece]:
+    """Return the pieces that start each line of a plan: the keys that name its batch and give its size."""
+    return [
+        "{" if plan.split is None else f'{{"split":{json_strings([plan.split])[0]},',
+        f'"epoch":{plan.epoch}',
+        *_number_member("rank", plan.rank_of_each),
+        *_number_member("batch", plan.numbers),
+        *_number_member("size", np.diff(sample_bounds)),
+        *_number_member("tokens", plan.tokens),
+    ]
+
+
 def _number_member(key: str, values: Ints | None) -> list[Piece]:
     """Return the pieces of a member that holds one number for each batch, if the batches have such numbers."""
     return [] if values is None else [f',"{key}":', values]
@@ -158,6 +212,8 @@ class LinesSink(Sink[memoryview, memoryview]):
 
     def open(self, job: Job, context: Context) -> BatchLines:
         self.job = job
+        if job.table.layout.is_replayed:
+            return _SpooledLines(job.table.layout, job.output, context)
         return BatchLines(job.table.layout, job.output, job.table.collation, context.tuning)
 
     def write(self, outputs: Iterator[memoryview]) -> Iterator[memoryview]:

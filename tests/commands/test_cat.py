@@ -16,7 +16,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.arrow_samples import SAMPLES as TYPES
-from tests.support import CODECS, COMMAND, SAMPLES, batchcli, ids, manifest, process, save, strict_json, tuned
+from tests.support import (
+    CODECS,
+    COMMAND,
+    SAMPLES,
+    batchcli,
+    ids,
+    manifest,
+    process,
+    save,
+    snapshot,
+    strict_json,
+    tuned,
+)
 
 FORMATS = list(CODECS)
 TEXT_FORMATS = ["csv", "tsv", "jsonl"]
@@ -223,8 +235,7 @@ def test_the_rule_for_non_finite_values_is_the_folders(format, shown):
 @pytest.mark.parametrize("format", ["csv", "npz", "parquet"])
 def test_a_refused_value_is_placed(format):
     write([save({"x": [0.5] * 15 + [float("inf")] * 5}), "-b", 2, "--world-size", 2], "-f", format)
-    place = "column 'x', row 15" if format == "npz" else "epoch 0, rank 1, batch 3, column 'x', row 1"
-    batchcli("cat", "out", "--non-finite", "error").fails(1, f"error: {place}: ")
+    batchcli("cat", "out", "--non-finite", "error").fails(1, "error: column 'x', row 15: ")
 
 
 CHOICES = [
@@ -249,6 +260,61 @@ def test_choices_mean_what_they_do_in_split(together):
     past = [batchcli(*it, "--start-batch", 4) for it in (["cat", "out"], ["split", *call])]
     past[0].fails(2, "past the end")
     assert past[0].stderr in past[1].stderr
+
+
+def test_a_start_in_rows_is_that_of_split():
+    call = [numbers(), *EVERY_LEVEL]
+    write(call, "-f", "csv", "--index-column", "row")
+    first_round = [
+        batch for batch in batchcli("cat", "out", "--only", "train").batches if batch["batch"] == 0
+    ]
+    done = sum(batch["size"] for batch in first_round if batch["epoch"] == 0)
+    assert lines("cat", "out", "--start-sample", done) == lines("split", *call, "--start-sample", done)
+    batchcli("cat", "out", "--start-sample", done - 1).fails(2, "inside a stored batch", f"0 and {done}")
+    batchcli("cat", "out", "--start-sample", 10**6).fails(2, "past the end")
+    batchcli("cat", "out/train/epoch-000/rank-001", "--start-sample", done).fails(2, "--start-batch")
+
+
+@pytest.mark.parametrize("name", ["{split}-{rank}.jsonl", "{split}/{epoch}-{rank}-{batch}.npz"])
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_files_are_those_that_split_writes(format, name):
+    call = [save(ids(50)), *EVERY_LEVEL, "--index-column", "row"]
+    write(call, "-f", format)
+    assert batchcli("split", *call, "-O", f"wanted/{name}").code == 0
+    result = batchcli("cat", "out", "-O", f"found/{name}")
+    assert result.code == 0, result.stderr
+    wanted, found = (
+        {path: data for path, data in snapshot(folder).items() if not path.startswith(".")}
+        for folder in ("wanted", "found")
+    )
+    assert found == wanted
+
+
+def test_files_never_mix_splits():
+    write([numbers(), *EVERY_LEVEL])
+    batchcli("cat", "out", "--rank", 0, "-O", "all.csv").fails(2, "{split}")
+    assert batchcli("cat", "out", "--rank", 0, "--only", "test", "-O", "test.csv").code == 0
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "options", [["-b", 500], ["-b", 7, "--world-size", 3, "--batches-per-shard", 40]], ids=str
+)
+def test_shards_that_are_read_in_pieces_give_the_same_lines(format, options):
+    table = save(
+        {
+            "x": range(600),
+            "v": [[row] * (row % 4) for row in range(600)],
+            "y": [row % 3 for row in range(600)],
+        }
+    )
+    pad = ["--pad", 0] if format == "npz" else []
+    write([table, "-l", "y", *options, *pad], "-f", format, "--index-column", "row")
+    wanted = lines("split", table, "-l", "y", *options, *pad)
+    with tuned(chunk_bytes=300, block_bytes=300, whole_bytes=1000, in_order_bytes=1000):
+        assert lines("cat", "out") == wanted
+        assert batchcli("verify", "out", "--source").code == 0
+        assert len(batchcli("split", "out").rows) == 600
 
 
 def test_a_level_of_the_folder():
@@ -309,9 +375,11 @@ def test_no_row_of_a_damaged_shard_is_printed(format, harm):
     data = bytearray(path.read_bytes())
     data[-2] ^= 1
     path.write_bytes(data) if harm == "flip" else path.unlink()
-    with tuned(chunk_bytes=1):
+    with tuned(chunk_bytes=1, in_order_bytes=1):
         result = batchcli("cat", "out")
-    assert (result.code, result.stdout) == (1, b"".join(whole[:5]))
+    assert result.code == 1
+    assert result.stdout.startswith(whole[0])
+    assert b"".join(whole[:5]).startswith(result.stdout)
     assert result.stderr.startswith(f"batchcli: error: {path}: ")
 
 

@@ -18,18 +18,19 @@ from batchcli.api.data.datasets import Dataset
 from batchcli.api.data.storage import Columns
 from batchcli.api.data.table_arrays import convert_batch, join_parts, store_columns, to_frame, to_matrix
 from batchcli.api.notes import NotesOnce
-from batchcli.commands.replay import Folder
-from batchcli.core import text
+from batchcli.commands.cat import StoredFolder
 from batchcli.core.arrays import bounds_of
-from batchcli.core.arrow_types import is_number, recast, working_type
-from batchcli.core.errors import InputError, OutputError
+from batchcli.core.arrow_types import is_number
+from batchcli.core.errors import OutputError
 from batchcli.core.messages import listed
 from batchcli.core.options import refuse
 from batchcli.core.tuning import Tuning
-from batchcli.read.shards.replay import batch_sizes
+from batchcli.read.replay import batch_sizes
+from batchcli.read.shard_reader import join_pieces
 from batchcli.runtime.storage.scratch import spilling
 
 _CACHE_BYTES_IN_MEMORY = 64 << 20
+_READ_AHEAD_BYTES = 4 << 20
 
 
 @dataclass
@@ -72,7 +73,7 @@ class ShardDataset(Dataset[Any]):
         rank: int | None = None,
         quiet: bool = False,
     ) -> None:
-        opened = Folder.at(os.fspath(folder), Tuning())
+        opened = StoredFolder.at(os.fspath(folder), Tuning())
         self._reader = opened.reader
         self._shards = opened.shards
         self._notes = NotesOnce(quiet)
@@ -176,16 +177,11 @@ class ShardDataset(Dataset[Any]):
 
     def _decode(self, first: int, reads_ahead: bool) -> _DecodedShards:
         following = (self._shards[number] for number in range(first, len(self._shards)))
-        shards = next(self._reader.groups(following)) if reads_ahead else [self._shards[first]]
-        arrays = [
-            text.combine([recast(piece, working_type(piece.type)) for piece in pieces])
-            for pieces in zip(*self._reader.read(shards), strict=True)
-        ]
+        reader = self._reader
+        shards = next(reader.group(following, _READ_AHEAD_BYTES)) if reads_ahead else [self._shards[first]]
+        with reader.decoding():
+            arrays = reader.values(join_pieces(reader.read_whole(shards)), range(len(reader.schema)))
         bounds = bounds_of(batch_sizes(shards)).tolist()
-        if len(arrays[0]) != bounds[-1]:
-            raise InputError(
-                f"{shards[0].path}: the rows differ from what the manifest lists; see 'batchcli verify'"
-            )
         batches = range(self._first_batches[first], self._first_batches[first + len(shards)])
         return _DecodedShards(batches, bounds, dict(zip(self._reader.schema.names, arrays, strict=True)))
 

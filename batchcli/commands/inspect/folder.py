@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from batchcli.commands.cat import BatchChoice, StoredFolder, first_row_ids
 from batchcli.commands.inspect.command import remake_command
 from batchcli.commands.inspect.facts import (
     ColumnFacts,
@@ -19,15 +20,16 @@ from batchcli.commands.inspect.facts import (
     TokenFacts,
 )
 from batchcli.commands.inspect.labels import Piece, Sample, class_mix
-from batchcli.commands.replay import Folder, Wanted
-from batchcli.core.arrays import Ints, positions_within
+from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_list, list_parts
+from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.messages import flag, flag_of
-from batchcli.core.plan import ORDER_VERSION, Plan
+from batchcli.core.passes import each_chunk
+from batchcli.core.plan import ORDER_VERSION
 from batchcli.plan.options import OrderOptions
-from batchcli.read.shards.replay import ShardSequence, batch_sizes, in_turn, map_pieces
+from batchcli.read.replay import ReplayedRows, ShardSequence, batch_sizes
 from batchcli.samples import joins_rows
 from batchcli.shards.manifest import ShardRecord
 
@@ -43,7 +45,7 @@ class FirstEpoch:
 
 
 def inspect_folder(
-    folder: Folder, labels: Sequence[str], context: Context
+    folder: StoredFolder, labels: Sequence[str], context: Context
 ) -> tuple[FolderFacts, Sample, FirstEpoch]:
     """`labels` names the columns whose class mix is wanted, if not the folder's own labels."""
     manifest, schema, shards = folder.manifest, folder.reader.schema, folder.shards
@@ -55,9 +57,9 @@ def inspect_folder(
     fields = [
         schema.field(it) for it in ColumnFinder(schema.names).all(flag("--label"), labels) or manifest.labels
     ]
-    sequences = folder.sequences(Wanted())
+    sequences = folder.choose(BatchChoice())
     first = [sequence for sequence in sequences if sequence.epoch == sequences[0].epoch]
-    rows = _Rows(folder, sequences, [schema.get_field_index(it.name) for it in fields], context)
+    rows = _Rows(folder, sequences, [Column(field) for field in fields], context)
     pictured = sum(sequence.rows for sequence in first)
     with folder.reader.decoding():
         mixes, sample = class_mix(
@@ -76,7 +78,7 @@ def inspect_folder(
         batches=sizes.total(),
         source_rows=manifest.source_rows,
         rejected_rows=manifest.rejected_rows,
-        has_indices=folder.index_position is not None,
+        has_indices=folder.id_column is not None,
         columns=_columns(folder),
         splits=[SplitFacts(name, *by_split.get(name, (0, 0))) for name in folder.splits],
         ranks=[RankFacts(rank, *it) for rank, it in by_rank.items() if rank is not None],
@@ -102,7 +104,7 @@ def _tokens(shards: Sequence[ShardRecord], most: int | None) -> TokenFacts | Non
 
 
 def _first_epoch(sequences: Sequence[ShardSequence]) -> FirstEpoch:
-    sizes = [batch_sizes(sequence.shards)[in_turn(sequence.shards)] for sequence in sequences]
+    sizes = [sequence.batches_in_turn().sizes for sequence in sequences]
     starts = np.cumsum([0, *map(len, sizes)]).tolist()
     return FirstEpoch(
         np.concatenate([np.zeros(0, np.int64), *sizes]),
@@ -119,14 +121,16 @@ def _totals(shards: Sequence[ShardRecord], key: Callable[[ShardRecord], Key]) ->
     return dict(totals)
 
 
-def _columns(folder: Folder) -> list[ColumnFacts]:
+def _columns(folder: StoredFolder) -> list[ColumnFacts]:
     manifest = folder.manifest
     roles = dict.fromkeys(manifest.lengths.values(), "lengths") | dict.fromkeys(manifest.labels, "label")
     roles[folder.call.output.index_column or ""] = "index"
     return [ColumnFacts(it.name, str(it.type), roles.get(it.name, "feature")) for it in manifest.schema]
 
 
-def _epoch(folder: Folder, epoch: int, rows: int, batches: int, seen: tuple[int, int] | None) -> EpochFacts:
+def _epoch(
+    folder: StoredFolder, epoch: int, rows: int, batches: int, seen: tuple[int, int] | None
+) -> EpochFacts:
     if seen is None and (_may_repeat(folder.call.order) or joins_rows(folder.call.output)):
         return EpochFacts(epoch, rows, batches, None, None)
     count, distinct = seen or (rows, rows)
@@ -137,40 +141,54 @@ class _Rows:
     """Reads the labels and the row numbers, and counts each epoch's different rows on the way."""
 
     def __init__(
-        self, folder: Folder, sequences: Sequence[ShardSequence], labels: list[int], context: Context
+        self, folder: StoredFolder, sequences: Sequence[ShardSequence], labels: list[Column], context: Context
     ) -> None:
-        self._folder, self._sequences, self._context = folder, sequences, context
-        self._labels, self._index = labels, folder.index_position
-        self.seen: dict[int, tuple[int, int]] = {}  # source rows, and different ones
+        self._folder = folder
+        self._id_column = folder.id_column
+        self._columns = [*labels, self._id_column] if self._id_column else labels
+        self._sequences = sequences if self._columns else []
+        self._context = context
+        self._is_seen = np.zeros(0, np.bool_)  # for each source row, whether the present epoch has had it
+        self.seen: dict[
+            int, tuple[int, int]
+        ] = {}  # for each epoch, its source rows and how many of them differ
 
     def pieces(self) -> Iterator[Piece]:
-        folder, positions = self._folder, self._labels + ([] if self._index is None else [self._index])
+        """Yield all rows in the order of `cat`. Those of the first epoch have a place in the picture."""
+        self.seen = {}
+        self._context.begin("reading", sum(sequence.rows for sequence in self._sequences), "rows")
+        batches_before = 0
+        for sequence in self._sequences:
+            batches = sequence.batches_in_turn()
+            split = self._folder.splits.index(sequence.split) if sequence.split else 0
+            source = ReplayedRows(self._folder.reader, [sequence])
+            for start, arrays in each_chunk(
+                source, self._columns, lambda start, chunk: (start, chunk.values()), self._context
+            ):
+                rows = np.arange(start, start + len(arrays[0]))
+                places = None
+                if sequence.epoch == self._sequences[0].epoch:
+                    batch = batches.batch_of(rows)
+                    places = (
+                        batches_before + batch + (rows - batches.bounds[batch] + 0.5) / batches.sizes[batch]
+                    )
+                row_ids = self._count_ids(sequence.epoch, arrays.pop()) if self._id_column else None
+                yield Piece(arrays, places, split, row_ids)
+                self._context.advance(len(rows))
+            batches_before += len(batches.sizes)
 
-        def read(plan: Plan, stored: list[pa.Array]) -> list[pa.Array]:
-            return folder.reader.decoder.values(stored, positions)
-
-        sequences = self._sequences if positions else []
-        self.seen, seen, batches_before = {}, np.zeros(0, np.bool_), 0
-        for plan, arrays in map_pieces(folder.reader, sequences, read, self._context):
-            places, row_ids, sizes = None, None, plan.batches.sizes
-            if plan.epoch == sequences[0].epoch:
-                batch = np.repeat(
-                    np.arange(batches_before, batches_before := batches_before + len(sizes)), sizes
-                )
-                places = batch + (positions_within(sizes) + 0.5) / np.repeat(sizes, sizes)
-            if self._index is not None:
-                column = arrays.pop()
-                bounds, items = list_parts(column) if is_list(column.type) else (None, column)
-                row_ids = items.to_numpy()
-                if plan.epoch not in self.seen:
-                    seen = np.zeros(folder.manifest.source_rows + folder.manifest.rejected_rows, np.bool_)
-                new = np.sort(row_ids[~seen[row_ids]])
-                seen[new] = True
-                count = len(new) - int(np.count_nonzero(new[1:] == new[:-1]))
-                total, distinct = self.seen.get(plan.epoch, (0, 0))
-                self.seen[plan.epoch] = total + len(row_ids), distinct + count
-                row_ids = row_ids if bounds is None else row_ids[bounds[:-1]]
-            yield Piece(arrays, places, folder.splits.index(plan.split) if plan.split else 0, row_ids)
+    def _count_ids(self, epoch: int, column: pa.Array) -> Ints:
+        """Count these row numbers towards their epoch, and return the first number of each sample."""
+        row_ids = (list_parts(column)[1] if is_list(column.type) else column).to_numpy()
+        if epoch not in self.seen:
+            manifest = self._folder.manifest
+            self._is_seen = np.zeros(manifest.source_rows + manifest.rejected_rows, np.bool_)
+        new = np.sort(row_ids[~self._is_seen[row_ids]])
+        self._is_seen[new] = True
+        new_count = len(new) - int(np.count_nonzero(new[1:] == new[:-1]))
+        total, distinct = self.seen.get(epoch, (0, 0))
+        self.seen[epoch] = total + len(row_ids), distinct + new_count
+        return first_row_ids(column)
 
 
 def _may_repeat(order: OrderOptions) -> bool:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from batchcli.commands.cat import StoredFolder
 from batchcli.commands.inspect.facts import FolderFacts, TableFacts
 from batchcli.commands.inspect.folder import FirstEpoch, inspect_folder
 from batchcli.commands.inspect.labels import Sample
 from batchcli.commands.inspect.table import inspect_table
-from batchcli.commands.replay import Folder
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
@@ -31,7 +31,7 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
     """A shard folder is seen as a table if any option but --label says how to read one."""
     # Listing the inputs says nothing here, because a table's scan lists them again.
     if replace(source, label=()) == InputOptions(source.inputs) and (
-        folder := Folder.among(list_inputs(source.inputs, Reporter()), run.tuning)
+        folder := StoredFolder.among(list_inputs(source.inputs, Reporter()), run.tuning)
     ):
         with lend(run, reporter) as context:
             return Inspection(*inspect_folder(folder, source.label, context))

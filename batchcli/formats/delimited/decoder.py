@@ -4,6 +4,7 @@ Most cells already are what a JSON line shows, or lack only quotes. The others a
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +15,13 @@ from batchcli.core.arrow_types import JSON, is_json, is_text, working_type
 from batchcli.core.cell_kinds import BLANK, COPIED, NO_KIND, Kind, Notation, TextDecoder, classify
 from batchcli.core.cell_stats import KINDS, Profiler, TableStats
 from batchcli.core.chunk import Cells, Chunk, Unparsed
-from batchcli.core.plan import Batches
 from batchcli.core.tuning import Tuning
 from batchcli.core.value_text import is_unquoted_in_json, unwrap_values
 from batchcli.formats.delimited import DELIMITERS
 from batchcli.formats.delimited.formulas import is_escapable, unescape
 from batchcli.formats.delimited.parse import parse_cells
 from batchcli.formats.fast.delimited_rows import RowScanner
-from batchcli.formats.shard import Described, Replayer
+from batchcli.formats.shard import Described, StoredRows
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.from_text import from_cells
 from batchcli.formats.text.records import Records
@@ -65,13 +65,17 @@ class DelimitedDecoder(TextShardDecoder):
             return TextDecoder(kinds, Notation()).values(cells, type)
         return from_cells(cells, type)
 
-    def replayer(self, copies_json: bool, index: int | None) -> Replayer:
-        return _Replay(self, copies_json).chunk
+    def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
+        return self._replay.chunk(stored[0], copies_json)
+
+    @cached_property
+    def _replay(self) -> "_Replay":
+        return _Replay(self)
 
 
 class _Replay:
-    def __init__(self, shards: DelimitedDecoder, copies_json: bool) -> None:
-        self._shards, self._copies_json = shards, copies_json
+    def __init__(self, shards: DelimitedDecoder) -> None:
+        self._shards = shards
         as_typed = set(shards.manifest.as_typed)
         self._dialect, self._is_escaped = shards.dialect, shards.is_escaped
         self._types = [_written_type(it) for it in shards.schema.types]
@@ -86,8 +90,9 @@ class _Replay:
         head = TableStats(np.ones((len(self._types), len(KINDS)), np.int64))
         self._profiler = Profiler("", Notation(), head, {kind: np.array(it) for kind, it in groups.items()})
 
-    def chunk(self, stored: list[pa.Array], batches: Batches) -> Chunk:
-        records, width = Records(stored[0], np.zeros(len(stored[0]), np.int64)), len(self._types)
+    def chunk(self, lines: pa.Array, copies_json: bool) -> Chunk:
+        records = Records(lines, np.zeros(len(lines), np.int64))
+        width = len(self._types)
         raw, profile = RowScanner(self._dialect, width, self._profiler).scan(records) or (None, None)
         if profile is None:
             cells = dict(enumerate(parse_cells(records, self._dialect, width)))
@@ -97,7 +102,11 @@ class _Replay:
         if raw:
             cells = raw.parse([at for at, it in enumerate(ready) if it is None])
         columns = [
-            self._converted(at, cells[at]) if it is None else it if raw else it.holding(cells[at])
+            self._converted(at, cells[at], copies_json)
+            if it is None
+            else it
+            if raw
+            else it.holding(cells[at])
             for at, it in enumerate(ready)
         ]
         return Chunk(len(records), columns, raw)
@@ -108,11 +117,11 @@ class _Replay:
             return None if kinds & ~self._fitting[at] else Unparsed(at, type, TextDecoder(kinds, Notation()))
         return Unparsed(at, text.TEXT, None) if _is_quoted(type) and not self._is_escaped else None
 
-    def _converted(self, at: int, cells: pa.Array) -> Cells:
+    def _converted(self, at: int, cells: pa.Array, copies_json: bool) -> Cells:
         type, field = self._types[at], self._shards.schema[at]
         if _is_quoted(type):
             return Cells(unescape(cells) if is_escapable(type) else cells, text.TEXT)
-        if types.is_nested(type) and self._copies_json and text.matches(cells.drop_null(), _NESTED).all():
+        if types.is_nested(type) and copies_json and text.matches(cells.drop_null(), _NESTED).all():
             return Cells(cells, JSON, COPIED)
         return Cells(self._shards.cell_values(cells, field), field.type)
 

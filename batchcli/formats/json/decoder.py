@@ -16,8 +16,7 @@ from batchcli.core.arrays import Bytes, Ints
 from batchcli.core.arrow_types import JSON, is_number, is_text, working_type
 from batchcli.core.cell_kinds import COPIED, is_missing_word
 from batchcli.core.chunk import Cells, Chunk
-from batchcli.core.plan import Batches
-from batchcli.formats.shard import Replayer
+from batchcli.formats.shard import StoredRows
 from batchcli.formats.text.from_text import from_cells, from_json, parse_json
 from batchcli.formats.text.records import QUOTE, positions_of, runs
 from batchcli.formats.text.shards import TextShardDecoder
@@ -43,15 +42,13 @@ class JsonlDecoder(TextShardDecoder):
         records = list(map(parse_json, stored[0].to_pylist()))
         return [from_json([it[field.name] for it in records], working_type(field.type)) for field in fields]
 
-    def replayer(self, copies_json: bool, index: int | None) -> Replayer:
-        def copied(stored: list[pa.Array], batches: Batches) -> Chunk:
-            """The cells keep their text, so that `1.10` stays `1.10`."""
-            if (cells := _cut_cells(stored[0], self.schema.names, range(len(self.schema)))) is None:
-                return self.typed_chunk(stored, batches)
-            columns = [Cells(it, pa.int64() if at == index else JSON, COPIED) for at, it in enumerate(cells)]
-            return Chunk(len(stored[0]), columns)
-
-        return copied if copies_json and not self._is_verbatim else self.typed_chunk
+    def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
+        """Keep the cells' text where that is allowed, so that `1.10` stays `1.10`."""
+        if copies_json and not self._is_verbatim:
+            columns = _cut_cells(stored[0], self.schema.names, range(len(self.schema)))
+            if columns is not None:
+                return Chunk(len(stored[0]), [Cells(cells, JSON, COPIED) for cells in columns])
+        return super().cells_for_json(stored, copies_json)
 
 
 def _as_read(values: list[Any], type: pa.DataType) -> pa.Array:

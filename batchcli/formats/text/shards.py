@@ -1,28 +1,31 @@
 """What shards of text share: a record for each row, and compression of the whole file."""
 
 import io
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, mask_of
+from batchcli.core.arrays import Ints, bounds_of, mask_of
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.notes import Changes
 from batchcli.core.tuning import Tuning
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import FileWriter, ShardDecoder, ShardEncoder, StoredRows, check_rows
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.row_text import RowText
 from batchcli.formats.writers import Appending, Compressing
-from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed
+from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed, decompressing
 from batchcli.runtime.storage.files import Payload
 
 # Every codec shrinks so much UTF-8 by more than its own frame takes.
 _SURE_TO_SHRINK_BYTES = 16 << 10
+_HEADING_BYTES = 64 << 10
 
 
 class TextEncoder(ShardEncoder):
@@ -65,37 +68,43 @@ class TextEncoder(ShardEncoder):
 
 
 class TextShardDecoder(ShardDecoder):
-    """`stored` gives one array, of records."""
+    """Its stored rows are one array, with the text of each record."""
 
     dialect = LINES
     header_lines = 0
 
-    def contents(self, data: bytes) -> ShardContents:
-        records = self._records(self._plain(data)).view(pa.large_binary())
-        return ShardContents(records[: self.header_lines].to_pylist(), records[self.header_lines :])
+    def read_heading(self, file: io.BufferedIOBase) -> object:
+        with closing(self._read_records(file, _HEADING_BYTES)) as blocks:
+            first = next(blocks, pa.array([], text.TEXT))
+        return first[: self.header_lines].view(pa.large_binary()).to_pylist()
 
-    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
-        return [self.values(self.stored(shards), range(len(self.schema)))]
+    def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        skipped = self.header_lines
+        for block in self._read_records(file, piece_bytes):
+            records = block[skipped:]
+            skipped = 0
+            text.check_utf8(records)
+            yield [records]
 
-    def stored(self, shards: Shards) -> list[pa.Array]:
-        """Small shards cost little, as all are cut at once."""
-        plain, counts = zip(*((self._plain(data), rows) for data, rows in shards), strict=True)
-        records, firsts = (
-            self._records(b"".join(plain)),
-            np.cumsum([0, *(it + self.header_lines for it in counts)]),
-        )
-        check_rows(len(records), firsts[-1])
-        check_rows(np.diff(text.offsets_of(records)[firsts]).tolist(), list(map(len, plain)))
-        if self.header_lines and len(plain) > 1:
-            records = records.filter(pa.array(~mask_of(firsts, 0, len(records))))
+    def read_small_shards(self, shards: Sequence[bytes], row_counts: Sequence[int]) -> list[StoredRows]:
+        """Cut all the shards into records at once, so that each costs little."""
+        codec = self.manifest.options["compression"]
+        plain = [decompressed(data, codec, self.name) for data in shards]
+        end_to_end = b"".join(plain)
+        blocks = read_records(io.BytesIO(end_to_end), self.name, self.dialect, len(end_to_end))
+        records = text.combine([block.text for block in blocks] or [pa.array([], text.TEXT)])
+        shard_bounds = bounds_of(np.array(row_counts) + self.header_lines)
+        check_rows(len(records), shard_bounds[-1])
+        check_rows(np.diff(text.offsets_of(records)[shard_bounds]).tolist(), list(map(len, plain)))
+        if self.header_lines and len(shards) > 1:
+            records = records.filter(pa.array(~mask_of(shard_bounds, 0, len(records))))
         else:
             records = records[self.header_lines :]
         text.check_utf8(records)
-        return [records]
+        return [[records]]
 
-    def _plain(self, data: bytes) -> bytes:
-        return decompressed(data, self.manifest.options["compression"], self.name)
-
-    def _records(self, plain: bytes) -> pa.Array:
-        blocks = read_records(io.BytesIO(plain), self.name, self.dialect, len(plain))
-        return text.combine([it.text for it in blocks] or [pa.array([], text.TEXT)])
+    def _read_records(self, file: io.BufferedIOBase, block_bytes: int) -> Generator[pa.Array, None, None]:
+        codec = self.manifest.options["compression"]
+        with nullcontext(file) if codec == "none" else decompressing(file, codec, self.name) as stream:
+            for block in read_records(stream, self.name, self.dialect, block_bytes):
+                yield block.text

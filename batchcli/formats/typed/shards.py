@@ -1,7 +1,8 @@
 """What Parquet and Arrow shards share: they keep the input's types."""
 
+import io
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,12 @@ from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Changes
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import FileWriter, ShardContents, ShardDecoder, ShardEncoder, Shards, check_rows
+from batchcli.formats.shard import (
+    FileWriter,
+    ShardDecoder,
+    ShardEncoder,
+    StoredRows,
+)
 from batchcli.formats.typed.packed_rows import PackedRows, is_packable
 from batchcli.formats.typed.schema_metadata import describe_columns
 from batchcli.formats.typed.segments import SegmentWriter, TableWriter
@@ -143,19 +149,16 @@ def _restored(array: pa.Array, column: Column) -> pa.Array:
 
 
 class TypedDecoder(ShardDecoder):
+    """Its stored rows are the columns of the schema, in whatever layout the file has them."""
+
     @abstractmethod
-    def _read(self, source: pa.NativeFile) -> pa.Table: ...
+    def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]: ...
 
-    def contents(self, data: bytes) -> ShardContents:
-        table = self._read(pa.BufferReader(data))
-        working = working_type(pa.struct(table.schema))
-        rows = (recast(it.to_struct_array(), working) for it in table.to_batches())
-        return ShardContents(table.schema, pa.concat_arrays([pa.nulls(0, working), *rows]))
+    def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        for batch in self._read_batches(as_arrow_file(file), piece_bytes):
+            yield batch.select(self.schema.names).columns
 
-    def pieces(self, shards: Shards) -> list[list[pa.Array]]:
-        pieces: list[list[pa.Array]] = []
-        for data, rows in shards:
-            table = self._read(pa.BufferReader(data)).select(self.schema.names)
-            check_rows(len(table), rows)
-            pieces += (batch.columns for batch in table.to_batches())
-        return pieces
+
+def as_arrow_file(file: io.BufferedIOBase) -> pa.NativeFile:
+    """Wrap a Python file for Arrow's readers, which are faster on bytes in memory if they get those themselves."""
+    return pa.BufferReader(file.getvalue()) if isinstance(file, io.BytesIO) else pa.PythonFile(file, "r")

@@ -1,5 +1,7 @@
 """The few operations that work alike on a path and on a URL."""
 
+import errno
+import io
 import os
 import shutil
 import stat
@@ -37,6 +39,18 @@ def read(path: str, start: int = 0, size: int | None = None) -> bytes:
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(size)
+
+
+def open_for_reading(path: str) -> io.BufferedIOBase:
+    """Open a file that can be read in pieces, and in any order."""
+    if not is_url(path):
+        return open(path, "rb")
+    from batchcli.runtime.storage import remote
+
+    status = remote.status(path)
+    if status is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    return remote.RemoteFile(path, status)
 
 
 def write_private(path: str, pieces: Iterable[Any]) -> None:

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO, Self
+from typing import Self
 
 from batchcli.core.context import TempSpace
 from batchcli.runtime.storage.files import Pieces
@@ -47,7 +47,7 @@ class Spool:
             self._tail = bytearray()
         return self._path
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> io.BufferedIOBase:
         if not self._path:
             return io.BytesIO(self._tail)
         with spilling(self._path):

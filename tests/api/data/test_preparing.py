@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import batchcli as bc
-from batchcli.read.shards.reader import ShardReader
+from batchcli.read.shard_reader import ShardReader
 from tests.api.support import described
 from tests.support import SAMPLES, save
 
@@ -216,7 +216,9 @@ def test_spawned_workers_share_a_large_table():
 def test_a_shuffle_decodes_a_shard_at_most_twice():
     bc.split(SAMPLES / "data.csv", batch_size=10, batches_per_shard=25, output="out", format="parquet")
     wanted, dataset = [it.tolist() for it in bc.ShardDataset("out")], bc.ShardDataset("out")
-    with mock.patch.object(ShardReader, "read", autospec=True, side_effect=ShardReader.read) as read:
+    with mock.patch.object(
+        ShardReader, "read_whole", autospec=True, side_effect=ShardReader.read_whole
+    ) as read:
         loader = bc.DataLoader(dataset, None, True, seed=0)
         for _ in range(2):
             assert sorted(it.tolist() for it in loader) == sorted(wanted)
