@@ -95,3 +95,16 @@ def test_a_refusal_loads_no_numpy():
         b"2",
         b"False",
     ]
+
+
+def test_a_plain_shuffle_loads_no_holdout_or_packing_code():
+    code = (
+        "import sys; from batchcli.cli.main import run; from batchcli.core.tuning import Tuning;"
+        "run(['split', sys.argv[1], '--shuffle', '-q', '-O', 'out.csv'], Tuning()); print(*sys.modules)"
+    )
+    modules = subprocess.run(
+        [sys.executable, "-c", code, save(ids(6))], capture_output=True, text=True
+    ).stdout.split()
+    assert "batchcli.plan.drawing" in modules
+    unused = ("holdouts", "packing", "regrouping", "resampling", "mixing", "foreign", "key_columns")
+    assert {f"batchcli.plan.{name}" for name in unused}.isdisjoint(modules)
