@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from batchcli.commands.output import OpenOutput
     from batchcli.write.sink import Sink
 
+_MOST_NAMED_FILES = 3
 _TERMINAL_HINT = (
     "these batches went to the terminal; -O FILE saves the rows, -o DIR writes shards, "
     "and | hands them to a program"
@@ -41,7 +42,7 @@ _BRIEF = f"""\
 Usage: batchcli split INPUT... [OPTIONS]
 Shuffle, split and cut tables. With no -O or -o, batches print as JSON lines.
 
-{"".join(f"  {it}" for it in _EXAMPLES.lstrip().splitlines(keepends=True))}
+{"".join(f"  {line}" for line in _EXAMPLES.lstrip().splitlines(keepends=True))}
   -O PATH              Write a file, or one per {{split}}, {{batch}}, {{partition}}
   -o DIR               Write a folder of shards, with a manifest
   -f FORMAT            csv, parquet, ...; -f csv alone prints the rows
@@ -121,42 +122,47 @@ def write_and_report(
                 _print(opened, output, console, terminal_hint)
         if run.dry_run:
             console.close_bar()
-            say(f"dry run: would write {_summary(opened.sink, output)}")
+            say(f"dry run: would write {_describe_output(opened.sink, output)}")
         elif opened.was_finished:
             console.note(f"{display_path(output.output or output.file or '')} is already finished")
         elif not uses_stdout:
-            console.note(f"wrote {_summary(opened.sink, output)}")
+            console.note(f"wrote {_describe_output(opened.sink, output)}")
 
 
 def _print(opened: "OpenOutput", output: OutputOptions, console: Console, terminal_hint: str) -> None:
+    """Copy the output to stdout."""
     from batchcli.write.stdout import write_lines
 
-    def checked(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
-        """The format may be the input's, so it is known only once that has been read."""
-        for piece in pieces:
-            settled = opened.sink.job.output
-            refuse_bytes(
-                not settled.writes_lines
-                and (not FORMATS[settled.format or ""].is_text or settled.compression != "none")
-            )
-            yield piece
-
-    pieces = checked(opened.stdout) if is_terminal(sys.stdout) else opened.stdout
+    pieces = _refuse_binary(opened) if is_terminal(sys.stdout) else opened.stdout
     with console.hinting(terminal_hint) if output.writes_lines else nullcontext():
         write_lines(raw_stdout(), pieces)
 
 
-def _summary(sink: "Sink[Any, Any]", output: OutputOptions) -> str:
-    total = sink.total
-    by_split = ", ".join(f"{name} {it.rows:,}" for name, it in sink.totals.items() if name)
-    what = counted(total.rows, "row") + (f" ({by_split})" if by_split else "")
+def _refuse_binary(opened: "OpenOutput") -> Iterator[memoryview]:
+    """Yield the output's pieces if they are text. The format may be the input's, so only the first piece tells."""
+    for piece in opened.stdout:
+        output = opened.sink.job.output
+        if not output.writes_lines:
+            refuse_bytes(output.compression != "none" or not FORMATS[output.format or ""].is_text)
+        yield piece
+
+
+def _describe_output(sink: "Sink[Any, Any]", output: OutputOptions) -> str:
+    """Say how many rows were written, and where to."""
+    rows = counted(sink.total.rows, "row")
+    if by_split := [f"{split} {total.rows:,}" for split, total in sink.totals.items() if split]:
+        rows += f" ({', '.join(by_split)})"
     if output.file:
-        names = sorted(display_path(file.path) for file in sink.files)
-        if 0 < len(names) <= 3:
-            return f"{what} to {', '.join(names)}"
-        files = f"{counted(sink.file_count, 'file')} named " if sink.file_count > 1 else ""
-        return f"{what} to {files}{display_path(output.file)}"
-    where = (
-        f"{counted(sink.file_count, 'shard')} in {display_path(output.output)}" if output.output else "stdout"
-    )
-    return f"{what} in {counted(total.batches, 'batch', 'batches')} to {where}"
+        return f"{rows} to {_describe_files(sink, output.file)}"
+    place = "stdout"
+    if output.output:
+        place = f"{counted(sink.file_count, 'shard')} in {display_path(output.output)}"
+    return f"{rows} in {counted(sink.total.batches, 'batch', 'batches')} to {place}"
+
+
+def _describe_files(sink: "Sink[Any, Any]", pattern: str) -> str:
+    """Name the files that were written, or give their number and their pattern if there are many."""
+    if 0 < len(sink.files) <= _MOST_NAMED_FILES:
+        return ", ".join(sorted(display_path(file.path) for file in sink.files))
+    count = f"{counted(sink.file_count, 'file')} named " if sink.file_count > 1 else ""
+    return count + display_path(pattern)

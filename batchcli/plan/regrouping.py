@@ -115,9 +115,12 @@ class GroupedCutter(Cutter):
         purpose = Purpose.BATCHES if self.options.resamples else Purpose.SHUFFLE
         place_of_group = np.empty(groups.count, np.int64)
         place_of_group[permute(rng, purpose, groups.count)] = np.arange(groups.count)
-        places = place_of_group[groups.codes[rows]]
+        # Without resampling or --oversize drop, the rows are 0, 1, 2..., and looking them up would only cost time.
+        are_all = not self.options.resamples and len(rows) == self.keys.rows
+        places = place_of_group[groups.codes if are_all else groups.codes[rows]]
         sizes = np.bincount(places)
-        return Batches(rows[sort_by_code(places)], bounds_of(sizes[sizes > 0]))
+        order = sort_by_code(places)
+        return Batches(order if are_all else rows[order], bounds_of(sizes[sizes > 0]))
 
     def _sort_by_partition(self, units: Batches, partitions: Ints) -> Batches:
         partition_of_unit = self.limits.partition_of_each(units)
