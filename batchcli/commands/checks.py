@@ -248,7 +248,7 @@ def _is_folder(path: str) -> bool:
     from batchcli.shards.destination import writing_folder
 
     with writing_folder(display_path(path)):
-        return bool(remote.listing(path))
+        return bool(remote.list_files(path))
 
 
 def is_inside(path: str | None, folder: str | None) -> bool:

@@ -15,8 +15,8 @@ from batchcli.core.paths import is_url
 from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
-from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
+from batchcli.runtime.resources import create_context
 from batchcli.shards.destination import Destination, StagedDestination
 from batchcli.shards.manifest import FileRecord, Manifest
 from batchcli.write.lines import LinesSink
@@ -77,7 +77,7 @@ def open_output(
             run = replace(run, cluster=None)
         # This comes after the destination, so that the workers have stopped by the time that is cleaned up.
         places = [*source.paths, options.output, options.file, options.manifest]
-        context = cleanup.enter_context(lend(run, reporter, places, destination.spill_folder))
+        context = cleanup.enter_context(create_context(run, reporter, places, destination.spill_folder))
         sink = make_sink(options, destination, wants_manifest)
         pieces: Iterator[memoryview] = cleanup.enter_context(
             closing(flow(call, source, sink, context, run.dry_run))

@@ -18,8 +18,8 @@ from batchcli.core.paths import display_path, is_url, join_path
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.shard import UNREADABLE
 from batchcli.read.shard_reader import ShardReader
-from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
+from batchcli.runtime.resources import create_context
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
 from batchcli.shards.checksums import compute_sha256, read_blocks
@@ -46,7 +46,7 @@ def verify_output(
         raise IntegrityError(
             f"{path}: that run wrote to stdout, so only {flag('--source')} has anything to check"
         )
-    with lend(run, reporter, [path, *(record.path for record in records[:1])]) as context:
+    with create_context(run, reporter, [path, *(record.path for record in records[:1])]) as context:
         problems = list(_check_files(path, records, reader, context))
         if reader:
             problems += _check_for_strays(path, manifest, context)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from batchcli.core.context import Context
 from batchcli.formats.shard import FileWriter
-from batchcli.runtime.storage.compression import compressed
+from batchcli.runtime.storage.compression import compress
 from batchcli.runtime.storage.files import Payload
 
 
@@ -54,6 +54,6 @@ class Compressing(FileWriter):
     def _end_segment(self, ahead: int) -> list[bytes]:
         plain, self._plain, self._has_begun = self._plain, bytearray(), True
         if not self._executor:
-            return [compressed(plain, self._codec)]
-        self._at_work.append(self._executor.submit(compressed, plain, self._codec))
+            return [compress(plain, self._codec)]
+        self._at_work.append(self._executor.submit(compress, plain, self._codec))
         return [self._at_work.popleft().result() for _ in range(len(self._at_work) - ahead)]

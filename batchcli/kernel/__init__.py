@@ -1,4 +1,4 @@
-"""The hot loops in C, and their Python face. It knows NumPy's arrays and nothing of Arrow's.
+"""The inner loops in C, and their Python wrappers, which work on NumPy arrays and know nothing of Arrow.
 
-The kernel has no rules of its own. A function returns None for what it declines, and the general path then runs.
+The kernel has no rules of its own. A function returns None for input that it declines, and the general path then runs.
 """

@@ -1,4 +1,7 @@
-"""The structs that the C files share. All their fields are 64 bits wide, so each is an array of integers here."""
+"""The C structs that the kernel's files share.
+
+Every field is 64 bits wide, so a struct is an array of integers here.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -13,27 +16,32 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
 Allocate: TypeAlias = Callable[[int], Bytes]
 
-# The kernel reads so many bytes past the end of a text.
+# The kernel may read this many bytes past the end of a text.
 PADDING = 64
 
 
 def allocate(size: int) -> Bytes:
+    """Return a buffer of `size` bytes that are not initialised."""
     return np.empty(size, np.uint8)
 
 
 def struct(*fields: Any) -> Ints:
-    """It does not keep the arrays among its fields alive."""
+    """Return a C struct of integers and array addresses. The caller must keep those arrays alive."""
     return np.array(list(map(word, fields)), np.int64)
 
 
 class Texts:
-    """Strings or records, end to end. They are copied only if too few bytes follow the last."""
+    """Strings or records that lie end to end in a buffer. They are copied only if the buffer lacks the padding."""
 
     def __init__(self, data: Bytes, offsets: Ints) -> None:
-        start, stop = int(offsets[0]), int(offsets[-1])
+        start = int(offsets[0])
+        stop = int(offsets[-1])
         if stop + PADDING > len(data):
-            data, offsets = np.concatenate([data[start:stop], np.zeros(PADDING, np.uint8)]), offsets - start
-        self.data, self.offsets, self.size = data, offsets, stop - start
+            data = np.concatenate([data[start:stop], np.zeros(PADDING, np.uint8)])
+            offsets = offsets - start
+        self.data = data
+        self.offsets = offsets
+        self.size = stop - start
         self.struct = struct(data, offsets, len(self))
 
     def __len__(self) -> int:
@@ -41,7 +49,7 @@ class Texts:
 
 
 class Literals:
-    """Short texts in one padded buffer, with the address and size of each."""
+    """Short texts in one padded buffer. `spans` gives the address and the size of each."""
 
     def __init__(self, texts: Iterable[bytes]) -> None:
         distinct = dict.fromkeys(texts)
@@ -54,23 +62,26 @@ class Literals:
 
 
 class Dialect(NamedTuple):
-    """How records are cut into cells, and what of a cell is its content. The marks are ASCII."""
+    """How delimited records are cut into cells, and which bytes of a cell are its content. The marks are ASCII."""
 
     delimiter: str
     width: int = 1
     quoting: bool = False
     decimal: str = "."
-    padded: bool = False  # blanks around a cell are no part of it
-    trim: bool = False  # nor are the spaces inside its quotes
-    # Each makes a cell empty. One that is marked as whole, -9, also stands for -9.0. None holds a quote.
+    padded: bool = False  # whether blanks around a cell are left out of it
+    trim: bool = False  # whether spaces just inside a cell's quotes are left out too
+    # The texts that mean a missing value, none with a quote in it. Each has a flag that says whether it is a whole
+    # number, so that -9 also stands for -9.0.
     sentinels: tuple[tuple[bytes, bool], ...] = ()
 
 
 class DialectStruct:
+    """A `Dialect` as the C code reads it, with the buffers that it points to."""
+
     def __init__(self, dialect: Dialect) -> None:
         self._texts = Literals(text for text, _ in dialect.sentinels)
         self._sentinels = np.array(
-            [(*self._texts.spans[it], whole) for it, whole in dialect.sentinels], np.int64
+            [(*self._texts.spans[text], is_whole) for text, is_whole in dialect.sentinels], np.int64
         )
         self.struct = struct(
             ord(dialect.delimiter),
@@ -84,5 +95,7 @@ class DialectStruct:
         )
 
 
-# The caller holds on to the result for as long as C reads it.
-compiled = lru_cache(maxsize=16)(DialectStruct)
+@lru_cache(maxsize=16)
+def compile_dialect(dialect: Dialect) -> DialectStruct:
+    """Return the C form of a dialect. The caller must keep it for as long as the C code reads it."""
+    return DialectStruct(dialect)

@@ -25,16 +25,18 @@ _PROBE = "#include <stdlib.h>\nunsigned __int128 wide;\n"
 
 
 class BuildError(Exception):
-    """With what the compiler said."""
+    """The kernel could not be compiled. The message holds the compiler's output."""
 
 
 def machine_compiler() -> list[str] | None:
-    """$CC if it is set, and otherwise the first of the usual ones, provided that it can build a library."""
+    """Return the command of a working C compiler: $CC if it is set, or else cc, gcc or clang. None means none works."""
     named = shlex.split(os.environ.get("CC", ""))
+    candidates = [named] if named else [["cc"], ["gcc"], ["clang"]]
     with tempfile.TemporaryDirectory() as folder:
-        with open(probe := os.path.join(folder, "probe.c"), "w") as file:
+        probe = os.path.join(folder, "probe.c")
+        with open(probe, "w") as file:
             file.write(_PROBE)
-        for compiler in [named] if named else (["cc"], ["gcc"], ["clang"]):
+        for compiler in candidates:
             with suppress(BuildError):
                 _run([*compiler, *FLAGS, probe, "-o", probe + sources.SUFFIX])
                 return compiler
@@ -42,19 +44,16 @@ def machine_compiler() -> list[str] | None:
 
 
 def zig_compiler(target: str | None = None) -> list[str] | None:
-    """Unless it is told otherwise, zig builds for this very processor."""
-    command = [
-        sys.executable,
-        "-m",
-        "ziglang",
-        "cc",
-        "-s",
-        *(["-target", target] if target else ["-mcpu=baseline"]),
-    ]
-    return command if find_spec("ziglang") else None
+    """Return the command of the ziglang package's C compiler, or None if that package is not installed."""
+    if not find_spec("ziglang"):
+        return None
+    # Without one of these flags, zig builds for this very processor.
+    machine = ["-target", target] if target else ["-mcpu=baseline"]
+    return [sys.executable, "-m", "ziglang", "cc", "-s", *machine]
 
 
 def compile_to(path: str, compiler: Sequence[str], flags: Sequence[str] = ()) -> None:
+    """Compile the C files into a shared library at `path`."""
     # The library appears whole, and without the other files that some linkers leave.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
         built = os.path.join(folder, os.path.basename(path))
@@ -63,10 +62,12 @@ def compile_to(path: str, compiler: Sequence[str], flags: Sequence[str] = ()) ->
 
 
 def build() -> str:
-    """Puts the library beside its sources, in place of any other, and returns its path."""
-    if not (compiler := machine_compiler() or zig_compiler()):
+    """Compile the library beside its sources, remove older builds, and return its path."""
+    compiler = machine_compiler() or zig_compiler()
+    if not compiler:
         raise BuildError("there is no C compiler: install one, or the ziglang package")
-    compile_to(path := sources.library_path(), compiler)
+    path = sources.library_path()
+    compile_to(path, compiler)
     for other in set(sources.paths(sources.SUFFIX)) - {path}:
         with suppress(OSError):
             os.remove(other)
@@ -74,6 +75,7 @@ def build() -> str:
 
 
 def _run(command: list[str]) -> None:
+    """Run a compiler, and raise a `BuildError` if it fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:

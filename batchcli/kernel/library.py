@@ -1,4 +1,4 @@
-"""Loads the compiled library. ctypes releases the GIL for each call, and serves every version of Python."""
+"""Loads and calls the compiled library. ctypes releases the GIL for each call, and serves every version of Python."""
 
 import ctypes
 import os
@@ -7,14 +7,16 @@ from typing import Any
 
 from batchcli.kernel import sources
 
-# Names another build, such as one with sanitizers. A file that does not load means the general path.
+# This variable names another build, such as one with sanitizers. If that does not load, the general path runs.
 VARIABLE = "BATCHCLI_KERNEL"
-_DECLINED, _NO_MEMORY = -1, -2
+_DECLINED = -1
+_NO_MEMORY = -2
 _MOST_POWER = 324
 
 
 @cache
 def _library() -> ctypes.CDLL | None:
+    """Return the loaded library, or None if there is none that loads."""
     try:
         library = ctypes.CDLL(os.environ.get(VARIABLE) or sources.library_path())
     except OSError:
@@ -27,13 +29,17 @@ def _library() -> ctypes.CDLL | None:
 
 
 def _powers_of_ten() -> bytes:
-    """The first 128 bits of each, from the least to the greatest."""
-    below, above, power = [], [], 1
+    """Return the table for converting floats: the leading 128 bits of each power of ten, from the least up."""
+    negative_powers = []
+    positive_powers = []
+    power = 1
     for _ in range(_MOST_POWER + 1):
-        below.append((1 << power.bit_length() + 127) // power)
-        above.append(power << 128 >> power.bit_length())
+        negative_powers.append((1 << (power.bit_length() + 127)) // power)
+        positive_powers.append((power << 128) >> power.bit_length())
         power *= 10
-    return b"".join([it.to_bytes(16, "little") for it in below[:0:-1] + above])
+    # Both lists start at ten to the power 0, which the table has once.
+    ascending = negative_powers[:0:-1] + positive_powers
+    return b"".join([bits.to_bytes(16, "little") for bits in ascending])
 
 
 def is_available() -> bool:
@@ -41,25 +47,27 @@ def is_available() -> bool:
 
 
 def instructions() -> str | None:
-    """The vector instructions that the kernel uses here, or None if there is no kernel."""
+    """Return the name of the vector instructions that the kernel uses here, or None if there is no kernel."""
     library = _library()
     return library.choose_instructions().decode() if library else None
 
 
 @cache
 def _function(name: str, argument_count: int) -> Any:
+    """Return the C function of this name, declared with 64-bit arguments and a 64-bit result."""
     function = getattr(_library(), name)
-    function.argtypes, function.restype = [ctypes.c_int64] * argument_count, ctypes.c_int64
+    function.argtypes = [ctypes.c_int64] * argument_count
+    function.restype = ctypes.c_int64
     return function
 
 
 def run(name: str, *arguments: Any) -> None:
-    """Calls a function that returns nothing."""
+    """Call a C function that returns nothing."""
     _function(name, len(arguments))(*map(word, arguments))
 
 
 def call(name: str, *arguments: Any) -> int | None:
-    """Its count, or None if it declines."""
+    """Call a C function, and return the count that it gives, or None if it declines the input."""
     result: int = _function(name, len(arguments))(*map(word, arguments))
     if result == _NO_MEMORY:
         raise MemoryError
@@ -67,7 +75,7 @@ def call(name: str, *arguments: Any) -> int | None:
 
 
 def word(value: Any) -> int:
-    """Every argument and field is 64 bits: an integer, or the address of a contiguous array, with None as null."""
+    """Return an argument as C takes it: an integer as it is, a contiguous array as its address, and None as null."""
     if value is None or isinstance(value, int):
         return value or 0
     assert value.flags.c_contiguous

@@ -1,4 +1,4 @@
-"""Writes rows, or batches of rows, as JSON or CSV, by a template."""
+"""Writes rows, or batches of rows, as JSON or CSV text by following a template."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -7,20 +7,33 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.kernel.abi import PADDING, Allocate, Bytes, Dialect, Ints, Literals, Texts, allocate, compiled
+from batchcli.kernel.abi import (
+    PADDING,
+    Allocate,
+    Bytes,
+    Dialect,
+    Ints,
+    Literals,
+    Texts,
+    allocate,
+    compile_dialect,
+)
 from batchcli.kernel.library import call, word
 
 _ONE_CELL = Dialect(",")
+_STEP_FIELDS = 10
 
 
 class Source(IntEnum):
+    """Where a step of the template takes its value from, and how it writes that value."""
+
     NOTHING = 0
     CELLS = 1  # the bytes of neighbouring cells, delimiters and all
     CELL_TEXT = 2
-    CELL_NUMERAL = 3  # with its own digits
+    CELL_NUMERAL = 3  # a number, with the digits that the cell has
     CELL_FLOAT_NUMERAL = 4  # the same, and .0 after a whole number
     CELL_BOOLEAN = 5
-    CELL_INTEGER = 6  # as its value is written
+    CELL_INTEGER = 6  # parsed, and written in the shortest form
     CELL_FLOAT = 7
     BOOLEAN = 8  # a bit each
     SIGNED = 9  # 64 bits each
@@ -33,18 +46,18 @@ class Source(IntEnum):
 
 
 class Values(NamedTuple):
-    """A column's buffers. Text is padded."""
+    """The buffers of a column that a step writes. Text must be padded."""
 
     source: Source
     values: NDArray[Any] | None
     offsets: Ints | None = None
     validity: Bytes | None = None
-    first_bit: int = 0  # of the validity, and of booleans
+    first_bit: int = 0  # the offset into the validity bits, and into boolean values
     items: "Values | None" = None
 
 
 class Cut(NamedTuple):
-    """Some of a record's cells."""
+    """The cells of a delimited record, from `first` to `last`, that a step writes."""
 
     source: Source
     first: int
@@ -52,21 +65,23 @@ class Cut(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step of a template: a literal text, and then a value if there is one."""
+
     before: bytes
     value: Values | Cut | None = None
 
 
 class Part(NamedTuple):
-    """Steps for each row of a batch, with text between two rows. With None there, they run once for the batch."""
+    """A part of a template. Its steps run for each row with `between` in between, or once if that is None."""
 
     steps: Sequence[Step]
     between: bytes | None = None
 
 
 class Style(NamedTuple):
-    """The words are of at most 16 bytes."""
+    """The delimiter, and the words for special values, each of at most 16 bytes."""
 
-    delimiter: str  # none for JSON
+    delimiter: str  # empty for JSON
     null: bytes
     not_a_number: bytes
     infinity: bytes
@@ -74,7 +89,9 @@ class Style(NamedTuple):
 
 
 class Output(NamedTuple):
-    data: Bytes  # with padding, and whatever room was left
+    """The rendered texts, which lie end to end in `data`."""
+
+    data: Bytes  # followed by padding and unused room
     offsets: Ints
     is_notable: list[bool]  # for each step: whether it met a non-finite float or an empty string
 
@@ -88,53 +105,93 @@ def render(
     records: Texts | None = None,
     dialect: Dialect | None = None,
 ) -> Output | None:
-    """One text for each batch. `batches` are their bounds, or the number of rows if each is a batch.
+    """Render one text for each batch, or return None to decline, as for a record of the wrong width.
 
-    It declines a record that has another width than the dialect's.
+    `batches` holds the batches' row bounds, or the number of rows if each row is a batch. The output starts with
+    `likely_size` bytes and grows as needed. Steps that cut cells read them from `records`.
     """
-    steps = [step for part in parts for step in part.steps]
-    literals = Literals([b"", *style[1:], *(it.between or b"" for it in parts), *(it.before for it in steps)])
-    spans = literals.spans
-    own = [list(_step_structs(spans[it.before], it.value)) for it in steps]
-    step_structs = np.array([it for structs in own for it in structs], np.int64).reshape(-1, 10)
-    stops = np.cumsum([0, *map(len, own)])
-    counts = np.diff(stops[np.cumsum([0, *(len(it.steps) for it in parts)])]).tolist()
-    part_structs = np.array(
-        [
-            (count, it.between is None, *spans[it.between or b""])
-            for count, it in zip(counts, parts, strict=True)
-        ],
-        np.int64,
+    template = _Template(parts, style)
+    compiled = compile_dialect(dialect or _ONE_CELL)
+    if isinstance(batches, int):
+        bounds = None
+        count = batches
+        most_rows = 1
+    else:
+        bounds = batches
+        count = len(batches) - 1
+        most_rows = int(np.diff(bounds).max(initial=0))
+    source = None if records is None else records.struct
+    fixed_arguments = (
+        source,
+        compiled.struct,
+        template.style,
+        template.parts,
+        len(parts),
+        template.steps,
+        bounds,
     )
-    style_struct = np.array(
-        [ord(style.delimiter or "\0"), *(n for it in style[1:] for n in spans[it])], np.int64
-    )
-    bounds, count = (None, batches) if isinstance(batches, int) else (batches, len(batches) - 1)
-    most_rows = 1 if bounds is None else int(np.diff(bounds).max(initial=0))
 
-    held, offsets, data = (
-        compiled(dialect or _ONE_CELL),
-        np.zeros(count + 1, np.int64),
-        allocate(likely_size + 3 * PADDING),
-    )
-    template = held.struct, style_struct, part_structs, len(parts), step_structs, bounds
-    source, done = None if records is None else records.struct, 0
-    while (
-        reached := call("render", source, *template, done, count, most_rows, data, len(data), offsets)
-    ) != count:
-        if reached is None:
+    offsets = np.zeros(count + 1, np.int64)
+    data = allocate(likely_size + 3 * PADDING)
+    done: int | None = 0
+    while True:
+        # The C code stops at the first batch that does not fit, and returns how many are done.
+        done = call("render", *fixed_arguments, done, count, most_rows, data, len(data), offsets)
+        if done is None:
             return None
-        done, used = reached, int(offsets[reached])
-        # The batches so far tell what the others will take, within reason.
-        wanted = min(used * count // done, 4 * len(data)) if done else 2 * len(data)
-        data, earlier = allocate(max(wanted + wanted // 32, len(data) + len(data) // 8)), data
-        data[:used] = earlier[:used]
-    return Output(data, offsets, (step_structs[stops[1:] - 1, -1] > 0).tolist())
+        if done == count:
+            return Output(data, offsets, template.notable_steps())
+        used = int(offsets[done])
+        larger = allocate(_next_size(len(data), used, done, count))
+        larger[:used] = data[:used]
+        data = larger
+
+
+def _next_size(size: int, used: int, done: int, count: int) -> int:
+    """Return the size for a full output buffer to grow to, given that `done` of `count` batches took `used` bytes."""
+    estimate = min(used * count // done, 4 * size) if done else 2 * size
+    return max(estimate + estimate // 32, size + size // 8)
+
+
+class _Template:
+    """The C structs for a template's parts, steps and style."""
+
+    def __init__(self, parts: Sequence[Part], style: Style) -> None:
+        words = style[1:]
+        separators = [part.between or b"" for part in parts]
+        prefixes = [step.before for part in parts for step in part.steps]
+        self._literals = Literals([*words, *separators, *prefixes])
+        spans = self._literals.spans
+
+        step_structs: list[tuple[int, ...]] = []
+        part_structs = []
+        # A step that writes a list has a struct for each level, and the last one tells what the step met.
+        self._last_struct_of_step = []
+        for part, separator in zip(parts, separators, strict=True):
+            first = len(step_structs)
+            for step in part.steps:
+                step_structs += _step_structs(spans[step.before], step.value)
+                self._last_struct_of_step.append(len(step_structs) - 1)
+            part_structs.append((len(step_structs) - first, part.between is None, *spans[separator]))
+        self.steps = np.array(step_structs, np.int64).reshape(-1, _STEP_FIELDS)
+        self.parts = np.array(part_structs, np.int64)
+
+        style_fields = [ord(style.delimiter or "\0")]
+        for text in words:
+            style_fields += spans[text]
+        self.style = np.array(style_fields, np.int64)
+
+    def notable_steps(self) -> list[bool]:
+        """Return, for each step, whether it has met a non-finite float or an empty string."""
+        is_notable: list[bool] = (self.steps[self._last_struct_of_step, -1] > 0).tolist()
+        return is_notable
 
 
 def _step_structs(before: tuple[int, int], value: Values | Cut | None) -> Iterator[tuple[int, ...]]:
+    """Yield the C struct of a step, and those of a list's items. `before` is the span of the step's literal text."""
     if not isinstance(value, Values):
-        yield (*before, *(value or (Source.NOTHING, 0, 0)), 0, 0, 0, 0, 0)
+        cut = value or Cut(Source.NOTHING, 0, 0)
+        yield (*before, *cut, 0, 0, 0, 0, 0)
         return
     buffers = word(value.values), word(value.offsets), word(value.validity)
     yield (*before, value.source, 0, 0, *buffers, value.first_bit, 0)

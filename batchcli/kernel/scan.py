@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.kernel.abi import Bytes, Dialect, Ints, Literals, Texts, compiled
+from batchcli.kernel.abi import Bytes, Dialect, Ints, Literals, Texts, compile_dialect
 from batchcli.kernel.library import call
 from batchcli.kernel.parse import Builders, Field, Parsed, Type
 
@@ -15,6 +15,8 @@ _USUAL_RECORD_BYTES = 64
 
 
 class Form(IntEnum):
+    """What a cell's text looks like, from which its column's type is inferred."""
+
     EMPTY = 0
     NATURAL = 1  # up to 15 digits
     NEGATIVE = 2
@@ -28,15 +30,20 @@ class Form(IntEnum):
 
 
 class Words:
-    """The words that have a form other than WORD, in lower case. The commonest should come first."""
+    """The lower-case words that have a form other than WORD, such as true and nan. The commonest should come first."""
 
     def __init__(self, forms: Mapping[str, Form]) -> None:
-        self._texts = Literals(it.encode() for it in forms)
-        self.structs = np.array([(*self._texts.spans[it.encode()], forms[it]) for it in forms], np.int64)
+        self._texts = Literals(text.encode() for text in forms)
+        self.structs = np.array(
+            [(*self._texts.spans[text.encode()], form) for text, form in forms.items()], np.int64
+        )
 
 
 class Tally(NamedTuple):
-    """A cell with spaces around it counts as its form plus `len(Form)`."""
+    """How many cells of each form the columns have.
+
+    A cell with spaces around it counts as its form plus `len(Form)`.
+    """
 
     counts: Ints  # by column and form
     is_altered: NDArray[np.bool_]  # by column: whether some cell's content is less than its bytes
@@ -48,18 +55,21 @@ class Tally(NamedTuple):
 
 
 def find_records(data: Bytes, dialect: Dialect) -> tuple[Ints, Ints] | None:
-    """The bytes and the lines before each whole record, and after the last.
+    """Return the byte offsets and the line numbers at which the whole records start, and those after the last.
 
-    It declines a lone carriage return, and a quote that does not open a cell, close one or double another.
+    It returns None for a lone carriage return, or a quote that does not open a cell, close one or double another.
     """
-    held, room = compiled(dialect), len(data) // _USUAL_RECORD_BYTES
+    compiled = compile_dialect(dialect)
+    room = len(data) // _USUAL_RECORD_BYTES
     while True:
-        offsets, lines = np.empty(room + 1, np.int64), np.empty(room + 1, np.int64)
-        count = call("find_records", data, len(data), held.struct, offsets[1:], lines[1:], room)
+        offsets = np.empty(room + 1, np.int64)
+        lines = np.empty(room + 1, np.int64)
+        count = call("find_records", data, len(data), compiled.struct, offsets[1:], lines[1:], room)
         if count is None:
             return None
         if count <= room:
-            offsets[0] = lines[0] = 0
+            offsets[0] = 0
+            lines[0] = 0
             return offsets[: count + 1].copy(), lines[: count + 1]
         room = count
 
@@ -69,12 +79,17 @@ def is_utf8(data: Bytes) -> bool:
 
 
 def survey(records: Texts, dialect: Dialect, is_surveyed: NDArray[np.bool_], words: Words) -> Tally | None:
-    """For records whose quotes are regular. It declines a ragged record, and one with no value."""
+    """Count the forms of the cells in the columns that `is_surveyed` marks. The records' quotes must be regular.
+
+    It returns None if a record has the wrong number of cells, or no value at all.
+    """
     assert len(is_surveyed) == dialect.width
-    held, counts = compiled(dialect), np.zeros((dialect.width, 2 * len(Form) + 1), np.int64)
+    compiled = compile_dialect(dialect)
+    # The last count of each column is that of its altered cells.
+    counts = np.zeros((dialect.width, 2 * len(Form) + 1), np.int64)
     with Builders([Field(Type.INTEGERS)] * 3 + [Field(Type.STRINGS)]) as samples:
         arguments = is_surveyed, words.structs, len(words.structs), counts, samples.structs
-        if call("survey", records.struct, held.struct, *arguments) is None:
+        if call("survey", records.struct, compiled.struct, *arguments) is None:
             return None
         rows, columns, forms, cells = samples.finish()
     return Tally(counts[:, :-1], counts[:, -1] > 0, rows.values, columns.values, forms.values, cells)

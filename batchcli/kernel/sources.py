@@ -1,18 +1,20 @@
-"""The C files, and where the library that is built from them lies. The build hook runs this file too."""
+"""Locates the C files and the library that is built from them. The build hook runs this file too."""
 
 import os
 import zlib
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
-PREFIX, SUFFIX = "library-", ".dll" if os.name == "nt" else ".so"
+PREFIX = "library-"
+SUFFIX = ".dll" if os.name == "nt" else ".so"
 
 
 def paths(*suffixes: str) -> list[str]:
-    return [os.path.join(FOLDER, it) for it in sorted(os.listdir(FOLDER)) if it.endswith(suffixes)]
+    """Return the kernel's files that end in one of the suffixes, in sorted order."""
+    return [os.path.join(FOLDER, name) for name in sorted(os.listdir(FOLDER)) if name.endswith(suffixes)]
 
 
 def library_path() -> str:
-    """Its name has the sources' checksum, so a checkout never loads a library that was built from others."""
+    """Return the library's path. Its name has the sources' checksum, so that a stale build is never loaded."""
     checksum = 0
     for path in paths(".c", ".h"):
         with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""Moves rows: into plan order, and between columns and rows."""
+"""Copies rows into the order of a plan, and cells between columns and rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ LONGEST_VIEWED = 2**31 - 1
 
 
 def make_views(texts: Texts) -> Bytes:
-    """Arrow's string views of the texts, which lie in buffer 0."""
+    """Return Arrow's string views of the texts, with the texts' own buffer as buffer 0."""
     assert texts.offsets[-1] <= LONGEST_VIEWED
     views = allocate(_VIEW_BYTES * len(texts))
     run("make_views", texts.struct, views)
@@ -22,9 +22,13 @@ def make_views(texts: Texts) -> Bytes:
 
 
 def take_text(views: NDArray[Any], addresses: Ints, rows: Ints, allocate: Allocate = allocate) -> Texts:
-    """The strings at `rows`, from views without nulls whose buffers have these addresses."""
-    rows = _checked(rows, views.nbytes // _VIEW_BYTES)
-    taken, offsets = np.empty((len(rows), _VIEW_BYTES), np.uint8), np.empty(len(rows) + 1, np.int64)
+    """Copy the strings at `rows` out of Arrow string views that have no nulls.
+
+    `addresses` locate the views' buffers.
+    """
+    rows = _check_rows(rows, views.nbytes // _VIEW_BYTES)
+    taken = np.empty((len(rows), _VIEW_BYTES), np.uint8)
+    offsets = np.empty(len(rows) + 1, np.int64)
     run("take_views", views, rows, len(rows), taken, offsets)
     data = allocate(int(offsets[-1]) + PADDING)
     run("copy_views", taken, len(rows), addresses, data)
@@ -32,14 +36,16 @@ def take_text(views: NDArray[Any], addresses: Ints, rows: Ints, allocate: Alloca
 
 
 def take_fixed(matrix: Bytes, rows: Ints, allocate: Allocate = allocate) -> Bytes:
-    rows, width = _checked(rows, len(matrix)), matrix.shape[1]
+    """Return `matrix[rows]`, for a matrix of bytes."""
+    rows = _check_rows(rows, len(matrix))
+    width = matrix.shape[1]
     taken = allocate(len(rows) * width)
     run("take_fixed", matrix, width, rows, len(rows), taken)
     return taken.reshape(len(rows), width)
 
 
 def move_cells(moves: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
-    """`target[:] = source` for each source and target: vectors of one length, whose items may lie far apart."""
+    """Do `target[:] = source` for each pair of source and target. All are vectors of one length, with any strides."""
     count = len(moves[0][0])
     assert all(
         source.shape == target.shape == (count,) and source.itemsize == target.itemsize
@@ -52,8 +58,10 @@ def move_cells(moves: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
     run("move_cells", np.array(structs, np.int64), len(moves), count)
 
 
-def _checked(rows: Ints, count: int) -> Ints:
+def _check_rows(rows: Ints, count: int) -> Ints:
+    """Return the row numbers as contiguous int64, and raise an IndexError if one is not below `count`."""
     rows = np.ascontiguousarray(rows, np.int64)
+    # As an unsigned number, a negative row is too large as well.
     if len(rows) and rows.view(np.uint64).max() >= count:
         raise IndexError(f"a row is not among the {count} that there are")
     return rows

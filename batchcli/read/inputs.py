@@ -98,7 +98,7 @@ def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry
         if found[argument] is None and PATTERN.search(display_path(argument)):
             found = {
                 url: status
-                for url, status in remote.matches(argument).items()
+                for url, status in remote.glob(argument).items()
                 if not is_passed_over(url.rpartition("/")[2]) and (status or "**" not in argument)
             }
             found = {url: found[url] for url in _skip_work_folders(list(found), argument, reporter)}
@@ -113,7 +113,7 @@ def _remote(argument: str, reporter: Reporter) -> Iterator[tuple[str, list[Entry
 def _in_remote_folder(folder: str, reporter: Reporter) -> list[Entry]:
     from batchcli.runtime.storage import remote
 
-    statuses, folder = remote.listing(folder), folder.rstrip("/")
+    statuses, folder = remote.list_files(folder), folder.rstrip("/")
     if not statuses:
         raise InputError(f"{display_path(folder)}: there is no such object or folder")
     if any(map(SHARD_PATH.fullmatch, statuses)) and MANIFEST_NAME not in statuses:

@@ -56,7 +56,7 @@ def _kind_of_remote(folder: str, file: str) -> str | None:
             continue
         # Credentials may allow reading an object, but not listing the folders above it.
         with suppress(OSError):
-            inside = [f"{name}/{path}" for path in remote.listing(join_path(folder, name))]
+            inside = [f"{name}/{path}" for path in remote.list_files(join_path(folder, name))]
             if kind := tables_among(inside).get(""):
                 return kind
     return None

@@ -123,10 +123,10 @@ def _download_to(request: tuple[str, str], context: Context) -> Origin:
 
 
 def downloaded(url: str) -> Iterator[bytes]:
-    from batchcli.runtime.storage import remote
+    from batchcli.runtime.storage import web
 
     with reading(display_path(url)):
-        yield from remote.download(url)
+        yield from web.download(url)
 
 
 def _decompressed(origin: Origin) -> Iterator[bytes]:

@@ -12,13 +12,13 @@ from batchcli.core.paths import display_path, is_url
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
 from batchcli.read.entry import PATTERN
-from batchcli.runtime.storage.origin import STDIN, identity
+from batchcli.runtime.storage.origin import STDIN, file_identity
 
 
 def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> None:
     if is_url(path):
         raise OptionError(f"{flag('--rejects')} needs a local file, not a URL")
-    if identity(path) in set(map(identity, inputs)) - {None}:
+    if file_identity(path) in set(map(file_identity, inputs)) - {None}:
         raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
     if folder is not None and Path(path).resolve().is_relative_to(Path(folder).resolve()):
         raise OptionError(
@@ -38,7 +38,7 @@ def check_rejects_replaceable(
     if path is None or path.startswith("/dev/") or not (os.path.isfile(path) and os.path.getsize(path)):
         return
     arguments = [*options.inputs, *filter(None, [options.labels_file])]
-    if identity(path) in map(identity, arguments):
+    if file_identity(path) in map(file_identity, arguments):
         raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
     if not (may_be_rerun and _holds_rejects_of(path, arguments)):
         other_way = f", or pass {flag('--overwrite')}" if offers_overwrite else ""

@@ -32,7 +32,7 @@ from batchcli.read.rejects import save_rejects
 from batchcli.read.scan import Files, Scan, scan, scan_readers
 from batchcli.read.union import Union
 from batchcli.runtime.storage.compression import ZIP, codec_of
-from batchcli.runtime.storage.origin import STDIN, Origin, identity
+from batchcli.runtime.storage.origin import STDIN, Origin, file_identity
 from batchcli.shards.checksums import StreamFingerprint
 from batchcli.shards.manifest import InputRecord
 
@@ -101,7 +101,7 @@ class Stream:
         blocks = downloaded(path) if is_web(path) else blocks_of(cleanup.enter_context(opened(path)), name)
         self._fingerprint = StreamFingerprint(display_path(path))
         blocks = map(self._fingerprint.add, blocks)
-        arrivals, is_file = Arrivals(blocks, name, context.budget), identity(path) is not None
+        arrivals, is_file = Arrivals(blocks, name, context.budget), file_identity(path) is not None
         for _ in range(MOST_LAYERS):
             if (codec := codec_of(arrivals.first_bytes(16))) and codec != ZIP:
                 arrivals = arrivals.decompressed(codec)

@@ -1,1 +1,1 @@
-"""What a run is lent: threads, a cluster, memory and storage."""
+"""The resources that a run works with: threads, a cluster, child processes and storage."""

@@ -93,7 +93,7 @@ class FileList:
         if is_url(self._prefix):
             from batchcli.runtime.storage import remote
 
-            names = (url.removeprefix(self._prefix) for url in remote.matches(join_path(self._prefix, stars)))
+            names = (url.removeprefix(self._prefix) for url in remote.glob(join_path(self._prefix, stars)))
         else:
             names = glob.iglob(stars, root_dir=self._prefix or None)
         paths = (self._prefix + name for name in names if self._name_form.fullmatch(name))

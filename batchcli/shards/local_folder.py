@@ -12,7 +12,7 @@ from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.origin import identity
+from batchcli.runtime.storage.origin import file_identity
 from batchcli.shards.destination import IN_USE, NOT_EMPTY, FileStore, StagedDestination, writing_folder
 from batchcli.shards.manifest import (
     MANIFEST_NAME,
@@ -100,9 +100,9 @@ class LocalFolder(StagedDestination):
                 f"{self._path / strays[0]} looks like a shard, but no manifest lists it, so {overwrite} leaves it",
                 "move it away",
             )
-        inputs = set(map(identity, self._inputs)) - {None}
+        inputs = set(map(file_identity, self._inputs)) - {None}
         for path in (self._path / MANIFEST_NAME, *listed):
-            if identity(path) in inputs:
+            if file_identity(path) in inputs:
                 raise OutputError(
                     f"{path} is an input, and {overwrite} never replaces one; choose another folder"
                 )

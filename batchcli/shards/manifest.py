@@ -352,7 +352,7 @@ def visible_files(folder: str) -> list[str]:
     if is_url(folder):
         from batchcli.runtime.storage import remote
 
-        return sorted(path for path in remote.listing(folder) if not re.search(r"(?:^|/)\.[^/]*/", path))
+        return sorted(path for path in remote.list_files(folder) if not re.search(r"(?:^|/)\.[^/]*/", path))
     found: list[str] = []
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = (name for name in subfolders if not name.startswith("."))

@@ -20,7 +20,7 @@ from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.lock import uninterrupted
-from batchcli.runtime.storage.origin import identity
+from batchcli.runtime.storage.origin import file_identity
 from batchcli.runtime.storage.scratch import Scratch
 from batchcli.shards.checksums import fingerprint_file, read_blocks
 from batchcli.shards.destination import FileStore, StagedDestination, writing_file
@@ -91,7 +91,7 @@ class PlainFiles(StagedDestination):
         # A journal needs checksums, which only a run that asks for --resume or a manifest should pay for.
         self._has_journal = run.resume
         self.needs_manifest = run.resume or manifest_file is not None
-        self._inputs = (set(map(identity, inputs)) - {None}) | set(filter(is_url, inputs))
+        self._inputs = (set(map(file_identity, inputs)) - {None}) | set(filter(is_url, inputs))
         self._resolve_folder = lru_cache(maxsize=1024)(os.path.realpath)
         self._other_outputs = set(map(self._identify_place, pattern.other_outputs))
         self._places: set[str] = set()
@@ -122,7 +122,7 @@ class PlainFiles(StagedDestination):
         return fold_name(os.path.join(self._resolve_folder(folder), name))
 
     def _is_input(self, path: str) -> bool:
-        return (path if is_url(path) else identity(path)) in self._inputs
+        return (path if is_url(path) else file_identity(path)) in self._inputs
 
     def _check_path(self, path: str) -> bool:
         """Refuse a path that must not be written, and return whether a file has it now."""

@@ -67,7 +67,7 @@ class RemoteFolder(StagedDestination):
         self.spill_folder = join_path(url, STAGING_NAME, "spill")
 
     def _list_sizes(self) -> dict[str, int]:
-        listing = remote.listing(self._url)
+        listing = remote.list_files(self._url)
         return {
             name: status.size for name, status in listing.items() if not name.startswith(f"{STAGING_NAME}/")
         }

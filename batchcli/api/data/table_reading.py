@@ -31,8 +31,8 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.read.rejects import check_rejects_replaceable
-from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
+from batchcli.runtime.resources import create_context
 from batchcli.transform.casts import round_long_floats
 from batchcli.transform.labels import class_names
 from batchcli.write.manifest import describe
@@ -64,7 +64,7 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
     notes = Notes(run.quiet)
     files = FileSource(reading, notes)
     sink = _DatasetSink(run)
-    with inputs.stored(run.temp_dir), lend(run, notes, files.paths) as context:
+    with inputs.stored(run.temp_dir), create_context(run, notes, files.paths) as context:
         deque(flow(call, files, sink, context), maxlen=0)
     return sink.result
 

@@ -17,8 +17,8 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.read.inputs import list_inputs
 from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, read
-from batchcli.runtime.lending import lend
 from batchcli.runtime.options import RunOptions
+from batchcli.runtime.resources import create_context
 
 
 class Inspection(NamedTuple):
@@ -33,12 +33,12 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
     if replace(source, label=()) == InputOptions(source.inputs) and (
         folder := StoredFolder.among(list_inputs(source.inputs, Reporter()), run.tuning)
     ):
-        with lend(run, reporter) as context:
+        with create_context(run, reporter) as context:
             return Inspection(*inspect_folder(folder, source.label, context))
     if will_plot and not (source.label or source.labels_file):
         raise OptionError(f"{flag('--plot')} draws a table's class mix, so it needs {flag('--label')}")
     files = replace(Files.of(source, reporter), are_apart=True)
-    with lend(run, reporter, files.paths) as context:
+    with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
         scan = read(files, source, {}, context, dry_run=True)
         table = derive(scan.table, source, OutputOptions(), context)

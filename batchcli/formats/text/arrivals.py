@@ -12,7 +12,7 @@ from batchcli.formats.text.chunker import longest_record, too_long, whole_record
 from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import UTF8, transcoded
 from batchcli.formats.text.records import CR, LF, Records
-from batchcli.runtime.storage.compression import decompressed_blocks
+from batchcli.runtime.storage.compression import decompress_blocks
 
 _HEAD_COPIES = 8
 
@@ -67,7 +67,7 @@ class Arrivals:
         return (it[at : at + step] for it in chain([seen], self._blocks) for at in range(0, len(it), step))
 
     def decompressed(self, codec: str) -> "Arrivals":
-        return Arrivals(decompressed_blocks(self.blocks(), codec, self.name), self.name, self._budget)
+        return Arrivals(decompress_blocks(self.blocks(), codec, self.name), self.name, self._budget)
 
     def convert_from(self, encoding: str) -> None:
         """To UTF-8, without a byte order mark."""

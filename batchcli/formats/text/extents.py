@@ -15,7 +15,7 @@ from batchcli.formats.text.dialect import Dialect
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import CR, LF, Records
 from batchcli.kernel.abi import PADDING
-from batchcli.runtime.storage.origin import changed
+from batchcli.runtime.storage.origin import changed_input_error
 
 Content = TypeVar("Content")
 
@@ -100,7 +100,7 @@ class Rereader(Generic[Content]):
 
     def _parsed(self, records: Records | None, extent: Extent) -> Content:
         if records is None or _checksum(records) != extent.checksum:
-            raise changed(self.source.origin.name)
+            raise changed_input_error(self.source.origin.name)
         return self.parse(records, extent)
 
 

@@ -20,7 +20,7 @@ from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.dialect import LINES
 from batchcli.formats.text.row_text import RowText
 from batchcli.formats.writers import Appending, Compressing
-from batchcli.runtime.storage.compression import SUFFIXES, compressed, decompressed, decompressing
+from batchcli.runtime.storage.compression import SUFFIXES, compress, decompress, open_decompressed
 from batchcli.runtime.storage.files import Payload
 
 # Every codec shrinks so much UTF-8 by more than its own frame takes.
@@ -52,7 +52,7 @@ class TextEncoder(ShardEncoder):
     def most_overhead(self, cap: int) -> int:
         if self._codec == "none" or cap >= _SURE_TO_SHRINK_BYTES:
             return len(self.header)
-        frame = len(compressed(bytearray(b"x"), self._codec)) + 16
+        frame = len(compress(bytearray(b"x"), self._codec)) + 16
         # bzip2 always stores its code tables, even where they outweigh what they save.
         tables = min(cap // 2, 512) if self._codec == "bz2" else 0
         return len(self.header) + frame + tables
@@ -89,7 +89,7 @@ class TextShardDecoder(ShardDecoder):
     def read_small_shards(self, shards: Sequence[bytes], row_counts: Sequence[int]) -> list[StoredRows]:
         """Cut all the shards into records at once, so that each costs little."""
         codec = self.manifest.options["compression"]
-        plain = [decompressed(data, codec, self.name) for data in shards]
+        plain = [decompress(data, codec, self.name) for data in shards]
         end_to_end = b"".join(plain)
         blocks = read_records(io.BytesIO(end_to_end), self.name, self.dialect, len(end_to_end))
         records = text.combine([block.text for block in blocks] or [pa.array([], text.TEXT)])
@@ -105,6 +105,6 @@ class TextShardDecoder(ShardDecoder):
 
     def _read_records(self, file: io.BufferedIOBase, block_bytes: int) -> Generator[pa.Array, None, None]:
         codec = self.manifest.options["compression"]
-        with nullcontext(file) if codec == "none" else decompressing(file, codec, self.name) as stream:
+        with nullcontext(file) if codec == "none" else open_decompressed(file, codec, self.name) as stream:
             for block in read_records(stream, self.name, self.dialect, block_bytes):
                 yield block.text

@@ -1,1 +1,1 @@
-"""Files wherever they are: on a local disk, or behind a URL."""
+"""Access to files, on a local disk or behind a URL."""

@@ -1,4 +1,4 @@
-"""The few operations that work alike on a path and on a URL."""
+"""The operations on files that work alike on a path and on a URL."""
 
 import errno
 import io
@@ -14,16 +14,17 @@ from batchcli.core.paths import is_url
 
 # A file's bytes, in pieces.
 Payload: TypeAlias = Sequence[bytes | memoryview]
-# The same, where they may be made only as they are asked for.
+# A file's bytes, in pieces that may be made only when they are asked for.
 Pieces: TypeAlias = Iterable[bytes | memoryview]
 
 
 def size_of(path: str) -> int | None:
-    """None where there is no regular file."""
+    """Return a file's size in bytes, or None if the path is not a regular file."""
     if is_url(path):
         from batchcli.runtime.storage import remote
 
-        return None if (found := remote.status(path)) is None else found.size
+        found = remote.status(path)
+        return None if found is None else found.size
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -32,6 +33,7 @@ def size_of(path: str) -> int | None:
 
 
 def read(path: str, start: int = 0, size: int | None = None) -> bytes:
+    """Return `size` bytes of a file from the offset `start`, or all the bytes to its end."""
     if is_url(path):
         from batchcli.runtime.storage import remote
 
@@ -54,7 +56,7 @@ def open_for_reading(path: str) -> io.BufferedIOBase:
 
 
 def write_private(path: str, pieces: Iterable[Any]) -> None:
-    """A new file that only this user can read, written piece by piece."""
+    """Create a file that only this user can read, and write the pieces to it one at a time."""
     if is_url(path):
         from batchcli.runtime.storage import remote
 
@@ -65,7 +67,7 @@ def write_private(path: str, pieces: Iterable[Any]) -> None:
 
 
 def remove_tree(folder: str) -> None:
-    """As far as it can: this runs while cleaning up after other errors."""
+    """Remove a folder with all that it holds. Errors are ignored, because this cleans up after other errors."""
     if is_url(folder):
         from batchcli.runtime.storage import remote
 
@@ -76,21 +78,23 @@ def remove_tree(folder: str) -> None:
 
 
 def absolute(path: str) -> str:
+    """Return a path that does not depend on the current folder."""
     return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def sync_file(descriptor: int) -> None:
+    """Wait until an open file's bytes are on the disk."""
     if sys.platform == "darwin":
         import fcntl
 
-        # There, fsync stops at the drive's cache. Some file systems refuse to go further.
+        # On macOS, fsync stops at the drive's cache. Some file systems refuse to go further.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     os.fsync(descriptor)
 
 
 def sync_folder(folder: str | os.PathLike[str]) -> None:
-    """Makes its entries last. Windows has no way to, and no need."""
+    """Wait until a folder's entries are on the disk. Windows has no way to do that, and no need."""
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""A lock for object stores, which have none: an object that its holder keeps rewriting."""
+"""A lock for object stores, which have no locks of their own: an object that its holder keeps rewriting."""
 
 import errno
 import json
@@ -18,17 +18,23 @@ _RENEWALS = 8
 
 
 class Lease:
+    """Holds the lock object at a URL for the length of a `with` block, or raises `Locked`."""
+
     def __init__(self, url: str) -> None:
-        self._url, self._token = url, secrets.token_hex(16)
+        self._url = url
+        self._token = secrets.token_hex(16)
         self._renewed_at = 0.0
-        self.is_exclusive, self.is_left_behind = True, False
+        # It is false where two runs that start at the same moment could both have taken the lock.
+        self.is_exclusive = True
+        # It is true after a release that could not remove the lock object.
+        self.is_left_behind = False
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="batchcli-lease", daemon=True)
 
     def __enter__(self) -> Self:
         if is_held(self._url):
             raise Locked
-        # An old one that we may not remove has to be written over.
+        # An expired lock that we may not remove has to be written over.
         self.is_exclusive = not remote.status(self._url) or self._remove()
         try:
             self._write(only_if_new=self.is_exclusive)
@@ -38,7 +44,9 @@ class Lease:
                 self._write()
             # A write may land though its answer is an error, and the library's retry then finds it there.
             elif not self.is_ours():
-                raise Locked if isinstance(error, FileExistsError) else error from None
+                if isinstance(error, FileExistsError):
+                    raise Locked from None
+                raise
         self._renewer.start()
         return self
 
@@ -50,11 +58,11 @@ class Lease:
             self.is_left_behind = self.is_ours() and not self._remove()
 
     def is_ours(self) -> bool:
-        """A run that was suspended for long may have lost it."""
-        return bool(_holder(self._url).get("token") == self._token)
+        """Whether the lock object is still this run's. A run that was suspended for long may have lost it."""
+        return bool(_read_holder(self._url).get("token") == self._token)
 
     def is_safe(self) -> bool:
-        """Whether no other run can have taken over. It asks the store only if the last renewal is old."""
+        """Whether no other run can have taken the lock. The store is asked only if the last renewal is old."""
         if time.time() - self._renewed_at > LEASE_SECONDS / 2:
             if not self.is_ours():
                 return False
@@ -62,6 +70,7 @@ class Lease:
         return True
 
     def _renew(self) -> None:
+        """Rewrite the lock object at intervals, until the lease is released."""
         while not self._released.wait(LEASE_SECONDS / _RENEWALS):
             with suppress(OSError):
                 if self.is_ours():
@@ -74,7 +83,7 @@ class Lease:
         self._renewed_at = now
 
     def _remove(self) -> bool:
-        """Whether it is gone. A store may deny that, and still answer that all went well."""
+        """Remove the lock object, and return whether it is gone. A store may deny that and still report success."""
         folder, _, name = self._url.rpartition("/")
         with suppress(OSError):
             remote.remove(folder, [name])
@@ -82,22 +91,33 @@ class Lease:
 
 
 def is_held(url: str) -> bool:
-    """On the holder's own system, its death shows at once. Elsewhere, the lease has to run out."""
-    holder = _holder(url)
-    if not isinstance(renewed := holder.get("time"), float) or time.time() - renewed > LEASE_SECONDS:
+    """Whether a living run holds the lock at this URL.
+
+    A holder's death shows at once on its own system. Elsewhere, it shows when the lease runs out.
+    """
+    holder = _read_holder(url)
+    renewed_at = holder.get("time")
+    if not isinstance(renewed_at, float) or time.time() - renewed_at > LEASE_SECONDS:
         return False
     process = holder.get("process")
-    if os.name == "posix" and holder.get("system") == _system() and isinstance(process, int) and process > 0:
-        try:
-            os.kill(process, 0)
-        except (ProcessLookupError, OverflowError):
-            return False
-        except PermissionError:
-            pass
+    is_on_this_system = os.name == "posix" and holder.get("system") == _system()
+    if is_on_this_system and isinstance(process, int) and process > 0:
+        return _is_alive(process)
     return True
 
 
-def _holder(url: str) -> dict[str, Any]:
+def _is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def _read_holder(url: str) -> dict[str, Any]:
+    """Return the fields of a lock object, or none if it is missing or unreadable."""
     with suppress(FileNotFoundError, ValueError, RecursionError):
         holder = json.loads(remote.read(url))
         return holder if isinstance(holder, dict) else {}
@@ -105,7 +125,7 @@ def _holder(url: str) -> dict[str, Any]:
 
 
 def _system() -> str:
-    """What shares our process numbers. Containers may share a host name, but not that."""
+    """Return a name for the space of our process ids. Containers may share a host name, but not that space."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()

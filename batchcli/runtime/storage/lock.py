@@ -1,4 +1,4 @@
-"""A lock that the system releases when its holder dies, however it dies."""
+"""A file lock that the system releases when its holder dies, and a guard against signals while one is set up."""
 
 import errno
 import os
@@ -15,7 +15,10 @@ class Locked(Exception):
 
 @contextmanager
 def locked(path: Path, for_certain: bool = False) -> Iterator[None]:
-    """Holds a lock file, and removes it afterwards. `for_certain` fails on a file system that has no locks."""
+    """Hold a lock file during the block and remove it afterwards, or raise `Locked`.
+
+    On a file system that has no locks the block runs without one, unless `for_certain` is set.
+    """
     # Windows can't unlink an open file, but deletes one opened with O_TEMPORARY when it is closed.
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_TEMPORARY", 0), 0o600)
     try:
@@ -34,7 +37,7 @@ def locked(path: Path, for_certain: bool = False) -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds signals back between making something and arranging for its removal."""
+    """Hold signals back during the block, so that something can be made and its removal arranged as one step."""
     if sys.platform == "win32":
         yield
         return
@@ -46,6 +49,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def _acquire(descriptor: int, for_certain: bool) -> None:
+    """Lock an open file without waiting, or raise `Locked`."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -56,6 +60,6 @@ def _acquire(descriptor: int, for_certain: bool) -> None:
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        # Any other error means a file system with no locks, where we can only go on.
+        # Any error but these two means that the file system has no locks.
         if for_certain or error.errno in (errno.EAGAIN, errno.EACCES):
             raise Locked from error

@@ -1,4 +1,4 @@
-"""A run's private folder for spill files and copies. It is made only when one is needed."""
+"""A run's private folder for spill files and copies, and the removal of folders that killed runs left."""
 
 import os
 import re
@@ -22,11 +22,13 @@ _NAME = re.compile(f"{_PREFIX}[0-9a-f]{{16}}")
 _LOCK = "lock"
 # A folder with no lock yet may be one that another run has only just made.
 _GRACE_SECONDS = 60
-# Local folders of this process that are safe to remove at any moment, should it have to end without unwinding.
+# The local folders of this process. It removes them directly if it must exit without unwinding its stack.
 DISPOSABLE: set[str] = set()
 
 
 class Scratch:
+    """Names temporary files in a folder under `parent`, which is made on first use and removed on exit."""
+
     def __init__(self, parent: str | None) -> None:
         self.parent = files.absolute(parent or _default_parent())
         self._folder: str | None = None
@@ -42,12 +44,13 @@ class Scratch:
         self._cleanup.close()
 
     def new_path(self) -> str:
-        """For a file or a folder that does not exist yet."""
+        """Return a path for a file or a folder that does not exist yet."""
         with self._making, spilling(self.parent):
             self._folder = self._folder or self._make()
         return join_path(self._folder, unique_name())
 
     def new_folder(self) -> str:
+        """Make an empty folder, and return its path."""
         folder = self.new_path()
         if not is_url(folder):
             with spilling(self.parent):
@@ -55,6 +58,7 @@ class Scratch:
         return folder
 
     def _make(self) -> str:
+        """Make and lock the run's folder, arrange for its removal, and return its path."""
         folder = join_path(self.parent, _PREFIX + unique_name())
         self._cleanup.callback(files.remove_tree, folder)
         if is_url(folder):
@@ -76,30 +80,44 @@ class Scratch:
         return folder
 
     def _remove_abandoned(self) -> None:
-        if is_url(self.parent):
-            from batchcli.runtime.storage import lease, remote
-
-            for folder in (
-                join_path(self.parent, it) for it in remote.folders(self.parent) if _NAME.fullmatch(it)
-            ):
-                if not lease.is_held(join_path(folder, _LOCK)):
-                    files.remove_tree(folder)
+        """Remove the folders under `parent` whose runs have died."""
+        if not is_url(self.parent):
+            for name in filter(_NAME.fullmatch, os.listdir(self.parent)):
+                with suppress(OSError, Locked):
+                    _remove_if_abandoned(Path(self.parent, name))
             return
-        for path in (Path(self.parent, it) for it in os.listdir(self.parent) if _NAME.fullmatch(it)):
-            with suppress(OSError, Locked):
-                status = path.lstat()
-                is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == getattr(os, "getuid", int)()
-                if is_ours and (any(path.iterdir()) or time.time() - status.st_mtime > _GRACE_SECONDS):
-                    with locked(path / _LOCK, for_certain=True):
-                        _empty(str(path))
-                    path.rmdir()
+        from batchcli.runtime.storage import lease, remote
+
+        for name in filter(_NAME.fullmatch, remote.list_folders(self.parent)):
+            folder = join_path(self.parent, name)
+            if not lease.is_held(join_path(folder, _LOCK)):
+                files.remove_tree(folder)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """Remove a local folder of this user's, or raise `Locked` if its run is alive."""
+    status = folder.lstat()
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != user:
+        return
+    is_just_made = not any(folder.iterdir()) and time.time() - status.st_mtime <= _GRACE_SECONDS
+    if is_just_made:
+        return
+    with locked(folder / _LOCK, for_certain=True):
+        _empty(str(folder))
+    folder.rmdir()
 
 
 def _empty(folder: str) -> None:
+    """Remove everything in a local folder but its lock."""
+    if is_url(folder):
+        return
     with suppress(OSError):
-        for path in [] if is_url(folder) else Path(folder).iterdir():
-            if path.name != _LOCK:
-                files.remove_tree(str(path)) if path.is_dir() else path.unlink()
+        for path in Path(folder).iterdir():
+            if path.is_dir():
+                files.remove_tree(str(path))
+            elif path.name != _LOCK:
+                path.unlink()
 
 
 def unique_name() -> str:
@@ -107,18 +125,21 @@ def unique_name() -> str:
 
 
 def _default_parent() -> str:
-    if chosen := next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), None):
-        return chosen
+    """Return the folder for temporary files when --temp-dir names none."""
+    for variable in ("TMPDIR", "TEMP", "TMP"):
+        if os.environ.get(variable):
+            return os.environ[variable]
     if os.name != "posix":
         import tempfile
 
         return tempfile.gettempdir()
-    # Spilling to RAM would defeat the limit.
+    # Spilling to RAM would defeat the memory limit.
     return "/var/tmp" if is_in_memory("/tmp") and os.access("/var/tmp", os.W_OK) else "/tmp"
 
 
 @contextmanager
 def spilling(place: str) -> Iterator[None]:
+    """Turn an OSError in the block into an error that names the temporary folder and --temp-dir."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Bytes that wait their turn: in memory while they are few, and else in a temporary file."""
+"""A buffer for bytes that moves from memory to a temporary file when it grows."""
 
 import io
 import os
@@ -14,14 +14,21 @@ HELD_BYTES = 256 << 10
 
 
 class Spool:
-    """It keeps no file open, so any number may wait. `scratch` is local."""
+    """Collects bytes in memory, and in a file under a local `scratch` once they pass `HELD_BYTES`.
+
+    It keeps no file open, so any number of spools may exist at once.
+    """
 
     def __init__(self, scratch: TempSpace, suffix: str = "") -> None:
-        self._scratch, self._suffix = scratch, suffix
-        self._tail, self._path = bytearray(), ""
+        self._scratch = scratch
+        self._suffix = suffix
+        self._path = ""
+        # The last bytes, which are not in the file yet.
+        self._tail = bytearray()
 
     @property
     def held_bytes(self) -> int:
+        """How many of the bytes are in memory."""
         return len(self._tail)
 
     def add(self, piece: bytes | memoryview) -> None:
@@ -31,6 +38,7 @@ class Spool:
             self._tail += piece
 
     def extended(self, pieces: Pieces) -> Self:
+        """Add the pieces, and return this spool."""
         for piece in pieces:
             self.add(piece)
         return self
@@ -39,7 +47,7 @@ class Spool:
         return Spool(self._scratch, self._suffix).extended(self.blocks())
 
     def on_disk(self, more: bytes | memoryview = b"") -> str:
-        """The path of a file that has all of it."""
+        """Move all the bytes, followed by `more`, to the spool's file, and return that file's path."""
         if self._tail or more or not self._path:
             self._path = self._path or self._scratch.new_path() + self._suffix
             with spilling(self._path), open(self._path, "ab") as file:
@@ -48,18 +56,23 @@ class Spool:
         return self._path
 
     def open(self) -> io.BufferedIOBase:
+        """Open all the bytes for reading."""
         if not self._path:
             return io.BytesIO(self._tail)
         with spilling(self._path):
             return open(self.on_disk(), "rb")
 
     def blocks(self) -> Iterator[bytes]:
+        """Yield all the bytes, a block at a time."""
         with self.open() as file, spilling(self._path):
-            yield from iter(lambda: file.read(HELD_BYTES), b"")
+            while block := file.read(HELD_BYTES):
+                yield block
 
     def clear(self) -> None:
+        """Drop all the bytes, and remove the file."""
         if self._path:
             # A command may have moved the file that it was given.
             with suppress(OSError):
                 os.unlink(self._path)
-        self._tail, self._path = bytearray(), ""
+        self._path = ""
+        self._tail = bytearray()

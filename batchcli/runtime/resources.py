@@ -1,4 +1,4 @@
-"""Makes a run's `Context` from the Run options."""
+"""Sets up the threads, the memory budget, the temporary folder and the cluster that a run's options ask for."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,19 +16,25 @@ from batchcli.core.paths import is_url
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.scratch import Scratch
 
+# How long a process that is ending waits for its running tasks.
 _PATIENCE_SECONDS = 0.3
 
 
 @contextmanager
-def lend(
+def create_context(
     run: RunOptions, reporter: Reporter, paths: Iterable[str | None] = (), shared_folder: str | None = None
 ) -> Iterator[Context]:
-    """`paths` are all that the run will touch. `shared_folder` is one that a cluster's workers can see."""
+    """Yield the context for one run, and release its threads, files and cluster afterwards.
+
+    `paths` are all the inputs and outputs of the run. `shared_folder` is a place for temporary files that a
+    cluster's workers can see.
+    """
     threads = run.cores() if run.num_workers is None else run.num_workers
     budget = Budget(run.limit(), run.tuning, threads)
+    temp_dir = run.temp_dir or (shared_folder if run.cluster else None)
     with ExitStack() as cleanup:
-        # First, so that every task has ended by the time it is removed.
-        scratch = cleanup.enter_context(Scratch(run.temp_dir or (shared_folder if run.cluster else None)))
+        # The folder is made first and so removed last, when every task has ended.
+        scratch = cleanup.enter_context(Scratch(temp_dir))
         context = Context(budget, scratch, reporter)
         if budget.threads > 1:
             # Threads suffice, because NumPy and Arrow release the GIL.
@@ -37,7 +43,7 @@ def lend(
             context = replace(context, executor=pool)
             if run.tuning.owns_process:
                 pa.set_cpu_count(budget.threads)
-        if any(is_url(it) for it in (*paths, run.temp_dir) if it):
+        if any(is_url(path) for path in (*paths, run.temp_dir) if path):
             from batchcli.runtime.storage import remote
 
             budget.hold(remote.LIBRARY_BYTES, "a run that uses URLs")
@@ -45,18 +51,20 @@ def lend(
             from batchcli.runtime import cluster
 
             budget.hold(cluster.LIBRARY_BYTES, "a run that uses Dask")
-            local = cleanup.enter_context(Scratch(None))
-            context = replace(
-                context, cluster=cleanup.enter_context(cluster.connected(run, local.new_folder))
-            )
+            local_scratch = cleanup.enter_context(Scratch(None))
+            workers = cleanup.enter_context(cluster.connect(run, local_scratch.new_folder))
+            context = replace(context, cluster=workers)
         yield context
 
 
-def _shut_down(pool: ThreadPoolExecutor, owns_process: bool, kind: type | None, *exception: object) -> None:
-    if not (owns_process and kind in (SystemExit, GeneratorExit, BrokenPipeError)):
+def _shut_down(
+    pool: ThreadPoolExecutor, owns_process: bool, error_type: type | None, *exception: object
+) -> None:
+    """Cancel the waiting tasks, and wait for the running ones unless a signal or a closed pipe ends the process."""
+    is_exiting = owns_process and error_type in (SystemExit, GeneratorExit, BrokenPipeError)
+    if not is_exiting:
         pool.shutdown(cancel_futures=True)
         return
-    # A signal or a closed pipe is ending the process, which takes a long task with it.
     waiter = Thread(target=partial(pool.shutdown, cancel_futures=True), daemon=True)
     waiter.start()
     waiter.join(_PATIENCE_SECONDS)
