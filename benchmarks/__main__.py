@@ -18,6 +18,7 @@ PARTS = (
     "files",
     "spill",
     "shapes",
+    "limits",
     "planning",
     "loader",
     "dataset",
@@ -61,6 +62,8 @@ def main():
                 beyond_memory.against_duckdb(bench)
             elif part == "shapes":
                 beyond_memory.shapes(bench, arguments.only)
+            elif part == "limits":
+                beyond_memory.other_commands(bench)
             else:
                 subprocess.check_call(python(f"benchmarks.{part}", arguments.scale), cwd=ROOT)
             print(flush=True)

@@ -1,8 +1,10 @@
 """Tables that don't fit --memory-limit: the time beside DuckDB's, and the peak for awkward shapes."""
 
+import shutil
+import subprocess
 import sys
 
-from benchmarks.running import python, split
+from benchmarks.running import ROOT, python, split
 
 LIMIT_MB = 512
 SHAPES = [
@@ -78,12 +80,39 @@ def shapes(bench, only):
         )
 
 
-def limited(bench):
-    return "--memory-limit", f"{LIMIT_MB}MB", "--temp-dir", bench.scratch
+def other_commands(bench):
+    """Measure `verify` on a folder whose one shard is larger than the limit, and `run --attach` on long results."""
+    table = bench.table("numeric.csv")
+    folder = bench.scratch / "one-shard"
+    subprocess.check_call(split(table, "--num-batches", 1, "-o", folder), cwd=ROOT)
+    embed = ["--", "awk", 'BEGIN { for (i = 0; i < 383; i++) v = v rand() "," } { print "[" v "0.5]" }']
+    attach = ["run", table, "-b", 500, "--max-batches", max(1, int(40 * bench.scale)), "--attach"]
+    jobs = [
+        ("`verify` of one CSV shard", 300, ["verify", folder], []),
+        ("`verify --source` of it", 300, ["verify", folder, "--source"], []),
+        (
+            "`run --attach` of vectors, to Parquet shards",
+            300,
+            [*attach, "-f", "parquet", "-o", bench.output],
+            embed,
+        ),
+        ("the same, to one Parquet file", 512, [*attach, "-O", bench.output / "all.parquet"], embed),
+    ]
+    print("| job | limit MB | seconds | peak MB |\n|---|--:|--:|--:|")
+    for name, limit_mb, arguments, command in jobs:
+        run = bench.measure(python("batchcli", *arguments, "-q", *limited(bench, limit_mb), *command), True)
+        print(
+            f"| {name} | {limit_mb} | {run.seconds:.1f} | {peak_within_limit([run], limit_mb)} |", flush=True
+        )
+    shutil.rmtree(folder)
 
 
-def peak_within_limit(runs):
-    peak = max(it.peak for it in runs) / 1e6
-    if peak > LIMIT_MB:
+def limited(bench, limit_mb=LIMIT_MB):
+    return "--memory-limit", f"{limit_mb}MB", "--temp-dir", bench.scratch
+
+
+def peak_within_limit(runs, limit_mb=LIMIT_MB):
+    peak = max(run.peak for run in runs) / 1e6
+    if peak > limit_mb:
         sys.exit(f"batchcli took {peak:.0f} MB, over its limit")
     return f"{peak:.0f}"

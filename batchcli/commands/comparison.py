@@ -108,15 +108,18 @@ class _ComparingStore(FileStore):
         listed = self._listed.get(path)
         if not listed:
             raise self._mismatch(f"{name}: the source gives this shard, but the folder lacks it")
+        # A shard that is all in memory is spared the trip through a temporary file.
+        if isinstance(pieces, list) and compute_sha256(pieces) == listed.sha256:
+            return
         remade = Spool(self._context.scratch).extended(pieces)
         try:
             # Another release of a library may write the same rows as other bytes.
-            if compute_sha256(remade.blocks()) != listed.sha256 and (
-                difference := self._compare_rows(listed, remade)
-            ):
-                raise self._mismatch(f"{name}: {difference}")
+            is_same = compute_sha256(remade.blocks()) == listed.sha256
+            difference = None if is_same else self._compare_rows(listed, remade)
         finally:
             remade.clear()
+        if difference:
+            raise self._mismatch(f"{name}: {difference}")
 
     def _compare_rows(self, listed: ShardRecord, remade: Spool) -> str | None:
         with files.open_for_reading(shard_place(self._folder, listed)) as stored, remade.open() as wanted:

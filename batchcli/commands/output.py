@@ -90,7 +90,9 @@ def open_output(
         if wants_manifest:
             output.manifest = destination.kept_output or _make_manifest(sink, options, context)
         destination.commit(output.manifest, context)
-        output.was_finished = destination.kept_output is not None
+        if destination.kept_output:
+            output.manifest = destination.kept_output
+            output.was_finished = True
 
 
 def write_output(

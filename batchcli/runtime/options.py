@@ -54,7 +54,7 @@ class RunOptions(Options):
         False,
     )
     resume: bool = option(
-        None, "Keep the shards that an interrupted run has finished, and write the rest.", False
+        None, "Keep the files that an interrupted run has finished, and write the rest.", False
     )
     fsync: bool = option(
         None, "Wait until the files are on the disk, so that they survive a power loss.", False

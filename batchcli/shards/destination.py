@@ -323,7 +323,8 @@ class StagedDestination(Destination, ABC):
                 )
         if any(earlier.get(key) != request[key] for key in _FIGURES if key in request):
             return InputError(f"the figures of {flag('--fit-from')} have changed since")
-        if (path := _find_changed_input(earlier["inputs"], request["inputs"])) is not None:
+        path = _find_changed_input(earlier["inputs"], request["inputs"])
+        if path is not None:
             return InputError(f"the input {path} has changed since")
         return None
 

@@ -109,3 +109,10 @@ def test_a_piped_source_is_piped_again():
     assert batchcli("split", "-", "-o", "out", stdin=b"a\n1\n").code == 0
     assert verify("--source", stdin=b"a\n1\n").code == 0
     verify("--source", stdin=b"a\n2\n").fails(1, "changed")
+
+
+def test_an_older_folder_with_other_cuts_is_not_said_to_have_other_values():
+    shards(ids(100), "--max-bytes", 100)
+    rewrite_manifest(lambda stored: stored.update(format_version=2))
+    rewrite_manifest(lambda stored: stored["options"].update(max_bytes="90"))
+    verify("--source").fails(1, "the cuts that --max-bytes makes have since been corrected")

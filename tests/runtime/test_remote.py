@@ -307,3 +307,19 @@ def test_archives_tables_and_lines_behind_urls(store, bucket):
         for root in (bucket, address):
             assert batchcli("split", f"{root}/d.zip/train.svm").rows == [[1, 2]]
             assert batchcli("split", f"{root}/real.zip/a.csv").rows == [[1]]
+
+
+def test_a_stream_writes_shards_of_many_batches_to_the_store(bucket, objects):
+    call = save(ids(60_000)), "--stream", "-b", 5000, "--batches-per-shard", 4, "--world-size", 2
+    assert batchcli("split", *call, "-o", f"{bucket}/out").code == 0
+    assert objects(f"{bucket}/out") == local_files(*call)
+    assert batchcli("verify", f"{bucket}/out", "--source").code == 0
+
+
+def test_resume_accepts_the_objects_that_were_uploaded(bucket, objects):
+    call = save(ids(9)), "-b", 3, "-O", f"{bucket}/o/{{batch}}.csv", "--resume"
+    with refusing("PUT", "000002.csv"):
+        batchcli("split", *call).fails(1, "000002.csv")
+    assert batchcli("split", *call).code == 0
+    assert objects(f"{bucket}/o")["000002.csv"] == b"id\n6\n7\n8\n"
+    assert "already finished" in batchcli("split", *call).stderr

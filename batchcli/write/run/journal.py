@@ -56,7 +56,7 @@ class _JournalFiles:
         try:
             with open(os.path.join(self.path, name), "rb") as file:
                 left = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
-                while left > 0 and (block := file.read(min(left, HELD_BYTES))):
+                while block := file.read(min(max(left, 0), HELD_BYTES)):
                     left -= len(block)
                     checksum.update(block)
                     take(block)
