@@ -14,7 +14,7 @@ from batchcli.core.paths import display_path, is_url
 from batchcli.core.record import record
 from batchcli.core.split_roles import is_evaluation_name, training_split
 from batchcli.formats import FORMATS, Format
-from batchcli.formats.file_names import fields_in, is_named_like_a_file, named_by
+from batchcli.formats.file_names import fields_in, is_named_like_a_file, parse_ending
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import STATISTICS, OutputOptions
 from batchcli.plan.options import CUTTERS, OrderOptions
@@ -171,17 +171,19 @@ class GivenOptions:
 
     @property
     def file_suffix(self) -> str:
-        return named_by(self.output.file or "")[0]
+        return parse_ending(self.output.file or "").suffix
 
     @property
     def file_codec(self) -> str | None:
         """The compression that the name of --output-file ends in."""
-        return named_by(self.output.file or "")[2]
+        return parse_ending(self.output.file or "").codec
 
     @property
     def can_copy_records(self) -> bool:
         """Whether the input's records are valid in the output as they are."""
-        return self.input_format in ("jsonl", "lines") and self.format is FORMATS[self.input_format]
+        return (
+            self.format is not None and self.format.can_be_verbatim and self.format.name == self.input_format
+        )
 
     @property
     def makes_table(self) -> bool:

@@ -18,7 +18,7 @@ from batchcli.core.options import refuse
 from batchcli.core.plan import ORDER_VERSION
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.text.validation import UnknownEncodingError
+from batchcli.formats.text.encodings import UnknownEncodingError
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.storage import files
 from batchcli.samples import joins_rows

@@ -235,7 +235,7 @@ FORMAT = [
          "`--output-file`: its name says {file_codec}, which does not fit `--compression {output.compression}`"),
     Rule("compression", lambda call: call.format and call.output.compression not in (None, *call.format.codecs),
          "`--compression` for {format.name} shards must be one of {codec_list}, not {output.compression!q}"),
-    Rule("concat", lambda call: call.has("concat") and call.format is FORMATS["lines"],
+    Rule("concat", lambda call: call.has("concat") and call.format and call.format.is_one_text_column,
          "lines of text can't hold the lists of `--concat`; use `--format parquet` or jsonl"),
     Rule("pad", lambda call: call.has("concat") and call.format and call.format.is_one_array and not call.has("pad"),
          "the packs of `--concat` differ in length, and an array has one width; pass `--pad VALUE`"),
@@ -302,7 +302,7 @@ RUN_COMMAND = [
          "not {output.compression!q}", follows=["attach"]),
     Rule("attach", lambda call: not call.makes_table and (call.has("batches_per_shard") or call.has("escape_formulas")),
          "`--batches-per-shard` and `--escape-formulas` are for the shards and tables of `--attach`"),
-    Rule("format", lambda call: call.has("attach") and call.format is FORMATS["lines"],
+    Rule("format", lambda call: call.has("attach") and call.format and call.format.is_one_text_column,
          "lines of text hold one column, and `--attach` adds another; without it, the output is the command's own"),
     Rule("verbatim", lambda call: (
         call.has("attach") and call.has("verbatim") and (call.makes_table or call.has("batch_format"))),

@@ -25,11 +25,10 @@ from batchcli.core.passes import row_ids_at, source_bytes
 from batchcli.core.plan import Batches, Plan
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
-from batchcli.formats.file_names import STDOUT, fields_in, named_by
+from batchcli.formats.file_names import STDOUT, fields_in, parse_ending
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import FileWriter
-from batchcli.formats.writers import Appending, Compressing
+from batchcli.formats.shard import AppendingWriter, CompressingWriter, FileWriter
 from batchcli.gather.blocks import require_room_for_unit
 from batchcli.read.entry import Entry
 from batchcli.read.roles import choose_columns
@@ -64,7 +63,7 @@ class CommandRun:
         self._bar = SharedBar(reporter)
         output = call.output
         self._format = FORMATS[output.choose_format() or "jsonl"]
-        self._codec = output.compression or named_by(output.file or "")[2] or "none"
+        self._codec = output.compression or parse_ending(output.file or "").codec or "none"
 
     @property
     def is_binary(self) -> bool:
@@ -179,8 +178,8 @@ class _RawOutputSink(CommandSink[memoryview]):
 
     def _make_writer(self) -> FileWriter:
         if self._codec == "none":
-            return Appending(b"")
-        return Compressing(b"", self._codec, self._context.tuning.text_segment_bytes, self._context)
+            return AppendingWriter(b"")
+        return CompressingWriter(b"", self._codec, self._context.tuning.text_segment_bytes, self._context)
 
     def _write_files(self, pattern: str, results: Iterator[BatchOutput]) -> None:
         from batchcli.write.manifest import describe_with_inputs

@@ -16,9 +16,8 @@ from batchcli.core.messages import flag, quoted
 from batchcli.core.table import Table
 from batchcli.derive.derivation import Derivation
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.json.block import JsonBlock
 from batchcli.formats.json.scanner import JsonScanner
-from batchcli.formats.json.shapes import Shape
+from batchcli.formats.json.shapes import JsonBlock, Shape
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.encodings import UTF8
 from batchcli.formats.text.records import Records
@@ -75,7 +74,7 @@ def _check_fits(cells: pa.Array, name: str, shape: Shape) -> None:
 def _scan(cells: pa.Array, name: str, final_shapes: dict[str, Shape]) -> JsonBlock:
     place = f"column {quoted(name)}"
     lines = text.concat(f'{{"{_KEY}":', text.fill_null(cells, "null"), "}\n")
-    block = JsonScanner(place, UTF8, final=final_shapes).scan(Records(lines, np.arange(len(cells))))
+    block = JsonScanner(place, UTF8, final_shapes=final_shapes).scan(Records(lines, np.arange(len(cells))))
     if block.rejected:
         fault = block.rejected[0].fault
         cause = re.sub(" at character .*", "", fault.cause)

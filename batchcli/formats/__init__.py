@@ -1,11 +1,12 @@
-"""File formats: how each is recognised, read, written as shards and read back.
+"""The file formats: how each is recognised, read, written, and read back from shards.
 
-A format is a module of this package, and a line in `FORMATS`.
+A format is a module of this package, and an entry in `FORMATS`. Other code asks a `Format` what it can do, and never
+tests its name.
 """
 
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 from batchcli.core.options import load_reference
 from batchcli.core.record import record
@@ -13,50 +14,67 @@ from batchcli.core.record import record
 
 @record
 class Format:
-    name: str
-    suffixes: str
-    # Each is `module:name`. See `Reader`, `ShardEncoder` and `ShardDecoder`.
-    reader: str
-    encoder: str | None = None
-    decoder: str | None = None
-    codecs: tuple[str, ...] = ()  # of its shards, the default first
-    heeds: Collection[str] = ()  # of the options that only some formats have a use for
-    magic: bytes | None = None  # a pattern for its first bytes
-    in_zip: Callable[[list[str], str], bool] | None = None  # knows a zip archive by its members and its path
-    is_text: bool = False  # its reader gets decoded text, to be read in order. Others get a file to seek in
-    is_line_by_line: bool = False  # so --stream can follow it
-    is_one_array: bool = False  # a file is written whole, and all its lists have one width
-    is_read_by_spark: bool = False  # which refuses timestamps in nanoseconds
-    has_json_records: bool = False  # a line is a JSON object, so a file needs no columns fixed in advance
-    keeps_partition_columns: bool = False  # in its shards, since no reader takes them from folder names
-    is_sparse: bool = False  # a numbered column that a file never mentions is 0 in every row
-    may_be_text: bool = False  # whatever its suffix says
+    """What batchcli knows about a file format before it imports that format's code."""
 
-    def load(self, role: str) -> Any:
+    name: str  # as --input-format and --format take it
+
+    # The format's code. Each is `module:name` within this package, and is imported only when it is used.
+    reader: str | None = None  # makes a `Reader`
+    stream_parser: str | None = None  # a `StreamParser`, if --stream can follow the format line by line
+    encoder: str | None = None  # a `ShardEncoder`, if the format can be written
+    decoder: str | None = None  # a `ShardDecoder`, which reads back what the encoder wrote
+
+    # How a file of this format is recognised.
+    suffixes: tuple[str, ...] = ()  # the first is given to the files that batchcli names
+    vague_suffix: str | None = (
+        None  # a suffix that files of other formats have too, so it identifies no input
+    )
+    magic: bytes | None = None  # a regular expression for the file's first bytes
+    matches_zip: Callable[[list[str], str], bool] | None = None  # given a zip archive's members and its path
+    may_be_text: bool = False  # whether a file with its suffix but without its magic is read as text
+
+    # The options that the format has a use for, among those that only some formats have a use for.
+    heeds: Collection[str] = ()
+    codecs: tuple[str, ...] = ()  # the choices of --compression, the default first
+
+    # What matters when it is read.
+    is_text: bool = False  # whether its reader gets an `EncodedText`. Any other gets an `Origin` to seek in
+    delimiter: str = ""  # between the cells of delimited text
+    is_table_folder: bool = False  # whether a table is a folder, whose log lists data files in another format
+    joins_small_files: bool = False  # whether small files can be joined end to end and scanned as one
+    is_sparse: bool = False  # whether a numbered column that a file never mentions is 0 in every row
+    can_be_verbatim: bool = False  # whether a record makes sense alone, so that --verbatim can copy it
+
+    # What matters when it is written.
+    has_json_records: bool = False  # whether each line is a JSON object, so no columns are fixed in advance
+    is_one_text_column: bool = False  # whether a file holds one column of text and nothing else
+    is_one_array: bool = False  # whether a file is written whole, and all its lists have one width
+    is_read_by_spark: bool = False  # Spark refuses timestamps in nanoseconds
+    keeps_partition_columns: bool = False  # in its shards, since no reader takes them from folder names
+
+    @property
+    def is_line_by_line(self) -> bool:
+        """Whether --stream can read the format as its lines arrive."""
+        return self.stream_parser is not None
+
+    @property
+    def extension(self) -> str:
+        """The suffix of the files that batchcli names."""
+        return self.suffixes[0] if self.suffixes else self.vague_suffix or ""
+
+    def load(self, role: Literal["reader", "stream_parser", "encoder", "decoder"]) -> Any:
+        """Import and return the class or function that one of these fields names."""
         return load_reference(__name__, getattr(self, role))
 
 
-_TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")
-_SHEET = ("header", "names", "skip_rows", "comment")
-_LINES = ("encoding", "skip_rows", "comment")
-_DELIMITED: dict[str, Any] = {
-    "reader": "delimited.reader:DelimitedFile",
-    "encoder": "delimited.shards:DelimitedEncoder",
-    "decoder": "delimited.decoder:DelimitedDecoder",
-    "codecs": _TEXT_CODECS,
-    "heeds": (*_SHEET, "delimiter", "quoting", "encoding", "index_column", "non_finite", "escape_formulas"),
-    "is_text": True,
-    "is_line_by_line": True,
-}
-
-
 def _is_npz(members: list[str], path: str) -> bool:
-    """One array in a .zip is a compressed .npy."""
-    return all(it.endswith(".npy") for it in members) and len(members) > int(path.endswith(".zip"))
+    """Whether a zip archive is an npz file. A .zip with only one array in it is a compressed .npy."""
+    least_count = 2 if path.endswith(".zip") else 1
+    return len(members) >= least_count and all(member.endswith(".npy") for member in members)
 
 
 def _is_workbook(members: list[str], path: str) -> bool:
-    """Writers differ in the order of a workbook's members, and in the case, slashes and place of its main part."""
+    """Whether a zip archive is a workbook. Writers differ in the case, slashes and place of its main part."""
     names = [member.lower().replace("\\", "/") for member in members]
     is_office_file = "_rels/.rels" in names
     if is_office_file and path.lower().endswith((".xlsx", ".xlsm")):
@@ -65,35 +83,123 @@ def _is_workbook(members: list[str], path: str) -> bool:
     return any(re.fullmatch(main_part, name) for name in names)
 
 
-# fmt: off
-FORMATS = {it.name: it for it in (
-    Format("csv", ".csv", **_DELIMITED),
-    Format("tsv", ".tsv .tab", **_DELIMITED),
-    Format("parquet", ".parquet .pq .parq", "parquet:ParquetFile", "parquet:ParquetEncoder", "parquet:ParquetDecoder",
-           ("snappy", "none", "gzip", "zstd", "lz4", "brotli"), ["index_column"], rb"PAR1[\x15\x19]",
-           is_read_by_spark=True),
-    Format("jsonl", ".jsonl .ndjson", "json.reader:JsonFile", "json.shards:JsonlEncoder", "json.decoder:JsonlDecoder",
-           _TEXT_CODECS, ["encoding", "index_column", "non_finite"], is_text=True, is_line_by_line=True,
-           has_json_records=True),
-    # Its suffix says too little: folders hold other JSON than tables.
-    Format("json", "", "json.reader:JsonFile", heeds=["encoding", "records"], is_text=True),
-    Format("lines", "", "lines.plain:PlainText", "lines.shards:LinesEncoder", "lines.shards:LinesDecoder",
-           _TEXT_CODECS, heeds=_LINES, is_text=True, is_line_by_line=True, keeps_partition_columns=True),
-    Format("libsvm", ".libsvm .svm .svmlight", "lines.libsvm:LibsvmFile", heeds=_LINES, is_text=True,
-           is_sparse=True),
-    Format("fasttext", "", "lines.fasttext:FastTextFile", heeds=_LINES, is_text=True),
-    Format("arff", ".arff", "lines.arff:ArffFile", heeds=_LINES, is_text=True),
-    Format("arrow", ".arrow .feather .arrows .ipc", "arrow:open_arrow", "arrow:ArrowEncoder", "arrow:ArrowDecoder",
-           ("none", "zstd", "lz4"), ["index_column"], rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff"),
-    Format("orc", ".orc", "orc:OrcFile", magic=rb"(?s)ORC.{0,12}[\0\x08]"),
-    # A folder, whose log picks its Parquet files.
-    Format("delta", "", ""),
-    Format("npy", ".npy", "npy:open_npy", heeds=["names"], magic=rb"\x93NUMPY"),
-    Format("npz", ".npz", "npz:open_npz", "npz:NpzEncoder", "npz:NpzDecoder", ("none", "deflate"), ["sheet"],
-           in_zip=_is_npz, is_one_array=True, keeps_partition_columns=True),
-    Format("xlsx", ".xlsx .xlsm .xls", "excel:Workbook", heeds=(*_SHEET, "sheet"), magic=rb"\xd0\xcf\x11\xe0",
-           in_zip=_is_workbook, may_be_text=True),
-)}
-# fmt: on
+_TEXT_CODECS = ("none", "gzip", "zstd", "bz2", "xz")
+_SHEET_OPTIONS = ("header", "names", "skip_rows", "comment")
+_LINE_OPTIONS = ("encoding", "skip_rows", "comment")
+_DELIMITED: dict[str, Any] = {
+    "reader": "delimited.reader:DelimitedFile",
+    "stream_parser": "delimited.stream:DelimitedStreamParser",
+    "encoder": "delimited.shards:DelimitedEncoder",
+    "decoder": "delimited.decoder:DelimitedDecoder",
+    "heeds": (
+        *_SHEET_OPTIONS,
+        "delimiter",
+        "quoting",
+        "encoding",
+        "index_column",
+        "non_finite",
+        "escape_formulas",
+    ),
+    "codecs": _TEXT_CODECS,
+    "is_text": True,
+}
 
-FORMAT_OF_SUFFIX = {suffix: it for it in FORMATS.values() for suffix in it.suffixes.split()}
+_ALL_FORMATS = [
+    Format("csv", suffixes=(".csv",), delimiter=",", joins_small_files=True, **_DELIMITED),
+    Format("tsv", suffixes=(".tsv", ".tab"), delimiter="\t", **_DELIMITED),
+    Format(
+        "parquet",
+        reader="parquet:ParquetFile",
+        encoder="parquet:ParquetEncoder",
+        decoder="parquet:ParquetDecoder",
+        suffixes=(".parquet", ".pq", ".parq"),
+        magic=rb"PAR1[\x15\x19]",
+        heeds=("index_column",),
+        codecs=("snappy", "none", "gzip", "zstd", "lz4", "brotli"),
+        is_read_by_spark=True,
+    ),
+    Format(
+        "jsonl",
+        reader="json.reader:JsonFile",
+        stream_parser="json.stream:JsonStreamParser",
+        encoder="json.shards:JsonlEncoder",
+        decoder="json.shards:JsonlDecoder",
+        suffixes=(".jsonl", ".ndjson"),
+        heeds=("encoding", "index_column", "non_finite"),
+        codecs=_TEXT_CODECS,
+        is_text=True,
+        joins_small_files=True,
+        can_be_verbatim=True,
+        has_json_records=True,
+    ),
+    Format(
+        "json",
+        reader="json.reader:JsonFile",
+        vague_suffix=".json",
+        heeds=("encoding", "records"),
+        is_text=True,
+    ),
+    Format(
+        "lines",
+        reader="lines.plain:PlainText",
+        stream_parser="lines.plain:LinesStreamParser",
+        encoder="lines.plain:LinesEncoder",
+        decoder="lines.plain:LinesDecoder",
+        vague_suffix=".txt",
+        heeds=_LINE_OPTIONS,
+        codecs=_TEXT_CODECS,
+        is_text=True,
+        can_be_verbatim=True,
+        is_one_text_column=True,
+        keeps_partition_columns=True,
+    ),
+    Format(
+        "libsvm",
+        reader="lines.libsvm:LibsvmFile",
+        suffixes=(".libsvm", ".svm", ".svmlight"),
+        heeds=_LINE_OPTIONS,
+        is_text=True,
+        is_sparse=True,
+    ),
+    Format("fasttext", reader="lines.fasttext:FastTextFile", heeds=_LINE_OPTIONS, is_text=True),
+    Format("arff", reader="lines.arff:ArffFile", suffixes=(".arff",), heeds=_LINE_OPTIONS, is_text=True),
+    Format(
+        "arrow",
+        reader="arrow:open_arrow",
+        encoder="arrow:ArrowEncoder",
+        decoder="arrow:ArrowDecoder",
+        suffixes=(".arrow", ".feather", ".arrows", ".ipc"),
+        magic=rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff",
+        heeds=("index_column",),
+        codecs=("none", "zstd", "lz4"),
+    ),
+    Format("orc", reader="orc:OrcFile", suffixes=(".orc",), magic=rb"(?s)ORC.{0,12}[\0\x08]"),
+    Format("delta", is_table_folder=True),
+    Format("npy", reader="npy:open_npy", suffixes=(".npy",), magic=rb"\x93NUMPY", heeds=("names",)),
+    Format(
+        "npz",
+        reader="npz:open_npz",
+        encoder="npz:NpzEncoder",
+        decoder="npz:NpzDecoder",
+        suffixes=(".npz",),
+        matches_zip=_is_npz,
+        heeds=("sheet",),
+        codecs=("none", "deflate"),
+        is_one_array=True,
+        keeps_partition_columns=True,
+    ),
+    Format(
+        "xlsx",
+        reader="excel:Workbook",
+        suffixes=(".xlsx", ".xlsm", ".xls"),
+        magic=rb"\xd0\xcf\x11\xe0",
+        matches_zip=_is_workbook,
+        may_be_text=True,
+        heeds=(*_SHEET_OPTIONS, "sheet"),
+    ),
+]
+
+FORMATS = {format.name: format for format in _ALL_FORMATS}
+FORMAT_OF_SUFFIX = {suffix: format for format in _ALL_FORMATS for suffix in format.suffixes}
+# For text that shows no other format, and for output where the input's format can't be written or the inputs differ.
+DEFAULT_FORMAT = FORMATS["csv"]

@@ -37,7 +37,8 @@ _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v><
 
 
 class Workbook(DelimitedFile):
-    usual_delimiter = _DELIMITER
+    def usual_delimiter(self, format: str) -> str:
+        return _DELIMITER
 
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
         budget, largest = context.budget, context.tuning.largest_workbook

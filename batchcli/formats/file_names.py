@@ -1,52 +1,83 @@
-"""The PATH of --output-file: its fields, and the format that it names."""
+"""The PATH of --output-file: the fields in it, such as {split}, and the format and compression that it names."""
 
 import os
 from string import Formatter
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, quoted
-from batchcli.formats import FORMAT_OF_SUFFIX
+from batchcli.core.record import record
+from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS
 
 STDOUT = "-"
 FIELDS = ("split", "epoch", "rank", "batch", "partition")
-_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_CODEC_OF_SUFFIX = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".xz": "xz",
+}
+# A vague suffix says too little about an input, but is enough to choose an output.
+_FORMAT_OF_ANY_SUFFIX = FORMAT_OF_SUFFIX | {
+    format.vague_suffix: format for format in FORMATS.values() if format.vague_suffix
+}
 
 
 def fields_in(path: str) -> set[str]:
-    known = ", ".join(f"{{{it}}}" for it in FIELDS)
+    """Return the names of the fields in a path. Refuse an unknown field, a format spec and a stray brace."""
     try:
-        parts = [it[1:] for it in Formatter().parse(path) if it[1] is not None]
+        fields = [
+            (name, spec or conversion)
+            for _, name, spec, conversion in Formatter().parse(path)
+            if name is not None
+        ]
     except ValueError:
-        parts = [(None, None, None)]
-    if any(name not in FIELDS or any(rest) for name, *rest in parts):
-        raise OptionError(
-            f"{flag('--output-file')}: in {quoted(path)}, a field must be one of {known}",
-            "write a brace twice to mean it",
-        )
-    return {str(name) for name, *_ in parts}
+        raise _bad_field(path) from None
+    if any(name not in FIELDS or modifier for name, modifier in fields):
+        raise _bad_field(path)
+    return {name for name, _ in fields}
+
+
+def _bad_field(path: str) -> OptionError:
+    known = ", ".join(f"{{{name}}}" for name in FIELDS)
+    return OptionError(
+        f"{flag('--output-file')}: in {quoted(path)}, a field must be one of {known}",
+        "for a brace in the name itself, write {{ or }}",
+    )
 
 
 def fixed_folder(path: str) -> str:
-    """The deepest folder that holds all of its files."""
-    start = ""
+    """Return the deepest folder that holds all the files of a path, whatever its fields become."""
+    fixed_start = ""
     for literal, field, *_ in Formatter().parse(path):
-        start += literal
+        fixed_start += literal
         if field:
             break
-    return os.path.dirname(start) or os.curdir
+    return os.path.dirname(fixed_start) or os.curdir
 
 
-def named_by(path: str) -> tuple[str, str | None, str | None]:
-    """Its suffix, less any that says the compression; the format that this names; and that compression."""
+@record
+class FileEnding:
+    """What the end of an output file's name says."""
+
+    suffix: str  # under any suffix of compression; empty if it has a field in it
+    format: str | None  # that the suffix names, if batchcli can write it
+    codec: str | None
+
+
+def parse_ending(path: str) -> FileEnding:
     stem, suffix = os.path.splitext(path.lower())
-    if codec := _CODECS.get(suffix):
-        suffix = os.path.splitext(stem)[1]
-    format = FORMAT_OF_SUFFIX.get(suffix)
-    name = "lines" if suffix == ".txt" else format.name if format and format.encoder else None
-    return "" if "{" in suffix else suffix, name, codec
+    codec = _CODEC_OF_SUFFIX.get(suffix)
+    if codec:
+        _, suffix = os.path.splitext(stem)
+    format = _FORMAT_OF_ANY_SUFFIX.get(suffix)
+    return FileEnding(
+        "" if "{" in suffix else suffix, format.name if format and format.encoder else None, codec
+    )
 
 
 def is_named_like_a_file(path: str) -> bool:
     """Whether a path ends in the suffix of a table or of a compressed file."""
-    suffix, format, codec = named_by(path)
-    return bool(format or codec or suffix in FORMAT_OF_SUFFIX or suffix == ".json")
+    ending = parse_ending(path)
+    return ending.codec is not None or ending.suffix in _FORMAT_OF_ANY_SUFFIX

@@ -19,7 +19,7 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
-from batchcli.formats import FORMATS
+from batchcli.formats import FORMATS, Format
 
 DECIMAL_MARKS = (".", ",")
 # A space stands for any run of spaces and tabs.
@@ -238,10 +238,17 @@ class InputOptions(Options):
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
     @property
+    def named_format(self) -> Format | None:
+        """The format that --input-format names."""
+        return FORMATS.get(self.input_format or "")
+
+    @property
     def delimiter_character(self) -> str | None:
         """The delimiter that the options name, or None if it has to be detected."""
         if self.delimiter is None:
-            return "\t" if self.input_format == "tsv" else None
+            # Files that are called CSV have all sorts of delimiters, so only another format names its own.
+            format = self.named_format
+            return format.delimiter if format and format.delimiter not in ("", ",") else None
         return _parse_delimiter("delimiter", self.delimiter)
 
     def column_types(self) -> Pairs:

@@ -35,13 +35,13 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reading_arrays
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import (
+    AppendingWriter,
     FileWriter,
     ShardDecoder,
     ShardEncoder,
     StoredRows,
 )
 from batchcli.formats.typed.matrix import Matrix, Slots, check_numeric, measure, needs_measuring, slots_needed
-from batchcli.formats.writers import Appending
 from batchcli.runtime.storage.compression import zip_members
 from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
@@ -201,7 +201,7 @@ class NpzEncoder(ShardEncoder):
         return _ARCHIVE_BYTES + names.nbytes + growth
 
     def writer(self, context: Context | None = None) -> FileWriter:
-        return Appending(b"")
+        return AppendingWriter(b"")
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
         """The whole file."""

@@ -21,8 +21,8 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
-from batchcli.formats import FORMATS
-from batchcli.formats.file_names import STDOUT, fields_in, named_by
+from batchcli.formats import DEFAULT_FORMAT, FORMATS
+from batchcli.formats.file_names import STDOUT, fields_in, parse_ending
 
 DTYPES = (
     *("float16", "float32", "float64"),
@@ -270,12 +270,12 @@ class OutputOptions(Options):
 
     def choose_format(self, input_format: str | None = None) -> str | None:
         """Return the format that --format or the file's name says, else the input's. JSON batches have none."""
-        _, named_format, _ = named_by(self.file or "")
+        named_format = parse_ending(self.file or "").format
         if self.format or named_format:
             return self.format or named_format
         if self.writes_lines or input_format is None:
             return None
-        return input_format if input_format in SHARD_FORMATS else "csv"
+        return input_format if input_format in SHARD_FORMATS else DEFAULT_FORMAT.name
 
     def dtypes(self) -> ColumnRules:
         return self.rules("dtype")
@@ -299,7 +299,7 @@ class OutputOptions(Options):
             resolved = self
             where = f"without {flag('-o')}"
         else:
-            _, _, named_codec = named_by(self.file or "")
+            named_codec = parse_ending(self.file or "").codec
             compression = self.compression or named_codec or FORMATS[format].codecs[0]
             resolved = replace(self, format=format, compression=compression)
             where = f"on {format} {'shards' if self.output else 'files'}"

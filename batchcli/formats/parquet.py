@@ -23,7 +23,7 @@ from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
-from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
 from batchcli.formats.typed.segments import TableWriter
 from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, as_arrow_file, nesting_depth
 from batchcli.runtime.storage.origin import Origin, reading
@@ -44,7 +44,8 @@ _WRITE_VALUES, _WRITE_BYTES = 1 << 14, 2 << 20
 
 class ParquetFile(TypedReader):
     # Nearly all of it is Arrow's reader.
-    column_bytes = 1000, 7000
+    kept_column_bytes = 1000
+    working_column_bytes = 7000
 
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
         self.format, self._int96_unit = format, "ns"
@@ -142,7 +143,7 @@ class ParquetFile(TypedReader):
             )
             if not is_even:
                 batches = _feeling_the_way(batches, file.reader, batch_rows, wanted_bytes, context.budget)
-            yield from in_sequence((batch.select(order) for batch in batches), int(starts[first]))
+            yield from place_batches((batch.select(order) for batch in batches), int(starts[first]))
 
     def _choose_int96_unit(self, context: Context) -> None:
         """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""

@@ -2,7 +2,9 @@
 
 import io
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from types import MappingProxyType
 from typing import Any, Protocol, TypeAlias
 
@@ -15,7 +17,7 @@ from batchcli.core.encoded import Rows
 from batchcli.core.errors import InputError
 from batchcli.core.notes import Changes
 from batchcli.core.tuning import Tuning
-from batchcli.runtime.storage.compression import DAMAGE
+from batchcli.runtime.storage.compression import DAMAGE, compress
 from batchcli.runtime.storage.files import Payload
 
 # What the libraries raise on bytes that are not what they should be.
@@ -27,33 +29,112 @@ _WHOLE_SHARD = 1 << 40
 
 
 class FileWriter(ABC):
-    """Makes one file of parts. Each call returns its next bytes, which never show where one part ended."""
+    """Makes one file from parts. Each method returns the file's next bytes, which never show where a part ended."""
 
     @abstractmethod
-    def add(self, part: Any) -> Payload: ...
+    def add(self, part: Any) -> Payload:
+        """Take a part that `ShardEncoder.part` made."""
 
     @abstractmethod
     def flush(self) -> Payload:
-        """Lets go of the rows that it has collected, as more may be long in coming."""
+        """Write the rows that have been collected, since more may be long in coming."""
 
     @abstractmethod
-    def close(self) -> Payload: ...
+    def close(self) -> Payload:
+        """Write the end of the file."""
+
+
+class AppendingWriter(FileWriter):
+    """Writes a header, and then parts that are bytes already."""
+
+    def __init__(self, header: bytes) -> None:
+        self._unwritten_header = header
+
+    def add(self, part: Payload) -> Payload:
+        pieces = [self._unwritten_header, *part]
+        self._unwritten_header = b""
+        return pieces
+
+    def flush(self) -> Payload:
+        return []
+
+    def close(self) -> Payload:
+        return self.add([])
+
+
+class CompressingWriter(FileWriter):
+    """Compresses a header, and then parts that are bytes already.
+
+    Each segment is compressed by itself, so that threads can share the work. Every codec allows such a series.
+    """
+
+    def __init__(self, header: bytes, codec: str, segment_bytes: int, context: Context | None) -> None:
+        self._codec = codec
+        self._segment_bytes = segment_bytes
+        self._segment = bytearray(header)
+        self._has_segments = False
+        self._executor = context.executor if context else None
+        self._most_in_flight = (
+            min(context.threads, context.budget.work // (2 * segment_bytes)) if context else 0
+        )
+        self._in_flight: deque[Future[bytes]] = deque()
+
+    def add(self, part: Payload) -> Payload:
+        finished: list[bytes] = []
+        for data in part:
+            piece = memoryview(data)
+            while len(self._segment) + len(piece) > self._segment_bytes:
+                room = max(self._segment_bytes - len(self._segment), 0)
+                self._segment += piece[:room]
+                finished += self._end_segment(self._most_in_flight)
+                piece = piece[room:]
+            self._segment += piece
+        return finished
+
+    def flush(self) -> Payload:
+        return self._end_segment(0) if self._segment else []
+
+    def close(self) -> Payload:
+        # Even an empty file needs one segment to be valid.
+        return self.flush() if self._has_segments else self._end_segment(0)
+
+    def _end_segment(self, most_in_flight: int) -> list[bytes]:
+        """Start to compress the present segment. Wait for, and return, all but the last `most_in_flight` segments."""
+        segment = self._segment
+        self._segment = bytearray()
+        self._has_segments = True
+        if not self._executor:
+            return [compress(segment, self._codec)]
+        self._in_flight.append(self._executor.submit(compress, segment, self._codec))
+        return [self._in_flight.popleft().result() for _ in range(len(self._in_flight) - most_in_flight)]
 
 
 class ShardEncoder(ABC):
-    """It is made from the table, the settled Output options and the context."""
+    """Writes a table's rows in one format. A subclass is made from the table, the Output options and the context.
+
+    Rows go through `encode`, are then shuffled into their order, go through `part`, and are added to a `writer`.
+    """
 
     extension: str
-    may_refuse = False
-    is_one_array = False  # then a shard is one part, and all its batches are padded to one width
-    segment_bytes = 0  # how much its writer collects before it writes
-    bytes_per_segment = 0  # what the writer then keeps of each, for the file's footer
-    # For the manifest.
+    may_refuse = False  # whether `encode` may raise an error for some value
+    is_one_array = False  # whether a file is one part, and all its batches are padded to one width
+    segment_bytes = 0  # how many bytes the writer collects before it writes
+    bytes_per_segment = 0  # what the writer then keeps of each segment, for the file's footer
+    # For the manifest: the columns whose cells keep the input's spelling, and the fixed width of each list column.
     as_typed: Sequence[str] = ()
     widths: Mapping[str, int] = MappingProxyType({})
 
     @abstractmethod
-    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]: ...
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        """Return arrays that have a value for each row, in the form in which rows are cheapest to shuffle."""
+
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Any:
+        """Return what the writer takes for these encoded rows. Any worker may call this."""
+        return Rows(rows, row_ids)
+
+    @abstractmethod
+    def writer(self, context: Context | None = None) -> FileWriter:
+        """Return a writer for one file. It may use the threads of `context`, so a task on one of them gives none."""
 
     @abstractmethod
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
@@ -63,16 +144,8 @@ class ShardEncoder(ABC):
     def most_overhead(self, cap: int) -> int:
         """Return the most that a file of up to `cap` bytes can take besides its rows."""
 
-    def part(self, rows: list[pa.Array], row_ids: Ints) -> Any:
-        """What its writer takes for these encoded rows. Any worker may make it."""
-        return Rows(rows, row_ids)
 
-    @abstractmethod
-    def writer(self, context: Context | None = None) -> FileWriter:
-        """It may use the threads of `context`, so a task that runs on one of them gives none."""
-
-
-class Described(Protocol):
+class ShardDescription(Protocol):
     """What a manifest says of its shards."""
 
     @property
@@ -88,7 +161,8 @@ class Described(Protocol):
     def labels(self) -> list[str]: ...
 
     @property
-    def lengths(self) -> dict[str, str]: ...
+    def lengths(self) -> dict[str, str]:
+        """For each padded column, the column that holds its lengths."""
 
     @property
     def as_typed(self) -> list[str]: ...
@@ -102,7 +176,7 @@ class ShardDecoder(ABC):
 
     has_row_ids = False  # whether each row's number in the source follows the columns of the schema
 
-    def __init__(self, manifest: Described, name: str, tuning: Tuning) -> None:
+    def __init__(self, manifest: ShardDescription, name: str, tuning: Tuning) -> None:
         self.manifest = manifest
         self.name = name
         self.tuning = tuning
@@ -141,4 +215,4 @@ class ShardDecoder(ABC):
 def check_rows(found: object, listed: object) -> None:
     """Raise ValueError unless the shards have the row counts that their manifest lists."""
     if found != listed:
-        raise ValueError("they have other rows than it lists")
+        raise ValueError("their row counts differ from those in the manifest")

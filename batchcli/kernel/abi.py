@@ -61,7 +61,7 @@ class Literals:
             address += len(text)
 
 
-class Dialect(NamedTuple):
+class KernelDialect(NamedTuple):
     """How delimited records are cut into cells, and which bytes of a cell are its content. The marks are ASCII."""
 
     delimiter: str
@@ -76,9 +76,9 @@ class Dialect(NamedTuple):
 
 
 class DialectStruct:
-    """A `Dialect` as the C code reads it, with the buffers that it points to."""
+    """A `KernelDialect` as the C code reads it, with the buffers that it points to."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: KernelDialect) -> None:
         self._texts = Literals(text for text, _ in dialect.sentinels)
         self._sentinels = np.array(
             [(*self._texts.spans[text], is_whole) for text, is_whole in dialect.sentinels], np.int64
@@ -96,6 +96,6 @@ class DialectStruct:
 
 
 @lru_cache(maxsize=16)
-def compile_dialect(dialect: Dialect) -> DialectStruct:
+def compile_dialect(dialect: KernelDialect) -> DialectStruct:
     """Return the C form of a dialect. The caller must keep it for as long as the C code reads it."""
     return DialectStruct(dialect)

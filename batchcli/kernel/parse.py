@@ -11,8 +11,8 @@ from batchcli.kernel.abi import (
     PADDING,
     Allocate,
     Bytes,
-    Dialect,
     Ints,
+    KernelDialect,
     Literals,
     Texts,
     allocate,
@@ -123,7 +123,7 @@ _NO_TEXT = allocate(0)
 
 
 def parse_delimited(
-    records: Texts, dialect: Dialect, fields: Sequence[Field], allocate: Allocate = allocate
+    records: Texts, dialect: KernelDialect, fields: Sequence[Field], allocate: Allocate = allocate
 ) -> list[Parsed] | None:
     """Parse cells into columns of strings or numbers, or return None to decline. An empty cell becomes null.
 

@@ -11,8 +11,8 @@ from batchcli.kernel.abi import (
     PADDING,
     Allocate,
     Bytes,
-    Dialect,
     Ints,
+    KernelDialect,
     Literals,
     Texts,
     allocate,
@@ -20,7 +20,7 @@ from batchcli.kernel.abi import (
 )
 from batchcli.kernel.library import call, word
 
-_ONE_CELL = Dialect(",")
+_ONE_CELL = KernelDialect(",")
 _STEP_FIELDS = 10
 
 
@@ -103,7 +103,7 @@ def render(
     likely_size: int,
     allocate: Allocate = allocate,
     records: Texts | None = None,
-    dialect: Dialect | None = None,
+    dialect: KernelDialect | None = None,
 ) -> Output | None:
     """Render one text for each batch, or return None to decline, as for a record of the wrong width.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchcli.kernel.abi import Bytes, Dialect, Ints, Literals, Texts, compile_dialect
+from batchcli.kernel.abi import Bytes, Ints, KernelDialect, Literals, Texts, compile_dialect
 from batchcli.kernel.library import call
 from batchcli.kernel.parse import Builders, Field, Parsed, Type
 
@@ -54,7 +54,7 @@ class Tally(NamedTuple):
     cells: Parsed
 
 
-def find_records(data: Bytes, dialect: Dialect) -> tuple[Ints, Ints] | None:
+def find_records(data: Bytes, dialect: KernelDialect) -> tuple[Ints, Ints] | None:
     """Return the byte offsets and the line numbers at which the whole records start, and those after the last.
 
     It returns None for a lone carriage return, or a quote that does not open a cell, close one or double another.
@@ -78,7 +78,9 @@ def is_utf8(data: Bytes) -> bool:
     return bool(call("is_utf8", data, len(data)))
 
 
-def survey(records: Texts, dialect: Dialect, is_surveyed: NDArray[np.bool_], words: Words) -> Tally | None:
+def survey(
+    records: Texts, dialect: KernelDialect, is_surveyed: NDArray[np.bool_], words: Words
+) -> Tally | None:
     """Count the forms of the cells in the columns that `is_surveyed` marks. The records' quotes must be regular.
 
     It returns None if a record has the wrong number of cells, or no value at all.

@@ -9,8 +9,14 @@ from batchcli.core.messages import flag
 from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS, Format
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
-from batchcli.formats.text.encodings import EncodedText, is_valid_utf8, open_as_text
-from batchcli.formats.text.validation import UnknownEncodingError, suggest_encoding
+from batchcli.formats.recognition import choose_text_format
+from batchcli.formats.text.encodings import (
+    EncodedText,
+    UnknownEncodingError,
+    is_valid_utf8,
+    open_as_text,
+    suggest_encoding,
+)
 from batchcli.read.archives import opened_archive
 from batchcli.read.entry import suffix_of
 from batchcli.read.locator import Locator
@@ -47,13 +53,13 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
     head = origin.head(512)
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
-    certain = FORMATS.get(options.input_format or "") or in_zip or _by_magic(head)
+    certain = options.named_format or in_zip or _by_magic(head)
     for description in (it for magic, it in _NOT_TABLES.items() if not certain and re.match(magic, head)):
         raise InputError(f"{origin.name}: it is {description}")
     format = certain or FORMAT_OF_SUFFIX.get(suffix)
     if not format or format.is_text or (format.may_be_text and not certain):
         source = open_as_text(origin, options.encoding)
-        return _open_text(source, format.name if format else None, suffix, options, context)
+        return _open_text(source, format, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.unpacked(origin), options, context)
     return reader
 
@@ -73,7 +79,7 @@ def open_stream_head(
     if suffix == ".json" and not may_be_one_document:
         suffix = ""
     named = _by_name(source.origin.path, options)
-    return _open_text(source, named.name if named else None, suffix, options, context)
+    return _open_text(source, named, suffix, options, context)
 
 
 def _by_magic(head: bytes) -> Format | None:
@@ -81,7 +87,7 @@ def _by_magic(head: bytes) -> Format | None:
 
 
 def _by_name(path: str, options: InputOptions) -> Format | None:
-    return FORMATS.get(options.input_format or "") or FORMAT_OF_SUFFIX.get(suffix_of(path))
+    return options.named_format or FORMAT_OF_SUFFIX.get(suffix_of(path))
 
 
 def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | None]:
@@ -95,7 +101,9 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
             origin = locator.unpacked(origin)
             with opened_archive(origin) as archive:
                 members = zip_members(archive)
-            for format in (it for it in FORMATS.values() if it.in_zip and it.in_zip(members, origin.path)):
+            for format in (
+                it for it in FORMATS.values() if it.matches_zip and it.matches_zip(members, origin.path)
+            ):
                 return origin, suffix, format
             suffix = suffix_of(members[0]) if members else suffix
         origin = replace(origin, layers=(*origin.layers, codec))
@@ -103,28 +111,18 @@ def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | Non
 
 
 def _open_text(
-    source: EncodedText, format: str | None, suffix: str, options: InputOptions, context: Context
+    source: EncodedText, named: Format | None, suffix: str, options: InputOptions, context: Context
 ) -> Reader:
-    """Choose among the text formats and open the reader. `format` is what the name or an option says."""
-    suffix = suffix.replace(".geojson", ".json")
+    """Choose among the text formats and open the reader. `named` is what the name or an option says."""
     head = source.head(_HEAD_BYTES)
     _check_is_text(source, head)
     if not options.input_format:
         _refuse_misleading_text(source.origin.name, head, suffix)
-    note = None
-    if options.records is not None and format in (None, "jsonl") and not options.input_format:
-        format = "json"
-    elif not options.input_format:
-        format = _json_format(head, format, suffix) or format
-    if format is None:
-        from batchcli.formats.lines.signs import format_of
-
-        if format := format_of(head, len(head) < _HEAD_BYTES, suffix, options):
-            note = Note.guess(f"reading it as {format}", flag("--input-format"))
-    found = FORMATS[format if format and FORMATS[format].is_text else "csv"]
-    reader: Reader = found.load("reader")(found.name, source, options, context)
+    format, is_guess = choose_text_format(head, len(head) < _HEAD_BYTES, named, suffix, options)
+    reader: Reader = format.load("reader")(format.name, source, options, context)
     reader.encoding = source.encoding
-    reader.notes += filter(None, [note])
+    if is_guess:
+        reader.notes.append(Note.guess(f"reading it as {format.name}", flag("--input-format")))
     if _looks_like_utf8_instead(source):
         message = (
             f"it is valid UTF-8, but is read as {source.encoding}, as {flag('--encoding')} says; "
@@ -159,26 +157,3 @@ def _looks_like_utf8_instead(source: EncodedText) -> bool:
     if len(head) == _HEAD_BYTES:
         head = head.rpartition(b"\n")[0]
     return not head.isascii() and is_valid_utf8(head)
-
-
-def _json_format(head: bytes, named: str | None, suffix: str) -> str | None:
-    if re.match(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]\s*")', head) and named not in ("csv", "tsv"):
-        return "json"
-    if re.match(rb'\s*\{\s*(?:"(?:[^"\\]|\\.)*"\s*:|\}\s*[\r\n])', head) and named != "jsonl":
-        if b"\n" not in (head.strip() if suffix == ".json" else head) or (named is None and _goes_on(head)):
-            return "json"
-        return "jsonl" if named is None or head.splitlines()[0].endswith(b"}") else None
-    if named is None and re.match(rb'\s*\[\s*[-0-9"][^\r\n]*,[^\r\n]*\]\s*\[', head):
-        # Lists are no records, and that is worth an error. As CSV, they would be cut at their commas.
-        return "jsonl"
-    return "json" if suffix == ".json" or (named is None and re.match(rb"\s*\[\s*\[", head)) else None
-
-
-def _goes_on(head: bytes) -> bool:
-    """Whether the first line leaves an object open for the next. A bad line of JSON Lines has a whole one after it."""
-    first, second, *_ = [*map(bytes.strip, head.strip().split(b"\n", 2)), b""]
-    outside = re.sub(rb'"(?:[^"\\]|\\.)*+(?:"|(\\?)$)', lambda it: b"" if it[1] is None else b'"', first)
-    if outside.count(b"{") <= outside.count(b"}") or not second or b'"' in outside:
-        return False
-    is_in_list = outside.count(b"[") > outside.count(b"]") and first.endswith((b"[", b"},", b"],"))
-    return is_in_list or not second.startswith(b"{")

@@ -195,7 +195,7 @@ def _open(
     may_join: bool = False,
 ) -> Union:
     def alone(entry: Entry, origin: Origin) -> Reader:
-        if options.input_format == "delta" and not entry.delta_table:
+        if options.named_format and options.named_format.is_table_folder and not entry.delta_table:
             raise InputError(
                 f"{entry.argument}: it is not a Delta table, which is a folder with a _delta_log"
             )

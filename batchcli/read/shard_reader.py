@@ -29,7 +29,7 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.shard import UNREADABLE, ShardDecoder, StoredRows, check_rows
 from batchcli.formats.text.from_text import from_cells
-from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
 from batchcli.formats.typed.schema_metadata import hub_metadata
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
@@ -340,7 +340,7 @@ class ShardFolderInput(TypedReader):
         pieces = self._reader.read_pieces(
             self._shards[first:stop], context.chunk_size(len(self.schema)), context
         )
-        return in_sequence(context.map(decode, pieces), self._starts[first])
+        return place_batches(context.map(decode, pieces), self._starts[first])
 
 
 def describe_features(manifest: Manifest) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from batchcli.core.cell_stats import Example
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError
 from batchcli.core.record import record
+from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.formats.delimited.odd_rows import is_total
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Reader
-from batchcli.formats.text.chunker import whole_records
-from batchcli.formats.text.dialect import LINES, Dialect
+from batchcli.formats.text.chunker import cut_records
+from batchcli.formats.text.records import LINES, Dialect
 from batchcli.read.entry import Entry, suffix_of
 from batchcli.read.locator import Locator
 from batchcli.read.opening import open_file
@@ -28,7 +29,7 @@ from batchcli.runtime.storage.compression import codec_of
 from batchcli.runtime.storage.origin import Origin, reading
 
 Input = tuple[Entry, Origin]
-_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_SUFFIXES = {suffix: format for suffix, format in FORMAT_OF_SUFFIX.items() if format.joins_small_files}
 _PLAIN_CSV = {"delimiter": ",", "quoting": "standard", "header": True, "skip_rows": 0}
 
 
@@ -80,7 +81,7 @@ def scan_joined(
     format = _SUFFIXES[suffix_of(files[0].path)]
     try:
         contents = list(map(_whole_lines, files))
-        header = contents[0][: contents[0].index(b"\n") + 1] if format == "csv" else b""
+        header = contents[0][: contents[0].index(b"\n") + 1] if "header" in format.heeds else b""
         if not all(it.startswith(header) and not (it.isspace() or codec_of(it)) for it in contents):
             return None
         if header and any(is_total(it.rstrip().rpartition(b"\n")[2]) for it in contents):
@@ -91,7 +92,7 @@ def scan_joined(
             return None
         origin = _Joined(files[0].path, b"", len(data), files=files, header=header, held=[data])
         reader = open_file(origin, options, locator, context)
-        if reader.format != format or reader.names != first.names or not _is_plain(reader):
+        if reader.format != format.name or reader.names != first.names or not _is_plain(reader):
             return None
         reader.scan(context)
     except BatchcliError:
@@ -117,7 +118,7 @@ def _lines_at(data: bytes, starts: Sequence[int], dialect: Dialect) -> Ints | No
     """The line at each offset, provided that a record starts there: a quote left open must not reach the next file."""
     copy = text.allocate(len(data))
     copy[:] = np.frombuffer(data, np.uint8)
-    records, lines = whole_records(copy, dialect, 1, True, None)
+    records, lines = cut_records(copy, dialect, 1, True, None)
     offsets = text.offsets_of(records.text)
     if records.faults or not np.isin(starts, offsets).all():
         return None

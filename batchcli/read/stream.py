@@ -19,10 +19,9 @@ from batchcli.core.paths import StandIn, display_path, is_url, is_web
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.text.arrivals import Arrivals
-from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.chunker import Arrivals
 from batchcli.formats.text.encodings import UTF8, EncodedText, open_as_text
-from batchcli.formats.text.records import Quotes
+from batchcli.formats.text.records import Dialect, Quotes
 from batchcli.formats.text.rejects import Rejected, check_rejected
 from batchcli.read.archives import in_archive
 from batchcli.read.entry import Entry
@@ -91,7 +90,7 @@ class Stream:
             entry.shard_folder
             or entry.partition
             or entry.delta_table
-            or options.input_format == "delta"
+            or (options.named_format and options.named_format.is_table_folder)
             or in_archive(path)
             or entry.members
             or isinstance(path, StandIn)
@@ -151,7 +150,7 @@ class Stream:
             found = scan_readers(
                 Union([(entry, reader)], options), None, [origin], options, self._keys, context
             )
-            if options.is_verbatim and reader.format not in ("jsonl", "lines"):
+            if options.is_verbatim and not FORMATS[reader.format].can_be_verbatim:
                 # It is about to be refused.
                 return found
             if is_whole or found.table.rows >= rows:
@@ -239,7 +238,7 @@ def _is_unfinished(head: bytes, options: InputOptions) -> bool:
         not head.strip()
         or head.lstrip().startswith(b"{")
         or options.quoting == "none"
-        or options.input_format == "lines"
+        or (options.named_format and "quoting" not in options.named_format.heeds)
     ):
         return not head.strip()
     data = np.frombuffer(head, np.uint8)

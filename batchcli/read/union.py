@@ -13,6 +13,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import flag, listed, quoted
+from batchcli.formats import DEFAULT_FORMAT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
 from batchcli.read.class_labels import match_class_labels
@@ -63,7 +64,9 @@ class Union(Reader):
             self._fill_in()
         for reader in self.readers:
             self.renamed |= reader.renamed
-        self.format = first.format if all(it.format == first.format for it in self.readers) else "csv"
+        self.format = (
+            first.format if all(it.format == first.format for it in self.readers) else DEFAULT_FORMAT.name
+        )
         self.stored_schema = _shared_schema(self.readers)
         types = {column.name: column.type for column in self.columns if not column.refusal}
         for reader, columns in columns_of.items():
@@ -135,7 +138,7 @@ class Union(Reader):
             for reader, elsewhere in zip(self.readers, is_sent, strict=True)
         ]
         for kind in dict.fromkeys(type(it) for it in self.readers):
-            kind.settle([it for it in self.readers if type(it) is kind], context)
+            kind.unify_columns([it for it in self.readers if type(it) is kind], context)
         self.readers = [
             Constants(reader, entry, self._options) if self._has_constants(entry) else reader
             for entry, reader in zip(self.entries, self.readers, strict=True)

@@ -9,7 +9,7 @@ from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.formats.reader import Follower, Reader
-from batchcli.formats.text.arrivals import Arrivals
+from batchcli.formats.text.chunker import Arrivals
 from batchcli.formats.text.rejects import Rejected
 
 

@@ -19,9 +19,9 @@ from batchcli.core.notes import Changes
 from batchcli.core.plan import Plan
 from batchcli.core.table import Collation, Layout
 from batchcli.core.tuning import Tuning
-from batchcli.formats.fast.row_text import row_text
+from batchcli.formats.fast.row_text import create_row_text
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.text.row_text import Group, Joined, Piece
+from batchcli.formats.text.row_text import PerRow, Piece, RowTemplate
 from batchcli.write.parts import CollatingEncoder
 from batchcli.write.sink import Job, Sink
 
@@ -45,19 +45,19 @@ class _Member:
         self._column_keys = [f"{name}:" for name in json_strings(names)]
         # The texts that are made of each row for this member.
         if shape == "columns":
-            self.row_texts = [Joined([position]) for position in positions]
+            self.row_texts = [RowTemplate([position]) for position in positions]
         else:
-            self.row_texts = [Joined(positions, self._column_keys if shape == "records" else None)]
+            self.row_texts = [RowTemplate(positions, self._column_keys if shape == "records" else None)]
 
     def pieces(self, text_numbers: Iterator[int]) -> Iterator[Piece]:
         """Yield the member's share of a line. `text_numbers` counts through the row texts of all members."""
         if self._shape != "columns":
             opening, between, closing = _PUNCTUATION[self._shape]
-            yield from (f',"{self._key}":{opening}', Group(next(text_numbers), between), closing)
+            yield from (f',"{self._key}":{opening}', PerRow(next(text_numbers), between), closing)
             return
         yield f',"{self._key}":{{'
         for position, key in enumerate(self._column_keys):
-            yield from (f",{key}[" if position else f"{key}[", Group(next(text_numbers), ","), "]")
+            yield from (f",{key}[" if position else f"{key}[", PerRow(next(text_numbers), ","), "]")
         yield "}"
 
 
@@ -88,7 +88,7 @@ class BatchLines:
         self._stored_ids = _stored_ids_member(layout)
         row_texts = [joined for member in [*self._stored_ids, *self._members] for joined in member.row_texts]
         style = JsonCells(options.non_finite)
-        self._text = row_text(layout.names(), row_texts, style, ",", tuning, stays_here=True)
+        self._text = create_row_text(layout.names(), row_texts, style, ",", tuning, stays_here=True)
         self._collating = CollatingEncoder(self._text, collation)
         self.may_refuse = self._text.may_refuse
         self.unit = Unit(1, False, len(self._columns_member) + _NUMBERING_BYTES, self._collating.pads)
@@ -107,13 +107,13 @@ class BatchLines:
     def assemble(self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes) -> memoryview:
         bounds = plan.batches.bounds
         rows = self._collating.finish(Rows(rows, row_ids), bounds, changes).arrays
-        indices = Group(row_ids, ",", bounds if self._layout.joins_rows else None)
+        indices = PerRow(row_ids, ",", bounds if self._layout.joins_rows else None)
         sample_bounds = self._layout.sample_bounds(bounds)
         return self._text.batches(
             [*_list_numbering(plan, sample_bounds), *self._list_body(indices)], rows, sample_bounds
         )
 
-    def _list_body(self, indices: Group) -> list[Piece]:
+    def _list_body(self, indices: PerRow) -> list[Piece]:
         """Return the pieces of a line that follow the keys which number its batch."""
         text_numbers = count()
         pieces: list[Piece] = [] if self._layout.is_replayed else [',"indices":[', indices, "]"]
@@ -126,7 +126,7 @@ class BatchLines:
 
     def measure_rows(self, chunk: Chunk, row_ids: Ints) -> Ints:
         """Return the bytes that each row adds to a line, with the punctuation between it and another row."""
-        groups = [piece for piece in self._list_body(Group(row_ids, ",")) if isinstance(piece, Group)]
+        groups = [piece for piece in self._list_body(PerRow(row_ids, ",")) if isinstance(piece, PerRow)]
         rows = [array.cast(text.TEXT) for array in self.encode(chunk, row_ids, Changes())]
         line_for_each_row = self._text.batches([*groups, "\n"], rows, np.arange(chunk.rows + 1))
         line_ends = text.true_positions(np.frombuffer(line_for_each_row, np.uint8) == ord("\n"))
@@ -139,10 +139,10 @@ class BatchLines:
 
     @cached_property
     def _fixed_bytes(self) -> int:
-        body = self._list_body(Group(np.empty(0, np.int64), ","))
+        body = self._list_body(PerRow(np.empty(0, np.int64), ","))
         literal_bytes = sum(len(piece.encode()) for piece in body if isinstance(piece, str))
         # Each row was measured with a separator, and the last row of a group has none.
-        return literal_bytes - sum(len(piece.between) for piece in body if isinstance(piece, Group))
+        return literal_bytes - sum(len(piece.between) for piece in body if isinstance(piece, PerRow))
 
 
 class _SpooledLines(BatchLines):
@@ -156,9 +156,9 @@ class _SpooledLines(BatchLines):
     def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> list[memoryview]:
         """Return what these rows add to each of the line's lists."""
         bounds = np.array([0, len(span)])
-        body = self._list_body(Group(rows.row_ids, ","))
+        body = self._list_body(PerRow(rows.row_ids, ","))
         return [
-            self._text.batches([piece], rows.arrays, bounds) for piece in body if isinstance(piece, Group)
+            self._text.batches([piece], rows.arrays, bounds) for piece in body if isinstance(piece, PerRow)
         ]
 
     def assemble_parts(self, unit: Plan, parts: Iterator[list[memoryview]]) -> Iterator[memoryview]:
@@ -166,15 +166,15 @@ class _SpooledLines(BatchLines):
 
         line = [
             *_list_numbering(unit, unit.batches.bounds),
-            *self._list_body(Group(np.empty(0, np.int64), ",")),
+            *self._list_body(PerRow(np.empty(0, np.int64), ",")),
         ]
-        groups = [piece for piece in line if isinstance(piece, Group)]
+        groups = [piece for piece in line if isinstance(piece, PerRow)]
         spools = [Spool(self._scratch) for _ in groups]
         for number, part in enumerate(parts):
             for group, spool, items in zip(groups, spools, part, strict=True):
                 spool.extended([group.between.encode(), items] if number else [items])
         for piece in line:
-            if isinstance(piece, Group):
+            if isinstance(piece, PerRow):
                 spool = spools.pop(0)
                 yield from (memoryview(block) for block in spool.blocks())
                 spool.clear()

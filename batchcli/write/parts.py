@@ -21,7 +21,7 @@ from batchcli.core.table import Collation, Table
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardEncoder
-from batchcli.formats.text.verbatim import VerbatimEncoder
+from batchcli.formats.text.shards import VerbatimEncoder
 
 
 @record

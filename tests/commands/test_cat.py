@@ -165,7 +165,7 @@ def test_every_type(format, extra):
 
 def test_cutting_jsonl_records_equals_parsing_them():
     write([every_type("jsonl")], "-f", "jsonl")
-    with mock.patch("batchcli.formats.json.decoder.parse_json", side_effect=AssertionError):
+    with mock.patch("batchcli.formats.json.shards.parse_json", side_effect=AssertionError):
         replayed = lines("cat", "out")
     as_a_table = lines("split", "out")
     # With a space in front, a record is no longer as we write it.

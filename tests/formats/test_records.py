@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batchcli.core import text
 from batchcli.formats.text.chunker import read_records
-from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.text.records import Dialect
 from tests.support import batchcli, split, tuned
 
 
@@ -143,7 +143,7 @@ def test_the_chunker_agrees_with_the_csv_module(content, block_size):
     blocks = list(read_records(io.BytesIO(content.encode()), "", Dialect(), block_size))
     reader = csv.reader(io.StringIO(content, newline=""), strict=True)
     for records in blocks:
-        counts = records.cell_counts(Dialect())
+        counts = records.count_cells(Dialect())
         for at, record in enumerate(records.text.to_pylist()):
             assert records.lines[at] == reader.line_num + 1
             if at in records.faults:

@@ -6,7 +6,7 @@ import numpy as np
 import orjson
 import pytest
 
-from batchcli.kernel.abi import Dialect, Texts
+from batchcli.kernel.abi import KernelDialect, Texts
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Type, parse_delimited
 from batchcli.kernel.render import Cut, Part, Source, Step, Style, Values, render
@@ -28,7 +28,7 @@ def as_records(numerals):
 
 
 def read(numerals):
-    parsed = parse_delimited(as_records(numerals), Dialect(","), [Field(Type.FLOATS)])
+    parsed = parse_delimited(as_records(numerals), KernelDialect(","), [Field(Type.FLOATS)])
     return parsed and parsed[0].values.view(np.float64)
 
 

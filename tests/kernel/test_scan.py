@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchcli.kernel.abi import Dialect, Texts
+from batchcli.kernel.abi import KernelDialect, Texts
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Type, parse_delimited
 from batchcli.kernel.scan import find_records, is_utf8
 from batchcli.kernel.take import make_views, take_fixed, take_text
 
 pytestmark = pytest.mark.skipif(not is_available(), reason="there is no kernel")
-CSV = Dialect(",", 3, quoting=True)
+CSV = KernelDialect(",", 3, quoting=True)
 CELLS = st.lists(st.sampled_from(['"', ",", "\n", "\r\n", "a", "é", " ", "x" * 29]), max_size=9).map("".join)
 
 

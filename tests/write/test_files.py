@@ -91,7 +91,7 @@ def test_a_file_for_each_field(settings):
         ("-O {split}.csv", "needs --splits"),
         ("-O {part}.csv", "must be one of {split}"),
         ("-O {batch:02d}.csv", "must be one of"),
-        ("-O {.csv", "brace twice"),
+        ("-O {.csv", "for a brace in the name itself"),
         ("-O x.xlsx", "writes no '.xlsx' files"),
         ("-O x.parquet.gz", "says gzip"),
         ("-O x.csv -o out", "use one"),

@@ -61,7 +61,7 @@ def inspect_table(scan: Scan, context: Context) -> tuple[TableFacts, Sample]:
 
 def _input(reader: Reader, origin: Origin) -> InputFacts:
     codec, dialect = codec_of(origin.head(16)), reader.dialect()
-    if codec is None or (codec == ZIP and FORMATS[reader.format].in_zip):
+    if codec is None or (codec == ZIP and FORMATS[reader.format].matches_zip):
         codec = "none"
     return InputFacts(reader.name, reader.format, codec, reader.rows, dialect)
 

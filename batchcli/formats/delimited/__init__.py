@@ -1,4 +1,1 @@
-"""CSV and its dialects."""
-
-# The one that each format's name stands for.
-DELIMITERS = {"csv": ",", "tsv": "\t"}
+"""CSV, TSV and other delimited text."""

@@ -1,9 +1,10 @@
-"""Reads CSV and TSV shards back. When they are replayed, their cells keep their text, so that `1.10` stays `1.10`.
+"""Reads CSV and TSV shards back.
 
-Most cells already are what a JSON line shows, or lack only quotes. The others are read back as values.
+When shards are replayed as JSON, their cells keep their text, so that `1.10` stays `1.10`. Most cells already are
+what a JSON line shows, or lack only quotes. The others are parsed as values first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,119 +18,140 @@ from batchcli.core.cell_stats import KINDS, Profiler, TableStats
 from batchcli.core.chunk import Cells, Chunk, Unparsed
 from batchcli.core.tuning import Tuning
 from batchcli.core.value_text import is_unquoted_in_json, unwrap_values
-from batchcli.formats.delimited import DELIMITERS
-from batchcli.formats.delimited.formulas import is_escapable, unescape
-from batchcli.formats.delimited.parse import parse_cells
+from batchcli.formats import FORMATS
+from batchcli.formats.delimited.scanner import parse_cells
+from batchcli.formats.delimited.shards import may_be_formula, unescape_formulas
 from batchcli.formats.fast.delimited_rows import RowScanner
-from batchcli.formats.shard import Described, StoredRows
-from batchcli.formats.text.dialect import Dialect
+from batchcli.formats.shard import ShardDescription, StoredRows
 from batchcli.formats.text.from_text import from_cells
-from batchcli.formats.text.records import Records
+from batchcli.formats.text.records import Dialect, Records
 from batchcli.formats.text.shards import TextShardDecoder
 
-_NESTED = r"[\[{][^\x00-\x1f]*[\]}]"
-_WHOLE = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
-# The cells that `TextDecoder.numerals` turns into JSON, for each sort of type, the commonest kind first.
-_NUMERALS: dict[Callable[[pa.DataType], bool], tuple[Kind, Kind]] = {
-    types.is_integer: (Kind.INTEGER, _WHOLE),
-    types.is_floating: (Kind.FLOAT, _WHOLE | Kind.FLOAT),
-    types.is_decimal: (Kind.FLOAT, _WHOLE | Kind.FLOAT | Kind.HUGE),
-    types.is_boolean: (Kind.BOOLEAN, Kind.BOOLEAN),
-}
-# What else a text input may have held. In any other column, NaN is a value and not a missing one.
-_TYPED = BLANK | Kind.LOOSE | Kind.PHONE
-_TYPED_FLOATS = _TYPED | Kind.INFINITE | Kind.CODE
+_NESTED_JSON = r"[\[{][^\x00-\x1f]*[\]}]"
+_INTEGERS = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
+# What else a column may hold if its cells keep the input's spelling. In any other, NaN is a value and not missing.
+_INPUT_SPELLINGS = BLANK | Kind.LOOSE | Kind.PHONE
+_INPUT_FLOAT_SPELLINGS = _INPUT_SPELLINGS | Kind.INFINITE | Kind.CODE
 
 
 class DelimitedDecoder(TextShardDecoder):
     header_lines = 1
 
-    def __init__(self, manifest: Described, name: str, tuning: Tuning) -> None:
+    def __init__(self, manifest: ShardDescription, name: str, tuning: Tuning) -> None:
         super().__init__(manifest, name, tuning)
-        self.dialect = Dialect(DELIMITERS[manifest.options["format"]], uses_kernel=tuning.fast_paths)
-        self.is_escaped = bool(manifest.options.get("escape_formulas"))
+        self.dialect = Dialect(FORMATS[manifest.options["format"]].delimiter, uses_kernel=tuning.fast_paths)
+        self.has_escaped_formulas = bool(manifest.options.get("escape_formulas"))
 
     def values(self, stored: Sequence[pa.Array], positions: Sequence[int]) -> list[pa.Array]:
-        cells = parse_cells(
-            Records(stored[0], np.zeros(len(stored[0]), np.int64)), self.dialect, len(self.schema)
-        )
-        return [self.cell_values(cells[at], self.schema[at]) for at in positions]
+        cells = parse_cells(_as_records(stored[0]), self.dialect, len(self.schema))
+        return [self.parse_column(cells[position], self.schema[position]) for position in positions]
 
-    def cell_values(self, cells: pa.Array, field: pa.Field) -> pa.Array:
-        """One column in its working type."""
+    def parse_column(self, cells: pa.Array, field: pa.Field) -> pa.Array:
+        """Convert the cells of one column to the working form of its type."""
         type = working_type(field.type)
-        if self.is_escaped and is_escapable(type):
-            cells = unescape(cells)
+        if self.has_escaped_formulas and may_be_formula(type):
+            cells = unescape_formulas(cells)
         if field.name in self.manifest.as_typed and not is_text(type):
             kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
             return TextDecoder(kinds, Notation()).values(cells, type)
         return from_cells(cells, type)
 
     def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
-        return self._replay.chunk(stored[0], copies_json)
+        return self._json_preparer.prepare(_as_records(stored[0]), copies_json)
 
     @cached_property
-    def _replay(self) -> "_Replay":
-        return _Replay(self)
+    def _json_preparer(self) -> "_JsonPreparer":
+        return _JsonPreparer(self)
 
 
-class _Replay:
-    def __init__(self, shards: DelimitedDecoder) -> None:
-        self._shards = shards
-        as_typed = set(shards.manifest.as_typed)
-        self._dialect, self._is_escaped = shards.dialect, shards.is_escaped
-        self._types = [_written_type(it) for it in shards.schema.types]
-        self._fitting: dict[int, Kind] = {}  # for each column of numerals, the kinds that it may hold
-        groups: dict[Kind, list[int]] = {}
-        for at, (name, type) in enumerate(zip(shards.schema.names, self._types, strict=True)):
-            for likely, kinds in (it for has_type, it in _NUMERALS.items() if has_type(type)):
-                typed = _TYPED_FLOATS if types.is_floating(type) else _TYPED
-                self._fitting[at] = kinds | (typed if name in as_typed else Kind.EMPTY)
-                groups.setdefault(likely, []).append(at)
-        # With a head that has had every kind, no examples are kept.
+def _as_records(lines: pa.Array) -> Records:
+    """Return a shard's rows as records. Nothing here needs their line numbers."""
+    return Records(lines, np.zeros(len(lines), np.int64))
+
+
+class _JsonPreparer:
+    """Prepares the records of CSV shards to be written as JSON, parsing as few of their columns as it can."""
+
+    def __init__(self, decoder: DelimitedDecoder) -> None:
+        self._decoder = decoder
+        self._types = [_written_type(type) for type in decoder.schema.types]
+        # For each column of numbers or booleans, the kinds of cell that can be copied to JSON.
+        self._copyable_kinds: dict[int, Kind] = {}
+        as_typed = set(decoder.manifest.as_typed)
+        by_likely_kind: dict[Kind, list[int]] = {}
+        for position, (name, type) in enumerate(zip(decoder.schema.names, self._types, strict=True)):
+            likely_kind, kinds = _numeral_kinds(type)
+            if not kinds:
+                continue
+            if name in as_typed:
+                kinds |= _INPUT_FLOAT_SPELLINGS if types.is_floating(type) else _INPUT_SPELLINGS
+            self._copyable_kinds[position] = kinds | Kind.EMPTY
+            by_likely_kind.setdefault(likely_kind, []).append(position)
+        # With a head that has had every kind of cell, the profiler keeps no examples.
         head = TableStats(np.ones((len(self._types), len(KINDS)), np.int64))
-        self._profiler = Profiler("", Notation(), head, {kind: np.array(it) for kind, it in groups.items()})
+        groups = {kind: np.array(positions) for kind, positions in by_likely_kind.items()}
+        self._profiler = Profiler("", Notation(), head, groups)
 
-    def chunk(self, lines: pa.Array, copies_json: bool) -> Chunk:
-        records = Records(lines, np.zeros(len(lines), np.int64))
+    def prepare(self, records: Records, copies_json: bool) -> Chunk:
+        dialect = self._decoder.dialect
         width = len(self._types)
-        raw, profile = RowScanner(self._dialect, width, self._profiler).scan(records) or (None, None)
-        if profile is None:
-            cells = dict(enumerate(parse_cells(records, self._dialect, width)))
-            profile = self._profiler.profile(list(cells.values()), records.lines)
-        kinds = (profile.counts > 0) @ np.array(KINDS)
-        ready = [self._as_it_stands(at, Kind(it)) for at, it in enumerate(kinds.tolist())]
-        if raw:
-            cells = raw.parse([at for at, it in enumerate(ready) if it is None])
-        columns = [
-            self._converted(at, cells[at], copies_json)
-            if it is None
-            else it
-            if raw
-            else it.holding(cells[at])
-            for at, it in enumerate(ready)
-        ]
+        if scanned := RowScanner(dialect, width, self._profiler).scan(records):
+            raw, stats = scanned
+            copied = self._find_copyable(stats)
+            cells = raw.parse([position for position in range(width) if position not in copied])
+        else:
+            raw = None
+            cells = dict(enumerate(parse_cells(records, dialect, width)))
+            stats = self._profiler.profile(list(cells.values()), records.lines)
+            copied = self._find_copyable(stats)
+        columns: list[Cells | Unparsed] = []
+        for position in range(width):
+            if position not in copied:
+                columns.append(self._convert(position, cells[position], copies_json))
+            else:
+                columns.append(copied[position] if raw else copied[position].holding(cells[position]))
         return Chunk(len(records), columns, raw)
 
-    def _as_it_stands(self, at: int, kinds: Kind) -> Unparsed | None:
-        type = self._types[at]
-        if at in self._fitting:
-            return None if kinds & ~self._fitting[at] else Unparsed(at, type, TextDecoder(kinds, Notation()))
-        return Unparsed(at, text.TEXT, None) if _is_quoted(type) and not self._is_escaped else None
+    def _find_copyable(self, stats: TableStats) -> dict[int, Unparsed]:
+        """Return the columns whose cells can go to JSON without being parsed."""
+        kinds_by_column = ((stats.counts > 0) @ np.array(KINDS)).tolist()
+        columns = {}
+        for position, (type, kinds) in enumerate(zip(self._types, map(Kind, kinds_by_column), strict=True)):
+            if position in self._copyable_kinds:
+                if not kinds & ~self._copyable_kinds[position]:
+                    columns[position] = Unparsed(position, type, TextDecoder(kinds, Notation()))
+            elif _is_json_string(type) and not self._decoder.has_escaped_formulas:
+                columns[position] = Unparsed(position, text.TEXT, None)
+        return columns
 
-    def _converted(self, at: int, cells: pa.Array, copies_json: bool) -> Cells:
-        type, field = self._types[at], self._shards.schema[at]
-        if _is_quoted(type):
-            return Cells(unescape(cells) if is_escapable(type) else cells, text.TEXT)
-        if types.is_nested(type) and copies_json and text.matches(cells.drop_null(), _NESTED).all():
+    def _convert(self, position: int, cells: pa.Array, copies_json: bool) -> Cells:
+        type = self._types[position]
+        if _is_json_string(type):
+            return Cells(unescape_formulas(cells) if may_be_formula(type) else cells, text.TEXT)
+        if types.is_nested(type) and copies_json and text.matches(cells.drop_null(), _NESTED_JSON).all():
             return Cells(cells, JSON, COPIED)
-        return Cells(self._shards.cell_values(cells, field), field.type)
+        field = self._decoder.schema[position]
+        return Cells(self._decoder.parse_column(cells, field), field.type)
+
+
+def _numeral_kinds(type: pa.DataType) -> tuple[Kind, Kind]:
+    """Return the commonest kind of cell for a type, and all the kinds that `TextDecoder.numerals` can make JSON of."""
+    if types.is_integer(type):
+        return Kind.INTEGER, _INTEGERS
+    if types.is_floating(type):
+        return Kind.FLOAT, _INTEGERS | Kind.FLOAT
+    if types.is_decimal(type):
+        return Kind.FLOAT, _INTEGERS | Kind.FLOAT | Kind.HUGE
+    if types.is_boolean(type):
+        return Kind.BOOLEAN, Kind.BOOLEAN
+    return NO_KIND, NO_KIND
 
 
 def _written_type(type: pa.DataType) -> pa.DataType:
-    """The type whose text a column's cells have."""
+    """Return the type whose text a column's cells have, without any dictionary or extension around it."""
     return JSON if is_json(type) else unwrap_values(pa.nulls(0, working_type(type))).type
 
 
-def _is_quoted(type: pa.DataType) -> bool:
+def _is_json_string(type: pa.DataType) -> bool:
+    """Whether JSON shows the values of a type in quotes."""
     return not (is_unquoted_in_json(type) or is_json(type) or types.is_nested(type))

@@ -1,134 +1,250 @@
-"""Reads CSV, TSV and their kin.
+"""Reads CSV, TSV and other delimited text.
 
 The head of a file decides how it is read. If the rest proves that wrong, the file is scanned again.
 """
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from batchcli.core.budget import Budget
 from batchcli.core.cell_kinds import Kind, Notation, TextDecoder, infer_type
 from batchcli.core.cell_stats import ColumnStats, Profiler, TableStats
-from batchcli.core.chunk import Chunk, LazyChunk, Unparsed, clip_to_span
+from batchcli.core.chunk import LazyChunk, Unparsed, clip_to_span
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.forced_types import Cleanup, forced_column
 from batchcli.core.messages import flag
-from batchcli.core.notes import Reporter
 from batchcli.core.options import split_commas
 from batchcli.core.passes import section_bytes
-from batchcli.formats.delimited import DELIMITERS
-from batchcli.formats.delimited.decimal_mark import ambiguity, wants_other_mark
-from batchcli.formats.delimited.empty_rows import EmptyRows
-from batchcli.formats.delimited.odd_rows import OddRows, ends_with_sum
-from batchcli.formats.delimited.scanner import BlockScanner, Content, ScannedBlock
+from batchcli.formats import FORMATS
+from batchcli.formats.delimited.detect import (
+    confirms_decimal_mark,
+    describe_ambiguous_commas,
+    uses_other_decimal_mark,
+)
+from batchcli.formats.delimited.odd_rows import EmptyRows, OddRows, ends_with_sum
+from batchcli.formats.delimited.scanner import (
+    BlockScanner,
+    DelimitedBlock,
+    DelimitedContent,
+    SplitCells,
+    make_chunk,
+)
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
-from batchcli.formats.fast.delimited_rows import DelimitedRows
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import BlankLines, Note, Reader, forced_types, hold_columns
-from batchcli.formats.text.encodings import EncodedText
-from batchcli.formats.text.extents import Extent, Rereader
-from batchcli.formats.text.rejects import check_rejected, held
-from batchcli.formats.text.validation import UnknownEncodingError
+from batchcli.formats.reader import Note, Reader, forced_types, hold_columns
+from batchcli.formats.text.encodings import EncodedText, UnknownEncodingError
+from batchcli.formats.text.scanning import BlockIndex, LazyBlock, TextScan
 
-if TYPE_CHECKING:
-    from batchcli.formats.text.stream_parser import StreamParser
+_DECIMAL_COMMA = Notation(",")
+_HEAD_ROWS = 1000
 
 
 class _SuspectQuotes(Exception):
-    """A TSV's quotes may be literal, though its head did not show that."""
+    """The quotes of a TSV may be ordinary characters, though its head did not show that."""
 
 
 class _SuspectBackslashes(Exception):
-    """A bad record has \\" in it."""
+    """A bad record has \\" in it, so the file may escape its quotes with backslashes."""
 
 
 class DelimitedFile(Reader):
-    usual_delimiter: str | None = None  # by default, the one that the format's name stands for
-
     def __init__(self, format: str, source: EncodedText, options: InputOptions, context: Context) -> None:
         super().__init__(source.origin.name)
-        self._options, self._tuning = options, context.tuning
-        self._usual = self.usual_delimiter or DELIMITERS.get(format, ",")
+        self._options = options
+        self._tuning = context.tuning
+        self._usual_delimiter = self.usual_delimiter(format)
         self._notation = Notation(options.decimal or ".")
         self._may_have_backslashes = options.quoting is None
         self._total_line = 0
-        self._adopt(find_table(source, self._usual, options, context.budget))
+        self._use_table(find_table(source, self._usual_delimiter, options, context.budget))
 
-    def _adopt(self, table: TextTable) -> None:
+    def usual_delimiter(self, format: str) -> str:
+        """Return the delimiter that is expected, and so needs no note."""
+        return FORMATS[format].delimiter
+
+    def _use_table(self, table: TextTable) -> None:
         self.table = replace(table, dialect=replace(table.dialect, uses_kernel=self._tuning.fast_paths))
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
-        self._names, self._renamed = self.name_columns(table.names, self._options)
+        self._names, self._renaming_note = self.name_columns(table.names, self._options)
         self.names = self._names
         self._types = forced_types(self._names, self._options)
 
     def dialect(self) -> dict[str, object]:
         table = self.table
+        if table.dialect.backslashes:
+            quoting = "backslash"
+        else:
+            quoting = "standard" if table.dialect.quoting else "none"
         return {
             "encoding": table.source.encoding,
             "delimiter": "  " if table.dialect.aligned else table.dialect.delimiter,
-            "quoting": "backslash"
-            if table.dialect.backslashes
-            else "standard"
-            if table.dialect.quoting
-            else "none",
+            "quoting": quoting,
             "header": bool(table.header_line),
             "skip_rows": table.skipped_lines,
             "decimal": self._notation.decimal,
             "trim": table.dialect.padded or bool(self._options.trim),
         }
 
+    @property
+    def shares_its_scan(self) -> bool:
+        source = self.table.source
+        return source.is_seekable and source.size > 2 * self._tuning.chunk_size(len(self._names))
+
     def scan(self, context: Context) -> None:
         # In a comma-separated file, "1,5" is as likely a list as a number.
-        guess_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
-        comma, is_usual = Notation(","), self.table.dialect.delimiter == ";"
-        if guess_decimal and wants_other_mark(
-            self._head(self._notation, context.budget).stats(), is_usual, unopposed=not is_usual
-        ):
-            self._notation = (
-                self._notation if wants_other_mark(self._head(comma, context.budget).stats(), True) else comma
-            )
-        stats = self._scan_with_fitting_quoting(context)
-        if guess_decimal and self._notation != comma and wants_other_mark(stats, is_usual, unopposed=True):
-            self._notation = comma
+        guesses_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
+        if guesses_decimal:
+            stats = self._scan_with_fitting_decimal_mark(context)
+        else:
             stats = self._scan_with_fitting_quoting(context)
-
         if self._ends_with_total(stats, context):
             self._total_line = self.odd_rows.total_line
             stats = self._scan_with_fitting_quoting(context)
 
-        if guess_decimal:
+        refusals = {}
+        if guesses_decimal:
             self.guessed_decimal = self.table.dialect.delimiter, self._notation.decimal
-        self._note_guesses()
-        self.notes += self._empty.notes() + self.blank_lines.notes()
-        self.notes += self.odd_rows.notes(self.table.skips_repeated_header, bool(self._total_line))
-        refusals = ambiguity(self._names, stats) if guess_decimal and self._notation != comma else {}
+            if self._notation != _DECIMAL_COMMA:
+                refusals = describe_ambiguous_commas(self._names, stats)
         self.columns = self._make_columns(stats, refusals)
-        for at in range(len(self.columns) - 1, 0, -1):
-            if self.table.names[at].strip() or self.columns[at].type != pa.null():
-                break
-            self.fillers.add(self._names[at])
+        self._find_fillers()
+        self._add_notes()
 
-    def _make_columns(self, stats: Sequence[ColumnStats], refusals: Mapping[str, str]) -> list[Column]:
-        columns = []
-        for name, found in zip(self._names, stats, strict=True):
-            forced = self._types.get(name)
-            column = (
-                forced_column(name, forced) if forced else Column(pa.field(name, infer_type(found.kinds)))
-            )
-            refusal = None if forced == "text" or column.written_as else refusals.get(name)
-            kept = None if forced and forced != "text" else self.odd_rows.explaining(found)
-            has_long_floats = bool(found.kinds & Kind.LONG) and not forced
-            columns.append(replace(column, stats=kept, refusal=refusal, has_long_floats=has_long_floats))
-        return columns
+    def _scan_with_fitting_decimal_mark(self, context: Context) -> list[ColumnStats]:
+        """Scan with the decimal mark that the first rows show, and scan again if only later rows show commas."""
+        are_commas_likely = self.table.dialect.delimiter == ";"
+        if self._head_has_decimal_commas(are_commas_likely, context.budget):
+            self._notation = _DECIMAL_COMMA
+        stats = self._scan_with_fitting_quoting(context)
+        if self._notation == _DECIMAL_COMMA or confirms_decimal_mark(stats):
+            return stats
+        if uses_other_decimal_mark(stats, are_commas_likely):
+            self._notation = _DECIMAL_COMMA
+            stats = self._scan_with_fitting_quoting(context)
+        return stats
+
+    def _head_has_decimal_commas(self, are_commas_likely: bool, budget: Budget) -> bool:
+        with_points = self._scan_head(self._notation, budget).stats()
+        if not are_commas_likely and confirms_decimal_mark(with_points):
+            return False
+        if not uses_other_decimal_mark(with_points, are_commas_likely):
+            return False
+        with_commas = self._scan_head(_DECIMAL_COMMA, budget).stats()
+        return not uses_other_decimal_mark(with_commas, is_likely=True)
+
+    def _scan_with_fitting_quoting(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
+        """Scan the file. If a late record does not fit the detected quoting, try the rule that it suggests."""
+        table = self.table
+        trust_quotes = trust_quotes or self._options.quoting is not None
+        try:
+            return self._scan_once(context, trust_quotes, is_strict=self._options.rejects is None)
+        except _SuspectQuotes:
+            trust_quotes = True
+            other_quoting = "none"
+        except _SuspectBackslashes:
+            self._may_have_backslashes = False
+            other_quoting = "backslash"
+        try:
+            self._use_table(self._find_table_with(other_quoting, context.budget))
+            return self._scan_once(context, trust_quotes=True, is_strict=True)
+        except UnknownEncodingError:
+            raise
+        except InputError:
+            self._use_table(table)
+        return self._scan_with_fitting_quoting(context, trust_quotes)
+
+    def _find_table_with(self, quoting: str, budget: Budget) -> TextTable:
+        if quoting == "none":
+            return replace(self.table, dialect=replace(self.table.dialect, quoting=False))
+        options = replace(self._options, quoting=quoting)
+        return find_table(self.table.source, self._usual_delimiter, options, budget)
+
+    def _scan_once(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
+        """Scan the whole file in the present dialect and notation, and return what each column holds."""
+        table = self.table
+        width = len(self._names)
+        block_size = context.chunk_size(width)
+        head = self._scan_head(self._notation, context.budget)
+        self.scanner = replace(self._make_scanner(head, self._notation), types=self._parsed_types())
+        read_all = partial(table.records, block_size)
+        self._block_index = BlockIndex(table.source, table.dialect, width, read_all, self.scanner.parse_again)
+        if table.source.origin.size > context.budget.kept_room:
+            context.budget.forget()
+
+        stats = replace(TableStats.empty(width), examples=dict(head.examples))
+        self._empty_rows = EmptyRows(width)
+        self.odd_rows = OddRows()
+        scan = TextScan(self._block_index, is_strict, keeps_content=not context.cluster)
+        blocks = self._watch_quotes(self._scan_blocks(block_size, context, is_strict), trust_quotes)
+        for block in scan.run(blocks, context):
+            self._hold_cells(block, context.budget)
+            stats.add(block.stats)
+            self._empty_rows.add(block.extent.rows, block.empty_rows, block.empty_lines, block.rejected)
+            self.odd_rows.add(block.odd_lines)
+        self.rows = scan.rows - self._empty_rows.trailing_count
+        self.rejected = scan.rejected
+        self.blank_lines = scan.blank_lines
+        return stats.stats()
+
+    def _parsed_types(self) -> dict[int, str]:
+        """Return the types that --types gives, by position. Text is left out, since it needs no parsing."""
+        types = (self._types.get(name, "text") for name in self._names)
+        return {position: type for position, type in enumerate(types) if type != "text"}
+
+    def _scan_blocks(self, block_size: int, context: Context, is_strict: bool) -> Iterator[DelimitedBlock]:
+        """Scan the blocks on threads, or in sections on the cluster, and return them in order."""
+        table = self.table
+        if not (context.cluster and table.source.is_seekable):
+            blocks = table.records(block_size, context.budget)
+            return context.map(self.scanner.scan, blocks, lambda records: records.size)
+        section_size = max(block_size, section_bytes(table.source.size, context))
+        sections = find_sections(table, section_size, block_size, context)
+        task = partial(_scan_section, table, self.scanner, block_size, is_strict)
+        return chain.from_iterable(context.spread(task, sections))
+
+    def _watch_quotes(self, blocks: Iterable[DelimitedBlock], trust_quotes: bool) -> Iterator[DelimitedBlock]:
+        """Pass the blocks on, but stop the scan at a block that suggests another rule for quotes."""
+        for block in blocks:
+            if self.table.dialect.quoting:
+                if block.has_suspect_quotes and not trust_quotes:
+                    raise _SuspectQuotes
+                if self._may_have_backslashes and any('\\"' in bad.record for bad in block.rejected):
+                    raise _SuspectBackslashes
+            yield block
+
+    def _make_scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
+        return BlockScanner(
+            dialect=self.table.dialect,
+            encoding=self.table.source.encoding,
+            names=self._names,
+            profiler=Profiler.after(head, self.name, notation),
+            cleanup=Cleanup(bool(self._options.trim), split_commas(self._options.na_values)),
+            header=self.table.header,
+            skips_repeated_header=self.table.skips_repeated_header,
+            total_line=self._total_line,
+        )
+
+    def _scan_head(self, notation: Notation, budget: Budget) -> TableStats:
+        """Return what the columns hold in the first rows, if numbers are read in this notation."""
+        no_stats = TableStats.empty(len(self._names))
+        first = next(self.table.records(4 * HEAD_BYTES, budget), None)
+        if not first:
+            return no_stats
+        block = self._make_scanner(no_stats, notation).scan(first.slice(0, _HEAD_ROWS))
+        self._hold_cells(block, budget)
+        return block.stats
+
+    def _hold_cells(self, block: DelimitedBlock, budget: Budget) -> None:
+        """Reserve memory for a block that was split into an array for each column, which takes far more room."""
+        if isinstance(block.content, SplitCells):
+            hold_columns(self.name, len(block.content.arrays), budget, kept=3000, at_work=4000)
 
     def _ends_with_total(self, stats: Sequence[ColumnStats], context: Context) -> bool:
         """Whether the last row is labelled as a total, and has the sum of some column."""
@@ -140,172 +256,81 @@ class DelimitedFile(Reader):
         chunks = self.chunks(numbers, range(self.rows), context)
         return bool(numbers) and ends_with_sum(chunk.load().values() for chunk in chunks)
 
-    def _scan_with_fitting_quoting(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
-        """Scan the file. If a late record does not fit the detected quoting, try the rule that it suggests."""
-        table = self.table
-        trust_quotes = trust_quotes or self._options.quoting is not None
-        try:
-            return self._scan(context, trust_quotes, is_strict=self._options.rejects is None)
-        except _SuspectQuotes:
-            trust_quotes = True
-            other_quoting = "none"
-        except _SuspectBackslashes:
-            self._may_have_backslashes = False
-            other_quoting = "backslash"
-        try:
-            self._adopt(self._find_table_with(other_quoting, context.budget))
-            return self._scan(context, trust_quotes=True, is_strict=True)
-        except UnknownEncodingError:
-            raise
-        except InputError:
-            self._adopt(table)
-        return self._scan_with_fitting_quoting(context, trust_quotes)
-
-    def _find_table_with(self, quoting: str, budget: Budget) -> TextTable:
-        if quoting == "none":
-            return replace(self.table, dialect=replace(self.table.dialect, quoting=False))
-        return find_table(self.table.source, self._usual, replace(self._options, quoting=quoting), budget)
-
-    def _scan(self, context: Context, trust_quotes: bool, is_strict: bool) -> list[ColumnStats]:
-        head = self._head(self._notation, context.budget)
-        scanner = self._scanner(head, self._notation)
-        types = {
-            at: it for at, name in enumerate(self._names) if (it := self._types.get(name, "text")) != "text"
-        }
-        scanner = replace(scanner, types=types)
-
-        profile = replace(TableStats.empty(len(self._names)), examples=dict(head.examples))
-        self.scanner, self.rejected, self._empty = scanner, [], EmptyRows(len(self._names))
-        self.odd_rows = OddRows()
-        self.blank_lines = BlankLines()
-        budget, key, extents = context.budget, os.urandom(8), list[Extent]()
-        size = context.chunk_size(len(self._names))
-        may_have_backslashes = self._may_have_backslashes and self.table.dialect.quoting
-        if self.table.source.origin.size > budget.kept_room:
-            budget.forget()
-        for block in self._blocks(size, context, is_strict):
-            if block.suspect_quotes and self.table.dialect.quoting and not trust_quotes:
-                raise _SuspectQuotes
-            if may_have_backslashes and any('\\"' in it.record for it in block.rejected):
-                raise _SuspectBackslashes
-            check_rejected(self.table.source, block.rejected, is_strict)
-            self._hold_cells(block, budget)
-            self.rejected += (it.after(profile.rows) for it in held(block.rejected, budget))
-            profile.add(block.profile)
-            self._empty.add(block)
-            self.odd_rows.add(block.odd)
-            self.blank_lines.add(block.blank_lines, block.outer_lines)
-            if not context.cluster:
-                budget.keep((key, len(extents)), block.content, block.held_bytes)
-            extents.append(block.extent)
-            context.advance(block.extent.size)
-        self.rows, table = profile.rows - self._empty.trailing, self.table
-        self._rereader = Rereader(
-            table.source,
-            table.dialect,
-            len(self._names),
-            extents,
-            key,
-            partial(table.records, size),
-            scanner.again,
-        )
-        return profile.stats()
-
-    @property
-    def shares_its_scan(self) -> bool:
-        return self.table.source.is_seekable and self.table.source.size > 2 * self._tuning.chunk_size(
-            len(self._names)
-        )
-
-    def _blocks(self, size: int, context: Context, is_strict: bool) -> Iterator[ScannedBlock]:
-        table = self.table
-        if not (context.cluster and table.source.is_seekable):
-            return context.map(self.scanner.scan, table.records(size, context.budget), lambda it: it.size)
-        sections = find_sections(table, max(size, section_bytes(table.source.size, context)), size, context)
-        task = partial(_scan_section, table, self.scanner, size, is_strict)
-        return chain.from_iterable(context.spread(task, sections))
-
-    def _scanner(self, head: TableStats, notation: Notation) -> BlockScanner:
-        cleanup = Cleanup(bool(self._options.trim), split_commas(self._options.na_values))
-        profiler = Profiler.after(head, self.name, notation)
-        table = self.table
-        return BlockScanner(
-            table.dialect,
-            table.source.encoding,
-            self._names,
-            profiler,
-            cleanup,
-            table.header,
-            table.skips_repeated_header,
-            self._total_line,
-        )
-
-    def _head(self, notation: Notation, budget: Budget) -> TableStats:
-        empty = TableStats.empty(len(self._names))
-        first = next(self.table.records(4 * HEAD_BYTES, budget), None)
-        if not first:
-            return empty
-        block = self._scanner(empty, notation).scan(first.between(0, 1000))
-        self._hold_cells(block, budget)
-        return block.profile
-
-    def _hold_cells(self, block: ScannedBlock, budget: Budget) -> None:
-        """A block that the kernel did not take is an array for each column, which takes far more room."""
-        if isinstance(block.content, list):
-            hold_columns(self.name, len(block.content), budget, kept=3000, at_work=4000)
-
-    def _note_guesses(self) -> None:
-        options, table = self._options, self.table
-        self.notes += table.notes
-        if not (table.dialect.quoting or table.dialect.aligned or options.quoting):
-            self.notes.append(
-                Note.guess(
-                    "reading quotes as they stand, since they don't pair up in a line", flag("--quoting")
-                )
+    def _make_columns(self, stats: Sequence[ColumnStats], refusals: Mapping[str, str]) -> list[Column]:
+        """Give each column its type. `refusals` has the error to raise for a column if it is used."""
+        columns = []
+        for name, own_stats in zip(self._names, stats, strict=True):
+            forced = self._types.get(name)
+            if forced:
+                column = forced_column(name, forced)
+            else:
+                column = Column(pa.field(name, infer_type(own_stats.kinds)))
+            stays_text = forced == "text" or column.written_as
+            column = replace(
+                column,
+                stats=self.odd_rows.mark_explained(own_stats) if forced in (None, "text") else None,
+                refusal=None if stays_text else refusals.get(name),
+                has_long_floats=bool(own_stats.kinds & Kind.LONG) and not forced,
             )
-        if table.dialect.backslashes and not options.quoting:
+            columns.append(column)
+        return columns
+
+    def _find_fillers(self) -> None:
+        """Find the unnamed, empty columns at the right edge, which trailing separators make."""
+        for position in range(len(self.columns) - 1, 0, -1):
+            if self.table.names[position].strip() or self.columns[position].type != pa.null():
+                return
+            self.fillers.add(self._names[position])
+
+    def _add_notes(self) -> None:
+        options = self._options
+        dialect = self.table.dialect
+        self.notes += self.table.notes
+        if not (dialect.quoting or dialect.aligned or options.quoting):
+            what = "reading quotes as ordinary characters, since they don't pair up within a line"
+            self.notes.append(Note.guess(what, flag("--quoting")))
+        if dialect.backslashes and not options.quoting:
             self.notes.append(Note.guess('reading \\" within quotes as a quote', flag("--quoting")))
         if self._notation.decimal == "," and not options.decimal:
             self.notes.append(Note.guess("reading commas in numbers as decimal marks", flag("--decimal")))
-        if self._renamed:
-            self.notes.append(Note(self._renamed))
-
-    def stream_parser(self, columns: Sequence[Column], reporter: Reporter) -> "StreamParser":
-        from batchcli.formats.delimited.stream import DelimitedStreamParser
-
-        return DelimitedStreamParser(self, columns, reporter)
+        if self._renaming_note:
+            self.notes.append(Note(self._renaming_note))
+        self.notes += self._empty_rows.notes()
+        self.notes += self.blank_lines.notes()
+        self.notes += self.odd_rows.notes(self.table.skips_repeated_header, bool(self._total_line))
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        return self._rereader.block_sizes(self.rows)
+        return self._block_index.block_sizes(self.rows)
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
-        own = {column.name: (at, column) for at, column in enumerate(self.columns)}
+        position_of = {column.name: position for position, column in enumerate(self.columns)}
         wanted = []
         for column in columns:
-            position, found = own[column.name]
-            decoder = TextDecoder(found.stats.kinds, self._notation) if found.stats else None
+            position = position_of[column.name]
+            stats = self.columns[position].stats
+            decoder = TextDecoder(stats.kinds, self._notation) if stats else None
             wanted.append(Unparsed(position, column.type, decoder))
 
-        def lazy(extent: Extent, load: Callable[[], Content]) -> LazyChunk:
-            return LazyChunk(extent.rows, extent.size, lambda: as_chunk(load(), extent.rows, wanted))
+        def make_lazy_chunk(block: LazyBlock[DelimitedContent]) -> LazyChunk:
+            rows = block.extent.rows
+            return LazyChunk(rows, block.extent.size, lambda: make_chunk(block.load(), rows, wanted))
 
-        blocks = self._rereader.blocks(span, context.budget)
-        return clip_to_span(span, ((start, lazy(extent, load)) for start, extent, load in blocks))
-
-
-def as_chunk(content: Content, rows: int, wanted: Sequence[Unparsed]) -> Chunk:
-    if isinstance(content, DelimitedRows):
-        return Chunk(rows, wanted, content)
-    return Chunk(rows, [it.holding(content[it.position]) for it in wanted])
+        blocks = self._block_index.blocks(span, context.budget)
+        return clip_to_span(span, ((block.first_row, make_lazy_chunk(block)) for block in blocks))
 
 
 def _scan_section(
-    table: TextTable, scanner: BlockScanner, size: int, is_strict: bool, section: Section, context: Context
-) -> list[ScannedBlock]:
-    """What the scan found, without the rows."""
+    table: TextTable,
+    scanner: BlockScanner,
+    block_size: int,
+    is_strict: bool,
+    section: Section,
+    context: Context,
+) -> list[DelimitedBlock]:
+    """Scan a section on a cluster's worker. The blocks come back without their rows."""
     blocks = []
-    for records in section.records(table, size, context):
-        blocks.append(replace(scanner.scan(records), content=[]))
+    for records in section.records(table, block_size, context):
+        blocks.append(replace(scanner.scan(records), content=SplitCells([])))
         if is_strict and blocks[-1].rejected:
             break
     return blocks

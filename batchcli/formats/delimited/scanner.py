@@ -1,55 +1,140 @@
-"""Scans one block of a delimited file: checks its records, surveys its cells, and keeps its rows."""
+"""Scans one block of a delimited file: checks its records, splits them into cells, and counts the cells' kinds.
 
-from collections.abc import Mapping
+Every cell is read as text, because Arrow's own guesses at types change values.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.arrow_types import ARRAY_BYTES
 from batchcli.core.cell_stats import Profiler, TableStats
-from batchcli.core.chunk import Cells, convert_columns
+from batchcli.core.chunk import Cells, Chunk, Unparsed, convert_columns
 from batchcli.core.forced_types import Cleanup, describe_misfit, read_as
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.record import record
-from batchcli.formats.delimited.odd_rows import Sighting
-from batchcli.formats.delimited.parse import parse_cells, ragged
+from batchcli.formats.delimited.odd_rows import OddLines, find_odd_lines
 from batchcli.formats.fast.delimited_rows import DelimitedRows, RowScanner
-from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.extents import Extent
-from batchcli.formats.text.records import Fault, Records
-from batchcli.formats.text.rejects import Rejected, set_aside
-from batchcli.formats.text.validation import holding_stand_ins, undecodable
+from batchcli.formats.text.encodings import find_undecodable
+from batchcli.formats.text.records import LF, Dialect, Fault, Records
+from batchcli.formats.text.rejects import Rejected, find_reserved_bytes, set_aside
+from batchcli.formats.text.scanning import Extent, ScannedBlock
 
-# A block's rows: unparsed if the kernel took them, else an array for each column.
-Content: TypeAlias = DelimitedRows | list[pa.Array]
+_FIRST_BYTE_OF_BOM = 0xEF
+# Arrow takes 4 kB for each column that it converts, so a wide table is read in several passes.
+_COLUMNS_PER_PASS = 4000
+_MOST_PASSES = 8
+
+
+def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array]:
+    """Return a text array for each column, with null for an empty cell. A ragged record raises `pa.ArrowInvalid`."""
+    if not len(records):
+        return [pa.nulls(0, text.TEXT)] * width
+    data = text.bytes_of(records.text)
+    dialect = dialect.standard
+    added_rows = 0
+    if data[0] == _FIRST_BYTE_OF_BOM:
+        # Arrow would strip U+FEFF from the start of the first cell, so an empty record goes before it.
+        empty_record = f"{dialect.delimiter * (width - 1)}\n".encode()
+        data = np.append(np.frombuffer(empty_record, np.uint8), data)
+        added_rows = 1
+    names = list(map(str, range(width)))
+    step = max(_COLUMNS_PER_PASS, -(-width // _MOST_PASSES))
+    cells: list[pa.Array] = []
+    for start in range(0, width, step):
+        table = _read_with_arrow(data, dialect, names, names[start : start + step])
+        if len(table) != len(records) + added_rows:
+            raise AssertionError(f"{len(records)} records were parsed as {len(table) - added_rows} rows")
+        cells += (text.combine(column.chunks)[added_rows:] for column in table.columns)
+    return cells
+
+
+def _read_with_arrow(data: Bytes, dialect: Dialect, names: list[str], wanted: list[str]) -> pa.Table:
+    # Arrow may let go of its input on a thread of its own, which must not need the GIL. So Arrow owns a copy.
+    copy = pa.allocate_buffer(len(data))
+    np.frombuffer(copy, np.uint8)[:] = data
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(copy),
+        # One block, because Arrow loses the LF of a quoted CRLF that straddles two.
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            quote_char='"' if dialect.quoting else False,
+            # The parser keeps quoted line breaks either way. This only spares a search for where to cut blocks.
+            newlines_in_values=False,
+            ignore_empty_lines=False,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, text.TEXT),
+            include_columns=wanted,
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
+    )
+
+
+def _find_ragged(records: Records, dialect: Dialect, width: int) -> dict[int, Fault]:
+    """Return a fault, by position, for each record that does not have `width` cells."""
+    counts = records.count_cells(dialect)
+    faults = {}
+    for position in np.flatnonzero(counts != width).tolist():
+        cause = f"{counted(int(counts[position]), 'cell')}, but the table has {counted(width, 'column')}"
+        way_out = _suggest_for_ragged(records.bytes_at(position), width)
+        faults[position] = Fault(int(records.lines[position]), cause, way_out)
+    return faults
+
+
+def _suggest_for_ragged(record: bytes, width: int) -> str:
+    if mark := re.match(rb"#|%|//", record):
+        return f"{flag('--comment', quoted(mark[0].decode()))} skips such lines"
+    return f"{flag('--input-format lines')} reads each line as text" if width == 1 else ""
 
 
 @record
-class ScannedBlock:
-    content: Content
-    extent: Extent
-    profile: TableStats
-    empty_rows: Ints  # the positions of rows that are nothing but separators
-    empty_lines: Ints
-    rejected: list[Rejected]
-    suspect_quotes: bool  # whether the file may not use quoting at all
-    blank_lines: Ints  # those that are no rows
-    outer_lines: Ints  # of the first row and the last
-    odd: Sighting
+class SplitCells:
+    """The rows of a block that the kernel did not take, as an array for each column."""
+
+    arrays: list[pa.Array]
 
     @property
     def held_bytes(self) -> int:
-        if isinstance(self.content, DelimitedRows):
-            return self.content.held_bytes
-        return sum(it.get_total_buffer_size() + ARRAY_BYTES for it in self.content)
+        return sum(array.get_total_buffer_size() + ARRAY_BYTES for array in self.arrays)
+
+
+DelimitedContent: TypeAlias = DelimitedRows | SplitCells
+
+
+def make_chunk(content: DelimitedContent, rows: int, wanted: Sequence[Unparsed]) -> Chunk:
+    """Return the wanted columns of a scanned block. Rows that the kernel took stay unparsed."""
+    if isinstance(content, DelimitedRows):
+        return Chunk(rows, wanted, content)
+    return Chunk(rows, [column.holding(content.arrays[column.position]) for column in wanted])
+
+
+@record
+class DelimitedBlock(ScannedBlock[DelimitedContent]):
+    """What the scan finds in one block of a delimited file."""
+
+    stats: TableStats
+    empty_rows: Ints  # the positions of the rows that are nothing but separators
+    empty_lines: Ints  # the lines of those rows
+    odd_lines: OddLines
+    has_suspect_quotes: bool  # whether the quotes suggest that the file does not use quoting at all
 
 
 @record
 class BlockScanner:
+    """Scans the blocks of one delimited file, on any thread or worker."""
+
     dialect: Dialect
     encoding: str
     names: list[str]
@@ -58,138 +143,163 @@ class BlockScanner:
     header: bytes = b""
     skips_repeated_header: bool = False
     total_line: int = 0  # a last row that is known to be the total of the others, and so is skipped
-    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
+    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never "text"
 
     @property
     def _kernel(self) -> RowScanner:
         return RowScanner(self.dialect, len(self.names), self.profiler, self.cleanup)
 
-    def again(self, raw: Records, extent: Extent) -> Content:
-        """The content of a block that is known to be the same as when it was scanned."""
-        if (
-            extent.hint
-            and (rows := self._kernel.again(raw, extent.hint))
-            and (typed := rows.with_types(self.types))
-        ):
-            return typed
-        without_survey = replace(self, profiler=replace(self.profiler, groups={}))
-        odd = Sighting.among(raw.without_comments(self.dialect), self.header)
-        return without_survey._scan_cells(raw, odd).content
+    def scan(self, block: Records) -> DelimitedBlock:
+        odd_lines = find_odd_lines(block.drop_comments(self.dialect), self.header)
+        return self._scan_with_kernel(block, odd_lines) or self._scan_with_arrow(block, odd_lines)
 
-    def scan(self, raw: Records) -> ScannedBlock:
-        odd = Sighting.among(raw.without_comments(self.dialect), self.header)
-        found = None if self._skipped_lines(raw, odd) else self._kernel.scan(raw)
-        rows = found[0].with_types(self.types) if found else None
-        if not (found and rows):
-            return self._scan_cells(raw, odd)
-        no_lines = raw.lines[:0]
-        return ScannedBlock(
+    def parse_again(self, block: Records, extent: Extent) -> DelimitedContent:
+        """Return the content of a block that has been scanned before, without counting its cells' kinds again."""
+        if extent.hint:
+            untyped = self._kernel.restore(block, extent.hint)
+            rows = untyped.apply_types(self.types) if untyped else None
+            if rows:
+                return rows
+        scanner = replace(self, profiler=replace(self.profiler, groups={}))
+        odd_lines = find_odd_lines(block.drop_comments(self.dialect), self.header)
+        return scanner._scan_with_arrow(block, odd_lines).content
+
+    def _scan_with_kernel(self, block: Records, odd_lines: OddLines) -> DelimitedBlock | None:
+        """Scan a block on the fast path. Return None if the block needs a decision or a message."""
+        if self._lines_to_skip(block, odd_lines):
+            return None
+        scanned = self._kernel.scan(block)
+        if scanned is None:
+            return None
+        untyped, stats = scanned
+        rows = untyped.apply_types(self.types)
+        if rows is None:
+            return None
+        no_lines = block.lines[:0]
+        return DelimitedBlock(
             content=rows,
-            extent=Extent.of(raw, len(raw), rows.findings),
-            profile=found[1],
+            extent=Extent.of(block, len(block), rows.findings),
+            rejected=[],
+            blank_lines=no_lines,
+            row_lines=block.lines[[0, -1]],
+            stats=stats,
             empty_rows=no_lines,
             empty_lines=no_lines,
-            rejected=[],
-            suspect_quotes=self._has_suspect_quotes(raw),
-            blank_lines=no_lines,
-            outer_lines=raw.lines[[0, -1]],
-            odd=odd,
+            odd_lines=odd_lines,
+            has_suspect_quotes=self._has_suspect_quotes(block),
         )
 
-    def _skipped_lines(self, raw: Records, odd: Sighting) -> list[int]:
-        """Return the lines of this block that are not rows because they repeat the header or total the rows."""
-        lines = list(odd.header_lines) if self.skips_repeated_header else []
-        if self.total_line and self.total_line in raw.lines:
-            lines.append(self.total_line)
-        return lines
-
-    def _scan_cells(self, raw: Records, odd: Sighting) -> ScannedBlock:
-        """Scan a block without the kernel, which declines any block that needs a decision or a message."""
-        records = raw.without_comments(self.dialect)
-        if skipped_lines := self._skipped_lines(raw, odd):
-            records = records.select(~np.isin(records.lines, skipped_lines))
-        found = undecodable(records, self.encoding) | records.faults
-        if self.dialect.is_long:
-            found |= holding_stand_ins(records)
-        faults = list(found.values())
-        records = records.without(found).tidied(self.dialect)
+    def _scan_with_arrow(self, block: Records, odd_lines: OddLines) -> DelimitedBlock:
+        """Scan a block on the general path. Each step leaves out the records that it finds bad."""
+        faults: list[Fault] = []
+        records = self._drop_unreadable(block, odd_lines, faults).tidy(self.dialect)
         blank_lines = records.lines[:0]
         if len(self.names) > 1:
-            is_blank = records.blank(self.dialect)
+            is_blank = records.are_blank(self.dialect)
             blank_lines = records.lines[is_blank]
             records = records.select(~is_blank)
-        records, cells = self._parse(records, faults)
-        is_empty = self._is_empty(records, cells)
+        records, cells = self._split_into_cells(records, faults)
+        is_empty = _are_empty(records, cells)
         if self.cleanup:
-            cells = convert_columns(
-                [Cells(it, text.TEXT) for it in cells], lambda it: self.cleanup.apply(it.array)
-            )
+            columns = [Cells(array, text.TEXT) for array in cells]
+            cells = convert_columns(columns, lambda column: self.cleanup.apply(column.array))
         typed, misfits = self._apply_types(records, cells)
         if misfits:
             faults += misfits.values()
             fits = ~np.isin(np.arange(len(records)), list(misfits))
-            records, is_empty = records.select(fits), is_empty[fits]
-            cells, typed = ([it.filter(pa.array(fits)) for it in arrays] for arrays in (cells, typed))
-        return ScannedBlock(
-            content=typed,
-            extent=Extent.of(raw, len(records)),
-            profile=self.profiler.profile(cells, records.lines),
+            records = records.select(fits)
+            is_empty = is_empty[fits]
+            cells = [array.filter(pa.array(fits)) for array in cells]
+            typed = [array.filter(pa.array(fits)) for array in typed]
+        return DelimitedBlock(
+            content=SplitCells(typed),
+            extent=Extent.of(block, len(records)),
+            rejected=self._set_aside(block, faults, records.lines),
+            blank_lines=blank_lines,
+            row_lines=records.lines[[0, -1] if len(records) else []],
+            stats=self.profiler.profile(cells, records.lines),
             empty_rows=np.flatnonzero(is_empty),
             empty_lines=records.lines[is_empty],
-            rejected=self._set_aside(raw, faults, records.lines),
-            suspect_quotes=self._has_suspect_quotes(raw),
-            blank_lines=blank_lines,
-            outer_lines=records.lines[[0, -1] if len(records) else []],
-            odd=odd,
+            odd_lines=odd_lines,
+            has_suspect_quotes=self._has_suspect_quotes(block),
         )
 
-    def _has_suspect_quotes(self, raw: Records) -> bool:
-        return self.dialect.may_not_quote and (bool(raw.faults) or self._merges_rows(raw))
+    def _lines_to_skip(self, block: Records, odd_lines: OddLines) -> list[int]:
+        """Return the lines of this block that are not rows because they repeat the header or total the rows."""
+        lines = list(odd_lines.header_lines) if self.skips_repeated_header else []
+        if self.total_line and self.total_line in block.lines:
+            lines.append(self.total_line)
+        return lines
 
-    def _set_aside(self, raw: Records, faults: list[Fault], row_lines: Ints) -> list[Rejected]:
-        if not faults:
-            return []
-        by_record = {int(np.searchsorted(raw.lines, it.line, side="right")) - 1: it for it in faults}
-        return set_aside(self.profiler.file, self.encoding, raw, by_record, np.isin(raw.lines, row_lines))
+    def _drop_unreadable(self, block: Records, odd_lines: OddLines, faults: list[Fault]) -> Records:
+        """Drop the lines that are no rows, and the records with bad bytes or quotes, which are added to `faults`."""
+        records = block.drop_comments(self.dialect)
+        if lines := self._lines_to_skip(block, odd_lines):
+            records = records.select(~np.isin(records.lines, lines))
+        unreadable = find_undecodable(records, self.encoding) | records.faults
+        if self.dialect.has_long_delimiter:
+            unreadable |= find_reserved_bytes(records)
+        faults += unreadable.values()
+        return records.drop(unreadable)
 
-    def _parse(self, records: Records, faults: list[Fault]) -> tuple[Records, list[pa.Array]]:
+    def _split_into_cells(self, records: Records, faults: list[Fault]) -> tuple[Records, list[pa.Array]]:
+        """Return the records that have the table's width, and their cells. The others are added to `faults`."""
         width = len(self.names)
         try:
             return records, parse_cells(records, self.dialect, width)
         except pa.ArrowInvalid:
-            found = ragged(records, self.dialect, width)
-            faults += found.values()
-            records = records.without(found)
+            ragged = _find_ragged(records, self.dialect, width)
+            faults += ragged.values()
+            records = records.drop(ragged)
             return records, parse_cells(records, self.dialect, width)
 
     def _apply_types(
         self, records: Records, cells: list[pa.Array]
     ) -> tuple[list[pa.Array], dict[int, Fault]]:
-        typed, misfits = list(cells), dict[int, Fault]()
+        """Return the columns with those of --types converted, and a fault for each row with a cell that won't fit."""
+        typed = list(cells)
+        misfits: dict[int, Fault] = {}
         for column, type in self.types.items():
-            typed[column], wrong = read_as(cells[column], type, self.profiler.notation)
-            for at in np.flatnonzero(wrong).tolist():
-                cause = describe_misfit(cells[column][at].as_py(), self.names[column], type)
-                misfits.setdefault(at, Fault(int(records.lines[at]), cause))
+            typed[column], is_misfit = read_as(cells[column], type, self.profiler.notation)
+            for row in np.flatnonzero(is_misfit).tolist():
+                cause = describe_misfit(cells[column][row].as_py(), self.names[column], type)
+                misfits.setdefault(row, Fault(int(records.lines[row]), cause))
         return typed, misfits
 
-    def _is_empty(self, records: Records, cells: list[pa.Array]) -> Mask:
-        if len(cells) == 1:
-            # There `""` is how a null is written on purpose.
-            _, starts, stops = records.layout()
-            return np.equal(starts, stops)
-        empty = np.ones(len(records), np.bool_)
-        for column in cells:
-            if not column.null_count or not empty.any():
-                return np.zeros(len(records), np.bool_)
-            empty &= text.as_mask(column.is_null())
-        return empty
+    def _set_aside(self, block: Records, faults: list[Fault], row_lines: Ints) -> list[Rejected]:
+        if not faults:
+            return []
+        by_position = {
+            int(np.searchsorted(block.lines, fault.line, side="right")) - 1: fault for fault in faults
+        }
+        return set_aside(
+            self.profiler.file, self.encoding, block, by_position, np.isin(block.lines, row_lines)
+        )
 
-    def _merges_rows(self, records: Records) -> bool:
-        """Whether quotes join lines that each have a whole row's tabs."""
-        last = text.bytes_of(records.text[-1:])[:-1]
-        if records.lines[-1] - records.lines[0] == len(records) - 1 and not (last == ord("\n")).any():
+    def _has_suspect_quotes(self, block: Records) -> bool:
+        return self.dialect.may_not_quote and (bool(block.faults) or self._quotes_join_rows(block))
+
+    def _quotes_join_rows(self, block: Records) -> bool:
+        """Whether quotes make one record of several lines that each have a whole row's delimiters."""
+        last_has_line_break = (text.bytes_of(block.text[-1:])[:-1] == LF).any()
+        others_have_line_breaks = block.lines[-1] - block.lines[0] != len(block) - 1
+        if not (last_has_line_break or others_have_line_breaks):
             return False
-        raw = records.text.view(pa.large_binary())
-        lines, tabs = (pc.count_substring(raw, it).to_numpy() for it in ("\n", self.dialect.delimiter))
-        return bool(((lines > 1) & (tabs == lines * (len(self.names) - 1))).any())
+        as_bytes = block.text.view(pa.large_binary())
+        line_counts = pc.count_substring(as_bytes, "\n").to_numpy()
+        delimiter_counts = pc.count_substring(as_bytes, self.dialect.delimiter).to_numpy()
+        return bool(((line_counts > 1) & (delimiter_counts == line_counts * (len(self.names) - 1))).any())
+
+
+def _are_empty(records: Records, cells: list[pa.Array]) -> Mask:
+    """Return for each record whether it holds no value at all."""
+    if len(cells) == 1:
+        # In a table of one column, `""` is a null that was written on purpose.
+        _, starts, stops = records.locate()
+        return np.equal(starts, stops)
+    is_empty = np.ones(len(records), np.bool_)
+    for column in cells:
+        if not column.null_count or not is_empty.any():
+            return np.zeros(len(records), np.bool_)
+        is_empty &= text.as_mask(column.is_null())
+    return is_empty

@@ -1,4 +1,4 @@
-"""Where a delimited file's table starts, how it is written, and what its columns are called."""
+"""Finds the table in a delimited file: where it starts, how it is written, and what its columns are called."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,137 +12,175 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.options import split_commas
 from batchcli.core.record import record
-from batchcli.formats.delimited.detect import detect
-from batchcli.formats.delimited.header import Header, Verdict, shape_of
-from batchcli.formats.delimited.sample import Row, sample_rows
+from batchcli.formats.delimited.detect import detect_dialect
+from batchcli.formats.delimited.header import Header, SampleRow, Verdict, guess_shape, sample_rows
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, hold_columns
 from batchcli.formats.text.chunker import read_records
-from batchcli.formats.text.dialect import LINES, Dialect
-from batchcli.formats.text.encodings import EncodedText
-from batchcli.formats.text.records import Records
-from batchcli.formats.text.validation import require_decodable
+from batchcli.formats.text.encodings import EncodedText, require_decodable
+from batchcli.formats.text.records import LINES, Dialect, Records
 
 HEAD_BYTES = 1 << 16
 _LONGEST_SAMPLE = 4 << 20
 _ENOUGH_LINES = 30
 _DELIMITER_WORDS = {"\t": "tabs", " ": "whitespace", ";": "semicolons", "|": "pipes", ",": "commas"}
+# Excel's way of naming the delimiter, on a line above the table.
+_SEP_LINE = rb'(?i)"?sep=([ -!#-~\t])"?[,;]*(?:\r\n?|\n|$)'
 
 
 @record
 class TextTable:
+    """The place, dialect and header of the table in a delimited file."""
+
     source: EncodedText
     dialect: Dialect
     skipped_lines: int
     skipped_bytes: int
-    header_line: int = 0  # 0 where there is none
-    header: bytes = b""  # as written
-    names: tuple[str, ...] = ()  # as written: some may be empty or repeated
+    header_line: int = 0  # 0 where there is no header
+    header: bytes = b""  # as it is written
+    names: tuple[str, ...] = ()  # as they are written: some may be empty or repeated
     notes: tuple[Note, ...] = ()
     skips_repeated_header: bool = False  # whether a later line that equals the header can't be a row
 
-    def records(
-        self, block_size: int, budget: Budget | None = None, start: tuple[int, int] | None = None
-    ) -> Iterator[Records]:
-        """The records after the header, or from the one at an offset and line."""
-        offset, line = start or (self.skipped_bytes, self.skipped_lines + 1)
-        name, width = self.source.origin.name, len(self.names) or None
-        with self.source.open(offset) as stream:
-            blocks = read_records(stream, name, self.dialect, block_size, line, width, offset, budget)
-            yield from blocks if start else self.after_header(blocks)
+    def records(self, block_size: int, budget: Budget | None = None) -> Iterator[Records]:
+        """Return the blocks of records that follow the header."""
+        return self.skip_header(
+            self.records_from(self.skipped_bytes, self.skipped_lines + 1, block_size, budget)
+        )
 
-    def after_header(self, blocks: Iterable[Records]) -> Iterator[Records]:
+    def records_from(
+        self, offset: int, line: int, block_size: int, budget: Budget | None
+    ) -> Iterator[Records]:
+        """Yield blocks of records, from the record that starts at a byte `offset` and on `line`."""
+        name = self.source.origin.name
+        width = len(self.names) or None
+        with self.source.open(offset) as stream:
+            yield from read_records(stream, name, self.dialect, block_size, line, width, offset, budget)
+
+    def skip_header(self, blocks: Iterable[Records]) -> Iterator[Records]:
+        """Yield the blocks without the header, and without anything above it."""
         for records in blocks:
             if records.lines[-1] > self.header_line:
-                yield records.between(int(np.searchsorted(records.lines, self.header_line, side="right")))
+                yield records.slice(int(np.searchsorted(records.lines, self.header_line, side="right")))
 
 
 def find_table(source: EncodedText, usual: str, options: InputOptions, budget: Budget) -> TextTable:
-    """`usual` is the delimiter that the file's name suggests, and that needs no note."""
+    """Detect what the options leave open. `usual` is the delimiter that the name suggests, which needs no note."""
     notes = []
-    skipped = options.skip_rows or 0
-    sample, is_whole = _sample(source, _bytes_in_lines(source, skipped), options.comment)
-    # Excel's way of naming the delimiter.
-    if named := re.match(rb'"?sep=([ -!#-~\t])"?[,;]*(?:\r\n?|\n|$)', sample, re.IGNORECASE):
-        options = replace(options, delimiter=options.delimiter or named[1].decode())
+    skipped_lines = options.skip_rows or 0
+    sample, is_whole = _read_sample(source, _measure_lines(source, skipped_lines), options.comment)
+    if sep_line := re.match(_SEP_LINE, sample):
+        options = replace(options, delimiter=options.delimiter or sep_line[1].decode())
+        what = f"taking the delimiter {quoted(options.delimiter)} from the sep= line"
+        notes.append(Note.guess(what, flag("--delimiter")))
+        sample = sample[sep_line.end() :]
+        skipped_lines += 1
+    dialect, title_lines = detect_dialect(sample, is_whole, usual, options)
+    notes += _dialect_notes(dialect, sample, usual, options)
+    if title_lines:
         notes.append(
-            Note.guess(
-                f"taking the delimiter {quoted(options.delimiter)} from the sep= line", flag("--delimiter")
-            )
+            Note.guess(f"skipping {counted(title_lines, 'line')} above the table", flag("--skip-rows"))
         )
-        sample, skipped = sample[named.end() :], skipped + 1
-    dialect, titles = detect(sample, is_whole, usual, options)
-
-    if dialect.aligned:
-        notes.append(Note.guess("reading cells as separated by two or more spaces", flag("--delimiter")))
-    elif (
-        dialect.delimiter != usual
-        and not options.delimiter_character
-        and dialect.delimiter.encode() in sample
-    ):
-        notes.append(
-            Note.guess(
-                f"reading cells as separated by {_DELIMITER_WORDS.get(dialect.delimiter, dialect.delimiter)}",
-                flag("--delimiter"),
-            )
-        )
-    if dialect.padded and not options.trim:
-        notes.append(Note(f"ignoring the spaces that pad every cell; {flag('--no-trim')} keeps them"))
-    if titles:
-        notes.append(Note.guess(f"skipping {counted(titles, 'line')} above the table", flag("--skip-rows")))
-    skipped += titles
-    table = TextTable(source, dialect, skipped, _bytes_in_lines(source, skipped), notes=tuple(notes))
-    return _with_names(table, options, budget)
+    skipped_lines += title_lines
+    table = TextTable(
+        source, dialect, skipped_lines, _measure_lines(source, skipped_lines), notes=tuple(notes)
+    )
+    return _read_header(table, options, budget)
 
 
-def _sample(source: EncodedText, skip_bytes: int, comment: str | None) -> tuple[bytes, bool]:
+def _read_sample(source: EncodedText, skip_bytes: int, comment: str | None) -> tuple[bytes, bool]:
+    """Return enough of the text from `skip_bytes` to detect its dialect, and whether that is all of it."""
     size = HEAD_BYTES
     while True:
         sample = source.head(size, skip_bytes)
-        lines = max(map(sample.count, b"\r\n")) - (sample.count(f"\n{comment}".encode()) if comment else 0)
-        if len(sample) < size or size >= _LONGEST_SAMPLE or lines >= _ENOUGH_LINES:
-            return sample, len(sample) < size
+        is_whole = len(sample) < size
+        line_count = max(sample.count(b"\r"), sample.count(b"\n"))
+        if comment:
+            line_count -= sample.count(f"\n{comment}".encode())
+        if is_whole or size >= _LONGEST_SAMPLE or line_count >= _ENOUGH_LINES:
+            return sample, is_whole
         size *= 8
 
 
-def _bytes_in_lines(source: EncodedText, lines: int) -> int:
-    """Title lines are counted as they stand, since their quotes need not pair up."""
+def _measure_lines(source: EncodedText, line_count: int) -> int:
+    """Return the number of bytes in the first lines. Quotes are ignored, since those of titles need not pair up."""
+    if not line_count:
+        return 0
     size = 0
-    if lines:
-        with source.open() as stream:
-            for records in read_records(stream, source.origin.name, LINES, HEAD_BYTES):
-                size += len(text.bytes_of(records.text[:lines]))
-                if (lines := lines - len(records)) <= 0:
-                    break
+    with source.open() as stream:
+        for records in read_records(stream, source.origin.name, LINES, HEAD_BYTES):
+            size += len(text.bytes_of(records.text[:line_count]))
+            line_count -= len(records)
+            if line_count <= 0:
+                break
     return size
 
 
-def _with_names(table: TextTable, options: InputOptions, budget: Budget) -> TextTable:
-    """Decide whether the first row is a header, and name the columns."""
-    name = table.source.origin.name
-    first, rows = _first_rows(table, budget)
+def _dialect_notes(dialect: Dialect, sample: bytes, usual: str, options: InputOptions) -> list[Note]:
+    notes = []
+    is_unusual = dialect.delimiter != usual and dialect.delimiter.encode() in sample
+    if dialect.aligned:
+        notes.append(Note.guess("reading cells as separated by two or more spaces", flag("--delimiter")))
+    elif is_unusual and not options.delimiter_character:
+        word = _DELIMITER_WORDS.get(dialect.delimiter, dialect.delimiter)
+        notes.append(Note.guess(f"reading cells as separated by {word}", flag("--delimiter")))
+    if dialect.padded and not options.trim:
+        notes.append(Note(f"ignoring the spaces that pad every cell; {flag('--no-trim')} keeps them"))
+    return notes
+
+
+def _read_header(table: TextTable, options: InputOptions, budget: Budget) -> TextTable:
+    """Decide whether the first row is a header, and return the table with its columns' names."""
+    file_name = table.source.origin.name
+    first, rows = _read_first_rows(table, budget)
     header = Header.of(rows)
     has_header = options.header
     if has_header is None:
-        has_header = _detect_header(header, name, rows[0].line, options)
-    notes = _header_notes(header, has_header, name, options)
+        has_header = _detect_header(header, file_name, rows[0].line, options)
+    notes = _header_notes(header, has_header, file_name, options)
     table = replace(table, notes=(*table.notes, *notes))
     if not has_header:
-        return replace(table, names=_apply_names([""] * len(rows[0].cells), rows, name, options))
+        return replace(table, names=_apply_names([""] * len(rows[0].cells), rows, file_name, options))
 
-    require_decodable(table.source, first.raw(0), int(first.lines[0]))
-    for fault in first.faults.values():
-        raise InputError(f"{name}, line {fault.line}: {fault.cause}", fault.way_out)
-    # A row can equal a header of numbers, or one word. Among text, only --header says that it may.
-    is_guessed_among_text = header.verdict is Verdict.NO_SIGN and options.header is None
+    require_decodable(table.source, first.bytes_at(0), int(first.lines[0]))
+    if fault := first.faults.get(0):
+        raise InputError(f"{file_name}, line {fault.line}: {fault.cause}", fault.way_out)
+    # A row can equal a header of numbers, or a header of one word. Among text, only --header says that it may.
+    verdict = header.verdict
+    is_guessed_among_text = verdict is Verdict.NO_SIGN and options.header is None
+    skips_repeats = verdict is Verdict.WORDS_ABOVE_VALUES or (is_guessed_among_text and len(header.names) > 1)
     return replace(
         table,
         header_line=rows[0].line,
-        header=first.raw(0),
-        names=_apply_names(header.names, rows, name, options),
-        skips_repeated_header=header.verdict is Verdict.WORDS_ABOVE_VALUES
-        or (is_guessed_among_text and len(header.names) > 1),
+        header=first.bytes_at(0),
+        names=_apply_names(header.names, rows, file_name, options),
+        skips_repeated_header=skips_repeats,
     )
+
+
+def _read_first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[SampleRow]]:
+    """Return the first record that is neither blank nor a comment, and a sample of rows that starts with it."""
+    file_name = table.source.origin.name
+    dialect = table.dialect
+    first = None
+    rows: list[SampleRow] = []
+    for records in table.records(HEAD_BYTES, budget):
+        if first is None:
+            records = records.drop_comments(dialect)
+            records = records.select(~records.are_blank(dialect))
+            if not len(records):
+                continue
+            first = records.slice(0, 1)
+            hold_columns(file_name, int(first.tidy(dialect).count_cells(dialect)[0]), budget)
+        elif records.size > _LONGEST_SAMPLE:
+            break
+        rows += sample_rows(records, dialect)
+        if len(rows) >= _ENOUGH_LINES or sum(len(row.text) for row in rows) > _LONGEST_SAMPLE:
+            break
+    if first is None:
+        where = " after the skipped lines" if table.skipped_lines else ""
+        raise InputError(f"{file_name}: the input is empty{where}; it needs at least a header")
+    return first, rows
 
 
 def _detect_header(header: Header, file_name: str, line: int, options: InputOptions) -> bool:
@@ -156,7 +194,7 @@ def _detect_header(header: Header, file_name: str, line: int, options: InputOpti
         return True
     if _is_list_in_txt(header, file_name):
         return header.is_word_above_sentences
-    if cell := header.name_like_its_cells():
+    if cell := header.find_name_like_its_cells():
         raise InputError(
             f"{file_name}, line {line}: {quoted(cell)} reads like the cells below it, so this line could be "
             "a header or a row",
@@ -186,51 +224,26 @@ def _header_notes(header: Header, has_header: bool, file_name: str, options: Inp
     elif not has_header:
         what = "the first row looks like data, so the columns are column_0, ..."
         notes.append(Note.guess(what, f"{flag('--header')} or {flag('--names')}"))
-    elif header.looks_like_content and (not is_clear or "number" in map(shape_of, header.names)):
-        notes.append(
-            Note.guess("taking the first row as the header, though it could be data", flag("--no-header"))
-        )
+    elif header.looks_like_content and (not is_clear or "number" in map(guess_shape, header.names)):
+        what = "taking the first row as the header, though it could be data"
+        notes.append(Note.guess(what, flag("--no-header")))
     elif _is_list_in_txt(header, file_name) and not (is_clear or options.names_any_of(header.names)):
         notes.append(Note.guess("taking the first line as the header", flag("--input-format lines")))
     return notes
 
 
 def _apply_names(
-    written: list[str], rows: list[Row], file_name: str, options: InputOptions
+    written: list[str], rows: list[SampleRow], file_name: str, options: InputOptions
 ) -> tuple[str, ...]:
     """Return the names of --names, or else the written ones. Trailing separators need no names."""
     given = split_commas(options.names)
     if not given:
         return tuple(written)
-    has_unnamed_values = any(
-        any(row.cells[len(given) :]) for row in rows[1:] if len(row.cells) == len(written)
-    )
+    full_rows = (row.cells for row in rows[1:] if len(row.cells) == len(written))
+    has_unnamed_values = any(any(cells[len(given) :]) for cells in full_rows)
     if len(given) > len(written) or has_unnamed_values:
         raise OptionError(
             f"{flag('--names')} gives {counted(len(given), 'name')}, "
             f"but {file_name} has {counted(len(written), 'column')}"
         )
     return (*given, *[""] * (len(written) - len(given)))
-
-
-def _first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Row]]:
-    """The first record that is not blank, and a sample that starts with it."""
-    first, rows = None, list[Row]()
-    for records in table.records(HEAD_BYTES, budget):
-        if first is None:
-            records = records.without_comments(table.dialect)
-            records = records.select(~records.blank(table.dialect))
-            if not len(records):
-                continue
-            first = records.between(0, 1)
-            width = int(first.tidied(table.dialect).cell_counts(table.dialect)[0])
-            hold_columns(table.source.origin.name, width, budget)
-        elif len(text.bytes_of(records.text)) > _LONGEST_SAMPLE:
-            break
-        rows += sample_rows(records, table.dialect)
-        if len(rows) >= _ENOUGH_LINES or sum(len(row.text) for row in rows) > _LONGEST_SAMPLE:
-            break
-    if first is None:
-        where = " after the skipped lines" if table.skipped_lines else ""
-        raise InputError(f"{table.source.origin.name}: the input is empty{where}; it needs at least a header")
-    return first, rows

@@ -1,4 +1,4 @@
-"""Arrow's arrays as the kernel's buffers, and back. Nothing large is copied."""
+"""Converts Arrow's arrays to the kernel's buffers, and back, without copying anything large."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,50 +11,66 @@ from batchcli.kernel.parse import Parsed
 from batchcli.kernel.render import Source, Values
 from batchcli.kernel.take import make_views
 
+_SOURCE_OF_DTYPE = {"f8": Source.DOUBLE, "f4": Source.SINGLE, "i8": Source.SIGNED, "u8": Source.UNSIGNED}
 
-def _bytes(buffer: pa.Buffer | None) -> Bytes:
+
+def _as_bytes(buffer: pa.Buffer | None) -> Bytes:
     return np.frombuffer(buffer or b"", np.uint8)
 
 
 def as_texts(array: pa.Array) -> Texts:
-    return Texts(_bytes(array.buffers()[2]), text.offsets_of(array))
+    """Return an array of large strings as the kernel takes it."""
+    return Texts(_as_bytes(array.buffers()[2]), text.offsets_of(array))
 
 
 def as_views(texts: Texts) -> pa.Array:
-    buffers = make_views(texts), texts.data
-    return pa.Array.from_buffers(text.VIEW, len(texts), [None, *map(pa.py_buffer, buffers)])
+    """Return the kernel's texts as an array of string views."""
+    buffers = [None, pa.py_buffer(make_views(texts)), pa.py_buffer(texts.data)]
+    return pa.Array.from_buffers(text.VIEW, len(texts), buffers)
 
 
 def as_values(array: pa.Array, text_source: Source = Source.TEXT) -> Values | None:
-    """None for a type that the kernel can't write."""
-    type, start, count = array.type, array.offset, len(array)
-    validity = _bytes(array.buffers()[0]) if array.null_count else None
+    """Return an array as the kernel needs it to write it as text, or None if the kernel can't write its type.
+
+    `text_source` says whether strings are values, which need quoting, or are encoded already.
+    """
+    type = array.type
+    start = array.offset
+    validity = _as_bytes(array.buffers()[0]) if array.null_count else None
     if types.is_integer(type) or types.is_float64(type) or types.is_float32(type):
-        kind = "f" if types.is_floating(type) else "i" if types.is_signed_integer(type) else "u"
-        values = _bytes(array.buffers()[1])[start * type.byte_width : (start + count) * type.byte_width]
-        # Arrow's files may hold their values at any address.
-        numbers = np.require(
-            values.view(f"{kind}{type.byte_width}"), None if kind == "f" else f"{kind}8", "A"
-        )
-        source = {"f8": Source.DOUBLE, "f4": Source.SINGLE, "i8": Source.SIGNED, "u8": Source.UNSIGNED}
-        return Values(source[f"{kind}{numbers.itemsize}"], numbers, None, validity, start)
+        numbers = _as_numbers(array)
+        return Values(_SOURCE_OF_DTYPE[numbers.dtype.str[1:]], numbers, None, validity, start)
     if types.is_boolean(type):
-        return Values(Source.BOOLEAN, _bytes(array.buffers()[1]), None, validity, start)
+        return Values(Source.BOOLEAN, _as_bytes(array.buffers()[1]), None, validity, start)
     if types.is_large_string(type):
         texts = as_texts(array)
         return Values(text_source, texts.data, texts.offsets, validity, start)
     if types.is_large_list(type):
         offsets = text.offsets_of(array)
     elif types.is_fixed_size_list(type):
-        offsets = np.arange(start, start + count + 1, dtype=np.int64) * type.list_size
+        offsets = np.arange(start, start + len(array) + 1, dtype=np.int64) * type.list_size
     else:
         return None
     items = as_values(array.values[int(offsets[0]) : int(offsets[-1])])
-    return items and Values(Source.LIST, None, offsets - offsets[0], validity, start, items)
+    if items is None:
+        return None
+    return Values(Source.LIST, None, offsets - offsets[0], validity, start, items)
+
+
+def _as_numbers(array: pa.Array) -> np.ndarray:
+    """Return an array's floats as they are, or its integers in 64 bits."""
+    type = array.type
+    width = type.byte_width
+    data = _as_bytes(array.buffers()[1])[array.offset * width : (array.offset + len(array)) * width]
+    # Arrow's files may hold their values at any address, and the kernel needs them aligned ("A").
+    if types.is_floating(type):
+        return np.require(data.view(f"f{width}"), None, "A")
+    kind = "i" if types.is_signed_integer(type) else "u"
+    return np.require(data.view(f"{kind}{width}"), f"{kind}8", "A")
 
 
 def as_array(parsed: Parsed, type: pa.DataType) -> pa.Array:
-    """Text and lists may have offsets of either width."""
+    """Return a column that the kernel has parsed as an array of `type`, whose offsets may have 32 or 64 bits."""
     if types.is_null(type):
         return pa.nulls(parsed.length)
     values: list[np.ndarray] = [parsed.values]
@@ -66,6 +82,6 @@ def as_array(parsed: Parsed, type: pa.DataType) -> pa.Array:
         values = [parsed.values.astype(np.int32)]
     if types.is_string(type) or types.is_large_string(type):
         values.append(parsed.text)
-    buffers = [None if it is None else pa.py_buffer(it) for it in (parsed.validity, *values)]
-    children = [as_array(it, type.field(at).type) for at, it in enumerate(parsed.children)]
+    buffers = [None if buffer is None else pa.py_buffer(buffer) for buffer in (parsed.validity, *values)]
+    children = [as_array(child, type.field(index).type) for index, child in enumerate(parsed.children)]
     return pa.Array.from_buffers(type, parsed.length, buffers, children=children or None)

@@ -1,4 +1,4 @@
-"""Delimited records that the kernel has checked and profiled. They are not split into cells until they must be."""
+"""Delimited records that the kernel has checked and surveyed. They are not split into cells until they must be."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import field, replace
@@ -13,17 +13,20 @@ from batchcli.core.cell_stats import KINDS, Example, Profiler, TableStats
 from batchcli.core.forced_types import TYPES, Cleanup, read_as
 from batchcli.core.record import record
 from batchcli.formats.fast.buffers import as_array, as_texts
-from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.records import Records
-from batchcli.formats.text.validation import holding_stand_ins
-from batchcli.kernel import abi
+from batchcli.formats.text.records import Dialect, Records
+from batchcli.formats.text.rejects import find_reserved_bytes
+from batchcli.kernel.abi import KernelDialect
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Type, parse_delimited
 from batchcli.kernel.scan import Form, Tally, Words, find_records, is_utf8, survey
 
-# The kinds of cell that have JSON's syntax as they stand.
+# The kinds of cell that are JSON numbers as they are written.
 INTEGERS = Kind.INTEGER | Kind.NEGATIVE | Kind.INEXACT | Kind.UNSIGNED
 FLOATS = Kind.FLOAT | Kind.CODE | Kind.INEXACT | Kind.LONG
+# The kinds of cell that the kernel can parse as each type.
+_FIT_FLOAT64 = BLANK | INTEGERS | FLOATS
+_FIT_INT64 = BLANK | (INTEGERS & ~Kind.UNSIGNED)
+_KERNEL_TYPES = {text.TEXT.id: Type.STRINGS, pa.int64().id: Type.INTEGERS, pa.float64().id: Type.FLOATS}
 
 _KIND_OF_FORM = {
     Form.EMPTY: Kind.EMPTY,
@@ -37,10 +40,15 @@ _KIND_OF_FORM = {
     Form.WORD: Kind.WORD,
     Form.OTHER: NO_KIND,  # `classify` decides
 }
-_FORM_KINDS = np.array(
-    [_KIND_OF_FORM[it] and _KIND_OF_FORM[it] | mark for mark in (0, Kind.PADDED) for it in Form]
+# The kernel numbers the forms of bare cells first, and then the same forms of padded cells.
+_KINDS_BY_FORM_NUMBER = np.array(
+    [
+        NO_KIND if form is Form.OTHER else _KIND_OF_FORM[form] | padding
+        for padding in (NO_KIND, Kind.PADDED)
+        for form in Form
+    ]
 )
-_BITS = np.array(KINDS)
+_KIND_BITS = np.array(KINDS)
 _WORDS = Words(
     dict.fromkeys(["true", "false"], Form.BOOLEAN)
     | dict.fromkeys(MISSING_WORDS, Form.MISSING)
@@ -50,144 +58,178 @@ _WORDS = Words(
 
 @record
 class Findings:
-    """What a block's survey found in each column. With them, the block need not be surveyed again."""
+    """What the kernel's survey of a block found in each column. With this, the block need not be surveyed again."""
 
-    kinds: Ints  # WORD for a column that was passed over
-    is_altered: Mask  # whether quotes, padding or a cleanup make some cell differ from its bytes
+    kinds: Ints  # WORD for a column that was not surveyed
+    is_altered: Mask  # whether quotes, padding or a cleanup make some cell's value differ from its bytes
 
 
 @record
 class DelimitedRows:
+    """A block of records that are known to be well-formed rows."""
+
     records: Records
-    dialect: abi.Dialect
+    dialect: KernelDialect
     findings: Findings
-    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never text
-    typed: Mapping[int, pa.Array] = field(
-        default_factory=dict
-    )  # those of them that had to be read to be checked
+    types: Mapping[int, str] = field(default_factory=dict)  # from --types, by position; never "text"
+    # The columns of `types` that had to be parsed to be checked.
+    typed: Mapping[int, pa.Array] = field(default_factory=dict)
 
     @property
     def held_bytes(self) -> int:
         arrays = [self.records.text, *self.typed.values()]
-        return int(sum(it.get_total_buffer_size() for it in arrays)) + 8 * len(self.records)
+        return int(sum(array.get_total_buffer_size() for array in arrays)) + 8 * len(self.records)
 
     def has_only(self, position: int, kinds: Kind) -> bool:
+        """Whether every cell of a column is of one of these kinds."""
         return not int(self.findings.kinds[position]) & ~int(kinds)
 
-    def holds_numerals(self, position: int, type: pa.DataType) -> bool:
-        """Whether the kernel can read the column as this type."""
+    def _can_parse_as(self, position: int, type: pa.DataType) -> bool:
         if pa.types.is_float64(type):
-            return self.has_only(position, _ANY_FLOATS)
-        return bool(pa.types.is_int64(type)) and self.has_only(position, _SIGNED)
+            return self.has_only(position, _FIT_FLOAT64)
+        return bool(pa.types.is_int64(type)) and self.has_only(position, _FIT_INT64)
 
-    def with_types(self, types: Mapping[int, str]) -> "DelimitedRows | None":
-        """None if a cell does not fit."""
-        unsure = [at for at, it in types.items() if not self.holds_numerals(at, TYPES[it])]
+    def apply_types(self, types: Mapping[int, str]) -> "DelimitedRows | None":
+        """Return the rows with the types of --types, or None if some cell does not fit its type."""
+        unsure = [
+            position for position, type in types.items() if not self._can_parse_as(position, TYPES[type])
+        ]
         typed = {}
-        for at, cells in self.parse(unsure).items():
-            typed[at], wrong = read_as(cells, types[at], Notation(self.dialect.decimal))
-            if wrong.any():
+        for position, cells in self.parse(unsure).items():
+            typed[position], is_misfit = read_as(cells, types[position], Notation(self.dialect.decimal))
+            if is_misfit.any():
                 return None
         return replace(self, types=types, typed=typed)
 
     def select(self, mask: Mask) -> "DelimitedRows":
-        typed = {at: it.filter(text.from_numpy(mask)) for at, it in self.typed.items()}
+        typed = {position: array.filter(text.from_numpy(mask)) for position, array in self.typed.items()}
         return replace(self, records=self.records.select(mask), typed=typed)
 
     def parse(self, positions: Collection[int]) -> dict[int, pa.Array]:
-        found = {at: self.typed[at] for at in positions if at in self.typed}
-        found |= self.numbers({at: TYPES[self.types[at]] for at in positions if at in self.types})
-        rest = {at: text.TEXT for at in positions if at not in found}
-        cells = self._parsed(rest)
-        if len(cells) < len(rest):
-            # The records are known to be whole, so there is no other cause.
+        """Return the columns at these positions: those of --types in their types, and the others as text."""
+        arrays = {position: self.typed[position] for position in positions if position in self.typed}
+        arrays |= self.numbers(
+            {position: TYPES[self.types[position]] for position in positions if position in self.types}
+        )
+        as_text = {position: text.TEXT for position in positions if position not in arrays}
+        cells = self._parse_as(as_text)
+        if len(cells) < len(as_text):
+            # The records are known to be well-formed, so the kernel has no other reason to fail.
             raise MemoryError
-        notation = Notation(self.dialect.decimal)
-        return found | {
-            at: read_as(it, self.types[at], notation)[0] if at in self.types else it
-            for at, it in cells.items()
-        }
+        for position in self.types.keys() & cells.keys():
+            cells[position], _ = read_as(
+                cells[position], self.types[position], Notation(self.dialect.decimal)
+            )
+        return arrays | cells
 
     def numbers(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
-        return self._parsed({at: it for at, it in types.items() if self.holds_numerals(at, it)})
+        """Return those of these columns that the kernel can parse straight into the given numeric types."""
+        return self._parse_as(
+            {position: type for position, type in types.items() if self._can_parse_as(position, type)}
+        )
 
-    def _parsed(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
-        fields = [Field(_PARSED_AS[it.id], at) for at, it in types.items()]
-        parsed = fields and parse_delimited(as_texts(self.records.text), self.dialect, fields, text.allocate)
-        return {at: as_array(it, types[at]) for at, it in zip(types, parsed or (), strict=False)}
-
-
-_ANY_FLOATS, _SIGNED = BLANK | INTEGERS | FLOATS, BLANK | INTEGERS & ~Kind.UNSIGNED
-_PARSED_AS = {text.TEXT.id: Type.STRINGS, pa.int64().id: Type.INTEGERS, pa.float64().id: Type.FLOATS}
+    def _parse_as(self, types: Mapping[int, pa.DataType]) -> dict[int, pa.Array]:
+        """Have the kernel parse the columns at these positions. Return nothing if it declines."""
+        if not types:
+            return {}
+        fields = [Field(_KERNEL_TYPES[type.id], position) for position, type in types.items()]
+        columns = parse_delimited(as_texts(self.records.text), self.dialect, fields, text.allocate)
+        if columns is None:
+            return {}
+        return dict(zip(types, map(as_array, columns, types.values()), strict=True))
 
 
 @record
 class RowScanner:
-    """Each method gives None where the kernel declines."""
+    """Has the kernel scan blocks of a delimited file. Each method returns None where the kernel declines."""
 
     dialect: Dialect
     width: int
     profiler: Profiler
     cleanup: Cleanup = field(default_factory=lambda: Cleanup(False, ()))
 
-    def again(self, raw: Records, findings: Findings) -> DelimitedRows | None:
-        found = self._regular(raw)
-        return DelimitedRows(*found, findings) if found else None
+    def scan(self, block: Records) -> tuple[DelimitedRows, TableStats] | None:
+        """Check a block's records, and count the kinds of cell in each column."""
+        prepared = self._prepare(block)
+        if prepared is None or not is_utf8(text.bytes_of(block.text)):
+            return None
+        records, dialect = prepared
+        is_surveyed = np.zeros(self.width, np.bool_)
+        for positions in self.profiler.groups.values():
+            is_surveyed[positions] = True
+        tally = survey(as_texts(records.text), dialect, is_surveyed, _WORDS)
+        if tally is None:
+            return None
+        stats = self._to_stats(tally, records.lines)
+        kinds = np.where(is_surveyed, (stats.counts > 0) @ _KIND_BITS, int(Kind.WORD))
+        return DelimitedRows(records, dialect, Findings(kinds, tally.is_altered)), stats
 
-    def scan(self, raw: Records) -> tuple[DelimitedRows, TableStats] | None:
-        if not (found := self._regular(raw)) or not is_utf8(text.bytes_of(raw.text)):
-            return None
-        (records, dialect), is_surveyed = found, np.zeros(self.width, np.bool_)
-        for group in self.profiler.groups.values():
-            is_surveyed[group] = True
-        if not (tally := survey(as_texts(records.text), dialect, is_surveyed, _WORDS)):
-            return None
-        profile = self._profile(tally, records.lines)
-        kinds = np.where(is_surveyed, (profile.counts > 0) @ _BITS, int(Kind.WORD))
-        return DelimitedRows(records, dialect, Findings(kinds, tally.is_altered)), profile
+    def restore(self, block: Records, findings: Findings) -> DelimitedRows | None:
+        """Return the rows of a block that has been scanned before, with what that scan found."""
+        prepared = self._prepare(block)
+        return DelimitedRows(*prepared, findings) if prepared else None
 
-    def _regular(self, records: Records) -> tuple[Records, abi.Dialect] | None:
-        """Records that the kernel cuts as the general path would, and how it must cut them."""
-        dialect, sentinels = self.dialect, self.cleanup.sentinels
-        if not (dialect.uses_kernel and is_available() and len(records)) or records.faults:
+    def _prepare(self, records: Records) -> tuple[Records, KernelDialect] | None:
+        """Return records that the kernel will split exactly as the general path would, and its dialect for them."""
+        dialect = self.dialect
+        if not self._may_take(records):
             return None
-        if any('"' in word for word in sentinels):
-            return None
-        if len(records.without_comments(dialect)) < len(records) or (
-            dialect.is_long and holding_stand_ins(records)
-        ):
-            return None
-        own = abi.Dialect(
+        sentinels = self.cleanup.sentinels.items()
+        kernel_dialect = KernelDialect(
             dialect.standard.delimiter,
             self.width,
             dialect.quoting,
             self.profiler.notation.decimal,
             dialect.padded,
             self.cleanup.trim,
-            tuple((word.encode(errors="surrogatepass"), is_whole) for word, is_whole in sentinels.items()),
+            tuple((word.encode(errors="surrogatepass"), is_whole) for word, is_whole in sentinels),
         )
         if records.is_regular and not (dialect.aligned or dialect.delimiter == " "):
-            return records, own
-        records = records.tidied(dialect)
-        found, offsets = find_records(text.bytes_of(records.text), own), text.offsets_of(records.text)
-        is_regular = (
-            found and np.array_equal(found[0], offsets - offsets[0]) and not records.blank(dialect).any()
-        )
-        return (records, own._replace(padded=False)) if is_regular else None
+            return records, kernel_dialect
+        records = records.tidy(dialect)
+        found = find_records(text.bytes_of(records.text), kernel_dialect)
+        offsets = text.offsets_of(records.text)
+        if (
+            found is None
+            or not np.array_equal(found[0], offsets - offsets[0])
+            or records.are_blank(dialect).any()
+        ):
+            return None
+        return records, kernel_dialect._replace(padded=False)
 
-    def _profile(self, tally: Tally, lines: Ints) -> TableStats:
-        """What `Profiler.profile` would find."""
-        profiler, cells, kinds = self.profiler, as_array(tally.cells, text.TEXT), _FORM_KINDS[tally.forms]
-        found = TableStats(np.zeros((self.width, len(KINDS)), np.int64), len(lines))
+    def _may_take(self, records: Records) -> bool:
+        """Whether there is a kernel, and the block has no fault, comment or anything else that it does not know."""
+        dialect = self.dialect
+        if not (dialect.uses_kernel and is_available() and len(records)) or records.faults:
+            return False
+        if any('"' in word for word in self.cleanup.sentinels):
+            return False
+        if len(records.drop_comments(dialect)) < len(records):
+            return False
+        return not (dialect.has_long_delimiter and find_reserved_bytes(records))
+
+    def _to_stats(self, tally: Tally, lines: Ints) -> TableStats:
+        """Turn the kernel's tally into what `Profiler.profile` would have found.
+
+        The tally counts the forms that the kernel knows, and lists some cells: examples, and those of no known form.
+        """
+        profiler = self.profiler
+        stats = TableStats(np.zeros((self.width, len(KINDS)), np.int64), len(lines))
         for form in np.flatnonzero(tally.counts.any(axis=0)):
-            found.counts += np.outer(tally.counts[:, form], _FORM_KINDS[form] & _BITS != 0)
-        if (is_other := kinds == 0).any():
-            kinds[is_other] = classify(cells.filter(text.from_numpy(is_other)), profiler.notation, Kind.FLOAT)
+            stats.counts += np.outer(tally.counts[:, form], _KINDS_BY_FORM_NUMBER[form] & _KIND_BITS != 0)
+        cells = as_array(tally.cells, text.TEXT)
+        kinds = _KINDS_BY_FORM_NUMBER[tally.forms]
+        is_unknown = kinds == 0
+        if is_unknown.any():
+            kinds[is_unknown] = classify(
+                cells.filter(text.from_numpy(is_unknown)), profiler.notation, Kind.FLOAT
+            )
         for kind in NO_KIND | int(np.bitwise_or.reduce(kinds)):
             has_kind = kinds & int(kind) != 0
-            found.count(kind)[:] += np.bincount(tally.columns[has_kind & is_other], minlength=self.width)
-            new = np.flatnonzero(has_kind & (profiler.head.count(kind)[tally.columns] == 0))
-            columns, firsts = np.unique(tally.columns[new], return_index=True)
-            for column, at in zip(columns.tolist(), new[firsts].tolist(), strict=True):
-                found.examples[column, kind] = Example.of(profiler.file, lines[tally.rows[at]], cells[at])
-        return found
+            stats.count(kind)[:] += np.bincount(tally.columns[has_kind & is_unknown], minlength=self.width)
+            # A column needs an example only of a kind that the file's head did not have.
+            new_cells = np.flatnonzero(has_kind & (profiler.head.count(kind)[tally.columns] == 0))
+            columns, firsts = np.unique(tally.columns[new_cells], return_index=True)
+            for column, cell in zip(columns.tolist(), new_cells[firsts].tolist(), strict=True):
+                stats.examples[column, kind] = Example.of(profiler.file, lines[tally.rows[cell]], cells[cell])
+        return stats

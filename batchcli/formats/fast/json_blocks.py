@@ -1,4 +1,4 @@
-"""Blocks of JSON records that hold nothing new go to the kernel's parser."""
+"""Has the kernel parse the blocks of JSON records that hold nothing which the file's first records did not."""
 
 import re
 from collections.abc import Mapping
@@ -8,15 +8,14 @@ import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.formats.fast.buffers import as_array, as_texts
-from batchcli.formats.json.block import JsonBlock
-from batchcli.formats.json.shapes import Shape
-from batchcli.formats.text.extents import Extent
+from batchcli.formats.json.shapes import JsonBlock, Shape
 from batchcli.formats.text.records import Records
+from batchcli.formats.text.scanning import Extent
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Parsed, Type, parse_json
 from batchcli.kernel.scan import is_utf8
 
-_TYPES = {
+_KERNEL_TYPES = {
     pa.null().id: Type.NULLS,
     pa.bool_().id: Type.BOOLEANS,
     pa.int64().id: Type.INTEGERS,
@@ -27,55 +26,55 @@ _TYPES = {
 }
 
 
-class JsonParser:
-    """It expects the values of a file's head: any other makes it decline the block."""
+class KernelJsonParser:
+    """Parses records that have the shapes of a file's first records. Any other value makes it decline the block."""
 
-    def __init__(self, head: Mapping[str, Shape]) -> None:
-        self._shapes, self._types = head, [it.column_type for it in head.values()]
-        fields = list(map(_field, head, head.values(), self._types))
-        self._fields = [it for it in fields if it] if all(fields) else []
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self._shapes = shapes
+        self._types = [shape.column_type for shape in shapes.values()]
+        self._fields = _make_fields(shapes, self._types)
 
-    def block(self, records: Records, raw: Records) -> JsonBlock | None:
-        """`records` are those of `raw` that are not blank."""
-        if not (self._fields and len(records) and is_available() and is_utf8(text.bytes_of(raw.text))):
+    def parse(self, records: Records, block: Records) -> JsonBlock | None:
+        """Parse the `records` of a `block` that are not blank, or return None if the kernel declines."""
+        if not (self._fields and len(records) and is_available() and is_utf8(text.bytes_of(block.text))):
             return None
-        if (columns := parse_json(as_texts(records.text), self._fields, text.allocate)) is None:
+        columns = parse_json(as_texts(records.text), self._fields, text.allocate)
+        if columns is None:
             return None
-        parsed = dict(zip(self._shapes, columns, strict=True))
+        by_key = dict(zip(self._shapes, columns, strict=True))
         return JsonBlock(
-            Extent.of(raw, len(records)),
-            {key: _seen_in(parsed[key], it) for key, it in self._shapes.items()},
-            dict(zip(parsed, map(as_array, columns, self._types), strict=True)),
-            frozenset(key for key, it in parsed.items() if it.is_ever_absent),
-            [],
+            extent=Extent.of(block, len(records)),
+            shapes={key: _update_shape(shape, by_key[key]) for key, shape in self._shapes.items()},
+            arrays=dict(zip(by_key, map(as_array, columns, self._types), strict=True)),
+            absent_keys=frozenset(key for key, column in by_key.items() if column.is_ever_absent),
+            rejected=[],
         )
 
 
-def _field(key: str, shape: Shape, type: pa.DataType) -> Field | None:
-    # Strings that are all NA and the like may yet turn out to be missing numbers.
-    is_unsettled = shape.kinds == {str} and not shape.has_words
-    if type.id not in _TYPES or is_unsettled or re.search(r'["\\\x00-\x1f]', key):
-        return None
-    inner = _inner_shapes(shape)
-    children = [_field(name, it, type.field(at).type) for at, (name, it) in enumerate(inner.items())]
-    return Field(_TYPES[type.id], 0, key.encode(), [it for it in children if it]) if all(children) else None
+def _make_fields(shapes: Mapping[str, Shape], types: list[pa.DataType]) -> list[Field] | None:
+    """Describe to the kernel the values under each key, or return None if it can't parse those of some key."""
+    fields = []
+    for (key, shape), type in zip(shapes.items(), types, strict=True):
+        # Strings that are all NA and the like may yet turn out to be missing numbers.
+        may_be_missing_numbers = shape.kinds == {str} and not shape.has_words
+        needs_escapes = re.search(r'["\\\x00-\x1f]', key)
+        if type.id not in _KERNEL_TYPES or may_be_missing_numbers or needs_escapes:
+            return None
+        inner = {"": shape.items} if shape.items else shape.fields or {}
+        children = _make_fields(inner, [type.field(index).type for index in range(len(inner))])
+        if children is None:
+            return None
+        fields.append(Field(_KERNEL_TYPES[type.id], 0, key.encode(), children))
+    return fields
 
 
-def _inner_shapes(shape: Shape) -> dict[str, Shape]:
-    return {"": shape.items} if shape.items else shape.fields or {}
-
-
-def _seen_in(parsed: Parsed, shape: Shape) -> Shape:
-    """The head's shape, with this block's integers."""
+def _update_shape(shape: Shape, column: Parsed) -> Shape:
+    """Return the expected shape with what a parsed column adds: its range of integers, or integers among floats."""
     if shape.items:
-        return replace(shape, items=_seen_in(parsed.children[0], shape.items))
+        return replace(shape, items=_update_shape(shape.items, column.children[0]))
     if shape.fields:
-        return replace(
-            shape,
-            fields=dict(
-                zip(shape.fields, map(_seen_in, parsed.children, shape.fields.values()), strict=True)
-            ),
-        )
+        members = map(_update_shape, shape.fields.values(), column.children)
+        return replace(shape, fields=dict(zip(shape.fields, members, strict=True)))
     if shape.kinds - {str} == {int}:
-        return replace(shape, least=int(parsed.values.min(initial=0)), most=int(parsed.values.max(initial=0)))
-    return replace(shape, kinds=shape.kinds | {int}) if parsed.has_integers else shape
+        return replace(shape, least=int(column.values.min(initial=0)), most=int(column.values.max(initial=0)))
+    return replace(shape, kinds=shape.kinds | {int}) if column.has_integers else shape

@@ -1,8 +1,13 @@
-"""Has the kernel write rows and join them. A column that it can't write is encoded by the general path first."""
+"""Has the kernel write rows as text and join them into batches.
 
-from collections.abc import Iterator, Sequence
+The kernel writes a column straight from a delimited file's records (a `Cut`), or from Arrow's buffers (`Values`).
+A column that it can write neither way is encoded by the general path first, and then only copied.
+"""
+
+from collections.abc import Sequence
 from dataclasses import field
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 import pyarrow as pa
@@ -18,266 +23,324 @@ from batchcli.core.record import record
 from batchcli.core.tuning import Tuning
 from batchcli.formats.fast.buffers import as_texts, as_values, as_views
 from batchcli.formats.fast.delimited_rows import FLOATS, INTEGERS, DelimitedRows
-from batchcli.formats.text.row_text import CellStyle, Group, Joined, Piece, RowText
-from batchcli.kernel.abi import PADDING, Dialect, Texts
+from batchcli.formats.text.row_text import CellStyle, PerRow, Piece, RowTemplate, RowText
+from batchcli.kernel.abi import PADDING, KernelDialect, Texts
 from batchcli.kernel.library import is_available
 from batchcli.kernel.render import Cut, Output, Part, Source, Step, Style, Values, render
 
-# No JSON holds it, so it can part the cells of a row whose punctuation comes later.
+# No JSON holds this character, so it can separate the cells of a row whose punctuation comes later.
 _MARK = "\x1f"
-_NUMBERS = INTEGERS | FLOATS
-_BLANK_NUMBERS, _BLANK_BOOLEANS = BLANK | _NUMBERS, BLANK | Kind.BOOLEAN
-_BARE_NUMBERS = Kind.EMPTY | _NUMBERS
-_VALUE_BYTES = 10
+_NUMBERS_OR_BLANK = BLANK | INTEGERS | FLOATS
+_NUMBERS_OR_EMPTY = Kind.EMPTY | INTEGERS | FLOATS
+_BOOLEANS_OR_BLANK = BLANK | Kind.BOOLEAN
+# The likely length of a number's text.
+_NUMBER_BYTES = 10
 
 
-def row_text(
+def create_row_text(
     names: Sequence[str],
-    outputs: Sequence[Joined],
+    templates: Sequence[RowTemplate],
     style: CellStyle,
     separator: str,
     tuning: Tuning,
     stays_here: bool = False,
 ) -> RowText:
-    """Rows that leave this process keep the general path's form, since the next one may have no kernel."""
+    """Return the fastest encoder of rows that is available.
+
+    `stays_here` says that this process will also join the encoded rows. Otherwise they keep the general path's form,
+    since the process that gets them may have no kernel.
+    """
     if not (tuning.fast_paths and is_available()):
-        return RowText(names, outputs, style, separator)
-    return (MarkedRowText if stays_here else KernelRowText)(names, outputs, style, separator)
+        return RowText(names, templates, style, separator)
+    if stays_here:
+        return MarkedRowText(names, templates, style, separator)
+    return KernelRowText(names, templates, style, separator)
 
 
 @record
 class KernelRowText(RowText):
-    """It has one output."""
+    """Gives the same encoded rows as `RowText`, for a single template."""
 
-    # Of the last chunk: the bytes that were written for each one that was expected.
+    # One number, from the last chunk: the bytes that were written for each byte that was expected.
     _growth: list[float] = field(default_factory=lambda: [1.0])
 
     @cached_property
-    def _style(self) -> Style:
-        return Style(self.style.delimiter, *(it.encode() for it in self.style.words))
+    def _kernel_style(self) -> Style:
+        return Style(self.style.delimiter, *(word.encode() for word in self.style.words))
 
     @cached_property
-    def _layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
-        """The text before each column of a row, and after the last."""
-        (output,) = self.outputs
-        return [(before.encode(), at) for before, at in self.punctuated(output)], output.end.encode()
+    def _row_layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
+        """The text before each cell of an encoded row, with that cell's column; and the text after the last cell."""
+        (template,) = self.templates
+        columns = [(before.encode(), position) for before, position in self.punctuate(template)]
+        return columns, template.end.encode()
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         if not is_available():
             return super().encode(chunk, row_ids, changes)
-        raw = chunk.raw if isinstance(chunk.raw, DelimitedRows) else None
-        cuts = {
-            at: cut
-            for at, it in enumerate(chunk.columns)
-            if raw and isinstance(it, Unparsed) and (cut := self._cut(raw, it))
-        }
-        rows = self._rows(chunk, raw, cuts, row_ids, changes) if cuts else None
+        rows = None
+        if isinstance(chunk.raw, DelimitedRows):
+            cuts = self._choose_cuts(chunk, chunk.raw)
+            if cuts:
+                rows = self._render_rows(chunk, chunk.raw, cuts, row_ids, changes)
         if rows is None:
-            rows = self._rows(chunk, None, {}, row_ids, changes)
+            rows = self._render_rows(chunk, None, {}, row_ids, changes)
         return [rows]
 
-    def _rows(
+    def _choose_cuts(self, chunk: Chunk, raw: DelimitedRows) -> dict[int, Cut]:
+        """Return a cut for each of the chunk's columns that the kernel can write straight from the records."""
+        # Where null is written as "", a blank cell that is copied as it is could leave a blank line.
+        if self.style.delimiter and self.style.words[0]:
+            return {}
+        cuts = {}
+        for position, column in enumerate(chunk.columns):
+            if isinstance(column, Unparsed):
+                source = self._choose_source(raw, column.position, column.type)
+                if source is not None:
+                    cuts[position] = Cut(source, column.position, column.position)
+        return cuts
+
+    def _choose_source(self, raw: DelimitedRows, position: int, type: pa.DataType) -> Source | None:
+        if not self.style.is_plain(type) or position in raw.typed:
+            return None
+        if position in raw.types:
+            return Source.CELL_FLOAT if types.is_floating(type) else Source.CELL_INTEGER
+        if self.style.delimiter:
+            return _choose_csv_source(raw, position, type, self.style.delimiter)
+        return _choose_json_source(raw, position, type)
+
+    def _render_rows(
         self, chunk: Chunk, raw: DelimitedRows | None, cuts: dict[int, Cut], row_ids: Ints, changes: Changes
     ) -> pa.Array | None:
-        others = [at for at in range(len(chunk.columns)) if at not in cuts]
-        parsed = Chunk(chunk.rows, [chunk.columns[at] for at in others], chunk.raw).cells()
-        cells = dict(zip(others, parsed, strict=True))
-        values = {at: own for at, it in cells.items() if (own := self._values(it))}
-        general = [at for at in others if at not in values]
-        encoded = convert_columns([cells[at] for at in general], self.style.encode)
-        values |= {
-            at: own for at, it in zip(general, encoded, strict=True) if (own := as_values(it, Source.ENCODED))
-        }
-
-        steps, positions = self._steps({**cuts, **values}, raw)
+        """Write the chunk's rows, taking `cuts` from the records of `raw`. Return None if the kernel declines."""
+        uncut = [position for position in range(len(chunk.columns)) if position not in cuts]
+        parsed = Chunk(chunk.rows, [chunk.columns[position] for position in uncut], chunk.raw).cells()
+        cells = dict(zip(uncut, parsed, strict=True))
+        values, encoded_first = self._prepare_values(cells)
+        steps, step_columns = self._make_steps({**cuts, **values}, raw)
         records = as_texts(raw.records.text) if raw else None
-        if raw and records and _are_the_rows(records, raw.dialect.width, steps):
+        if raw and records and _are_unchanged(records, raw.dialect.width, steps):
             return as_views(records)
-        expected = (records.size if records else 0) + sum(_likely_bytes(it, chunk.rows) for it in steps)
-        likely = int(expected * self._growth[0] * 1.02)
+
+        expected = (records.size if records else 0) + sum(_likely_bytes(step, chunk.rows) for step in steps)
+        capacity = int(expected * self._growth[0] * 1.02)
+        dialect = raw.dialect if raw else None
         output = render(
-            [Part(steps, b"")],
-            self._style,
-            chunk.rows,
-            likely,
-            text.allocate,
-            records,
-            raw.dialect if raw else None,
+            [Part(steps, b"")], self._kernel_style, chunk.rows, capacity, text.allocate, records, dialect
         )
         if output is None:
             return None
-        notable = (at for at, is_notable in zip(positions, output.is_notable, strict=False) if is_notable)
-        for at in sorted({*general, *notable}):
-            self.style.audit(self.names[at], cells[at], row_ids, changes)
+        # The kernel marks each step in which it wrote a value that may have to be counted or refused.
+        marked = (
+            position
+            for position, is_marked in zip(step_columns, output.is_notable, strict=False)
+            if is_marked
+        )
+        for position in sorted({*encoded_first, *marked}):
+            self.style.audit(self.names[position], cells[position], row_ids, changes)
         self._growth[0] = min(int(output.offsets[-1]) / max(expected, 1), 2)
-        return as_views(_fitted(output))
+        return as_views(_shrink_to_fit(output))
 
-    def _steps(
+    def _prepare_values(self, columns: dict[int, Cells]) -> tuple[dict[int, Values], list[int]]:
+        """Return the columns as the kernel takes them, and the positions of those that the general path encoded."""
+        values = {}
+        others = []
+        for position, cells in columns.items():
+            holds_values = not cells.decoder or is_text(cells.type)
+            own = as_values(cells.array) if holds_values and self.style.is_plain(cells.type) else None
+            if own:
+                values[position] = own
+            else:
+                others.append(position)
+        encoded = convert_columns([columns[position] for position in others], self.style.encode)
+        for position, array in zip(others, encoded, strict=True):
+            if own := as_values(array, Source.ENCODED):
+                values[position] = own
+        return values, others
+
+    def _make_steps(
         self, sources: dict[int, Cut | Values], raw: DelimitedRows | None
     ) -> tuple[list[Step], list[int]]:
-        """Also each step's column. Neighbouring cells that are copied as they stand make one step."""
-        (columns, end), delimiter = self._layout, raw.dialect.delimiter.encode() if raw else None
-        steps, positions = list[Step](), list[int]()
-        for before, at in columns:
-            value, last = sources[at], steps[-1].value if steps else None
+        """Return the kernel's steps for one row, and the column of each. Neighbours that are copied make one step."""
+        columns, end = self._row_layout
+        delimiter = raw.dialect.delimiter.encode() if raw else None
+        steps: list[Step] = []
+        step_columns = []
+        for before, position in columns:
+            value = sources[position]
+            previous = steps[-1].value if steps else None
             if (
                 isinstance(value, Cut)
-                and isinstance(last, Cut)
-                and value.source == last.source == Source.CELLS
-                and (before, value.first) == (delimiter, last.last + 1)
+                and isinstance(previous, Cut)
+                and value.source == previous.source == Source.CELLS
+                and value.first == previous.last + 1
+                and before == delimiter
             ):
-                steps[-1] = Step(steps[-1].before, Cut(Source.CELLS, last.first, value.last))
+                steps[-1] = Step(steps[-1].before, Cut(Source.CELLS, previous.first, value.last))
             else:
                 steps.append(Step(before, value))
-                positions.append(at)
-        return [*steps, Step(end)] if end else steps, positions
-
-    def _values(self, cells: Cells) -> Values | None:
-        is_typed = not cells.decoder or is_text(cells.type)
-        return as_values(cells.array) if is_typed and self.style.is_plain(cells.type) else None
-
-    def _cut(self, raw: DelimitedRows, column: Unparsed) -> Cut | None:
-        """How the kernel writes a column straight from the records, if it can."""
-        at, type = column.position, column.type
-        # A cell that is copied as it stands could leave a blank line.
-        quotes_blanks = self.style.delimiter and self.style.words[0]
-        if not self.style.is_plain(type) or at in raw.typed or quotes_blanks:
-            return None
-        source: Source | None
-        if at in raw.types:
-            source = Source.CELL_FLOAT if types.is_floating(type) else Source.CELL_INTEGER
-        else:
-            source = self._as_typed(raw, at, type) if self.style.delimiter else _as_json(raw, at, type)
-        return None if source is None else Cut(source, at, at)
-
-    def _as_typed(self, raw: DelimitedRows, at: int, type: pa.DataType) -> Source | None:
-        dialect = raw.dialect
-        if dialect.decimal != "." and (types.is_floating(type) or types.is_decimal(type)):
-            return Source.CELL_NUMERAL if raw.has_only(at, _BARE_NUMBERS) else None
-        is_safe = (dialect.delimiter == self.style.delimiter and dialect.quoting) or (
-            dialect.decimal == "." and raw.has_only(at, _BARE_NUMBERS)
-        )
-        return Source.CELLS if is_safe and not raw.findings.is_altered[at] else Source.CELL_TEXT
+                step_columns.append(position)
+        if end:
+            steps.append(Step(end))
+        return steps, step_columns
 
     def batches(self, pieces: Sequence[Piece], rows: Sequence[pa.Array], bounds: Ints) -> memoryview:
         if not is_available():
             return super().batches(pieces, rows, bounds)
-        parts, before = list[Part](), b""
+        parts = self._make_parts(pieces, rows)
+        records, dialect = self._as_records(rows)
+        capacity = records.size if records else 0
+        for part in parts:
+            repeats = len(bounds) - 1 if part.between is None else int(bounds[-1])
+            capacity += repeats * len(part.between or b"") + sum(
+                _likely_bytes(step, repeats) for step in part.steps
+            )
+        output = render(parts, self._kernel_style, bounds, capacity, text.allocate, records, dialect)
+        assert output, "an encoded row has lost its form"
+        return output.data[: output.offsets[-1]].data
+
+    def _make_parts(self, pieces: Sequence[Piece], rows: Sequence[pa.Array]) -> list[Part]:
+        """Translate the pieces of a batch's text into the kernel's parts."""
+        parts = []
+        before = b""
         for piece in pieces:
             if isinstance(piece, str):
                 before += piece.encode()
                 continue
-            if isinstance(piece, Group):
-                own = (
-                    self._output_steps(piece.items, rows)
-                    if isinstance(piece.items, int)
-                    else [_number(b"", piece.items)]
-                )
-                parts += Part([Step(before)]), Part(own, piece.between.encode())
+            if not isinstance(piece, PerRow):
+                parts.append(Part([_number_step(before, piece)]))
             else:
-                parts.append(Part([_number(before, piece)]))
+                items = piece.items
+                steps = (
+                    self._template_steps(items, rows)
+                    if isinstance(items, int)
+                    else [_number_step(b"", items)]
+                )
+                parts += [Part([Step(before)]), Part(steps, piece.between.encode())]
             before = b""
         parts.append(Part([Step(before)]))
-        records, dialect = self._records(rows)
-        likely = records.size if records else 0
-        for part in parts:
-            count = len(bounds) - 1 if part.between is None else int(bounds[-1])
-            likely += count * len(part.between or b"") + sum(_likely_bytes(it, count) for it in part.steps)
-        output = render(parts, self._style, bounds, likely, text.allocate, records, dialect)
-        assert output, "an encoded row has lost its form"
-        return output.data[: output.offsets[-1]].data
+        return parts
 
-    def _output_steps(self, output: int, rows: Sequence[pa.Array]) -> list[Step]:
-        return [Step(b"", as_values(rows[output], Source.ENCODED))]
+    def _template_steps(self, template: int, rows: Sequence[pa.Array]) -> list[Step]:
+        """Return the steps that write one row's text for the template at this position."""
+        return [Step(b"", as_values(rows[template], Source.ENCODED))]
 
-    def _records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, Dialect | None]:
+    def _as_records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, KernelDialect | None]:
+        """Return the records from which the steps of `_template_steps` cut, and their dialect, if they do cut."""
         return None, None
 
 
 class MarkedRowText(KernelRowText):
-    """A row is one record for all outputs, and gets its keys only when it is joined. That keeps it small."""
+    """Encodes a row as one record for all templates, whose fields are separated by `_MARK`.
+
+    A row gets its keys only when it is joined into a batch, which keeps it small while it is shuffled.
+    """
 
     @cached_property
     def _fields(self) -> list[list[tuple[bytes, Sequence[int]]]]:
-        """For each output, the stretches of its columns that have only separators between them, each after its text."""
-        return [
-            [(before.encode(), [at]) for before, at in self.punctuated(it)]
-            if it.keys
-            else [(b"", it.positions)]
-            for it in self.outputs
-        ]
+        """For each template, its fields: the text that will go before a field, and the columns in that field."""
+        fields: list[list[tuple[bytes, Sequence[int]]]] = []
+        for template in self.templates:
+            if template.keys:
+                fields.append(
+                    [(before.encode(), [position]) for before, position in self.punctuate(template)]
+                )
+            else:
+                fields.append([(b"", template.positions)])
+        return fields
 
     @cached_property
-    def _layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
-        columns, before = [], ""
-        for _, positions in (it for output in self._fields for it in output):
-            for nth, at in enumerate(positions):
-                columns.append(((self.separator if nth else before).encode(), at))
-            before = _MARK if positions else before + _MARK
-        return columns, f"{before[1:]}\n".encode()
+    def _row_layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
+        columns = []
+        marks = ""
+        for _, positions in (own for template in self._fields for own in template):
+            for index, position in enumerate(positions):
+                columns.append(((self.separator if index else marks).encode(), position))
+            # A field with no columns still has its mark.
+            marks = _MARK if positions else marks + _MARK
+        return columns, f"{marks[1:]}\n".encode()
 
     @cached_property
-    def _cuts(self) -> list[list[Step]]:
-        cells: Iterator[int] = iter(range(sum(map(len, self._fields))))
+    def _steps_by_template(self) -> list[list[Step]]:
+        numbers = count()
         return [
-            [Step(before, Cut(Source.CELLS, at, at)) for (before, _), at in zip(output, cells, strict=False)]
-            for output in self._fields
+            [
+                Step(before, Cut(Source.CELLS, number, number))
+                for (before, _), number in zip(fields, numbers, strict=False)
+            ]
+            for fields in self._fields
         ]
 
-    def _output_steps(self, output: int, rows: Sequence[pa.Array]) -> list[Step]:
-        return self._cuts[output]
+    def _template_steps(self, template: int, rows: Sequence[pa.Array]) -> list[Step]:
+        return self._steps_by_template[template]
 
-    def _records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, Dialect | None]:
-        return as_texts(rows[0]), Dialect(_MARK, sum(map(len, self._fields)))
+    def _as_records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, KernelDialect | None]:
+        return as_texts(rows[0]), KernelDialect(_MARK, sum(map(len, self._fields)))
 
 
-def _are_the_rows(records: Texts, width: int, steps: Sequence[Step]) -> bool:
+def _choose_csv_source(raw: DelimitedRows, position: int, type: pa.DataType, delimiter: str) -> Source | None:
+    """Return how the kernel can write a column of these records as CSV cells, or None if it can't."""
+    dialect = raw.dialect
+    if dialect.decimal != "." and (types.is_floating(type) or types.is_decimal(type)):
+        return Source.CELL_NUMERAL if raw.has_only(position, _NUMBERS_OR_EMPTY) else None
+    needs_no_quotes = (dialect.delimiter == delimiter and dialect.quoting) or (
+        dialect.decimal == "." and raw.has_only(position, _NUMBERS_OR_EMPTY)
+    )
+    return Source.CELLS if needs_no_quotes and not raw.findings.is_altered[position] else Source.CELL_TEXT
+
+
+def _choose_json_source(raw: DelimitedRows, position: int, type: pa.DataType) -> Source | None:
+    """Return how the kernel can write a column of these records as JSON values, or None if it can't."""
+    if is_text(type):
+        return Source.CELL_TEXT
+    if types.is_boolean(type):
+        return Source.CELL_BOOLEAN if raw.has_only(position, _BOOLEANS_OR_BLANK) else None
+    is_float = types.is_floating(type)
+    is_numeric = is_float or types.is_integer(type) or types.is_decimal(type) or types.is_null(type)
+    if not is_numeric or not raw.has_only(position, _NUMBERS_OR_BLANK):
+        return None
+    if is_float:
+        is_json_already = raw.has_only(position, FLOATS) and raw.dialect.decimal == "."
+    else:
+        is_json_already = raw.has_only(position, INTEGERS)
+    if is_json_already and not raw.findings.is_altered[position]:
+        return Source.CELLS
+    if is_float and raw.findings.kinds[position] & Kind.INTEGER:
+        return Source.CELL_FLOAT_NUMERAL
+    return Source.CELL_NUMERAL
+
+
+def _are_unchanged(records: Texts, width: int, steps: Sequence[Step]) -> bool:
+    """Whether the steps would only copy each record whole, and no record ends in CRLF."""
     if steps != [Step(b"", Cut(Source.CELLS, 0, width - 1)), Step(b"\n")]:
         return False
     return not (records.data[records.offsets[1:] - 2] == ord("\r")).any()
 
 
-def _as_json(raw: DelimitedRows, at: int, type: pa.DataType) -> Source | None:
-    if is_text(type):
-        return Source.CELL_TEXT
-    if types.is_boolean(type):
-        return Source.CELL_BOOLEAN if raw.has_only(at, _BLANK_BOOLEANS) else None
-    is_float = types.is_floating(type)
-    if not (
-        (is_float or types.is_integer(type) or types.is_decimal(type) or types.is_null(type))
-        and raw.has_only(at, _BLANK_NUMBERS)
-    ):
-        return None
-    is_standard = (
-        raw.has_only(at, FLOATS) and raw.dialect.decimal == "." if is_float else raw.has_only(at, INTEGERS)
-    )
-    if is_standard and not raw.findings.is_altered[at]:
-        return Source.CELLS
-    return (
-        Source.CELL_FLOAT_NUMERAL
-        if is_float and raw.findings.kinds[at] & Kind.INTEGER
-        else Source.CELL_NUMERAL
-    )
-
-
-def _number(before: bytes, values: Ints) -> Step:
-    return Step(before, Values(Source.SIGNED, np.ascontiguousarray(values, np.int64)))
+def _number_step(before: bytes, numbers: Ints) -> Step:
+    return Step(before, Values(Source.SIGNED, np.ascontiguousarray(numbers, np.int64)))
 
 
 def _likely_bytes(step: Step, rows: int) -> int:
-    """Besides the records' own."""
-    size, value = rows * len(step.before), step.value
-    while isinstance(value, Values):
-        rows = rows if value.offsets is None else int(value.offsets[-1] - value.offsets[0])
-        if not value.items:
-            return size + rows * (_VALUE_BYTES if value.offsets is None else 1)
-        value = value.items
+    """Estimate the bytes that a step writes for so many rows, apart from what it cuts from records."""
+    size = rows * len(step.before)
+    values = step.value
+    item_count = rows
+    while isinstance(values, Values):
+        if values.offsets is None:
+            return size + item_count * _NUMBER_BYTES
+        item_count = int(values.offsets[-1] - values.offsets[0])
+        if not values.items:
+            # The items of text are its bytes.
+            return size + item_count
+        values = values.items
     return size
 
 
-def _fitted(output: Output) -> Texts:
-    """These rows may be kept for long, so they keep little room that they don't use."""
-    size, data = int(output.offsets[-1]) + PADDING, output.data
+def _shrink_to_fit(output: Output) -> Texts:
+    """Return the rendered rows, copied to a smaller buffer if theirs has much room left. They may be kept for long."""
+    size = int(output.offsets[-1]) + PADDING
+    data = output.data
     if len(data) > size + size // 8:
         data = text.allocate(size)
         data[:] = output.data[:size]

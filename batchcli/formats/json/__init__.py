@@ -1,1 +1,1 @@
-"""JSON Lines and JSON arrays."""
+"""JSON Lines, JSON arrays of records, and tables inside one JSON object."""

@@ -1,11 +1,14 @@
-"""Finds the table inside one JSON object, and gives its rows as records. No value is parsed or respelled here."""
+"""Finds the table inside one JSON document, such as an API's answer or what pandas' `to_json` writes.
+
+Each row is given as the text of a JSON object. No value is parsed or respelled here.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from batchcli.core.budget import Budget
 from batchcli.core.column import positional_name, unique_names
@@ -14,44 +17,44 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.record import record
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.json.array import Value
-from batchcli.formats.json.cursor import Cursor
-from batchcli.formats.json.outline import DEFAULT_INDEX, Part, outline
+from batchcli.formats.json.cursor import DEFAULT_INDEX, JsonCursor, Outline, RawRecord, make_outline
 from batchcli.formats.reader import DEEPEST_NESTING, check_width
-from batchcli.formats.text.encodings import EncodedText
-from batchcli.formats.text.validation import require_decodable
+from batchcli.formats.text.encodings import EncodedText, require_decodable
 from batchcli.formats.typed.schema_metadata import UNNAMED_INDEX
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import Origin
 from batchcli.runtime.storage.scratch import spilling
 
-# It gets a cursor at each of the table's parts.
-Rows: TypeAlias = Callable[[Sequence[Cursor]], Iterator[Value]]
+# Yields a table's records, given a cursor at each of its parts.
+_RowReader: TypeAlias = Callable[[Sequence[JsonCursor]], Iterator[RawRecord]]
 _INDEX_KEY = json.dumps(UNNAMED_INDEX).encode()
-_LEAST_READ = 512
+_LEAST_READ_BYTES = 512
+_READ_BYTES = 1 << 16
 
 
 @record
-class Table:
+class JsonTable:
+    """A table in a JSON document: the values that hold it, and how to make records of them."""
+
     source: EncodedText
-    parts: Sequence[Part]
-    rows: Rows
-    reading: str  # for the note
+    parts: Sequence[Outline]
+    read_rows: _RowReader
+    description: str  # follows "reading" in a note
 
-    def values(self, block_size: int, budget: Budget | None) -> Iterator[Value]:
-        name, size = self.source.origin.name, max(block_size // len(self.parts), _LEAST_READ)
+    def records(self, block_size: int, budget: Budget | None) -> Iterator[RawRecord]:
+        name = self.source.origin.name
+        read_size = max(block_size // len(self.parts), _LEAST_READ_BYTES)
         with self.source.open(self.parts[0].offset) as stream:
-            reads = [stream.read, *(_reading_from(it.offset, self.source) for it in self.parts[1:])]
-            yield from self.rows(
-                [
-                    Cursor(read, name, size, budget, it.line)
-                    for read, it in zip(reads, self.parts, strict=True)
-                ]
-            )
+            reads = [stream.read, *(_make_read(self.source, part.offset) for part in self.parts[1:])]
+            cursors = [
+                JsonCursor(read, name, read_size, budget, part.line)
+                for read, part in zip(reads, self.parts, strict=True)
+            ]
+            yield from self.read_rows(cursors)
 
 
-def _reading_from(offset: int, source: EncodedText) -> Callable[[int], bytes]:
-    """It keeps no file open, since there may be one for each column."""
+def _make_read(source: EncodedText, offset: int) -> Callable[[int], bytes]:
+    """Return a function that reads on from `offset`. It keeps no file open, since each column may have one."""
 
     def read(size: int) -> bytes:
         nonlocal offset
@@ -62,216 +65,269 @@ def _reading_from(offset: int, source: EncodedText) -> Callable[[int], bytes]:
     return read
 
 
-def find_table(
+def find_json_table(
     source: EncodedText, options: InputOptions, spare_path: str | None, context: Context
-) -> Table | None:
-    """None where the text is records as it stands. It is copied to `spare_path` if it must be read in many places."""
-    name, wanted = source.origin.name, options.records
+) -> JsonTable | None:
+    """Return the table that --records names or that is detected, or None if the text is plain records.
+
+    If the table must be read in several places at once, and `spare_path` is given, the text is copied there.
+    """
+    name = source.origin.name
+    wanted = options.records
     with source.open() as stream:
-        cursor = Cursor(stream.read, name, 1 << 16, context.budget)
-        if cursor.peek() == "[" and wanted is None:
-            start = Part(b"", cursor.offset, cursor.line, "[")
-            is_rows = cursor.take("[") and cursor.peek() == "["
-            return (
-                Table(source, [start], partial(_top_lists, name), "each list as a row") if is_rows else None
-            )
-        if wanted is None and (options.input_format or cursor.peek() != "{"):
+        cursor = JsonCursor(stream.read, name, _READ_BYTES, context.budget)
+        if wanted is None and cursor.peek() == "[":
+            return _detect_list_of_lists(source, cursor)
+        if wanted is None and options.input_format:
             return None
-        whole = outline(cursor, (wanted or "").split(".")[:DEEPEST_NESTING]) if cursor.peek() == "{" else None
-        if whole is None or cursor.peek():
-            if wanted is None:
-                return None
-            raise OptionError(f"{flag('--records')} is for one JSON object, and {name} is not one")
-    table = _detected(source, whole) if wanted is None else _under(source, *_named(name, whole, wanted))
-    if table and table.parts[1:] and spare_path:
-        with source.open() as stream, spilling(spare_path):
-            files.write_private(spare_path, iter(lambda: stream.read(1 << 20), b""))
-        copy = Origin(source.origin.path, spare_path, files.size_of(spare_path) or 0)
-        return replace(table, source=replace(source, origin=copy, is_converted=True))
+        root = _outline_only_object(cursor, wanted)
+    if wanted is None:
+        table = _detect_table(source, root) if root else None
+    elif root:
+        table = _table_in_list(source, *_find_named_list(name, root, wanted))
+    else:
+        raise OptionError(f"{flag('--records')} is for one JSON object, and {name} is not one")
+    if table and len(table.parts) > 1 and spare_path:
+        return replace(table, source=_copy_text(source, spare_path))
     return table
 
 
-def _named(name: str, whole: Part, wanted: str) -> tuple[Part, Part]:
-    """By its key, or by keys with dots between them. Also the object that holds it."""
-    found = _by_name(name, whole)
-    first, _, rest = wanted.partition(".")
-    if wanted not in found and rest and first in found and found[first].kind == "{":
-        return _named(name, found[first], rest)
-    if wanted not in found or found[wanted].kind != "[":
-        problem = (
-            "is not a list" if wanted in found else f"is not among its keys ({listed(found, 10) or 'none'})"
-        )
-        raise OptionError(f"{flag('--records')}: in {name}, {quoted(wanted)} {problem}")
-    return found[wanted], whole
+def _detect_list_of_lists(source: EncodedText, cursor: JsonCursor) -> JsonTable | None:
+    """Return the table of the array at the cursor, if its first item is a list."""
+    array = Outline(b"", cursor.offset, cursor.line, "[")
+    cursor.take("[")
+    if cursor.peek() != "[":
+        return None
+    return JsonTable(
+        source, [array], partial(_read_top_level_lists, source.origin.name), "each list as a row"
+    )
 
 
-def _detected(source: EncodedText, whole: Part) -> Table | None:
-    name, parts = source.origin.name, whole.inner
-    if whole.item_kinds == {"{"}:
-        return _keyed(source, whole)
-    check_width(name, whole.count)
-    lists, by_name = [it for it in parts if it.holds_rows], _by_name(name, whole)
-    if (
-        {"columns", "data"} <= by_name.keys() <= {"columns", "index", "data"}
-        and by_name["data"].item_kinds <= {"["}
-        and whole.item_kinds == {"["}
-    ):
-        return _under(source, by_name["data"], whole)
-    are_equal = whole.item_kinds == {"["} and len({it.count for it in parts}) == 1
-    if are_equal and not all("{" in it.item_kinds for it in parts):
-        return Table(source, parts, partial(_columns, parts, False), "each list as a column")
-    if len(lists) == 1:
-        # One as long as the rows may well be their labels.
-        beside = [it for it in parts if it is not lists[0] and it.kind == "[" and it.count == lists[0].count]
-        if beside and not (beside[0].name in ("columns", "index") and "columns" in by_name):
-            _refuse(
-                name,
-                whole,
-                f"{quoted(beside[0].name)} is as long as {quoted(lists[0].name)}, so it may be a column",
+def _outline_only_object(cursor: JsonCursor, wanted: str | None) -> Outline | None:
+    """Return the outline of the text, down to the key of --records, or None if the text is not one object."""
+    if cursor.peek() != "{":
+        return None
+    root = make_outline(cursor, (wanted or "").split(".")[:DEEPEST_NESTING])
+    return None if cursor.peek() else root
+
+
+def _copy_text(source: EncodedText, path: str) -> EncodedText:
+    """Write the text to a local file in plain UTF-8, in which one can seek."""
+    with source.open() as stream, spilling(path):
+        files.write_private(path, iter(partial(stream.read, 1 << 20), b""))
+    copy = Origin(source.origin.path, path, files.size_of(path) or 0)
+    return replace(source, origin=copy, is_converted=True)
+
+
+def _members_by_name(file_name: str, parent: Outline) -> dict[str, Outline]:
+    members: dict[str, Outline] = {}
+    for member in parent.members:
+        name = member.name
+        if name in members:
+            raise InputError(
+                f"{file_name}, line {member.line}: the key {quoted(name)} appears twice in one object"
             )
-        return _under(source, lists[0], whole)
-    if lists[1:]:
+        members[name] = member
+    return members
+
+
+def _find_named_list(file_name: str, parent: Outline, wanted: str) -> tuple[Outline, Outline]:
+    """Return the list under a key, or under keys with dots between them, and the object that holds that list."""
+    members = _members_by_name(file_name, parent)
+    if wanted in members:
+        if members[wanted].kind == "[":
+            return members[wanted], parent
+        problem = "is not a list"
+    else:
+        first, _, rest = wanted.partition(".")
+        if rest and first in members and members[first].kind == "{":
+            return _find_named_list(file_name, members[first], rest)
+        problem = f"is not among its keys ({listed(members, 10) or 'none'})"
+    raise OptionError(f"{flag('--records')}: in {file_name}, {quoted(wanted)} {problem}")
+
+
+def _detect_table(source: EncodedText, root: Outline) -> JsonTable | None:
+    """Return the table that one JSON object clearly holds, or None if it is clearly one row. Refuse anything else."""
+    name = source.origin.name
+    if root.item_kinds == {"{"}:
+        return _table_in_objects(source, root)
+    check_width(name, root.count)
+    by_name = _members_by_name(name, root)
+    members = root.members
+    are_all_lists = root.item_kinds == {"["}
+    has_keys_of_split_orient = {"columns", "data"} <= by_name.keys() <= {"columns", "index", "data"}
+    if are_all_lists and has_keys_of_split_orient and by_name["data"].item_kinds <= {"["}:
+        return _table_in_list(source, by_name["data"], root)
+    are_equally_long = are_all_lists and len({member.count for member in members}) == 1
+    if are_equally_long and not all("{" in member.item_kinds for member in members):
+        return JsonTable(source, members, partial(_read_columns, members, False), "each list as a column")
+
+    candidates = [member for member in members if member.may_hold_rows]
+    if len(candidates) == 1:
+        _refuse_column_beside(name, root, candidates[0], "columns" in by_name)
+        return _table_in_list(source, candidates[0], root)
+    if candidates:
         raise InputError(
-            f"{name}: it is one JSON object with several lists, {listed(it.name for it in lists)}",
+            f"{name}: it is one JSON object with several lists, {listed(member.name for member in candidates)}",
             f"{flag('--records KEY')} picks one, and {flag('--input-format json')} reads the object as one row",
         )
-    if whole.item_kinds == {"["}:
-        _refuse(name, whole, f"its lists differ in length: {', '.join(f'{it.count:,}' for it in parts[:5])}")
-    if lists or whole.item_kinds == {"[", "{"}:
-        _refuse(name, whole, "none of them is a list of records")
+    if are_all_lists:
+        lengths = ", ".join(f"{member.count:,}" for member in members[:5])
+        raise _unclear_table(name, root, f"its lists differ in length: {lengths}")
+    if root.item_kinds == {"[", "{"}:
+        raise _unclear_table(name, root, "none of them is a list of records")
     return None
 
 
-def _refuse(name: str, whole: Part, cause: str) -> NoReturn:
-    raise InputError(
-        f"{name}: it is one JSON object with the keys {listed(it.name for it in whole.inner)}, and {cause}",
+def _refuse_column_beside(file_name: str, root: Outline, rows: Outline, has_column_names: bool) -> None:
+    """Refuse another list that is as long as the list of rows, since it may well hold their labels."""
+    others = (member for member in root.members if member is not rows and member.kind == "[")
+    other = next((member for member in others if member.count == rows.count), None)
+    if other is None or (has_column_names and other.name in ("columns", "index")):
+        return
+    cause = f"{quoted(other.name)} is as long as {quoted(rows.name)}, so it may be a column"
+    raise _unclear_table(file_name, root, cause)
+
+
+def _unclear_table(file_name: str, root: Outline, cause: str) -> InputError:
+    keys = listed(member.name for member in root.members)
+    return InputError(
+        f"{file_name}: it is one JSON object with the keys {keys}, and {cause}",
         f"{flag('--records KEY')} or KEY.KEY picks a list, and {flag('--input-format json')} reads it as one row",
     )
 
 
-def _by_name(name: str, whole: Part) -> dict[str, Part]:
-    found: dict[str, Part] = {}
-    for part in whole.inner:
-        if found.setdefault(part.name, part) is not part:
-            raise InputError(
-                f"{name}, line {part.line}: the key {quoted(part.name)} appears twice in one object"
-            )
-    return found
-
-
-def _under(source: EncodedText, part: Part, whole: Part) -> Table:
-    """The list of rows, with the names and the index that pandas writes beside it."""
+def _table_in_list(source: EncodedText, rows: Outline, parent: Outline) -> JsonTable:
+    """Return the table in a list of rows, with the names, index or schema that pandas writes beside such a list."""
     name = source.origin.name
-    beside = {key: it for key, it in _by_name(name, whole).items() if it is not part}
-    parts, rows = [part], partial(_objects, False)
-    if part.item_kinds == {"["}:
+    unused = {key: member for key, member in _members_by_name(name, parent).items() if member is not rows}
+    parts = [rows]
+    read_rows: _RowReader
+    if rows.item_kinds == {"["}:
         keys = None
-        if "columns" in beside and beside["columns"].kind == "[":
-            # The levels of a MultiIndex make one name.
-            written = (
-                "_".join(map(str, it)) if isinstance(it, list) else str(it)
-                for it in _parsed(source, beside.pop("columns"))
-            )
-            keys = [json.dumps(it).encode() for it in unique_names(list(written))[0]]
-            if (index := beside.pop("index", None)) and index.count != part.count:
+        if "columns" in unused and unused["columns"].kind == "[":
+            keys = _read_column_keys(source, unused.pop("columns"))
+            index = unused.pop("index", None)
+            if index and index.count != rows.count:
                 raise InputError(
-                    f"{name}: its index has {index.count:,} entries, but {quoted(part.name)} has {part.count:,}"
+                    f"{name}: its index has {index.count:,} entries, but {quoted(rows.name)} has {rows.count:,}"
                 )
-            parts += [index] if index and not index.counts_up else []
-        rows = partial(_lists, name, keys)
-    elif (
-        "schema" in beside
-        and beside["schema"].kind == "{"
-        and "pandas_version" in (schema := _parsed(source, beside["schema"]))
-    ):
-        del beside["schema"]
-        rows = partial(_objects, part.counts_up and schema.get("primaryKey") == ["index"])
-    others = f", and leaving out {listed(beside)}" if beside else ""
-    return Table(source, parts, rows, f"the records under {quoted(part.name)}{others}")
+            if index and not index.counts_up:
+                parts.append(index)
+        read_rows = partial(_read_lists, name, keys)
+    else:
+        drops_index = False
+        if "schema" in unused and unused["schema"].kind == "{":
+            schema = _parse_value(source, unused["schema"])
+            if "pandas_version" in schema:
+                del unused["schema"]
+                drops_index = rows.counts_up and schema.get("primaryKey") == ["index"]
+        read_rows = partial(_read_objects, drops_index)
+    left_out = f", and leaving out {listed(unused)}" if unused else ""
+    return JsonTable(source, parts, read_rows, f"the records under {quoted(rows.name)}{left_out}")
 
 
-def _parsed(source: EncodedText, part: Part) -> Any:
-    with source.open(part.offset) as stream:
-        value = Cursor(stream.read, source.origin.name, 1 << 16, None, part.line).value()
-    require_decodable(source, value, part.line)
-    return json.loads(value.decode())
+def _read_column_keys(source: EncodedText, columns: Outline) -> list[bytes]:
+    """Return a distinct JSON key for each name in a list. The levels of a pandas MultiIndex make one name."""
+    written = _parse_value(source, columns)
+    names, _ = unique_names(
+        ["_".join(map(str, name)) if isinstance(name, list) else str(name) for name in written]
+    )
+    return [json.dumps(name).encode() for name in names]
 
 
-def _keyed(source: EncodedText, whole: Part) -> Table:
-    """pandas' `columns` and `index`. Only row numbers tell which level of keys is which."""
+def _parse_value(source: EncodedText, outline: Outline) -> Any:
+    with source.open(outline.offset) as stream:
+        written = JsonCursor(stream.read, source.origin.name, _READ_BYTES, None, outline.line).take_value()
+    require_decodable(source, written, outline.line)
+    return json.loads(written.decode())
+
+
+def _table_in_objects(source: EncodedText, root: Outline) -> JsonTable:
+    """Return the table in an object of objects, as pandas writes with the orients "columns" and "index".
+
+    Only row numbers tell which level of keys holds the rows.
+    """
     name = source.origin.name
-    if whole.is_numbered == whole.has_numbered_items:
-        _refuse(
-            name,
-            whole,
-            "no row numbers show whether those are its columns or its rows: pandas' orient='records' leaves no doubt",
-        )
-    if whole.is_numbered:
-        return Table(
-            source,
-            [replace(whole, inner=[])],
-            partial(_rows_by_key, not whole.counts_up),
-            "each key as a row",
-        )
-    check_width(name, whole.count)
-    has_index = not all(it.counts_up for it in whole.inner)
-    if len({it.count for it in whole.inner}) > 1:
-        _refuse(name, whole, "as columns, they differ in length")
-    return Table(source, whole.inner, partial(_columns, whole.inner, has_index), "each key as a column")
+    if root.has_integer_keys == root.items_have_integer_keys:
+        cause = "no row numbers show whether those are its columns or its rows"
+        raise _unclear_table(name, root, f"{cause}: pandas' orient='records' leaves no doubt")
+    if root.has_integer_keys:
+        read_rows = partial(_read_rows_by_key, not root.counts_up)
+        return JsonTable(source, [replace(root, members=[])], read_rows, "each key as a row")
+    check_width(name, root.count)
+    columns = root.members
+    if len({column.count for column in columns}) > 1:
+        raise _unclear_table(name, root, "as columns, they differ in length")
+    keeps_index = not all(column.counts_up for column in columns)
+    return JsonTable(source, columns, partial(_read_columns, columns, keeps_index), "each key as a column")
 
 
-def _record(keys: Sequence[bytes], values: Sequence[bytes], index: bytes | None = None) -> bytes:
-    pairs = chain(zip(keys, values, strict=True), [(_INDEX_KEY, index)] if index else [])
-    return b"{%s}" % b",".join(map(b":".join, pairs))
+def _write_object(keys: Sequence[bytes], values: Sequence[bytes], index: bytes | None) -> bytes:
+    members = chain(zip(keys, values, strict=True), [(_INDEX_KEY, index)] if index else [])
+    return b"{%s}" % b",".join(map(b":".join, members))
 
 
-def _objects(drops_index: bool, cursors: Sequence[Cursor]) -> Iterator[Value]:
+def _read_objects(drops_index: bool, cursors: Sequence[JsonCursor]) -> Iterator[RawRecord]:
+    """Yield the items of a list of objects, if need be without the row number that pandas added to each."""
     (cursor,) = cursors
     for _ in cursor.items():
-        line, value = cursor.line, cursor.value()
-        found = DEFAULT_INDEX.match(value) if drops_index else None
-        yield line, b"{" + value[found.end() :] if found else value
+        line = cursor.line
+        written = cursor.take_value()
+        index = DEFAULT_INDEX.match(written) if drops_index else None
+        if index:
+            written = b"{" + written[index.end() :]
+        yield line, written
 
 
-def _lists(name: str, keys: Sequence[bytes] | None, cursors: Sequence[Cursor]) -> Iterator[Value]:
-    rows, *others = cursors
-    for _ in zip(*(it.items() for it in cursors), strict=True):
+def _read_lists(
+    file_name: str, keys: Sequence[bytes] | None, cursors: Sequence[JsonCursor]
+) -> Iterator[RawRecord]:
+    """Yield a record for each item of a list of lists. A second cursor, if any, is at the list of the rows' index."""
+    rows = cursors[0]
+    for _ in zip(*(cursor.items() for cursor in cursors), strict=True):
         line = rows.line
         if rows.peek() != "[":
             raise rows.error("the rows before this one are lists, and it is not")
-        values = [rows.value() for _ in rows.items()]
-        check_width(name, len(values))
-        keys = keys or [b'"%s"' % positional_name(at).encode() for at in range(len(values))]
+        values = [rows.take_value() for _ in rows.items()]
+        check_width(file_name, len(values))
+        if not keys:
+            keys = [b'"%s"' % positional_name(position).encode() for position in range(len(values))]
         if len(values) != len(keys):
-            found, wanted = counted(len(values), "value"), counted(len(keys), "column")
-            raise InputError(f"{name}, line {line}: a row has {found}, but the table has {wanted}")
-        yield line, _record(keys, values, others[0].value() if others else None)
+            raise InputError(
+                f"{file_name}, line {line}: a row has {counted(len(values), 'value')}, "
+                f"but the table has {counted(len(keys), 'column')}"
+            )
+        index = cursors[1].take_value() if len(cursors) > 1 else None
+        yield line, _write_object(keys, values, index)
 
 
-def _top_lists(name: str, cursors: Sequence[Cursor]) -> Iterator[Value]:
-    yield from _lists(name, None, cursors)
-    if cursors[0].peek():
-        raise cursors[0].error("not valid JSON: more follows the array")
+def _read_top_level_lists(file_name: str, cursors: Sequence[JsonCursor]) -> Iterator[RawRecord]:
+    yield from _read_lists(file_name, None, cursors)
+    cursors[0].require_end()
 
 
-def _rows_by_key(has_index: bool, cursors: Sequence[Cursor]) -> Iterator[Value]:
+def _read_rows_by_key(keeps_index: bool, cursors: Sequence[JsonCursor]) -> Iterator[RawRecord]:
+    """Yield the values of an object whose keys are row numbers, if need be with its number added to each."""
     (cursor,) = cursors
     for key in cursor.items():
-        line, value = cursor.line, cursor.value()
-        inside = value[1:-1].rstrip()
-        yield (
-            line,
-            b"{%s%s%s:%s}" % (inside, b"," * bool(inside), _INDEX_KEY, key[1:-1]) if has_index else value,
-        )
+        line = cursor.line
+        written = cursor.take_value()
+        if keeps_index:
+            members = written[1:-1].rstrip()
+            written = b"{%s%s%s:%s}" % (members, b"," if members else b"", _INDEX_KEY, key[1:-1])
+        yield line, written
 
 
-def _columns(parts: Sequence[Part], has_index: bool, cursors: Sequence[Cursor]) -> Iterator[Value]:
-    keys = [it.key for it in parts]
-    for row_keys in zip(*(it.items() for it in cursors), strict=True):
+def _read_columns(
+    columns: Sequence[Outline], keeps_index: bool, cursors: Sequence[JsonCursor]
+) -> Iterator[RawRecord]:
+    """Yield records that take one value from each column. A column is a list, or an object keyed by row."""
+    keys = [column.key for column in columns]
+    for row_keys in zip(*(cursor.items() for cursor in cursors), strict=True):
         if len(set(row_keys)) > 1:
-            found = dict.fromkeys(it[1:-1].decode() for it in row_keys)
-            raise cursors[0].error(f"the columns differ in the rows that they list: {listed(found)}")
-        yield (
-            cursors[0].line,
-            _record(keys, [it.value() for it in cursors], row_keys[0][1:-1] if has_index else None),
-        )
+            different = dict.fromkeys(key[1:-1].decode() for key in row_keys)
+            raise cursors[0].error(f"the columns differ in the rows that they list: {listed(different)}")
+        line = cursors[0].line
+        values = [cursor.take_value() for cursor in cursors]
+        yield line, _write_object(keys, values, row_keys[0][1:-1] if keeps_index else None)

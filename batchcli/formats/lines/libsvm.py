@@ -1,8 +1,11 @@
-"""LIBSVM and SVMlight: `LABEL [qid:N] INDEX:VALUE ... [# comment]`. Rows stay sparse until they are asked for."""
+"""LIBSVM and SVMlight: `LABEL [qid:N] INDEX:VALUE ... [# comment]`.
+
+A parsed block stays sparse, as four arrays: each row's labels, its query, its indices and its values. Each index
+becomes a column only when rows are asked for.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Self
@@ -12,34 +15,42 @@ import pyarrow as pa
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import list_parts
 from batchcli.core.cell_kinds import Notation
 from batchcli.core.context import Context
 from batchcli.core.forced_types import read_as
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
-from batchcli.formats.lines.reader import LineFile, Parsed, only_items, rounded
+from batchcli.formats.lines.reader import LineFile, ParsedLines, take_only_items, would_be_rounded
 from batchcli.formats.lines.signs import LIBSVM_LABELS, LIBSVM_PAIR
 from batchcli.formats.reader import MOST_COLUMNS
 
 _QUERY = "qid:[0-9]{1,18}"
+# A row in which one space follows each word.
 _ROW = f"(?:{LIBSVM_LABELS} )?(?:{_QUERY} )?(?:{LIBSVM_PAIR} )*"
-# The label and the query are columns too.
+# Index 0, the label and the query are columns too.
 _LARGEST_INDEX = MOST_COLUMNS - 3
 
 
 @record
 class _Seen:
+    """What the rows so far have shown about the columns. `a | b` is what the rows of both have shown."""
+
     first_index: int = 1
     last_index: int = 0
     has_queries: bool = False
     has_several_labels: bool = False
-    has_fractions: bool = False  # among the labels
+    has_float_labels: bool = False
 
     def __or__(self, other: "_Seen") -> "_Seen":
-        most = _Seen(*map(max, vars(self).values(), vars(other).values()))
-        return replace(most, first_index=min(self.first_index, other.first_index))
+        return _Seen(
+            min(self.first_index, other.first_index),
+            max(self.last_index, other.last_index),
+            self.has_queries or other.has_queries,
+            self.has_several_labels or other.has_several_labels,
+            self.has_float_labels or other.has_float_labels,
+        )
 
 
 class LibsvmFile(LineFile):
@@ -49,126 +60,167 @@ class LibsvmFile(LineFile):
         # Each word gets offsets of its own, several times over.
         return context.chunk_size(1) // 4 + 1
 
-    def parse(self, lines: pa.Array) -> Parsed:
-        bare = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, "#.*", ""))
-        # From here on, one space follows each word.
-        spaced = text.concat(pc.binary_join(pc.ascii_split_whitespace(bare), text.literal(" ")), " ")
-        is_row, is_sound = text.byte_lengths(bare) > 0, text.matches(spaced, _ROW)
-        causes = {int(at): _cause(bare[at].as_py()) for at in np.flatnonzero(is_row & ~is_sound)}
-        for at in np.flatnonzero(is_sound & text.matches(lines, "[0-9]+:.*")).tolist():
-            causes[at] = (
-                f"{quoted(bare[at].as_py().split()[0])} stands where the label belongs: a label can't have a "
-                "weight, and a row with no label must start with a space"
-            )
-        spaced = text.fill_null(text.set_null(spaced, ~is_sound), "")
-
+    def parse_lines(self, lines: pa.Array) -> ParsedLines:
+        errors: dict[int, str] = {}
+        spaced, is_row = _normalize_and_check(lines, errors)
         bounds, words = list_parts(pc.split_pattern(spaced, " "))
-        rows = np.repeat(np.arange(len(lines)), np.diff(bounds))
+        word_rows = np.repeat(np.arange(len(lines)), np.diff(bounds))
         is_query = text.as_mask(pc.starts_with(words, "qid:"))
         is_pair = text.as_mask(pc.match_substring(words, ":")) & ~is_query
         is_labels = ~is_pair & ~is_query & (text.byte_lengths(words) > 0)
 
-        halves = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
-        indices = pc.list_element(halves, 0).cast(pa.float64()).to_numpy()
-        pair_rows = rows[is_pair]
-        far_rows, firsts = np.unique(pair_rows[is_far := indices > _LARGEST_INDEX], return_index=True)
-        for row, at in zip(far_rows.tolist(), np.flatnonzero(is_far)[firsts], strict=True):
-            index = quoted(halves[at][0].as_py())
-            causes[row] = f"index {index} is beyond the limit of {_LARGEST_INDEX:,}, since each gets a column"
-        indices = np.where(is_far, 0, indices).astype(np.int64)
-        values = _numbers(pc.list_element(halves, 1), pair_rows, causes)
-        cells = pair_rows * MOST_COLUMNS + indices
-        if (np.diff(cells) <= 0).any():
-            cells.sort()
-            for row, index in zip(*np.divmod(cells[1:][np.diff(cells) == 0], MOST_COLUMNS), strict=True):
-                causes.setdefault(int(row), f"index {index} appears twice")
+        pair_rows = word_rows[is_pair]
+        pairs = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
+        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, errors)
+        values = _parse_floats(pc.list_element(pairs, 1), pair_rows, errors)
+        _check_repeated_indices(indices, pair_rows, errors)
 
-        label_bounds, labels = list_parts(pc.split_pattern(words.filter(text.from_numpy(is_labels)), ","))
-        label_rows = np.repeat(rows[is_labels], np.diff(label_bounds))
-        queries = pc.utf8_slice_codeunits(words.filter(text.from_numpy(is_query)), len("qid:")).cast(
-            pa.int64()
+        label_bounds, label_words = list_parts(
+            pc.split_pattern(words.filter(text.from_numpy(is_labels)), ",")
         )
+        label_rows = np.repeat(word_rows[is_labels], np.diff(label_bounds))
+        labels = _parse_floats(label_words, label_rows, errors)
+        query_words = words.filter(text.from_numpy(is_query))
+        queries = pc.utf8_slice_codeunits(query_words, len("qid:")).cast(pa.int64())
         arrays = [
-            _by_row(_numbers(labels, label_rows, causes), label_rows, len(lines)),
-            only_items(_by_row(queries, rows[is_query], len(lines))),
-            _by_row(text.from_numpy(indices), pair_rows, len(lines)),
-            _by_row(values, pair_rows, len(lines)),
+            _group_by_row(labels, label_rows, len(lines)),
+            take_only_items(_group_by_row(queries, word_rows[is_query], len(lines))),
+            _group_by_row(text.from_numpy(indices), pair_rows, len(lines)),
+            _group_by_row(values, pair_rows, len(lines)),
         ]
-        return Parsed(arrays, is_row, causes)
+        return ParsedLines(arrays, is_row, errors)
 
-    def learn(self, arrays: list[pa.Array]) -> None:
-        (bounds, labels), indices = list_parts(arrays[0]), list_parts(arrays[2])[1].to_numpy()
-        labels = labels.to_numpy()
+    def observe(self, arrays: list[pa.Array]) -> None:
+        label_lists, queries, index_lists, _ = arrays
+        label_bounds, label_items = list_parts(label_lists)
+        labels = label_items.to_numpy()
+        indices = list_parts(index_lists)[1].to_numpy()
         self._seen |= _Seen(
-            int(indices.min(initial=1)),
-            int(indices.max(initial=0)),
-            arrays[1].null_count < len(arrays[1]),
-            bool(np.diff(bounds).max(initial=0) > 1),
-            not ((np.abs(labels) <= 2**53) & (labels == np.trunc(labels))).all(),
+            first_index=int(indices.min(initial=1)),
+            last_index=int(indices.max(initial=0)),
+            has_queries=queries.null_count < len(queries),
+            has_several_labels=bool(np.diff(label_bounds).max(initial=0) > 1),
+            has_float_labels=not ((np.abs(labels) <= 2**53) & (labels == np.trunc(labels))).all(),
         )
 
     @classmethod
-    def settle(cls, readers: Sequence[Self], context: Context) -> None:
-        """An index that one file never uses is 0 in it, not missing."""
-        seen = reduce(or_, (it._seen for it in readers))
+    def unify_columns(cls, readers: Sequence[Self], context: Context) -> None:
+        """Give all the files the same columns. An index that one file never uses is 0 in it, and not missing."""
+        seen = reduce(or_, (reader._seen for reader in readers))
         for reader in readers:
             reader._seen = seen
-        super().settle(readers, context)
+        super().unify_columns(readers, context)
 
-    def fields(self) -> pa.Schema:
+    def make_schema(self) -> pa.Schema:
         seen = self._seen
-        label = pa.float64() if seen.has_fractions else pa.int64()
-        return pa.schema(
-            {"label": pa.list_(label) if seen.has_several_labels else label}
-            | ({"qid": pa.int64()} if seen.has_queries else {})
-            | dict.fromkeys(map(str, range(seen.first_index, seen.last_index + 1)), pa.float64())
-        )
+        label_type = pa.float64() if seen.has_float_labels else pa.int64()
+        types = {"label": pa.list_(label_type) if seen.has_several_labels else label_type}
+        if seen.has_queries:
+            types["qid"] = pa.int64()
+        types |= dict.fromkeys(map(str, range(seen.first_index, seen.last_index + 1)), pa.float64())
+        return pa.schema(types)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return ((rows, rows * 8 * len(self.schema)) for rows, _ in super().block_sizes())
 
-    def as_batches(
+    def make_batches(
         self, arrays: list[pa.Array], positions: Sequence[int], context: Context
     ) -> Iterator[pa.RecordBatch]:
+        labels, queries, index_lists, value_lists = arrays
         seen = self._seen
-        labels = arrays[0] if seen.has_several_labels else only_items(arrays[0])
-        leading = [labels, arrays[1]] if seen.has_queries else [labels]
-        # Where each column is in the matrix. Those that are not wanted share its last row.
+        leading = [labels if seen.has_several_labels else take_only_items(labels)]
+        if seen.has_queries:
+            leading.append(queries)
+        # Each wanted column has a row of a dense matrix. All the others share its last row, which is ignored.
         wanted = np.unique(positions)
-        slots = np.full(len(self.schema), len(wanted))
-        slots[wanted] = np.arange(len(wanted))
+        matrix_rows = np.full(len(self.schema), len(wanted))
+        matrix_rows[wanted] = np.arange(len(wanted))
         step = max(1, self.step_bytes(len(positions), context) // (8 * len(positions)))
         for start in range(0, len(labels), step):
-            (bounds, indices), (_, values) = (list_parts(it[start : start + step]) for it in arrays[2:])
+            rows = slice(start, start + step)
+            bounds, indices = list_parts(index_lists[rows])
+            _, values = list_parts(value_lists[rows])
+            value_positions = indices.to_numpy() + (len(leading) - seen.first_index)
+            value_rows = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
             matrix = np.zeros((len(wanted) + 1, len(bounds) - 1))
-            places = slots[indices.to_numpy() + (len(leading) - seen.first_index)]
-            matrix[places, np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))] = values.to_numpy()
+            matrix[matrix_rows[value_positions], value_rows] = values.to_numpy()
             columns = [
-                leading[at][start : start + step] if at < len(leading) else text.from_numpy(matrix[slots[at]])
-                for at in positions
+                leading[position][rows]
+                if position < len(leading)
+                else text.from_numpy(matrix[matrix_rows[position]])
+                for position in positions
             ]
             yield pa.record_batch(columns, [""] * len(positions))
 
 
-def _by_row(items: pa.Array, rows: Ints, count: int) -> pa.Array:
-    return pa.LargeListArray.from_arrays(text.from_numpy(np.searchsorted(rows, np.arange(count + 1))), items)
+def _normalize_and_check(lines: pa.Array, errors: dict[int, str]) -> tuple[pa.Array, Mask]:
+    """Return the lines without comments and with one space after each word, and which of them are not blank.
+
+    A line whose syntax is wrong comes back empty, and is added to `errors`.
+    """
+    bare = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, "#.*", ""))
+    spaced = text.concat(pc.binary_join(pc.ascii_split_whitespace(bare), text.literal(" ")), " ")
+    is_row = text.byte_lengths(bare) > 0
+    is_valid = text.matches(spaced, _ROW)
+    for row in np.flatnonzero(is_row & ~is_valid).tolist():
+        errors[row] = _describe_bad_syntax(bare[row].as_py())
+    for row in np.flatnonzero(is_valid & text.matches(lines, "[0-9]+:.*")).tolist():
+        errors[row] = (
+            f"{quoted(bare[row].as_py().split()[0])} stands where the label belongs: a label can't have a "
+            "weight, and a row with no label must start with a space"
+        )
+    return text.fill_null(text.set_null(spaced, ~is_valid), ""), is_row
 
 
-def _numbers(words: pa.Array, rows: Ints, causes: dict[int, str]) -> pa.Array:
-    values = words.cast(pa.float64())
+def _describe_bad_syntax(line: str) -> str:
+    words = line.split()
+    for optional in (LIBSVM_LABELS, _QUERY):
+        if words and re.fullmatch(optional, words[0]):
+            del words[0]
+    bad_word = next((word for word in words if not re.fullmatch(LIBSVM_PAIR, word)), line)
+    is_label = line.startswith(bad_word) and ":" not in bad_word
+    return f"{quoted(bad_word)} is not {'a number, as a label must be' if is_label else 'INDEX:VALUE'}"
+
+
+def _parse_indices(numerals: pa.Array, rows: Ints, errors: dict[int, str]) -> Ints:
+    """Parse indices, each of which is in one of `rows`. A row with too large an index is added to `errors`."""
+    indices = numerals.cast(pa.float64()).to_numpy()
+    is_too_large = indices > _LARGEST_INDEX
+    bad_rows, firsts = np.unique(rows[is_too_large], return_index=True)
+    for row, position in zip(bad_rows.tolist(), np.flatnonzero(is_too_large)[firsts], strict=True):
+        index = quoted(numerals[position].as_py())
+        errors[row] = f"index {index} is beyond the limit of {_LARGEST_INDEX:,}, since each gets a column"
+    return np.where(is_too_large, 0, indices).astype(np.int64)
+
+
+def _check_repeated_indices(indices: Ints, rows: Ints, errors: dict[int, str]) -> None:
+    cells = rows * MOST_COLUMNS + indices
+    if (np.diff(cells) > 0).all():
+        return
+    cells.sort()
+    for cell in cells[1:][np.diff(cells) == 0].tolist():
+        row, index = divmod(cell, MOST_COLUMNS)
+        errors.setdefault(row, f"index {index} appears twice")
+
+
+def _parse_floats(numerals: pa.Array, rows: Ints, errors: dict[int, str]) -> pa.Array:
+    """Parse numbers, each of which is in one of `rows`. A row with one that a float can't hold is added to `errors`."""
+    values = numerals.cast(pa.float64())
     sizes = np.abs(values.to_numpy())
     suspects = np.flatnonzero(np.isinf(sizes) | (sizes == 0))
-    for at in suspects[read_as(words.take(text.from_numpy(suspects)), "float", Notation())[1]]:
-        causes.setdefault(int(rows[at]), f"{quoted(words[at].as_py())} is beyond the range of a float")
-    for at in np.flatnonzero(rounded(words)):
-        causes.setdefault(int(rows[at]), f"{quoted(words[at].as_py())} would be rounded as a float")
+    _, is_out_of_range = read_as(numerals.take(text.from_numpy(suspects)), "float", Notation())
+    for position in suspects[is_out_of_range]:
+        errors.setdefault(
+            int(rows[position]), f"{quoted(numerals[position].as_py())} is beyond the range of a float"
+        )
+    for position in np.flatnonzero(would_be_rounded(numerals)):
+        errors.setdefault(
+            int(rows[position]), f"{quoted(numerals[position].as_py())} would be rounded as a float"
+        )
     return values
 
 
-def _cause(line: str) -> str:
-    words = line.split()
-    for pattern in (LIBSVM_LABELS, _QUERY):
-        words = words[1:] if words and re.fullmatch(pattern, words[0]) else words
-    wrong = next((it for it in words if not re.fullmatch(LIBSVM_PAIR, it)), line)
-    is_first = line.startswith(wrong) and ":" not in wrong
-    return f"{quoted(wrong)} is not {'a number, as a label must be' if is_first else 'INDEX:VALUE'}"
+def _group_by_row(items: pa.Array, rows: Ints, row_count: int) -> pa.Array:
+    """Return a list of items for each row, given the row of each item, in ascending order."""
+    bounds = np.searchsorted(rows, np.arange(row_count + 1))
+    return pa.LargeListArray.from_arrays(text.from_numpy(bounds), items)

@@ -1,7 +1,7 @@
-"""Reads a file line by line. A format says what its lines hold."""
+"""Reads a file that has one row on each line. A subclass for each format says what the lines hold."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field
 from typing import Self
 
@@ -14,123 +14,134 @@ from batchcli.core.arrow_types import list_parts
 from batchcli.core.cell_kinds import MOST_PLAIN_DIGITS, Kind, Notation, classify
 from batchcli.core.context import Context
 from batchcli.core.record import record
-from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.extents import Extent
-from batchcli.formats.text.records import Fault, Records
+from batchcli.formats.text.encodings import find_undecodable
+from batchcli.formats.text.records import Dialect, Fault, Records
 from batchcli.formats.text.rejects import Rejected, set_aside
-from batchcli.formats.text.scanned import RecordFile
-from batchcli.formats.text.validation import undecodable
-from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.text.scanning import Extent, LazyBlock, RecordFile
+from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
 
-_LEAST_ROWS, _CELL_BYTES, _CHUNK_COPIES = 256, 8, 16
+_LEAST_CHUNK_ROWS = 256
+_CELL_BYTES = 8
+_CHUNK_COPIES = 16
 
 
 @record
-class Parsed:
+class ParsedLines:
+    """What a format makes of some lines."""
+
     arrays: list[pa.Array]  # each has a value for every line
     is_row: Mask | None = None  # false for a comment or a blank line
-    causes: dict[int, str] = field(default_factory=dict)  # of the bad lines, by position
+    errors: dict[int, str] = field(default_factory=dict)  # what is wrong with each bad line, by position
 
 
 @record
 class LineBlock:
+    """The good rows and the bad records of a block of lines."""
+
     extent: Extent
     arrays: list[pa.Array]
     rejected: list[Rejected]
 
     @property
     def held_bytes(self) -> int:
-        return sum(it.get_total_buffer_size() for it in self.arrays)
+        return sum(array.get_total_buffer_size() for array in self.arrays)
 
 
 class LineFile(RecordFile[LineBlock]):
     record_dialect: Dialect = Dialect(quoting=False, lone_returns=False)
 
+    @abstractmethod
+    def parse_lines(self, lines: pa.Array) -> ParsedLines:
+        """Parse lines, which are valid UTF-8 and have no line ends. Any thread may call this."""
+
+    def observe(self, arrays: list[pa.Array]) -> None:
+        """Learn from the rows of one block what `make_schema` needs to know. The blocks come in order."""
+
+    @abstractmethod
+    def make_schema(self) -> pa.Schema:
+        """Return the file's columns, once all its blocks have been observed."""
+
+    def make_batches(
+        self, arrays: list[pa.Array], positions: Sequence[int], context: Context
+    ) -> Iterator[pa.RecordBatch]:
+        """Turn the parsed arrays of a block into the columns at these positions of the schema."""
+        yield pa.record_batch([arrays[position] for position in positions], [""] * len(positions))
+
     @property
     def header_lines(self) -> int:
+        """The number of lines above the first row."""
         return self.options.skip_rows or 0
 
-    @abstractmethod
-    def parse(self, lines: pa.Array) -> Parsed:
-        """They are valid UTF-8, and have no line ends."""
-
-    def learn(self, arrays: list[pa.Array]) -> None:
-        """Sees each block's rows, in order."""
-
-    @abstractmethod
-    def fields(self) -> pa.Schema:
-        """Once it has seen them all."""
-
     def block_bytes(self, context: Context) -> int:
+        """Return how many bytes of the file to parse at a time."""
         return context.chunk_size(1)
 
     def step_bytes(self, width: int, context: Context) -> int:
-        """A chunk has a cost for each column, so one of a wide table needs some rows to be worth it."""
-        least = min(_LEAST_ROWS * _CELL_BYTES * width, context.budget.room // _CHUNK_COPIES)
+        # A chunk has a cost for each column, so a chunk of a wide table needs some rows to be worth that.
+        least = min(_LEAST_CHUNK_ROWS * _CELL_BYTES * width, context.budget.room // _CHUNK_COPIES)
         return max(super().step_bytes(width, context), least)
 
-    def as_batches(
-        self, arrays: list[pa.Array], positions: Sequence[int], context: Context
-    ) -> Iterator[pa.RecordBatch]:
-        yield pa.record_batch([arrays[at] for at in positions], [""] * len(positions))
-
     def scan(self, context: Context) -> None:
-        for block in self.scan_blocks(self.block, self._again, self.block_bytes(context), context):
-            self.learn(block.arrays)
+        for block in self.scan_blocks(
+            self.parse_block, self._parse_again, self.block_bytes(context), context
+        ):
+            self.observe(block.arrays)
 
     @classmethod
-    def settle(cls, readers: Sequence[Self], context: Context) -> None:
+    def unify_columns(cls, readers: Sequence[Self], context: Context) -> None:
         for reader in readers:
-            reader.declare(reader.fields(), reader.rows)
+            reader.declare(reader.make_schema(), reader.rows)
             TypedReader.scan(reader, context)
 
     def are_rows(self, records: Records) -> Mask:
         is_row = records.lines > self.header_lines
-        return (
-            is_row & ~records.starting_with(self.options.comment.encode()) if self.options.comment else is_row
-        )
+        if self.options.comment:
+            is_row &= ~records.start_with(self.options.comment.encode())
+        return is_row
 
-    def block(self, raw: Records) -> LineBlock:
-        is_row = self.are_rows(raw)
-        faults = {at: it for at, it in undecodable(raw, self.source.encoding).items() if is_row[at]}
+    def parse_block(self, block: Records) -> LineBlock:
+        is_row = self.are_rows(block)
+        undecodable = find_undecodable(block, self.source.encoding)
+        faults = {position: fault for position, fault in undecodable.items() if is_row[position]}
         is_row[list(faults)] = False
-        positions, found = np.flatnonzero(is_row), self.parse(raw.select(is_row).bare())
-        if found.is_row is not None:
-            is_row[positions] = found.is_row
-        for nth, cause in found.causes.items():
-            at = int(positions[nth])
-            faults[at], is_row[at] = Fault(int(raw.lines[at]), cause), False
-        kept = is_row[positions]
-        arrays = found.arrays if kept.all() else [it.filter(text.from_numpy(kept)) for it in found.arrays]
-        rejected = set_aside(self.name, self.source.encoding, raw, faults, is_row) if faults else []
-        return LineBlock(Extent.of(raw, int(kept.sum())), arrays, rejected)
+        positions = np.flatnonzero(is_row)
+        parsed = self.parse_lines(block.select(is_row).strip_line_ends())
+        if parsed.is_row is not None:
+            is_row[positions] = parsed.is_row
+        for index, cause in parsed.errors.items():
+            position = int(positions[index])
+            faults[position] = Fault(int(block.lines[position]), cause)
+            is_row[position] = False
+        is_kept = is_row[positions]
+        arrays = parsed.arrays
+        if not is_kept.all():
+            arrays = [array.filter(text.from_numpy(is_kept)) for array in arrays]
+        rejected = set_aside(self.name, self.source.encoding, block, faults, is_row) if faults else []
+        return LineBlock(Extent.of(block, int(is_kept.sum())), arrays, rejected)
 
-    def _again(self, raw: Records, extent: Extent) -> LineBlock:
-        return self.block(raw)
+    def _parse_again(self, block: Records, extent: Extent) -> LineBlock:
+        return self.parse_block(block)
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        def load(found: tuple[int, Extent, Callable[[], LineBlock]]) -> tuple[int, LineBlock]:
-            return found[0], found[2]()
+        def load(block: LazyBlock[LineBlock]) -> tuple[int, LineBlock]:
+            return block.first_row, block.load()
 
-        blocks = context.map(load, self.rereader.blocks(span, context.budget), lambda it: 2 * it[1].size)
-        return (
-            it
-            for start, own in blocks
-            for it in in_sequence(self.as_batches(own.arrays, positions, context), start)
-        )
+        blocks = self.block_index.blocks(span, context.budget)
+        for first_row, block in context.map(load, blocks, lambda block: 2 * block.extent.size):
+            yield from place_batches(self.make_batches(block.arrays, positions, context), first_row)
 
 
-def only_items(lists: pa.Array) -> pa.Array:
-    """Of lists that each have one item, or none."""
+def take_only_items(lists: pa.Array) -> pa.Array:
+    """Return the item of each list, for lists that have at most one. An empty list gives null."""
     bounds, items = list_parts(lists)
     return items.take(pa.array(bounds[:-1], mask=np.diff(bounds) == 0))
 
 
-def rounded(words: pa.Array) -> Mask:
-    """Which are whole numbers that a float can't hold."""
-    is_rounded = np.zeros(len(words), np.bool_)
-    if len(long := np.flatnonzero(text.byte_lengths(words) > MOST_PLAIN_DIGITS)):
-        is_rounded[long] = (
-            classify(words.take(long), Notation(), Kind.FLOAT) & np.uint32(Kind.INEXACT | Kind.HUGE) != 0
-        )
+def would_be_rounded(numerals: pa.Array) -> Mask:
+    """Return for each numeral whether it is an integer that a float can't hold exactly."""
+    is_rounded = np.zeros(len(numerals), np.bool_)
+    long = np.flatnonzero(text.byte_lengths(numerals) > MOST_PLAIN_DIGITS)
+    if len(long):
+        kinds = classify(numerals.take(long), Notation(), Kind.FLOAT)
+        is_rounded[long] = kinds & np.uint32(Kind.INEXACT | Kind.HUGE) != 0
     return is_rounded

@@ -2,68 +2,82 @@
 
 import re
 
-from batchcli.formats.delimited.detect import best_reading
+from batchcli.formats.delimited.detect import find_best_reading
 from batchcli.formats.delimited.header import UNSPACED, Header, is_sentence
 from batchcli.formats.input_options import InputOptions
 
 _NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|nan))"
-LIBSVM_LABELS, LIBSVM_PAIR = f"{_NUMBER}(?:,{_NUMBER})*", f"[0-9]+:{_NUMBER}"
+LIBSVM_LABELS = f"{_NUMBER}(?:,{_NUMBER})*"
+LIBSVM_PAIR = f"[0-9]+:{_NUMBER}"
+_LIBSVM_ROW = rf"{LIBSVM_LABELS}(?:\s+qid:\d+)?(?:\s+{LIBSVM_PAIR}){{0,20}}(?:\s+{LIBSVM_PAIR}.*|\s*)"
 
 _SAMPLE_LINES = 200
-# In prose, a comma or a semicolon has a space after it, unless it is within a number.
-_SEPARATES = r'\t|[,;|](?![\s"”’]|$)(?!(?<=[0-9],)[0-9]{3}\b)|[,;]"\w'
-_WORDS = rf"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|{UNSPACED}{{4}}"
+# An option that describes a table says that the file is one.
+_TABLE_OPTIONS = ("delimiter", "names", "quoting", "header", "trim", "decimal", "na_values")
+# A delimiter between cells. In prose, a comma or a semicolon has a space after it, unless it is within a number.
+_DELIMITER = r'\t|[,;|](?![\s"”’]|$)(?!(?<=[0-9],)[0-9]{3}\b)|[,;]"\w'
+_SEVERAL_WORDS = rf"[^\W\d_][,.;:!?]? +\W?[^\W\d_]|{UNSPACED}{{4}}"
 
 
-def format_of(head: bytes, is_whole: bool, suffix: str, options: InputOptions) -> str | None:
-    """An option that describes a table says that it is one."""
-    if any(
-        map(options.is_given, ("delimiter", "names", "quoting", "header", "trim", "decimal", "na_values"))
-    ):
+def recognize_lines(head: bytes, is_whole: bool, suffix: str, options: InputOptions) -> str | None:
+    """Return the name of the format that a file's first bytes show, or None if it may be delimited text."""
+    if any(map(options.is_given, _TABLE_OPTIONS)):
         return None
-    lines = head.decode(errors="replace").split("\n")[options.skip_rows or 0 :]
-    lines = lines if is_whole else lines[:-1] or [it.rpartition(" ")[0] for it in lines]
-    lines = [it for it in map(str.strip, lines) if it and not it.startswith(options.comment or "\n")]
-    if re.match(r"(?i)@relation\s", next((it for it in lines if it[0] != "%"), "")):
+    lines = _sample_lines(head, is_whole, options)
+    first_arff_line = next((line for line in lines if not line.startswith("%")), "")
+    if re.match(r"(?i)@relation\s", first_arff_line):
         return "arff"
-    if not (lines := lines[:_SAMPLE_LINES]) or "\r" in lines[0]:
+    lines = lines[:_SAMPLE_LINES]
+    if not lines or "\r" in lines[0]:
         return None
-    if re.match(r"__label__[^\s,]+ ", lines[0]) and _most([it.startswith("__label__") for it in lines]):
+    if re.match(r"__label__[^\s,]+ ", lines[0]) and _are_most(
+        [line.startswith("__label__") for line in lines]
+    ):
         return "fasttext"
-    if _is_libsvm([it.partition("#")[0] for it in lines if it[0] != "#"]):
+    if _is_libsvm([line.partition("#")[0] for line in lines if not line.startswith("#")]):
         return "libsvm"
     return "lines" if suffix == ".txt" and _is_prose(lines, head, is_whole, options) else None
 
 
-def _most(signs: list[bool]) -> bool:
-    return 2 * sum(signs) > len(signs)
+def _sample_lines(head: bytes, is_whole: bool, options: InputOptions) -> list[str]:
+    """Return the stripped lines of the head that are not blank, comments, skipped, or cut short."""
+    lines = head.decode(errors="replace").split("\n")[options.skip_rows or 0 :]
+    if not is_whole:
+        # If the only line is cut short, just its last word goes.
+        lines = lines[:-1] or [line.rpartition(" ")[0] for line in lines]
+    comment = options.comment
+    return [line for line in map(str.strip, lines) if line and not (comment and line.startswith(comment))]
+
+
+def _are_most(flags: list[bool]) -> bool:
+    return 2 * sum(flags) > len(flags)
 
 
 def _is_libsvm(lines: list[str]) -> bool:
-    """`1 3:1` may be an id and a score, and `1 9:30 12:45` two times of day."""
-    start = rf"{LIBSVM_LABELS}(?:\s+qid:\d+)?(?:\s+{LIBSVM_PAIR}){{0,20}}(?:\s+{LIBSVM_PAIR}.*|\s*)"
-    rows = [it for it in lines if re.fullmatch(start, it)]
-    is_clear = any(re.search(r":\S*\s+\d+:|:\S*[-.]", it) for it in rows)
-    are_times = all(re.fullmatch(r"\S+(?:\s+\d+:[0-5]\d(?:\.\d+)?)*\s*", it) for it in rows)
-    return (
-        is_clear and not are_times and rows[0] == lines[0] and 2 * sum(":" in it for it in rows) >= len(lines)
-    )
+    """Whether the lines are clearly LIBSVM. `1 3:1` may be an id and a score, and `1 9:30 12:45` two times of day."""
+    rows = [line for line in lines if re.fullmatch(_LIBSVM_ROW, line)]
+    has_two_pairs_or_a_float = any(re.search(r":\S*\s+\d+:|:\S*[-.]", row) for row in rows)
+    are_times = all(re.fullmatch(r"\S+(?:\s+\d+:[0-5]\d(?:\.\d+)?)*\s*", row) for row in rows)
+    if not has_two_pairs_or_a_float or are_times:
+        return False
+    return rows[0] == lines[0] and 2 * sum(":" in row for row in rows) >= len(lines)
 
 
 def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptions) -> bool:
-    if 3 * sum(bool(re.search(_SEPARATES, it)) for it in lines) > len(lines):
+    """Whether the lines are sentences, and make no good table with any delimiter."""
+    if 3 * sum(bool(re.search(_DELIMITER, line)) for line in lines) > len(lines):
         return False
-    if not _most([bool(re.search(_WORDS, it)) for it in lines]):
+    if not _are_most([bool(re.search(_SEVERAL_WORDS, line)) for line in lines]):
         return False
-    table = best_reading(head, is_whole, ",", options)
-    if table is None or table.numbers > 0.2:
+    table = find_best_reading(head, is_whole, ",", options)
+    if table is None or table.numeric_share > 0.2:
         return False
     if table.width > 1 and table.agreement > 0.5:
         # A comma in each of a few sentences makes no table, but a first row of names does.
-        is_ragged = table.agreement <= 0.9 or all(it[-1] in ".!?" for it in lines)
-        has_names = not any(map(is_sentence, table.rows[0].cells)) and table.rows[0].text[-1] not in ".!?"
-        return is_ragged and not has_names
-    if _most([it[0] == it[-1] == '"' for it in lines]) and table.agreement == 1:
+        first = table.rows[0]
+        has_names = not any(map(is_sentence, first.cells)) and first.text[-1] not in ".!?"
+        return not has_names and (table.agreement <= 0.9 or all(line[-1] in ".!?" for line in lines))
+    if _are_most([line[0] == line[-1] == '"' for line in lines]) and table.agreement == 1:
         return False
     if table.width > 1 or is_sentence(lines[0]):
         return True

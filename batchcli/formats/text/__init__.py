@@ -1,1 +1,1 @@
-"""What the text formats share: encodings, records, and rows as text."""
+"""What the text formats share: encodings, cutting text into records, scanning them, and writing rows as text."""

@@ -1,4 +1,4 @@
-"""Malformed records: they stop the run, or with --rejects are set aside whole."""
+"""Malformed records, which stop the run, or with --rejects are set aside whole."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,35 +6,52 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
 from batchcli.core.record import record
-from batchcli.formats.text.encodings import EncodedText, readable
-from batchcli.formats.text.records import Fault, Records
-from batchcli.formats.text.validation import check_encoding
+from batchcli.formats.text.encodings import EncodedText, check_encoding, decode_with_bad_bytes
+from batchcli.formats.text.records import FILLER, STAND_IN, Fault, Records
 
-_BYTES_EACH = 800
+# What the Python objects of one bad record take, besides its text.
+_BYTES_PER_RECORD = 800
 
 
 @record
 class Rejected:
+    """A malformed record, with its place and its fault."""
+
     file: str
     fault: Fault
     record: str
-    rows_before: int  # good rows, in whatever holds this record
+    rows_before: int  # the good rows before it, in the block, file or table whose list it is in
 
     @property
     def summary(self) -> str:
         return f"{self.file}, line {self.fault.line}: {self.fault.cause}"
 
     def after(self, rows: int) -> "Rejected":
+        """Return the same record, placed after so many more good rows."""
         return replace(self, rows_before=self.rows_before + rows)
 
     def error(self) -> InputError:
-        ways = (self.fault.way_out, f"{flag('--rejects FILE')} sets bad records aside")
-        return InputError(self.summary, ", and ".join(filter(None, ways)))
+        """Return the error that stops a run at this record."""
+        ways_out = (self.fault.way_out, f"{flag('--rejects FILE')} sets bad records aside")
+        return InputError(self.summary, ", and ".join(filter(None, ways_out)))
+
+
+def set_aside(
+    file: str, encoding: str, records: Records, faults: Mapping[int, Fault], is_row: Mask
+) -> list[Rejected]:
+    """Return the faulty records of a block, in order. `faults` and `is_row` are by position among `records`."""
+    rows_before = np.cumsum(is_row)
+    rejected = []
+    for position, fault in sorted(faults.items()):
+        written = decode_with_bad_bytes(records.bytes_at(position), encoding)
+        rejected.append(Rejected(file, fault, written, int(rows_before[position])))
+    return rejected
 
 
 def check_rejected(source: EncodedText, rejected: Sequence[Rejected], is_strict: bool) -> None:
@@ -50,30 +67,25 @@ def check_rejected(source: EncodedText, rejected: Sequence[Rejected], is_strict:
         raise replace(bad_record, fault=fault).error()
 
 
-def set_aside(
-    file: str, encoding: str, records: Records, faults: Mapping[int, Fault], is_row: Mask
-) -> list[Rejected]:
-    """`faults` and `is_row` are by position among `records`."""
-    rows_before = np.cumsum(is_row)
-    return [
-        Rejected(file, fault, readable(records.raw(at), encoding), int(rows_before[at]))
-        for at, fault in sorted(faults.items())
-    ]
-
-
-def held(rejected: list[Rejected], budget: Budget) -> list[Rejected]:
-    """They stay in memory until the scan is over."""
+def hold_rejected(rejected: Sequence[Rejected], budget: Budget) -> None:
+    """Reserve memory for bad records, which stay in memory until the scan is over."""
     if rejected:
-        size = sum(sys.getsizeof(it.record) + _BYTES_EACH for it in rejected)
-        budget.hold(
-            size,
-            f"{rejected[0].file}: the bad records up to line {rejected[-1].fault.line}",
-            "mend their cause",
-        )
-    return rejected
+        size = sum(sys.getsizeof(bad_record.record) + _BYTES_PER_RECORD for bad_record in rejected)
+        what = f"{rejected[0].file}: the bad records up to line {rejected[-1].fault.line}"
+        budget.hold(size, what, "fix their cause")
 
 
 def kept_row_ids(rows: int, rejected: Sequence[Rejected]) -> Ints:
-    """The good rows' source row numbers. A rejected record keeps its own."""
+    """Return the source row number of each good row. A rejected record uses up a number too."""
     positions = np.arange(rows, dtype=np.int64)
-    return positions + np.searchsorted([it.rows_before for it in rejected], positions, side="right")
+    rows_before = [bad_record.rows_before for bad_record in rejected]
+    return positions + np.searchsorted(rows_before, positions, side="right")
+
+
+def find_reserved_bytes(records: Records) -> dict[int, Fault]:
+    """Return a fault, by position, for each record that holds a byte which has to stand for a long delimiter."""
+    data, starts, _ = records.locate()
+    reserved = text.true_positions((data == STAND_IN) | (data == FILLER))
+    positions = np.unique(np.searchsorted(starts, reserved, side="right") - 1)
+    cause = "the control characters 0x1e and 0x1f can't be read beside a delimiter of several characters"
+    return {position: Fault(int(records.lines[position]), cause) for position in positions.tolist()}

@@ -1,4 +1,4 @@
-"""Encodes each row as text, and joins the rows of each batch."""
+"""Encodes each row as CSV or JSON text, and joins the rows of each batch. `fast/row_text.py` has the fast path."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
@@ -13,53 +13,59 @@ from batchcli.core.record import record
 
 
 class CellStyle(Protocol):
+    """How the cells of one text format are written."""
+
     @property
-    def may_refuse(self) -> bool: ...
+    def may_refuse(self) -> bool:
+        """Whether `audit` may raise an error for some value."""
 
     @property
     def delimiter(self) -> str:
-        """Empty for JSON."""
+        """The delimiter of CSV cells. It is empty for JSON."""
 
     @property
     def words(self) -> Sequence[str]:
         """What `encode` writes for null, NaN, infinity and minus infinity."""
 
     def is_plain(self, type: pa.DataType) -> bool:
-        """Whether it writes values of this type as any JSON or CSV would."""
+        """Whether values of this type are written as any JSON or CSV writer would write them."""
 
     def audit(self, name: str, cells: Cells, row_ids: Ints, changes: Changes) -> None:
-        """Counts what `encode` will change, or refuses it."""
+        """Count the values of a column that `encode` will change, or refuse them."""
 
     def encode(self, cells: Cells) -> pa.Array:
-        """Each cell's text, with no nulls."""
+        """Return the text of each cell, with no nulls."""
 
 
 @record
-class Joined:
-    """One encoded column: some columns' cells with separators between them, each after its key if any."""
+class RowTemplate:
+    """How some columns make one text for each row: their cells, with separators between them."""
 
     positions: Sequence[int]
-    keys: Sequence[str] | None = None
+    keys: Sequence[str] | None = None  # the text before each cell, as in a JSON object
     end: str = ""
 
 
 @record
-class Group:
-    """Something of each row of a batch, with text between two rows."""
+class PerRow:
+    """A piece of a batch's text that has an item for each row of the batch, with `between` between the items."""
 
-    items: int | Ints  # which of the outputs, or a number for each row
+    items: int | Ints  # the position of a template, or a number for each row
     between: str
-    bounds: Ints | None = None  # of each batch's numbers, if not one a row. Only `RowText` itself takes them
+    # Where each batch's numbers start, if there is not one for each row. Only the general path takes this.
+    bounds: Ints | None = None
 
 
-# A piece of a batch's text. An array has a number for each batch.
-Piece: TypeAlias = str | Ints | Group
+# A piece of a batch's text: fixed text, an array with a number for each batch, or an item for each row.
+Piece: TypeAlias = str | Ints | PerRow
 
 
 @record
 class RowText:
+    """Encodes rows as text. The encoded rows have an array for each template."""
+
     names: Sequence[str]
-    outputs: Sequence[Joined]
+    templates: Sequence[RowTemplate]
     style: CellStyle
     separator: str
 
@@ -68,36 +74,45 @@ class RowText:
         return self.style.may_refuse
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        cells = chunk.cells()
-        for name, column in zip(self.names, cells, strict=True):
-            self.style.audit(name, column, row_ids, changes)
-        encoded = convert_columns(cells, self.style.encode)
-        return [self._join(encoded, it, chunk.rows).cast(text.VIEW) for it in self.outputs]
+        columns = chunk.cells()
+        for name, cells in zip(self.names, columns, strict=True):
+            self.style.audit(name, cells, row_ids, changes)
+        encoded = convert_columns(columns, self.style.encode)
+        return [self._fill(template, encoded, chunk.rows).cast(text.VIEW) for template in self.templates]
 
-    def punctuated(self, output: Joined) -> list[tuple[str, int]]:
-        """Each of its columns, after the text that goes before it."""
-        return [
-            ((self.separator if nth else "") + (output.keys[nth] if output.keys else ""), at)
-            for nth, at in enumerate(output.positions)
-        ]
+    def punctuate(self, template: RowTemplate) -> list[tuple[str, int]]:
+        """Return, for each column of a template, the text that goes before its cell, and the column's position."""
+        columns = []
+        for index, position in enumerate(template.positions):
+            separator = self.separator if index else ""
+            key = template.keys[index] if template.keys else ""
+            columns.append((separator + key, position))
+        return columns
 
-    def _join(self, encoded: Sequence[pa.Array], output: Joined, rows: int) -> pa.Array:
-        if output.keys or output.end:
-            parts = (it for before, at in self.punctuated(output) for it in (before, encoded[at]))
-            return text.concat(*parts, output.end)
-        arrays = [encoded[at] for at in output.positions] or [pa.repeat(text.literal(""), rows)]
-        return text.concat(*arrays, separator=self.separator) if arrays[1:] else arrays[0]
+    def _fill(self, template: RowTemplate, encoded: Sequence[pa.Array], rows: int) -> pa.Array:
+        """Return the text of each row, given the text of each column's cells."""
+        if template.keys or template.end:
+            parts = []
+            for before, position in self.punctuate(template):
+                parts += [before, encoded[position]]
+            return text.concat(*parts, template.end)
+        arrays = [encoded[position] for position in template.positions]
+        if not arrays:
+            return pa.repeat(text.literal(""), rows)
+        return text.concat(*arrays, separator=self.separator) if len(arrays) > 1 else arrays[0]
 
     def batches(self, pieces: Sequence[Piece], rows: Sequence[pa.Array], bounds: Ints) -> memoryview:
-        """The text of all batches, from encoded rows in plan order."""
+        """Return the text of consecutive batches, each made of `pieces`. `bounds` divides the encoded `rows`."""
+        parts = [_render_piece(piece, rows, bounds) for piece in pieces]
+        return text.bytes_of(text.concat(*parts) if len(parts) > 1 else parts[0]).data
 
-        def of_each_batch(piece: Piece) -> pa.Array | str:
-            if not isinstance(piece, Group):
-                return piece if isinstance(piece, str) else text.from_numpy(piece)
-            items = rows[piece.items] if isinstance(piece.items, int) else text.from_numpy(piece.items)
-            return text.join_groups(
-                items.cast(text.TEXT), bounds if piece.bounds is None else piece.bounds, piece.between
-            )
 
-        parts = list(map(of_each_batch, pieces))
-        return text.bytes_of(text.concat(*parts) if parts[1:] else parts[0]).data
+def _render_piece(piece: Piece, rows: Sequence[pa.Array], bounds: Ints) -> pa.Array | str:
+    """Return a piece's value for each batch, or its text if that is the same for all."""
+    if isinstance(piece, str):
+        return piece
+    if not isinstance(piece, PerRow):
+        return text.from_numpy(piece)
+    items = rows[piece.items] if isinstance(piece.items, int) else text.from_numpy(piece.items)
+    own_bounds = bounds if piece.bounds is None else piece.bounds
+    return text.join_groups(items.cast(text.TEXT), own_bounds, piece.between)

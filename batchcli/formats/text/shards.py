@@ -1,4 +1,4 @@
-"""What shards of text share: a record for each row, and compression of the whole file."""
+"""What the files of all text formats share: a record for each row, and compression of the whole file."""
 
 import io
 from collections.abc import Generator, Iterator, Sequence
@@ -12,39 +12,56 @@ from batchcli.core.arrays import Ints, bounds_of, mask_of
 from batchcli.core.chunk import Chunk
 from batchcli.core.context import Context
 from batchcli.core.notes import Changes
+from batchcli.core.table import Table
 from batchcli.core.tuning import Tuning
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import FileWriter, ShardDecoder, ShardEncoder, StoredRows, check_rows
+from batchcli.formats.shard import (
+    AppendingWriter,
+    CompressingWriter,
+    FileWriter,
+    ShardDecoder,
+    ShardEncoder,
+    StoredRows,
+    check_rows,
+)
 from batchcli.formats.text.chunker import read_records
-from batchcli.formats.text.dialect import LINES
+from batchcli.formats.text.records import LINES
 from batchcli.formats.text.row_text import RowText
-from batchcli.formats.writers import Appending, Compressing
 from batchcli.runtime.storage.compression import SUFFIXES, compress, decompress, open_decompressed
 from batchcli.runtime.storage.files import Payload
 
-# Every codec shrinks so much UTF-8 by more than its own frame takes.
+# On this much UTF-8, every codec saves more than its own frame takes.
 _SURE_TO_SHRINK_BYTES = 16 << 10
 _HEADING_BYTES = 64 << 10
 
 
 class TextEncoder(ShardEncoder):
+    """Encodes each row as its record, with its line end. A subclass gives a `RowText`, or overrides `encode`."""
+
     header = b""
 
-    def __init__(self, rows: RowText | None, options: OutputOptions, tuning: Tuning) -> None:
-        assert options.compression
-        self._rows, self._codec = rows, options.compression
-        if rows:
-            self.may_refuse = rows.may_refuse
-        # No format is known by .txt, since any text may be called so.
-        self.extension = (FORMATS[options.format or ""].suffixes or ".txt").split()[0] + SUFFIXES.get(
-            self._codec, ""
-        )
+    def __init__(self, row_text: RowText | None, options: OutputOptions, tuning: Tuning) -> None:
+        assert options.format and options.compression
+        self._row_text = row_text
+        self._codec = options.compression
+        if row_text:
+            self.may_refuse = row_text.may_refuse
+        self.extension = FORMATS[options.format].extension + SUFFIXES.get(self._codec, "")
         self.segment_bytes = 0 if self._codec == "none" else tuning.text_segment_bytes
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        assert self._rows
-        return self._rows.encode(chunk, row_ids, changes)
+        assert self._row_text
+        return self._row_text.encode(chunk, row_ids, changes)
+
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
+        records = rows[0] if rows[0].type == text.TEXT else rows[0].cast(text.TEXT)
+        return [text.bytes_of(records).data]
+
+    def writer(self, context: Context | None = None) -> FileWriter:
+        if self._codec == "none":
+            return AppendingWriter(self.header)
+        return CompressingWriter(self.header, self._codec, self.segment_bytes, context)
 
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
         return text.view_lengths(rows[0]) if rows[0].type == text.VIEW else text.byte_lengths(rows[0])
@@ -57,18 +74,19 @@ class TextEncoder(ShardEncoder):
         tables = min(cap // 2, 512) if self._codec == "bz2" else 0
         return len(self.header) + frame + tables
 
-    def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        records = rows[0] if rows[0].type == text.TEXT else rows[0].cast(text.TEXT)
-        return [text.bytes_of(records).data]
 
-    def writer(self, context: Context | None = None) -> FileWriter:
-        if self._codec == "none":
-            return Appending(self.header)
-        return Compressing(self.header, self._codec, self.segment_bytes, context)
+class VerbatimEncoder(TextEncoder):
+    """For --verbatim: each record is written with the bytes that it has in the input."""
+
+    def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
+        super().__init__(None, options, context.tuning)
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        return [chunk.cells()[0].array.cast(text.VIEW)]
 
 
 class TextShardDecoder(ShardDecoder):
-    """Its stored rows are one array, with the text of each record."""
+    """Reads text shards back. The stored rows are one array, with the text of each record."""
 
     dialect = LINES
     header_lines = 0

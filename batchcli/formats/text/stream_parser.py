@@ -1,4 +1,4 @@
-"""Reads the records of a stream in the types that its first rows have settled."""
+"""Parses the records of a live stream, in the types that its first rows gave to the columns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,101 +11,129 @@ from batchcli.core.column import RECORD, Column
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
-from batchcli.formats.reader import BlankLines
-from batchcli.formats.text.arrivals import Arrivals
-from batchcli.formats.text.dialect import Dialect
-from batchcli.formats.text.records import Records
+from batchcli.formats.text.chunker import Arrivals
+from batchcli.formats.text.records import Dialect, Records
 from batchcli.formats.text.rejects import Rejected
+from batchcli.formats.text.scanning import BlankLines
 
 
-class Surprise(Exception):
-    """Something among several records needs a closer look."""
+class UnusualRecord(Exception):
+    """Some record of a block is bad or changes a column's type. The block must be parsed again in smaller parts."""
 
 
 class StreamParser(ABC):
-    """What it yields does not depend on how many records arrive at a time."""
+    """Follows a stream whose first rows a reader has scanned. Its rows never depend on how many arrive at a time.
 
-    # How to tell a blank line, if such lines are skipped and the first rows have not said so already.
+    A subclass is made from that reader, the columns that are wanted, and a reporter.
+    """
+
+    # How to tell a blank line, if such lines are skipped and the scan of the first rows has not noted that already.
     blank_line_dialect: Dialect | None = None
 
     def __init__(self, columns: Sequence[Column], reporter: Reporter) -> None:
         self._wants_records = columns[0].name == RECORD.name
-        # Those that it parses. One that has held only nulls gets the type of its first value.
-        self._parsed = list(columns[self._wants_records :])
+        # A column that has held only nulls gets the type of its first value, and is then replaced in this list.
+        self._parsed_columns = list(columns[1:] if self._wants_records else columns)
         self._reporter = reporter
-        self._said: set[str] = set()
+        self._noted: set[str] = set()
 
     @property
     def columns(self) -> list[Column]:
-        return [RECORD, *self._parsed] if self._wants_records else self._parsed
+        """The columns of the chunk that was yielded last."""
+        return [RECORD, *self._parsed_columns] if self._wants_records else self._parsed_columns
 
-    def _with_records(self, chunk: Chunk, records: Records) -> Chunk:
-        """Where they are wanted. They are the chunk's."""
-        return (
-            replace(chunk, columns=[Cells(records.text, RECORD.type), *chunk.columns])
-            if self._wants_records
-            else chunk
-        )
+    @abstractmethod
+    def _cut_records(self, arrivals: Arrivals) -> Iterator[Records]:
+        """Return the stream's records as they arrive, from its first row on."""
+
+    @abstractmethod
+    def _parse(self, records: Records) -> list[Chunk | Rejected]:
+        """Parse a block. For a block of several records, it may instead change nothing and raise `UnusualRecord`."""
 
     def follow(self, arrivals: Arrivals) -> Iterator[Chunk | Rejected]:
+        """Yield the stream's rows and its bad records, in order, as they arrive."""
         blank_lines = BlankLines()
-        for records in self._records(arrivals):
+        for records in self._cut_records(arrivals):
             if self.blank_line_dialect and not blank_lines.count:
-                is_blank = records.blank(self.blank_line_dialect)
+                is_blank = records.are_blank(self.blank_line_dialect)
                 blank_lines.add(records.lines[is_blank], records.lines[~is_blank])
                 if blank_lines.count:
                     place = f"{arrivals.name}, line {blank_lines.first_line}"
-                    self._say_once(place, "skipping this blank line between the rows, and any later ones")
-            yield from self._narrowed(records)
+                    self._note_once(place, "skipping this blank line between the rows, and any later ones")
+            yield from self._parse_or_bisect(records)
 
-    def _narrowed(self, records: Records) -> Iterator[Chunk | Rejected]:
+    def _parse_or_bisect(self, records: Records) -> Iterator[Chunk | Rejected]:
+        """Parse a block, and halve it again and again until each unusual record is alone."""
+        if not len(records):
+            return
         try:
-            found = self._read(records) if len(records) else []
-        except Surprise:
-            yield from self._narrowed(records.between(0, len(records) // 2))
-            yield from self._narrowed(records.between(len(records) // 2))
+            parsed = self._parse(records)
+        except UnusualRecord:
+            middle = len(records) // 2
+            yield from self._parse_or_bisect(records.slice(0, middle))
+            yield from self._parse_or_bisect(records.slice(middle))
         else:
-            yield from found
+            yield from parsed
 
-    def _settle(
-        self, at: int, type: pa.DataType, place: str, value: str, is_alone: bool, has_comma: bool = False
+    def _add_records(self, chunk: Chunk, records: Records) -> Chunk:
+        """Put the text of the chunk's records before its other columns, if --verbatim wants it."""
+        if not self._wants_records:
+            return chunk
+        return replace(chunk, columns=[Cells(records.text, RECORD.type), *chunk.columns])
+
+    def _change_type(
+        self,
+        position: int,
+        type: pa.DataType,
+        place: str,
+        value: str,
+        is_alone: bool,
+        has_comma: bool = False,
     ) -> None:
-        """Only a column, or a list in it, that has held nothing yet may change its type."""
-        column = self._parsed[at]
+        """Give a column the type that a new value needs, or refuse the value if the column has a type already.
+
+        `is_alone` says that the value's record is the only one in its block.
+        """
         if not is_alone:
-            raise Surprise
-        if not _only_fills_in(column.type, type):
-            name = "float" if pa.types.is_floating(type) else "int" if pa.types.is_integer(type) else "text"
-            way_out = f"name its type, as in {flag('--types')} {quoted(f'{column.name}={name}')}"
-            if pa.types.is_nested(column.type):
-                way_out = (
-                    f"{flag('--types')} can't name nested types, "
-                    f"so raise {flag('-b')} to see more rows first, or use {flag('--exclude')}"
-                )
-            elif has_comma:
-                way_out += f", or pass {flag('--decimal ,')} and make it float"
+            raise UnusualRecord
+        column = self._parsed_columns[position]
+        if not _only_replaces_nulls(column.type, type):
             raise InputError(
                 f"{place}: {value} does not fit column {quoted(column.name)}, which the stream's first rows made "
-                f"{column.type}; {way_out}"
+                f"{column.type}; {_suggest_type(column, type, has_comma)}"
             )
-        self._parsed[at] = replace(column, field=column.field.with_type(type))
+        self._parsed_columns[position] = replace(column, field=column.field.with_type(type))
 
-    def _say_once(self, place: str, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _note_once(self, place: str, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
             self._reporter.note(f"{place}: {message}")
 
-    @abstractmethod
-    def _records(self, arrivals: Arrivals) -> Iterator[Records]: ...
 
-    @abstractmethod
-    def _read(self, records: Records) -> list[Chunk | Rejected]:
-        """It changes nothing before it raises `Surprise`."""
-
-
-def _only_fills_in(before: pa.DataType, after: pa.DataType) -> bool:
+def _only_replaces_nulls(before: pa.DataType, after: pa.DataType) -> bool:
+    """Whether two types differ only where `before` has the null type, at any depth."""
     if before.num_fields and before.id == after.id and before.num_fields == after.num_fields:
+        indices = range(before.num_fields)
         return all(
-            _only_fills_in(before.field(at).type, after.field(at).type) for at in range(before.num_fields)
+            _only_replaces_nulls(before.field(index).type, after.field(index).type) for index in indices
         )
     return before in (pa.null(), after)
+
+
+def _suggest_type(column: Column, needed: pa.DataType, has_comma: bool) -> str:
+    """Return the advice for a stream in which a late value needs another type than its column has."""
+    if pa.types.is_nested(column.type):
+        return (
+            f"{flag('--types')} can't name nested types, "
+            f"so raise {flag('-b')} to see more rows first, or use {flag('--exclude')}"
+        )
+    if pa.types.is_floating(needed):
+        type_name = "float"
+    elif pa.types.is_integer(needed):
+        type_name = "int"
+    else:
+        type_name = "text"
+    advice = f"name its type, as in {flag('--types')} {quoted(f'{column.name}={type_name}')}"
+    if has_comma:
+        advice += f", or pass {flag('--decimal ,')} and make it float"
+    return advice

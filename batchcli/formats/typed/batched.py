@@ -11,7 +11,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, InputError
 from batchcli.core.messages import reason
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.typed.reader import Placed, TypedReader, in_sequence
+from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
 from batchcli.runtime.storage.origin import Origin
 
 # The one being read, and the one whose rows are still at work.
@@ -57,7 +57,7 @@ class BatchedReader(TypedReader):
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
         starts = [0, *accumulate(rows for rows, _ in self._sizes)]
         first = sum(it < span.start for it in starts[1:]) if self.batch_count else 0
-        return in_sequence((it.select(positions) for it in self._read(first)), starts[first])
+        return place_batches((it.select(positions) for it in self._read(first)), starts[first])
 
     def _read(self, first: int) -> Iterator[pa.RecordBatch]:
         with opened(self.origin, self.title) as source:

@@ -50,8 +50,9 @@ Placed: TypeAlias = tuple[int, pa.RecordBatch]
 
 
 class TypedReader(Reader):
-    checks_its_text = False  # to be UTF-8
-    column_bytes = 2000, 2000  # for `hold_columns`
+    has_valid_utf8 = False  # to be UTF-8
+    kept_column_bytes = 2000
+    working_column_bytes = 2000
 
     def __init__(self, name: str, schema: pa.Schema, rows: int, options: InputOptions) -> None:
         super().__init__(name)
@@ -104,7 +105,13 @@ class TypedReader(Reader):
         )
 
     def scan(self, context: Context) -> None:
-        hold_columns(self.name, min(self.width, MOST_COLUMNS), context.budget, *self.column_bytes)
+        hold_columns(
+            self.name,
+            min(self.width, MOST_COLUMNS),
+            context.budget,
+            self.kept_column_bytes,
+            self.working_column_bytes,
+        )
         self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renamed:
             self.notes.append(Note(self._renamed))
@@ -153,7 +160,7 @@ class TypedReader(Reader):
                 batch[max(done - first, 0) : max(span.stop - first, 0)], step_bytes
             ):
                 piece = batch[done - first : done - first + stop - start]
-                yield LazyChunk(len(piece), size, partial(self.as_chunk, piece, columns, positions, done))
+                yield LazyChunk(len(piece), size, partial(self.make_chunk, piece, columns, positions, done))
                 done += len(piece)
             if end > self.rows:
                 done = end
@@ -169,7 +176,7 @@ class TypedReader(Reader):
         position_of = {name: at for at, name in enumerate(self._names)}
         return [position_of[column.name] for column in columns]
 
-    def as_chunk(
+    def make_chunk(
         self, batch: pa.RecordBatch, columns: Sequence[Column], positions: list[int], start: int
     ) -> Chunk:
         stored = iter(batch.columns)
@@ -208,7 +215,7 @@ class TypedReader(Reader):
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} does not fit {column.type} without loss ({reason(error)})") from error
         try:
-            for strings in () if self.checks_its_text else find_leaves(array, is_text):
+            for strings in () if self.has_valid_utf8 else find_leaves(array, is_text):
                 strings.validate(full=True)
         except pa.ArrowInvalid as error:
             raise InputError(f"{place} is declared as text but is not valid UTF-8") from error
@@ -265,10 +272,10 @@ class ArrowTable(TypedReader):
         yield self.rows, self._table.nbytes
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        return in_sequence(self._table.select(positions).to_batches())
+        return place_batches(self._table.select(positions).to_batches())
 
 
-def in_sequence(batches: Iterable[pa.RecordBatch], start: int = 0) -> Iterator[Placed]:
+def place_batches(batches: Iterable[pa.RecordBatch], start: int = 0) -> Iterator[Placed]:
     for batch in batches:
         yield start, batch
         start += len(batch)
