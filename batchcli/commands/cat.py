@@ -13,6 +13,7 @@ from batchcli.commands.call import Call
 from batchcli.commands.flow import Source
 from batchcli.commands.recorded import recorded_call
 from batchcli.commands.rules import check_format
+from batchcli.core import prices
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.arrow_types import is_list, list_parts
 from batchcli.core.column import Column
@@ -342,7 +343,7 @@ def _plan_replay(
     for _, group in groupby(sequences, id if is_one_by_one else lambda sequence: sequence.epoch):
         planned = list(group)
         rows = sum(sequence.rows for sequence in planned)
-        context.budget.hold_once("plan", _PLAN_ROW_BYTES * rows, f"the plan for {counted(rows, 'row')}")
+        context.budget.reserve(prices.plan(rows, _PLAN_ROW_BYTES * rows))
         plans = []
         for sequence in planned:
             plans.append(sequence.plan(first_row))

@@ -16,7 +16,7 @@ from batchcli.core.table import Table
 from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
-from batchcli.plan.cost import hold_plan
+from batchcli.plan.cost import reserve_plan
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import Selection, select
 from batchcli.read.roles import choose_columns
@@ -143,7 +143,7 @@ class FileSource(Source):
                 yield opened
             return
         # A plan that can't fit is refused as soon as the rows are counted.
-        check_plan = partial(hold_plan, options=call.order, budget=context.budget)
+        check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
         files = replace(self._files, are_apart=bool(call.order.mix))
         scan = read(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
         yield Input(call.resolve(scan, context), scan)

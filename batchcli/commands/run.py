@@ -16,10 +16,11 @@ import numpy as np
 from batchcli.commands.call import Call
 from batchcli.commands.flow import FileSource, Input, Source, flow
 from batchcli.commands.output import OpenOutput, make_plain_files, open_output
+from batchcli.core import prices
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import stored_columns
 from batchcli.core.context import Context
-from batchcli.core.messages import counted, with_flags
+from batchcli.core.messages import with_flags
 from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.passes import row_ids_at, source_bytes
 from batchcli.core.plan import Batches, Plan
@@ -37,7 +38,7 @@ from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.spool import Spool
 from batchcli.shards.destination import Destination, FileStore
 from batchcli.shards.names import PatternNaming
-from batchcli.write.files import FileMeter, GrowingFile, count_least_files, reserve_file_list
+from batchcli.write.files import FileMeter, GrowingFile, count_least_files
 from batchcli.write.parts import FileParts, write_parts
 from batchcli.write.run.batches import BatchAssembler, CommandBatch
 from batchcli.write.run.journal import Journal
@@ -46,8 +47,6 @@ from batchcli.write.run.sink import BatchOutput, CommandSetup, CommandSink, Shar
 from batchcli.write.run.work import Work
 from batchcli.write.sink import Job
 
-# The memory that a row takes in the plans that are kept, and in the orders that join it to its result.
-_JOINED_ROW_BYTES = 56
 _LEAST_RESULT_BYTES = 24
 
 
@@ -122,7 +121,8 @@ class CommandRun:
         naming = PatternNaming(pattern, job.schedule)
         trial = make_plain_files(pattern, self._call, self._run, files.paths)
         epochs = job.schedule.epochs if "epoch" in naming.fields else job.schedule.epochs[:1]
-        reserve_file_list(count_least_files(first_epoch, naming.fields) * len(epochs), context.budget)
+        least_files = count_least_files(first_epoch, naming.fields) * len(epochs)
+        context.budget.reserve(prices.file_list(least_files))
         plans = [part for plan in first_epoch for rank in plan.by_rank() for part in rank.by_partition()]
         pieces = (piece for plan in plans for piece in plan.cut(naming.batches_per_file))
         for first_file in {naming.identify(piece): piece for piece in pieces}.values():
@@ -243,8 +243,7 @@ class _ResultsSink(CommandSink[BatchOutput]):
     def check_first_epoch(self, plans: list[Plan]) -> None:
         super().check_first_epoch(plans)
         self._planned_rows = sum(len(plan.batches.rows) for plan in plans) * len(self.job.schedule.epochs)
-        what = f"attaching the results of {counted(self._planned_rows, 'row')}"
-        self._context.budget.hold(_JOINED_ROW_BYTES * self._planned_rows, what)
+        self._context.budget.reserve(prices.attached_results(self._planned_rows))
         self._require_room_for_file(_LEAST_RESULT_BYTES)
 
     def _require_room_for_file(self, result_bytes: int) -> None:

@@ -1,7 +1,8 @@
-"""Shares --memory-limit out.
+"""Divides --memory-limit among the parts of a run.
 
-The interpreter and its libraries take a fixed part, and the tasks in flight take `work`. What must stay for
-the whole run, such as the plan, is held. The `room` that is left keeps rows: all of them, or a part at a time.
+The interpreter and its libraries take a fixed baseline, and the tasks in flight take `work`. What must stay for the
+whole run, such as the plan, is reserved at its price (see `prices.py`). The `room` that is left holds rows: all of
+them, or a part at a time.
 """
 
 import sys
@@ -14,26 +15,32 @@ import pyarrow as pa
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, format_bytes
+from batchcli.core.prices import BASELINE, RECORD_COPIES, SHARD_COPIES, Price, wide_table
 from batchcli.core.tuning import Tuning
 
-BASELINE = 120 << 20
-# Less than `Tuning.expansion`: one long value, or a whole shard, has fewer offsets to pay for.
-RECORD_COPIES, SHARD_COPIES = 8, 3
-_ORDINARY_WIDTH = 1000
 _WORK_SHARE = 0.2
-_LEAST_WORK, _LEAST_ROOM = 24 << 20, 24 << 20
-_WORK_PER_THREAD = range(12 << 20, 256 << 20)
+_LEAST_WORK = 24 << 20
+_LEAST_ROOM = 24 << 20
+_LEAST_WORK_PER_THREAD = 12 << 20
+_MOST_WORK_PER_THREAD = 256 << 20
+# A limit that a refusal names has this margin, because later steps reserve a little too.
+_MARGIN = 1.05
 
 
 class Budget:
+    """Keeps the account of one run's memory, and caches parsed blocks in the room that is free."""
+
     def __init__(self, limit: int, tuning: Tuning, threads: int = 1) -> None:
-        self.limit, self.tuning = limit, tuning
+        self.limit = limit
+        self.tuning = tuning
         share = max(int((limit - BASELINE) * _WORK_SHARE), _LEAST_WORK)
-        self.threads = max(1, min(threads, share // _WORK_PER_THREAD.start))
-        self.work = min(share, self.threads * _WORK_PER_THREAD.stop)
+        self.threads = max(1, min(threads, share // _LEAST_WORK_PER_THREAD))
+        self.work = min(share, self.threads * _MOST_WORK_PER_THREAD)
+        # The most bytes of input that one task may take on.
         self.chunk_bytes = self.work // self.threads // tuning.expansion
-        self._held = 0
-        self._largest: dict[str, int] = {}
+        self._reserved = 0
+        self._reserved_by_account: dict[str, int] = {}
+        # Each cached value with its size.
         self._kept: dict[Hashable, tuple[Any, int]] = {}
         self._kept_bytes = 0
         self._is_keeping = True
@@ -46,76 +53,93 @@ class Budget:
 
     @property
     def room(self) -> int:
-        return self.limit - BASELINE - self.work - self._held
+        """The bytes that are free to hold rows."""
+        return self.limit - BASELINE - self.work - self._reserved
 
     @property
     def kept_room(self) -> int:
+        """The part of the room that cached blocks, or rows kept in memory, may fill."""
         return int(self.room * self.tuning.kept_share)
 
     @property
     def kept_bytes(self) -> int:
+        """The bytes that the cached blocks take now."""
         return self._kept_bytes
 
     @property
     def longest_record(self) -> int:
+        """The size of the longest record of a text file that can be parsed within the limit."""
         return min((self.work + self.room // 2) // RECORD_COPIES, self.tuning.longest_record)
 
     @property
     def largest_whole(self) -> int:
-        """A shard beyond this would be at work alone, so it is better made in parts."""
+        """The size of the largest shard to make in one piece. A larger one would leave no room for other tasks."""
         return min(self.work // (SHARD_COPIES + 1), self.tuning.whole_bytes)
 
     def fits(self, size: int) -> bool:
+        """Whether so many bytes could be reserved and still leave some room for rows."""
         return size + _LEAST_ROOM <= self.room
 
-    def require(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        """Refuses what can't fit beside all that is held. It makes room, but does not set it aside.
+    def check(self, price: Price) -> None:
+        """Refuse a passing need that can't fit beside all that is reserved. Cached blocks make way for it."""
+        self._check_size(price.size, price)
 
-        The limit that a refusal names has room for `later` too.
-        """
+    def reserve(self, price: Price) -> None:
+        """Set memory aside for the rest of the run, or refuse with a limit that would do."""
+        added = price.size
+        if price.account is not None:
+            added -= self._reserved_by_account.get(price.account, 0)
+            if added <= 0:
+                return
+        self._check_size(added, price)
+        with self._lock:
+            self._reserved += added
+            if price.account is not None:
+                self._reserved_by_account[price.account] = price.size
+
+    def _check_size(self, size: int, price: Price) -> None:
+        """Make room for `size` more bytes, or raise the refusal that `price` words."""
         if not self.fits(size):
+            enough = format_bytes(self.limit_for(size + price.later))
+            other_way = f", or {price.way_out}" if price.way_out else ""
             raise OptionError(
-                f"{what} can't fit in {flag('--memory-limit', format_bytes(self.limit))}; "
-                f"{format_bytes(self.limit_for(size + later))} would do{other_way and ', or '}{other_way}"
+                f"{price.what} can't fit in {flag('--memory-limit', format_bytes(self.limit))}; "
+                f"{enough} would do{other_way}"
             )
         if self._kept_bytes > (self.room - size) * self.tuning.kept_share:
             self.forget()
 
+    def require(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
+        self.check(Price(size, what, other_way, None, later))
+
     def hold(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        self.require(size, what, other_way, later)
-        with self._lock:
-            self._held += size
+        self.reserve(Price(size, what, other_way, None, later))
 
     def hold_once(self, purpose: str, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        """For what each input needs in its turn: only the largest counts."""
-        if size > (earlier := self._largest.get(purpose, 0)):
-            self.hold(size - earlier, what, other_way, later)
-            self._largest[purpose] = size
+        self.reserve(Price(size, what, other_way, purpose, later))
 
     def hold_columns(self, purpose: str, width: int, each: int, what: str, later: int = 0) -> None:
-        """For what a column takes however few its rows. `work` has room for an ordinary table's."""
-        width = max(width - _ORDINARY_WIDTH, 0)
-        self.hold_once(f"columns {purpose}", width * each, what, later=width * later)
+        self.reserve(wide_table(purpose, width, each, what, later))
 
     @contextmanager
-    def lending(self, purpose: str, size: int) -> Iterator[None]:
-        """Part of what is held for this purpose is room for a while."""
-        size = min(size, self._largest.get(purpose, 0))
+    def release_temporarily(self, account: str, size: int) -> Iterator[None]:
+        """Count up to `size` bytes of an account's reservation as free room during the block."""
+        size = min(size, self._reserved_by_account.get(account, 0))
         with self._lock:
-            self._held -= size
+            self._reserved -= size
         try:
             yield
         finally:
             with self._lock:
-                self._held += size
+                self._reserved += size
 
     def limit_for(self, size: int) -> int:
-        """With a margin, since later steps hold a little too."""
-        room = (self._held + size + _LEAST_ROOM) * 1.05
+        """Return a memory limit under which `size` more bytes could be reserved."""
+        room = (self._reserved + size + _LEAST_ROOM) * _MARGIN
         return BASELINE + int(max(room / (1 - _WORK_SHARE), room + _LEAST_WORK))
 
     def keep(self, key: Hashable, value: object, size: int) -> None:
-        """Saves reading it again. Once one does not fit, all go: the rows will need their room."""
+        """Cache a block so that it need not be read again. When one does not fit, caching ends and all are dropped."""
         with self._lock:
             if self._is_keeping:
                 self._kept[key] = value, size
@@ -124,6 +148,7 @@ class Budget:
             self.forget()
 
     def kept(self, key: Hashable) -> Any:
+        """Return a cached block, or None. During the last pass, the block also leaves the cache."""
         with self._lock:
             if self._is_keeping:
                 return self._kept.get(key, (None, 0))[0]
@@ -132,21 +157,26 @@ class Budget:
             return value
 
     def begin_last_pass(self) -> None:
-        """From now on, what was kept is handed out once, and its memory goes to the encoded rows."""
+        """Hand out each cached block only once from now on, so that its memory can go to the encoded rows."""
         self._is_keeping = False
 
     def forget(self) -> None:
+        """Drop the cached blocks, and cache no more."""
         with self._lock:
-            had_some = bool(self._kept)
-            self._kept, self._kept_bytes, self._is_keeping = {}, 0, False
-        if had_some:
+            had_blocks = bool(self._kept)
+            self._kept = {}
+            self._kept_bytes = 0
+            self._is_keeping = False
+        if had_blocks:
             release_freed_memory()
 
 
 def release_freed_memory() -> None:
-    """Arrow and NumPy have separate allocators, and neither can use what the other has freed but kept."""
+    """Return freed memory to the system. Arrow and NumPy have separate allocators, and can't use each other's."""
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux":
         import ctypes
 
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        # Only glibc has this function.
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)

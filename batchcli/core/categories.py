@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrow_types import is_text
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
@@ -17,9 +17,6 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import RowSource, each_chunk
-
-# The distinct spellings are held, joined, hashed and converted.
-_SPELLING_COPIES = 6
 
 
 def note_lookalikes(column: str, names: pa.Array, reporter: Reporter) -> None:
@@ -66,9 +63,7 @@ def _distinct_spellings(source: RowSource, column: Column, context: Context) -> 
         # Merging only when the new ones outnumber the known ones keeps the time linear.
         if sum(map(len, found[1:])) > len(found[0]):
             found = [pc.unique(text.combine(found))]
-            context.budget.require(
-                _SPELLING_COPIES * found[0].nbytes, f"the distinct values of {quoted(column.name)}"
-            )
+            context.budget.check(prices.distinct_spellings(column.name, found[0].nbytes))
     return pc.unique(text.combine(found))
 
 

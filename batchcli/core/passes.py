@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, mask_of
 from batchcli.core.arrow_types import working_type
 from batchcli.core.chunk import Cells, Chunk, LazyChunk, stored_columns
@@ -18,8 +18,6 @@ from batchcli.core.context import Context
 
 _LARGEST_SECTION = 256 << 20
 _SECTIONS_PER_SLOT = 4
-# A whole column is joined from its pieces, and then hashed or converted.
-_COLUMN_COPIES = 3
 # A cell that a transform adds is copied far less often than one that is read.
 _CELL_BYTES, _ADDED_SHARE = 8, 4
 
@@ -182,12 +180,13 @@ def read_values(
     chunks = []
     size = 0
     for arrays in each_chunk(source, columns, lambda _, chunk: reduce_chunk(chunk.values()), context):
-        size += _COLUMN_COPIES * sum(array.nbytes for array in arrays)
+        size += sum(array.nbytes for array in arrays)
+        price = prices.whole_columns(what, size)
         # What does not fit is still counted, so that the refusal can name a limit that will do.
-        if context.budget.fits(size):
-            context.budget.require(size, what)
+        if context.budget.fits(price.size):
+            context.budget.check(price)
             chunks.append(arrays)
-    context.budget.hold(size, what)
+    context.budget.reserve(prices.whole_columns(what, size))
     return [text.combine(pieces) for pieces in zip(*chunks, strict=True)] if chunks else empty
 
 

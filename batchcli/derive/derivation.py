@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.chunk import Cells, Chunk, LazyChunk
@@ -136,7 +136,7 @@ def _compute_pieces(table: Table, derivation: Derivation, context: Context) -> l
         if isinstance(piece, pa.RecordBatch):
             room -= piece.nbytes
             if room >= 0 and context.budget.fits(piece.nbytes):
-                context.budget.hold(piece.nbytes, f"the values of {names}")
+                context.budget.reserve(prices.derived_values(names, piece.nbytes))
             else:
                 folder = folder or context.scratch.new_folder()
                 piece = _SpilledPiece.write(piece, folder)

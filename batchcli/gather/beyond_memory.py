@@ -137,7 +137,7 @@ class BeyondMemory(Generic[Output]):
         freed = inverse.positions.nbytes
         del inverse
         release_freed_memory()
-        with budget.lending("plan", freed):
+        with budget.release_temporarily("plan", freed):
             yield from self._read_back(spilled, sorter, sequence, budget)
         files.remove_tree(folder)
 

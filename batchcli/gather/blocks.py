@@ -7,14 +7,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from batchcli.core import prices
 from batchcli.core.arrays import Ints, Mask, bounds_of, cut_by_size
-from batchcli.core.budget import SHARD_COPIES, Budget
+from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler, Block, PartAssembler, Rows, Unit
 from batchcli.core.messages import flag, format_bytes
 from batchcli.core.notes import Changes
 from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import Plan
+from batchcli.core.prices import SHARD_COPIES
 from batchcli.core.record import record
 from batchcli.spill.store import MemoryStore
 
@@ -146,8 +148,7 @@ def require_room_for_unit(unit: Unit, size: int, grain_size: int, stored_bytes: 
             f"a {'shard' if unit.grain > 1 else 'batch'} of {format_bytes(held)}, which is assembled whole,"
         )
         way_out = f"lower {flag('-b')}" + (f" or {flag('--batches-per-shard')}" if unit.is_file else "")
-    # The limit that is named must let the unit pass through spill files too.
-    budget.require(max(stored_bytes, 3 * held) + max(extra, SHARD_COPIES * held), what, way_out)
+    budget.check(prices.whole_unit(what, way_out, held, stored_bytes, extra))
 
 
 Output = TypeVar("Output")

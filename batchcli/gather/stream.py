@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from batchcli.core import prices
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler
 from batchcli.core.errors import InputError
@@ -14,9 +15,6 @@ from batchcli.core.plan import Schedule
 from batchcli.core.table import Table
 from batchcli.gather.encoding import with_encoder
 from batchcli.spill.store import WaitingRows
-
-# A merge copies the waiting rows, among which may be as many that have left.
-_WAITING_COPIES = 3
 
 Output = TypeVar("Output")
 
@@ -47,9 +45,7 @@ def gather_stream(
                 range(arrival.rows), None, changes, unreported
             ):
                 waiting.add(row_ids_at(arrival.row_ids, piece.rows), piece.arrays)
-            size = _WAITING_COPIES * waiting.size
-            way_out = f"lower {flag('--buffer-size')} or {flag('-b')}"
-            context.budget.require(size, "the rows that wait for their batch", way_out, later=2 * size)
+            context.budget.check(prices.waiting_rows(waiting.size))
         while backlog.skipped:
             waiting.remove(backlog.skipped.pop())
         _report_new(changes, reported, context)

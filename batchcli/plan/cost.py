@@ -1,7 +1,7 @@
 """The most memory that planning takes, so that a plan that can't fit is refused before it is made."""
 
+from batchcli.core import prices
 from batchcli.core.budget import Budget
-from batchcli.core.messages import counted
 from batchcli.plan.options import CUTTERS, DRAWERS, OrderOptions
 
 # All figures are bytes for each row of the source, or for each draw if those are more.
@@ -80,7 +80,7 @@ def _most_batches(options: OrderOptions, draws: int) -> int:
     return draws if options.max_tokens or options.max_bytes else 1
 
 
-def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:
+def reserve_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | None = None) -> None:
     """Reserve a plan's memory. A refusal names a limit that also has room for what is known only later."""
     size = plan_bytes(rows, options, draws)
     later = _PAGES
@@ -88,4 +88,4 @@ def hold_plan(rows: int, options: OrderOptions, budget: Budget, draws: int | Non
         later += _KEY_COLUMNS * rows
     if options.sampler == "balanced" and not draws:
         later += size
-    budget.hold_once("plan", size, f"the plan for {counted(rows, 'row')}", later=later)
+    budget.reserve(prices.plan(rows, size, later))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
 from batchcli.core.canonical import comparable_json
@@ -29,8 +29,6 @@ from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 
 _LONGEST_ROW = 2**31 - 1
-# What a partition takes in memory besides the text of its values.
-_PARTITION_BYTES = 1000
 
 PartitionValues = tuple[str | None, ...]
 
@@ -328,17 +326,17 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
     code_of: dict[PartitionValues, int] = {}
     codes = np.empty(table.rows, np.int64)
     done = 0
-    size = 0
+    characters = 0
     for distinct, places in table.summarise(list(columns.values()), _find_distinct, context):
         for values in distinct:
             if values not in code_of:
                 code_of[values] = len(code_of)
-                size += _PARTITION_BYTES + 8 * sum(len(value) for value in values if value)
+                characters += sum(len(value) for value in values if value)
         codes[done : done + len(places)] = np.array([code_of[values] for values in distinct], np.int64)[
             places
         ]
         done += len(places)
-        context.budget.hold_once("partitions", size, f"the names of {counted(len(code_of), 'partition')}")
+        context.budget.reserve(prices.partition_names(len(code_of), characters))
     return Partitions(list(columns), list(code_of)), codes
 
 

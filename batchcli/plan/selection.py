@@ -14,7 +14,7 @@ from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
 from batchcli.plan import NO_ROWS
-from batchcli.plan.cost import hold_plan
+from batchcli.plan.cost import reserve_plan
 from batchcli.plan.keys import Keys, Sources
 from batchcli.plan.options import DRAWERS, OrderOptions
 
@@ -52,7 +52,7 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if table.is_stream:
         # No option that selects rows can be used with a stream.
         return table, Selection(Keys(table.rows), None, {None: None})
-    hold_plan(table.rows, options, context.budget)
+    reserve_plan(table.rows, options, context.budget)
     refuse_merged_codes(table.source, table.keys.get("partition_by", ()), context)
     keys, rows = _read_keys(table, options, context)
     selected = slice(None) if rows is None else rows
@@ -64,7 +64,7 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
         names, counts = zip(*table.provenance.inputs, strict=True)
         keys = replace(keys, sources=Sources(np.repeat(np.arange(len(names)), counts)[selected], names))
     if draws := DRAWERS[options.drawer_name].load().most_draws(keys, options):
-        hold_plan(table.rows, options, context.budget, draws)
+        reserve_plan(table.rows, options, context.budget, draws)
     if not table.rows:
         context.note(NO_ROWS)
     selection = Selection.of(keys, options, context, rows)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import IO
 
+from batchcli.core import prices
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.paths import StandIn, display_path, is_url, is_web
@@ -107,7 +108,7 @@ class Locator:
             if size > self._memory_left or not self._context.budget.fits(size):
                 return False
             self._memory_left -= size
-            self._context.budget.hold(size, "the input")
+            self._context.budget.reserve(prices.copied_input(size))
             return True
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Floats
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
@@ -23,8 +23,6 @@ from batchcli.core.messages import flag, quoted
 from batchcli.core.passes import each_chunk
 from batchcli.formats.reader import Reader
 
-# Memory for each row of a column that is being searched: its float, sorted copies, and the text of a repeated one.
-_ROW_BYTES = 48
 _DECIMAL128_DIGITS = 38
 _DECIMAL256_DIGITS = 76
 _NUMERAL = r"-?0*(?P<whole>[0-9]*)\.?(?P<fraction>[0-9]*)(?:[eE]\+?(?P<exponent>-?[0-9]+))?"
@@ -42,15 +40,11 @@ def keep_numbers_apart(table: Reader, context: Context) -> list[Column]:
         for column in table.columns
         if column.has_long_floats and column.type == pa.float64() and not column.refusal
     ]
-    column_bytes = _ROW_BYTES * table.rows
+    column_bytes = prices.long_numbers("", table.rows).size
     group_size = max(context.budget.room // 2 // column_bytes, 1)
     for start in range(0, len(suspects), group_size):
         group = suspects[start : start + group_size]
-        context.budget.require(
-            column_bytes * len(group),
-            f"comparing the long numbers in column {quoted(group[0].name)}",
-            f"pass {flag('--types COL=float')}",
-        )
+        context.budget.check(prices.long_numbers(group[0].name, table.rows, len(group)))
         for column, pair in _find_collisions(table, group, context):
             columns[column.name] = _make_exact(table, column, pair, context)
     return list(columns.values())

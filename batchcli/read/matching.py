@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import working_type
 from batchcli.core.canonical import canonical_text
@@ -20,9 +20,6 @@ from batchcli.core.passes import read_values
 from batchcli.formats.reader import Reader
 from batchcli.formats.text.rejects import kept_row_ids
 from batchcli.read.widen import common_type
-
-# Of memory, for each row.
-_POSITION_BYTES, _HASH_BYTES = 48, 160
 
 
 def by_position(features: Reader, labels: Reader, context: Context) -> Ints | None:
@@ -40,7 +37,7 @@ def by_position(features: Reader, labels: Reader, context: Context) -> Ints | No
         )
     if not (features.rejected or labels.rejected):
         return None
-    context.budget.hold(_POSITION_BYTES * counts[0], f"matching {counted(counts[0], 'label')}")
+    context.budget.reserve(prices.matching_by_position(counts[0]))
     by_number = np.full(counts[1], -1, np.int64)
     by_number[kept_row_ids(labels.rows, labels.rejected)] = np.arange(labels.rows)
     return by_number[kept_row_ids(features.rows, features.rejected)]
@@ -82,8 +79,7 @@ def by_key(features: Reader, labels: Reader, wanted: str, unmatched: str, contex
         raise OptionError(
             f"{flag('--on')}: column {quoted(columns[0].name)} holds {type}, which can't be a key"
         )
-    most = max(features.rows, labels.rows)
-    context.budget.hold(_HASH_BYTES * most, f"matching {counted(most, 'key')}", "match by position")
+    context.budget.reserve(prices.matching_by_key(max(features.rows, labels.rows)))
     keys = [
         _keys(reader, column, type, reader is features and unmatched != "error", context)
         for reader, column in zip(readers, columns, strict=True)

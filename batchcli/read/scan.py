@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from batchcli.core import prices
 from batchcli.core.arrays import Ints, bounds_of
 from batchcli.core.column_finder import ColumnFinder, KeyNames
 from batchcli.core.context import Context
@@ -34,7 +35,6 @@ from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
 _MOST_NOTES = 20
-_NUMBER_BYTES = 24
 
 
 @record
@@ -136,7 +136,7 @@ def scan_readers(
     _check_typed_columns([*names, *(column.name for column in (labels.columns if labels else ()))], options)
     row_ids = None
     if features.rejected or source.rows < features.rows:
-        context.budget.hold(_NUMBER_BYTES * features.rows, f"numbering {counted(features.rows, 'row')}")
+        context.budget.reserve(prices.row_numbers(features.rows))
         row_ids = kept_row_ids(features.rows, features.rejected)
         row_ids = row_ids[joined.feature_rows] if joined and joined.feature_rows is not None else row_ids
     provenance = Provenance(

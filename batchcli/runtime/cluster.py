@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from batchcli.core.budget import BASELINE, Budget
+from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, ClusterError, OptionError
 from batchcli.core.messages import counted, flag, format_bytes, missing_extra, reason
 from batchcli.core.paths import display_path
+from batchcli.core.prices import BASELINE, DASK_LIBRARY
 from batchcli.core.version import VERSION
 from batchcli.runtime.options import LOCAL_CLUSTER, RunOptions
 from batchcli.runtime.storage.files import size_of
@@ -26,8 +27,6 @@ from batchcli.runtime.storage.scratch import Scratch
 
 # How long a cluster may be without workers, as when its only one is restarted.
 WORKERLESS_SECONDS = 30
-# The memory that Dask takes in each process.
-LIBRARY_BYTES = 60 << 20
 _LEAST_LOCAL_WORKER_BYTES = 512 << 20
 _POLL_SECONDS = 0.1
 _CHECKED_PATHS = 100
@@ -131,12 +130,12 @@ class DaskCluster:
             memory_limit = (
                 worker["memory_limit"] // 2 if worker["memory_limit"] else self._run.default_memory()
             )
-        share: int = BASELINE + (memory_limit - BASELINE - LIBRARY_BYTES) // threads
+        share: int = BASELINE + (memory_limit - BASELINE - DASK_LIBRARY) // threads
         try:
             Budget(share, self._run.tuning)
         except OptionError:
             least = Budget(1 << 40, self._run.tuning).limit_for(0) - BASELINE
-            enough = BASELINE + LIBRARY_BYTES + least * threads
+            enough = BASELINE + DASK_LIBRARY + least * threads
             raise OptionError(
                 f"{format_bytes(memory_limit)} is too little for a Dask worker with {counted(threads, 'thread')}; "
                 f"{flag('--memory-limit', format_bytes(enough))} would do"

@@ -9,6 +9,7 @@ from threading import Thread
 
 import pyarrow as pa
 
+from batchcli.core import prices
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
@@ -44,13 +45,11 @@ def create_context(
             if run.tuning.owns_process:
                 pa.set_cpu_count(budget.threads)
         if any(is_url(path) for path in (*paths, run.temp_dir) if path):
-            from batchcli.runtime.storage import remote
-
-            budget.hold(remote.LIBRARY_BYTES, "a run that uses URLs")
+            budget.reserve(prices.url_libraries())
         if run.cluster:
             from batchcli.runtime import cluster
 
-            budget.hold(cluster.LIBRARY_BYTES, "a run that uses Dask")
+            budget.reserve(prices.dask_library())
             local_scratch = cleanup.enter_context(Scratch(None))
             workers = cleanup.enter_context(cluster.connect(run, local_scratch.new_folder))
             context = replace(context, cluster=workers)

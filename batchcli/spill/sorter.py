@@ -15,11 +15,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from batchcli.core import prices
 from batchcli.core.arrays import Ints, Mask, cut_by_size, index_type, sort_by_code
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import EncodedRows
-from batchcli.core.messages import format_bytes
 from batchcli.core.record import record
 from batchcli.spill.files import ChooseStop, SpilledSpan, SpillFile, read_rows
 from batchcli.spill.store import MemoryStore
@@ -134,9 +134,7 @@ class Sorter:
         if sections * data_bytes // piece > index_entries:
             # Both the number of entries and the size of a piece grow with the room.
             enough = math.isqrt(budget.room**2 * sections * data_bytes // piece // index_entries)
-            budget.require(
-                max(enough, budget.room), f"the index of {format_bytes(data_bytes)} of spill files"
-            )
+            budget.check(prices.spill_index(data_bytes, max(enough, budget.room)))
         return cls(
             folder, data_bytes, piece, ahead, max(most_files, sections), sections, tuning.least_frame_bytes
         )

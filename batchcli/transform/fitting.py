@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import working_type
 from batchcli.core.canonical import category_text
@@ -46,9 +46,6 @@ _UNIT_BITS = 1074 + 54
 # A float's 54 bits are three limbs of so many bits. A float sums `_SUMMED_AT_ONCE` of their products exactly.
 _LIMB_BITS = 18
 _SUMMED_AT_ONCE = 1 << 14
-# Distinct values are merged through a hash table, and may end in the manifest.
-_VALUE_BYTES = 200
-_VALUE_COPIES = 4
 _EPSILON = sys.float_info.epsilon
 
 
@@ -187,11 +184,10 @@ def _group_into_passes(
     """Yield the rules of each pass. A median needs all its column's values, so a pass takes as many as have room."""
     medians = [rule for rule in rules if rule.fill == "median"]
     others = [rule for rule in rules if rule.fill != "median"]
-    column_bytes = 8 * rows + 1
+    column_bytes = prices.medians("", rows).size
     at_once = max(1, min(len(medians), context.budget.room // 2 // column_bytes))
     if medians:
-        what = f"the values of {quoted(medians[0].name)}, for their median,"
-        context.budget.require((at_once + 1) * column_bytes, what)
+        context.budget.check(prices.medians(medians[0].name, rows, at_once + 1))
     yield others + medians[:at_once]
     for start in range(at_once, len(medians), at_once):
         yield medians[start : start + at_once]
@@ -234,12 +230,7 @@ def _merge_tallies(rules: ColumnRules, survey: _Survey, context: Context) -> Non
         return
     values, _ = survey.tally()
     _check_one_hot(rules, len(values))
-    context.budget.hold_once(
-        f"values {rules.name}",
-        _VALUE_BYTES * len(values) + _VALUE_COPIES * values.nbytes,
-        f"the distinct values of {quoted(rules.name)}",
-        "give the rule only to the columns that need it, as COL=RULE",
-    )
+    context.budget.reserve(prices.distinct_values(rules.name, len(values), values.nbytes))
 
 
 def _check_one_hot(rules: ColumnRules, count: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import is_vector, list_parts, with_items, working_type
 from batchcli.core.canonical import category_text
@@ -29,9 +29,6 @@ from batchcli.formats.output_options import OutputOptions
 from batchcli.transform.figures import as_filler, match_earlier_spelling, was_text
 
 _CLASSES_SHOWN = 20
-_CLASS_BYTES = 400
-# A kept row's position and its number in the source.
-_KEPT_ROW_BYTES = 16
 
 
 def encode_labels(table: Table, options: OutputOptions, context: Context) -> Table:
@@ -116,9 +113,7 @@ class LabelScreen:
             self._has_reported = True
         if self._rule != "drop":
             return table
-        context.budget.hold_once(
-            "kept rows", _KEPT_ROW_BYTES * table.rows, f"numbering {counted(table.rows, 'row')}"
-        )
+        context.budget.reserve(prices.kept_rows(table.rows))
         return table.with_rows(np.flatnonzero(~has_unseen))
 
     def _report(self, rows: int, unseen: Iterable[pa.Array], reporter: Reporter) -> None:
@@ -195,8 +190,7 @@ def _find_classes(table: Table, column: Column, context: Context) -> pa.Array:
         if sum(map(len, unmerged)) > len(classes):
             classes = pc.unique(pa.concat_arrays([classes, *unmerged]))
             unmerged = []
-            size = _CLASS_BYTES * len(classes) + 8 * classes.nbytes
-            context.budget.hold_once(column.name, size, f"the classes of {quoted(column.name)}")
+            context.budget.reserve(prices.classes(column.name, len(classes), classes.nbytes))
     return pc.unique(pa.concat_arrays([classes, *unmerged])).drop_null().sort()
 
 

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, bounds_of
-from batchcli.core.budget import SHARD_COPIES, Budget
 from batchcli.core.context import Context
 from batchcli.core.encoded import Assembler, Encoder, Rows, Unit
 from batchcli.core.errors import InputError, OutputError
@@ -33,14 +32,6 @@ from batchcli.write.parts import FileParts, cut_rows, write_parts
 from batchcli.write.sink import Job, Sink
 
 _MANY_SHARDS = 10_000
-_FEWER_SHARDS = f"a larger {flag('-b')} or {flag('--batches-per-shard')} makes fewer"
-# The memory that the manifest takes, as objects and then as text, and that a plain file's name and record take.
-_LISTED_BATCH_BYTES = 100
-_LISTED_SHARD_BYTES = 2000
-_LISTED_FILE_BYTES = 3000
-# The memory that a plan takes, and each of its rows while it waits for the plans of later epochs.
-_PLAN_BYTES = 1500
-_PLANNED_ROW_BYTES = 24
 # A growing file collects this much before it goes to its store.
 _APPENDED_BYTES = 64 << 10
 
@@ -234,11 +225,7 @@ class _StreamAssembler:
             return
         self._array_rows[plan.rank].append(rows)
         self._array_bytes += _count_bytes(rows)
-        self._context.budget.require(
-            SHARD_COPIES * self._array_bytes,
-            f"the rows of {display_path(file.path)}, which is written whole,",
-            "write a file for each batch",
-        )
+        self._context.budget.check(prices.whole_array(display_path(file.path), self._array_bytes))
 
     def _open(self, plan: Plan) -> GrowingFile:
         meter = self.files.make_meter(plan)
@@ -355,15 +342,10 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
         joined: list[Plan] = []
         for plans in schedule.plans:
             joined += self.count(plans)
-            sizes = (
-                _PLANNED_ROW_BYTES * len(plan.batches.rows) + _PLAN_BYTES for plan in plans if plan.batches
-            )
-            self._context.budget.hold_once(
-                "epochs",
-                sum(sizes) * len(schedule.epochs),
-                "the plans of all epochs",
-                "add {epoch} to the name",
-            )
+            epochs = len(schedule.epochs)
+            filled = [plan for plan in plans if plan.batches]
+            rows = sum(len(plan.batches.rows) for plan in filled)
+            self._context.budget.reserve(prices.all_epochs(epochs * len(filled), epochs * rows))
         return joined
 
     def _divide(self, plans: list[Plan], epochs: int) -> list[Plan]:
@@ -392,21 +374,20 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             return
         ranks = sum(min(plan.ranks or 1, len(plan.batches)) for plan in plans)
         self._reserve_records(batches, epochs * ranks, is_exact=epochs * ranks == batches)
-        self._context.budget.hold(_PLAN_BYTES * ranks, f"the plans of {counted(ranks, 'rank')}")
+        self._context.budget.reserve(prices.rank_plans(ranks))
 
     def _reserve_records(self, batches: int, files: int, is_exact: bool = True) -> None:
         """Reserve the memory for the list of so many files, and warn if a folder gets very many."""
         if not self._is_folder:
-            reserve_file_list(files, self._context.budget)
+            self._context.budget.reserve(prices.file_list(files))
             return
         shards = counted(files, "shard")
         if is_exact and files > _MANY_SHARDS and not self._has_warned:
             self._has_warned = True
             self._context.warn(
-                f"this makes {shards}, and so many files are slow to write and read; {_FEWER_SHARDS}"
+                f"this makes {shards}, and so many files are slow to write and read; {prices.FEWER_SHARDS}"
             )
-        size = _LISTED_BATCH_BYTES * batches + _LISTED_SHARD_BYTES * files
-        self._context.budget.hold_once("manifest", size, f"the list of {shards}", _FEWER_SHARDS)
+        self._context.budget.reserve(prices.manifest(shards, files, batches))
 
     def _expect_files(self, plans: list[Plan]) -> None:
         for plan in plans:
@@ -506,10 +487,6 @@ def count_least_files(epoch: Sequence[Plan], fields: Collection[str]) -> int:
     if "batch" in fields:
         return sum(len(plan.batches) for plan in epoch)
     return sum({plan.split: plan.ranks or 1 for plan in epoch}.values())
-
-
-def reserve_file_list(count: int, budget: Budget) -> None:
-    budget.hold_once("files", _LISTED_FILE_BYTES * count, f"the list of {counted(count, 'file')}")
 
 
 def _refuse_new_types(job: Job, table: Table) -> None:

@@ -13,9 +13,10 @@ import numpy as np
 
 from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints, Mask
-from batchcli.core.budget import RECORD_COPIES, Budget
+from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, format_bytes
+from batchcli.core.prices import RECORD_COPIES
 from batchcli.core.tuning import Tuning
 from batchcli.formats.text.encodings import UTF8, convert_to_utf8
 from batchcli.formats.text.records import CR, LF, QUOTE, Dialect, Fault, Quotes, Records, find_byte

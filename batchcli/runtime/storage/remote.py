@@ -16,8 +16,6 @@ from batchcli.core.messages import missing_extra, reason
 from batchcli.core.paths import display_path, is_web, without_credentials
 from batchcli.runtime.storage import web
 
-# The memory that fsspec, botocore and their connections take.
-LIBRARY_BYTES = 100 << 20
 HEAD_BYTES = 256 << 10
 _LONGEST_READ_AHEAD = 8 << 20
 # These stores have no folders, and asking for one would make a bucket.

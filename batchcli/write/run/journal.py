@@ -26,8 +26,6 @@ from batchcli.write.run.batches import CommandBatch
 from batchcli.write.run.dependencies import ABSENT, FILE, SCRIPT, Fingerprints
 from batchcli.write.run.work import Work
 
-# The memory that counting one batch takes.
-COUNTED_BYTES = 150
 _CHECKSUM_BYTES = 32
 _SEED = "seed"
 _LOCK = ".batchcli-lock"

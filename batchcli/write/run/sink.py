@@ -7,15 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from batchcli.core import prices
 from batchcli.core.context import Context
 from batchcli.core.errors import CommandError
-from batchcli.core.messages import counted, flag
+from batchcli.core.messages import counted
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
 from batchcli.runtime.storage.spool import HELD_BYTES, Spool
 from batchcli.write.run.batches import BatchAssembler, CommandBatch
-from batchcli.write.run.journal import COUNTED_BYTES, EntryKey, Journal
+from batchcli.write.run.journal import EntryKey, Journal
 from batchcli.write.run.options import CommandOptions
 from batchcli.write.run.results import ResultJoiner
 from batchcli.write.run.work import AttemptFailed, Work
@@ -27,11 +28,6 @@ _KeyedBatch = tuple[CommandBatch, EntryKey | None]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The memory that one running command's thread and spools take.
-_SLOT_BYTES = 5 * HELD_BYTES
-# So much output may wait in memory for an earlier batch. The rest waits on disk, and takes a little for each batch.
-_WAITING_BYTES = 4 << 20
-_WAITING_BATCH_BYTES = 2000
 _STREAM_PATIENCE_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 60
 
@@ -333,12 +329,7 @@ class CommandSink(Sink[list[CommandBatch], Result]):
         self.job = job
         self._context = context
         jobs = self._options.jobs or 1
-        context.budget.hold_once(
-            "slots",
-            jobs * _SLOT_BYTES + _WAITING_BYTES,
-            f"{counted(jobs, 'command')} at once",
-            f"lower {flag('--jobs')}",
-        )
+        context.budget.reserve(prices.running_commands(jobs, HELD_BYTES))
         if self._options.attach and not self.joiner:
             self.joiner = ResultJoiner(job.table, self.joins_rows, job.output.non_finite, context)
         return BatchAssembler(job, self._options.attach, self.joins_rows, context)
@@ -400,12 +391,7 @@ class CommandSink(Sink[list[CommandBatch], Result]):
                     yield batch, self._journal.key(batch) if self._journal else None
 
     def _reserve_journal_keys(self, count: int) -> None:
-        self._context.budget.hold_once(
-            "journal",
-            COUNTED_BYTES * max(count, self._expected_batches or 0),
-            f"the journal's count of {counted(count, 'batch', 'batches')}",
-            f"raise {flag('-b')}",
-        )
+        self._context.budget.reserve(prices.journal_keys(max(count, self._expected_batches or 0)))
 
     def _run_batch(self, keyed: _KeyedBatch) -> tuple[Plan, Spool | CommandError | None]:
         batch, key = keyed
@@ -416,15 +402,10 @@ class CommandSink(Sink[list[CommandBatch], Result]):
         with self._counting:
             self._waiting_count += 1
             if isinstance(output, Spool):
-                if output.held_bytes and self._waiting_bytes + output.held_bytes > _WAITING_BYTES:
+                if output.held_bytes and self._waiting_bytes + output.held_bytes > prices.WAITING_OUTPUT:
                     output.on_disk()
                 self._waiting_bytes += output.held_bytes
-            self._context.budget.hold_once(
-                "waiting",
-                _WAITING_BATCH_BYTES * self._waiting_count,
-                f"the list of {counted(self._waiting_count, 'batch', 'batches')} that wait for an earlier one",
-                f"set a {flag('--timeout')}",
-            )
+            self._context.budget.reserve(prices.waiting_batches(self._waiting_count))
         return batch.plan, output
 
     def _collect_outputs(self) -> Iterator[BatchOutput]:
