@@ -126,7 +126,7 @@ class StoredFolder:
         """The column that holds the rows' numbers in the source, if the shards have one."""
         if self.reader.has_row_ids:
             # An array has room for only the first number of a sample that has several rows.
-            return None if joins_rows(self.call.output) else ROW_IDS
+            return None if joins_rows(self.call.order, self.call.output) else ROW_IDS
         name = self.call.output.index_column
         return Column(self.reader.schema.field(name)) if name in self.reader.schema.names else None
 
@@ -181,7 +181,7 @@ class StoredFolder:
         """Return the batch number before which all ranks together have had so many rows."""
         option = flag("--start-sample", sample)
         has_all_ranks = len(self.ranks) == (self.call.order.world_size or 0)
-        if held.start or not has_all_ranks or joins_rows(self.call.output):
+        if held.start or not has_all_ranks or joins_rows(self.call.order, self.call.output):
             raise OptionError(
                 f"{option}: {self.path} does not record how many source rows come before each of its batches",
                 f"use {flag('--start-batch')}",

@@ -18,10 +18,10 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
 from batchcli.plan.cost import reserve_plan
 from batchcli.plan.schedule import plan
-from batchcli.plan.selection import Selection, select
+from batchcli.plan.selection import select
 from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, Scan, read
-from batchcli.samples import form_samples
+from batchcli.samples import Samples, form_samples
 from batchcli.transform import fit, screen_labels
 from batchcli.write.sink import Job, Sink
 from batchcli.write.sizes import measure
@@ -40,25 +40,26 @@ def flow(
     source → derive → select → fit → samples → plan → gather → sink
     """
 
-    def prepare(table: Table, context: Context) -> tuple[Table, Selection]:
-        table = derive(table, call.source, call.output, context)
+    def prepare(table: Table, context: Context) -> Samples:
+        table = derive(table, call.source, call.order, call.output, context)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
         table = screen_labels(table, call.source, call.output, context)
         table, selection = select(table, call.order, context)
         table = fit(table, call.output, context)
-        return form_samples(table, call.order, call.output, context), selection
+        return form_samples(Samples(table, selection, call.order), call.output, context)
 
     with source.open(call, context) as opened:
         if isinstance(opened, Job):
             job = opened
         else:
             call = opened.call
-            table, selection = prepare(opened.scan.table, context)
-            arrivals = opened.follow(table, lambda head: prepare(head, context.without_notes())[0])
-            schedule = plan(table, selection, arrivals, call.order, partial(measure, call.output), context)
+            samples = prepare(opened.scan.table, context)
+            arrivals = opened.follow(samples.table, lambda head: prepare(head, context.without_notes()).table)
+            measure_rows = partial(measure, call.output)
+            schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
+            job = opened.describe_job(samples, schedule)
             # The schedule keeps what it needs of the keys.
-            del selection
-            job = opened.describe_job(table, schedule)
+            del samples
 
         assembler = sink.open(job, context)
         if assembler is None:
@@ -86,7 +87,8 @@ class Input:
         """Return a stream's arrivals, each prepared as `table` was, or None if the table is whole."""
         return self.stream.follow(table, prepare) if self.stream else None
 
-    def describe_job(self, table: Table, schedule: Schedule) -> Job:
+    def describe_job(self, samples: Samples, schedule: Schedule) -> Job:
+        table = samples.table
         scan = self.scan
         options = self.call.recorded() | dict(table.exact_names)
         return Job(
@@ -97,7 +99,8 @@ class Input:
             scan.origins,
             len(scan.rejected),
             scan.format,
-            stream=self.stream,
+            samples.selection.source_rows,
+            self.stream,
         )
 
 

@@ -39,7 +39,7 @@ def recorded_call(name: str, manifest: Manifest) -> Call:
         # An older release may have accepted a combination that is now refused, and its folder must still open.
         if not manifest.is_from_older_release:
             check_recorded(call.source, call.order)
-        _check_columns(manifest, call.output)
+        _check_columns(manifest, call.order, call.output)
         _check_shards(manifest, call.order)
     except (OptionError, TypeError, ValueError) as error:
         raise IntegrityError(
@@ -142,13 +142,15 @@ def _as_output_folder(folder: str) -> str:
     return "shards" if OutputOptions(output=folder).find_bad_values() else folder
 
 
-def _check_columns(manifest: Manifest, output: OutputOptions) -> None:
+def _check_columns(manifest: Manifest, order: OrderOptions, output: OutputOptions) -> None:
     types = {field.name: field.type for field in manifest.schema}
     _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
     _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
     integer_columns = dict.fromkeys(manifest.lengths.values(), pa.int64())
     if output.index_column and output.index_column in types:
-        integer_columns[output.index_column] = pa.list_(pa.int64()) if joins_rows(output) else pa.int64()
+        integer_columns[output.index_column] = (
+            pa.list_(pa.int64()) if joins_rows(order, output) else pa.int64()
+        )
     for name, type in integer_columns.items():
         _require(types.get(name) == type, f"its schema has no column of integers {quoted(name)}")
     for name in manifest.lengths:

@@ -21,13 +21,14 @@ from batchcli.formats.json.shapes import JsonBlock, Shape
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.text.encodings import UTF8
 from batchcli.formats.text.records import Records
+from batchcli.plan.options import OrderOptions
 
 # Each cell is parsed as the only member of a record, under this key.
 _KEY = ""
 
 
 def parse_json(
-    table: Table, source: InputOptions, output: OutputOptions, context: Context
+    table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
 ) -> Derivation | None:
     """Find the type that holds all values of each JSON column. The reader has checked that each cell is JSON."""
     columns = [column for column in table.columns if column.written_as == "json"]

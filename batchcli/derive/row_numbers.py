@@ -11,9 +11,12 @@ from batchcli.core.table import Table
 from batchcli.derive.derivation import Derivation, Placement
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
 
 
-def number_rows(table: Table, source: InputOptions, output: OutputOptions, context: Context) -> Derivation:
+def number_rows(
+    table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
+) -> Derivation:
     name = output.index_column
     if any(column.name == name for column in table.columns):
         raise OptionError(

@@ -58,7 +58,7 @@ def plan(
         names_epochs=options.epochs is not None or options.start_epoch is not None,
         plain_batches=-(-table.rows // (options.row_cap or 1)) if options.is_plain else None,
         partitions=partitions,
-        duplicate_rows=table.rows - keys.rows,
+        duplicate_rows=selection.duplicate_rows,
         sources=sources,
         order_version=options.order_version,
     )

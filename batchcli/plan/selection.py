@@ -26,6 +26,9 @@ class Selection:
     keys: Keys  # of the rows that take part
     rows: Ints | None  # their positions in the table, unless those are 0, 1, 2...
     splits: dict[str | None, Ints | None]  # each split's places among those rows, or None for all of them
+    # These describe the table that was selected from, and stay when its rows are made into other samples.
+    source_rows: int | None = None
+    duplicate_rows: int = 0
 
     @classmethod
     def of(cls, keys: Keys, options: OrderOptions, reporter: Reporter, rows: Ints | None = None) -> Self:
@@ -68,6 +71,7 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if not table.rows:
         context.note(NO_ROWS)
     selection = Selection.of(keys, options, context, rows)
+    selection = replace(selection, source_rows=table.rows, duplicate_rows=table.rows - keys.rows)
     split = training_split(list(selection.splits))
     training = _mark_training_rows(table, selection.positions(split), options)
     return replace(table, training=training, training_split=split), selection

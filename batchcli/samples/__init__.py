@@ -1,9 +1,15 @@
 """The samples stage: decides what the model calls one sample. By default, that is one row.
 
-A kind of sample is a module of this package, and a line in `SAMPLE_KINDS`. Its function takes the table, the Order
-and Output options and the context. It returns the table with a `Collation`, which makes samples of a batch's rows
-once they have been gathered. Padding then applies to samples of any kind.
+A kind of sample is a module of this package, and a line in `SAMPLE_KINDS`. Its function takes the `Samples` so far,
+the Output options and the context, and returns new `Samples` in one of two ways:
+
+- It gives a table with a row for each sample, and a selection of those rows. Planning then counts samples.
+- It gives the table a `Collation`, which makes a sample of a whole batch once that has been gathered.
+
+Padding then applies to samples of any kind.
 """
+
+from dataclasses import replace
 
 from batchcli.core.context import Context
 from batchcli.core.options import load_reference
@@ -11,33 +17,50 @@ from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.selection import Selection
+
+
+@record
+class Samples:
+    """What the plan stage works on: a table, the split of each of its rows, and how to draw and cut those rows."""
+
+    table: Table
+    selection: Selection
+    order: OrderOptions
 
 
 @record
 class SampleKind:
-    function: str  # module:name
-    joins_rows: bool  # whether a sample has several source rows, so that its index column is a list
+    """One way to make samples, and the options that ask for it."""
+
+    function: str  # module:name, within this package
+    options: tuple[str, ...]  # any of these Order or Output options asks for it
+    joins_rows: bool = False  # whether a sample has several source rows, so that its index column is a list
+
+    def is_wanted(self, order: OrderOptions, output: OutputOptions) -> bool:
+        return any((order if name in order.declared() else output).is_given(name) for name in self.options)
 
 
-# By the option that asks for each.
-SAMPLE_KINDS = {"concat": SampleKind("packs:form_packs", joins_rows=True)}
+# In the order in which they run.
+SAMPLE_KINDS = [
+    SampleKind("packs:form_packs", ("concat",), joins_rows=True),
+]
 
 
-def sample_kind(output: OutputOptions) -> SampleKind | None:
-    """Return the kind of sample that the options ask for, or None for plain rows."""
-    return next((kind for option, kind in SAMPLE_KINDS.items() if output.is_given(option)), None)
-
-
-def joins_rows(output: OutputOptions) -> bool:
-    kind = sample_kind(output)
-    return kind is not None and kind.joins_rows
-
-
-def form_samples(table: Table, order: OrderOptions, output: OutputOptions, context: Context) -> Table:
-    if kind := sample_kind(output):
-        table = load_reference(__name__, kind.function)(table, order, output, context)
+def form_samples(samples: Samples, output: OutputOptions, context: Context) -> Samples:
+    """Return the samples that the options ask for, padded if they ask for that."""
+    order = samples.order
+    for kind in SAMPLE_KINDS:
+        if kind.is_wanted(order, output):
+            samples = load_reference(__name__, kind.function)(samples, output, context)
+    table = samples.table
     if output.pad:
         from batchcli.samples.padding import pad_lists
 
         table = pad_lists(table, output, context)
-    return table.with_byte_cap(order.byte_cap, order.oversize)
+    return replace(samples, table=table.with_byte_cap(order.byte_cap, order.oversize))
+
+
+def joins_rows(order: OrderOptions, output: OutputOptions) -> bool:
+    """Whether these options make samples whose index column lists several source rows."""
+    return any(kind.joins_rows and kind.is_wanted(order, output) for kind in SAMPLE_KINDS)

@@ -19,7 +19,7 @@ from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
 from batchcli.core.table import Layout, Table
 from batchcli.formats.output_options import OutputOptions
-from batchcli.plan.options import OrderOptions
+from batchcli.samples import Samples
 from batchcli.samples.token_columns import ignored_label, is_token_labels
 
 # These are the names that TRL and transformers use.
@@ -58,7 +58,10 @@ class _Packing:
         return packed
 
 
-def form_packs(table: Table, order: OrderOptions, output: OutputOptions, context: Context) -> Table:
+def form_packs(samples: Samples, output: OutputOptions, context: Context) -> Samples:
+    """Give the table a collation that joins the rows of each batch into one."""
+    table = samples.table
+    order = samples.order
     added = _choose_added_columns(table, output, context)
     joined = _find_joined_columns(table, context)
     if table.is_stream:
@@ -90,7 +93,8 @@ def form_packs(table: Table, order: OrderOptions, output: OutputOptions, context
         joins_rows=True,
     )
     constant_positions = [position_of[name] for name in constant if name in position_of]
-    return replace(table, collation=_Packing(layout, joined_positions, constant_positions, added))
+    packing = _Packing(layout, joined_positions, constant_positions, added)
+    return replace(samples, table=replace(table, collation=packing))
 
 
 def _choose_added_columns(table: Table, output: OutputOptions, context: Context) -> list[str]:

@@ -131,7 +131,7 @@ def _columns(folder: StoredFolder) -> list[ColumnFacts]:
 def _epoch(
     folder: StoredFolder, epoch: int, rows: int, batches: int, seen: tuple[int, int] | None
 ) -> EpochFacts:
-    if seen is None and (_may_repeat(folder.call.order) or joins_rows(folder.call.output)):
+    if seen is None and (_may_repeat(folder.call.order) or joins_rows(folder.call.order, folder.call.output)):
         return EpochFacts(epoch, rows, batches, None, None)
     count, distinct = seen or (rows, rows)
     return EpochFacts(epoch, rows, batches, count - distinct, folder.manifest.source_rows - distinct)

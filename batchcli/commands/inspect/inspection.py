@@ -14,6 +14,7 @@ from batchcli.core.notes import Reporter
 from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.read.inputs import list_inputs
 from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, read
@@ -41,7 +42,7 @@ def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, report
     with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
         scan = read(files, source, {}, context, dry_run=True)
-        table = derive(scan.table, source, OutputOptions(), context)
+        table = derive(scan.table, source, OrderOptions(), OutputOptions(), context)
         table = choose_columns(table, source, {}, context)
         found = Inspection(*inspect_table(replace(scan, table=table), context))
     if will_plot and not found.sample.labels:
