@@ -1,4 +1,4 @@
-"""Arrow IPC files and streams, and Feather."""
+"""Reads Arrow IPC files and streams, and Feather, and writes IPC files."""
 
 import io
 import re
@@ -14,60 +14,64 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, reason
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.typed.batched import BatchedReader, opened
-from batchcli.formats.typed.reader import ArrowTable, TypedReader
-from batchcli.formats.typed.segments import TableWriter
-from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, as_arrow_file
+from batchcli.formats.typed.reader import ArrowTable, BatchedReader, TypedReader, open_checked
+from batchcli.formats.typed.shards import TableWriter, TypedDecoder, TypedEncoder, as_arrow_file
 from batchcli.runtime.storage.origin import Origin
 
-_IN_PYTHON = pa.ipc.IpcReadOptions(use_threads=False)
+_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+# The header of a record batch or a dictionary, with its entry in the footer.
+_MESSAGE_BYTES = 192
 
 
 def open_arrow(format: str, origin: Origin, options: InputOptions, context: Context) -> TypedReader:
+    """Open an IPC file, a series of IPC streams, or a file of the first Feather format."""
     head = origin.head(6)
+    if head == b"ARROW1":
+        return ArrowFile(format, origin, options, context)
     if not head.startswith(b"FEA1"):
-        return (ArrowFile if head == b"ARROW1" else ArrowStreams)(format, origin, options, context)
+        return ArrowStreams(format, origin, options, context)
     import pyarrow.feather
 
     what = f"{origin.name}, which must be read whole,"
     context.budget.hold(origin.size, what, "save it in smaller record batches, or as Parquet")
-    with opened(origin, "Arrow") as source, warnings.catch_warnings(action="ignore"):
+    with open_checked(origin, "Arrow") as source, warnings.catch_warnings(action="ignore"):
         table = pyarrow.feather.read_table(source, use_threads=False)
         table.validate(full=True)
     return ArrowTable(origin.name, format, table, options)
 
 
-# The header of a record batch or a dictionary, with its entry in the footer.
-_MESSAGE_BYTES = 192
-
-
 class ArrowFile(BatchedReader):
-    title, batch_word = "Arrow", "record batches"
+    title = "Arrow"
+    batch_word = "record batches"
 
-    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
+    def read_schema(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         file = pa.ipc.open_file(source)
         return file.schema, file.num_record_batches
 
     def decode(self, source: pa.NativeFile, first: int) -> Iterator[pa.RecordBatch]:
-        return map(pa.ipc.open_file(source, options=_IN_PYTHON).get_batch, range(first, self.batch_count))
+        file = pa.ipc.open_file(source, options=_READ_OPTIONS)
+        return map(file.get_batch, range(first, self.batch_count))
 
 
 class ArrowStreams(ArrowFile):
-    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
+    """One IPC stream, or several that have been concatenated."""
+
+    def read_schema(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         return pa.ipc.open_stream(source).schema, 0
 
     def decode(self, source: pa.NativeFile, first: int) -> Iterator[pa.RecordBatch]:
         while source.tell() < self.origin.size:
-            reader = pa.ipc.open_stream(source, options=_IN_PYTHON)
-            if reader.schema != self.schema:
+            stream = pa.ipc.open_stream(source, options=_READ_OPTIONS)
+            if stream.schema != self.schema:
                 raise ValueError("a later stream in it has other columns")
-            yield from reader
+            yield from stream
 
 
 class ArrowEncoder(TypedEncoder):
-    def table(self, rows: list[pa.Array]) -> pa.Table:
-        # A slice's file would hold bits of its neighbours, which depend on the block size.
-        return super().table([it.take(text.from_numpy(np.arange(len(it)))) for it in rows])
+    def make_table(self, rows: list[pa.Array]) -> pa.Table:
+        # The arrays are copied, because the file of a slice holds bits of its neighbours, which vary with block sizes.
+        copies = [array.take(text.from_numpy(np.arange(len(array)))) for array in rows]
+        return super().make_table(copies)
 
     def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
         options = pa.ipc.IpcWriteOptions(
@@ -96,19 +100,23 @@ def _header_bytes(type: pa.DataType, buffer_bytes: int) -> int:
         return _header_bytes(type.storage_type, buffer_bytes)
     if pa.types.is_dictionary(type):
         return own + _MESSAGE_BYTES + _header_bytes(type.value_type, buffer_bytes)
-    return own + sum(_header_bytes(type.field(nth).type, buffer_bytes) for nth in range(type.num_fields))
+    return own + sum(_header_bytes(type.field(index).type, buffer_bytes) for index in range(type.num_fields))
 
 
 class _ArrowWriter:
-    """An Arrow file has one dictionary for a column, to which a later record batch may only add."""
+    """Writes tables to an IPC file, which has one dictionary for a column that later batches may only extend."""
 
     def __init__(self, file: pa.ipc.RecordBatchFileWriter) -> None:
-        self._file, self.close = file, file.close
+        self._file = file
         self._last_row: pa.Table | None = None
+
+    def close(self) -> None:
+        self._file.close()
 
     def write_table(self, table: pa.Table) -> None:
         if self._last_row:
             try:
+                # The last row carries the dictionaries so far, which this puts first.
                 table = pa.concat_tables([self._last_row, table]).unify_dictionaries()[1:]
             except pa.ArrowException as error:
                 raise OutputError(
@@ -124,8 +132,8 @@ class ArrowDecoder(TypedDecoder):
         return pa.ipc.open_file(as_arrow_file(file)).schema
 
     def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]:
-        """A record batch can only be read whole, and has at most the size of a segment."""
-        file = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+        """Read each record batch whole, since it has at most the size of a segment, and yield slices of it."""
+        file = pa.ipc.open_file(source, options=_READ_OPTIONS)
         for number in range(file.num_record_batches):
             batch = file.get_batch(number)
             batch.validate(full=True)

@@ -1,14 +1,16 @@
-"""Reads a workbook's sheet as CSV text, so that titles, headers and types follow the same rules."""
+"""Reads a workbook's sheet as CSV text, so that its titles, header and types follow the same rules as a CSV's."""
 
 import csv
 import io
+import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import date, datetime, time, timedelta
 from itertools import product
-from typing import Any
-from xml.etree.ElementTree import ParseError
+from typing import IO, Any, TypeAlias
+from xml.etree import ElementTree
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -17,83 +19,68 @@ from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag, listed, quoted, reason
 from batchcli.formats.delimited.reader import DelimitedFile
-from batchcli.formats.excel_dates import column_number, mend_early_dates
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.text.encodings import UTF8, EncodedText
 from batchcli.runtime.storage.compression import DAMAGE
 from batchcli.runtime.storage.origin import Origin
 
+# A sheet's values as Python objects, from its first filled row and column. An empty cell is "".
+_Grid: TypeAlias = list[list[Any]]
+
 # calamine sets memory aside for the whole rectangle around a sheet's values.
 MOST_CELLS = 100_000_000
 _MEMORY_PER_BYTE = 5
-
 # Not a comma, so that decimal commas in text cells are considered.
 _DELIMITER = ";"
+_DAMAGE = (*DAMAGE, CalamineError, RuntimeError, ElementTree.ParseError, LookupError, OverflowError)
+# In a sheet's XML: a cell with content, whose groups are its column and row.
 _FILLED_CELL = re.compile(
     rb"""<(?:\w+:)?c\s[^<>]{0,200}?\br=["']([A-Za-z]+)([0-9]+)["'][^<>]{0,200}(?<!/)>"""
 )
+# A cell that calamine reads as empty though it is not: an error, or a formula with no stored result.
 _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>""")
 
 
 class Workbook(DelimitedFile):
-    def usual_delimiter(self, format: str) -> str:
-        return _DELIMITER
-
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
-        budget, largest = context.budget, context.tuning.largest_workbook
-        notes = []
-        what, other_way = f"{origin.name}, a workbook that must be read whole,", "save it as CSV"
+        largest = context.tuning.largest_workbook
+        what = f"{origin.name}, a workbook that must be read whole,"
+        way_out = "save it as CSV"
         try:
-            budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin, largest), what, other_way)
-            with origin.open() as file:
-                data = file.read()
-            if zipfile.is_zipfile(io.BytesIO(data)) and (lost := _check_limits(data, origin.name, largest)):
-                cause = "an error or a formula that was never calculated"
-                notes.append(
-                    Note(f"the workbook has {counted(lost, 'cell')} with {cause}; such cells are null")
-                )
-            workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
-            sheet = _choose_sheet(workbook, options.sheet, origin.name)
-            rows = sheet.to_python(skip_empty_area=True)
-            notes += mend_early_dates(rows, sheet, data)
-            content, has_fractions = _as_csv(rows, sheet, options.decimal or ".")
-        except (*DAMAGE, CalamineError, RuntimeError, ParseError, LookupError, OverflowError) as error:
+            context.budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin, largest), what, way_out)
+            sheet, rows, notes = _read_sheet(origin, options.sheet, largest)
+            content = _write_csv(rows, sheet, options.decimal or ".")
+        except _DAMAGE as error:
             raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
-        if options.sheet is None and len(workbook.sheet_names) > 1:
-            notes.append(
-                Note.guess(
-                    f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}", flag("--sheet")
-                )
-            )
-        # Number cells settle the mark: no guess from text cells may change what they mean.
-        decimal = options.decimal or ("." if has_fractions else None)
-        budget.hold(len(content), what, other_way)
-        source = EncodedText(Origin(origin.path, content, len(content)), UTF8)
-        as_written = replace(
+        context.budget.hold(len(content), what, way_out)
+        csv_options = replace(
             options,
             delimiter=_DELIMITER,
             quoting="standard",
             trim=bool(options.trim),
-            decimal=decimal,
+            # Number cells fix the decimal mark, so that no guess from text cells can change what they mean.
+            decimal=options.decimal or ("." if _has_fractions(rows) else None),
             encoding=None,
         )
-        super().__init__(format, source, as_written, context)
+        super().__init__(format, _as_text(origin, content), csv_options, context)
         self.format = format
         self.notes += notes
-        if filled_count := _fill_merged_cells(rows, sheet, self._first_body_row(rows, sheet)):
-            # The lines down to the header are as they were, so the table starts at the same byte.
-            filled_content = _as_csv(rows, sheet, options.decimal or ".")[0]
-            budget.hold(len(filled_content) - len(content), what, other_way)
-            source = replace(source, origin=Origin(origin.path, filled_content, len(filled_content)))
-            self.table = replace(self.table, source=source)
-            self.notes.append(
-                Note(
-                    f"repeating the values of merged cells in the {counted(filled_count, 'cell')} that they cover"
-                )
-            )
 
-    def _first_body_row(self, rows: list[list[Any]], sheet: Any) -> int:
+        if filled_count := _fill_merged_cells(rows, sheet, self._first_body_row(rows, sheet)):
+            filled_content = _write_csv(rows, sheet, options.decimal or ".")
+            context.budget.hold(len(filled_content) - len(content), what, way_out)
+            # The lines down to the header are as they were, so the table starts at the same byte.
+            self.table = replace(self.table, source=_as_text(origin, filled_content))
+            message = (
+                f"repeating the values of merged cells in the {counted(filled_count, 'cell')} that they cover"
+            )
+            self.notes.append(Note(message))
+
+    def usual_delimiter(self, format: str) -> str:
+        return _DELIMITER
+
+    def _first_body_row(self, rows: _Grid, sheet: Any) -> int:
         """Return the position in `rows` of the first row below the titles and the header."""
         lines_above = max(self.table.header_line, self.table.skipped_lines)
         line_count = sheet.start[0] if sheet.start else 0
@@ -104,43 +91,76 @@ class Workbook(DelimitedFile):
         return len(rows)
 
     def dialect(self) -> dict[str, object]:
-        """That of the text in between is nothing to the user."""
-        return {key: it if key in ("header", "skip_rows") else None for key, it in super().dialect().items()}
+        """Return only what describes the sheet. The dialect of the CSV made from it means nothing to the user."""
+        return {
+            key: value if key in ("header", "skip_rows") else None for key, value in super().dialect().items()
+        }
+
+
+def _as_text(origin: Origin, content: bytes) -> EncodedText:
+    return EncodedText(Origin(origin.path, content, len(content)), UTF8)
 
 
 def _unpacked_size(origin: Origin, largest: int) -> int:
-    """As it is claimed. One beyond the limit is refused for that."""
+    """Return the size that a workbook claims to have unpacked. Over the limit, return 0: that gets its own error."""
     with origin.open() as file:
         if not zipfile.is_zipfile(file):
             return 4 * origin.size
         with zipfile.ZipFile(file) as archive:
-            size = sum(it.file_size for it in archive.infolist())
+            size = sum(member.file_size for member in archive.infolist())
     return size if size <= largest else 0
 
 
-def _check_limits(data: bytes, name: str, largest: int) -> int:
-    """Also counts how many cells calamine will read as empty though they are not."""
-    lost = 0
+def _read_sheet(origin: Origin, wanted: str | None, largest: int) -> tuple[Any, _Grid, list[Note]]:
+    """Return the wanted sheet, or else the first with a table; its values; and notes on what was lost or guessed."""
+    with origin.open() as file:
+        data = file.read()
+    notes = []
+    is_zip = zipfile.is_zipfile(io.BytesIO(data))
+    lost_count = _check_limits_and_count_lost(data, origin.name, largest) if is_zip else 0
+    if lost_count:
+        cause = "an error or a formula that was never calculated"
+        notes.append(
+            Note(f"the workbook has {counted(lost_count, 'cell')} with {cause}; such cells are null")
+        )
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
+    sheet = _choose_sheet(workbook, wanted, origin.name)
+    rows = sheet.to_python(skip_empty_area=True)
+    if any(time in set(map(type, row)) for row in rows):
+        if is_zip:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                _restore_early_dates(rows, sheet, archive)
+        notes += _notes_on_times_among_dates(rows)
+    if wanted is None and len(workbook.sheet_names) > 1:
+        what = f"reading sheet {quoted(sheet.name)} of {listed(workbook.sheet_names)}"
+        notes.append(Note.guess(what, flag("--sheet")))
+    return sheet, rows, notes
+
+
+def _check_limits_and_count_lost(data: bytes, name: str, largest: int) -> int:
+    """Refuse a workbook that is too large to open. Return how many cells calamine will wrongly read as empty."""
+    lost_count = 0
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(it.file_size for it in archive.infolist()) > largest:
+        if sum(member.file_size for member in archive.infolist()) > largest:
             raise InputError(f"{name}: unpacked, the workbook is over the limit of {largest >> 30} GiB")
         for member in archive.infolist():
-            letters, rows = set[bytes](), 0
+            column_letters: set[bytes] = set()
+            last_row = 0
             # Reading each member to its end also proves the size that the archive claims for it.
-            for block in _xml_blocks(archive, member):
+            for block in _read_xml_blocks(archive, member):
                 if cells := _FILLED_CELL.findall(block):
-                    letters.update(column for column, _ in cells)
-                    rows = max(rows, *(int(row[:18]) for row in {row for _, row in cells}))
-                    lost += len(_LOST_CELL.findall(block))
-            if rows * max(map(column_number, letters), default=0) > MOST_CELLS:
+                    column_letters.update(column for column, _ in cells)
+                    last_row = max(last_row, *(int(row[:18]) for row in {row for _, row in cells}))
+                    lost_count += len(_LOST_CELL.findall(block))
+            if last_row * max(map(_column_number, column_letters), default=0) > MOST_CELLS:
                 raise InputError(
                     f"{name}: a sheet spans more than the limit of {MOST_CELLS:,} cells; clear its far corner"
                 )
-    return lost
+    return lost_count
 
 
-def _xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Cut after a cell where there is one, so that no pattern straddles two blocks."""
+def _read_xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Yield a member in blocks that end after a cell where they can, so that no pattern straddles two blocks."""
     rest = b""
     with archive.open(member) as file:
         while block := file.read(1 << 20):
@@ -151,25 +171,94 @@ def _xml_blocks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[b
     yield rest
 
 
+def _column_number(letters: bytes) -> int:
+    """Return the number of a column from its letters: A is 1, and AA is 27."""
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[:8].upper()[::-1]))
+
+
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
     if wanted is not None:
         sheet_name = ColumnFinder(workbook.sheet_names, "sheet").one(flag("--sheet"), wanted)
         return workbook.get_sheet_by_name(sheet_name, load_merged_cells=True)
-    fallback = None
+    first_with_values = None
     for listing in workbook.sheets_metadata:
-        if listing.typ == SheetTypeEnum.WorkSheet and listing.visible == SheetVisibleEnum.Visible:
-            sheet = workbook.get_sheet_by_name(listing.name, load_merged_cells=True)
-            # A cover sheet has a few lines of prose in one column.
-            if sheet.height > 1 and (sheet.width > 1 or sheet.height > 10):
-                return sheet
-            if sheet.height and fallback is None:
-                fallback = sheet
-    if fallback is None:
+        if listing.typ != SheetTypeEnum.WorkSheet or listing.visible != SheetVisibleEnum.Visible:
+            continue
+        sheet = workbook.get_sheet_by_name(listing.name, load_merged_cells=True)
+        # A cover sheet has a few lines of prose in one column.
+        if sheet.height > 1 and (sheet.width > 1 or sheet.height > 10):
+            return sheet
+        if sheet.height and first_with_values is None:
+            first_with_values = sheet
+    if first_with_values is None:
         raise InputError(f"{name}: the workbook is empty")
-    return fallback
+    return first_with_values
 
 
-def _fill_merged_cells(rows: list[list[Any]], sheet: Any, first_row: int) -> int:
+def _restore_early_dates(rows: _Grid, sheet: Any, archive: zipfile.ZipFile) -> None:
+    """Put back the dates before 1900, which pandas writes as negative numbers and calamine reads as times of day."""
+    members = {"/" + name.lower().replace("\\", "/"): name for name in archive.namelist()}
+    book_path = next((path for path in members if re.search(r"/workbook\w*\.xml$", path)), None)
+    if book_path is None:
+        return
+    folder, book_name = posixpath.split(book_path)
+    book = ElementTree.fromstring(archive.read(members[book_path]))
+    relations = ElementTree.fromstring(
+        archive.read(members[posixpath.join(folder, f"_rels/{book_name}.rels")])
+    )
+    sheet_path = posixpath.join(folder, _find_sheet_path(book, relations, sheet.name).lower())
+    top, left = sheet.start
+    epoch = _find_epoch(book)
+    with archive.open(members[sheet_path]) as file:
+        for row, column, days in _find_negative_numbers(file):
+            cells = rows[row - top]
+            if type(cells[column - left]) is time:
+                moment = epoch + timedelta(milliseconds=round(days * 86_400_000))
+                cells[column - left] = moment.date() if moment.time() == time() else moment
+
+
+def _find_sheet_path(book: ElementTree.Element, relations: ElementTree.Element, sheet_name: str) -> str:
+    attributes = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}[sheet_name]
+    relation_id = next(value for key, value in attributes.items() if key.endswith("}id"))
+    return {relation.get("Id"): relation.attrib["Target"] for relation in relations}[relation_id]
+
+
+def _find_epoch(book: ElementTree.Element) -> datetime:
+    """Return the moment from which a workbook's negative dates are counted."""
+    if any(settings.get("date1904") in ("1", "true") for settings in book.iterfind("{*}workbookPr")):
+        return datetime(1904, 1, 1)
+    # XlsxWriter signs as this build of Excel, and counts from a day later than openpyxl and LibreOffice do.
+    is_xlsxwriter = any(version.get("rupBuild") == "4505" for version in book.iterfind("{*}fileVersion"))
+    return datetime(1899, 12, 31 if is_xlsxwriter else 30)
+
+
+def _find_negative_numbers(sheet_xml: IO[bytes]) -> Iterator[tuple[int, int, float]]:
+    """Yield the row and the column, counted from 0, and the value of each cell that stores a negative number."""
+    for _, element in ElementTree.iterparse(sheet_xml):
+        if not element.tag.endswith("}row"):
+            continue
+        for cell in element:
+            place = re.fullmatch("([A-Za-z]+)([0-9]+)", cell.get("r", ""))
+            value = cell.findtext("{*}v", "")
+            if place and value.startswith("-") and cell.get("t", "n") == "n":
+                yield int(place[2]) - 1, _column_number(place[1].encode()) - 1, float(value)
+        element.clear()
+
+
+def _notes_on_times_among_dates(rows: _Grid) -> list[Note]:
+    count = 0
+    for cells in zip(*rows, strict=True):
+        types = list(map(type, cells))
+        if date in types or datetime in types:
+            count += types.count(time)
+    message = (
+        f"{counted(count, 'cell')} among dates can be read only as a time of day: "
+        "a date before 1900-01-02 may be stored so; save such dates as text"
+    )
+    return [Note(message)] if count else []
+
+
+def _fill_merged_cells(rows: _Grid, sheet: Any, first_row: int) -> int:
     """Copy the value of each merged range from `first_row` on into its empty cells, and count those.
 
     A label that is merged across columns, such as a footnote, is not copied into a column of numbers or dates.
@@ -196,32 +285,33 @@ def _fill_merged_cells(rows: list[list[Any]], sheet: Any, first_row: int) -> int
     return filled_count
 
 
-def _as_csv(rows: list[list[Any]], sheet: Any, decimal: str) -> tuple[bytes, bool]:
-    """Also whether any number cell has a fraction. Each row is a line, unless a cell holds a line break."""
+def _has_fractions(rows: _Grid) -> bool:
+    return any(isinstance(value, float) and not value.is_integer() for row in rows for value in row)
+
+
+def _write_csv(rows: _Grid, sheet: Any, decimal: str) -> bytes:
+    """Return the sheet as CSV. A row's line has the row's own number, unless some cell above holds a line break."""
     buffer = io.StringIO()
     buffer.write("\n" * (sheet.start[0] if sheet.start else 0))
     writer = csv.writer(buffer, delimiter=_DELIMITER)
-    has_fractions = False
     for row in rows:
-        has_fractions = has_fractions or any(isinstance(it, float) and not it.is_integer() for it in row)
-        cells = [_cell_text(it, decimal) for it in row]
+        cells = [_format_cell(value, decimal) for value in row]
         if cells == [""]:
+            # The csv module would write "", which means a null that is there on purpose.
             buffer.write("\n")
         else:
             writer.writerow(cells)
-    return buffer.getvalue().encode(), has_fractions
+    return buffer.getvalue().encode()
 
 
-def _cell_text(value: Any, decimal: str) -> str:
+def _format_cell(value: Any, decimal: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        # A workbook has only floats.
-        return (
-            str(int(value))
-            if value.is_integer() and abs(value) <= 2**53
-            else repr(value).replace(".", decimal)
-        )
-    if hasattr(value, "total_seconds"):
+        # A workbook stores integers as floats too.
+        if value.is_integer() and abs(value) <= 2**53:
+            return str(int(value))
+        return repr(value).replace(".", decimal)
+    if isinstance(value, timedelta):
         return f"{'-' if value.days < 0 else ''}PT{abs(value).total_seconds():.3f}S"
-    return str(value.isoformat() if hasattr(value, "isoformat") else value)
+    return value.isoformat() if isinstance(value, (date, time)) else str(value)

@@ -1,4 +1,4 @@
-"""NumPy archives. As shards, they load with `allow_pickle=False`."""
+"""Reads and writes NumPy's archives. The archives that batchcli writes load with `allow_pickle=False`."""
 
 import io
 import zipfile
@@ -32,7 +32,7 @@ from batchcli.core.notes import Change, Changes
 from batchcli.core.passes import source_bytes
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reading_arrays
+from batchcli.formats.npy import NumpyFile, StoredArray, read_array_header, reporting_damage
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import (
     AppendingWriter,
@@ -52,27 +52,24 @@ _INDEX_BYTES = 8
 
 
 def open_npz(format: str, origin: Origin, options: InputOptions, context: Context) -> NumpyFile:
-    """Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
+    """Open an archive as a table. Each array gives a column, or with two dimensions, the columns NAME_0, NAME_1, ..."""
     feature_names = []
-    with reading_arrays(origin), origin.open() as file, zipfile.ZipFile(file) as archive:
-        arrays = _members(archive, origin.name, options.sheet)
-        # One of our own shards names its features, and its row numbers are not data.
-        if (
-            arrays.keys() - {"labels", "lengths"} == {"features", "indices", "columns"}
-            and arrays["features"].shape[1:] == arrays["columns"].shape
-        ):
+    with reporting_damage(origin), origin.open() as file, zipfile.ZipFile(file) as archive:
+        arrays = _list_arrays(archive, origin.name, options.sheet)
+        if _is_own_shard(arrays):
+            # A shard names its features, and its row numbers are not data.
             feature_names = list(map(str, _read_whole(archive, arrays.pop("columns"))))
             del arrays["indices"]
-    if len({it.shape[:1] for it in arrays.values()}) != 1:
-        shapes = ", ".join(f"{quoted(name)} {array.shape}" for name, array in list(arrays.items())[:8])
+    if len({array.shape[:1] for array in arrays.values()}) != 1:
+        shapes = ", ".join(f"{quoted(key)} {array.shape}" for key, array in list(arrays.items())[:8])
         raise InputError(
             f"{origin.name}: its arrays differ in length ({shapes}); choose some with {flag('--sheet A,B')}"
         )
-    names = list[str]()
-    for name, array in arrays.items():
-        count = len(array.no_columns(origin.name))
-        numbered = [f"{name}_{nth}" for nth in range(count)] if len(array.shape) == 2 else [name]
-        names += feature_names if feature_names and name == "features" else array.dtype.names or numbered
+    names: list[str] = []
+    for key, array in arrays.items():
+        names += (
+            feature_names if feature_names and key == "features" else _name_columns(key, array, origin.name)
+        )
     table = NumpyFile(format, origin, list(arrays.values()), names, options)
     if table.is_read_whole:
         what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
@@ -82,99 +79,138 @@ def open_npz(format: str, origin: Origin, options: InputOptions, context: Contex
     return table
 
 
-def _read_whole(archive: zipfile.ZipFile, array: StoredArray) -> NDArray[Any]:
-    with archive.open(array.member or "") as member:
-        whole: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
-    return whole
+def _is_own_shard(arrays: dict[str, StoredArray]) -> bool:
+    """Whether an archive has the arrays that `NpzEncoder` writes."""
+    if arrays.keys() - {"labels", "lengths"} != {"features", "indices", "columns"}:
+        return False
+    return arrays["features"].shape[1:] == arrays["columns"].shape
 
 
-def _members(archive: zipfile.ZipFile, name: str, wanted: str | None = None) -> dict[str, StoredArray]:
-    members = {it.removesuffix(".npy"): archive.getinfo(it) for it in zip_members(archive)}
+def _name_columns(key: str, array: StoredArray, file_name: str) -> list[str]:
+    count = len(array.column_types(file_name))
+    if array.dtype.names:
+        return list(array.dtype.names)
+    return [f"{key}_{index}" for index in range(count)] if len(array.shape) == 2 else [key]
+
+
+def _list_arrays(
+    archive: zipfile.ZipFile, file_name: str, wanted: str | None = None
+) -> dict[str, StoredArray]:
+    """Read the header of each array in an archive, or of each that the value of --sheet names."""
+    members = {name.removesuffix(".npy"): archive.getinfo(name) for name in zip_members(archive)}
+    keys = ColumnFinder(list(members), "array").all(flag("--sheet"), [wanted]) if wanted else members
     arrays = {}
-    for key in ColumnFinder(list(members), "array").all(flag("--sheet"), [wanted]) if wanted else members:
-        with archive.open(members[key]) as member:
-            arrays[key] = read_array_header(member, members[key].filename, members[key].file_size, name)
+    for key in keys:
+        member = members[key]
+        with archive.open(member) as file:
+            arrays[key] = read_array_header(file, member.filename, member.file_size, file_name)
     return arrays
 
 
+def _read_whole(archive: zipfile.ZipFile, array: StoredArray) -> NDArray[Any]:
+    with archive.open(array.member or "") as file:
+        whole: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+    return whole
+
+
 class NpzEncoder(ShardEncoder):
+    """Writes the arrays `features`, `labels`, `indices`, `columns` and `lengths`.
+
+    The encoded rows are the features, then the labels, then the lengths of any padded columns. Labels are one
+    matrix if they are numbers, and an array for each column if they are text.
+    """
+
     extension = ".npz"
-    may_refuse = is_one_array = True
+    may_refuse = True
+    is_one_array = True
 
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
-        self._layout = layout = table.layout
+        layout = table.layout
+        self._layout = layout
         self._coded_labels = set(table.label_classes)
-        self._method = zipfile.ZIP_DEFLATED if options.compression == "deflate" else zipfile.ZIP_STORED
-        features, labels = ([layout.columns[at] for at in it] for it in (layout.features, layout.labels))
-        text_labels = all(is_text(working_type(column.type)) for column in labels)
-        numeric = features if text_labels else features + labels
-        for column in numeric:
+        self._zip_method = zipfile.ZIP_DEFLATED if options.compression == "deflate" else zipfile.ZIP_STORED
+        self._padded_names = layout.names(list(layout.lengths))
+        self._features = [layout.columns[position] for position in layout.features]
+        labels = [layout.columns[position] for position in layout.labels]
+        are_labels_text = all(is_text(working_type(column.type)) for column in labels)
+        self._numeric_labels = [] if are_labels_text else labels
+        self._measure_columns(self._features + self._numeric_labels, table, context)
+        self._unpadded = self._make_matrices({})
+        self._check_dtype(options.dtypes()[0])
+        self._longest_label = 1
+        if table.byte_cap and labels and are_labels_text:
+            self._longest_label = max(table.summarise(labels, _longest_text, context), default=1)
+
+    def _measure_columns(self, columns: list[Column], table: Table, context: Context) -> None:
+        """Find each column's width and nulls over the whole input, so that every file gets the same array type."""
+        layout = self._layout
+        for column in columns:
             check_numeric(column)
-        # Every shard gets the same array type, so it is decided over the whole input.
-        unsure = list(filter(needs_measuring, numeric))
-        padded = layout.names(list(layout.lengths))
-        # Padding adds no nulls but its own, and its widths are each shard's.
-        unpadded = {it.name: it for it in table.columns}
-        unsure = [column for column in unsure if column.name in unpadded]
-        summaries = (
-            table.summarise([unpadded[it.name] for it in unsure], slots_needed, context) if unsure else ()
+        # The columns are measured before padding, which adds no nulls but its own, and has a width for each file.
+        before_padding = {column.name: column for column in table.columns}
+        unsure = [column for column in columns if needs_measuring(column) and column.name in before_padding]
+        names = [column.name for column in unsure]
+        needs = (
+            table.summarise([before_padding[name] for name in names], slots_needed, context) if names else ()
         )
-        self._slots = {name: Slots() for name in padded} | measure(
-            [it.name for it in unsure], summaries, padded
-        )
+        self._slots = {name: Slots() for name in self._padded_names}
+        self._slots |= measure(names, needs, self._padded_names)
         self._slots |= {name: Slots(has_nulls=True) for name in layout.names(layout.null_padded)}
         self.widths = {
-            it.name: self._slots[it.name].width
-            for it in unsure
-            if is_vector(it.type) and it.name not in padded
+            column.name: self._slots[column.name].width
+            for column in unsure
+            if is_vector(column.type) and column.name not in self._padded_names
         }
         self.widths |= {
             layout.columns[position].name: width for position, width in layout.least_widths.items()
         }
-        self._columns = features, None if text_labels else labels
-        self._unpadded = self._matrices({})
-        self._check_dtype(options.dtypes()[0], features)
-        self._longest_label = 1
-        if table.byte_cap and labels and text_labels:
-            self._longest_label = max(table.summarise(labels, _longest_text, context), default=1)
 
-    def _matrices(self, widths: dict[str, int]) -> tuple[Matrix, Matrix | None]:
-        slots = self._slots | {name: replace(self._slots[name], width=it) for name, it in widths.items()}
-        features, labels = self._columns
-        return Matrix(features, slots), None if labels is None else Matrix(labels, slots)
+    def _make_matrices(self, padded_widths: dict[str, int]) -> tuple[Matrix, Matrix | None]:
+        """Return the layout of the features, and that of the labels if they are numbers."""
+        slots = self._slots | {
+            name: replace(self._slots[name], width=width) for name, width in padded_widths.items()
+        }
+        labels = Matrix(self._numeric_labels, slots) if self._numeric_labels else None
+        return Matrix(self._features, slots), labels
 
     def _matrices_for(self, lengths: list[pa.Array]) -> tuple[Matrix, Matrix | None]:
-        padded = self._layout.names(list(self._layout.lengths))
+        """Return the layouts for rows whose padded columns have these lengths."""
+        if not lengths:
+            return self._unpadded
         widths = {
-            name: max(pc.max(values).as_py(), self.widths.get(name, 0))
-            for name, values in zip(padded, lengths, strict=True)
+            name: max(pc.max(own).as_py(), self.widths.get(name, 0))
+            for name, own in zip(self._padded_names, lengths, strict=True)
         }
-        return self._matrices(widths) if widths else self._unpadded
+        return self._make_matrices(widths)
 
-    def _check_dtype(self, wanted: str | None, features: list[Column]) -> None:
-        gaps = [it.name for it in features if self._slots.get(it.name, Slots()).has_nulls]
-        if wanted and "int" in wanted and gaps:
+    def _check_dtype(self, dtype: str | None) -> None:
+        """Refuse an integer --dtype for features that have missing values."""
+        if not dtype or "int" not in dtype:
+            return
+        with_nulls = [
+            column.name for column in self._features if self._slots.get(column.name, Slots()).has_nulls
+        ]
+        if with_nulls:
             raise OutputError(
-                f"an npz array of {wanted} can't hold the missing values of {listed(gaps)}; "
+                f"an npz array of {dtype} can't hold the missing values of {listed(with_nulls)}; "
                 f"use a float {flag('--dtype')}"
             )
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        """The features, then the labels, then any lengths."""
         values = chunk.values()
         self._count_missing(values, changes)
-        lengths = [values[at] for at in self._layout.lengths.values()]
+        lengths = [values[position] for position in self._layout.lengths.values()]
         feature_matrix, label_matrix = self._matrices_for(lengths)
-        features = feature_matrix.encode([values[at] for at in self._layout.features], row_ids)
-        labels = [values[at] for at in self._layout.labels]
+        features = feature_matrix.encode([values[position] for position in self._layout.features], row_ids)
+        labels = [values[position] for position in self._layout.labels]
         if label_matrix:
             return [features, label_matrix.encode(labels, row_ids), *lengths]
-        for name, words in zip(self._layout.names(self._layout.labels), labels, strict=True):
-            lost = text.as_mask(pc.ends_with(words, "\0").fill_null(True))
-            if lost.any():
+        for name, texts in zip(self._layout.names(self._layout.labels), labels, strict=True):
+            would_be_lost = text.as_mask(pc.ends_with(texts, "\0").fill_null(True))
+            if would_be_lost.any():
                 raise OutputError(
-                    f"column {quoted(name)}, row {row_ids[lost.argmax()]}: a NumPy text array can't hold a missing "
-                    f"label, or one that ends in NUL; use {flag('--format parquet')}"
+                    f"column {quoted(name)}, row {row_ids[would_be_lost.argmax()]}: a NumPy text array can't hold a "
+                    f"missing label, or one that ends in NUL; use {flag('--format parquet')}"
                 )
         return [features, *labels, *lengths]
 
@@ -197,45 +233,61 @@ class NpzEncoder(ShardEncoder):
     def most_overhead(self, cap: int) -> int:
         names = np.array(self._unpadded[0].names, np.str_)
         # Deflate stores what it can't shrink in blocks, each with a header.
-        growth = cap // 1000 if self._method == zipfile.ZIP_DEFLATED else 0
+        growth = cap // 1000 if self._zip_method == zipfile.ZIP_DEFLATED else 0
         return _ARCHIVE_BYTES + names.nbytes + growth
 
     def writer(self, context: Context | None = None) -> FileWriter:
         return AppendingWriter(b"")
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> Payload:
-        """The whole file."""
-        first_length = len(rows) - len(self._layout.lengths)
-        feature_matrix, label_matrix = self._matrices_for(rows[first_length:])
-        members = {"features": feature_matrix.gathered(rows[0])}
+        """Return the whole file for these rows."""
+        labels_end = len(rows) - len(self._layout.lengths)
+        labels = rows[1:labels_end]
+        lengths = rows[labels_end:]
+        feature_matrix, label_matrix = self._matrices_for(lengths)
+        arrays = {"features": feature_matrix.to_numpy(rows[0])}
         if label_matrix:
-            labels = label_matrix.gathered(rows[1])
-            members["labels"] = labels[:, 0] if label_matrix.is_flat else labels
-        elif self._layout.labels:
-            members["labels"] = _side_by_side(rows[1:first_length]).astype(np.str_)
-        members |= {"indices": row_ids, "columns": np.array(feature_matrix.names, np.str_)}
-        if self._layout.lengths:
-            members["lengths"] = _side_by_side(rows[first_length:])
-        sink = _Uncopied()
-        with zipfile.ZipFile(sink, "w") as archive:
-            for name, array in members.items():
-                # Without a date and with one system's mark, the bytes are the same anywhere.
-                entry = zipfile.ZipInfo(f"{name}.npy")
-                entry.create_system, entry.compress_type = 3, self._method
-                with archive.open(entry, "w", force_zip64=True) as member:
-                    array = np.ascontiguousarray(array)
-                    np.lib.format.write_array_header_1_0(
-                        member, np.lib.format.header_data_from_array_1_0(array)
-                    )
-                    member.write(array.ravel().view(np.uint8).data)
-        return list(sink.pieces.values())
+            numbers = label_matrix.to_numpy(labels[0])
+            arrays["labels"] = numbers[:, 0] if label_matrix.is_flat else numbers
+        elif labels:
+            arrays["labels"] = _stack_columns(labels).astype(np.str_)
+        arrays["indices"] = row_ids
+        arrays["columns"] = np.array(feature_matrix.names, np.str_)
+        if lengths:
+            arrays["lengths"] = _stack_columns(lengths)
+        return _write_archive(arrays, self._zip_method)
 
 
-class _Uncopied(io.RawIOBase):
-    """A file that keeps what it is given. zipfile goes back only to write a header again, at its old size."""
+def _longest_text(columns: list[pa.Array]) -> int:
+    return max(pc.max(pc.utf8_length(column)).as_py() or 1 for column in columns)
+
+
+def _stack_columns(columns: list[pa.Array]) -> NDArray[Any]:
+    """Return several columns as a matrix, or a single column as a flat array."""
+    stacked = np.stack([column.to_numpy(zero_copy_only=False) for column in columns], axis=1)
+    return stacked[:, 0] if len(columns) == 1 else stacked
+
+
+def _write_archive(arrays: dict[str, NDArray[Any]], zip_method: int) -> Payload:
+    sink = _NoCopySink()
+    with zipfile.ZipFile(sink, "w") as archive:
+        for key, array in arrays.items():
+            # With no date, and with Unix as its system, the entry has the same bytes anywhere.
+            entry = zipfile.ZipInfo(f"{key}.npy")
+            entry.create_system = 3
+            entry.compress_type = zip_method
+            array = np.ascontiguousarray(array)
+            with archive.open(entry, "w", force_zip64=True) as file:
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(array.ravel().view(np.uint8).data)
+    return list(sink.pieces.values())
+
+
+class _NoCopySink(io.RawIOBase):
+    """A file that keeps the buffers that it is given. zipfile seeks back only to rewrite a header, at its old size."""
 
     def __init__(self) -> None:
-        self.pieces: dict[int, bytes | memoryview] = {}
+        self.pieces: dict[int, bytes | memoryview] = {}  # by offset
         self._position = 0
 
     def write(self, data: Any) -> int:
@@ -248,30 +300,20 @@ class _Uncopied(io.RawIOBase):
         return self._position
 
 
-def _longest_text(columns: list[pa.Array]) -> int:
-    return max(pc.max(pc.utf8_length(column)).as_py() or 1 for column in columns)
-
-
-def _side_by_side(columns: list[pa.Array]) -> NDArray[Any]:
-    """Flat with one column."""
-    stacked = np.stack([it.to_numpy(zero_copy_only=False) for it in columns], axis=1)
-    return stacked[:, 0] if len(columns) == 1 else stacked
-
-
 class NpzDecoder(ShardDecoder):
-    """Its stored rows are the columns of the schema, and then the rows' numbers in the source."""
+    """Reads npz shards back. The stored rows are the schema's columns, and then the rows' numbers in the source."""
 
     has_row_ids = True
 
     def read_heading(self, file: io.BufferedIOBase) -> object:
         with zipfile.ZipFile(file) as archive:
-            arrays = _members(archive, self.name)
+            arrays = _list_arrays(archive, self.name)
             names = _read_whole(archive, arrays.pop("columns")).tolist()
         return names, [(key, array.dtype, array.shape) for key, array in arrays.items()]
 
     def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
         with zipfile.ZipFile(file) as archive, ExitStack() as cleanup:
-            arrays = _members(archive, self.name)
+            arrays = _list_arrays(archive, self.name)
             del arrays["columns"]
             widths = self._find_widths(archive, arrays)
             members = {
@@ -314,22 +356,18 @@ class NpzDecoder(ShardDecoder):
 
 
 def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.Array:
-    """NaN was null, wherever the type has no NaN of its own."""
-    stored = working_type(getattr(type, "storage_type", type))
-    item = stored.value_type if width is not None else stored
-    values = pa.array(
-        block.ravel().tolist() if block.dtype.kind == "U" else block.ravel(),
-        from_pandas=not pa.types.is_floating(item),
-    )
-    values = pa.nulls(len(values)) if pa.types.is_null(item) else values.cast(item)
+    """Return a column's places in a matrix as an array of its type. `width` is None unless its values are lists."""
+    storage_type = working_type(getattr(type, "storage_type", type))
+    item_type = storage_type if width is None else storage_type.value_type
+    flat = block.ravel().tolist() if block.dtype.kind == "U" else block.ravel()
+    # Where the type has no NaN of its own, NaN stands for null.
+    values = pa.array(flat, from_pandas=not pa.types.is_floating(item_type))
+    values = pa.nulls(len(values)) if pa.types.is_null(item_type) else values.cast(item_type)
     if width is not None:
-        values = recast(
-            pa.LargeListArray.from_arrays(pa.array(np.arange(len(block) + 1) * width), values), stored
-        )
+        bounds = pa.array(np.arange(len(block) + 1) * width)
+        values = recast(pa.LargeListArray.from_arrays(bounds, values), storage_type)
     if isinstance(type, pa.FixedShapeTensorType):
         values = reorder_items(values, np.argsort(tensor_order(type).ravel()))
-    return (
-        pa.ExtensionArray.from_storage(type, recast(values, type.storage_type))
-        if isinstance(type, pa.BaseExtensionType)
-        else values
-    )
+    if isinstance(type, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(type, recast(values, type.storage_type))
+    return values

@@ -1,4 +1,4 @@
-"""ORC, as Hive and Spark write it."""
+"""Reads ORC, as Hive and Spark write it."""
 
 from collections.abc import Iterator
 
@@ -8,23 +8,24 @@ from pyarrow import orc
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import reason
-from batchcli.formats.typed.batched import BatchedReader
+from batchcli.formats.typed.reader import BatchedReader
 
 # Spark stores the types that ORC lacks as counts of microseconds, and names them in this attribute.
 _SPARK_TYPE = b"spark.sql.catalyst.type"
 
 
 class OrcFile(BatchedReader):
-    title, batch_word = "ORC", "stripes"
+    title = "ORC"
+    batch_word = "stripes"
 
     def scan(self, context: Context) -> None:
-        restored = map(_restore_spark_type, self.schema)
-        self.logical_fields = {
-            new.name: new for old, new in zip(self.schema, restored, strict=True) if old != new
-        }
+        for stored in self.schema:
+            restored = _restore_spark_type(stored)
+            if restored != stored:
+                self.logical_fields[restored.name] = restored
         super().scan(context)
 
-    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
+    def read_schema(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         file = orc.ORCFile(source)
         return file.schema, file.nstripes
 

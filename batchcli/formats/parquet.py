@@ -1,4 +1,4 @@
-"""Parquet."""
+"""Reads and writes Parquet."""
 
 import io
 import os
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchcli.core import compute as pc
+from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import find_leaves, is_bytes, is_text
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
@@ -24,243 +25,299 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
 from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
-from batchcli.formats.typed.segments import TableWriter
-from batchcli.formats.typed.shards import TypedDecoder, TypedEncoder, as_arrow_file, nesting_depth
+from batchcli.formats.typed.shards import (
+    TableWriter,
+    TypedDecoder,
+    TypedEncoder,
+    as_arrow_file,
+    nesting_depth,
+)
 from batchcli.runtime.storage.origin import Origin, reading
 
+# For reading.
 _MOST_PAGE_BYTES = 3 << 20
+# Each read leaves room for its rows to be this large, however small the rows before it were.
 _SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
-_MOST_READERS = 8
-_ORDINARY_FOOTER, _FOOTER_COPIES = 512 << 10, 24
-# What the writer takes for a column, and then for each row group of it.
-_WRITER_BYTES, _ENTRY_BYTES = 7000, 1200
-_SAMPLE = 256
+_MOST_READERS_OF_A_GROUP = 8
+_ORDINARY_FOOTER_BYTES = 512 << 10
+# How many times its own size a footer takes once it is parsed.
+_FOOTER_COPIES = 24
+
+# For writing: the memory that the writer takes for a column, and then for each row group of that column.
+_WRITER_BYTES = 7000
+_FOOTER_ENTRY_BYTES = 1200
+_SAMPLE_VALUES = 256
 _ROW_GROUP_BYTES = 64
 # A dictionary page ends at about 1 MB, so it has fewer entries than this can number.
 _DICTIONARY_INDEX_BITS = 20
-_WRITE_VALUES, _WRITE_BYTES = 1 << 14, 2 << 20
+# The most that the writer is given at a time.
+_WRITE_VALUES = 1 << 14
+_WRITE_BYTES = 2 << 20
 
 
 class ParquetFile(TypedReader):
-    # Nearly all of it is Arrow's reader.
+    """Parquet stores a column for each leaf: a field that has no fields within it, at any depth."""
+
     kept_column_bytes = 1000
+    # Nearly all of this is Arrow's reader.
     working_column_bytes = 7000
 
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
-        self.format, self._int96_unit = format, "ns"
-        self._origin, self._options = origin, options
+        self.format = format
+        self._origin = origin
+        self._int96_unit = "ns"
         self._hold_footer(context.budget)
         with self._open() as file:
             self._footer = file.metadata
-            groups = [self._footer.row_group(at) for at in range(self._footer.num_row_groups)]
+            groups = [self._footer.row_group(number) for number in range(self._footer.num_row_groups)]
             # Some writers leave the footer's own row count at 0.
-            super().__init__(origin.name, _schema_of(file), sum(group.num_rows for group in groups), options)
+            super().__init__(
+                origin.name, _read_schema(file), sum(group.num_rows for group in groups), options
+            )
         # Encoded pages can be far smaller than the values in them.
-        least = 8 * self._footer.num_columns
-        self._groups = [(it.num_rows, max(it.total_byte_size, least * it.num_rows, 1)) for it in groups]
+        least_row_bytes = 8 * self._footer.num_columns
+        self._group_sizes = [
+            (group.num_rows, max(group.total_byte_size, least_row_bytes * group.num_rows, 1))
+            for group in groups
+        ]
 
     def take_types_of(self, delta_fields: Sequence[pa.Field]) -> None:
         """Read the columns in the types that a Delta table's log gives them. Its timestamps are in microseconds."""
         self.logical_fields = {field.name: field for field in delta_fields}
         self._int96_unit = "us"
 
-    def _hold_footer(self, budget: Budget) -> None:
-        """It has an entry for each column of each row group, and each pass parses it anew."""
-        if self._origin.size < _ORDINARY_FOOTER:
-            return
-        with reading(self._origin.name), self._origin.open_stored(reads_ahead=False) as file:
-            file.seek(-8, os.SEEK_END)
-            size, magic = struct.unpack("<I4s", file.read(8))
-        if magic == b"PAR1" and _ORDINARY_FOOTER < size < self._origin.size:
-            what = f"{self._origin.name}: its footer of {format_bytes(size)}"
-            budget.hold_once(
-                f"footer of {self._origin.name}", _FOOTER_COPIES * size, what, later=_FOOTER_COPIES * size
-            )
-
-    def scan(self, context: Context) -> None:
-        self._check_pages_fit(context.budget)
-        if self._int96_unit == "ns" and any(
-            column.physical_type == "INT96" for column in self._footer.schema
-        ):
-            self._choose_int96_unit(context)
-        for column in self._footer.schema:
-            if column.logical_type.type == "INTERVAL":
-                message = (
-                    "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
-                )
-                self.notes.append(Note(f"column {quoted(column.path)}: {message}"))
-        super().scan(context)
-        if (
-            any(stored := [it.physical_type == "INT96" for it in self._footer.schema])
-            and self._int96_unit == "ns"
-        ):
-            owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
-            for at in np.unique(owners[stored]).tolist():
-                self.columns[at] = replace(self.columns[at], is_int96=not self.columns[at].is_forced)
-
-    def _check_pages_fit(self, budget: Budget) -> None:
-        """The reader holds a page of every column, stored and decoded, and its dictionary."""
-        width = self._footer.num_columns
-        if not self._groups or width * _MOST_PAGE_BYTES <= budget.work // 4:
-            return
-        group = self._footer.row_group(max(range(len(self._groups)), key=lambda at: self._groups[at][1]))
-        size = sum(min(3 * group.column(at).total_uncompressed_size, _MOST_PAGE_BYTES) for at in range(width))
-        budget.hold_once("pages", size, f"{self.name}: a page of each column")
-
-    def block_sizes(self) -> Iterator[tuple[int, int]]:
-        """A row group can't be entered midway, but decoding its start again is less than the rest of the work."""
-        for rows, size in self._groups:
-            count = (
-                min(_MOST_READERS, size // self.chunk_size + 1) if len(self._groups) < _MOST_READERS else 1
-            )
-            yield from (
-                (own, size // count) for own in np.diff(np.arange(count + 1) * rows // count).tolist()
-            )
-
-    def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        starts = np.cumsum([0, *(rows for rows, _ in self._groups)])
-        first = int(starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
-        # By leaf number, because a name may be repeated, or be the path of another column's field.
-        owners = np.repeat(np.arange(len(self.schema)), [_leaf_count(it.type) for it in self.schema])
-        stored = sorted(set(positions))
-        order, find_leaves = (
-            np.searchsorted(stored, positions).tolist(),
-            np.flatnonzero(np.isin(owners, stored)).tolist(),
-        )
-        wanted_bytes = context.chunk_size(len(positions), 2)
-        row_bytes = max((size // rows + 1 for rows, size in self._groups if rows), default=1)
-        batch_rows = max(1, wanted_bytes // row_bytes)
-        is_even = all(pa.types.is_primitive(self.schema[at].type) for at in stored)
-        with self._open(
-            min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(find_leaves), 1)))
-        ) as file:
-            batches = file.reader.iter_batches(
-                batch_rows if is_even else 1,
-                range(first, file.num_row_groups),
-                column_indices=find_leaves,
-                use_threads=context.threads > 1 and not self._origin.is_remote,
-            )
-            if not is_even:
-                batches = _feeling_the_way(batches, file.reader, batch_rows, wanted_bytes, context.budget)
-            yield from place_batches((batch.select(order) for batch in batches), int(starts[first]))
-
-    def _choose_int96_unit(self, context: Context) -> None:
-        """Nanoseconds reach only from 1677 to 2262, and Arrow wraps other dates round without a word."""
-        positions = [at for at, field in enumerate(self.schema) if "timestamp" in str(field.type)]
-        coarse = ParquetFile(self.format, self._origin, self._options, context)
-        coarse._int96_unit = "us"
-        wraps, finer = False, set()
-        both = (it.batches(positions, range(self.rows), context) for it in (self, coarse))
-        for (_, in_nanos), (_, in_micros) in zip(*both, strict=True):
-            for name, *pair in zip(in_nanos.schema.names, in_nanos.columns, in_micros.columns, strict=True):
-                for fine, rough in zip(*(find_leaves(it, pa.types.is_timestamp) for it in pair), strict=True):
-                    if fine.type != rough.type:
-                        nanos, micros = (it.drop_null().cast(pa.int64()).to_numpy() for it in (fine, rough))
-                        wraps |= bool((nanos // 1000 != micros).any())
-                        finer |= {name} if (nanos != micros * 1000).any() else set()
-        if wraps:
-            self._int96_unit = "us"
-            with self._open() as file:
-                self.schema = _schema_of(file)
-            for name in sorted(finer):
-                cause = "the file has dates that nanoseconds can't reach"
-                self.notes.append(
-                    Note(f"column {quoted(name)} is read in microseconds, and loses digits: {cause}")
-                )
-
     @contextmanager
-    def _open(self, remote_read: int = 0) -> Iterator[pq.ParquetFile]:
+    def _open(self, remote_read_bytes: int = 0) -> Iterator[pq.ParquetFile]:
+        """Open the file, and report any error in reading it as an `InputError`."""
         try:
             with self._origin.open_for_arrow() as source:
                 yield pq.ParquetFile(
                     source,
                     # The defaults hold a whole row group in memory, and ignore the pages' checksums.
                     pre_buffer=False,
-                    buffer_size=max(1 << 16, remote_read * self._origin.is_remote),
+                    buffer_size=max(1 << 16, remote_read_bytes if self._origin.is_remote else 0),
                     page_checksum_verification=True,
                     coerce_int96_timestamp_unit=self._int96_unit,
                 )
         except MemoryError:
             raise
         except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
-            if isinstance(error, OSError) and error.errno:
-                problem = f"can't read it: {reason(error)}"
-            elif "magic bytes" in str(error) or "file size is" in str(error):
-                problem = "the Parquet file is cut short: its footer is missing; copy or write it again"
-            else:
-                problem = (
-                    f"the Parquet file is damaged, or uses something that Arrow can't read ({reason(error)})"
+            raise InputError(f"{self._origin.name}: {_describe_read_error(error)}") from error
+
+    def _hold_footer(self, budget: Budget) -> None:
+        """Reserve memory for a large footer. It has an entry for each column of each row group."""
+        origin = self._origin
+        if origin.size < _ORDINARY_FOOTER_BYTES:
+            return
+        with reading(origin.name), origin.open_stored(reads_ahead=False) as file:
+            file.seek(-8, os.SEEK_END)
+            size, magic = struct.unpack("<I4s", file.read(8))
+        if magic == b"PAR1" and _ORDINARY_FOOTER_BYTES < size < origin.size:
+            parsed_size = _FOOTER_COPIES * size
+            what = f"{origin.name}: its footer of {format_bytes(size)}"
+            # Each pass parses the footer anew.
+            budget.hold_once(f"footer of {origin.name}", parsed_size, what, later=parsed_size)
+
+    def scan(self, context: Context) -> None:
+        self._hold_pages(context.budget)
+        leaves = list(self._footer.schema)
+        is_int96 = [leaf.physical_type == "INT96" for leaf in leaves]
+        if any(is_int96) and self._int96_unit == "ns":
+            self._choose_int96_unit(context)
+        for leaf in leaves:
+            if leaf.logical_type.type == "INTERVAL":
+                message = (
+                    "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
                 )
-            raise InputError(f"{self._origin.name}: {problem}") from error
+                self.notes.append(Note(f"column {quoted(leaf.path)}: {message}"))
+        super().scan(context)
+        if any(is_int96) and self._int96_unit == "ns":
+            for position in np.unique(self._leaf_positions()[is_int96]).tolist():
+                column = self.columns[position]
+                self.columns[position] = replace(column, is_int96=not column.is_forced)
+
+    def _hold_pages(self, budget: Budget) -> None:
+        """Reserve memory for what the reader holds of each column: a page, stored and decoded, and a dictionary."""
+        width = self._footer.num_columns
+        if not self._group_sizes or width * _MOST_PAGE_BYTES <= budget.work // 4:
+            return
+        largest = self._footer.row_group(int(np.argmax([size for _, size in self._group_sizes])))
+        leaf_sizes = (largest.column(leaf).total_uncompressed_size for leaf in range(width))
+        size = sum(min(3 * leaf_size, _MOST_PAGE_BYTES) for leaf_size in leaf_sizes)
+        budget.hold_once("pages", size, f"{self.name}: a page of each column")
+
+    def _leaf_positions(self) -> Ints:
+        """Return for each leaf the position of the column that it is part of."""
+        return np.repeat(np.arange(len(self.schema)), [_count_leaves(field.type) for field in self.schema])
+
+    def _choose_int96_unit(self, context: Context) -> None:
+        """Read the old INT96 timestamps in microseconds, if some are beyond the range of nanoseconds.
+
+        Nanoseconds reach only from 1677 to 2262, and Arrow silently wraps other dates around.
+        """
+        has_wrapped = False
+        with_nanoseconds = set()
+        for name, nanoseconds, microseconds in self._read_int96_both_ways(context):
+            if (nanoseconds // 1000 != microseconds).any():
+                has_wrapped = True
+            if (nanoseconds != microseconds * 1000).any():
+                with_nanoseconds.add(name)
+        if not has_wrapped:
+            return
+        self._int96_unit = "us"
+        with self._open() as file:
+            self.schema = _read_schema(file)
+        cause = "the file has dates that nanoseconds can't reach"
+        for name in sorted(with_nanoseconds):
+            self.notes.append(
+                Note(f"column {quoted(name)} is read in microseconds, and loses digits: {cause}")
+            )
+
+    def _read_int96_both_ways(self, context: Context) -> Iterator[tuple[str, Ints, Ints]]:
+        """Yield, for each batch of each INT96 leaf, its column's name and its values in nano- and in microseconds."""
+        positions = [position for position, field in enumerate(self.schema) if "timestamp" in str(field.type)]
+        coarse_file = ParquetFile(self.format, self._origin, self.options, context)
+        coarse_file._int96_unit = "us"
+        fine_batches = self.batches(positions, range(self.rows), context)
+        coarse_batches = coarse_file.batches(positions, range(self.rows), context)
+        for (_, fine_batch), (_, coarse_batch) in zip(fine_batches, coarse_batches, strict=True):
+            for index, name in enumerate(fine_batch.schema.names):
+                fine_leaves = find_leaves(fine_batch.column(index), pa.types.is_timestamp)
+                coarse_leaves = find_leaves(coarse_batch.column(index), pa.types.is_timestamp)
+                for fine, coarse in zip(fine_leaves, coarse_leaves, strict=True):
+                    if fine.type != coarse.type:
+                        yield name, _to_ticks(fine), _to_ticks(coarse)
+
+    def block_sizes(self) -> Iterator[tuple[int, int]]:
+        # A row group can't be entered midway. But where groups are few, it pays to divide them all the same,
+        # since decoding a group's start again is less than the rest of the work.
+        divides_groups = len(self._group_sizes) < _MOST_READERS_OF_A_GROUP
+        for rows, size in self._group_sizes:
+            count = min(_MOST_READERS_OF_A_GROUP, size // self.chunk_size + 1) if divides_groups else 1
+            for block_rows in np.diff(np.arange(count + 1) * rows // count).tolist():
+                yield block_rows, size // count
+
+    def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        group_starts = np.cumsum([0, *(rows for rows, _ in self._group_sizes)])
+        first_group = int(group_starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
+        # Arrow gives each column once, in the file's order.
+        distinct = sorted(set(positions))
+        order = np.searchsorted(distinct, positions).tolist()
+        # Leaves are picked by number, because a name may be repeated, or be the path of another column's field.
+        leaves = np.flatnonzero(np.isin(self._leaf_positions(), distinct)).tolist()
+        wanted_bytes = context.chunk_size(len(positions), 2)
+        row_bytes = max((size // rows + 1 for rows, size in self._group_sizes if rows), default=1)
+        batch_rows = max(1, wanted_bytes // row_bytes)
+        has_fixed_width = all(pa.types.is_primitive(self.schema[position].type) for position in distinct)
+        remote_read_bytes = min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))
+        with self._open(remote_read_bytes) as file:
+            batches = file.reader.iter_batches(
+                batch_rows if has_fixed_width else 1,
+                range(first_group, file.num_row_groups),
+                column_indices=leaves,
+                use_threads=context.threads > 1 and not self._origin.is_remote,
+            )
+            if not has_fixed_width:
+                batches = _adapt_batch_size(batches, file.reader, batch_rows, wanted_bytes, context.budget)
+            yield from place_batches(
+                (batch.select(order) for batch in batches), int(group_starts[first_group])
+            )
 
 
-def _feeling_the_way(
+def _adapt_batch_size(
     batches: Iterator[pa.RecordBatch], reader: Any, most_rows: int, wanted_bytes: int, budget: Budget
 ) -> Iterator[pa.RecordBatch]:
-    """The footer does not say how long text and lists are, or where the long ones lie.
+    """Yield batches of about `wanted_bytes`, setting the size of each of the reader's reads from the read before.
 
-    So each read is sized by the one before, and stays short enough to bear a run of far longer rows.
+    The footer does not say how long text and lists are, or where the long ones lie. So each read stays short enough
+    to bear a run of far longer rows, and short reads are joined.
     """
     most_rows = min(most_rows, max(1, budget.room // _SUDDEN_ROW_BYTES))
-    pending, size = [], 0
+    pending = []
+    pending_bytes = 0
     for batch in batches:
-        own = batch.get_total_buffer_size()
-        reader.set_batch_size(
-            max(1, min(most_rows, 16 * len(batch), len(batch) * wanted_bytes // max(own, 1)))
-        )
+        size = batch.get_total_buffer_size()
+        fitting_rows = len(batch) * wanted_bytes // max(size, 1)
+        reader.set_batch_size(max(1, min(most_rows, 16 * len(batch), fitting_rows)))
         pending.append(batch)
-        # Differing dictionaries can't always be joined.
-        if (size := size + own) >= wanted_bytes // 2 or "dictionary<" in str(batch.schema.types):
+        pending_bytes += size
+        # Batches with different dictionaries can't always be joined.
+        if pending_bytes >= wanted_bytes // 2 or "dictionary<" in str(batch.schema.types):
             yield pending[0] if len(pending) == 1 else pa.concat_batches(pending)
-            pending, size = [], 0
+            pending = []
+            pending_bytes = 0
     if pending:
         yield pa.concat_batches(pending)
 
 
-def _schema_of(file: pq.ParquetFile) -> pa.Schema:
-    """As a cluster's workers will see it: on the way there, the entries of a map lose their name."""
+def _describe_read_error(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return f"can't read it: {reason(error)}"
+    if "magic bytes" in str(error) or "file size is" in str(error):
+        return "the Parquet file is cut short: its footer is missing; copy or write it again"
+    return f"the Parquet file is damaged, or uses something that Arrow can't read ({reason(error)})"
+
+
+def _read_schema(file: pq.ParquetFile) -> pa.Schema:
+    """Return the schema as a cluster's workers will see it. On the way there, the entries of a map lose their name."""
     schema = file.schema_arrow
-    return pa.ipc.read_schema(schema.serialize()) if any(it.num_fields for it in schema.types) else schema
+    return pa.ipc.read_schema(schema.serialize()) if any(type.num_fields for type in schema.types) else schema
 
 
-def _leaf_count(type: pa.DataType) -> int:
+def _count_leaves(type: pa.DataType) -> int:
     if isinstance(type, pa.BaseExtensionType):
-        return _leaf_count(type.storage_type)
-    return sum(_leaf_count(type.field(at).type) for at in range(type.num_fields)) if type.num_fields else 1
+        return _count_leaves(type.storage_type)
+    if not type.num_fields:
+        return 1
+    return sum(_count_leaves(type.field(index).type) for index in range(type.num_fields))
+
+
+def _to_ticks(timestamps: pa.Array) -> Ints:
+    ticks: Ints = timestamps.drop_null().cast(pa.int64()).to_numpy()
+    return ticks
 
 
 class ParquetEncoder(TypedEncoder):
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
         super().__init__(table, options, context)
-        width = sum(map(_leaf_count, self._schema.types))
-        writers = context.budget.threads if options.output or fields_in(options.file or "") else 1
-        context.budget.hold_columns(
-            "written", width, writers * _WRITER_BYTES, f"writing {width:,} columns as Parquet"
-        )
-        self.bytes_per_segment = _ENTRY_BYTES * width
+        types = self._schema.types
+        leaf_count = sum(map(_count_leaves, types))
+        writer_count = context.budget.threads if options.output or fields_in(options.file or "") else 1
+        what = f"writing {leaf_count:,} columns as Parquet"
+        context.budget.hold_columns("written", leaf_count, writer_count * _WRITER_BYTES, what)
+        self.bytes_per_segment = _FOOTER_ENTRY_BYTES * leaf_count
+
+        leaves = _find_parquet_leaves(self._schema)
+        self._paths = [leaf.path for leaf in leaves]
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
-        find_leaves = _parquet_leaves(self._schema)
-        self._exact_leaves = [it.path for it in find_leaves if it.physical_type not in ("FLOAT", "DOUBLE")]
-        self._leaves = [it.path for it in find_leaves]
-        # Statistics repeat a column's least and greatest text, which would leave no close bound on the size.
-        unbounded = {
-            leaf.path for leaf in find_leaves if table.byte_cap and leaf.physical_type == "BYTE_ARRAY"
-        }
-        self._leaves_with_statistics = [path for path in self._exact_leaves if path not in unbounded]
-        self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, find_leaves))
-        self._floats = [at for at, it in enumerate(self._schema) if pa.types.is_floating(it.type)]
-        self._integers = [at for at, it in enumerate(self._schema) if pa.types.is_integer(it.type)]
+        not_floats = [leaf for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
+        self._dictionary_paths = [leaf.path for leaf in not_floats]
+        # Statistics repeat a column's least and greatest text, which would leave no close bound for --max-bytes.
+        self._statistics_paths = [
+            leaf.path for leaf in not_floats if not (table.byte_cap and leaf.physical_type == "BYTE_ARRAY")
+        ]
+        self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, leaves))
+        self._float_positions = [
+            position for position, type in enumerate(types) if pa.types.is_floating(type)
+        ]
+        self._integer_positions = [
+            position for position, type in enumerate(types) if pa.types.is_integer(type)
+        ]
 
     def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
-        identifiers = {self._schema[at].name for at in self._integers if _is_distinct(first.column(at))}
+        ids = {
+            self._schema[position].name
+            for position in self._integer_positions
+            if _looks_like_ids(first.column(position))
+        }
         file: TableWriter = pq.ParquetWriter(
             sink,
             first.schema,
-            compression=self._codecs(first),
-            use_dictionary=[path for path in self._exact_leaves if path not in identifiers],
-            write_statistics=self._leaves_with_statistics,
-            write_batch_size=_values_at_once(len(first), size),
+            compression=self._choose_codecs(first),
+            use_dictionary=[path for path in self._dictionary_paths if path not in ids],
+            write_statistics=self._statistics_paths,
+            write_batch_size=_choose_write_batch_size(len(first), size),
             write_page_checksum=True,
         )
         return file
@@ -271,7 +328,7 @@ class ParquetEncoder(TypedEncoder):
         levels = (2 * depth + 1).bit_length() + 1 + (depth.bit_length() + 1 if depth else 0)
         if pa.types.is_nested(type) or pa.types.is_null(type):
             # An empty or missing list still has levels in each of its leaves.
-            return levels * _leaf_count(type)
+            return levels * _count_leaves(type)
         if pa.types.is_boolean(type):
             return levels + 2
         if type in (pa.float32(), pa.float64()):
@@ -282,12 +339,15 @@ class ParquetEncoder(TypedEncoder):
     def segment_overhead(self) -> int:
         return self._row_group_bytes
 
-    def _codecs(self, table: pa.Table) -> str | dict[str, str]:
-        """Snappy finds nothing in noisy floats, so a long column whose start it can't shrink is stored as it is."""
-        if self._codec != "snappy" or len(table) <= 4 * _SAMPLE:
+    def _choose_codecs(self, table: pa.Table) -> str | dict[str, str]:
+        """Return the codec, or one for each leaf: a long column of floats that Snappy can't shrink gets none."""
+        if self._codec != "snappy" or len(table) <= 4 * _SAMPLE_VALUES:
             return self._codec or "none"
-        noisy = {self._schema[at].name: "none" for at in self._floats if _is_noise(table.column(at).chunk(0))}
-        return dict.fromkeys(self._leaves, "snappy") | noisy
+        codecs = dict.fromkeys(self._paths, "snappy")
+        for position in self._float_positions:
+            if _is_noise(table.column(position).chunk(0)):
+                codecs[self._schema[position].name] = "none"
+        return codecs
 
 
 def _column_chunk_bytes(leaf: pq.ColumnSchema) -> int:
@@ -295,23 +355,30 @@ def _column_chunk_bytes(leaf: pq.ColumnSchema) -> int:
     return int(400 + len(leaf.path.encode()) + 8 * leaf.length + 20 * leaf.max_definition_level)
 
 
-def _values_at_once(rows: int, size: int) -> int:
-    """A page ends only between such runs of values, and the writer holds several copies of a page."""
-    return min(_WRITE_VALUES, rows * _WRITE_BYTES // size + 1) if size > _WRITE_BYTES else _WRITE_VALUES
+def _choose_write_batch_size(rows: int, size: int) -> int:
+    """Return how many values the writer should take at a time, for so many rows of `size` bytes in all.
+
+    A page ends only between such runs of values, and the writer holds several copies of a page.
+    """
+    if size <= _WRITE_BYTES:
+        return _WRITE_VALUES
+    return min(_WRITE_VALUES, rows * _WRITE_BYTES // size + 1)
 
 
 def _is_noise(floats: pa.Array) -> bool:
+    """Whether Snappy saves almost nothing on the first values."""
     width = floats.type.byte_width
-    sample = floats.buffers()[1][floats.offset * width : (floats.offset + 2 * _SAMPLE) * width]
+    sample = floats.buffers()[1][floats.offset * width : (floats.offset + 2 * _SAMPLE_VALUES) * width]
     return len(pa.compress(sample, "snappy")) >= 0.98 * len(sample)
 
 
-def _is_distinct(column: pa.ChunkedArray) -> bool:
-    """Whether the first values all differ, as ids do. A dictionary of those costs time and room."""
-    return len(column) > 4 * _SAMPLE and len(pc.unique(column[:_SAMPLE])) == _SAMPLE
+def _looks_like_ids(column: pa.ChunkedArray) -> bool:
+    """Whether a long column's first values all differ. A dictionary of such values costs time and room."""
+    return len(column) > 4 * _SAMPLE_VALUES and len(pc.unique(column[:_SAMPLE_VALUES])) == _SAMPLE_VALUES
 
 
-def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
+def _find_parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
+    """Return the leaves that Parquet makes of a schema. Refuse a column that it can't write and read back."""
     sink = pa.BufferOutputStream()
     try:
         pq.write_metadata(schema, sink)
@@ -320,8 +387,9 @@ def _parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:
         raise
     except (OSError, pa.ArrowException) as error:
         if len(schema) > 1:
+            # Arrow's error names no column, so each is tried alone.
             for field in schema:
-                _parquet_leaves(pa.schema([field]))
+                _find_parquet_leaves(pa.schema([field]))
         cause = "it nests too deeply for Parquet's readers" if "deeply" in str(error) else reason(error)
         raise OutputError(
             f"column {quoted(schema[0].name)}: Parquet can't hold its type ({cause}); "

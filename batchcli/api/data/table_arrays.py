@@ -41,7 +41,7 @@ def to_matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: War
             raise OutputError(f"column {quoted(field.name)} is {str(field.type).removeprefix('large_')}")
     needs = [slots_needed(list(piece.values())) for piece in storage.pieces(names)]
     for position, name in enumerate(names):
-        widths = {width for piece_needs in needs for width in piece_needs[position][0]}
+        widths = {width for piece_needs in needs for width in piece_needs[position].widths}
         if len(widths) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
     slots = measure(names, needs, ())
@@ -73,7 +73,7 @@ def _encode_pieces(
             arrays = [column.slice(start, step) for column in piece.values()]
             row_ids = np.arange(first_row, first_row + len(arrays[0]))
             first_row += len(row_ids)
-            yield layout.gathered(layout.encode(arrays, row_ids)).reshape(len(row_ids), *row_shape)
+            yield layout.to_numpy(layout.encode(arrays, row_ids)).reshape(len(row_ids), *row_shape)
 
 
 def _is_tensor_type(type: pa.DataType) -> bool:

@@ -1,1 +1,1 @@
-"""What the formats that declare their types share."""
+"""What the formats that declare their types share, such as Parquet, Arrow and NumPy's."""

@@ -1,4 +1,4 @@
-"""Columns as one NumPy array of numbers, with no value changed on the way."""
+"""Lays columns out as one NumPy array of numbers, with no value changed on the way."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from batchcli.core import text
-from batchcli.core.arrays import Ints, bounds_of
+from batchcli.core.arrays import Ints, Mask, bounds_of
 from batchcli.core.arrow_types import (
     convert_and_find_changed,
     is_number,
@@ -29,30 +29,38 @@ from batchcli.core.record import record
 _WAY_OUT = f"leave it out with {flag('--exclude')}, or use {flag('--format parquet')}"
 
 
-# A column's widths, and whether it has null rows, and null items.
-_Needs = tuple[list[int], bool, bool]
-
-
 @record
 class Slots:
-    """What a column needs from the array: so many places a row, and perhaps a NaN."""
+    """What a column needs from the array: so many places in each row, and perhaps a NaN for its nulls."""
 
     width: int = 1
     has_nulls: bool = False
 
 
+@record
+class ChunkNeeds:
+    """What one chunk of a column holds. A value that is not a list has the width 1."""
+
+    widths: list[int]
+    has_null_rows: bool
+    has_null_items: bool
+
+
 def item_type(type: pa.DataType) -> pa.DataType:
+    """Return the working type of a column's values, or of their items if they are lists or tensors."""
     type = working_type(getattr(type, "storage_type", type))
     return type.value_type if is_vector(type) else type
 
 
-def _stored(array: pa.Array) -> pa.Array:
+def _unwrap(array: pa.Array) -> pa.Array:
+    """Return what an extension array stores. The items of a tensor come in row-major order."""
     if isinstance(array.type, pa.FixedShapeTensorType):
         return reorder_items(array.storage, tensor_order(array.type).ravel())
     return array.storage if isinstance(array.type, pa.BaseExtensionType) else array
 
 
 def check_numeric(column: Column) -> None:
+    """Refuse a column that an array of numbers can't hold exactly."""
     if types.is_decimal(item_type(column.type)):
         raise OutputError(
             f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with {flag('--dtype')}"
@@ -64,88 +72,108 @@ def check_numeric(column: Column) -> None:
 
 
 def needs_measuring(column: Column) -> bool:
-    """Floats have a NaN for their nulls already, and the scan of a text file has seen any."""
-    is_known_whole = (
-        column.stats and column.stats.cells and not column.stats.kinds & (Kind.EMPTY | Kind.MISSING)
-    )
-    # A file's own word for it may be wrong.
-    is_required = column.steps and not column.field.nullable
-    return not (types.is_floating(column.type) or is_known_whole or is_required)
+    """Whether only a pass over a column can tell its width, or whether it has nulls that need a float array."""
+    if types.is_floating(column.type):
+        return False
+    # The scan of a text file has seen any nulls.
+    if column.stats and column.stats.cells and not column.stats.kinds & (Kind.EMPTY | Kind.MISSING):
+        return False
+    # A transform's word that there are no nulls is trusted. A file's own word may be wrong.
+    return not column.steps or column.field.nullable
+
+
+def slots_needed(arrays: list[pa.Array]) -> list[ChunkNeeds]:
+    """Return what each column of one chunk holds, for `measure`."""
+    return list(map(_find_needs, arrays))
+
+
+def _find_needs(values: pa.Array) -> ChunkNeeds:
+    array = _unwrap(values)
+    if not is_vector(array.type):
+        return ChunkNeeds([1], bool(array.null_count), False)
+    bounds, items = list_parts(array.drop_null())
+    return ChunkNeeds(np.unique(np.diff(bounds)).tolist(), bool(array.null_count), bool(items.null_count))
 
 
 def measure(
-    names: Sequence[str], chunks: Iterable[list[_Needs]], padded: Collection[str]
+    names: Sequence[str], chunks: Iterable[list[ChunkNeeds]], padded: Collection[str]
 ) -> dict[str, Slots]:
+    """Return what each column needs over all its chunks. Refuse lists of different lengths, unless `padded`."""
     widths: dict[str, set[int]] = {name: set() for name in names}
-    nullable = set()
-    for summaries in chunks:
-        for name, (own_widths, has_null_rows, has_null_items) in zip(widths, summaries, strict=True):
-            widths[name].update(own_widths)
-            if has_null_items or (has_null_rows and name not in padded):
-                nullable.add(name)
+    with_nulls = set()
+    for chunk in chunks:
+        for name, needs in zip(widths, chunk, strict=True):
+            widths[name].update(needs.widths)
+            if needs.has_null_items or (needs.has_null_rows and name not in padded):
+                with_nulls.add(name)
             if len(widths[name]) > 1 and name not in padded:
                 raise OutputError(
                     f"column {quoted(name)} has lists of different lengths, but npz needs one; use {flag('--pad')}, "
                     f"or {flag('--format parquet')}"
                 )
-    return {name: Slots(max(found, default=1), name in nullable) for name, found in widths.items()}
-
-
-def slots_needed(arrays: list[pa.Array]) -> list[_Needs]:
-    """Of one chunk, for `measure`."""
-    return list(map(_needs, arrays))
-
-
-def _needs(values: pa.Array) -> _Needs:
-    array = _stored(values)
-    if not is_vector(array.type):
-        return [1], bool(array.null_count), False
-    bounds, items = list_parts(array.drop_null())
-    return np.unique(np.diff(bounds)).tolist(), bool(array.null_count), bool(items.null_count)
+    return {name: Slots(max(own, default=1), name in with_nulls) for name, own in widths.items()}
 
 
 class Matrix:
-    """The array type is the narrowest that NumPy promotes all the columns to, and a float if any has nulls."""
+    """The layout of some columns in one array of numbers. A list takes a place for each of its items.
+
+    The array's type is the narrowest that NumPy promotes all the columns to, and a float if any has nulls.
+    """
 
     def __init__(self, columns: Sequence[Column], slots: dict[str, Slots]) -> None:
+        column_slots = [slots.get(column.name, Slots()) for column in columns]
         self._columns = columns
-        self._widths = [slots.get(column.name, Slots()).width for column in columns]
+        self._widths = [own.width for own in column_slots]
         item_types = [item_type(column.type) for column in columns]
-        dtypes = {numpy_type(it) for it in item_types if not types.is_null(it)}
-        if not dtypes or any(slots.get(column.name, Slots()).has_nulls for column in columns):
-            dtypes.add(np.dtype(np.float32 if dtypes else np.float64))
+        dtypes = {numpy_type(type) for type in item_types if not types.is_null(type)}
+        if not dtypes:
+            dtypes.add(np.dtype(np.float64))
+        elif any(own.has_nulls for own in column_slots):
+            dtypes.add(np.dtype(np.float32))
         self.dtype = np.result_type(*dtypes)
+        # Whether there is just one column, with one number for each row.
         self.is_flat = len(columns) == 1 and item_types[0] == working_type(columns[0].type)
-        self.names = [
-            column.name if item == working_type(column.type) else f"{column.name}[{nth}]"
-            for column, item, width in zip(columns, item_types, self._widths, strict=True)
-            for nth in range(width)
-        ]
+        # A name for each place in a row.
+        self.names: list[str] = []
+        for column, type, width in zip(columns, item_types, self._widths, strict=True):
+            if type == working_type(column.type):
+                self.names.append(column.name)
+            else:
+                self.names += (f"{column.name}[{index}]" for index in range(width))
 
     @property
     def row_bytes(self) -> int:
         return len(self.names) * self.dtype.itemsize
 
     def encode(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
-        """One value a row: its bytes in the array."""
-        # Column by column, which keeps each one's cells together until all are there.
+        """Return one value for each row, which holds that row's bytes in the array."""
+        # In Fortran order, each column's cells lie together while they are filled in.
         matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
-        start, own_type = 0, pa.from_numpy_dtype(self.dtype)
-        for column, array, width in zip(self._columns, map(_stored, arrays), self._widths, strict=True):
-            # Any type that int8 is promoted to holds all its values.
-            if array.type in (own_type, pa.int8()) and not array.null_count:
-                matrix[:, start], start = array.to_numpy(zero_copy_only=False), start + 1
-                continue
-            self._check_room(array, column, width, row_ids)
-            present = text.as_mask(array.is_valid()) if array.null_count else slice(None)
-            items = list_parts(array.drop_null())[1] if is_vector(array.type) else array.drop_null()
-            if array.null_count:
-                matrix[:, start : start + width] = np.nan
-            if len(items):
-                values = self._exactly(items, column, np.repeat(row_ids[present], width))
-                matrix[present, start : start + width] = values.reshape(-1, width)
+        # Any type that int8 is promoted to holds all its values.
+        safe_types = (pa.from_numpy_dtype(self.dtype), pa.int8())
+        start = 0
+        for column, array, width in zip(self._columns, map(_unwrap, arrays), self._widths, strict=True):
+            if array.type in safe_types and not array.null_count:
+                matrix[:, start] = array.to_numpy(zero_copy_only=False)
+            else:
+                self._check_room(array, column, width, row_ids)
+                self._fill(matrix[:, start : start + width], array, column, row_ids)
             start += width
         return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8))
+
+    def _fill(self, target: NDArray[Any], array: pa.Array, column: Column, row_ids: Ints) -> None:
+        """Write a column into its places in the matrix, with NaN for its nulls."""
+        width = target.shape[1]
+        present_rows: Mask | slice = slice(None)
+        if array.null_count:
+            target[:] = np.nan
+            present_rows = text.as_mask(array.is_valid())
+        items = array.drop_null()
+        if is_vector(array.type):
+            _, items = list_parts(items)
+        if len(items):
+            values = self._convert_exactly(items, column, np.repeat(row_ids[present_rows], width))
+            target[present_rows] = values.reshape(-1, width)
 
     def _check_room(self, array: pa.Array, column: Column, width: int, row_ids: Ints) -> None:
         """Refuse a row that needs more of the array than was measured, as the later rows of a stream may."""
@@ -169,22 +197,24 @@ class Matrix:
                 f"pass {flag('--dtype', f'{column.name}=float64')} or {flag('--fill VALUE')}",
             )
 
-    def gathered(self, rows: pa.Array) -> NDArray[Any]:
+    def to_numpy(self, rows: pa.Array) -> NDArray[Any]:
+        """Return encoded rows as a two-dimensional array."""
         return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))
 
-    def _exactly(self, items: pa.Array, column: Column, row_ids: Ints) -> NDArray[Any]:
-        valid = text.as_mask(items.is_valid())
+    def _convert_exactly(self, items: pa.Array, column: Column, row_ids: Ints) -> NDArray[Any]:
+        """Convert numbers to the array's type, with NaN for nulls. Refuse a number that would be rounded."""
+        is_valid = text.as_mask(items.is_valid())
         original = items.drop_null().to_numpy(zero_copy_only=False)
-        converted, changed = convert_and_find_changed(original, self.dtype)
-        if changed.any():
-            at = changed.argmax()
+        converted, is_changed = convert_and_find_changed(original, self.dtype)
+        if is_changed.any():
+            first = is_changed.argmax()
             raise OutputError(
-                f"column {quoted(column.name)}, row {row_ids[valid][at]}: {original[at]} would be rounded in "
+                f"column {quoted(column.name)}, row {row_ids[is_valid][first]}: {original[first]} would be rounded in "
                 f"an array of {self.dtype}",
                 _WAY_OUT,
             )
-        if valid.all():
+        if is_valid.all():
             return converted
-        with_gaps = np.full(len(items), np.nan, self.dtype)
-        with_gaps[valid] = converted
-        return with_gaps
+        with_nans = np.full(len(items), np.nan, self.dtype)
+        with_nans[is_valid] = converted
+        return with_nans

@@ -21,20 +21,21 @@ _HUGGING_FACE = b"huggingface"
 _MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError)
 
 
-def range_index(schema: pa.Schema, rows: int) -> tuple[str, range] | None:
+def find_range_index(schema: pa.Schema, rows: int) -> tuple[str, range] | None:
     """Return the name and values of a pandas RangeIndex, if it is data: if it is named, or is not 0, 1, 2..."""
     try:
         (index,) = json.loads(schema.metadata[_PANDAS])["index_columns"]
         name = index["name"]
         values = range(index["start"], index["stop"], index["step"])
-        if len(values) != rows or (name is None and values == range(rows)) or name in schema.names:
+        is_default = name is None and values == range(rows)
+        if is_default or len(values) != rows or name in schema.names:
             return None
     except _MALFORMED:
         return None
     return UNNAMED_INDEX if name is None else str(name), values
 
 
-def described_columns(schema: pa.Schema) -> list[Column]:
+def describe_fields(schema: pa.Schema) -> list[Column]:
     """Return a column for each field, with what Hugging Face and pandas say about it."""
     features = _read_features(schema)
     nullable_types = _read_nullable_types(schema)
@@ -45,6 +46,7 @@ def described_columns(schema: pa.Schema) -> list[Column]:
 
 
 def _read_features(schema: pa.Schema) -> dict[str, Any]:
+    """Return the Hugging Face feature of each column, by its name."""
     try:
         return dict(json.loads(schema.metadata[_HUGGING_FACE])["info"]["features"])
     except _MALFORMED:
@@ -67,7 +69,8 @@ def _read_nullable_types(schema: pa.Schema) -> dict[str, dict[str, Any]]:
         return {}
 
 
-def without_column_descriptions(schema: pa.Schema) -> pa.Schema:
+def drop_column_metadata(schema: pa.Schema) -> pa.Schema:
+    """Return the schema without the entries of Hugging Face and pandas, which describe single columns."""
     metadata = schema.metadata or {}
     return schema.with_metadata(
         {key: metadata[key] for key in metadata if key not in (_PANDAS, _HUGGING_FACE)}
@@ -75,6 +78,7 @@ def without_column_descriptions(schema: pa.Schema) -> pa.Schema:
 
 
 def hub_features(columns: Sequence[Column]) -> dict[str, Any]:
+    """Return the Hugging Face feature of each column that has one."""
     return {column.name: column.hub_feature for column in columns if column.hub_feature is not None}
 
 
@@ -83,7 +87,7 @@ def hub_metadata(features: Mapping[str, Any]) -> dict[bytes, bytes]:
     return {_HUGGING_FACE: json.dumps({"info": {"features": features}}).encode()} if features else {}
 
 
-def describe_columns(columns: Sequence[Column]) -> dict[bytes, bytes]:
+def make_column_metadata(columns: Sequence[Column]) -> dict[bytes, bytes]:
     """Return the metadata for Hugging Face and pandas of a file with these columns."""
     metadata = hub_metadata(hub_features(columns))
     entries = [

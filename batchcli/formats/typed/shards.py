@@ -1,15 +1,23 @@
-"""What Parquet and Arrow shards share: they keep the input's types."""
+"""What Parquet and Arrow files share when batchcli writes them: they keep the input's types.
+
+A row's fixed-width cells travel packed side by side, and a file is written in segments of bounded size, which
+become its row groups or its record batches.
+"""
 
 import io
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from batchcli.core import compute as pc
-from batchcli.core.arrays import Ints, bounds_of
+from batchcli.core import text
+from batchcli.core.arrays import Ints, bounds_of, cut_by_size
 from batchcli.core.arrow_types import (
     ARRAY_BYTES,
     as_dictionary,
@@ -18,79 +26,71 @@ from batchcli.core.arrow_types import (
     is_text,
     list_parts,
     recast,
+    total_row_bytes,
     working_type,
 )
+from batchcli.core.budget import release_freed_memory
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
+from batchcli.core.encoded import Rows
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Changes
 from batchcli.core.table import Table
+from batchcli.formats import FORMATS
 from batchcli.formats.output_options import OutputOptions
-from batchcli.formats.shard import (
-    FileWriter,
-    ShardDecoder,
-    ShardEncoder,
-    StoredRows,
-)
-from batchcli.formats.typed.packed_rows import PackedRows, is_packable
-from batchcli.formats.typed.schema_metadata import describe_columns
-from batchcli.formats.typed.segments import SegmentWriter, TableWriter
+from batchcli.formats.shard import FileWriter, ShardDecoder, ShardEncoder, StoredRows
+from batchcli.formats.typed.schema_metadata import make_column_metadata
+from batchcli.kernel.library import is_available
+from batchcli.kernel.take import move_cells
+from batchcli.runtime.storage.files import Payload
 
-# Arrow can't store more, in a shard or in a spill file.
+# Arrow can't store deeper nesting, in a shard or in a spill file.
 _DEEPEST = 63
 # Segments are cut by the rows' size in memory, up to ten times their size in a file, and may be only half full.
 _SEGMENT_SLACK = 20
 
 
+class TableWriter(Protocol):
+    """One of Arrow's writers of a file."""
+
+    def write_table(self, table: pa.Table) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class TypedEncoder(ShardEncoder):
+    """The encoded rows are one array with all the fixed-width columns, if any, and then each other column."""
+
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
-        layout, self.extension = table.layout, f".{options.format}"
-        self._columns, self.segment_bytes = layout.columns, context.tuning.segment_bytes
-        metadata = layout.metadata | describe_columns(layout.columns)
-        self._schema = pa.schema([column.field for column in layout.columns], metadata or None)
+        columns = table.layout.columns
+        self.extension = FORMATS[options.format or ""].extension
+        self.segment_bytes = context.tuning.segment_bytes
+        self._columns = columns
         self._codec = None if options.compression == "none" else options.compression
-        for column in (
-            it for it in layout.columns if it.type.num_fields and nesting_depth(it.type) > _DEEPEST
-        ):
-            raise OutputError(
-                f"column {quoted(column.name)} nests too deeply for {options.format} files, whose limit is {_DEEPEST}",
-                f"use {flag('--format jsonl')}",
-            )
-        types = [working_type(column.type) for column in layout.columns]
-        self._packed = [at for at, type in enumerate(types) if is_packable(type)]
-        self._packer = PackedRows([types[at] for at in self._packed]) if self._packed else None
-        self._loose = [at for at, type in enumerate(types) if not is_packable(type)]
-        # Each block in flight has an array for each of these.
-        in_flight, what = (2 * context.budget.threads + 4) * ARRAY_BYTES, f"writing {len(types):,} columns"
-        context.budget.hold_columns("gathered", len(self._loose), in_flight, what)
+        metadata = table.layout.metadata | make_column_metadata(columns)
+        self._schema = pa.schema([column.field for column in columns], metadata or None)
+        for column in columns:
+            if column.type.num_fields and nesting_depth(column.type) > _DEEPEST:
+                raise OutputError(
+                    f"column {quoted(column.name)} nests too deeply for {options.format} files, "
+                    f"whose limit is {_DEEPEST}",
+                    f"use {flag('--format jsonl')}",
+                )
+        types = [working_type(column.type) for column in columns]
+        self._packed = [position for position, type in enumerate(types) if _is_packable(type)]
+        self._unpacked = [position for position, type in enumerate(types) if not _is_packable(type)]
+        self._packer = _RowPacker([types[position] for position in self._packed]) if self._packed else None
+        # Each block in flight has an array for each column that is not packed.
+        in_flight = (2 * context.budget.threads + 4) * ARRAY_BYTES
+        context.budget.hold_columns(
+            "gathered", len(self._unpacked), in_flight, f"writing {len(types):,} columns"
+        )
 
     @abstractmethod
     def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
-        """For a file that will start with these rows, of `size` bytes."""
-
-    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
-        values = chunk.values()
-        packed = [self._packer.pack([values[at] for at in self._packed])] if self._packer else []
-        return [*packed, *(values[at] for at in self._loose)]
-
-    def writer(self, context: Context | None = None) -> FileWriter:
-        return SegmentWriter(self.table, self.open, self.segment_bytes)
-
-    def table(self, rows: list[pa.Array]) -> pa.Table:
-        """Make a table of encoded rows. A file with no rows has no arrays."""
-        if not rows:
-            return pa.Table.from_batches([], self._schema)
-        arrays = list(map(_restored, self._unpack(rows), self._columns))
-        return pa.Table.from_batches([pa.RecordBatch.from_arrays(arrays, schema=self._schema)])
-
-    def _unpack(self, rows: list[pa.Array]) -> list[pa.Array]:
-        """Return an array for each column."""
-        if not self._packer:
-            return rows
-        arrays = dict(zip(self._packed + self._loose, self._packer.unpack(rows[0]) + rows[1:], strict=True))
-        return [arrays[position] for position in range(len(arrays))]
+        """Open a file whose first segment will be the table `first`, which takes `size` bytes in memory."""
 
     @abstractmethod
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
@@ -99,6 +99,32 @@ class TypedEncoder(ShardEncoder):
     @abstractmethod
     def segment_overhead(self) -> int:
         """Return the most that the headers and padding of one row group or record batch take."""
+
+    def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        values = chunk.values()
+        unpacked = [values[position] for position in self._unpacked]
+        if not self._packer:
+            return unpacked
+        return [self._packer.pack([values[position] for position in self._packed]), *unpacked]
+
+    def writer(self, context: Context | None = None) -> FileWriter:
+        return _SegmentWriter(self)
+
+    def make_table(self, rows: list[pa.Array]) -> pa.Table:
+        """Make a table of encoded rows. A file with no rows has no arrays."""
+        if not rows:
+            return pa.Table.from_batches([], self._schema)
+        arrays = list(map(_restore_type, self._unpack(rows), self._columns))
+        return pa.Table.from_batches([pa.RecordBatch.from_arrays(arrays, schema=self._schema)])
+
+    def _unpack(self, rows: list[pa.Array]) -> list[pa.Array]:
+        """Return an array for each column of encoded rows."""
+        if not self._packer:
+            return rows
+        arrays = dict(
+            zip(self._packed + self._unpacked, self._packer.unpack(rows[0]) + rows[1:], strict=True)
+        )
+        return [arrays[position] for position in range(len(arrays))]
 
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
         bits = np.zeros(len(rows[0]), np.int64)
@@ -114,6 +140,18 @@ class TypedEncoder(ShardEncoder):
         # Snappy can grow noise by a byte in 65, and the other codecs and Parquet's page headers by far less.
         growth = cap // 50 if self._codec else cap // 500
         return empty_file + segments * (self.segment_overhead() + dictionaries) + growth
+
+
+def nesting_depth(type: pa.DataType) -> int:
+    return max((1 + nesting_depth(inner) for inner in inner_types(type)), default=0)
+
+
+def _restore_type(array: pa.Array, column: Column) -> pa.Array:
+    """Convert an array from its working type to its column's own, with the dictionary that all shards share."""
+    if column.categories is None:
+        return recast(array, column.type)
+    codes = pc.index_in(array, column.categories, skip_nulls=True)
+    return as_dictionary(codes, column.categories, column.type)
 
 
 def _most_bits(array: pa.Array, slot_bits: Callable[[pa.DataType], int]) -> Ints | int:
@@ -136,23 +174,186 @@ def _most_bits(array: pa.Array, slot_bits: Callable[[pa.DataType], int]) -> Ints
     return slot_bits(type)
 
 
-def nesting_depth(type: pa.DataType) -> int:
-    return max((1 + nesting_depth(it) for it in inner_types(type)), default=0)
+def _is_packable(type: pa.DataType) -> bool:
+    """Whether each value of a type takes the same whole number of bytes."""
+    if pa.types.is_boolean(type) or pa.types.is_null(type):
+        return False
+    return bool(pa.types.is_primitive(type) or pa.types.is_fixed_size_binary(type))
 
 
-def _restored(array: pa.Array, column: Column) -> pa.Array:
-    if column.categories is None:
-        return recast(array, column.type)
-    return as_dictionary(
-        pc.index_in(array, column.categories, skip_nulls=True), column.categories, column.type
-    )
+class _RowPacker:
+    """Packs fixed-width columns into one value for each row, so that gathering a row costs one random access.
+
+    A packed row is its cells' bytes, grouped by width, and then one validity bit for each cell.
+    """
+
+    def __init__(self, types: Sequence[pa.DataType]) -> None:
+        self._types = types
+        # The columns of each width, widest first, under the NumPy type in which they are copied.
+        self._groups: dict[str, list[int]] = {}
+        for column in sorted(range(len(types)), key=lambda column: -types[column].byte_width):
+            width = types[column].byte_width
+            # Only the bytes matter, and NumPy copies integers fastest.
+            dtype = f"u{width}" if width in (1, 2, 4, 8) else f"V{width}"
+            self._groups.setdefault(dtype, []).append(column)
+        cell_fields = [(dtype, dtype, (len(columns),)) for dtype, columns in self._groups.items()]
+        validity_bytes = -(-len(types) // 8)
+        self._row_dtype = np.dtype([*cell_fields, ("valid", "u1", (validity_bytes,))], align=True)
+
+    def pack(self, arrays: Sequence[pa.Array]) -> pa.Array:
+        count = len(arrays[0])
+        rows = np.empty(count, self._row_dtype)
+        validity = np.full((*self._row_dtype["valid"].shape, count), 0xFF, np.uint8)
+        copies = []
+        for dtype, columns in self._groups.items():
+            for column, target in zip(columns, rows[dtype].T, strict=True):
+                array = arrays[column]
+                values = np.frombuffer(array.buffers()[1], dtype, count, array.offset * array.type.byte_width)
+                if array.null_count:
+                    is_null = text.as_mask(array.is_null())
+                    validity[column // 8] ^= is_null.view(np.uint8) << column % 8
+                    # What lies under a null is arbitrary, and an Arrow file would show it.
+                    values = np.where(is_null, np.zeros(1, dtype), values)
+                copies.append((values, target))
+        _copy_all([*copies, *zip(validity, rows["valid"].T, strict=True)])
+        return text.from_matrix(rows.view(np.uint8).reshape(count, -1))
+
+    def unpack(self, packed: pa.Array) -> list[pa.Array]:
+        rows = text.as_matrix(packed).ravel().view(self._row_dtype)
+        validity = _transpose(rows["valid"])
+        always_valid = np.bitwise_and.reduce(validity, axis=1).tolist()
+        arrays = {}
+        for dtype, columns in self._groups.items():
+            for column, values in zip(columns, _transpose(rows[dtype]).view(np.uint8), strict=True):
+                bit = 1 << column % 8
+                bitmap = None
+                if not always_valid[column // 8] & bit:
+                    bitmap = pa.py_buffer(np.packbits(validity[column // 8] & bit, bitorder="little"))
+                arrays[column] = pa.Array.from_buffers(
+                    self._types[column], len(rows), [bitmap, pa.py_buffer(values)]
+                )
+        return [arrays[column] for column in range(len(arrays))]
+
+
+def _transpose(cells: NDArray[Any]) -> NDArray[Any]:
+    """Return a contiguous copy of a matrix with its rows and columns exchanged."""
+    columns = np.empty(cells.shape[::-1], cells.dtype)
+    _copy_all(list(zip(cells.T, columns, strict=True)))
+    return columns
+
+
+def _copy_all(copies: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+    """Copy the first array of each pair into the second."""
+    if is_available():
+        move_cells(copies)
+    else:
+        for source, target in copies:
+            target[:] = source
+
+
+class _CollectingSink(io.RawIOBase):
+    """A file that keeps what is written to it until that is taken."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def take(self) -> Payload:
+        pieces = self._pieces
+        self._pieces = []
+        return pieces
+
+
+class _SegmentWriter(FileWriter):
+    """Collects encoded rows, and writes them whenever they fill a segment."""
+
+    def __init__(self, encoder: TypedEncoder) -> None:
+        self._encoder = encoder
+        self._waiting: list[list[pa.Array]] = []
+        self._waiting_bytes = 0
+        self._file: TableWriter | None = None
+        self._sink = _CollectingSink()
+
+    def add(self, part: Rows) -> Payload:
+        row_bytes: Ints = np.broadcast_to(total_row_bytes(part.arrays), len(part.row_ids))
+        size = int(row_bytes.sum())
+        if self._waiting_bytes + size <= self._encoder.segment_bytes:
+            self._add_to_segment(part.arrays, size)
+            return []
+        # The rows that wait are item 0, since they can't be divided. Row n of the part is item n + 1.
+        running = bounds_of(np.append(self._waiting_bytes, row_bytes))
+        for start, stop in pairwise(cut_by_size(running, self._encoder.segment_bytes)):
+            if start and self._waiting:
+                self._write_segment()
+            if stop > 1:
+                self._waiting.append([array[max(start - 1, 0) : stop - 1] for array in part.arrays])
+            self._waiting_bytes = int(running[stop] - running[start])
+        return self._sink.take()
+
+    def _add_to_segment(self, arrays: list[pa.Array], size: int) -> None:
+        self._waiting.append(arrays)
+        self._waiting_bytes += size
+        # In a wide table, the many small arrays themselves would outweigh their values.
+        overhead = len(self._waiting) * len(arrays) * ARRAY_BYTES
+        if len(self._waiting) > 1 and overhead > self._encoder.segment_bytes:
+            self._waiting = [self._combine_waiting()]
+
+    def flush(self) -> Payload:
+        if self._waiting:
+            self._write_segment()
+        return self._sink.take()
+
+    def close(self) -> Payload:
+        if self._file:
+            pieces = self.flush()
+            self._file.close()
+            return [*pieces, *self._sink.take()]
+        # A file of one segment needs no Python between Arrow and its bytes.
+        rows, size = self._take_waiting()
+        table = self._encoder.make_table(rows)
+        del rows
+        sink = pa.BufferOutputStream()
+        file = self._encoder.open(sink, table, size)
+        file.write_table(table)
+        file.close()
+        return [memoryview(sink.getvalue())]
+
+    def _combine_waiting(self) -> list[pa.Array]:
+        return [text.combine(arrays) for arrays in zip(*self._waiting, strict=True)]
+
+    def _take_waiting(self) -> tuple[list[pa.Array], int]:
+        """Remove the rows that wait, and return them with their size."""
+        taken = self._combine_waiting(), self._waiting_bytes
+        self._waiting = []
+        self._waiting_bytes = 0
+        return taken
+
+    def _write_segment(self) -> None:
+        # Each step copies the segment, and the allocators would keep every copy.
+        rows, size = self._take_waiting()
+        release_freed_memory()
+        table = self._encoder.make_table(rows)
+        del rows
+        release_freed_memory()
+        if self._file is None:
+            self._file = self._encoder.open(pa.PythonFile(self._sink, "w"), table, size)
+        self._file.write_table(table)
+        del table
+        release_freed_memory()
 
 
 class TypedDecoder(ShardDecoder):
-    """Its stored rows are the columns of the schema, in whatever layout the file has them."""
+    """Reads Parquet or Arrow shards back. The stored rows are the schema's columns, in the file's own layout."""
 
     @abstractmethod
-    def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]: ...
+    def _read_batches(self, source: pa.NativeFile, piece_bytes: int) -> Iterator[pa.RecordBatch]:
+        """Yield a shard's rows in batches of about this size."""
 
     def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
         for batch in self._read_batches(as_arrow_file(file), piece_bytes):
