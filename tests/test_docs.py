@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,8 @@ from tests.support import ROOT, SAMPLES, process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# One option in a command's help, with the indented lines that continue it.
+OPTION = re.compile(r"^  (?:-\w, )?--\S.*\n(?: {3,}.*\n)*", re.MULTILINE)
 # A block that needs one of these is passed over where it is missing, but never in CI.
 TOOLS = {
     "jq": (r"\bjq ", shutil.which("jq")),
@@ -98,8 +101,28 @@ def test_examples_print_what_is_shown(page, warm_shell):
     assert_current(page, BLOCK.sub(run, page.read_text(encoding="utf-8")))
 
 
+def describe(entry):
+    """Return an option's entry in the help without its short flag and its layout."""
+    return " ".join(entry[entry.index("--") :].split())
+
+
+def reference_section(name):
+    """Return a command's help as a section of the manual, less the options that are described under `split`."""
+    text = helps()[name]
+    of_split = {describe(entry) for entry in OPTION.findall(helps()["split"])}
+    entries = [] if name == "split" else OPTION.findall(text)
+    shared = [entry for entry in entries if describe(entry) in of_split or "--help" in entry]
+    for entry in shared:
+        text = text.replace(entry, "")
+    text = re.sub(r"\n\S.*:\n(?=\n|\Z)", "", text)  # headings with no option left
+    flags = [f"`{describe(entry).split()[0]}`" for entry in shared if "--help" not in entry]
+    sentence = f"It also takes these options of [`split`](#batchcli-split): {', '.join(flags)}."
+    also = f"\n{textwrap.fill(sentence, 120, break_on_hyphens=False)}\n" if flags else ""
+    return f"\n## batchcli {name}\n\n```text\n{text}```\n{also}"
+
+
 def test_the_option_reference_is_the_help():
-    sections = [f"\n## batchcli {name}\n\n```text\n{text}```\n" for name, text in helps().items()]
+    sections = [reference_section(name) for name in helps()]
     page = ROOT / "docs" / "options.md"
     assert_current(page, page.read_text(encoding="utf-8").split("\n## batchcli ")[0] + "".join(sections))
 

@@ -99,5 +99,5 @@ def test_each_row_gets_its_own_answer_from_a_batch_api(monkeypatch):
 
     shutil.copy("result-0.jsonl", "result-again.jsonl")
     Path("answered.parquet").unlink()
-    with pytest.raises(AssertionError, match="error: .*answers.jsonl"):
+    with pytest.raises(AssertionError, match=r"error: .*answers\.jsonl"):
         shell("set -e\n" + join)
