@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -398,3 +399,25 @@ def test_a_numpy_file_of_many_fields():
     result = split(npy(np.ones(2, [(it, "i4") for it in names])), name="a.npy")
     assert (result.columns, result.rows) == (names, [[1] * 700] * 2)
     split(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", name="a.npy").fails(1, "limit of 8 MiB")
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        (
+            "t.csv",
+            ["json", "lines", "parquet", "arrow", "npz", "excel", "delimited.stream", "delimited.decoder"],
+        ),
+        ("t.jsonl", ["lines", "parquet", "arrow", "npz", "excel", "json.stream", "delimited.reader"]),
+        ("t.parquet", ["json", "lines", "arrow", "npz", "excel", "delimited.reader"]),
+    ],
+)
+def test_reading_one_format_imports_no_other(name, unused):
+    frame = pd.DataFrame({"x": [1, 2]})
+    frame.to_csv("t.csv", index=False)
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    frame.to_parquet("t.parquet")
+    script = "import sys, batchcli; list(batchcli.batches(sys.argv[1])); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script, name], text=True).split()
+    assert "batchcli.formats.reader" in imported
+    assert not {f"batchcli.formats.{module}" for module in unused} & set(imported)
