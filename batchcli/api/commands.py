@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchcli.api.inputs import Inputs
 from batchcli.api.keyword_types import Location, SplitKeywords
-from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
+from batchcli.api.keywords import WrongTypeError, build_options, list_keywords, refuse_unknown_keywords
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.checks import GivenOptions, Rule
@@ -27,7 +27,7 @@ from batchcli.runtime.options import RunOptions
 from batchcli.shards.manifest import Manifest
 
 
-@spelled_out
+@list_keywords
 def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     """Write shards to the folder `output`, or plain files to `output_file`, and return their manifest.
 
@@ -40,14 +40,14 @@ def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     given = Inputs(inputs)
     call, run = _check_call(split, given, options, SPLIT_FUNCTION)
     notes = Notes(run.quiet)
-    with given.stored(run.temp_dir):
+    with given.store_tables(run.temp_dir):
         files = FileSource(call.source, notes, call.output.output, run.dry_run)
         manifest = write_output(call, files, run, notes, wants_manifest=True).manifest
     assert manifest
     return as_stored(manifest)
 
 
-@spelled_out
+@list_keywords
 def batches(*inputs: Any, **options: Unpack[SplitKeywords]) -> Generator[dict[str, Any], None, None]:
     """Yield, as dicts, the JSON lines of `batchcli split`. Each long flag is a keyword.
 
@@ -88,7 +88,7 @@ def verify(
     if not isinstance(encoding, str | None):
         raise WrongTypeError(f"encoding must be a name such as 'cp1252', not {encoding!r}")
     options = {"num_workers": num_workers, "memory_limit": memory_limit, "temp_dir": temp_dir, "quiet": quiet}
-    run = build(RunOptions, options).check_values()
+    run = build_options(RunOptions, options).check_values()
     return as_stored(verify_output(os.fspath(folder), source, encoding, run, Notes(run.quiet)))
 
 
@@ -96,10 +96,10 @@ def _check_call(
     function: Callable[..., Any], inputs: Inputs, options: Mapping[str, object], own_rules: Sequence[Rule]
 ) -> tuple[Call, RunOptions]:
     """Turn a function's keywords into groups of options, and refuse any that are unknown or in conflict."""
-    refuse_unknown(function, options)
-    source = build(InputOptions, options, inputs=inputs.paths)
-    run = build(RunOptions, options)
-    call = Call(source, build(OrderOptions, options), build(OutputOptions, options))
+    refuse_unknown_keywords(function, options)
+    source = build_options(InputOptions, options, inputs=inputs.paths)
+    run = build_options(RunOptions, options)
+    call = Call(source, build_options(OrderOptions, options), build_options(OutputOptions, options))
     check_split(GivenOptions(call.source, call.order, call.output, run), own_rules)
     return call, run
 
@@ -107,7 +107,7 @@ def _check_call(
 def _yield_batches(inputs: Inputs, call: Call, run: RunOptions) -> Generator[dict[str, Any], None, None]:
     notes = Notes(run.quiet)
     files = FileSource(call.source, notes, dry_run=run.dry_run)
-    with inputs.stored(run.temp_dir), open_output(call, files, run, notes) as output:
+    with inputs.store_tables(run.temp_dir), open_output(call, files, run, notes) as output:
         for lines in output.stdout:
             # The types of a stream's columns may change from one piece to the next.
             parser = _LineParser(output.sink.job.table.layout)

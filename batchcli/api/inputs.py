@@ -1,4 +1,4 @@
-"""What a Python caller may give as an input: paths, and tables in memory."""
+"""The inputs that a Python caller may give: paths, and tables in memory."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchcli.api.keywords import is_collection, plain, wrong
+from batchcli.api.keywords import is_collection, unwrap_scalar, wrong_type_error
 from batchcli.core.errors import InputError
 from batchcli.core.messages import listed, reason
 from batchcli.core.paths import StandIn
@@ -19,79 +19,95 @@ _ROWS_AT_A_TIME = 1 << 14
 
 
 class Inputs:
-    """A table goes through a file, so that it is read by the very rules that files are."""
+    """The inputs of one call, as paths. A table in memory gets a temporary file, so that it is read as files are."""
 
     def __init__(self, inputs: Iterable[Any]) -> None:
-        """Each input may itself be a list, as a glob gives."""
-        lists = (
-            it if is_collection(it) and not (_is_table(it) or hasattr(it, "read")) else [it] for it in inputs
-        )
+        """An input may itself be a list of inputs, such as the result of a glob."""
         self._tables: dict[StandIn, Any] = {}
-        self.paths = tuple(self._path(plain(it)) for it in chain.from_iterable(lists))
+        flat = chain.from_iterable(given if _is_list_of_inputs(given) else [given] for given in inputs)
+        self.paths = tuple(self._assign_path(unwrap_scalar(given)) for given in flat)
 
-    def _path(self, input: Any) -> str:
-        if isinstance(input, str | os.PathLike):
-            return os.fsdecode(input)
-        if not _is_table(input):
-            raise wrong("an input", "a path or a table (TensorDataset takes arrays)", input)
-        if isinstance(input, Mapping) and input and all(map(_is_table_object, input.values())):
-            raise InputError(f"the {type(input).__name__} holds the tables {listed(input)}; pass one of them")
-        nth = f" {len(self._tables) + 1}" if self._tables else ""
-        self._tables[name := StandIn.of(type(input).__name__ + nth, "")] = input
+    def _assign_path(self, given: Any) -> str:
+        """Return a path as text. For a table, return a name that will stand in for its temporary file."""
+        if isinstance(given, str | os.PathLike):
+            return os.fsdecode(given)
+        if not _is_table(given):
+            raise wrong_type_error("an input", "a path or a table (TensorDataset takes arrays)", given)
+        kind = type(given).__name__
+        if isinstance(given, Mapping) and given and all(map(_is_table_object, given.values())):
+            raise InputError(f"the {kind} holds the tables {listed(given)}; pass one of them")
+        name = StandIn.of(f"{kind} {len(self._tables) + 1}" if self._tables else kind, "")
+        self._tables[name] = given
         return name
 
-    def stored(self, temp_dir: str | None) -> ExitStack:
-        """Until it is closed, the tables have their files."""
+    def store_tables(self, temp_dir: str | None) -> ExitStack:
+        """Write each table to a temporary file, and return a context manager that removes the files."""
+        local_dir = temp_dir if temp_dir and os.path.isdir(temp_dir) else None
         with ExitStack() as cleanup:
-            local = temp_dir if temp_dir and os.path.isdir(temp_dir) else None
             for name, table in self._tables.items():
-                with spilling(local or tempfile.gettempdir()):
-                    folder = tempfile.TemporaryDirectory(
-                        prefix="batchcli-", dir=local, ignore_cleanup_errors=True
+                with spilling(local_dir or tempfile.gettempdir()):
+                    folder = cleanup.enter_context(
+                        tempfile.TemporaryDirectory(
+                            prefix="batchcli-", dir=local_dir, ignore_cleanup_errors=True
+                        )
                     )
-                    name.content = os.path.join(os.path.abspath(cleanup.enter_context(folder)), "table.arrow")
-                    _write(table, name.content)
+                    name.content = os.path.join(os.path.abspath(folder), "table.arrow")
+                    _write_table(table, name.content)
             return cleanup.pop_all()
 
 
+def _is_list_of_inputs(value: object) -> bool:
+    """Whether a value holds several inputs. A table and an open file can be iterated too, but each is one input."""
+    return is_collection(value) and not (_is_table(value) or hasattr(value, "read"))
+
+
 def _is_table(value: object) -> bool:
+    """Whether a value is a dict of columns, or a table of some library."""
     return isinstance(value, Mapping) or _is_table_object(value)
 
 
 def _is_table_object(value: object) -> bool:
-    # A column may have the stream too, and a list of paths may be one.
+    """Whether a value is a data frame, an Arrow table or stream, or a Hugging Face dataset."""
+    # A single column, such as a Series of paths, can export an Arrow stream too, but has no schema.
     is_stream = hasattr(value, "__arrow_c_stream__") and hasattr(value, "schema")
     return is_stream or hasattr(value, "columns") or hasattr(value, "with_format")
 
 
-def _write(source: Any, path: str) -> None:
+def _write_table(table: Any, path: str) -> None:
+    """Write a table in memory to a file, as an Arrow stream."""
     try:
-        pieces = _pieces(source)
-        with pa.ipc.new_stream(path, (first := next(pieces)).schema) as writer:
+        pieces = _convert_to_arrow(table)
+        first = next(pieces)
+        with pa.ipc.new_stream(path, first.schema) as writer:
             for piece in chain([first], pieces):
                 writer.write_table(piece, _ROWS_AT_A_TIME)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         detail = "; ".join(map(str, error.args)) or reason(error)
-        raise InputError(f"the {type(source).__name__} is not a table of typed columns: {detail}") from error
+        raise InputError(f"the {type(table).__name__} is not a table of typed columns: {detail}") from error
 
 
-def _pieces(source: Any) -> Iterator[pa.Table]:
-    """At least one."""
-    if hasattr(source, "iloc"):
-        yield pa.Table.from_pandas(source.rename(columns=str), preserve_index=False)
-    elif hasattr(source, "with_format"):
-        # Hugging Face's. Its own Arrow table knows nothing of a `select` or a `shuffle`.
-        if getattr(source, "format", {}).get("type") == "custom":
-            raise ValueError("its transform runs only as rows are fetched; apply it with map()")
-        batches = iter(source.with_format("arrow").iter(_ROWS_AT_A_TIME))
-        yield (
-            next(batches, None)
-            or pa.schema(source.features.arrow_schema if source.features else []).empty_table()
-        )
-        yield from batches
-    elif isinstance(source, Mapping):
-        yield pa.table(dict(source))
+def _convert_to_arrow(table: Any) -> Iterator[pa.Table]:
+    """Yield a table's rows as Arrow tables. There is always a first one, which may be empty."""
+    if hasattr(table, "iloc"):
+        yield pa.Table.from_pandas(table.rename(columns=str), preserve_index=False)
+    elif hasattr(table, "with_format"):
+        yield from _convert_hugging_face(table)
+    elif isinstance(table, Mapping):
+        yield pa.table(dict(table))
     else:
-        reader = pa.RecordBatchReader.from_stream(source)
+        reader = pa.RecordBatchReader.from_stream(table)
         yield reader.schema.empty_table()
-        yield from (pa.Table.from_batches([it]) for it in reader)
+        for batch in reader:
+            yield pa.Table.from_batches([batch])
+
+
+def _convert_hugging_face(dataset: Any) -> Iterator[pa.Table]:
+    """Yield a dataset's rows by iterating over it, since its own Arrow table ignores a `select` or a `shuffle`."""
+    if getattr(dataset, "format", {}).get("type") == "custom":
+        raise ValueError("its transform runs only as rows are fetched; apply it with map()")
+    pieces = iter(dataset.with_format("arrow").iter(_ROWS_AT_A_TIME))
+    if first := next(pieces, None):
+        yield first
+    else:
+        yield pa.schema(dataset.features.arrow_schema if dataset.features else []).empty_table()
+    yield from pieces

@@ -20,11 +20,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class WrongTypeError(OptionError, TypeError):
-    """Python's own functions raise TypeError here, so callers may catch either."""
+    """An unknown keyword, or a value of the wrong type. It is also a TypeError, as Python's own functions raise."""
 
 
-def refuse_unknown(function: Callable[..., Any], keywords: Iterable[str]) -> None:
-    """Raise an error for the first keyword that a `spelled_out` function does not take."""
+def refuse_unknown_keywords(function: Callable[..., Any], keywords: Iterable[str]) -> None:
+    """Raise an error for the first keyword that is not in the signature which `list_keywords` gave a function."""
     parameters = inspect.signature(function).parameters
     known = [name for name, parameter in parameters.items() if parameter.default is not parameter.empty]
     for name in keywords:
@@ -35,60 +35,77 @@ def refuse_unknown(function: Callable[..., Any], keywords: Iterable[str]) -> Non
             raise WrongTypeError(f"{called}() has no option {quoted(name)}{hint}")
 
 
-def spelled_out(function: Function) -> Function:
-    """For `**options: Unpack[...]`. An editor reads the annotation, but `help` and a notebook read this."""
+def list_keywords(function: Function) -> Function:
+    """Replace `**options: Unpack[Keywords]` in a function's signature by a parameter for each keyword.
+
+    An editor reads the annotation, but `help` and notebooks read the signature.
+    """
     signature = inspect.signature(function)
-    *named, options = signature.parameters.values()
+    *parameters, options = signature.parameters.values()
     (keywords,) = get_args(options.annotation)
-    named += (
-        inspect.Parameter(name, options.KEYWORD_ONLY, default=None, annotation=type)
-        for name, type in keywords.__annotations__.items()
-    )
-    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    for name, annotation in keywords.__annotations__.items():
+        parameters.append(inspect.Parameter(name, options.KEYWORD_ONLY, default=None, annotation=annotation))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return function
 
 
-def build(group: type[Group], keywords: Mapping[str, object], **settled: Any) -> Group:
-    """The group's options among `keywords`. None stands for the default."""
-    given = ((name, it) for name, it in group.declared().items() if keywords.get(name) is not None)
-    return group(**{name: _converted(own, it.takes, keywords[name]) for name, (own, it) in given}, **settled)
+def build_options(group: type[Group], keywords: Mapping[str, object], **ready: Any) -> Group:
+    """Make a group of options from the keywords that belong to it. A keyword that is None gets its default.
+
+    The values in `ready` are passed to the group as they are.
+    """
+    values = {
+        name: _convert_value(field, option.takes, keywords[name])
+        for name, (field, option) in group.declared().items()
+        if keywords.get(name) is not None
+    }
+    return group(**values, **ready)
 
 
-def _converted(field: Field[Any], takes: Takes, value: Any) -> object:
-    name, kinds = field.name, get_args(field.type) or (field.type,)
+def _convert_value(field: Field[Any], takes: Takes, value: Any) -> object:
+    """Return a keyword's value as the command line would have given it to this field."""
+    name = field.name
     if field.type == tuple[str, ...]:
-        return tuple(_entries(name, takes, value))
+        return tuple(_spell_entries(name, takes, value))
     if name == "fit_from" and isinstance(value, Mapping):
         return StandIn.of("manifest", json.dumps(value, default=str).encode())
-    value = plain(value)
-    if bool in kinds:
+    value = unwrap_scalar(value)
+    field_types = get_args(field.type) or (field.type,)
+    if bool in field_types:
         if not isinstance(value, bool):
-            raise wrong(name, "True or False", value)
+            raise wrong_type_error(name, "True or False", value)
         return value
-    if int in kinds and isinstance(value, int) and not isinstance(value, bool):
+    if int in field_types and isinstance(value, int) and not isinstance(value, bool):
         return value
-    if str not in kinds and int in kinds:
-        raise wrong(name, "a whole number", value)
-    if str not in kinds:
-        return value
-    if takes & (Takes.MAPPING | Takes.LIST) and is_collection(value):
-        return ",".join(_entries(name, takes, value))
-    return _text(name, takes, value)
+    if str in field_types:
+        if takes & (Takes.MAPPING | Takes.LIST) and is_collection(value):
+            return ",".join(_spell_entries(name, takes, value))
+        return _spell_value(name, takes, value)
+    if int in field_types:
+        raise wrong_type_error(name, "a whole number", value)
+    return value
 
 
-def _entries(name: str, takes: Takes, value: Any) -> list[str]:
+def _spell_entries(name: str, takes: Takes, value: Any) -> list[str]:
+    """Return the text of each item of a collection, or of a single value. A dict's items become KEY=VALUE."""
     if isinstance(value, Mapping):
         if Takes.MAPPING not in takes:
-            raise wrong(name, "text or a list", value)
-        return [f"{key}={'null' if it is None else _text(name, takes, it)}" for key, it in value.items()]
-    if isinstance(value, set | frozenset) and Takes.SET not in takes:
-        raise wrong(name, "a list, since its order matters", value)
-    entries = [_text(name, takes, it) for it in (value if is_collection(value) else [value])]
-    return sorted(entries) if isinstance(value, set | frozenset) else entries
+            raise wrong_type_error(name, "text or a list", value)
+        return [
+            f"{key}={'null' if item is None else _spell_value(name, takes, item)}"
+            for key, item in value.items()
+        ]
+    is_set = isinstance(value, set | frozenset)
+    if is_set and Takes.SET not in takes:
+        raise wrong_type_error(name, "a list, since its order matters", value)
+    items = value if is_collection(value) else [value]
+    entries = [_spell_value(name, takes, item) for item in items]
+    return sorted(entries) if is_set else entries
 
 
-def _text(name: str, takes: Takes, value: Any) -> str:
-    value = plain(value)
+def _spell_value(name: str, takes: Takes, value: Any) -> str:
+    """Return one value as it would be typed on the command line, if the option takes such a value."""
+    value = unwrap_scalar(value)
     if isinstance(value, str):
         return value
     if isinstance(value, os.PathLike):
@@ -107,21 +124,25 @@ def _text(name: str, takes: Takes, value: Any) -> str:
     is_allowed = isinstance(value, int) if Takes.INTEGER in takes else Takes.NUMBER in takes
     if is_allowed and isinstance(value, numbers.Real) and not isinstance(value, bool):
         return str(value)
-    raise wrong(name, "text or a whole number" if Takes.INTEGER in takes else "text", value)
+    raise wrong_type_error(name, "text or a whole number" if Takes.INTEGER in takes else "text", value)
 
 
-def plain(value: Any) -> Any:
-    """A NumPy scalar as Python's own."""
+def unwrap_scalar(value: Any) -> Any:
+    """Convert a NumPy scalar to a Python value. Any other value is returned as it is."""
     if type(value).__name__ == "datetime64":
-        # In nanoseconds, it would become a bare number.
+        # `item` would turn a time in nanoseconds into a bare number.
         return str(value)
-    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+        return value.item()
+    return value
 
 
 def is_collection(value: object) -> bool:
+    """Whether a value can be iterated, and is neither text nor a path."""
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike)
 
 
-def wrong(name: str, wanted: str, value: object) -> WrongTypeError:
+def wrong_type_error(name: str, wanted: str, value: object) -> WrongTypeError:
+    """Make the error that says "`name` must be `wanted`", and what was given instead."""
     shown = repr(value)[:60] if isinstance(value, str | numbers.Real) else type(value).__name__
     return WrongTypeError(f"{name} must be {wanted}, not {shown}")

@@ -1,4 +1,4 @@
-"""Notes as a Python caller gets them: logged, and naming keywords instead of flags."""
+"""Logs notes for a Python caller, with keywords in place of the flags that they mention."""
 
 import logging
 
@@ -12,7 +12,8 @@ class Notes(Reporter):
     """Logs notes at `level` unless `quiet` is set, and always logs warnings."""
 
     def __init__(self, quiet: bool = False, level: int = logging.WARNING) -> None:
-        self._quiet, self._level = quiet, level
+        self._quiet = quiet
+        self._level = level
 
     def note(self, message: str) -> None:
         if is_warning(message):
@@ -21,9 +22,11 @@ class Notes(Reporter):
             LOGGER.log(self._level, "%s", with_keywords(message))
 
     def relay(self, line: str) -> None:
+        """Log a line that a command of `run` wrote to its stderr."""
         LOGGER.warning("%s", line)
 
     def say(self, kind: object, message: str) -> None:
+        """Log a note of the planner, whatever its kind."""
         self.note(message)
 
 

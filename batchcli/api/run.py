@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchcli.api.inputs import Inputs
 from batchcli.api.keyword_types import Location, RunKeywords
-from batchcli.api.keywords import WrongTypeError, build, refuse_unknown, spelled_out
+from batchcli.api.keywords import WrongTypeError, build_options, list_keywords, refuse_unknown_keywords
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.checks import GivenOptions
@@ -38,7 +38,7 @@ from batchcli.write.run.work import AttemptFailed, CommandWork, Work
 _DEEPEST = 12
 
 
-@spelled_out
+@list_keywords
 def run(
     inputs: Any, command: Sequence[Location] | Callable[[Any], Any], **options: Unpack[RunKeywords]
 ) -> list[Any] | None:
@@ -52,17 +52,19 @@ def run(
     >>> run({"text": ["a", "bc"]}, lambda rows: [len(row["text"]) for row in rows], attach=True)
     [{'text': 'a', 'result': 1}, {'text': 'bc', 'result': 2}]
     """
-    refuse_unknown(run, options)
+    refuse_unknown_keywords(run, options)
     given = Inputs([inputs])
-    command_options = build(CommandOptions, options)
-    running = build(RunOptions, options)
-    output = build(RunOutputOptions, options)
-    call = Call(build(InputOptions, options, inputs=given.paths), build(OrderOptions, options), output)
+    command_options = build_options(CommandOptions, options)
+    running = build_options(RunOptions, options)
+    output = build_options(RunOutputOptions, options)
+    call = Call(
+        build_options(InputOptions, options, inputs=given.paths), build_options(OrderOptions, options), output
+    )
     check_run(GivenOptions(call.source, call.order, output, running, command_options), RUN_FUNCTION)
     notes = Notes(running.quiet)
     job = CommandRun(call, command_options, running, notes)
     work = _make_work(command, command_options)
-    with given.stored(running.temp_dir), job.open(work, piece_for_each_batch=True) as pieces:
+    with given.store_tables(running.temp_dir), job.open(work, piece_for_each_batch=True) as pieces:
         outputs = list(map(bytes, pieces))
     if running.dry_run:
         held = job.sink.counts.from_journal

@@ -1,22 +1,16 @@
 """`batchcli inspect`."""
 
-import os
 import shutil
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 
 import click
 
 from batchcli.cli.console import Console, raw_stdout, wants_color
 from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
-from batchcli.core.errors import OptionError
-from batchcli.core.messages import missing_extra, quoted
 from batchcli.formats.input_options import InputOptions
 from batchcli.runtime.options import RunOptions
-
-_PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 @click.command(
@@ -48,14 +42,11 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     For a table, given as to split: its dialect, rows, column types, missing values and first rows, and
     with --label its class mix. Nothing is written, not even the file of --rejects.
 
-    For a shard folder: the command that remakes it, its splits, ranks, epochs and batch sizes, the rows
-    that are repeated or dropped, and the class mix of its labels or of --label. With any other reading
-    option, the folder is shown as a table.
+    For a shard folder, or a file of --manifest: the command that remakes it, its splits, ranks, epochs and
+    batch sizes, the rows that are repeated or dropped, and the class mix of its labels or of --label. With
+    any other reading option, it is shown as a table.
     """
-    from batchcli.commands.rules import check_reading
-
-    check_reading(source, run)
-    plot_format = None if plot is None else _check_plot_path(plot)
+    plot_format = _check_options(source, run, plot)
 
     from batchcli.cli.views.screen import Screen
     from batchcli.cli.views.text import show_folder, show_table
@@ -66,7 +57,7 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
     stdout = raw_stdout()
     with Console(run.quiet, run.progress) as console:
         inspection = inspect_input(source, run, plot is not None, console)
-        if plot and plot_format:
+        if plot:
             from batchcli.cli.views.plot import write_plot
 
             write_plot(plot, plot_format, inspection, console)
@@ -83,14 +74,16 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
         write_all(stdout, memoryview(report))
 
 
-def _check_plot_path(path: str) -> str:
-    """Return the plot's format. Raise an error now, before the input is read, if the plot could not be written."""
-    format = os.path.splitext(path)[1][1:].lower()
-    if format not in _PLOT_FORMATS:
-        raise OptionError(f"--plot needs a file that ends in .png, .svg or .pdf, not {quoted(path)}")
-    folder = os.path.dirname(path) or "."
-    if not os.path.isdir(folder):
-        raise OptionError(f"--plot: there is no folder {quoted(folder)}")
-    if not find_spec("matplotlib"):
-        raise OptionError(missing_extra("--plot", "matplotlib", "plot"))
-    return format
+def _check_options(source: InputOptions, run: RunOptions, plot: str | None) -> str:
+    """Raise one error for all the faults of the options, before any input is read. Return the plot's format."""
+    from batchcli.commands.checks import GivenOptions
+    from batchcli.commands.rules import check_inspect
+
+    plots_bare_table = False
+    if plot is not None and not (source.label or source.labels_file):
+        from batchcli.commands.inspect.inspection import is_read_as_table
+
+        plots_bare_table = is_read_as_table(source)
+    call = GivenOptions(source, run=run, plot=plot, plots_bare_table=plots_bare_table)
+    check_inspect(call)
+    return call.plot_format

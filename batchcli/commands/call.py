@@ -1,4 +1,4 @@
-"""A call of `split`."""
+"""The options of one call of `split` or `run`, and how a manifest records them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,11 +25,12 @@ class Call:
     source: InputOptions
     order: OrderOptions
     output: OutputOptions
-    has_results: bool = False  # of the commands of `run`, which no option could make again
+    has_results: bool = False  # whether the output is that of `run`, which its options alone can't make again
     unknown: Sequence[str] = ()  # options in a manifest that only a newer batchcli has
 
     @property
     def reading(self) -> InputOptions:
+        """The input options, with what the source stage must know about the output."""
         is_plain = not (self.output.writes_lines or self.output.output)
         return replace(
             self.source,
@@ -52,14 +53,12 @@ class Call:
         check_format(self.order, self.output, scan.format)
         output = self.output.resolve(scan.format, reporter, self._names_index_column())
         order = self.order
-        is_uncut = not (output.writes_lines or output.output or "batch" in fields_in(output.file or ""))
-        if is_uncut and order.keeps_groups_whole and not (order.batch_size or order.has_other_cut):
-            # No batch shows in the output, so none may be too small for a group.
-            order = replace(
-                order,
-                batch_size=max(max(scan.table.rows, order.num_samples or 0) // (order.world_size or 1), 1),
-                oversize="alone",
-            )
+        shows_batches = output.writes_lines or output.output or "batch" in fields_in(output.file or "")
+        is_cut = order.batch_size or order.has_other_cut
+        if order.keeps_groups_whole and not (shows_batches or is_cut):
+            # The output shows no batches, so each rank gets a single one, which no group can be too large for.
+            rows = max(scan.table.rows, order.num_samples or 0)
+            order = replace(order, batch_size=max(rows // (order.world_size or 1), 1), oversize="alone")
         return Call(self.source, order.resolve(reporter), output)
 
     def _names_index_column(self) -> bool:
@@ -76,8 +75,9 @@ class Call:
         options: dict[str, Any] = {"inputs": tuple(map(display_path, source.inputs))}
         for group in (source, self.order, self.output):
             options |= _recorded_values(group)
-        options["labels_file"] = source.labels_file and display_path(source.labels_file)
-        options["fit_from"] = self.output.fit_from and display_path(self.output.fit_from)
+        for name in ("labels_file", "fit_from"):
+            if options[name]:
+                options[name] = display_path(options[name])
         options["rejects"] = source.rejects is not None
         return options
 
@@ -88,5 +88,6 @@ def recorded_defaults() -> dict[str, Any]:
 
 
 def _recorded_values(group: Options | type[Options]) -> dict[str, Any]:
+    """Return the recorded options of a group. Given the group's class, return their defaults."""
     names = [name for name, (_, option) in group.declared().items() if option.is_recorded]
     return {name: getattr(group, name) for name in names}

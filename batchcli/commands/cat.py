@@ -90,20 +90,14 @@ class StoredFolder:
             self._narrow_to_level(prefix.count("/"))
 
     @classmethod
-    def among(cls, entries: Sequence[Entry], tuning: Tuning) -> "StoredFolder | None":
-        """Return the shard folder, or the level of one, if the inputs are just that."""
-        root = entries[0].shard_folder
-        return cls(entries[0].path, root, tuning) if root and len(entries) == 1 else None
-
-    @classmethod
     def at(cls, path: str, tuning: Tuning) -> "StoredFolder":
         """Open the shard folder, or the level of one, at this path."""
         entries: list[Entry] = []
         # Where there is no shard folder, the search for its manifest gives the better error.
         with suppress(InputError):
             entries = list_inputs([path], Reporter())
-        if entries and (folder := cls.among(entries, tuning)):
-            return folder
+        if len(entries) == 1 and entries[0].shard_folder:
+            return cls(entries[0].path, entries[0].shard_folder, tuning)
         if [entry.path for entry in entries] == [path] and suffix_of(path) in FORMAT_OF_SUFFIX:
             raise InputError(f"{path}: it is not a shard folder; 'batchcli split' streams a table's batches")
         return cls(path, path, tuning)
@@ -124,11 +118,7 @@ class StoredFolder:
     @property
     def id_column(self) -> Column | None:
         """The column that holds the rows' numbers in the source, if the shards have one."""
-        if self.reader.has_row_ids:
-            # An array has room for only the first number of a sample that has several rows.
-            return None if joins_rows(self.call.order, self.call.output) else ROW_IDS
-        name = self.call.output.index_column
-        return Column(self.reader.schema.field(name)) if name in self.reader.schema.names else None
+        return find_id_column(self.reader, self.call)
 
     def choose(self, choice: BatchChoice) -> list[ShardSequence]:
         """Return the shards that hold the chosen batches, for each epoch and split in order."""
@@ -324,6 +314,15 @@ class FolderSource(Source):
             return None
         (ids,) = read_values(table.source, [column], context, "the row numbers")
         return first_row_ids(ids)
+
+
+def find_id_column(reader: ShardReader, call: Call) -> Column | None:
+    """Return the column that holds the rows' numbers in the source, if the stored rows have one."""
+    if reader.has_row_ids:
+        # An array has room for only the first number of a sample that has several rows.
+        return None if joins_rows(call.order, call.output) else ROW_IDS
+    name = call.output.index_column
+    return Column(reader.schema.field(name)) if name in reader.schema.names else None
 
 
 def first_row_ids(ids: pa.Array) -> Ints:

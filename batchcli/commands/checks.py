@@ -34,6 +34,8 @@ class GivenOptions:
     is_run: bool = False  # whether the call is one of `run`
     is_dataset: bool = False
     label_classes: object = None  # the argument of a TableDataset
+    plot: str | None = None  # the option of `inspect`
+    plots_bare_table: bool = False  # whether --plot is asked of a table that has no label
     input_format: str | None = None  # known only once the input is open
 
     @property
@@ -195,6 +197,17 @@ class GivenOptions:
         if self.has("output") or self.has("format"):
             return True
         return self.format is not None and not self.format.is_text and "batch" not in self.fields
+
+    # The plot of `inspect`
+
+    @property
+    def plot_format(self) -> str:
+        return os.path.splitext(self.plot or "")[1][1:].lower()
+
+    @property
+    def missing_plot_folder(self) -> str | None:
+        folder = os.path.dirname(self.plot or "") or os.curdir
+        return None if os.path.isdir(folder) else folder
 
     # Places
 

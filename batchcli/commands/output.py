@@ -176,8 +176,10 @@ def _make_manifest(sink: Sink[Any, Any], options: OutputOptions, context: Contex
     from batchcli.write.manifest import add_files, describe_with_inputs
 
     manifest = describe_with_inputs(sink, context)
-    if options.output and isinstance(sink, FileSink):
-        return sink.add_shards(manifest)
+    if isinstance(sink, FileSink):
+        manifest = sink.add_encoding(manifest)
+        if options.output:
+            return sink.add_shards(manifest)
     # The inputs may have been read for their fingerprints only now, after the rows were.
     sink.job.table.check_unchanged()
     return add_files(manifest, sink.files, options)

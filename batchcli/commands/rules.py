@@ -6,16 +6,16 @@ how a message is written. A single option's value is checked by its declaration 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 from batchcli.commands.checks import Checker, Condition, GivenOptions, Rule, is_inside
-from batchcli.core.messages import flag_of
+from batchcli.core.messages import flag_of, missing_extra
 from batchcli.core.paths import is_url
 from batchcli.formats import FORMATS
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
-from batchcli.runtime.options import RunOptions
 
 _SOURCES_OF_FIELD = {"split": ("splits", "folds", "split_at"), "epoch": ("epochs",)}
 
@@ -328,6 +328,15 @@ RUN_FUNCTION = [
          "run() returns the output unless output or output_file names a place, so it takes no format or compression"),
 ]
 
+PLOT = [
+    Rule("plot format", lambda call: call.plot is not None and call.plot_format not in ("png", "svg", "pdf"),
+         "`--plot` needs a file that ends in .png, .svg or .pdf, not {plot!q}"),
+    Rule("plot folder", lambda call: call.missing_plot_folder, "`--plot`: there is no folder {missing_plot_folder!q}"),
+    Rule("plot library", lambda call: call.plot is not None and not find_spec("matplotlib"),
+         missing_extra("`--plot`", "matplotlib", "plot")),
+    Rule("label", lambda call: call.plots_bare_table, "`--plot` draws a table's class mix, so it needs `--label`"),
+]
+
 # fmt: on
 
 ORDER = [*STREAM, *HOLDOUTS, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
@@ -342,9 +351,9 @@ def check_order(order: OrderOptions) -> OrderOptions:
     return order
 
 
-def check_reading(source: InputOptions, run: RunOptions) -> None:
-    """Raise OptionError for the faults of a call that only reads a table."""
-    Checker(GivenOptions(source, run=run)).apply(READING).raise_faults()
+def check_inspect(call: GivenOptions) -> None:
+    """Raise OptionError for the faults of a call of `inspect`."""
+    Checker(call).apply([*READING, *PLOT]).raise_faults()
 
 
 def check_recorded(source: InputOptions, order: OrderOptions) -> None:

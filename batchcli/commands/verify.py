@@ -14,19 +14,20 @@ from batchcli.core.errors import IntegrityError
 from batchcli.core.messages import counted, flag, reason
 from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.options import refuse
-from batchcli.core.paths import display_path, is_url, join_path
+from batchcli.core.paths import display_path, join_path
 from batchcli.formats.file_names import STDOUT
 from batchcli.formats.shard import UNREADABLE
 from batchcli.read.shard_reader import ShardReader
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
 from batchcli.runtime.storage import files
-from batchcli.runtime.storage.origin import reading
 from batchcli.shards.checksums import compute_sha256, read_blocks
 from batchcli.shards.manifest import (
     FileRecord,
     Manifest,
     ShardRecord,
+    file_place,
+    is_manifest_file,
     read_manifest,
     shard_place,
     unlisted_shards,
@@ -67,9 +68,7 @@ def verify_output(
 
 
 def _read_manifest_file(path: str) -> Manifest:
-    with reading(path):
-        start = files.read(path, 0, 64)
-    if start.lstrip(b"{ \t\r\n").startswith(b'"format_version"'):
+    if is_manifest_file(path):
         manifest = read_manifest(path)
         if manifest.files is not None:
             return manifest
@@ -100,7 +99,7 @@ def _check_file(
         place = shard_place(path, record)
         missing = "the shard is missing"
     else:
-        place = record.path if is_url(record.path) else os.path.join(os.path.dirname(path), record.path)
+        place = file_place(os.path.dirname(path), record.path)
         missing = "the file is missing; the manifest and its files must move together"
     name = display_path(place)
     try:

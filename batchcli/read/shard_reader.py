@@ -37,6 +37,7 @@ from batchcli.shards.manifest import (
     MANIFEST_NAME,
     Manifest,
     ShardRecord,
+    file_place,
     level_prefix,
     load_manifest,
     shard_place,
@@ -52,11 +53,12 @@ _SKIPPED_AT_ONCE = 1 << 10
 class ShardReader:
     """Reads one folder. Its stored rows are the decoder's, followed by any columns that only the folder names hold."""
 
-    def __init__(self, folder: str, tuning: Tuning) -> None:
+    def __init__(self, folder: str, tuning: Tuning, manifest: Manifest | None = None) -> None:
+        """To read plain files instead of shards, pass their `manifest`, and the folder that holds it."""
         self._name = display_path(folder)
         self._folder = files.absolute(folder)
         self._tuning = tuning
-        self.manifest = load_manifest(folder)
+        self.manifest = manifest or load_manifest(folder)
         name = self.manifest.options.get("format")
         self._codec = self.manifest.options.get("compression")
         if not isinstance(name, str) or name not in FORMATS or self._codec not in FORMATS[name].codecs:
@@ -197,7 +199,10 @@ class ShardReader:
 
     def _place(self, shard: ShardRecord) -> str:
         """Return a shard's path. A local one of another size is refused, since it may be a pipe or a device."""
-        place = shard_place(self._folder, shard)
+        if self.manifest.files is None:
+            place = shard_place(self._folder, shard)
+        else:
+            place = file_place(self._folder, shard.path)
         if not is_url(place) and os.stat(place).st_size != shard.bytes:
             raise self._damage(shard)
         return place
@@ -207,8 +212,9 @@ class ShardReader:
             raise self._damage(shard)
 
     def _damage(self, shard: ShardRecord) -> InputError:
+        kind = "shard" if self.manifest.files is None else "file"
         return InputError(
-            f"{self._display(shard)}: the shard differs from what the manifest lists; see 'batchcli verify'"
+            f"{self._display(shard)}: the {kind} differs from what the manifest lists; see 'batchcli verify'"
         )
 
     def _display(self, shard: ShardRecord) -> str:

@@ -49,6 +49,18 @@ class FileRecord:
     bytes: int
     sha256: str
 
+    def as_shard(self) -> "ShardRecord":
+        """Return the record by which a `ShardReader` can read the file. All its rows count as one batch."""
+        return ShardRecord(
+            path=self.path,
+            rows=self.rows,
+            bytes=self.bytes,
+            sha256=self.sha256,
+            epoch=0,
+            first_batch=0,
+            batch_bounds=[0, self.rows],
+        )
+
 
 @dataclass(kw_only=True)
 class ShardRecord:
@@ -213,6 +225,14 @@ def load_manifest(folder: str | Path) -> Manifest:
     return manifest
 
 
+def is_manifest_file(path: str) -> bool:
+    """Whether a path names a local file that starts as a manifest does."""
+    if not os.path.isfile(path):
+        return False
+    with reading(path):
+        return bool(re.match(rb'\{\s*"format_version": *\d+,\s*"order_version"', files.read(path, 0, 128)))
+
+
 def read_manifest(path: str) -> Manifest:
     """Return the manifest in a file, whether it describes a shard folder or plain files."""
     if isinstance(path, StandIn) and isinstance(path.content, bytes):
@@ -345,6 +365,11 @@ def shard_file(folder: Path, shard: ShardRecord) -> Path:
 def shard_place(folder: str, shard: ShardRecord) -> str:
     """Return the path or the URL of a listed shard."""
     return join_path(folder, shard.path) if is_url(folder) else str(shard_file(Path(folder), shard))
+
+
+def file_place(folder: str, path: str) -> str:
+    """Return the path or the URL of a plain file that a manifest in `folder` lists. It may lie outside that folder."""
+    return path if is_url(path) else os.path.join(folder, path)
 
 
 def visible_files(folder: str) -> list[str]:

@@ -447,6 +447,12 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             if self._naming.path_of(plan) not in written:
                 self._expect_empty_file(plan)
 
+    def add_encoding(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with what a decoder must know about the way in which the columns were written."""
+        parts = self._files.parts
+        as_typed = [name for name in parts.format.as_typed if name not in parts.in_folder_names]
+        return replace(manifest, as_typed=as_typed, widths=dict(parts.format.widths))
+
     def add_shards(self, manifest: Manifest) -> Manifest:
         """Return the manifest with the shards that have been written, and with what a reader must know of them."""
         splits = [None, *self.job.schedule.splits]
@@ -459,8 +465,6 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
         return replace(
             manifest,
             shards=sorted(self._records, key=place_in_order),
-            as_typed=[name for name in parts.format.as_typed if name not in parts.in_folder_names],
-            widths=dict(parts.format.widths),
             partition_columns=list(partitions.columns) if partitions else [],
             in_folder_names=parts.in_folder_names,
         )

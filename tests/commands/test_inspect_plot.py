@@ -115,3 +115,10 @@ def test_what_stops_a_plot():
     batchcli("inspect", "data.csv", "-l", "y", "--plot", "folder.png").fails(1, "can't write the plot")
     with mock.patch.dict(sys.modules, matplotlib=None):
         batchcli("inspect", "data.csv", "-l", "y", "--plot", "a.png").fails(2, "pip install matplotlib")
+
+
+def test_the_plots_faults_come_with_the_others():
+    result = batchcli("inspect", save(SORTED), "--plot", "no/a.gif", "--keep-key")
+    assert result.code == 2
+    for fault in ("ends in .png", "no folder 'no'", "needs --label", "--keep-key needs --on"):
+        assert fault in result.stderr

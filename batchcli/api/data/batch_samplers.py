@@ -11,7 +11,7 @@ import numpy as np
 
 from batchcli.api.data.checks import as_list, check_size, check_values, whole_number
 from batchcli.api.data.samplers import ROUTINE_NOTES, EpochSampler, SequentialSampler
-from batchcli.api.keywords import build
+from batchcli.api.keywords import build_options
 from batchcli.api.notes import LOGGER, Notes
 from batchcli.commands.rules import check_order
 from batchcli.core.arrays import Ints
@@ -42,7 +42,7 @@ class PlannedBatchSampler(EpochSampler[list[int]]):
             check_size("batch_size", settings["batch_size"])
         refuse(settings["world_size"] is not None and settings["rank"] is None, "world_size needs a rank")
         self._keys = keys
-        self._options = check_order(build(OrderOptions, settings | {"seed": 0})).resolve(Notes())
+        self._options = check_order(build_options(OrderOptions, settings | {"seed": 0})).resolve(Notes())
         # This raises an error now for settings that no epoch could be planned with.
         SplitPlanner(keys, self._options, Notes())
         self._is_random = self._options.is_random

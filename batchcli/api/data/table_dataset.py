@@ -28,7 +28,7 @@ from batchcli.api.data.table_arrays import (
 )
 from batchcli.api.data.table_reading import ReadTable, read_table
 from batchcli.api.keyword_types import HoldoutKeywords, TableKeywords
-from batchcli.api.keywords import refuse_unknown, spelled_out, wrong
+from batchcli.api.keywords import list_keywords, refuse_unknown_keywords, wrong_type_error
 from batchcli.api.notes import NotesOnce
 from batchcli.core import text
 from batchcli.core.arrays import Ints
@@ -70,7 +70,7 @@ class TableDataset(Columnar):
     _frames: dict[str, list[Any]]  # the same for each `output` that has been asked for
     _notes: NotesOnce
 
-    @spelled_out
+    @list_keywords
     def __init__(
         self,
         source: Any,
@@ -82,14 +82,14 @@ class TableDataset(Columnar):
         as_dict: bool = False,
         **options: Unpack[TableKeywords],
     ) -> None:
-        refuse_unknown(TableDataset.__init__, options)
+        refuse_unknown_keywords(TableDataset.__init__, options)
         self._load(
             source, label_classes, transform, as_dict, {**options, "label": label, "features": features}
         )
         self._indices = self._table.splits[None]
 
     @classmethod
-    @spelled_out
+    @list_keywords
     def splits(
         cls,
         source: Any,
@@ -107,7 +107,7 @@ class TableDataset(Columnar):
         >>> len(parts["train"]), len(parts["test"])
         (8, 2)
         """
-        refuse_unknown(TableDataset.splits, options)
+        refuse_unknown_keywords(TableDataset.splits, options)
         is_cut = any(options.get(name) is not None for name in ("splits", "folds", "split_at"))
         refuse(not is_cut, 'TableDataset.splits() needs splits, as in splits={"train": 0.8, "test": 0.2}')
         is_drawn = options.get("split_order") in (None, "random") and options.get("time") is None
@@ -131,7 +131,7 @@ class TableDataset(Columnar):
         self, source: Any, classes: Any, transform: Any, as_dict: bool, options: dict[str, Any]
     ) -> None:
         if not (transform is None or callable(transform)):
-            raise wrong("transform", "a function of a batch", transform)
+            raise wrong_type_error("transform", "a function of a batch", transform)
         check_switch("as_dict", as_dict)
         table = read_table(source, classes, options)
         self._transform = transform

@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchcli.api.commands import as_stored
 from batchcli.api.data.storage import Storage, stored
 from batchcli.api.inputs import Inputs
-from batchcli.api.keywords import build, is_collection, plain, wrong
+from batchcli.api.keywords import build_options, is_collection, unwrap_scalar, wrong_type_error
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.checks import GivenOptions
@@ -52,10 +52,10 @@ class ReadTable:
 
 def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> ReadTable:
     inputs = Inputs([source])
-    run = build(RunOptions, options)
-    reading = build(InputOptions, options, inputs=inputs.paths)
-    output = build(OutputOptions, options)
-    order = build(OrderOptions, options)
+    run = build_options(RunOptions, options)
+    reading = build_options(InputOptions, options, inputs=inputs.paths)
+    output = build_options(OutputOptions, options)
+    order = build_options(OrderOptions, options)
     check_table(GivenOptions(reading, order, output, run, is_dataset=True, label_classes=label_classes))
     if label_classes is not None:
         output = replace(output, earlier_fit=_check_classes(label_classes))
@@ -64,7 +64,7 @@ def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> R
     notes = Notes(run.quiet)
     files = FileSource(reading, notes)
     sink = _DatasetSink(run)
-    with inputs.stored(run.temp_dir), create_context(run, notes, files.paths) as context:
+    with inputs.store_tables(run.temp_dir), create_context(run, notes, files.paths) as context:
         deque(flow(call, files, sink, context), maxlen=0)
     return sink.result
 
@@ -116,8 +116,10 @@ def _check_classes(given: Any) -> EarlierFit:
     )
     for classes in by_label.values():
         if not is_collection(classes) or isinstance(classes, set | frozenset):
-            raise wrong("label_classes", "a list of the classes in the order of their codes", classes)
-    by_label = {name: list(map(plain, classes)) for name, classes in by_label.items()}
+            raise wrong_type_error(
+                "label_classes", "a list of the classes in the order of their codes", classes
+            )
+    by_label = {name: list(map(unwrap_scalar, classes)) for name, classes in by_label.items()}
     try:
         for classes in by_label.values():
             class_names(classes, "label_classes")

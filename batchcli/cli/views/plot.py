@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from batchcli.cli.views.class_mix import find_commonest, format_bin
 from batchcli.cli.views.screen import escape, truncate
 from batchcli.commands.inspect.facts import FolderFacts, LabelFacts, TableFacts
-from batchcli.commands.inspect.folder import FirstEpoch
 from batchcli.commands.inspect.inspection import Inspection
 from batchcli.commands.inspect.labels import MISSING, Sample
+from batchcli.commands.inspect.stored import FirstEpoch
 from batchcli.core.arrays import Ints
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import counted, reason
@@ -85,6 +85,8 @@ def _make_title(facts: TableFacts | FolderFacts, count: int) -> str:
     if isinstance(facts, TableFacts):
         others = f" and {counted(len(facts.inputs) - 1, 'more input')}" if len(facts.inputs) > 1 else ""
         return f"{facts.inputs[0].path}{others}: {counted(count, 'row')}"
+    if facts.files is not None:
+        return f"{facts.path}: {counted(count, 'row')}"
     epoch = f", epoch {facts.epochs[0].epoch}" if facts.epochs else ""
     return f"{facts.path}{epoch}: {counted(count, 'batch', 'batches')}"
 

@@ -1,11 +1,12 @@
 """Shows the facts of a table or a shard folder on a terminal. Long lists are cut short, unlike in `--json`."""
 
+import os
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from batchcli.cli.views.class_mix import average_slices, format_percent, show_class_mix
 from batchcli.cli.views.screen import GAP, Screen, TextColumn, wrap_words
-from batchcli.commands.inspect.command import shell_phrases
 from batchcli.commands.inspect.facts import (
     ColumnFacts,
     EpochFacts,
@@ -19,11 +20,14 @@ from batchcli.commands.inspect.labels import Sample
 from batchcli.core.fitted import Fitted
 from batchcli.core.messages import counted
 from batchcli.core.plan import SourceTotals
+from batchcli.formats.file_names import STDOUT
+from batchcli.shards.manifest import FileRecord
 
 _MOST_INPUTS = 4
 _MOST_LABELS = 4
 _MOST_SPLITS = 12
 _MOST_SOURCES = 12
+_MOST_FILES = 12
 _MOST_SIZES = 3
 _MOST_COLUMNS = 30
 _MOST_NAMES = 8
@@ -36,6 +40,7 @@ _TYPE_WORDS = {
     "halffloat": "float16",
     "null": "empty",
 }
+_FORMAT_WORDS = {"batches": "of JSON batches", "bytes": "of a command's output"}
 _DELIMITER_WORDS = {",": "commas", "\t": "tabs", " ": "whitespace", "  ": "two or more spaces"}
 # The settings of a dialect that are worth a mention.
 _ODDITIES = {
@@ -161,9 +166,12 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
         f"{facts.path}: {counted(facts.rows, 'row')} in {counted(facts.batches, 'batch', 'batches')}"
     )
     _show_contents(screen, facts)
-    if facts.epochs:
+    if facts.batches:
         _show_batches(screen, facts)
+    if facts.epochs:
         _show_coverage(screen, facts, sample)
+    if facts.files:
+        _show_files(screen, facts.files)
     if facts.splits:
         _show_splits(screen, facts)
     if facts.sources:
@@ -173,13 +181,47 @@ def show_folder(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
     _show_labels(screen, facts, sample)
     screen.add_heading("Made by")
     # The command is never cut short, since it is there to be copied.
-    lines = wrap_words(shell_phrases(facts.command, screen.can_show), screen.width - len(GAP + " \\"))
+    lines = wrap_words(_quote_command(facts.command, screen.can_show), screen.width - len(GAP + " \\"))
     screen.lines.append(f" \\\n{GAP}".join(lines))
+
+
+def _quote_command(arguments: Sequence[str], can_show: Callable[[str], bool]) -> list[str]:
+    """Quote the arguments for bash or zsh, and join each flag to its value, so that no line ends between them."""
+    phrases: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        word = _quote_argument(argument, can_show)
+        if previous.startswith("--") and not argument.startswith("--"):
+            phrases[-1] += f" {word}"
+        else:
+            phrases.append(word)
+    return phrases
+
+
+def _quote_argument(argument: str, can_show: Callable[[str], bool]) -> str:
+    if not can_show(argument):
+        escaped = [
+            character if can_show(character) and character not in "'\\!" else _escape_bytes(character)
+            for character in argument
+        ]
+        return f"$'{''.join(escaped)}'"
+    word = shlex.quote(argument)
+    # To zsh, a leading = names a program.
+    return f"'{word}'" if word.startswith("=") else word
+
+
+def _escape_bytes(character: str) -> str:
+    """Return a character as a shell's escapes for its bytes."""
+    try:
+        encoded = os.fsencode(character)
+    except UnicodeError:
+        encoded = character.encode(errors="surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in encoded)
 
 
 def _show_contents(screen: Screen, facts: FolderFacts) -> None:
     codec = "" if facts.compression == "none" else f" ({facts.compression})"
-    screen.add_fact("shards", f"{facts.shards:,} {facts.format}{codec}, {_format_size(facts.bytes)}")
+    format = _FORMAT_WORDS.get(facts.format, facts.format)
+    screen.add_fact(facts.kind, f"{facts.shards:,} {format}{codec}, {_format_size(facts.bytes)}")
     names = ", ".join(screen.fit(column.name, 20) for column in facts.columns[:_MOST_NAMES])
     if len(facts.columns) > _MOST_NAMES:
         names += f" and {len(facts.columns) - _MOST_NAMES:,} more"
@@ -191,7 +233,8 @@ def _show_contents(screen: Screen, facts: FolderFacts) -> None:
 
 
 def _show_batches(screen: Screen, facts: FolderFacts) -> None:
-    screen.add_fact("epochs", _describe_parts(facts.epochs, [epoch.epoch for epoch in facts.epochs]))
+    if facts.epochs:
+        screen.add_fact("epochs", _describe_parts(facts.epochs, [epoch.epoch for epoch in facts.epochs]))
     if facts.ranks:
         screen.add_fact("ranks", _describe_parts(facts.ranks, [rank.rank for rank in facts.ranks]))
     screen.add_fact("batches", _describe_batch_sizes(facts))
@@ -215,6 +258,20 @@ def _show_coverage(screen: Screen, facts: FolderFacts, sample: Sample) -> None:
         source_rows = max(facts.source_rows + facts.rejected_rows, 1)
         sparkline = screen.draw_sparkline(average_slices((sample.row_ids + 0.5) / source_rows))
         screen.add_fact("order", f"{sparkline} source row, start to end")
+
+
+def _show_files(screen: Screen, files: Sequence[FileRecord]) -> None:
+    shown = files[:_MOST_FILES]
+    screen.lines.append("")
+    screen.add_table(
+        [
+            TextColumn("file", ["stdout" if file.path == STDOUT else file.path for file in shown], width=44),
+            TextColumn("rows", [f"{file.rows:,}" for file in shown], align_right=True),
+            TextColumn("batches", [f"{file.batches:,}" for file in shown], align_right=True),
+            TextColumn("size", [_format_size(file.bytes) for file in shown], align_right=True),
+        ]
+    )
+    screen.add_omitted(len(files) - _MOST_FILES, "file", _JSON_HAS_ALL)
 
 
 def _show_splits(screen: Screen, facts: FolderFacts) -> None:
@@ -301,6 +358,8 @@ def _describe_parts(parts: Sequence[EpochFacts | RankFacts], numbers: Sequence[i
 
 def _describe_batch_sizes(facts: FolderFacts) -> str:
     tallies = facts.batch_sizes
+    if not tallies:
+        return f"of {facts.rows / facts.batches:,.1f} rows on average"
     if len(tallies) <= _MOST_SIZES:
         return ", ".join(f"{tally.batches:,} of {counted(tally.size, 'row')}" for tally in reversed(tallies))
     sizes = _format_range([tally.size for tally in tallies], "row")

@@ -1,1 +1,1 @@
-"""`inspect`: the facts about a table or a shard folder."""
+"""`inspect`: the facts about a table, a shard folder, or the files that a manifest lists."""

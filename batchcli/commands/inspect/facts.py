@@ -4,17 +4,21 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Literal
 
 from batchcli.core.fitted import Fitted
 from batchcli.core.plan import SourceTotals
+from batchcli.shards.manifest import FileRecord
 
 
 class Json(str):
-    """A value as a JSON line would show it, with all its digits."""
+    """A value in JSON's syntax, as a JSON line would show it, with all its digits."""
 
 
 @dataclass(frozen=True)
 class ClassFacts:
+    """One value of a label, and how many rows have it."""
+
     value: Json
     original: Json | None  # what --encode-labels replaced
     rows: int
@@ -23,6 +27,8 @@ class ClassFacts:
 
 @dataclass(frozen=True)
 class RangeFacts:
+    """One of the equal ranges that a numeric label is counted in."""
+
     low: float
     high: float
     rows: int
@@ -31,6 +37,8 @@ class RangeFacts:
 
 @dataclass(frozen=True)
 class LabelFacts:
+    """The class mix of a label. It has `classes` or `ranges`, or neither if its values are too many."""
+
     name: str
     missing: int
     distinct: int | None
@@ -106,14 +114,18 @@ class SizeFacts:
 
 @dataclass(frozen=True)
 class TokenFacts:
+    """How well the batches fill --max-tokens."""
+
     total: int
     max_tokens: int
-    fill: float  # of all batches, from 0 to 1
+    fill: float  # the share of all batches' room that is used, from 0 to 1
 
 
 @dataclass(frozen=True)
 class FolderFacts:
-    kind: str = field(default="shards", init=False)
+    """The facts about the output of an earlier run: a shard folder, or the files that a manifest lists."""
+
+    kind: Literal["shards", "files"]
     path: str
     command: list[str]
     format: str
@@ -135,22 +147,26 @@ class FolderFacts:
     sources: list[SourceTotals]
     tokens: TokenFacts | None
     fitted: list[Fitted]
+    files: list[FileRecord] | None  # None for a shard folder
 
 
 def as_json(facts: TableFacts | FolderFacts) -> str:
-    """One line, in which whatever a terminal would obey is an escape."""
-    return re.sub(
-        r"[^ -~]+", lambda run: run[0] if run[0].isprintable() else json.dumps(run[0])[1:-1], _dumped(facts)
-    )
+    """Return the facts as one line of JSON. Characters that a terminal would obey are escaped."""
+
+    def escape_unprintable(match: re.Match[str]) -> str:
+        return match[0] if match[0].isprintable() else json.dumps(match[0])[1:-1]
+
+    return re.sub(r"[^ -~]+", escape_unprintable, _encode(facts))
 
 
-def _dumped(value: object) -> str:
+def _encode(value: object) -> str:
+    """Like `json.dumps`, but it takes dataclasses, and copies a `Json` value as it is."""
     if isinstance(value, Json):
         return value
     if is_dataclass(value):
-        return _dumped({it.name: getattr(value, it.name) for it in fields(value)})
+        return _encode({member.name: getattr(value, member.name) for member in fields(value)})
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_dumped(key)}:{_dumped(it)}" for key, it in value.items()) + "}"
+        return "{" + ",".join(f"{_encode(key)}:{_encode(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_dumped, value)) + "]"
+        return "[" + ",".join(map(_encode, value)) + "]"
     return json.dumps(value, ensure_ascii=False)
