@@ -20,7 +20,7 @@ from batchcli.plan.cost import reserve_plan
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import select
 from batchcli.read.roles import choose_columns
-from batchcli.read.scan import Files, Scan, read
+from batchcli.read.scan import Files, Scan, read_files
 from batchcli.samples import Samples, form_samples
 from batchcli.transform import fit, screen_labels
 from batchcli.write.sink import Job, Sink
@@ -127,7 +127,7 @@ class FileSource(Source):
         output_folder: str | None = None,
         dry_run: bool = False,
     ) -> None:
-        self._list_files = partial(Files.of, options, reporter, output_folder)
+        self._list_files = partial(Files.find, options, reporter, output_folder)
         self._dry_run = dry_run
 
     @cached_property
@@ -148,7 +148,7 @@ class FileSource(Source):
         # A plan that can't fit is refused as soon as the rows are counted.
         check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
         files = replace(self._files, are_apart=bool(call.order.mix))
-        scan = read(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
+        scan = read_files(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
         yield Input(call.resolve(scan, context), scan)
 
     @contextmanager

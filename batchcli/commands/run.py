@@ -33,7 +33,7 @@ from batchcli.formats.shard import AppendingWriter, CompressingWriter, FileWrite
 from batchcli.gather.blocks import require_room_for_unit
 from batchcli.read.entry import Entry
 from batchcli.read.roles import choose_columns
-from batchcli.read.scan import Files, scan
+from batchcli.read.scan import Files, scan_files
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.spool import Spool
 from batchcli.shards.destination import Destination, FileStore
@@ -311,11 +311,11 @@ def _join_results(
     table: Table, epochs: list[list[Plan]], results_path: str, context: Context
 ) -> tuple[Table, list[list[Plan]]]:
     """Return a table with a row for each result, in the order of the source, and the plans over its rows."""
-    from batchcli.read.joined import Joined
+    from batchcli.read.joined import Joined, Pairing
 
     options = InputOptions((results_path,), input_format="jsonl", encoding="utf-8")
     of_results = replace(context, reporter=_ResultNotes(context.reporter, results_path))
-    results = scan(Files([Entry(results_path)], []), options, {}, of_results)
+    results = scan_files(Files([Entry(results_path)], []), options, {}, of_results)
     added = {column.name: column for column in choose_columns(results.table, options, {}, of_results).columns}
     emitted_rows = np.concatenate([plan.batches.rows for plans in epochs for plan in plans])
     result_rows = np.argsort(emitted_rows, kind="stable")
@@ -323,7 +323,7 @@ def _join_results(
     any_column = stored_columns(table.columns)[0]
     joined = replace(
         table,
-        source=Joined(table.source, any_column, results.readers[0], added, source_rows, result_rows),
+        source=Joined(table.source, any_column, results.readers[0], added, Pairing(source_rows, result_rows)),
         columns=[*table.columns, *added.values()],
         features=[*table.features, *added],
         row_ids=row_ids_at(table.row_ids, source_rows),

@@ -1,1 +1,1 @@
-"""Reads inputs: learns the columns, their types and the row count, then hands out chunks of rows."""
+"""The source stage: finds the inputs, learns their columns, types and row count, and hands out chunks of rows."""

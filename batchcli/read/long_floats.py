@@ -55,29 +55,35 @@ def _find_collisions(
 ) -> Iterator[tuple[Column, tuple[str, str]]]:
     """Yield each column that has two different numbers with one float, and the first such pair."""
     chunks = each_chunk(table, columns, lambda start, chunk: chunk.values(), context)
-    repeats = [_repeated_values(pieces) for pieces in zip(*chunks, strict=True)]
+    repeats = [_find_repeated(pieces) for pieces in zip(*chunks, strict=True)]
     repeating = [column for column, values in zip(columns, repeats, strict=True) if len(values)]
-    selectors = [partial(_spellings_of, values) for values in repeats if len(values)]
     if not repeating:
         return
+    selectors = [partial(_select_spellings, values) for values in repeats if len(values)]
     spellings = zip(*_summarise_numerals(table, repeating, selectors, context), strict=True)
     for column, pieces in zip(repeating, spellings, strict=True):
-        numerals = pc.unique(text.combine(pieces))
-        with_several_spellings = _repeated_values([numerals.cast(pa.float64())])
-        first_spelling: dict[float, str] = {}
-        for numeral in _spellings_of(with_several_spellings, numerals).to_pylist():
-            earlier = first_spelling.setdefault(float(numeral), numeral)
-            if Decimal(earlier) != Decimal(numeral):
-                yield column, (earlier, numeral)
-                break
+        if pair := _find_colliding_pair(pc.unique(text.combine(pieces))):
+            yield column, pair
 
 
-def _repeated_values(pieces: Sequence[pa.Array]) -> Floats:
+def _find_colliding_pair(numerals: pa.Array) -> tuple[str, str] | None:
+    """Return the first two of these distinct numerals that are different numbers but the same float."""
+    with_several_spellings = _find_repeated([numerals.cast(pa.float64())])
+    first_spelling: dict[float, str] = {}
+    for numeral in _select_spellings(with_several_spellings, numerals).to_pylist():
+        earlier = first_spelling.setdefault(float(numeral), numeral)
+        if Decimal(earlier) != Decimal(numeral):
+            return earlier, numeral
+    return None
+
+
+def _find_repeated(pieces: Sequence[pa.Array]) -> Floats:
+    """Return the floats that occur more than once in these pieces of a column, in ascending order."""
     values = np.sort(np.concatenate([piece.drop_null().to_numpy() for piece in pieces]))
     return np.unique(values[1:][values[1:] == values[:-1]])
 
 
-def _spellings_of(sorted_values: Floats, numerals: pa.Array) -> pa.Array:
+def _select_spellings(sorted_values: Floats, numerals: pa.Array) -> pa.Array:
     """Return the distinct numerals whose float is one of these values."""
     floats = numerals.cast(pa.float64()).to_numpy()
     is_among = sorted_values.searchsorted(floats, "right") > sorted_values.searchsorted(floats, "left")
@@ -117,6 +123,7 @@ def _count_digits(numerals: pa.Array) -> tuple[int, int]:
 
 
 def _make_exact(table: Reader, column: Column, pair: tuple[str, str], context: Context) -> Column:
+    """Return the column as a decimal that holds all its numbers, or as text. `pair` is the example for its note."""
     digit_counts = [counts for (counts,) in _summarise_numerals(table, [column], [_count_digits], context)]
     whole_digits, scale = map(max, zip(*digit_counts, strict=True))
     # The widest precision leaves room for the later rows of a stream.

@@ -1,4 +1,4 @@
-"""Recognises an input's compression and format, by its first bytes and else by its name."""
+"""Opens an input: recognises its compression and its format, by its first bytes and else by its name."""
 
 import re
 from dataclasses import replace
@@ -17,14 +17,15 @@ from batchcli.formats.text.encodings import (
     open_as_text,
     suggest_encoding,
 )
-from batchcli.read.archives import opened_archive
-from batchcli.read.entry import suffix_of
-from batchcli.read.locator import Locator
+from batchcli.read.entry import Entry, suffix_of
+from batchcli.read.locator import Locator, open_archive
 from batchcli.runtime.storage.compression import ZIP, codec_of, zip_members
 from batchcli.runtime.storage.origin import Origin
 
+# An input may be compressed so many times over, as a.csv.gz.zip is twice.
 MOST_LAYERS = 3
 _HEAD_BYTES = 1 << 16
+# The first bytes of files that users take for tables, each with what to say about it.
 _NOT_TABLES = {
     rb"\x80[\x02-\x05]": "a pickle, which batchcli never loads; save the table as Parquet or CSV",
     rb"(?s).{257}ustar": "a tar archive; unpack it, and name the folder",
@@ -48,64 +49,98 @@ _MISLEADING_TEXT = {
 }
 
 
+def open_entry(
+    entry: Entry, origin: Origin, options: InputOptions, locator: Locator, context: Context
+) -> Reader:
+    """Return a reader for one entry: a file of a Delta table, a shard folder, or any other file."""
+    if entry.delta_table:
+        from batchcli.formats.parquet import ParquetFile
+
+        file = ParquetFile("parquet", origin, options, context)
+        file.take_types_of([field for field, _ in entry.delta_columns])
+        return file
+    if options.named_format and options.named_format.is_table_folder:
+        raise InputError(f"{entry.argument}: it is not a Delta table, which is a folder with a _delta_log")
+    if entry.shard_folder:
+        from batchcli.read.shard_reader import ShardFolderInput
+
+        return ShardFolderInput(entry.shard_folder, entry.path, options, context.tuning)
+    return open_file(origin, options, locator, context)
+
+
 def open_file(origin: Origin, options: InputOptions, locator: Locator, context: Context) -> Reader:
-    origin, suffix, in_zip = _unwrap(origin, locator)
+    """Return a reader for a file, in the format that --input-format, its first bytes or else its name says."""
+    origin, suffix, zipped_format = _find_compression(origin, locator)
     head = origin.head(512)
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
-    certain = options.named_format or in_zip or _by_magic(head)
-    for description in (it for magic, it in _NOT_TABLES.items() if not certain and re.match(magic, head)):
+    certain = options.named_format or zipped_format or _find_format_by_magic(head)
+    if not certain and (description := _describe_non_table(head)):
         raise InputError(f"{origin.name}: it is {description}")
     format = certain or FORMAT_OF_SUFFIX.get(suffix)
     if not format or format.is_text or (format.may_be_text and not certain):
-        source = open_as_text(origin, options.encoding)
-        return _open_text(source, format, suffix, options, context)
-    reader: Reader = format.load("reader")(format.name, locator.unpacked(origin), options, context)
+        return _open_text(open_as_text(origin, options.encoding), format, suffix, options, context)
+    reader: Reader = format.load("reader")(format.name, locator.decompress(origin), options, context)
     return reader
 
 
-def is_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
-    """Whether these first bytes, and the name, leave it possible."""
-    is_binary = codec_of(head) or _by_magic(head) or any(re.match(it, head) for it in _NOT_TABLES)
-    named = _by_name(path, options)
-    return not is_binary and (not named or named.is_line_by_line)
+def may_be_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
+    """Whether a stream may be text that can be read as its lines arrive, going by its first bytes and its name."""
+    if codec_of(head) or _find_format_by_magic(head) or _describe_non_table(head):
+        return False
+    named = _find_format_by_name(path, options)
+    return not named or named.is_line_by_line
 
 
 def open_stream_head(
     source: EncodedText, options: InputOptions, may_be_one_document: bool, context: Context
 ) -> Reader:
-    """Open the first lines of a stream for which `is_line_by_line` holds."""
-    suffix = suffix_of(source.origin.path)
+    """Open the first lines of a stream for which `may_be_line_by_line` holds."""
+    path = source.origin.path
+    suffix = suffix_of(path)
     if suffix == ".json" and not may_be_one_document:
         suffix = ""
-    named = _by_name(source.origin.path, options)
-    return _open_text(source, named, suffix, options, context)
+    return _open_text(source, _find_format_by_name(path, options), suffix, options, context)
 
 
-def _by_magic(head: bytes) -> Format | None:
-    return next((it for it in FORMATS.values() if it.magic and re.match(it.magic, head)), None)
+def _find_format_by_magic(head: bytes) -> Format | None:
+    for format in FORMATS.values():
+        if format.magic and re.match(format.magic, head):
+            return format
+    return None
 
 
-def _by_name(path: str, options: InputOptions) -> Format | None:
+def _find_format_by_name(path: str, options: InputOptions) -> Format | None:
     return options.named_format or FORMAT_OF_SUFFIX.get(suffix_of(path))
 
 
-def _unwrap(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | None]:
-    """The input under its compression, its suffix, and its format if it is one that lives in a zip archive."""
+def _describe_non_table(head: bytes) -> str | None:
+    """Say what kind of file starts with these bytes, if it is a known kind that can't be read."""
+    for magic, description in _NOT_TABLES.items():
+        if re.match(magic, head):
+            return description
+    return None
+
+
+def _find_compression(origin: Origin, locator: Locator) -> tuple[Origin, str, Format | None]:
+    """Return the input with its layers of compression, and the suffix of the file inside them.
+
+    The third result is the input's format if that is one whose files are zip archives, as npz and xlsx files are.
+    """
     suffix = suffix_of(origin.path)
     for _ in range(MOST_LAYERS + 1):
         codec = codec_of(origin.head(16))
         if codec is None:
             return origin, suffix, None
         if codec == ZIP:
-            origin = locator.unpacked(origin)
-            with opened_archive(origin) as archive:
+            origin = locator.decompress(origin)
+            with open_archive(origin) as archive:
                 members = zip_members(archive)
-            for format in (
-                it for it in FORMATS.values() if it.matches_zip and it.matches_zip(members, origin.path)
-            ):
-                return origin, suffix, format
-            suffix = suffix_of(members[0]) if members else suffix
+            for format in FORMATS.values():
+                if format.matches_zip and format.matches_zip(members, origin.path):
+                    return origin, suffix, format
+            if members:
+                suffix = suffix_of(members[0])
         origin = replace(origin, layers=(*origin.layers, codec))
     raise InputError(f"{origin.name}: it is compressed more than the limit of {MOST_LAYERS} times over")
 
@@ -144,6 +179,7 @@ def _check_is_text(source: EncodedText, head: bytes) -> None:
 
 
 def _refuse_misleading_text(name: str, head: bytes, suffix: str) -> None:
+    """Refuse a text format that would pass for delimited text, going by its suffix or its first bytes."""
     for description, (suffixes, pattern) in _MISLEADING_TEXT.items():
         if suffix in suffixes.split() or re.match(pattern, head):
             raise InputError(f"{name}: it is {description}")

@@ -1,4 +1,4 @@
-"""The file of --rejects."""
+"""The file of --rejects: where it may be, when it may be replaced, and how bad records are written to it."""
 
 import json
 import os
@@ -11,19 +11,25 @@ from batchcli.core.notes import Reporter
 from batchcli.core.paths import display_path, is_url
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.text.rejects import Rejected
-from batchcli.read.entry import PATTERN
+from batchcli.read.entry import WILDCARD
 from batchcli.runtime.storage.origin import STDIN, file_identity
 
 
 def check_rejects_path(path: str, inputs: Sequence[str], folder: str | None) -> None:
+    """Refuse a path for --rejects that is a URL or an input, or that lies in the output `folder`."""
     if is_url(path):
         raise OptionError(f"{flag('--rejects')} needs a local file, not a URL")
-    if file_identity(path) in set(map(file_identity, inputs)) - {None}:
-        raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
+    _refuse_input(path, inputs)
     if folder is not None and Path(path).resolve().is_relative_to(Path(folder).resolve()):
         raise OptionError(
             f"{flag('--rejects')}: {path} is inside the output folder, where readers would take it for a shard"
         )
+
+
+def _refuse_input(path: str, inputs: Sequence[str]) -> None:
+    identity = file_identity(path)
+    if identity is not None and identity in map(file_identity, inputs):
+        raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
 
 
 def check_rejects_replaceable(
@@ -37,9 +43,10 @@ def check_rejects_replaceable(
     # /dev/stderr may lead to a regular file.
     if path is None or path.startswith("/dev/") or not (os.path.isfile(path) and os.path.getsize(path)):
         return
-    arguments = [*options.inputs, *filter(None, [options.labels_file])]
-    if file_identity(path) in map(file_identity, arguments):
-        raise OptionError(f"{flag('--rejects')}: {path} is an input; choose another file")
+    arguments = list(options.inputs)
+    if options.labels_file:
+        arguments.append(options.labels_file)
+    _refuse_input(path, arguments)
     if not (may_be_rerun and _holds_rejects_of(path, arguments)):
         other_way = f", or pass {flag('--overwrite')}" if offers_overwrite else ""
         raise OutputError(f"{flag('--rejects')}: {path} exists; choose another file{other_way}")
@@ -47,8 +54,9 @@ def check_rejects_replaceable(
 
 def _holds_rejects_of(path: str, arguments: Sequence[str]) -> bool:
     """Whether every line of a file is a rejected record from a file that one of these INPUT arguments names."""
+    # A file that a glob or a folder led to starts as that argument does, up to its first wildcard.
     starts = tuple(
-        "stdin" if name == STDIN else PATTERN.split(display_path(name))[0].rstrip("/") for name in arguments
+        "stdin" if name == STDIN else WILDCARD.split(display_path(name))[0].rstrip("/") for name in arguments
     )
     try:
         with open(path, "rb") as file:
@@ -65,6 +73,7 @@ def _holds_rejects_of(path: str, arguments: Sequence[str]) -> bool:
 
 
 def write_rejects(path: str, rejected: Sequence[Rejected], dry_run: bool, reporter: Reporter) -> None:
+    """Replace the file by the bad records of a whole scan, and say how many there are. A dry run only says so."""
     if rejected:
         verb = "would set" if dry_run else "set"
         reporter.note(
@@ -76,6 +85,7 @@ def write_rejects(path: str, rejected: Sequence[Rejected], dry_run: bool, report
 
 
 def save_rejects(path: str, rejected: Sequence[Rejected], mode: str) -> None:
+    """Write a JSON line for each bad record. `mode` is "w" to replace the file, or "a" to append to it."""
     try:
         # A byte that was bad in the input survives as a \udcXX escape.
         with open(path, mode, encoding="utf-8", errors="backslashreplace", newline="\n") as file:

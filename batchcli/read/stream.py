@@ -19,23 +19,23 @@ from batchcli.core.paths import StandIn, display_path, is_url, is_web
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
+from batchcli.formats.reader import Reader
 from batchcli.formats.text.chunker import Arrivals
 from batchcli.formats.text.encodings import UTF8, EncodedText, open_as_text
 from batchcli.formats.text.records import Dialect, Quotes
 from batchcli.formats.text.rejects import Rejected, check_rejected
-from batchcli.read.archives import in_archive
-from batchcli.read.entry import Entry
-from batchcli.read.locator import Locator, blocks_of, downloaded, opened
-from batchcli.read.opening import MOST_LAYERS, is_line_by_line, open_file, open_stream_head
+from batchcli.read.entry import Entry, parse_archive_path
+from batchcli.read.locator import Locator, download, open_local, read_blocks
+from batchcli.read.opening import MOST_LAYERS, may_be_line_by_line, open_file, open_stream_head
 from batchcli.read.rejects import save_rejects
-from batchcli.read.scan import Files, Scan, scan, scan_readers
+from batchcli.read.scan import Files, Scan, scan_files, scan_union
 from batchcli.read.union import Union
 from batchcli.runtime.storage.compression import ZIP, codec_of
 from batchcli.runtime.storage.origin import STDIN, Origin, file_identity
 from batchcli.shards.checksums import StreamFingerprint
 from batchcli.shards.manifest import InputRecord
 
-# Waiting for more rows costs nothing where they are all there.
+# A regular file's types are found from at least so many rows, since they need not be waited for.
 _FIRST_ROWS_OF_A_FILE = 1000
 
 
@@ -73,7 +73,7 @@ class Stream:
         self._options = options
         self._keys = keys
         self._context = context
-        self._arrivals: Arrivals | None = None  # unless the input had to be scanned whole
+        self._arrivals: Arrivals | None = None  # None if the input had to be scanned whole
         self._head_text: EncodedText | None = None
         self._fingerprint: StreamFingerprint | None = None
         # What has arrived so far.
@@ -84,47 +84,57 @@ class Stream:
         self.head = replace(head, table=replace(head.table, is_stream=True))
 
     def _open(self, files: Files, first_rows: int, cleanup: ExitStack) -> Scan:
-        (entry, *others), options, context = files.features, self._options, self._context
-        path, name = entry.path, "stdin" if entry.path == STDIN else display_path(entry.path)
-        is_listed = (
-            entry.shard_folder
-            or entry.partition
-            or entry.delta_table
-            or (options.named_format and options.named_format.is_table_folder)
-            or in_archive(path)
-            or entry.members
-            or isinstance(path, StandIn)
-        )
-        if others or is_listed or (is_url(path) and not is_web(path)):
-            return scan(files, options, self._keys, context)
-        blocks = downloaded(path) if is_web(path) else blocks_of(cleanup.enter_context(opened(path)), name)
-        self._fingerprint = StreamFingerprint(display_path(path))
-        blocks = map(self._fingerprint.add, blocks)
-        arrivals, is_file = Arrivals(blocks, name, context.budget), file_identity(path) is not None
-        for _ in range(MOST_LAYERS):
-            if (codec := codec_of(arrivals.first_bytes(16))) and codec != ZIP:
-                arrivals = arrivals.decompressed(codec)
-        if is_line_by_line(arrivals.first_bytes(16), display_path(path), options):
-            if head := self._follow(
-                arrivals, entry, max(first_rows, _FIRST_ROWS_OF_A_FILE if is_file else 0)
-            ):
+        """Scan at least the first `first_rows` rows. An input that can't be followed line by line is scanned whole."""
+        entry = files.features[0]
+        if len(files.features) > 1 or not _is_one_byte_stream(entry, self._options):
+            return scan_files(files, self._options, self._keys, self._context)
+        arrivals = self._start_reading(entry.path, cleanup)
+        is_file = file_identity(entry.path) is not None
+        if may_be_line_by_line(arrivals.first_bytes(16), display_path(entry.path), self._options):
+            rows = max(first_rows, _FIRST_ROWS_OF_A_FILE) if is_file else first_rows
+            if head := self._scan_head(arrivals, entry, rows):
+                self._arrivals = arrivals
                 return head
-        elif is_file and path != STDIN:
-            return scan(files, options, self._keys, context)
+        elif is_file and entry.path != STDIN:
+            return scan_files(files, self._options, self._keys, self._context)
+        return self._scan_copy(arrivals, entry)
+
+    def _start_reading(self, path: str, cleanup: ExitStack) -> Arrivals:
+        """Open a file, a pipe or a web address, and return its bytes as they arrive, decompressed."""
+        name = "stdin" if path == STDIN else display_path(path)
+        blocks = (
+            download(path) if is_web(path) else read_blocks(cleanup.enter_context(open_local(path)), name)
+        )
+        self._fingerprint = StreamFingerprint(display_path(path))
+        arrivals = Arrivals(map(self._fingerprint.add, blocks), name, self._context.budget)
+        for _ in range(MOST_LAYERS):
+            codec = codec_of(arrivals.first_bytes(16))
+            if codec and codec != ZIP:
+                arrivals = arrivals.decompressed(codec)
+        return arrivals
+
+    def _scan_copy(self, arrivals: Arrivals, entry: Entry) -> Scan:
+        """Wait for the whole input, and scan a copy of it."""
+        context = self._context
         context.note(
-            f"{name}: this format is read to its end before the first batch; CSV and JSON Lines are not"
+            f"{arrivals.name}: this format is read to its end before the first batch; CSV and JSON Lines are not"
         )
         locator = Locator(context)
-        origin = locator.copied(display_path(path), arrivals.blocks())
-        context.begin("reading", origin.size, "B")
+        origin = locator.copy(display_path(entry.path), arrivals.blocks())
+        options = self._options
         if self._head_text and not self._head_text.is_assumed:
-            # The copy was made after the conversion.
+            # The bytes were converted to UTF-8 before they were copied.
             options = replace(options, encoding=UTF8)
-        reader = open_file(origin, options, locator, context)
-        return scan_readers(Union([(entry, reader)], options), None, [origin], options, self._keys, context)
+        return self._scan_file(entry, origin, open_file(origin, options, locator, context), options, context)
 
-    def _follow(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
-        """Scan the first rows, and prepare to read on. Return None unless the input is lines of text."""
+    def _scan_file(
+        self, entry: Entry, origin: Origin, reader: Reader, options: InputOptions, context: Context
+    ) -> Scan:
+        context.begin("reading", origin.size, "B")
+        return scan_union(Union([(entry, reader)], options), [origin], options, self._keys, context)
+
+    def _scan_head(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
+        """Scan enough lines to give so many rows. Return None if the format turns out not to be line by line."""
         options = self._options
         path = display_path(entry.path)
         start = arrivals.first_bytes(4)
@@ -139,27 +149,24 @@ class Stream:
             if not head:
                 raise InputError(f"{arrivals.name}: the input is empty")
             # Only the notes of the last try count.
-            held = HeldNotes(Reporter())
-            context = replace(self._context, reporter=held)
+            held_notes = HeldNotes(Reporter())
+            context = replace(self._context, reporter=held_notes)
             origin = Origin(path, head, len(head))
             self._head_text = replace(encoded, origin=origin, is_converted=True)
             reader = open_stream_head(self._head_text, options, is_whole, context)
-            if not FORMATS[reader.format].is_line_by_line:
+            format = FORMATS[reader.format]
+            if not format.is_line_by_line:
                 return None
-            context.begin("reading", origin.size, "B")
-            found = scan_readers(
-                Union([(entry, reader)], options), None, [origin], options, self._keys, context
-            )
-            if options.is_verbatim and not FORMATS[reader.format].can_be_verbatim:
-                # It is about to be refused.
-                return found
-            if is_whole or found.table.rows >= rows:
+            scan = self._scan_file(entry, origin, reader, options, context)
+            if options.is_verbatim and not format.can_be_verbatim:
+                # The call is about to be refused, so no more rows are waited for.
+                return scan
+            if is_whole or scan.table.rows >= rows:
                 break
-            lines += rows - found.table.rows
-        for message in held.messages:
+            lines += rows - scan.table.rows
+        for message in held_notes.messages:
             self._context.note(message)
-        self._arrivals = arrivals
-        return found
+        return scan
 
     def follow(self, table: Table, prepare: Callable[[Table], Table]) -> Iterator[Table]:
         """Yield a table for each arrival, from the first row on, with all that `prepare` has done to `table`.
@@ -189,6 +196,7 @@ class Stream:
         return self._fingerprint.record() if self._fingerprint and self._arrivals else None
 
     def report_rejects(self) -> None:
+        """Say how many bad records were set aside in all. The first was reported as it came."""
         if self.rejected_rows > 1:
             self._context.note(
                 f"{flag('--rejects')} set {counted(self.rejected_rows, 'bad record')} aside in all"
@@ -212,36 +220,54 @@ class Stream:
                 )
 
     def _read(self, columns: Sequence[Column]) -> Iterator[Arrival | Rejected]:
-        table = self.head.table
-        start = 0
+        """Yield these columns of all rows from the first on, and the bad records among them."""
         if self._arrivals is None:
-            yield from self.head.rejected
-            for chunk in each_chunk(table.source, columns, lambda _, chunk: chunk, self._context):
-                yield Arrival(chunk, row_ids_at(table.row_ids, np.arange(start, start + chunk.rows)), columns)
-                start += chunk.rows
-            return
+            return self._read_scanned(columns)
+        return self._read_arriving(self._arrivals, columns)
+
+    def _read_scanned(self, columns: Sequence[Column]) -> Iterator[Arrival | Rejected]:
+        table = self.head.table
+        yield from self.head.rejected
+        for start, chunk in each_chunk(
+            table.source, columns, lambda start, chunk: (start, chunk), self._context
+        ):
+            yield Arrival(chunk, row_ids_at(table.row_ids, np.arange(start, start + chunk.rows)), columns)
+
+    def _read_arriving(self, arrivals: Arrivals, columns: Sequence[Column]) -> Iterator[Arrival | Rejected]:
         assert self._head_text
         parser = self.head.readers[0].stream_parser(columns, self._context)
-        for found in parser.follow(self._arrivals):
+        next_id = 0
+        for found in parser.follow(arrivals):
             if isinstance(found, Rejected):
                 check_rejected(self._head_text, [found], is_strict=self._options.rejects is None)
                 yield found
-                start += 1
+                next_id += 1
             else:
-                yield Arrival(found, np.arange(start, start + found.rows), parser.columns)
-                start += found.rows
+                yield Arrival(found, np.arange(next_id, next_id + found.rows), parser.columns)
+                next_id += found.rows
+
+
+def _is_one_byte_stream(entry: Entry, options: InputOptions) -> bool:
+    """Whether an entry is a local file, a pipe or a web address, whose own bytes are the whole table."""
+    path = entry.path
+    if entry.is_listed_by_table or entry.partition or entry.members or parse_archive_path(path):
+        return False
+    if isinstance(path, StandIn) or (options.named_format and options.named_format.is_table_folder):
+        return False
+    return is_web(path) or not is_url(path)
 
 
 def _is_unfinished(head: bytes, options: InputOptions) -> bool:
-    """Whether these lines are blank, or end inside a quoted cell."""
-    if (
-        not head.strip()
-        or head.lstrip().startswith(b"{")
-        or options.quoting == "none"
-        or (options.named_format and "quoting" not in options.named_format.heeds)
-    ):
-        return not head.strip()
+    """Whether these lines are all blank, or end inside a quoted cell."""
+    if not head.strip():
+        return True
+    is_json = head.lstrip().startswith(b"{")
+    named = options.named_format
+    if is_json or options.quoting == "none" or (named and "quoting" not in named.heeds):
+        return False
     data = np.frombuffer(head, np.uint8)
-    delimiters = options.delimiter_character or max(",;\t|", key=lambda it: head.count(it.encode()))
-    dialect = Dialect(delimiters, backslashes=options.quoting == "backslash", comment=options.comment)
+    delimiter = options.delimiter_character or max(
+        ",;\t|", key=lambda candidate: head.count(candidate.encode())
+    )
+    dialect = Dialect(delimiter, backslashes=options.quoting == "backslash", comment=options.comment)
     return Quotes(data, replace(dialect, padded=True)).left_open and Quotes(data, dialect).left_open

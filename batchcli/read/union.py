@@ -1,88 +1,109 @@
-"""Many inputs as one table, matched by column name."""
+"""Makes one table of several inputs. Columns are matched by name, and get a type that holds their values in all."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
 import pyarrow as pa
+from pyarrow import types
 
-from batchcli.core.chunk import Cells, Chunk, LazyChunk, null_cells
+from batchcli.core import compute as pc
+from batchcli.core.arrow_types import is_list, is_text, working_type
+from batchcli.core.cell_kinds import BLANK, Kind, infer_type
+from batchcli.core.chunk import LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
-from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.formats import DEFAULT_FORMAT
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import Note, Reader
+from batchcli.formats.typed.reader import with_categories
 from batchcli.read.class_labels import match_class_labels
-from batchcli.read.cleaned import clean_values
-from batchcli.read.constants import Constants
 from batchcli.read.entry import Entry
-from batchcli.read.widen import widened, with_text
-from batchcli.read.wrapper import Wrapper
+from batchcli.read.wrappers import WithCleanValues, WithConstants, WithJsonText, WithNullColumns
+
+# Arrow can find a common type for any two types of one of these families.
+_TYPE_FAMILIES = (
+    types.is_integer,
+    types.is_decimal,
+    types.is_timestamp,
+    types.is_date,
+    types.is_time,
+    types.is_duration,
+)
+
+# A column, and the name of a file that has it so.
+_Sighting = tuple[Column, str]
 
 
 class Union(Reader):
+    """The rows of several inputs, one input after another."""
+
     def __init__(self, files: Sequence[tuple[Entry, Reader]], options: InputOptions) -> None:
-        self.entries, readers = zip(*files, strict=True)
-        super().__init__(readers[0].name if len(readers) == 1 else f"{readers[0].name} and the other inputs")
-        self.readers: Sequence[Reader] = readers
+        self.entries = [entry for entry, _ in files]
+        self.readers = [reader for _, reader in files]
+        first = self.readers[0]
+        super().__init__(first.name if len(files) == 1 else f"{first.name} and the other inputs")
         self._options = options
-        self._refusals: dict[str, str] = {}
-        may_exclude_from_others = options.exclude and len(readers) > 1
+        self._refusals: dict[
+            str, str
+        ] = {}  # for each column in which the files differ, the error for using it
+        may_exclude_from_others = options.exclude and len(files) > 1
         if not (options.union or may_exclude_from_others or self._has_constants(self.entries[0])):
-            self.names = readers[0].names
+            self.names = first.names
 
     def _has_constants(self, entry: Entry) -> bool:
-        return bool(entry.partition or entry.declared or self._options.source_column)
+        return bool(entry.partition or entry.delta_columns or self._options.source_column)
 
     def scan(self, context: Context) -> None:
-        self._scan_all(context)
-        first = self.readers[0]
+        self._scan_files(context)
+        self._wrap_files(context)
         _check_decimal_marks(self.readers)
-        real = {
-            column.name
-            for reader in self.readers
-            for column in reader.columns
-            if column.name not in reader.fillers
-        }
-        columns_of = {
-            reader: [column for column in reader.columns if column.name in real] for reader in self.readers
-        }
-        for reader in self.readers:
-            if not self._options.union:
-                self._check_names(columns_of[first], reader.name, columns_of[reader])
-            self.rejected += (bad_record.after(self.rows) for bad_record in reader.rejected)
-            self.rows += reader.rows
-        self.columns = [
-            replace(column, refusal=self._refusals[column.name]) if column.name in self._refusals else column
-            for column in self._merge_columns(columns_of)
-        ]
+        columns_of = _list_real_columns(self.readers)
+        if not self._options.union:
+            self._check_names(columns_of)
+        self.columns = self._merge_columns(columns_of)
         if self._options.union:
-            self._fill_in()
-        for reader in self.readers:
-            self.renamed |= reader.renamed
-        self.format = (
-            first.format if all(it.format == first.format for it in self.readers) else DEFAULT_FORMAT.name
-        )
-        self.stored_schema = _shared_schema(self.readers)
-        types = {column.name: column.type for column in self.columns if not column.refusal}
-        for reader, columns in columns_of.items():
-            for column in columns:
-                if not column.stats and column.type not in (types.get(column.name, column.type), pa.null()):
-                    reader.notes.append(
-                        Note(
-                            f"reading column {quoted(column.name)} as {types[column.name]}, "
-                            f"not {column.type}, to match the other inputs"
-                        )
-                    )
+            self._add_lacking_columns()
+        self._note_widened_columns(columns_of)
+        self._add_up_files()
         is_all_text = all(reader.encoding for reader in self.readers)
         if is_all_text and any(column.has_long_floats for column in self.columns):
             from batchcli.read.long_floats import keep_numbers_apart
 
             self.columns = keep_numbers_apart(self, context)
+
+    def _scan_files(self, context: Context) -> None:
+        """Scan each file. On a cluster, a file is one task unless its scan makes tasks of its own."""
+        are_sent = [bool(context.cluster) and not reader.shares_its_scan for reader in self.readers]
+        returned = context.spread(_scan_file, compress(self.readers, are_sent))
+        self.readers = [
+            next(returned) if is_sent else _scan_file(reader, context)
+            for reader, is_sent in zip(self.readers, are_sent, strict=True)
+        ]
+        for kind in dict.fromkeys(type(reader) for reader in self.readers):
+            kind.unify_columns([reader for reader in self.readers if type(reader) is kind], context)
+
+    def _wrap_files(self, context: Context) -> None:
+        """Give each scanned file the columns and the conversions that the options or the other files call for."""
+        options = self._options
+        readers = [
+            WithConstants(reader, entry, options) if self._has_constants(entry) else reader
+            for entry, reader in zip(self.entries, self.readers, strict=True)
+        ]
+        written_as = {column.written_as for reader in readers for column in reader.columns}
+        if "amount" in written_as:
+            from batchcli.read.amounts import read_amounts
+
+            readers = read_amounts(readers, options, context)
+        if "json" in written_as:
+            readers = _agree_on_json_text(readers)
+        readers = match_class_labels(readers)
+        if options.na_values or options.trim:
+            readers = [WithCleanValues(reader, options) for reader in readers]
+        self.readers = readers
 
     def _refuse(self, name: str, problem: str) -> None:
         """Refuse a column in which the files differ. If options may leave it out, only its use is an error."""
@@ -92,103 +113,112 @@ class Union(Reader):
             raise InputError(problem)
         self._refusals.setdefault(name, problem)
 
-    def _check_names(
-        self, first_columns: Sequence[Column], file_name: str, columns: Sequence[Column]
-    ) -> None:
-        wanted = dict.fromkeys(column.name for column in first_columns)
-        found = dict.fromkeys(column.name for column in columns)
-        if unshared := wanted.keys() ^ found.keys():
-            difference = _describe_difference(wanted, found)
-            problem = f"{file_name}: its columns differ from those of {self.readers[0].name}: {difference}"
-            for name in unshared:
-                self._refuse(name, problem)
+    def _check_names(self, columns_of: Mapping[Reader, Sequence[Column]]) -> None:
+        """Refuse each column that the first file has and another lacks, or the reverse."""
+        first = self.readers[0]
+        wanted = dict.fromkeys(column.name for column in columns_of[first])
+        for reader, columns in columns_of.items():
+            found = dict.fromkeys(column.name for column in columns)
+            if unshared := wanted.keys() ^ found.keys():
+                difference = _describe_difference(wanted, found)
+                for name in unshared:
+                    self._refuse(
+                        name, f"{reader.name}: its columns differ from those of {first.name}: {difference}"
+                    )
 
     def _merge_columns(self, columns_of: Mapping[Reader, Sequence[Column]]) -> list[Column]:
         """Return one column for each name, in a type that holds its values in every file."""
-        # For each column, what the text files say of it and what the others do, each with a file to name.
-        merged: dict[str, dict[bool, tuple[Column, str]]] = {}
+        # The text files are merged among themselves, and so are the typed files. The two meet only at the end.
+        from_text: dict[str, _Sighting] = {}
+        typed: dict[str, _Sighting] = {}
+        first_columns: dict[str, Column] = {}
         for reader, columns in columns_of.items():
             for column in columns:
-                views = merged.setdefault(column.name, {})
-                is_text = column.stats is not None
-                if is_text not in views:
-                    views[is_text] = column, reader.name
-                    continue
-                earlier, first_file = views[is_text]
-                if wider := widened(earlier, column):
-                    views[is_text] = wider, first_file
-                else:
-                    self._refuse(column.name, _describe_conflict(views[is_text], (column, reader.name)))
-        columns = []
-        for name, views in merged.items():
-            column, _ = next(iter(views.values()))
-            if len(views) == 2:
-                if mixed := with_text(views[False][0], views[True][0]):
+                first_columns.setdefault(column.name, column)
+                self._add_sighting(from_text if column.stats else typed, column, reader.name)
+        merged = []
+        for name, first in first_columns.items():
+            column, _ = from_text[name] if first.stats else typed[name]
+            if name in from_text and name in typed:
+                if mixed := _merge_typed_with_text(typed[name][0], from_text[name][0]):
                     column = mixed
                 else:
-                    self._refuse(name, _describe_conflict(views[False], views[True]))
-            columns.append(column)
-        return columns
+                    self._refuse(name, _describe_conflict(typed[name], from_text[name]))
+            if name in self._refusals:
+                column = replace(column, refusal=self._refusals[name])
+            merged.append(column)
+        return merged
 
-    def _scan_all(self, context: Context) -> None:
-        is_sent = [bool(context.cluster) and not it.shares_its_scan for it in self.readers]
-        sent = context.spread(_scanned, compress(self.readers, is_sent))
-        self.readers = [
-            next(sent) if elsewhere else _scanned(reader, context)
-            for reader, elsewhere in zip(self.readers, is_sent, strict=True)
-        ]
-        for kind in dict.fromkeys(type(it) for it in self.readers):
-            kind.unify_columns([it for it in self.readers if type(it) is kind], context)
-        self.readers = [
-            Constants(reader, entry, self._options) if self._has_constants(entry) else reader
-            for entry, reader in zip(self.entries, self.readers, strict=True)
-        ]
-        written_as = {column.written_as for reader in self.readers for column in reader.columns}
-        if "amount" in written_as:
-            from batchcli.read.amounts import read_amounts
+    def _add_sighting(self, merged: dict[str, _Sighting], column: Column, file_name: str) -> None:
+        """Widen the entry of `merged` for this column's name, so that it also holds this column."""
+        if column.name not in merged:
+            merged[column.name] = column, file_name
+            return
+        earlier, first_file = merged[column.name]
+        if wider := _merge_alike(earlier, column):
+            merged[column.name] = wider, first_file
+        else:
+            self._refuse(column.name, _describe_conflict((earlier, first_file), (column, file_name)))
 
-            self.readers = read_amounts(self.readers, self._options, context)
-        if "json" in written_as:
-            self.readers = _agree_on_json_text(self.readers)
-        self.readers = match_class_labels(self.readers)
-        if self._options.na_values or self._options.trim:
-            self.readers = [clean_values(reader, self._options) for reader in self.readers]
-
-    def _fill_in(self) -> None:
-        """For --union. The source column stays last."""
-        columns = sorted(self.columns, key=lambda it: it.name == self._options.source_column)
-        by_name, readers = {it.name: it for it in columns}, list(self.readers)
-        for at, reader in enumerate(readers):
-            own = {it.name for it in reader.columns}
-            if lacking := [it for it in by_name if it not in own]:
+    def _add_lacking_columns(self) -> None:
+        """For --union, give each file nulls for the columns that it lacks. The source column stays last."""
+        columns = sorted(self.columns, key=lambda column: column.name == self._options.source_column)
+        by_name = {column.name: column for column in columns}
+        for position, reader in enumerate(self.readers):
+            own = {column.name for column in reader.columns}
+            if lacking := [name for name in by_name if name not in own]:
                 reader.notes.append(Note(f"there is no {listed(lacking)}; that is read as null"))
-                by_name |= {name: by_name[name].with_nulls(reader.rows) for name in lacking}
-                readers[at] = _Lacking(reader, set(lacking))
-        self.columns, self.readers = list(by_name.values()), readers
+                for name in lacking:
+                    by_name[name] = by_name[name].with_nulls(reader.rows)
+                self.readers[position] = WithNullColumns(reader, lacking)
+        self.columns = list(by_name.values())
+
+    def _note_widened_columns(self, columns_of: Mapping[Reader, Sequence[Column]]) -> None:
+        """Give a typed file a note for each column that is read in another type than its own."""
+        merged_types = {column.name: column.type for column in self.columns if not column.refusal}
+        for reader, columns in columns_of.items():
+            for column in columns:
+                type = merged_types.get(column.name, column.type)
+                if not column.stats and column.type not in (type, pa.null()):
+                    change = f"reading column {quoted(column.name)} as {type}, not {column.type}"
+                    reader.notes.append(Note(f"{change}, to match the other inputs"))
+
+    def _add_up_files(self) -> None:
+        """Take over the files' rows, bad records and renamed columns, and their format and schema if all agree."""
+        for reader in self.readers:
+            self.rejected += (bad_record.after(self.rows) for bad_record in reader.rejected)
+            self.rows += reader.rows
+            self.renamed |= reader.renamed
+        formats = {reader.format for reader in self.readers}
+        self.format = formats.pop() if len(formats) == 1 else DEFAULT_FORMAT.name
+        self.stored_schema = _find_shared_schema(self.readers)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
-        return (it for reader in self.readers for it in reader.block_sizes())
+        for reader in self.readers:
+            yield from reader.block_sizes()
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
         start = 0
         for reader in self.readers:
-            if own := range(max(span.start - start, 0), min(span.stop - start, reader.rows)):
-                yield from reader.chunks(columns, own, context)
+            own_span = range(max(span.start - start, 0), min(span.stop - start, reader.rows))
+            if own_span:
+                yield from reader.chunks(columns, own_span, context)
             start += reader.rows
 
 
-class _Lacking(Wrapper):
-    def __init__(self, file: Reader, names: set[str]) -> None:
-        super().__init__(file)
-        self._names = names
+def _scan_file(reader: Reader, context: Context) -> Reader:
+    """Scan a file unless it has been, and return its reader. A cluster's worker returns a copy."""
+    if not reader.is_scanned:
+        reader.scan(context)
+    return reader
 
-    def stored(self, columns: Sequence[Column]) -> list[Column]:
-        return [it for it in columns if it.name not in self._names]
 
-    def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
-        own = iter(chunk.columns)
-        cells = [null_cells(it, chunk.rows) if it.name in self._names else next(own) for it in columns]
-        return replace(chunk, columns=cells)
+def _list_real_columns(readers: Sequence[Reader]) -> dict[Reader, list[Column]]:
+    """Return each file's columns, without those that are only the work of trailing separators in every file."""
+    real = {
+        column.name for reader in readers for column in reader.columns if column.name not in reader.fillers
+    }
+    return {reader: [column for column in reader.columns if column.name in real] for reader in readers}
 
 
 def _agree_on_json_text(readers: Sequence[Reader]) -> list[Reader]:
@@ -196,42 +226,14 @@ def _agree_on_json_text(readers: Sequence[Reader]) -> list[Reader]:
     as_text = {
         column.name: column for reader in readers for column in reader.columns if column.written_as == "json"
     }
-    agreed: list[Reader] = []
+    agreed = []
     for reader in readers:
-        typed = {
-            column.name: column
-            for column in reader.columns
-            if column.name in as_text and not column.written_as
-        }
-        agreed.append(_AsJsonText(reader, typed, as_text) if typed else reader)
+        has_typed = any(column.name in as_text and not column.written_as for column in reader.columns)
+        agreed.append(WithJsonText(reader, as_text) if has_typed else reader)
     return agreed
 
 
-class _AsJsonText(Wrapper):
-    def __init__(self, file: Reader, typed: Mapping[str, Column], as_text: Mapping[str, Column]) -> None:
-        super().__init__(file)
-        self._typed = typed
-        self.columns = [as_text.get(column.name, column) for column in file.columns]
-
-    def stored(self, columns: Sequence[Column]) -> list[Column]:
-        return [self._typed.get(column.name, column) for column in columns]
-
-    def completed(self, columns: Sequence[Column], chunk: Chunk) -> Chunk:
-        cells = list(chunk.columns)
-        for position, column in enumerate(columns):
-            if column.name in self._typed:
-                (values,) = replace(chunk, columns=[cells[position]]).values()
-                cells[position] = Cells(JsonCells("null").nullable(values), column.type)
-        return replace(chunk, columns=cells)
-
-
-def _scanned(reader: Reader, context: Context) -> Reader:
-    if not reader.is_scanned:
-        reader.scan(context)
-    return reader
-
-
-def _shared_schema(readers: Sequence[Reader]) -> pa.Schema | None:
+def _find_shared_schema(readers: Sequence[Reader]) -> pa.Schema | None:
     """Return the schema that all the files have, if they have one, with the metadata whose keys are in all."""
     first = readers[0].stored_schema
     if first is None:
@@ -241,19 +243,21 @@ def _shared_schema(readers: Sequence[Reader]) -> pa.Schema | None:
         schema = reader.stored_schema
         if schema is None or not schema.equals(first):
             return None
-        metadata = {key: value for key, value in metadata.items() if key in (schema.metadata or {})}
+        keys = schema.metadata or {}
+        metadata = {key: value for key, value in metadata.items() if key in keys}
     return first.with_metadata(metadata)
 
 
 def _check_decimal_marks(readers: Sequence[Reader]) -> None:
-    """Among files that are written alike, a point may be a thousands separator if the others have commas."""
+    """Refuse files with one delimiter but both decimal marks, since the points may then separate thousands."""
     with_floats = {
-        it.guessed_decimal: it
-        for it in readers
-        if it.guessed_decimal and any(c.type == pa.float64() for c in it.columns)
+        reader.guessed_decimal: reader
+        for reader in readers
+        if reader.guessed_decimal and any(column.type == pa.float64() for column in reader.columns)
     }
     for (delimiter, mark), reader in with_floats.items():
-        if mark == "," and (other := with_floats.get((delimiter, "."))):
+        other = with_floats.get((delimiter, "."))
+        if mark == "," and other:
             raise InputError(
                 f"{other.name} has decimal points, but {reader.name} has decimal commas; pass {flag('--decimal')}"
             )
@@ -277,10 +281,118 @@ def _describe_difference(wanted: Collection[str], found: Collection[str]) -> str
     return f"it {' and '.join(differences)}; {way_out}"
 
 
-def _describe_conflict(earlier: tuple[Column, str], later: tuple[Column, str]) -> str:
+def _describe_conflict(earlier: _Sighting, later: _Sighting) -> str:
     first, first_file = earlier
     second, second_file = later
     return (
         f"{second_file}: column {quoted(second.name)} is {second.type}, but {first.type} in {first_file}, "
         f"and no type holds both; {flag('--types')} reads them as one"
     )
+
+
+# One column out of the same column in two inputs
+
+
+def _merge_alike(first: Column, second: Column) -> Column | None:
+    """Merge two columns that are both read from text, or both typed. Return None if no type holds both."""
+    merged = replace(
+        first,
+        note=first.note or second.note,
+        refusal=first.refusal or second.refusal,
+        has_long_floats=first.has_long_floats or second.has_long_floats,
+        is_int96=first.is_int96 or second.is_int96,
+        is_respelled=first.is_respelled or second.is_respelled,
+    )
+    if first.stats and second.stats:
+        stats = first.stats + second.stats
+        type = first.type if first.is_forced else infer_type(stats.kinds)
+        return replace(merged, field=first.field.with_type(type), stats=stats)
+    if types.is_dictionary(first.type) and first.type == second.type:
+        return _add_categories(merged, second.categories)
+    type = common_type(first.type, second.type)
+    if type is None:
+        return None
+    categories = None
+    if types.is_dictionary(type):
+        categories = second.categories if types.is_null(first.type) else first.categories
+    field = first.field.with_type(type).with_nullable(first.field.nullable or second.field.nullable)
+    return replace(merged, field=field, categories=categories)
+
+
+def _add_categories(column: Column, categories: pa.Array | None) -> Column:
+    """Add another file's categories to a dictionary column. None stands for more than are worth listing."""
+    if column.categories is None or categories is None:
+        type = pa.dictionary(pa.int32(), column.type.value_type)
+        return replace(column, field=column.field.with_type(type), categories=None)
+    return with_categories(column, pc.unique(pa.concat_arrays([column.categories, categories])))
+
+
+def _merge_typed_with_text(typed: Column, from_text: Column) -> Column | None:
+    """Merge a column that is typed in some inputs and text in others. Return None if no type holds both."""
+    assert from_text.stats
+    kinds = from_text.stats.kinds
+    type = _without_dictionary(typed.type)
+    # Text keeps whatever was typed, and a column of NA fits among any values.
+    if not is_text(type) and (kinds & ~BLANK or types.is_null(type)):
+        type = common_type(type, from_text.type)
+        if type is None:
+            return None
+        would_round = types.is_floating(type) and kinds & Kind.INEXACT
+        would_overflow = type == pa.int64() and kinds & Kind.UNSIGNED
+        if would_round or would_overflow:
+            return None
+    return Column(
+        pa.field(typed.name, type),
+        is_partly_text=True,
+        is_forced=typed.is_forced,
+        note=typed.note,
+        refusal=from_text.refusal,
+    )
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return a type for the values of both types, or None if there is none.
+
+    A value may still not fit, as a very large integer among floats does not. Reading such a value is an error.
+    """
+    if first == second or types.is_null(second):
+        return first
+    if types.is_null(first):
+        return second
+    first = _without_dictionary(first)
+    second = _without_dictionary(second)
+    if working_type(first) == working_type(second):
+        return first
+    pair = (first, second)
+    if all(is_list(type) or types.is_fixed_size_list(type) for type in pair):
+        item = common_type(first.value_type, second.value_type)
+        return None if item is None else pa.list_(item)
+    if all(map(types.is_struct, pair)):
+        return _common_struct(first, second)
+    return _common_scalar_type(first, second)
+
+
+def _without_dictionary(type: pa.DataType) -> pa.DataType:
+    return type.value_type if types.is_dictionary(type) else type
+
+
+def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType | None:
+    if set(first.names) != set(second.names):
+        return None
+    members = {field.name: common_type(field.type, second.field(field.name).type) for field in first}
+    return None if any(type is None for type in members.values()) else pa.struct(members)
+
+
+def _common_scalar_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    pair = (first, second)
+    if all(map(types.is_floating, pair)):
+        return max(pair, key=lambda type: type.bit_width)
+    if any(map(types.is_floating, pair)) and any(map(types.is_integer, pair)):
+        return pa.float64()
+    if not any(is_in_family(first) and is_in_family(second) for is_in_family in _TYPE_FAMILIES):
+        return None
+    try:
+        schemas = [pa.schema({"": type}) for type in pair]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None

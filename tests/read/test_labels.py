@@ -60,7 +60,7 @@ def test_keys_of_unlike_types(labels):
 
 def test_spare_labels_get_a_note():
     assert (
-        "no row has 1 key of it, such as '3'"
+        "ignoring 1 key that data.csv lacks, such as '3'"
         in joined("id,x\n1,5\n", "id,y\n1,a\n3,b\n", "--on", "id").stderr
     )
 

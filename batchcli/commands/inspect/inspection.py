@@ -31,12 +31,12 @@ from batchcli.derive import derive
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
-from batchcli.plan.options import OrderOptions
 from batchcli.formats.reader import Reader
+from batchcli.plan.options import OrderOptions
 from batchcli.read.entry import Entry
 from batchcli.read.inputs import list_inputs
 from batchcli.read.roles import choose_columns
-from batchcli.read.scan import Files, read
+from batchcli.read.scan import Files, read_files
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
 from batchcli.runtime.storage.compression import ZIP, codec_of
@@ -106,10 +106,10 @@ def _check_has_plot(inspection: Inspection, tuning: Tuning) -> None:
 
 
 def _inspect_table(source: InputOptions, run: RunOptions, reporter: Reporter) -> Inspection:
-    files = replace(Files.of(source, reporter), are_apart=True)
+    files = replace(Files.find(source, reporter), are_apart=True)
     with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
-        scan = read(files, source, {}, context, dry_run=True)
+        scan = read_files(files, source, {}, context, dry_run=True)
         table = derive(scan.table, source, OrderOptions(), OutputOptions(), context)
         table = choose_columns(table, source, {}, context)
         columns = _describe_columns(table, context)
