@@ -30,6 +30,7 @@ class TableKeywords(TypedDict, total=False):
     decimal: str | None
     sheet: str | int | None
     types: Any | None
+    date_format: str | Iterable[str] | Mapping[str, Any] | None
     na_values: str | float | Iterable[str | float] | None
     trim: bool | None
     rejects: Location | None

@@ -287,3 +287,14 @@ def convert_and_find_changed(original: NDArray[Any], dtype: np.dtype[Any]) -> tu
             if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
                 changed |= ~np.isfinite(floats) | (floats >= np.float64(np.iinfo(integers.dtype).max + 1))
         return converted, changed
+
+
+def cast_where_possible(cells: pa.Array, type: pa.DataType) -> pa.Array:
+    """Cast each cell, or make it null. Arrow fails a whole array for one bad cell, so that is found by halving."""
+    try:
+        return cells.cast(type)
+    except pa.ArrowInvalid:
+        if len(cells) == 1:
+            return pa.nulls(1, type)
+    middle = len(cells) // 2
+    return pa.concat_arrays([cast_where_possible(half, type) for half in (cells[:middle], cells[middle:])])

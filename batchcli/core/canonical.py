@@ -11,7 +11,7 @@ from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrow_types import JSON, inner_types, is_json
 from batchcli.core.cell_kinds import INFINITY, SPACES, Notation
-from batchcli.core.forced_types import read_instants
+from batchcli.core.dates import read_instants
 from batchcli.core.json_cells import JsonCells
 from batchcli.core.value_text import as_categories, scalar_text, unwrap_values
 

@@ -37,7 +37,7 @@ class Column:
     categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
     is_partly_text: bool = False  # typed in some inputs, and read from text in others
     is_forced: bool = False  # whether --types gave it its type
-    written_as: str | None = None  # amount or json, for text that is yet to be parsed as that
+    written_as: str | None = None  # amount, json or a type of date, for text that is yet to be parsed as that
     is_respelled: bool = False  # whether JSON gave it integers among floats
     has_long_floats: bool = False  # whether its text has numbers with more digits than a float holds
     is_int96: bool = False  # whether its nanoseconds come from the timestamps that Spark writes

@@ -1,4 +1,4 @@
-"""Reads cells of text as the user says: --trim, --na-values and --types, with amounts and ISO 8601 times."""
+"""Reads cells of text as the user says: --trim, --na-values and --types, with amounts."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Mask
+from batchcli.core.arrow_types import cast_where_possible
 from batchcli.core.cell_kinds import GROUPED, SPACES, Notation
 from batchcli.core.column import Column
 from batchcli.core.messages import flag, quoted
@@ -28,13 +29,14 @@ TYPES = {
 }
 # A cell of these is only checked. It stays text until its whole column has been seen.
 PARSED_LATER = ("amount", "json")
+DATE_TYPES = ("date", "timestamp", "timestamptz")
 _WANTED = {
     "int": "a whole number within 64 bits",
     "float": "a number",
     "bool": "true or false",
-    "date": "an ISO 8601 date",
-    "timestamp": "an ISO 8601 time in microseconds with no zone (timestamptz takes zones)",
-    "timestamptz": "an ISO 8601 time in microseconds with a zone",
+    "date": "a date with no time of day",
+    "timestamp": "a time in microseconds with no zone (timestamptz takes zones)",
+    "timestamptz": "a time in microseconds with a zone",
     "amount": "an amount such as $1,200.00 or 12.5%",
     "json": "valid JSON",
 }
@@ -67,6 +69,25 @@ class Cleanup:
         return text.set_null(cells, is_missing)
 
 
+def spelled_date_type(type: str, format: str) -> str:
+    """Return the name for one of `DATE_TYPES` whose cells are in this format, or if it is empty, in any spelling.
+
+    Such cells are only checked, like those of `PARSED_LATER`. The plain type takes just ISO 8601.
+    """
+    return f"{type}:{format}"
+
+
+def split_date_type(type: str | None) -> tuple[str, str]:
+    """Return the type and the format in a name that `spelled_date_type` has made. Any other gives two empty texts."""
+    plain, colon, format = (type or "").partition(":")
+    return (plain, format) if colon else ("", "")
+
+
+def scanned_type(type: str) -> pa.DataType:
+    """Return the type of the values that `read_as` gives."""
+    return TYPES.get(type, pa.string())
+
+
 def read_as(cells: pa.Array, type: str, notation: Notation) -> tuple[pa.Array, Mask]:
     """Read cells as one of `TYPES` other than text. Return the values, and which cells did not fit and became null."""
     bare = pc.utf8_trim(cells, SPACES)
@@ -81,8 +102,15 @@ def read_as(cells: pa.Array, type: str, notation: Notation) -> tuple[pa.Array, M
         values = text.set_null(bare, np.array([not _is_json(cell) for cell in bare.to_pylist()], np.bool_))
     elif type in ("int", "float"):
         values = cast_where_possible(_clean_numerals(bare, type, notation), TYPES[type])
-    else:
+    elif type in DATE_TYPES:
         values = cast_where_possible(bare, TYPES[type])
+    else:
+        from batchcli.core.dates import DateSpelling, read_dates
+
+        plain, format = split_date_type(type)
+        values = text.set_null(
+            bare, text.as_mask(read_dates(bare, TYPES[plain], DateSpelling(format)).is_null())
+        )
     return values, text.as_mask(bare.is_valid()) & text.as_mask(values.is_null())
 
 
@@ -96,14 +124,23 @@ def _is_json(cell: str | None) -> bool:
 
 def forced_column(name: str, type: str) -> Column:
     """Return a column with one of the types of --types."""
-    return Column(
-        pa.field(name, TYPES[type]), is_forced=True, written_as=type if type in PARSED_LATER else None
-    )
+    is_parsed_later = type in PARSED_LATER or type not in TYPES
+    field = pa.field(name, scanned_type(type))
+    return Column(field, is_forced=True, written_as=type if is_parsed_later else None)
 
 
 def describe_misfit(cell: object, column: str, type: str) -> str:
     """Return the message for a cell that can't be read as the type that --types names."""
-    return f"column {quoted(column)}: {quoted(cell)} is not {_WANTED[type]}, as {flag('--types')} says it is"
+    place = f"column {quoted(column)}: {quoted(cell)}"
+    plain, format = split_date_type(type)
+    if plain:
+        from batchcli.core.dates import DateSpelling, read_instants
+
+        spelling = DateSpelling(format)
+        ticks, _ = read_instants(spelling.to_iso(pa.array([str(cell)], text.TEXT)), "us")
+        if ticks.null_count:
+            return f"{place} {spelling.describe_misfit(str(cell))}"
+    return f"{place} is not {_WANTED[plain or type]}, as {flag('--types')} says it is"
 
 
 def _clean_numerals(cells: pa.Array, type: str, notation: Notation) -> pa.Array:
@@ -120,17 +157,6 @@ def _clean_numerals(cells: pa.Array, type: str, notation: Notation) -> pa.Array:
     floats = suspects.to_numpy(zero_copy_only=False)
     has_underflowed = (floats == 0) & text.matches(cells, "[-+0.]*[1-9].*")
     return text.set_null(cells, np.isinf(floats) | has_underflowed)
-
-
-def cast_where_possible(cells: pa.Array, type: pa.DataType) -> pa.Array:
-    """Cast each cell, or make it null. Arrow fails a whole array for one bad cell, so that is found by halving."""
-    try:
-        return cells.cast(type)
-    except pa.ArrowInvalid:
-        if len(cells) == 1:
-            return pa.nulls(1, type)
-    middle = len(cells) // 2
-    return pa.concat_arrays([cast_where_possible(half, type) for half in (cells[:middle], cells[middle:])])
 
 
 _SYMBOLS = "$¢£¥֏؋৳฿៛₠-₿￥"
@@ -214,27 +240,3 @@ class Amounts:
             text.choose(["", "e-2"], text.matches(self.units, "%")),
         )
         return text.set_null(numerals, np.logical_not(self.is_valid)).cast(pa.float64())
-
-
-_CLOCK = "[T ](?:[01][0-9]|2[0-3])(?::[0-5][0-9](?::[0-5][0-9](?:[.,][0-9]{1,9})?)?)?"
-_MONTH = "[0-9]{4}-(?:0[1-9]|1[0-2])"
-_DATE = f"{_MONTH}-(?:0[1-9]|[12][0-9]|3[01])"
-_ZONE = "(?:Z|[+-][0-9]{2}(?::?[0-9]{2})?)"
-
-
-def read_instants(cells: pa.Array, unit: str) -> tuple[pa.Array, Mask]:
-    """Read ISO 8601 dates and times as ticks of `unit` since 1970, and return also which of them have a zone.
-
-    Any other cell becomes null. Digits finer than microseconds are cut if that is the unit.
-    """
-    cells = pc.ascii_upper(pc.ascii_trim_whitespace(cells))
-    cells = text.rewrite(cells, _MONTH, "$", "-01")
-    cells = text.rewrite(cells, "[0-9]{8}T[0-9]{6}.*", r"^(....)(..)(..T..)(..)", r"\1-\2-\3:\4:")
-    is_zoned = text.matches(cells, _DATE + _CLOCK + _ZONE)
-    is_local = text.matches(cells, f"{_DATE}(?:{_CLOCK})?")
-    cells = text.rewrite(cells, ".*,.*", ",", ".")
-    if unit == "us":
-        cells = text.rewrite(cells, r".*\.[0-9]{7}.*", r"(\.[0-9]{6})[0-9]+", r"\1")
-    local = cast_where_possible(text.set_null(cells, ~is_local), pa.timestamp(unit))
-    zoned = cast_where_possible(text.set_null(cells, ~is_zoned), pa.timestamp(unit, "UTC"))
-    return pc.coalesce(local.cast(pa.int64()), zoned.cast(pa.int64())), is_zoned

@@ -92,6 +92,7 @@ class Provenance:
     # The entries of --types and --rename that found a column, with that column's exact name.
     column_types: Sequence[str] = ()
     renamed_columns: Sequence[str] = ()
+    date_formats: Mapping[str, str] = field(default_factory=dict)  # of --date-format, by column
 
 
 @record

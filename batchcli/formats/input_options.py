@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Self
 
@@ -76,6 +77,37 @@ def _parse_renamings(name: str, lists: tuple[str, ...]) -> Pairs:
         is_name = new.strip() and new.isprintable()
         refuse(not is_name, f"{flag_of(name)}: {quoted(old)} needs a new name, not {quoted(new)}")
     return pairs
+
+
+@lru_cache
+def _parse_date_formats(name: str, entries: tuple[str, ...]) -> tuple[str, Pairs]:
+    """Return the format for all columns, which may be empty, and the entries that name a column."""
+    general = ""
+    named = []
+    for entry in entries:
+        column, _, format = entry.rpartition("=")
+        _check_date_format(name, format)
+        if column:
+            named.append((column, format))
+        else:
+            general = format
+    return general, tuple(named)
+
+
+def _check_date_format(name: str, format: str) -> None:
+    """Refuse a format that has no year, or that can't read a time which it has written itself."""
+    problem = (
+        f"{flag_of(name)} takes a format of strptime with a year, such as %d/%m/%Y, not {quoted(format)}"
+    )
+    refuse(not re.search("%[YyGcx]", format), problem)
+    try:
+        datetime.strptime(datetime(2001, 2, 3, tzinfo=UTC).strftime(format), format)
+    except (ValueError, re.error):
+        raise OptionError(problem) from None
+    refuse(
+        "%M" in format and not re.search("%[HI]", format),
+        f"{flag_of(name)}: in {quoted(format)}, %M is the minute; the month is %m",
+    )
 
 
 @lru_cache
@@ -215,6 +247,13 @@ class InputOptions(Options):
         heading=COLUMNS,
         parse=_parse_column_types,
     )
+    date_format: tuple[str, ...] = option(
+        "[COL=]FORMAT",
+        "How dates are spelled, as for strptime: %d/%m/%Y. Default: any spelling that can mean only one thing.",
+        (),
+        takes=Takes.MAPPING,
+        parse=_parse_date_formats,
+    )
     na_values: tuple[str, ...] = option(
         "CELLS",
         "More cells to read as null, in any column: -999,unknown.",
@@ -233,7 +272,7 @@ class InputOptions(Options):
     # The fields below have no flag. They follow from the other options of the call.
     is_verbatim: bool = False  # whether each record is copied to the output as it is
     is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
-    # Columns of `types` and `rename` that came along with --fit-from, and that this input need not have.
+    # Columns of `types`, `date_format` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
@@ -254,6 +293,10 @@ class InputOptions(Options):
     def column_types(self) -> Pairs:
         """Return each column that --types mentions, with one of COLUMN_TYPES."""
         return _parse_column_types("types", self.types)
+
+    def date_formats(self) -> tuple[str, Pairs]:
+        """Return the format of --date-format for all columns, which may be empty, and those for single columns."""
+        return _parse_date_formats("date_format", self.date_format)
 
     def renamings(self) -> Pairs:
         """Return each column that --rename mentions, with its new name."""

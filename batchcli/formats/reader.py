@@ -17,11 +17,12 @@ from batchcli.core.column import Column, unique_names
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
+from batchcli.core.forced_types import DATE_TYPES, spelled_date_type
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.formats import FORMATS
-from batchcli.formats.input_options import InputOptions
+from batchcli.formats.input_options import InputOptions, Pairs
 from batchcli.formats.text.chunker import Arrivals
 from batchcli.formats.text.rejects import Rejected
 
@@ -152,11 +153,26 @@ def hold_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_wor
     budget.hold_columns("at work", width, in_flight, what)
 
 
-def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
+def named_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
     """Return the type that --types gives to each of these columns. Its other columns may be in another file."""
-    finder = ColumnFinder(names)
+    return _find_entries(names, "--types", options.column_types())
+
+
+def date_formats(names: Sequence[str], options: InputOptions) -> dict[str, str]:
+    """Return the format that --date-format gives to each of these columns, should it be read as dates."""
+    general, named = options.date_formats()
+    return (dict.fromkeys(names, general) if general else {}) | _find_entries(names, "--date-format", named)
+
+
+def _find_entries(names: Sequence[str], option: str, entries: Pairs) -> dict[str, str]:
+    finder = ColumnFinder(names if entries else ())
+    return {finder.one(flag(option), wanted): value for wanted, value in entries if finder.has(wanted)}
+
+
+def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
+    """Return the types of --types as `read_as` takes them, in which a type of date has its spelling."""
+    formats = date_formats(names, options)
     return {
-        finder.one(flag("--types"), wanted): type
-        for wanted, type in options.column_types()
-        if finder.has(wanted)
+        name: spelled_date_type(type, formats.get(name, "")) if type in DATE_TYPES else type
+        for name, type in named_types(names, options).items()
     }

@@ -1,10 +1,7 @@
 """The key columns, as the NumPy arrays that planning goes by."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fractions import Fraction
-from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +9,7 @@ from numpy.typing import NDArray
 from batchcli.core.arrays import Floats, Ints
 from batchcli.core.plan import Sizes
 from batchcli.core.record import record
-
-# A plain number, or ticks since 1970. Python compares these types with each other exactly.
-Moment: TypeAlias = int | float | Fraction
+from batchcli.core.timeline import Times
 
 
 @record
@@ -45,34 +40,6 @@ class Sources:
 
     codes: Ints
     names: Sequence[str]
-
-
-@record
-class Times:
-    """The column of --time."""
-
-    name: str
-    values: NDArray[Any]
-    unit: str | None = None  # of the ticks since 1970, or None for plain numbers
-    is_zoned: bool = False
-
-    def take(self, rows: Ints) -> Self:
-        return replace(self, values=self.values[rows])
-
-    def moment_of(self, row: int) -> Moment:
-        moment: Moment = self.values[row].item()
-        return moment
-
-    def count_before(self, moment: Moment) -> int:
-        """Return how many rows are earlier than `moment`. The values must ascend."""
-        return bisect_left(range(len(self.values)), moment, key=self.moment_of)
-
-    def format(self, row: int) -> str:
-        """Return a row's time as text for a message."""
-        if self.unit is None:
-            return str(self.moment_of(row))
-        instant = np.array(self.values[row]).view(f"datetime64[{self.unit}]")
-        return str(np.datetime_as_string(instant, "auto", "UTC" if self.is_zoned else "naive"))
 
 
 @record

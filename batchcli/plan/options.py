@@ -22,7 +22,14 @@ from batchcli.core.options import (
     split_commas,
 )
 from batchcli.core.split_roles import training_split
-from batchcli.plan.parsing import SplitSize, parse_gap, parse_mix, parse_split_names, parse_splits
+from batchcli.plan.parsing import (
+    SplitSize,
+    parse_gap,
+    parse_mix,
+    parse_split_names,
+    parse_splits,
+    parse_times,
+)
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BUFFER_SIZE = 10_000
@@ -515,7 +522,7 @@ class OrderOptions(Options):
     @property
     def split_times(self) -> list[str]:
         """The times in --split-at, as they were typed."""
-        return [] if self.split_at is None else [time.strip() for time in self.split_at.split(",")]
+        return [] if self.split_at is None else parse_times(self.split_at)
 
     @property
     def split_names(self) -> list[str]:

@@ -1,4 +1,7 @@
-"""Parses the values of --splits, --gap and --mix. Each parser takes the option's name and its text."""
+"""Parses the values of --splits, --split-at, --gap and --mix.
+
+A parser that may refuse takes the option's name and its text.
+"""
 
 import re
 from collections.abc import Iterable
@@ -92,6 +95,11 @@ def _parse_count_or_share(text: str) -> int | Fraction | None:
         return None
     fraction, percentage = match.groups()
     return Fraction(fraction) if fraction else Fraction(percentage) / 100
+
+
+def parse_times(text: str) -> list[str]:
+    """Split the times of --split-at at each comma, except for the one in a date such as Jan 9, 2015."""
+    return [time.strip() for time in re.split(r"(?<![A-Za-z]{3} \d)(?<![A-Za-z]{3} \d\d),", text)]
 
 
 @lru_cache

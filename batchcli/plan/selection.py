@@ -93,7 +93,7 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
         from batchcli.plan.times import read_times
 
         (time_column,) = columns.named_by("time", None)
-        times = read_times(time_column)
+        times = read_times(time_column, table.provenance.date_formats.get(time_column.name, ""), context)
         rows = np.argsort(times.values, kind="stable")
     if options.dedupes:
         from batchcli.plan.duplicates import drop_duplicates

@@ -8,31 +8,42 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text
 from batchcli.core.cell_kinds import Notation
+from batchcli.core.dates import DateSpelling, needs_nanoseconds, read_instants
 from batchcli.core.errors import OptionError
-from batchcli.core.forced_types import read_as, read_instants
+from batchcli.core.forced_types import read_as
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.timeline import TICKS_PER_SECOND, Moment, Times
 from batchcli.core.value_text import as_categories
 from batchcli.plan.key_columns import KeyColumn
-from batchcli.plan.keys import Keys, Moment, Times
+from batchcli.plan.keys import Keys
 from batchcli.plan.options import OrderOptions
 
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?")
 _BLOCK = 1 << 16
 
 
-def read_times(column: KeyColumn) -> Times:
+def read_times(column: KeyColumn, date_format: str, reporter: Reporter) -> Times:
     """Return the times in a column of dates, timestamps, numbers, or text that spells one of those."""
     values = as_categories(column.values)
     column.refuse_rows(text.as_mask(values.is_null()), "has no place in time")
     if is_text(values.type):
         _, is_first_no_number = read_as(values[:1], "float", Notation())
-        return _parse_instants(column, values) if is_first_no_number.any() else _parse_numbers(column, values)
+        if not (date_format or is_first_no_number.any()):
+            return _parse_numbers(column, values)
+        return _parse_instants(column, values, date_format, reporter)
+    if date_format and types.is_integer(values.type):
+        return _parse_instants(column, values.cast(text.TEXT), date_format, reporter)
+    if date_format and column.is_number:
+        raise OptionError(
+            f"{flag('--date-format')}: column {quoted(column.name)} has been read as numbers",
+            f"pass {flag('--types', f'{column.name}=text')}",
+        )
     if types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
     if types.is_timestamp(values.type):
@@ -54,29 +65,51 @@ def _parse_numbers(column: KeyColumn, cells: pa.Array) -> Times:
     return Times(column.name, numbers)
 
 
-def _parse_instants(column: KeyColumn, cells: pa.Array) -> Times:
-    unit = _choose_unit(cells)
-    ticks = np.zeros(len(cells), np.int64)
-    is_zoned = np.zeros(len(cells), np.bool_)
-    is_wrong = np.zeros(len(cells), np.bool_)
-    for start in range(0, len(cells), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        parsed, is_zoned[block] = read_instants(cells[block], unit)
+def _parse_instants(column: KeyColumn, cells: pa.Array, date_format: str, reporter: Reporter) -> Times:
+    """Parse each distinct cell once, since many series share their times."""
+    distinct = pc.dictionary_encode(cells)
+    written = distinct.dictionary
+    codes = distinct.indices.to_numpy()
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(written), _BLOCK)]
+    spelling = DateSpelling(date_format)
+    for block in blocks:
+        spelling |= DateSpelling.of(written[block], date_format)
+    unit = _choose_unit(written)
+    ticks = np.zeros(len(written), np.int64)
+    is_zoned = np.zeros(len(written), np.bool_)
+    is_wrong = np.zeros(len(written), np.bool_)
+    spelling.check(f"{flag('--time')}: column {quoted(column.name)}")
+    for block in blocks:
+        parsed, is_zoned[block] = read_instants(spelling.to_iso(written[block]), unit)
         ticks[block] = parsed.fill_null(0).to_numpy()
         is_wrong[block] = text.as_mask(parsed.is_null())
+    if is_wrong.any():
+        column.refuse_rows(is_wrong[codes], spelling.describe_misfit(written[int(is_wrong.argmax())].as_py()))
     column.refuse_rows(
-        is_wrong,
-        "is not an ISO 8601 time such as 2024-06-30 or 2024-06-30T12:00:00Z, so its order is unknown",
+        (is_zoned != is_zoned[:1])[codes], "can't be compared with the first time, since only one has a zone"
     )
-    column.refuse_rows(
-        is_zoned != is_zoned[:1], "can't be compared with the first time, since only one has a zone"
-    )
-    return Times(column.name, ticks, unit, bool(is_zoned.any()))
+    spelling.report(f"column {quoted(column.name)}", reporter)
+    return Times(column.name, ticks[codes], unit, bool(is_zoned.any()), spelling)
 
 
 def _choose_unit(cells: pa.Array) -> str:
     """Return ns only if some time needs it, because nanoseconds reach only from 1677 to 2262."""
-    return "ns" if text.matches(cells, ".*[.,][0-9]{6}[0-9]*[1-9].*").any() else "us"
+    return "ns" if needs_nanoseconds(cells).any() else "us"
+
+
+def _respell_as_iso(typed: str, times: Times) -> pa.Array:
+    """Read one time of --split-at as the column is spelled, or else in any spelling that can mean only one thing."""
+    cell = pa.array([typed.encode(errors="replace")], text.TEXT)
+    spelling = times.spelling or DateSpelling()
+    if spelling.format:
+        respelled = spelling.to_iso(cell)
+        if not respelled.null_count:
+            return respelled
+    own = DateSpelling.of(cell)
+    if own.either_way:
+        own = DateSpelling("", spelling.day_first, spelling.month_first, own.either_way)
+        own.check(flag("--split-at"), "write it with the year first")
+    return own.to_iso(cell)
 
 
 def _parse_moment(typed: str, times: Times) -> Moment:
@@ -86,14 +119,14 @@ def _parse_moment(typed: str, times: Times) -> Moment:
         if not _NUMBER.fullmatch(typed):
             raise OptionError(f"{column_holds} numbers, and {quoted(typed)} is not a number")
         return float(typed) if times.values.dtype.kind == "f" else Fraction(typed)
-    cell = pa.array([typed.encode(errors="replace")], text.TEXT)
+    cell = _respell_as_iso(typed, times)
     unit = _choose_unit(cell)
     ticks, is_zoned = read_instants(cell, unit)
     if ticks.null_count:
         raise OptionError(f"{column_holds} times, and {quoted(typed)} is not one such as 2024-06-30T12:00")
     if is_zoned[0] and not times.is_zoned:
         raise OptionError(f"{column_holds} times with no zone, but {quoted(typed)} has one")
-    return Fraction(ticks[0].as_py() * _TICKS_PER_SECOND[times.unit], _TICKS_PER_SECOND[unit])
+    return Fraction(ticks[0].as_py() * TICKS_PER_SECOND[times.unit], TICKS_PER_SECOND[unit])
 
 
 def size_time_folds(count: int, folds: int, fold: int) -> list[int]:
@@ -153,7 +186,7 @@ def _find_gap_start(times: Times, cut: int, moment: Moment, gap: int | Fraction)
             f"{flag('--gap')}: column {quoted(times.name)} holds plain numbers, which have no unit of time",
             "give a row count",
         )
-    return min(cut, times.count_before(Fraction(moment) - gap * _TICKS_PER_SECOND[times.unit]))
+    return min(cut, times.count_before(Fraction(moment) - gap * TICKS_PER_SECOND[times.unit]))
 
 
 def report_time_splits(
@@ -185,7 +218,9 @@ def _report_split_at(times: Times, options: OrderOptions, reporter: Reporter) ->
             f"{flag('--split-at')} makes the cuts, so the sizes in {flag('--splits')} have no effect"
         )
     if times.is_zoned:
-        _, is_zoned = read_instants(pa.array(options.split_times, text.TEXT), "us")
+        _, is_zoned = read_instants(
+            text.combine([_respell_as_iso(typed, times) for typed in options.split_times]), "us"
+        )
         if not is_zoned.all():
             reporter.note(
                 f"the times have zones, so one without a zone in {flag('--split-at')} is read as UTC"

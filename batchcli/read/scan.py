@@ -20,7 +20,7 @@ from batchcli.core.record import record
 from batchcli.core.table import Provenance, Table, blaming_changes
 from batchcli.formats import FORMATS
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Reader, forced_types
+from batchcli.formats.reader import Reader, date_formats, named_types
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
 from batchcli.read.entry import Entry, check_splits
 from batchcli.read.inputs import list_inputs
@@ -193,7 +193,8 @@ def _describe_scan(
         is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
         source_column=options.source_column,
         join_key=joined.key if joined else None,
-        column_types=[f"{name}={type}" for name, type in forced_types(names, options).items()],
+        column_types=[f"{name}={type}" for name, type in named_types(names, options).items()],
+        date_formats=date_formats(names, options),
         renamed_columns=_resolve_renamings(unions, options),
     )
     row_ids = _number_rows(features, kept_rows, context)
@@ -240,13 +241,15 @@ def _resolve_renamings(unions: Sequence[Union], options: InputOptions) -> list[s
 
 
 def _check_typed_columns(names: Sequence[str], options: InputOptions) -> None:
-    """Refuse an entry of --types that names no column."""
-    if not options.types:
+    """Refuse an entry of --types or --date-format that names no column."""
+    entries_by_option = {"--types": options.column_types(), "--date-format": options.date_formats()[1]}
+    if not any(entries_by_option.values()):
         return
     finder = ColumnFinder(list(dict.fromkeys(names)))
-    for column, _ in options.column_types():
-        if column not in options.optional_columns:
-            finder.one(flag("--types"), column)
+    for option, entries in entries_by_option.items():
+        for column, _ in entries:
+            if column not in options.optional_columns:
+                finder.one(flag(option), column)
 
 
 def _report_notes(readers: Sequence[Reader], reporter: Reporter) -> None:

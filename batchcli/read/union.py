@@ -15,6 +15,7 @@ from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
+from batchcli.core.forced_types import split_date_type
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.formats import DEFAULT_FORMAT
 from batchcli.formats.input_options import InputOptions
@@ -98,6 +99,10 @@ class Union(Reader):
             from batchcli.read.amounts import read_amounts
 
             readers = read_amounts(readers, options, context)
+        if any(split_date_type(type)[0] for type in written_as):
+            from batchcli.read.date_columns import read_date_columns
+
+            readers = read_date_columns(readers, context)
         if "json" in written_as:
             readers = _agree_on_json_text(readers)
         readers = match_class_labels(readers)

@@ -11,6 +11,7 @@ from pyarrow import types
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import (
+    cast_where_possible,
     convert_and_find_changed,
     is_list,
     is_number,
@@ -24,7 +25,6 @@ from batchcli.core.arrow_types import (
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError, OutputError
-from batchcli.core.forced_types import cast_where_possible
 from batchcli.core.messages import flag, listed, quoted
 from batchcli.core.table import Table
 from batchcli.core.value_text import scalar_text, unwrap_values

@@ -54,11 +54,18 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
         source,
         na_values=_join_entries(earlier_source.na_values, source.na_values),
         types=_join_entries(earlier_source.types, source.types),
+        date_format=_join_entries(earlier_source.date_format, source.date_format),
         rename=_join_entries(earlier_source.rename, source.rename),
         trim=earlier_source.trim if source.trim is None else source.trim,
         decimal=source.decimal or earlier_source.decimal,
         optional_columns=tuple(
-            column for column, _ in (*earlier_source.column_types(), *earlier_source.renamings())
+            column
+            for entries in (
+                earlier_source.column_types(),
+                earlier_source.date_formats()[1],
+                earlier_source.renamings(),
+            )
+            for column, _ in entries
         ),
     )
     general, entries = earlier_output.dtypes()
@@ -76,6 +83,7 @@ def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOp
         source.inputs,
         na_values=tuple(options.get("na_values", ())),
         types=tuple(manifest.column_types),
+        date_format=tuple(options.get("date_format", ())),
         rename=tuple(manifest.renamed_columns),
         trim=options.get("trim"),
         decimal=options.get("decimal"),

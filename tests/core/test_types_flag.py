@@ -30,7 +30,7 @@ def test_each_type(type, cells, values):
         *[("float", it) for it in ("1e999", "1e-999", '"1,5"', "x")],
         ("bool", "2"),
         ("date", "2023-02-29"),
-        ("date", "01/02/2024"),
+        ("date", "31/02/2024"),
         ("timestamp", "2024-01-02T03:00:00Z"),
         ("timestamp", "2024-01-02T03:00:00.123456789"),
     ],

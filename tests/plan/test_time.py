@@ -126,7 +126,7 @@ def test_python_takes_dates_and_spans():
 @pytest.mark.parametrize(
     ("cells", "phrase"),
     [
-        (["2024-01-01", "03/04/2024"], "row 1: '03/04/2024' is not an ISO 8601 time"),
+        (["2024-01-01", "03/04/2024"], "'03/04/2024' could be 3 April 2024 or 4 March 2024"),
         (["2024-01-01", "2023-02-29"], "row 1: '2023-02-29' is not"),
         (["2024-01-01", ""], "row 1: a missing value"),
         (["2024-01-01T10:00", "2024-01-01T10:00Z"], "only one has a zone"),

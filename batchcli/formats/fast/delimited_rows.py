@@ -10,7 +10,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.cell_kinds import BLANK, MISSING_WORDS, NO_KIND, Kind, Notation, classify
 from batchcli.core.cell_stats import KINDS, Example, Profiler, TableStats
-from batchcli.core.forced_types import TYPES, Cleanup, read_as
+from batchcli.core.forced_types import Cleanup, read_as, scanned_type
 from batchcli.core.record import record
 from batchcli.formats.fast.buffers import as_array, as_texts
 from batchcli.formats.text.records import Dialect, Records
@@ -92,7 +92,9 @@ class DelimitedRows:
     def apply_types(self, types: Mapping[int, str]) -> "DelimitedRows | None":
         """Return the rows with the types of --types, or None if some cell does not fit its type."""
         unsure = [
-            position for position, type in types.items() if not self._can_parse_as(position, TYPES[type])
+            position
+            for position, type in types.items()
+            if not self._can_parse_as(position, scanned_type(type))
         ]
         typed = {}
         for position, cells in self.parse(unsure).items():
@@ -109,7 +111,7 @@ class DelimitedRows:
         """Return the columns at these positions: those of --types in their types, and the others as text."""
         arrays = {position: self.typed[position] for position in positions if position in self.typed}
         arrays |= self.numbers(
-            {position: TYPES[self.types[position]] for position in positions if position in self.types}
+            {position: scanned_type(self.types[position]) for position in positions if position in self.types}
         )
         as_text = {position: text.TEXT for position in positions if position not in arrays}
         cells = self._parse_as(as_text)

@@ -29,7 +29,7 @@ from batchcli.core.chunk import Cells, Chunk, LazyChunk
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError, InputError, OptionError
-from batchcli.core.forced_types import describe_misfit, forced_column, read_as
+from batchcli.core.forced_types import describe_misfit, forced_column, read_as, split_date_type
 from batchcli.core.messages import flag, quoted, reason
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.reader import (
@@ -111,9 +111,12 @@ class TypedReader(Reader):
         )
 
     def _skip_needless_parsing(self) -> None:
-        """Amounts and JSON are parsed from text, so --types has less to do for a column that is not text."""
+        """Amounts, dates and JSON are parsed from text, so --types has less to do for a column that is not text."""
         for name, field in zip(self._names, self.schema, strict=False):
             wanted = self._types.get(name)
+            date_type, _ = split_date_type(wanted)
+            if date_type and pa.types.is_temporal(field.type):
+                self._types[name] = date_type
             if wanted not in ("amount", "json") or is_text(working_type(field.type)):
                 continue
             if wanted == "json":
