@@ -40,14 +40,14 @@ _FOR_LINES = ("orient", "non_finite")
 _FOR_SHARDS = ("compression", "batches_per_shard")
 
 
-class ColumnRules(NamedTuple):
+class ParsedRules(NamedTuple):
     """The parsed value of an option that takes RULE or COL=RULE."""
 
     general: str | None  # for all features
     named: tuple[tuple[str, str], ...]  # each column as it was typed, with its rule
 
 
-def _collect_rules(name: str, entries: list[tuple[str, str]]) -> ColumnRules:
+def _collect_rules(name: str, entries: list[tuple[str, str]]) -> ParsedRules:
     """Separate the entry that names no column from the entries that name one."""
     general = [rule for column, rule in entries if not column]
     noun = "type" if name == "dtype" else "rule"
@@ -56,11 +56,11 @@ def _collect_rules(name: str, entries: list[tuple[str, str]]) -> ColumnRules:
         f"{flag_of(name)} takes one {noun} for all features, and COL={noun.upper()} for single columns",
     )
     named = tuple((column, rule) for column, rule in entries if column)
-    return ColumnRules(general[0] if general else None, named)
+    return ParsedRules(general[0] if general else None, named)
 
 
 @lru_cache
-def _parse_choice_rules(name: str, lists: tuple[str, ...]) -> ColumnRules:
+def _parse_choice_rules(name: str, lists: tuple[str, ...]) -> ParsedRules:
     """Parse --scale, --categories or --dtype, whose rules come from a fixed list."""
     entries = []
     for entry in split_commas(lists):
@@ -72,7 +72,7 @@ def _parse_choice_rules(name: str, lists: tuple[str, ...]) -> ColumnRules:
 
 
 @lru_cache
-def _parse_fill_rules(name: str, lists: tuple[str, ...]) -> ColumnRules:
+def _parse_fill_rules(name: str, lists: tuple[str, ...]) -> ParsedRules:
     """Parse --fill, whose rule is a statistic or any value."""
     entries = []
     for typed in lists:
@@ -277,10 +277,10 @@ class OutputOptions(Options):
             return None
         return input_format if input_format in SHARD_FORMATS else DEFAULT_FORMAT.name
 
-    def dtypes(self) -> ColumnRules:
+    def dtypes(self) -> ParsedRules:
         return self.rules("dtype")
 
-    def rules(self, name: str) -> ColumnRules:
+    def rules(self, name: str) -> ParsedRules:
         """Return the parsed value of --fill, --scale, --categories or --dtype."""
         parse = _parse_fill_rules if name == "fill" else _parse_choice_rules
         return parse(name, getattr(self, name))

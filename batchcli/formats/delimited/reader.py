@@ -195,8 +195,8 @@ class DelimitedFile(Reader):
 
     def _parsed_types(self) -> dict[int, str]:
         """Return the types that --types gives, by position. Text is left out, since it needs no parsing."""
-        types = (self._types.get(name, "text") for name in self._names)
-        return {position: type for position, type in enumerate(types) if type != "text"}
+        parsed = {name: type for name, type in self._types.items() if type != "text"}
+        return {position: parsed[name] for position, name in enumerate(self._names) if name in parsed}
 
     def _scan_blocks(self, block_size: int, context: Context, is_strict: bool) -> Iterator[DelimitedBlock]:
         """Scan the blocks on threads, or in sections on the cluster, and return them in order."""
