@@ -43,6 +43,8 @@ class TableKeywords(TypedDict, total=False):
     pad: str | float | bool | Iterable[str | float | bool] | Mapping[str, Any] | None
     dedupe: bool | None
     dedupe_by: str | int | Iterable[str | int] | None
+    time: str | int | None
+    series: str | int | Iterable[str | int] | None
     num_workers: int | None
     memory_limit: str | int | None
     temp_dir: Location | None
@@ -56,7 +58,6 @@ class HoldoutKeywords(TableKeywords, total=False):
     stratify: str | int | Iterable[str | int] | None
     stratify_bins: int | None
     group: str | int | Iterable[str | int] | None
-    time: str | int | None
     split_at: str | float | date | timedelta | Iterable[str | float | date | timedelta] | None
     gap: str | int | date | timedelta | None
     split_order: str | None

@@ -14,7 +14,7 @@ from batchcli.cli.mistakes import (
     warn_of_repeats,
 )
 from batchcli.core.errors import InputError
-from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT
+from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT, TIME_SERIES
 from batchcli.write.stdout import printing
 
 # The order of the headings in the help. Any other heading follows these.
@@ -26,6 +26,7 @@ _HEADINGS = (
     CUTTING,
     "Shuffling and sampling",
     HOLDING_OUT,
+    TIME_SERIES,
     EPOCHS,
     FEATURES,
     "Output",

@@ -119,6 +119,14 @@ HOLDOUTS = [
          "{split_before_training!q}; put {training_split!q} first in `--splits`"),
 ]
 
+TIME_SERIES = [
+    _needs("series", "time", " to name the column of times"),
+    Rule("splits", lambda call: (
+        call.order.cuts_each_series and sum(not isinstance(size, int) for _, size in call.order.split_sizes) > 1),
+         "with `--series`, row counts cut each series by itself and shares cut all at one time, so `--splits` "
+         "can't mix them; give counts and one NAME=rest, or only shares"),
+]
+
 # The options that decide whether a key column such as --group asks for a cutter.
 _USERS_OF_KEYS = ["sampler", "splits", "folds", "split_at", "max_tokens"]
 
@@ -209,6 +217,12 @@ COLUMNS = [
          "`--unmatched` needs `--on` or `--fit-from`{or_label_classes}"),
     *_each_conflicts("fill scale categories", "fit_from",
                      "`--fit-from` takes the earlier run's figures, so leave out OPTION"),
+    Rule("time", lambda call: call.output.has_rule("fill", "previous") and not call.has("time"),
+         "`--fill previous` needs `--time` to know which row is earlier"),
+    Rule("series", lambda call: call.output.has_rule("scale", "series") and not call.has("series"),
+         "`--scale series` needs `--series` to name the columns that tell the series apart"),
+    Rule("categories", lambda call: call.output.rules("categories").general == "calendar",
+         "the rule calendar is for a column of dates; name it, as in `--categories COL=calendar`"),
     Rule("fit_from", lambda call: call.has("fit_from") and call.label_classes is not None,
          "`--fit-from` has its own label codes, so leave out label_classes"),
     _needs("position_ids", "concat"),
@@ -339,7 +353,7 @@ PLOT = [
 
 # fmt: on
 
-ORDER = [*STREAM, *HOLDOUTS, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
+ORDER = [*STREAM, *HOLDOUTS, *TIME_SERIES, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
 TABLE = [*READING, *ORDER, *COLUMNS]
 SPLIT = [*TABLE, *FORMAT, *PLACES, *SPLIT_COMMAND]
 RUN = [*RUN_COMMAND, *TABLE, *PLACES]

@@ -1,5 +1,6 @@
 """The figures that --fill, --scale and --categories fit, as a manifest keeps them and --fit-from reads them."""
 
+import math
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from batchcli.core.messages import quoted
 
 MOST_ONE_HOT = 1000
+CALENDAR_PARTS = ("month", "day", "weekday", "hour")
 
 
 @dataclass(frozen=True)
@@ -17,18 +19,23 @@ class Fitted:
 
     column: str
     kind: Literal["integer", "float", "text", "other"]  # of its values, once they are filled
-    fill_rule: Literal["mean", "median", "mode", "value"] | None = None
+    fill_rule: Literal["mean", "median", "mode", "previous", "value"] | None = None
     fill: bool | int | float | str | None = None
-    scale_rule: Literal["standard", "minmax"] | None = None
+    scale_rule: Literal["standard", "minmax", "series"] | None = None
     # A value becomes (value - offset) / divisor.
     offset: float | None = None
     divisor: float | None = None
-    categories_rule: Literal["onehot", "codes"] | None = None
-    categories: list[str | None] | None = None  # as text, in order. None stands for a missing value
+    # The offset and the divisor of each series that has training values, by its name. Others get those above.
+    by_series: dict[str, list[float]] | None = None
+    categories_rule: Literal["onehot", "codes", "calendar"] | None = None
+    # As text, in order, or the parts of a calendar. None stands for a missing value.
+    categories: list[str | None] | None = None
 
     @property
     def names(self) -> list[str]:
         """The names of the output's columns that this column becomes."""
+        if self.categories_rule == "calendar":
+            return [f"{self.column}_{part}" for part in self.categories or ()]
         if self.categories_rule != "onehot":
             return [self.column]
         return [f"{self.column}={category or ''}" for category in self.categories or ()]
@@ -53,6 +60,12 @@ class Fitted:
             "a scaling that does not suit it": self.scale_rule
             and (self.kind == "text" or self.categories_rule),
             "a divisor that is not above 0": self.divisor is not None and self.divisor <= 0,
+            "figures of a series that are no offset and divisor": not all(
+                len(pair) == 2 and pair[1] > 0 and all(map(math.isfinite, pair))
+                for pair in (self.by_series or {}).values()
+            ),
+            "an unknown part of the calendar": self.categories_rule == "calendar"
+            and not set(categories) <= set(CALENDAR_PARTS),
             "half a coding": (self.categories_rule is None) != (self.categories is None),
             "a category twice, or an empty one": len({*categories, ""}) <= len(categories),
             "a category that is not Unicode": re.search("[\ud800-\udfff]", "".join(filter(None, categories))),

@@ -4,7 +4,7 @@ A message names an option through `flag`, so that the command can show it as a f
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 _LONGEST_QUOTE = 60
 # No path holds a NUL, and `quoted` escapes one, so users' text is never taken for an option.
@@ -63,6 +63,11 @@ def listed(values: Iterable[object], most: int = 5) -> str:
     items = list(values)
     shown = ", ".join(map(quoted, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def listed_lazily(codes: Sequence[int], name_of: Callable[[int], object], most: int = 5) -> str:
+    """Do what `listed` does for the names of some codes, but look up only the names that are shown."""
+    return listed([*map(name_of, codes[:most]), *codes[most:]], most)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

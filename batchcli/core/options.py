@@ -29,6 +29,7 @@ CUTTING = "Cutting into batches"
 HOLDING_OUT = "Holdouts"
 EPOCHS = "Epochs and ranks"
 FEATURES = "Features for a model"
+TIME_SERIES = "Time series"
 COMMAND = "The command"
 
 

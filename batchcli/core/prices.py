@@ -171,6 +171,21 @@ def medians(column: str, rows: int, columns: int = 1) -> Price:
     return Price(columns * (8 * rows + 1), f"the values of {quoted(column)}, for their median,")
 
 
+def previous_values(column: str, count: int, size: int) -> Price:
+    """Price the values that --fill previous puts into `count` rows of a column, with those rows' numbers."""
+    return Price(24 * count + 2 * size, f"the values that fill {quoted(column)}")
+
+
+def values_by_series(column: str, rows: int, columns: int = 1) -> Price:
+    """Price some columns that are scaled by series, with the copies in which one of them is sorted and summed."""
+    return Price((columns + 4) * (8 * rows + 1), f"the values of {quoted(column)}, to scale each series,")
+
+
+def series_figures(column: str, count: int) -> Price:
+    """Price the offset and the divisor of each series, as objects and in the manifest."""
+    return Price(400 * count, f"the figures of {quoted(column)} for {counted(count, 'series', 'series')}")
+
+
 def distinct_values(column: str, count: int, size: int) -> Price:
     """Price a column's categories, which are merged through a hash table and may end in the manifest."""
     what = f"the distinct values of {quoted(column)}"

@@ -18,6 +18,7 @@ from batchcli.core.fitted import Fitted
 from batchcli.core.notes import Changes
 from batchcli.core.passes import RowSource, SelectedRows, each_chunk, row_ids_at
 from batchcli.core.record import record
+from batchcli.core.timeline import Timeline
 
 Summary = TypeVar("Summary")
 # Work on a table's rows that leaves its columns as they are, such as a check or a filter.
@@ -120,6 +121,7 @@ class Table:
     # What the select and fit stages add.
     training: Mask | None = None  # the rows that figures are fitted on, if not all
     training_split: str | None = None
+    timeline: Timeline | None = None  # with --time, until the samples have been formed
     fitted: Sequence[Fitted] = ()
     label_classes: dict[str, list[Any]] = field(default_factory=dict)  # a label's code is its position here
 

@@ -30,11 +30,16 @@ DTYPES = (
     *("uint8", "uint16", "uint32", "uint64"),
 )
 STATISTICS = ("mean", "median", "mode")
+FILL_RULES = (*STATISTICS, "previous")
 SHARD_FORMATS = [name for name, format in FORMATS.items() if format.encoder]
 _CODECS = {name: FORMATS[name].codecs for name in SHARD_FORMATS}
-_RULE_CHOICES = {"scale": ("standard", "minmax"), "categories": ("onehot", "codes"), "dtype": DTYPES}
-# A value of --fill may hold a comma, so an entry ends only at a comma that comes before COL= or a statistic.
-_BETWEEN_FILL_ENTRIES = f"(?i),(?=[^,]*=|(?:{'|'.join(STATISTICS)})(?:,|$))"
+_RULE_CHOICES = {
+    "scale": ("standard", "minmax", "series"),
+    "categories": ("onehot", "codes", "calendar"),
+    "dtype": DTYPES,
+}
+# A value of --fill may hold a comma, so an entry ends only at a comma that comes before COL= or a rule.
+_BETWEEN_FILL_ENTRIES = f"(?i),(?=[^,]*=|(?:{'|'.join(FILL_RULES)})(?:,|$))"
 # Some options have a use only in some outputs. Each format lists its own in `Format.heeds`.
 _FOR_LINES = ("orient", "non_finite")
 _FOR_SHARDS = ("compression", "batches_per_shard")
@@ -78,8 +83,10 @@ def _parse_fill_rules(name: str, lists: tuple[str, ...]) -> ParsedRules:
     for typed in lists:
         for entry in re.split(_BETWEEN_FILL_ENTRIES, typed):
             column, rule = entry.split("=", 1) if "=" in entry else ("", entry)
-            refuse(not rule, f"{flag_of(name)} takes mean, median, mode or a value that is not empty")
-            entries.append((column, rule.lower() if rule.lower() in STATISTICS else rule))
+            refuse(
+                not rule, f"{flag_of(name)} takes mean, median, mode, previous or a value that is not empty"
+            )
+            entries.append((column, rule.lower() if rule.lower() in FILL_RULES else rule))
     return _collect_rules(name, entries)
 
 
@@ -172,8 +179,8 @@ class OutputOptions(Options):
     )
     fill: tuple[str, ...] = option(
         "RULE",
-        "Replace missing values by the training rows' mean, median or mode, or by a VALUE. "
-        "COL=RULE is for one column.",
+        "Replace missing values by the training rows' mean, median or mode, by the previous value in --time, "
+        "or by a VALUE. COL=RULE is for one column.",
         (),
         takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
         heading=FEATURES,
@@ -181,7 +188,8 @@ class OutputOptions(Options):
     )
     scale: tuple[str, ...] = option(
         "RULE",
-        "Scale numbers by the training rows: standard or minmax. COL=RULE is for one column.",
+        "Scale numbers by the training rows: standard, minmax, or series: standard within each --series. "
+        "COL=RULE is for one column.",
         (),
         takes=Takes.MAPPING,
         heading=FEATURES,
@@ -189,7 +197,8 @@ class OutputOptions(Options):
     )
     categories: tuple[str, ...] = option(
         "RULE",
-        "Turn text and booleans into numbers: onehot or codes. COL=RULE is for any one column.",
+        "Turn text and booleans into numbers: onehot or codes. COL=RULE is for any one column, "
+        "and COL=calendar turns a date into month, day, weekday and hour.",
         (),
         takes=Takes.MAPPING,
         heading=FEATURES,
@@ -284,6 +293,11 @@ class OutputOptions(Options):
         """Return the parsed value of --fill, --scale, --categories or --dtype."""
         parse = _parse_fill_rules if name == "fill" else _parse_choice_rules
         return parse(name, getattr(self, name))
+
+    def has_rule(self, name: str, rule: str) -> bool:
+        """Whether --fill, --scale or --categories gives this rule to any column."""
+        general, named = self.rules(name)
+        return rule == general or any(rule == own for _, own in named)
 
     def heeds(self, option: str) -> bool:
         """Whether this output has a use for an option that only some outputs have a use for."""

@@ -11,15 +11,13 @@ import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, sort_by_code
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import counted, flag, listed
+from batchcli.core.messages import counted, flag, listed, listed_lazily
 from batchcli.core.notes import Reporter
 from batchcli.plan.foreign import Twister, torch_permutation, torch_split_sizes
 from batchcli.plan.keys import Categories, Keys
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.rng import Purpose, Rng
 from batchcli.plan.shares import apportion, class_counts
-
-_MOST_NAMED_CLASSES = 5
 
 
 def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str, Ints]:
@@ -47,7 +45,11 @@ def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str,
     else:
         members, sizes = _apply_rule(keys, sizes, options)
     splits = dict(zip(names, members, strict=True))
-    if keys.times:
+    if options.cuts_each_series:
+        from batchcli.plan.series import report_series_splits
+
+        report_series_splits(splits, keys, options, reporter)
+    elif keys.times:
         from batchcli.plan.times import report_time_splits
 
         report_time_splits(splits, keys.times, options, reporter)
@@ -58,7 +60,7 @@ def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str,
 
 def _size_splits(count: int, options: OrderOptions, is_like_torch: bool) -> list[int]:
     """Return how many of `count` rows each split, or each fold, should have."""
-    if options.split_at is not None:
+    if options.split_at is not None or options.cuts_each_series:
         return []
     if options.folds and options.time is not None:
         from batchcli.plan.times import size_time_folds
@@ -163,7 +165,5 @@ def _report_absent_classes(split: str, rows: Ints, classes: Categories, reporter
     absent = np.flatnonzero(np.bincount(classes.codes[rows], minlength=classes.count) == 0)
     if not len(absent) or not len(rows):
         return
-    names = listed(map(classes.name_of, absent[:_MOST_NAMED_CLASSES].tolist()))
-    if len(absent) > _MOST_NAMED_CLASSES:
-        names += f" and {len(absent) - _MOST_NAMED_CLASSES:,} more"
+    names = listed_lazily(absent.tolist(), classes.name_of)
     reporter.note(f"split {split} has no row of class {names}: too few rows or groups to reach every split")

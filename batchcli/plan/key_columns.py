@@ -83,6 +83,15 @@ class KeyColumn:
             self._note(f"{counted(missing, 'row')} with no group count as a group each")
         return groups
 
+    def to_series(self) -> Categories:
+        """Return a series for each value. A row must have one."""
+        series, missing = self._encode(is_each_missing_apart=False)
+        if missing:
+            is_nested = types.is_nested(self.values.type)
+            values = self.values if is_nested else as_categories(self.values)
+            self.refuse_rows(text.as_mask(values.is_null()), "names no series")
+        return series
+
     def _encode(self, is_each_missing_apart: bool) -> tuple[Categories, int]:
         """Number the distinct values in order of appearance. Also return how many rows have a missing value."""
         is_nested = types.is_nested(self.values.type)
@@ -221,14 +230,14 @@ def row_lengths(values: pa.Array, column: Column, row_ids: Ints) -> Ints:
 
 
 class KeyColumns:
-    """The columns of --weights, --stratify, --group, --length and --time, read in one pass over the table."""
+    """The columns of --weights, --stratify, --group, --length, --time and --series, read in one pass over the table."""
 
     def __init__(self, table: Table, options: OrderOptions, context: Context) -> None:
         self._table = table
         self._bins = options.stratify_bins
         self._context = context
         self._columns = _list_key_columns(table, options)
-        naming_options = ("group",) if self._bins else ("group", "stratify")
+        naming_options = ("group", "series") if self._bins else ("group", "series", "stratify")
         naming_columns = [column for option, column in self._columns if option in naming_options]
         refuse_merged_codes(table.source, naming_columns, context)
         self._arrays = _read_key_columns(table, self._columns, context) if self._columns else []
@@ -251,6 +260,7 @@ class KeyColumns:
             weights=next((column.to_numbers("weight") for column in self.named_by("weights", rows)), None),
             lengths=next((column.to_lengths() for column in self.named_by("length", rows)), None),
             row_ids=self._row_ids(rows),
+            series=self._make_series(self.named_by("series", rows)),
         )
 
     def _row_ids(self, rows: Ints | None) -> Ints | None:
@@ -263,6 +273,9 @@ class KeyColumns:
             names = listed(column.name for column in columns)
             raise OptionError(f"{flag('--stratify-bins')} cuts numbers, and {names} holds none")
         return reduce(_cross_classes, (column.to_classes(self._bins) for column in columns))
+
+    def _make_series(self, columns: Sequence[KeyColumn]) -> Categories | None:
+        return reduce(_cross_classes, (column.to_series() for column in columns)) if columns else None
 
     def _make_groups(self, columns: Sequence[KeyColumn]) -> Categories | None:
         if not columns:
@@ -278,7 +291,7 @@ class KeyColumns:
 
 def _list_key_columns(table: Table, options: OrderOptions) -> list[tuple[str, Column]]:
     """Return the columns that planning goes by, each with the option that names it. Classes default to the label."""
-    wanted = (*options.keys, "time")
+    wanted = (*options.keys, "time", "series")
     columns = [
         (option, column) for option, named in table.keys.items() if option in wanted for column in named
     ]

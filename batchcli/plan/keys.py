@@ -55,11 +55,12 @@ class Keys:
     partitions: Ints | None = None
     sizes: Sizes | None = None
     times: Times | None = None  # they ascend
+    series: Categories | None = None
     hashes: NDArray[np.uint64] | None = None
     sources: Sources | None = None
 
     def take(self, rows: Ints) -> "Keys":
-        """Return the keys of one split's rows, without the times and hashes that only a holdout needs."""
+        """Return the keys of one split's rows, without the times, series and hashes that only a holdout needs."""
         return Keys(
             len(rows),
             classes=None if self.classes is None else self.classes.take(rows),

@@ -13,7 +13,6 @@ from batchcli.core.options import (
     EPOCHS,
     HOLDING_OUT,
     Option,
-    Options,
     Takes,
     load_reference,
     option,
@@ -30,6 +29,7 @@ from batchcli.plan.parsing import (
     parse_splits,
     parse_times,
 )
+from batchcli.plan.series_options import SeriesOptions
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BUFFER_SIZE = 10_000
@@ -89,9 +89,10 @@ HOLDOUTS = {
     "source": HoldoutRule("holdouts:assign_in_order", "in file order", ("group",)),
     "hash": HoldoutRule("hashing:assign_by_hash", "by each row alone", ("group",)),
     "time": HoldoutRule("times:assign_by_time", "in time order", ()),
+    "series": HoldoutRule("series:assign_within_series", "in time order", ()),
 }
-# The rule in time is chosen by --time instead.
-SPLIT_ORDERS = [name for name in HOLDOUTS if name != "time"]
+# The rules in time are chosen by --time instead.
+SPLIT_ORDERS = [name for name in HOLDOUTS if name not in ("time", "series")]
 
 
 def _check_byte_cap(name: str, size: str | int) -> None:
@@ -104,7 +105,7 @@ def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
 
 
 @dataclass(frozen=True)
-class OrderOptions(Options):
+class OrderOptions(SeriesOptions):
     """Which rows go into which batch."""
 
     heading = "Shuffling and sampling"
@@ -357,7 +358,7 @@ class OrderOptions(Options):
         columns: dict[str, str | tuple[str, ...]] = {}
         for name, column in self.keys.items():
             columns[name] = (column,) if name in ("stratify", "group") else column
-        for name in filter(self.is_given, ("time", "dedupe_by", "partition_by")):
+        for name in filter(self.is_given, ("time", "series", "dedupe_by", "partition_by")):
             columns[name] = getattr(self, name)
         return columns
 
@@ -507,7 +508,14 @@ class OrderOptions(Options):
 
     @property
     def holdout_rule(self) -> HoldoutRule:
+        if self.cuts_each_series:
+            return HOLDOUTS["series"]
         return HOLDOUTS[self.split_order if self.time is None else "time"]
+
+    @property
+    def cuts_each_series(self) -> bool:
+        """Whether --splits has row counts that are meant for each series."""
+        return bool(self.series) and any(isinstance(split.size, int) for split in self.split_sizes)
 
     @property
     def is_hashed(self) -> bool:

@@ -13,6 +13,7 @@ from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
+from batchcli.core.timeline import Timeline
 from batchcli.plan import NO_ROWS
 from batchcli.plan.cost import reserve_plan
 from batchcli.plan.keys import Keys, Sources
@@ -38,7 +39,7 @@ class Selection:
         from batchcli.plan.holdouts import hold_out
 
         splits = hold_out(keys, options, reporter)
-        return cls(replace(keys, times=None, hashes=None), rows, dict(splits.items()))
+        return cls(replace(keys, times=None, series=None, hashes=None), rows, dict(splits.items()))
 
     def positions(self, split: str | None) -> Ints | None:
         """Return the positions of a split's rows in the table, or None if they are 0, 1, 2..."""
@@ -74,7 +75,17 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     selection = replace(selection, source_rows=table.rows, duplicate_rows=table.rows - keys.rows)
     split = training_split(list(selection.splits))
     training = _mark_training_rows(table, selection.positions(split), options)
-    return replace(table, training=training, training_split=split), selection
+    return replace(
+        table, training=training, training_split=split, timeline=_make_timeline(keys, rows)
+    ), selection
+
+
+def _make_timeline(keys: Keys, rows: Ints | None) -> Timeline | None:
+    if keys.times is None or rows is None:
+        return None
+    if keys.series is None:
+        return Timeline(rows, keys.times)
+    return Timeline(rows, keys.times, keys.series.codes, keys.series.count, keys.series.name_of)
 
 
 def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[Keys, Ints | None]:

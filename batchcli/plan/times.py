@@ -155,11 +155,16 @@ def assign_by_time(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints:
     bounds = [0, *cuts, keys.rows]
     split_of_row = np.full(keys.rows, -1)
     split_count = len(options.split_names)
+    has_gap_in_each_series = keys.series is not None and isinstance(options.gap_size, int)
     for split in range(split_count):
         stop = bounds[split + 1]
-        if options.gap is not None and split < split_count - 1:
+        if options.gap is not None and split < split_count - 1 and not has_gap_in_each_series:
             stop = _find_gap_start(times, stop, moments[split], options.gap_size)
         split_of_row[bounds[split] : stop] = split
+    if has_gap_in_each_series and options.gap is not None:
+        from batchcli.plan.series import leave_gaps
+
+        leave_gaps(split_of_row, keys, options)
     return split_of_row
 
 
@@ -181,12 +186,7 @@ def _find_gap_start(times: Times, cut: int, moment: Moment, gap: int | Fraction)
     """Return the first row of the gap before a cut. A time is left out whole, so the file's order does not matter."""
     if isinstance(gap, int):
         return times.count_before(times.moment_of(max(cut - gap, 0))) if gap and cut else cut
-    if times.unit is None:
-        raise OptionError(
-            f"{flag('--gap')}: column {quoted(times.name)} holds plain numbers, which have no unit of time",
-            "give a row count",
-        )
-    return min(cut, times.count_before(Fraction(moment) - gap * TICKS_PER_SECOND[times.unit]))
+    return min(cut, times.count_before(Fraction(moment) - times.to_ticks(gap, "--gap", "a row count")))
 
 
 def report_time_splits(

@@ -53,7 +53,7 @@ def form_samples(samples: Samples, output: OutputOptions, context: Context) -> S
     for kind in SAMPLE_KINDS:
         if kind.is_wanted(order, output):
             samples = load_reference(__name__, kind.function)(samples, output, context)
-    table = samples.table
+    table = replace(samples.table, timeline=None)
     if output.pad:
         from batchcli.samples.padding import pad_lists
 

@@ -21,7 +21,7 @@ from batchcli.core.forced_types import read_as
 from batchcli.core.messages import flag, flag_of, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.table import Table
-from batchcli.formats.output_options import STATISTICS, OutputOptions
+from batchcli.formats.output_options import FILL_RULES, STATISTICS, OutputOptions
 from batchcli.transform.figures import Value, as_filler, holds_numbers, value_type
 
 _FOREIGN_RULES = ("most_frequent", "constant", "average", "avg", "ffill", "bfill", "interpolate", "zero")
@@ -44,7 +44,7 @@ class ColumnRules:
     """The rules that one column gets."""
 
     column: Column
-    fill: Any = None  # one of STATISTICS, or "value"
+    fill: Any = None  # one of FILL_RULES, or "value"
     value: Value | None = None  # to fill with
     scale: Any = None
     categories: Any = None
@@ -73,10 +73,10 @@ def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> li
         scale = None if coding else scales.rules.get(name)
         fill = fills.rules.get(name)
         value = None
-        if fill is not None and fill not in STATISTICS:
+        if fill is not None and fill not in FILL_RULES:
             value = _parse_fill_value(fill, column.type)
             fill = "value"
-        elif fill and name not in fills.named and (coding or not holds_numbers(column.type)):
+        elif fill in STATISTICS and name not in fills.named and (coding or not holds_numbers(column.type)):
             fill = "mode"
         if fill or scale or coding:
             is_bare = bool(coding) and name not in categories.named
@@ -130,7 +130,7 @@ def _unsuitable_rule(option: str, column: Column, rule: str) -> OptionError:
 def _note_partial_fill(fills: _Assignment, features: Sequence[str], reporter: Reporter) -> None:
     """Say which features a bare VALUE fills, if it does not suit them all."""
     by_value = [
-        name for name, rule in fills.rules.items() if name not in fills.named and rule not in STATISTICS
+        name for name, rule in fills.rules.items() if name not in fills.named and rule not in FILL_RULES
     ]
     others = [name for name in features if name not in fills.rules]
     if by_value and others:
@@ -156,7 +156,8 @@ def refuse_false_categories(table: Table, column: Column, context: Context) -> N
         raise OptionError(
             f"{flag('--categories')}: column {name} holds dates such as {quoted(cells[int(dates.argmax())])}, "
             "and each would become a category",
-            f"{flag('--exclude', column.name)} leaves it out, and {on_purpose}",
+            f"{flag('--exclude', column.name)} leaves it out, "
+            f"{flag('--categories', f'{column.name}=calendar')} gives its month, day and weekday, and {on_purpose}",
         )
     if 2 * np.count_nonzero(text.matches(cells, _QUANTITY)) <= len(cells):
         return
@@ -192,13 +193,13 @@ def _check_bare_value(rule: str | None) -> None:
 
 
 def _looks_like_a_rule(word: str) -> bool:
-    if word in STATISTICS:
+    if word in FILL_RULES:
         return False
-    return word.lower() in _FOREIGN_RULES or bool(difflib.get_close_matches(word.lower(), STATISTICS, 1, 0.8))
+    return word.lower() in _FOREIGN_RULES or bool(difflib.get_close_matches(word.lower(), FILL_RULES, 1, 0.8))
 
 
 def _describe_unknown_rule(word: str) -> str:
-    return f"{flag('--fill')} has no rule {quoted(word)}; the rules are mean, median and mode"
+    return f"{flag('--fill')} has no rule {quoted(word)}; the rules are mean, median, mode and previous"
 
 
 def _can_scale(column: Column, rule: str, is_named: bool) -> bool:
@@ -208,6 +209,10 @@ def _can_scale(column: Column, rule: str, is_named: bool) -> bool:
 def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
     """Whether --categories applies to a column. Named, any values will do; bare, only text and the like."""
     type = value_type(column.type)
+    if rule == "calendar":
+        return bool(
+            is_text(type) or types.is_integer(type) or types.is_date(type) or types.is_timestamp(type)
+        )
     if is_named:
         return not types.is_nested(type)
     is_categorical = types.is_dictionary(column.type) and not types.is_nested(type)
@@ -217,6 +222,8 @@ def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
 def _can_fill(column: Column, rule: str, is_named: bool) -> bool:
     """Whether a rule or a VALUE of --fill applies to a column. A bare mean or median gives text its mode."""
     type = value_type(column.type)
+    if rule == "previous":
+        return not (types.is_nested(type) or isinstance(type, pa.BaseExtensionType))
     if rule in STATISTICS:
         has_mode = is_text(type) or types.is_boolean(type) or types.is_date(type) or types.is_timestamp(type)
         return holds_numbers(type) or (has_mode and (rule == "mode" or not is_named))

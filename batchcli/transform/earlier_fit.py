@@ -31,6 +31,7 @@ from batchcli.transform.figures import (
     value_type,
     was_text,
 )
+from batchcli.transform.in_time import prepare_columns
 from batchcli.transform.labels import apply_earlier_codes
 
 
@@ -135,9 +136,9 @@ def apply_earlier_fit(table: Table, options: OutputOptions, context: Context) ->
     assert earlier
     if earlier.columns:
         table = _take_earlier_roles(table, earlier, context)
-    columns = {
-        column.name: column for column in match_earlier_spelling(table.columns, was_text(earlier.figures))
-    }
+    table = replace(table, columns=match_earlier_spelling(table.columns, was_text(earlier.figures)))
+    table = _apply_rules_in_time(table, earlier.figures, context)
+    columns = {column.name: column for column in table.columns}
     figures = [fitted for fitted in earlier.figures if fitted.column in columns]
     for fitted in figures:
         columns[fitted.column] = _conform_type(columns[fitted.column], fitted, earlier.name)
@@ -147,6 +148,15 @@ def apply_earlier_fit(table: Table, options: OutputOptions, context: Context) ->
             table, figures, {} if table.is_stream else _count_missing(table, figures, context), context
         )
     return apply_earlier_codes(table, earlier)
+
+
+def _apply_rules_in_time(table: Table, figures: Sequence[Fitted], context: Context) -> Table:
+    """Fill by previous values and read the dates of a calendar, as the earlier run did before it fitted."""
+    present = {column.name for column in table.columns}
+    figures = [fitted for fitted in figures if fitted.column in present]
+    filled = [fitted.column for fitted in figures if fitted.fill_rule == "previous"]
+    dated = [fitted.column for fitted in figures if fitted.categories_rule == "calendar"]
+    return prepare_columns(table, filled, dated, context)
 
 
 def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -> Table:

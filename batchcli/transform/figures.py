@@ -14,7 +14,7 @@ from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Floats, Ints
+from batchcli.core.arrays import Floats, Ints, index_type
 from batchcli.core.arrow_types import (
     convert_and_find_changed,
     is_encoded,
@@ -23,7 +23,7 @@ from batchcli.core.arrow_types import (
     working_type,
 )
 from batchcli.core.canonical import canonical_text, category_text
-from batchcli.core.column import Column, CountedStep
+from batchcli.core.column import Column, CountedStep, Step
 from batchcli.core.errors import InputError, OptionError, OutputError
 from batchcli.core.fitted import Fitted
 from batchcli.core.messages import counted, flag, listed, quoted
@@ -125,7 +125,7 @@ def _to_exact_floats(name: str, values: pa.Array, row_ids: Ints) -> pa.Array:
     return pa.array(as_floats(values), mask=text.as_mask(values.is_null()))
 
 
-def _scale(offset: float, divisor: float, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _scale(offset: float | Floats, divisor: float | Floats, values: pa.Array, row_ids: Ints) -> pa.Array:
     with np.errstate(over="ignore"):
         scaled = (as_floats(values) - offset) / divisor
     return (
@@ -133,6 +133,50 @@ def _scale(offset: float, divisor: float, values: pa.Array, row_ids: Ints) -> pa
         if values.null_count
         else text.from_numpy(scaled)
     )
+
+
+def _scale_by_series(
+    scalings: Floats, series_of_row: Ints, all_ids: Ints | None, values: pa.Array, row_ids: Ints
+) -> pa.Array:
+    """`scalings` has an offset and a divisor for each series."""
+    rows = row_ids if all_ids is None else all_ids.searchsorted(row_ids)
+    offsets, divisors = scalings[series_of_row[rows]].T
+    return _scale(offsets, divisors, values, row_ids)
+
+
+def _make_series_steps(table: Table, figures: Sequence[Fitted], reporter: Reporter) -> dict[str, Step]:
+    """Return the step of each column that is scaled by series. A series with no figures gets those of all series."""
+    by_series = [fitted for fitted in figures if fitted.scale_rule == "series"]
+    if not by_series:
+        return {}
+    timeline = table.timeline
+    if timeline is None or timeline.series is None:
+        raise OptionError(
+            f"{flag('--fit-from')}: the earlier run had {flag('--scale series')}, "
+            f"which needs {flag('--time')} and {flag('--series')}"
+        )
+    names = [str(timeline.name_of(code)) for code in range(timeline.series_count)]
+    series_of_row = np.zeros(table.rows, index_type(len(names)))
+    series_of_row[timeline.rows] = timeline.series
+    steps: dict[str, Step] = {}
+    unfitted: dict[str, None] = {}
+    for fitted in by_series:
+        known = fitted.by_series or {}
+        unfitted |= dict.fromkeys(name for name in names if name not in known)
+        scalings = np.array([known.get(name, (fitted.offset, fitted.divisor)) for name in names]).reshape(
+            -1, 2
+        )
+        steps[fitted.column] = partial(_scale_by_series, scalings, series_of_row, table.row_ids)
+    if unfitted:
+        reporter.note(
+            f"{counted(len(unfitted), 'series has', 'series have')} no training values, so the figures of all "
+            f"series together scale {listed(unfitted)}"
+        )
+    return steps
+
+
+def _calendar_part(part: str, times: pa.Array, row_ids: Ints) -> pa.Array:
+    return getattr(pc, "day_of_week" if part == "weekday" else part)(times).cast(pa.int8())
 
 
 def _category_codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
@@ -186,12 +230,23 @@ def _one_hot(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
     return text.from_numpy((codes.to_numpy() == code).view(np.int8))
 
 
-def _scale_and_code(column: Column, figures: Fitted, is_label: bool) -> list[Column]:
+def _scale_and_code(
+    column: Column, figures: Fitted, is_label: bool, series_step: Step | None
+) -> list[Column]:
     """Return the columns that the figures make of a column that has been filled."""
-    if figures.offset is not None and figures.divisor is not None:
+    if series_step:
+        column = column.then(pa.float64(), series_step)
+    elif figures.offset is not None and figures.divisor is not None:
         column = column.then(pa.float64(), partial(_scale, figures.offset, figures.divisor))
     if figures.categories is None:
         return [column]
+    if figures.categories_rule == "calendar":
+        return [
+            replace(
+                column.then(pa.int8(), partial(_calendar_part, part or "")), field=pa.field(name, pa.int8())
+            )
+            for part, name in zip(figures.categories, figures.names, strict=True)
+        ]
     is_one_hot = figures.categories_rule == "onehot"
     code = partial(_category_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
     if is_label and not is_one_hot:
@@ -222,9 +277,12 @@ def apply_figures(
     }
     _report_filling(figures, by_name, filled, missing, reporter)
     results = {name: [column] for name, column in by_name.items()}
+    series_steps = _make_series_steps(table, figures, reporter)
     for fitted in figures:
         column = filled.get(fitted.column, by_name[fitted.column])
-        results[fitted.column] = _scale_and_code(column, fitted, fitted.column in table.labels)
+        results[fitted.column] = _scale_and_code(
+            column, fitted, fitted.column in table.labels, series_steps.get(fitted.column)
+        )
     columns = list(chain.from_iterable(results.values()))
     if not columns:
         raise InputError(f"{flag('--categories')} leaves no columns, since there are no training rows")

@@ -18,14 +18,14 @@ from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.arrow_types import working_type
 from batchcli.core.canonical import category_text
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
-from batchcli.core.chunk import Chunk
-from batchcli.core.column import Column
+from batchcli.core.chunk import Chunk, apply_steps
+from batchcli.core.column import Column, Step
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.fitted import MOST_ONE_HOT, EarlierFit, Fitted
+from batchcli.core.fitted import CALENDAR_PARTS, MOST_ONE_HOT, EarlierFit, Fitted
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.passes import each_chunk
+from batchcli.core.passes import each_chunk, row_ids_at
 from batchcli.core.split_roles import is_training_name
 from batchcli.core.table import Table
 from batchcli.formats.output_options import OutputOptions
@@ -133,6 +133,7 @@ class _Survey:
     missing: int = 0  # among all rows. Every other field is about the training rows
     missing_in_training: int = 0
     infinite: int = 0
+    has_clock: bool = False  # whether any time is not midnight
     moments: _Moments = field(default_factory=_Moments)
     numbers: list[Floats] = field(default_factory=list)  # the finite ones, until they give the median
     median: float | None = None
@@ -142,6 +143,7 @@ class _Survey:
         self.missing += other.missing
         self.missing_in_training += other.missing_in_training
         self.infinite += other.infinite
+        self.has_clock |= other.has_clock
         self.moments += other.moments
         self.numbers += other.numbers
         self.tallies += other.tallies
@@ -162,7 +164,7 @@ def _survey_columns(table: Table, rules: Sequence[ColumnRules], context: Context
     }
     for group in _group_into_passes(rules, _count_training_rows(table), context):
         context.begin("fitting", table.rows, "rows")
-        survey_chunk = partial(_survey_chunk, group, table.training)
+        survey_chunk = partial(_survey_chunk, group, table.training, table.row_ids)
         for rows, found in each_chunk(table.source, [rule.column for rule in group], survey_chunk, context):
             for rule, of_chunk in zip(group, found, strict=True):
                 surveys[rule.name].add(of_chunk)
@@ -194,11 +196,12 @@ def _group_into_passes(
 
 
 def _survey_chunk(
-    rules: Sequence[ColumnRules], training: Mask | None, start: int, chunk: Chunk
+    rules: Sequence[ColumnRules], training: Mask | None, all_ids: Ints | None, start: int, chunk: Chunk
 ) -> tuple[int, list[_Survey]]:
     """Return a chunk's row count, and a survey of each of its columns."""
     is_training = None if training is None else text.from_numpy(training[start : start + chunk.rows])
-    columns = zip(rules, chunk.values(), strict=True)
+    row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
+    columns = zip(rules, apply_steps(chunk, [rule.column for rule in rules], row_ids).values(), strict=True)
     return chunk.rows, [_survey_values(rule, values, is_training) for rule, values in columns]
 
 
@@ -216,7 +219,9 @@ def _survey_values(rules: ColumnRules, values: pa.Array, is_training: pa.Array |
             survey.numbers = [finite]
         if rules.scale or rules.fill == "mean":
             survey.moments = _Moments.of(finite)
-    if rules.categories or rules.fill == "mode":
+    if rules.categories == "calendar":
+        survey.has_clock = bool(pc.not_equal(values, pc.floor_temporal(values)).true_count)
+    if rules.categories in ("onehot", "codes") or rules.fill == "mode":
         countable = values.cast(pa.float64()) if values.type == pa.null() else values
         counts = pc.value_counts(countable.drop_null())
         survey.tallies = [(counts.field("values"), counts.field("counts").to_numpy())]
@@ -255,7 +260,9 @@ def fit_features(table: Table, options: OutputOptions, context: Context) -> Tabl
     rules = assign_rules(table, options, context)
     if not rules:
         return table
-    needs_figures = any(rule.fill not in (None, "value") or rule.scale or rule.categories for rule in rules)
+    needs_figures = any(
+        rule.fill not in (None, "previous", "value") or rule.scale or rule.categories for rule in rules
+    )
     if needs_figures and table.training_split:
         _check_training(table, table.training_split)
     refuse_merged_codes(table.source, [rule.column for rule in rules if rule.categories], context)
@@ -266,13 +273,38 @@ def fit_features(table: Table, options: OutputOptions, context: Context) -> Tabl
         # A stream has only VALUEs to fill with, and any column may yet have a missing value.
         figures = [_compute_figures(rule, _Survey(missing=1)) for rule in rules]
         return apply_figures(table, figures, {}, context)
+    table, rules = _apply_rules_in_time(table, rules, context)
     surveys = _survey_columns(table, rules, context)
     figures = list(map(_compute_figures, rules, surveys))
+    by_series = {
+        rule.name: _fill_if_needed(rule.column, fitted.fill, survey)
+        for rule, fitted, survey in zip(rules, figures, surveys, strict=True)
+        if rule.scale == "series"
+    }
+    if by_series and table.rows:
+        from batchcli.transform.series_scaling import fit_each_series
+
+        figures = fit_each_series(table, figures, by_series, context)
     _refuse_unseen_labels(table, figures, context)
     _report_figures(table, figures, context)
     _report_gaps(list(zip(figures, surveys, strict=True)), _count_training_rows(table), context)
     missing = {rule.name: survey.missing for rule, survey in zip(rules, surveys, strict=True)}
     return apply_figures(table, figures, missing, context)
+
+
+def _apply_rules_in_time(
+    table: Table, rules: list[ColumnRules], context: Context
+) -> tuple[Table, list[ColumnRules]]:
+    """Fill by previous values and read the dates of a calendar, so that the figures come from the results."""
+    filled = [rule.name for rule in rules if rule.fill == "previous"]
+    dated = [rule.name for rule in rules if rule.categories == "calendar"]
+    if not (filled or dated):
+        return table, rules
+    from batchcli.transform.in_time import prepare_columns
+
+    table = prepare_columns(table, filled, dated, context)
+    by_name = {column.name: column for column in table.columns}
+    return table, [replace(rule, column=by_name[rule.name]) for rule in rules]
 
 
 def _check_training(table: Table, split: str) -> None:
@@ -300,21 +332,27 @@ def _refuse_unseen_labels(table: Table, figures: Sequence[Fitted], context: Cont
 def _compute_figures(rules: ColumnRules, survey: _Survey) -> Fitted:
     """Return a column's fill, and its scaling or categories as they are once it has been filled."""
     fill = _compute_fill(rules, survey)
-    column = fill_column(rules.column, fill) if fill is not None and survey.missing else rules.column
+    column = _fill_if_needed(rules.column, fill, survey)
+    fill_steps = column.steps[len(rules.column.steps) :]
     figures = Fitted(rules.name, kind_of(column.type), rules.fill, fill)
     # If the training rows have missing values, this holds the one value that those become, which may be null.
-    gap = _run_steps(pa.nulls(min(survey.missing_in_training, 1), working_type(rules.column.type)), column)
+    gap = _run_steps(
+        pa.nulls(min(survey.missing_in_training, 1), working_type(rules.column.type)), fill_steps
+    )
     if rules.scale:
         moments = survey.moments
         for value in as_floats(gap.drop_null()).tolist():
             moments += _Moments.repeating(value, survey.missing_in_training)
         offset, divisor = _compute_scaling(rules, moments)
         figures = replace(figures, scale_rule=rules.scale, offset=offset, divisor=divisor)
-    if rules.categories:
+    if rules.categories == "calendar":
+        parts: list[str | None] = [part for part in CALENDAR_PARTS if part != "hour" or survey.has_clock]
+        figures = replace(figures, categories_rule="calendar", categories=parts)
+    elif rules.categories:
         distinct, _ = survey.tally()
         values = nullify_missing(gap)
         if len(distinct):
-            values = pa.concat_arrays([nullify_missing(_run_steps(distinct, column)), values])
+            values = pa.concat_arrays([nullify_missing(_run_steps(distinct, fill_steps)), values])
         categories = category_text(values.drop_null().unique().sort()).to_pylist()
         if gap.null_count and rules.categories == "onehot":
             categories.append(None)
@@ -323,9 +361,12 @@ def _compute_figures(rules: ColumnRules, survey: _Survey) -> Fitted:
     return figures
 
 
-def _run_steps(values: pa.Array, column: Column) -> pa.Array:
-    """Return the values after the column's steps."""
-    for step in column.steps:
+def _fill_if_needed(column: Column, fill: Value | None, survey: _Survey) -> Column:
+    return fill_column(column, fill) if fill is not None and survey.missing else column
+
+
+def _run_steps(values: pa.Array, steps: Sequence[Step]) -> pa.Array:
+    for step in steps:
         values = step(values, np.zeros(len(values), np.int64))
     return values
 
@@ -355,7 +396,7 @@ def _compute_scaling(rules: ColumnRules, moments: _Moments) -> tuple[float, floa
     """Return the offset and the divisor. As in scikit-learn, a column that varies only by rounding is only shifted."""
     if not moments.count:
         return 0.0, 1.0
-    if rules.scale == "standard":
+    if rules.scale != "minmax":
         is_constant = moments.deviation <= moments.count * _EPSILON * abs(moments.mean)
         return moments.mean, 1.0 if is_constant else moments.deviation
     span = moments.most - moments.least
@@ -370,7 +411,7 @@ def _report_figures(table: Table, figures: Sequence[Fitted], reporter: Reporter)
         if fitted.categories and fitted.kind == "text":
             note_lookalikes(fitted.column, pa.array(fitted.categories, text.TEXT), reporter)
     column_counts = {
-        "filling": sum(fitted.fill_rule not in (None, "value") for fitted in figures),
+        "filling": sum(fitted.fill_rule not in (None, "previous", "value") for fitted in figures),
         "scaling": sum(fitted.scale_rule is not None for fitted in figures),
         "categories": sum(fitted.categories_rule is not None for fitted in figures),
     }
@@ -386,11 +427,11 @@ def _report_gaps(columns: Sequence[tuple[Fitted, _Survey]], training_rows: int, 
     infinite = {}
     unfilled = []
     for fitted, survey in columns:
-        if survey.missing_in_training == training_rows and fitted.fill_rule != "value":
+        if survey.missing_in_training == training_rows and fitted.fill_rule not in ("previous", "value"):
             empty.append(fitted.column)
         if survey.infinite:
             infinite[fitted.column] = survey.infinite
-        if survey.missing and fitted.scale_rule and fitted.fill is None:
+        if survey.missing and fitted.scale_rule and fitted.fill is None and fitted.fill_rule != "previous":
             unfilled.append(fitted.column)
     if empty:
         reporter.note(

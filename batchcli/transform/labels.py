@@ -89,7 +89,11 @@ class LabelScreen:
         known = _known_classes(table, earlier)
         classes = {name: class_names(labels, earlier.name) for name, labels in known.items()}
         categorised = [
-            figures for figures in earlier.figures if figures.column in earlier.labels and figures.categories
+            figures
+            for figures in earlier.figures
+            if figures.column in earlier.labels
+            and figures.categories
+            and figures.categories_rule != "calendar"
         ]
         classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
         labels = [column for column in table.columns if column.name in classes]

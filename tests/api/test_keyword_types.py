@@ -20,9 +20,9 @@ OPTIONS = {
     for group in (InputOptions, OrderOptions, OutputOptions, RunOptions, CommandOptions)
     for name, it in group.declared().items()
 }
-TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by
+TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by time series
     num_workers memory_limit temp_dir quiet"""
-HOLDOUT = "splits folds fold stratify stratify_bins group time split_at gap split_order seed rng"
+HOLDOUT = "splits folds fold stratify stratify_bins group split_at gap split_order seed rng"
 # Each class has its base's keywords too.
 CLASSES = [
     (
