@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, commands, large_dataset, preparing, race
+from benchmarks import beyond_memory, cliffs, commands, large_dataset, preparing, race, tokens
 from benchmarks.running import ROOT, Bench, python
 
 PARTS = (
@@ -14,6 +14,7 @@ PARTS = (
     "variations",
     "cliffs",
     "preparing",
+    "tokens",
     "run",
     "files",
     "spill",
@@ -52,6 +53,8 @@ def main():
                 cliffs.cliffs(bench, arguments.only)
             elif part == "preparing":
                 preparing.race(bench, arguments.only)
+            elif part == "tokens":
+                tokens.race(bench)
             elif part == "run":
                 commands.race(bench)
             elif part == "dataset":

@@ -52,7 +52,25 @@ def texts(random):
     words = ["the", "model", "learns", "from", "each", "batch", "of", "rows", "in", "a", "new", "order"]
     for length in np.clip(random.lognormal(2, 0.6, 200), 1, 60).astype(int):
         tokens = random.randint(1, len(words) + 1, length).tolist()
-        yield {"text": " ".join(words[it - 1] for it in tokens), "tokens": tokens, "long": bool(length > 10)}
+        yield {
+            "text": " ".join(words[token - 1] for token in tokens),
+            "tokens": tokens,
+            "long": bool(length > 10),
+        }
+
+
+def chats(random):
+    """Sums as conversations of one to three questions."""
+    for turns in random.randint(1, 4, 40):
+        messages = []
+        for first, second in random.randint(2, 100, (turns, 2)).tolist():
+            messages.append({"role": "user", "content": f"What is {first} plus {second}?"})
+            messages.append({"role": "assistant", "content": f"{first} plus {second} is {first + second}."})
+        yield {"messages": messages}
+
+
+def write_jsonl(path, records):
+    path.write_bytes("".join(json.dumps(record) + "\n" for record in records).encode())
 
 
 def sales(random):
@@ -78,8 +96,8 @@ def main(folder):
     write_csv(folder / "labels.csv", labels)
     write_csv(folder / "churn.csv", churn(np.random.RandomState(2)))
     write_csv(folder / "sales.csv", sales(np.random.RandomState(4)))
-    lines = (json.dumps(record) + "\n" for record in texts(np.random.RandomState(3)))
-    (folder / "texts.jsonl").write_bytes("".join(lines).encode())
+    write_jsonl(folder / "texts.jsonl", texts(np.random.RandomState(3)))
+    write_jsonl(folder / "chats.jsonl", chats(np.random.RandomState(5)))
 
 
 if __name__ == "__main__":

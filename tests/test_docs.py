@@ -27,6 +27,8 @@ TOOLS = {
     "GNU parallel": (r"\bparallel ", shutil.which("parallel")),
     "torch": ("import torch", find_spec("torch")),
     "transformers": ("import transformers", find_spec("torch") and find_spec("transformers")),
+    "TRL": ("import trl|from trl", find_spec("trl")),
+    "the Hub": (r"--tokenizer \S+/|from_pretrained", os.environ.get("BATCHCLI_TEST_HUB")),
     "Dask": ("--cluster", find_spec("distributed")),
 }
 needs_a_shell = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

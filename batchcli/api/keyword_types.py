@@ -45,6 +45,16 @@ class TableKeywords(TypedDict, total=False):
     dedupe_by: str | int | Iterable[str | int] | None
     time: str | int | None
     series: str | int | Iterable[str | int] | None
+    tokenizer: Location | None
+    tokenize: str | int | Iterable[str | int] | None
+    completion: str | int | None
+    eos: bool | None
+    special_tokens: str | None
+    missing_text: str | None
+    max_length: int | None
+    oversize: str | None
+    seq_len: int | None
+    length: str | int | None
     num_workers: int | None
     memory_limit: str | int | None
     temp_dir: Location | None
@@ -68,6 +78,7 @@ class HoldoutKeywords(TableKeywords, total=False):
 class SplitKeywords(HoldoutKeywords, total=False):
     label: str | int | Iterable[str | int] | None
     features: str | int | Iterable[str | int] | None
+    mix_by: str | None
     batch_size: int | None
     num_batches: int | None
     max_bytes: str | int | None
@@ -76,12 +87,10 @@ class SplitKeywords(HoldoutKeywords, total=False):
     drop_last: bool | None
     sampler: str | None
     weights: str | int | None
-    length: str | int | None
     replacement: bool | None
     num_samples: int | None
     max_tokens: int | None
     budget: str | None
-    oversize: str | None
     mix: str | float | Iterable[str | float] | None
     only: str | None
     epochs: int | None

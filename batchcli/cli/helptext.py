@@ -15,6 +15,7 @@ from batchcli.cli.mistakes import (
 )
 from batchcli.core.errors import InputError
 from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT, TIME_SERIES
+from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT, TOKENS
 from batchcli.write.stdout import printing
 
 # The order of the headings in the help. Any other heading follows these.
@@ -29,6 +30,7 @@ _HEADINGS = (
     TIME_SERIES,
     EPOCHS,
     FEATURES,
+    TOKENS,
     "Output",
 )
 

@@ -10,6 +10,7 @@ from batchcli.cli.console import Console, raw_stdout, wants_color
 from batchcli.cli.flags import READING, flags
 from batchcli.cli.helptext import Command
 from batchcli.formats.input_options import InputOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 
 
@@ -35,18 +36,22 @@ batchcli inspect shuffled --plot shuffled.png
     "Needs matplotlib.",
 )
 @flags("source", InputOptions)
+@flags("order", OrderOptions, ("tokenizer", "tokenize", "completion", "eos", "special_tokens"))
 @flags("run", RunOptions, READING)
-def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptions) -> None:
+def inspect(
+    source: InputOptions, order: OrderOptions, as_json: bool, plot: str | None, run: RunOptions
+) -> None:
     """Show how a table is read, or what a shard folder holds.
 
-    For a table, given as to split: its dialect, rows, column types, missing values and first rows, and
-    with --label its class mix. Nothing is written, not even the file of --rejects.
+    For a table, given as to split: its dialect, rows, column types, missing values and first rows,
+    with --label its class mix, and with --tokenizer the spread of its rows' lengths in tokens. Nothing is
+    written, not even the file of --rejects.
 
     For a shard folder, or a file of --manifest: the command that remakes it, its splits, ranks, epochs and
     batch sizes, the rows that are repeated or dropped, and the class mix of its labels or of --label. With
     any other reading option, it is shown as a table.
     """
-    plot_format = _check_options(source, run, plot)
+    plot_format = _check_options(source, order, run, plot)
 
     from batchcli.cli.views.screen import Screen
     from batchcli.cli.views.text import show_folder, show_table
@@ -56,7 +61,7 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
 
     stdout = raw_stdout()
     with Console(run.quiet, run.progress) as console:
-        inspection = inspect_input(source, run, plot is not None, console)
+        inspection = inspect_input(source, order, run, plot is not None, console)
         if plot:
             from batchcli.cli.views.plot import write_plot
 
@@ -74,7 +79,7 @@ def inspect(source: InputOptions, as_json: bool, plot: str | None, run: RunOptio
         write_all(stdout, memoryview(report))
 
 
-def _check_options(source: InputOptions, run: RunOptions, plot: str | None) -> str:
+def _check_options(source: InputOptions, order: OrderOptions, run: RunOptions, plot: str | None) -> str:
     """Raise one error for all the faults of the options, before any input is read. Return the plot's format."""
     from batchcli.commands.checks import GivenOptions
     from batchcli.commands.rules import check_inspect
@@ -83,7 +88,7 @@ def _check_options(source: InputOptions, run: RunOptions, plot: str | None) -> s
     if plot is not None and not (source.label or source.labels_file):
         from batchcli.commands.inspect.inspection import is_read_as_table
 
-        plots_bare_table = is_read_as_table(source)
-    call = GivenOptions(source, run=run, plot=plot, plots_bare_table=plots_bare_table)
+        plots_bare_table = order.tokenizer is not None or is_read_as_table(source)
+    call = GivenOptions(source, order, run=run, plot=plot, plots_bare_table=plots_bare_table)
     check_inspect(call)
     return call.plot_format

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchcli.commands.rules import check_format
+from batchcli.commands.rules import check_format, check_without_tokenizer
 from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.errors import InputError
 from batchcli.core.notes import Reporter
 from batchcli.core.options import Options
 from batchcli.core.paths import display_path
@@ -15,6 +16,7 @@ from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.token_options import FINGERPRINTS
 from batchcli.read.scan import Scan
 
 
@@ -28,6 +30,9 @@ class Call:
     has_results: bool = False  # whether the output is that of `run`, which its options alone can't make again
     unknown: Sequence[str] = ()  # options in a manifest that only a newer batchcli has
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", replace(self.order, is_token_file=self.output.is_token_file))
+
     @property
     def reading(self) -> InputOptions:
         """The input options, with what the source stage must know about the output."""
@@ -36,7 +41,8 @@ class Call:
             self.source,
             is_verbatim=self.output.verbatim,
             is_plain=is_plain,
-            derived_names=added_names(self.output),
+            row_tokens=self.order.seq_len,
+            derived_names=added_names(self.order, self.output),
         )
 
     def with_earlier_fit(self) -> "Call":
@@ -45,8 +51,28 @@ class Call:
             return self
         from batchcli.transform.earlier_fit import inherit_options
 
-        source, output = inherit_options(self.source, self.output)
-        return replace(self, source=source, output=output)
+        source, output, earlier_options = inherit_options(self.source, self.output)
+        return replace(
+            self, source=source, order=self.order.inherit_tokenizer(earlier_options), output=output
+        )
+
+    def with_tokenizer(self) -> "Call":
+        """Return the call with the files of its tokeniser, after checking them against any recorded fingerprint."""
+        order = self.order
+        if order.tokenizer is None:
+            if self.output.fit_from:
+                check_without_tokenizer(order, self.output)
+            return self
+        from batchcli.tokens.loading import load_tokenizer_files
+
+        files = load_tokenizer_files(order.tokenizer)
+        found: dict[str, Any] = dict(zip(FINGERPRINTS, (files.sha256, files.settings_sha256), strict=True))
+        if any(getattr(order, name) not in (None, found[name]) for name in FINGERPRINTS):
+            raise InputError(
+                f"the tokeniser {order.tokenizer} is not the one that the earlier run used, so it may give other ids"
+            )
+        output = replace(self.output, position_ids=self.output.concat)
+        return replace(self, order=replace(order, tokenizer_files=files, **found), output=output)
 
     def resolve(self, scan: Scan, reporter: Reporter) -> "Call":
         """Return the call with nothing left to a default, a guess or chance."""
@@ -78,6 +104,8 @@ class Call:
         for name in ("labels_file", "fit_from"):
             if options[name]:
                 options[name] = display_path(options[name])
+        if self.order.tokenizer:
+            options |= {name: getattr(self.order, name) for name in FINGERPRINTS}
         options["rejects"] = source.rejects is not None
         return options
 

@@ -38,6 +38,9 @@ class GivenOptions:
     plots_bare_table: bool = False  # whether --plot is asked of a table that has no label
     input_format: str | None = None  # known only once the input is open
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", replace(self.order, is_token_file=self.output.is_token_file))
+
     @property
     def groups(self) -> dict[str, Options]:
         return {name: getattr(self, name) for name in ("source", "order", "output", "run", "command")}
@@ -208,6 +211,17 @@ class GivenOptions:
     def missing_plot_folder(self) -> str | None:
         folder = os.path.dirname(self.plot or "") or os.curdir
         return None if os.path.isdir(folder) else folder
+
+    # Tokens
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        """Whether the call has no tokeniser, and can't get one through --fit-from."""
+        return not (self.has("tokenizer") or self.has("fit_from"))
+
+    @property
+    def lacks_lengths(self) -> bool:
+        return self.order.length_column is None and not self.has("fit_from")
 
     # Places
 

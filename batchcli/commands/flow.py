@@ -73,6 +73,8 @@ def flow(
                 job.table, sink.accept(job.schedule), assembler, partial(sink.reopen, context), context
             )
         yield from sink.write(outputs)
+        for tally in job.table.tallies.values():
+            context.note(tally.describe())
 
 
 @record
@@ -140,7 +142,7 @@ class FileSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Input]:
-        call = call.with_earlier_fit()
+        call = call.with_earlier_fit().with_tokenizer()
         if call.order.stream:
             with self._open_stream(call, context) as opened:
                 yield opened

@@ -6,6 +6,7 @@ how a message is written. A single option's value is checked by its declaration 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from batchcli.commands.checks import Checker, Condition, GivenOptions, Rule, is_inside
@@ -64,6 +65,15 @@ def _needs_field(field: str, is_needed: Condition, why: str, other_way: str = ""
                 follows=["output_file", "output", *_SOURCES_OF_FIELD.get(field, ())])
 
 
+def _needs_tokenizer(option: str) -> Rule:
+    return Rule("tokenizer", lambda call: call.has(option) and call.lacks_tokenizer,
+                f"{flag_of(option)} needs `--tokenizer`")
+
+
+def _is_given_for_token_file(option: str, call: GivenOptions) -> bool:
+    return call.order.is_token_file and call.has(option)
+
+
 def _needs_json_lines(option: str) -> Rule:
     return Rule(option, lambda call: call.makes_table and call.has(option),
                 f"with {flag_of(option)}, `--attach` writes only JSON Lines, to stdout or `-O`; "
@@ -73,13 +83,14 @@ def _needs_json_lines(option: str) -> Rule:
 STREAM = [
     *_needs_all_rows(
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
-        "splits folds time split_at gap start_epoch labels_file scale categories encode_labels dry_run"),
+        "splits folds time split_at gap start_epoch seq_len labels_file scale categories encode_labels dry_run"),
     _not_in_a_stream("epochs", "`--epochs`", lambda call: (call.order.epochs or 1) > 1),
     _not_in_a_stream("sampler", "`--sampler {order.sampler}`", lambda call: (
         call.order.sampler not in (None, "sequential", "random"))),
     Rule("max_tokens", lambda call: call.order.stream and "length" in call.order.cutting_keys,
          "without `--max-tokens`, `--length` sorts the rows into buckets, which needs the whole input, "
          "and `--stream` makes one pass as rows arrive", follows=["sampler"]),
+    _not_in_a_stream("oversize", "`--oversize split`", lambda call: call.order.oversize == "split"),
     _not_in_a_stream("rng", "`--rng {order.rng}`", lambda call: call.has("rng")),
     _not_in_a_stream("uneven", "`--uneven {order.uneven}`", lambda call: call.order.uneven in ("spread", "pad")),
     _not_in_a_stream("fill", "`--fill {fill_statistic}`", lambda call: call.fill_statistic),
@@ -148,9 +159,10 @@ CUTTING = [
          follows=_USERS_OF_KEYS),
     Rule("group", lambda call: call.order.sampler == "grouped" and not call.has("group"),
          "`--sampler grouped` needs `--group COL`"),
-    Rule("length", lambda call: call.order.sampler in ("bucketed", "packed") and not call.has("length"),
+    Rule("length", lambda call: call.order.sampler in ("bucketed", "packed") and call.lacks_lengths,
          "`--sampler {order.sampler}` needs `--length COL`"),
-    _needs("max_tokens", "length", " to name the column that holds each row's tokens"),
+    Rule("length", lambda call: call.has("max_tokens") and call.lacks_lengths,
+         "`--max-tokens` needs `--length` to name the column that holds each row's tokens, or `--tokenizer`"),
     Rule("max_tokens", lambda call: call.order.sampler == "packed" and not call.has("max_tokens"),
          "`--sampler packed` needs `--max-tokens N`, the size of a pack"),
     Rule("budget", lambda call: call.order.sampler == "packed" and call.order.budget == "padded",
@@ -226,23 +238,56 @@ COLUMNS = [
     Rule("fit_from", lambda call: call.has("fit_from") and call.label_classes is not None,
          "`--fit-from` has its own label codes, so leave out label_classes"),
     _needs("position_ids", "concat"),
-    _needs("concat", "length", " to know which lists to join"),
-    Rule("oversize", lambda call: (
-        call.order.oversize == "truncate" and not (call.has("concat") and call.has("max_tokens"))),
-         "`--oversize truncate` needs `--concat` and `--max-tokens`"),
+    Rule("length", lambda call: call.has("concat") and call.lacks_lengths,
+         "`--concat` needs `--length` to know which lists to join"),
     *_each_conflicts("concat pad", "max_bytes",
                      "with OPTION, a row's size depends on its batch; use `--max-tokens`, not `--max-bytes`"),
     *_each_conflicts(
         "features exclude labels_file rename source_column types dtype encode_labels pad index_column fill scale "
-        "categories fit_from concat time_unit", "verbatim",
+        "categories fit_from concat time_unit tokenizer max_length seq_len", "verbatim",
         "`--verbatim` leaves each record as it is, so OPTION can't apply"),
+]
+
+# These are applied again if --fit-from turns out to bring no tokeniser.
+NEEDING_A_TOKENIZER = [
+    *map(_needs_tokenizer, ["tokenize", "completion", "eos", "special_tokens", "missing_text"]),
+    Rule("tokenizer", lambda call: "auto" in call.output.pad and call.lacks_tokenizer,
+         "`--pad auto` needs `--tokenizer`; for ready lists, give the id to pad with, as in `--pad 0`"),
+    Rule("length", lambda call: call.lacks_lengths and (
+        call.has("max_tokens") or call.has("concat") or call.order.sampler in ("bucketed", "packed")),
+         "these options need `--length` to name the column that holds each row's tokens, or `--tokenizer`"),
+]
+
+TOKENS = [
+    *NEEDING_A_TOKENIZER,
+    _needs("mix_by", "mix"),
+    Rule("num_samples", lambda call: call.has("mix") and call.order.mixes_by_tokens and call.has("num_samples"),
+         "`--num-samples` counts rows, but here `--mix` counts tokens; pass `--mix-by rows`, or use `--max-batches`"),
+    Rule("oversize", lambda call: call.order.oversize == "truncate" and not (
+        call.has("max_length") or (call.has("max_tokens") and (call.has("concat") or not call.lacks_tokenizer))),
+         "`--oversize truncate` needs `--max-length`, or `--concat` and `--max-tokens`"),
+    Rule("oversize", lambda call: call.order.oversize == "split" and not call.order.row_token_cap,
+         "`--oversize split` needs `--max-length` or `--max-tokens`"),
+    Rule("oversize", lambda call: call.order.oversize == "alone" and call.has("max_length"),
+         "`--oversize alone` would let a row exceed `--max-length`; use truncate, drop or split"),
+    *_each_conflicts("concat max_tokens partition_by", "seq_len",
+                     "`--seq-len` joins all rows into samples of one length, so it can't take OPTION"),
+    Rule("sampler", lambda call: call.has("seq_len") and call.regrouping_options,
+         "{regrouping_options[0]} decides which rows share a batch, but `--seq-len` makes batches of samples, "
+         "not of rows", follows=_USERS_OF_KEYS),
+    Rule("dtype", lambda call: (
+        call.order.is_token_file and call.order.stream and call.lacks_tokenizer and not call.has("dtype")),
+         "a stream's highest id is not known at its start, so a token file needs `--dtype uint16` or a wider type"),
+    *(Rule(option, partial(_is_given_for_token_file, option),
+           f"a token file holds only the ids, end to end, so it can't take {flag_of(option)}")
+      for option in ("label", "concat", "pad")),
 ]
 
 # These are applied again once the input is open, since the output's format may be the input's.
 FORMAT = [
     Rule("output_file", lambda call: call.file_suffix and not call.output.choose_format(),
          "`--output-file`: batchcli writes no {file_suffix!q} files; "
-         "use .csv, .tsv, .jsonl, .txt, .parquet, .arrow or .npz, or pass `--format`"),
+         "use .csv, .tsv, .jsonl, .txt, .parquet, .arrow, .npz or .bin, or pass `--format`"),
     Rule("compression", lambda call: call.format and call.file_codec and not call.format.is_text,
          "`--output-file`: its name says {file_codec}, which does not fit {format.name}"),
     Rule("compression", lambda call: call.file_codec and call.output.compression not in (None, call.file_codec),
@@ -255,6 +300,11 @@ FORMAT = [
          "the packs of `--concat` differ in length, and an array has one width; pass `--pad VALUE`"),
     Rule("format", lambda call: call.format and call.format.is_one_array and call.uses_stdout,
          "an {format.name} file can't be written in pieces; name one with `-O`, or a folder with `-o DIR`"),
+    Rule("format", lambda call: call.format and not call.format.decoder and call.has("output"),
+         "a shard folder can't hold {format.name} files; `-O 'NAME-{{batch}}.bin'` writes one for each batch"),
+    Rule("format", lambda call: call.format and call.format.companion_suffix and (
+        not call.has("output") and call.file_suffix != ".bin"),
+         "`--format {format.name}` writes NAME.bin and NAME.idx, so it needs `-O NAME.bin`"),
     Rule("verbatim", lambda call: call.has("verbatim") and call.input_format and not call.can_copy_records,
          "`--verbatim` copies JSON Lines or plain text to their own format, not {input_format} to {format.name}"),
 ]
@@ -354,7 +404,7 @@ PLOT = [
 # fmt: on
 
 ORDER = [*STREAM, *HOLDOUTS, *TIME_SERIES, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
-TABLE = [*READING, *ORDER, *COLUMNS]
+TABLE = [*READING, *ORDER, *COLUMNS, *TOKENS]
 SPLIT = [*TABLE, *FORMAT, *PLACES, *SPLIT_COMMAND]
 RUN = [*RUN_COMMAND, *TABLE, *PLACES]
 
@@ -367,7 +417,7 @@ def check_order(order: OrderOptions) -> OrderOptions:
 
 def check_inspect(call: GivenOptions) -> None:
     """Raise OptionError for the faults of a call of `inspect`."""
-    Checker(call).apply([*READING, *PLOT]).raise_faults()
+    Checker(call).apply([*READING, *NEEDING_A_TOKENIZER, *PLOT]).raise_faults()
 
 
 def check_recorded(source: InputOptions, order: OrderOptions) -> None:
@@ -400,6 +450,13 @@ def check_run(call: GivenOptions, own_rules: Sequence[Rule] = ()) -> None:
 def check_format(order: OrderOptions, output: OutputOptions, input_format: str) -> None:
     """Raise OptionError if the options do not fit the output's format, now that the input's is known."""
     Checker(GivenOptions(order=order, output=output, input_format=input_format)).apply(FORMAT).raise_faults()
+
+
+def check_without_tokenizer(order: OrderOptions, output: OutputOptions) -> None:
+    """Raise OptionError for options that need a tokeniser, once it is known that the call has none."""
+    Checker(GivenOptions(order=order, output=replace(output, fit_from=None))).apply(
+        NEEDING_A_TOKENIZER
+    ).raise_faults()
 
 
 def _check_rejects(call: GivenOptions, may_be_rerun: bool) -> None:

@@ -58,6 +58,11 @@ class Column:
     def type(self) -> pa.DataType:
         return self.field.type
 
+    @property
+    def is_internal(self) -> bool:
+        """Whether the column passes facts between stages, and no option can name it. Its name starts with a NUL."""
+        return self.name.startswith("\0")
+
     def with_nulls(self, count: int) -> "Column":
         """Return the column as it is after `count` rows with no value have been added to the scanned ones."""
         empty = ColumnStats(count, Counter({Kind.EMPTY: count}), {Kind.EMPTY: Example("", 0, "")})

@@ -30,6 +30,7 @@ HOLDING_OUT = "Holdouts"
 EPOCHS = "Epochs and ranks"
 FEATURES = "Features for a model"
 TIME_SERIES = "Time series"
+TOKENS = "Tokens for a language model"
 COMMAND = "The command"
 
 

@@ -137,9 +137,26 @@ def long_numbers(column: str, rows: int, columns: int = 1) -> Price:
     return Price(48 * rows * columns, what, f"pass {flag('--types COL=float')}")
 
 
+def token_file_rows(name: str, rows: int) -> Price:
+    """Price the bounds of the rows in a file of token ids."""
+    return Price(16 * rows, f"{name}: the index of its {counted(rows, 'row')}")
+
+
 def derived_values(names: str, size: int) -> Price:
     """Price computed values that are kept in memory."""
     return Price(size, f"the values of {names}")
+
+
+def tokenizer(name: str, definition_size: int, threads: int) -> Price:
+    """Price the libraries, a loaded tokeniser whose JSON has this size, and each thread's cache of words."""
+    return Price(
+        (40 << 20) + 30 * definition_size + threads * (16 << 20), f"the tokeniser {name}", account="tokenizer"
+    )
+
+
+def tokenizing_factor(is_compiled: bool) -> int:
+    """Return the memory that tokenising takes for each byte of one text, in version 1 of the library or before."""
+    return 24 if is_compiled else 200
 
 
 # Planning and fitting
@@ -203,6 +220,23 @@ def kept_rows(rows: int) -> Price:
     return Price(16 * rows, f"numbering {counted(rows, 'row')}", account="kept rows")
 
 
+def screened_rows(rows: int) -> Price:
+    """Price what is known of each row while its tokens are counted and capped."""
+    return Price(48 * rows, f"counting the tokens of {counted(rows, 'row')}")
+
+
+def joined_rows(rows: int) -> Price:
+    """Price the length and the number of each drawn row whose tokens --seq-len joins, over all epochs."""
+    return Price(
+        48 * rows, f"joining {counted(rows, 'row')}", f"lower {flag('--epochs')}", account="joined rows"
+    )
+
+
+def sequences(count: int) -> Price:
+    """Price the source row, the epoch and the split of each sample of --seq-len."""
+    return Price(48 * count, f"numbering {counted(count, 'sample')}", f"raise {flag('--seq-len')}")
+
+
 # Gathering
 
 
@@ -246,6 +280,11 @@ def rank_plans(ranks: int) -> Price:
 def manifest(shards: str, files: int, batches: int) -> Price:
     """Price a manifest, as objects and then as text. `shards` says how many shards it lists, in words."""
     return Price(2000 * files + 100 * batches, f"the list of {shards}", FEWER_SHARDS, account="manifest")
+
+
+def token_index(rows: int) -> Price:
+    """Price the index of a Megatron file, which is made whole once the ids have been written."""
+    return Price(56 * rows, f"the index of {counted(rows, 'row')}", account="token index")
 
 
 def file_list(count: int) -> Price:

@@ -79,6 +79,12 @@ class Collation(Protocol):
         """Turn the table's columns into the layout's, for the batches that `bounds` divides the rows into."""
 
 
+class Tally(Protocol):
+    """Counts that are reported once a stream has ended."""
+
+    def describe(self) -> str: ...
+
+
 @record
 class Provenance:
     """What the inputs were and how they were read, as far as later stages or a manifest need to know."""
@@ -114,9 +120,13 @@ class Table:
     keys: Mapping[str, Sequence[Column]] = field(default_factory=dict)  # by the option that names them
     hidden: Collection[str] = ()  # columns that are left out unless an option names them
     unnumbered: Collection[str] = ()  # added columns that have no position, and no role unless they are named
+    # For a column that others were derived from: those that take its place among the default features.
+    stand_ins: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exact_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of --label and the like
     needed: Collection[str] = ()  # the columns that a stream must parse
     row_steps: Sequence[RowStep] = ()
+    # Counts over all of a stream's arrivals, by topic. Every table that comes from one source shares this dict.
+    tallies: dict[str, Tally] = field(default_factory=dict)
 
     # What the select and fit stages add.
     training: Mask | None = None  # the rows that figures are fitted on, if not all

@@ -4,17 +4,24 @@ A kind of derived column is a module of this package, and a line in `DERIVATIONS
 Input, Order and Output options and the context, and returns a `Derivation`, or None if this table needs none.
 """
 
+from dataclasses import replace
+
+from batchcli.core.arrow_types import is_vector
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
+from batchcli.core.messages import flag
 from batchcli.core.options import load_reference
 from batchcli.core.table import Table
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.token_options import INPUT_IDS, TOKEN_LABELS, TOKEN_TYPES
 
 # Each function with the option that asks for it, in the order in which they run.
 DERIVATIONS = {
     "json_text:parse_json": "types",
     "row_numbers:number_rows": "index_column",
+    "tokens:tokenize": "tokenizer",
 }
 
 
@@ -28,9 +35,26 @@ def derive(
             continue
         if derivation := load_reference(__name__, function)(table, source, order, output, context):
             table = derivation.add_to(table, context)
-    return table
+    return _hide_all_but_tokens(table, order) if order.writes_only_tokens else table
 
 
-def added_names(output: OutputOptions) -> tuple[str, ...]:
-    """Return the names that `derive` will add, so that a mistyped name can be refused before the input is read."""
-    return () if output.index_column is None else (output.index_column,)
+def _hide_all_but_tokens(table: Table, order: OrderOptions) -> Table:
+    """Leave out what can't be written beside joined tokens, so that it is not read, and plays no part in --dedupe."""
+    names = [column.name for column in table.columns]
+    finder = ColumnFinder(names, unnumbered=table.unnumbered)
+    kept = {finder.one(flag("--length"), order.length_column or "")}
+    if not order.is_token_file:
+        kept |= {column.name for column in table.columns if is_vector(column.type)}
+        kept |= set(table.unnumbered).difference(table.hidden)
+    stand_ins = {
+        name: [other for other in others if other in kept] for name, others in table.stand_ins.items()
+    }
+    return replace(
+        table, hidden=[*table.hidden, *(name for name in names if name not in kept)], stand_ins=stand_ins
+    )
+
+
+def added_names(order: OrderOptions, output: OutputOptions) -> tuple[str, ...]:
+    """Return the names that `derive` may add, so that a mistyped name can be refused before the input is read."""
+    tokens = (INPUT_IDS, TOKEN_LABELS, TOKEN_TYPES) if order.tokenizer else ()
+    return tokens if output.index_column is None else (output.index_column, *tokens)

@@ -49,6 +49,10 @@ class Format:
     has_json_records: bool = False  # whether each line is a JSON object, so no columns are fixed in advance
     is_one_text_column: bool = False  # whether a file holds one column of text and nothing else
     is_one_array: bool = False  # whether a file is written whole, and all its lists have one width
+    is_token_file: bool = False  # whether a file holds the rows' token ids end to end, and nothing else
+    companion_suffix: str | None = (
+        None  # of a second file, such as an index, that is written beside each file
+    )
     is_read_by_spark: bool = False  # Spark refuses timestamps in nanoseconds
     keeps_partition_columns: bool = False  # in its shards, since no reader takes them from folder names
 
@@ -103,6 +107,8 @@ _DELIMITED: dict[str, Any] = {
     "codecs": _TEXT_CODECS,
     "is_text": True,
 }
+
+_TOKEN_FILE: dict[str, Any] = {"reader": "token_files:TokenFile", "codecs": ("none",), "is_token_file": True}
 
 _ALL_FORMATS = [
     Format("csv", suffixes=(".csv",), delimiter=",", joins_small_files=True, **_DELIMITED),
@@ -188,6 +194,10 @@ _ALL_FORMATS = [
         is_one_array=True,
         keeps_partition_columns=True,
     ),
+    Format("bin", suffixes=(".bin",), encoder="token_files:BinEncoder", **_TOKEN_FILE),
+    Format("megatron", encoder="token_files:MegatronEncoder", companion_suffix=".idx", **_TOKEN_FILE),
+    Format("uint16", **_TOKEN_FILE),
+    Format("uint32", **_TOKEN_FILE),
     Format(
         "xlsx",
         reader="excel:Workbook",

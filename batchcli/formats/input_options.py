@@ -274,6 +274,7 @@ class InputOptions(Options):
     is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
     # Columns of `types`, `date_format` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
+    row_tokens: int | None = None  # the length of the rows that a bare file of token ids is cut into
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
     @property

@@ -32,7 +32,7 @@ DTYPES = (
 STATISTICS = ("mean", "median", "mode")
 FILL_RULES = (*STATISTICS, "previous")
 SHARD_FORMATS = [name for name, format in FORMATS.items() if format.encoder]
-_CODECS = {name: FORMATS[name].codecs for name in SHARD_FORMATS}
+_CODECS = {name: FORMATS[name].codecs for name in SHARD_FORMATS if FORMATS[name].decoder}
 _RULE_CHOICES = {
     "scale": ("standard", "minmax", "series"),
     "categories": ("onehot", "codes", "calendar"),
@@ -233,7 +233,8 @@ class OutputOptions(Options):
     )
     pad: tuple[str, ...] = option(
         "VALUE",
-        "Fill lists up to the batch's longest, and add their lengths. COL=VALUE is for one column.",
+        "Fill lists up to the batch's longest, and add their lengths. COL=VALUE is for one column. "
+        "auto pads tokens as their model expects, and adds attention_mask.",
         (),
         takes=Takes.NUMBER | Takes.BOOLEAN | Takes.MAPPING,
         heading=COLUMNS,
@@ -277,6 +278,12 @@ class OutputOptions(Options):
         """Whether a file is one rectangular array, once the format has been resolved."""
         return self.format is not None and FORMATS[self.format].is_one_array
 
+    @property
+    def is_token_file(self) -> bool:
+        """Whether the output holds only token ids. An input's format never makes it so."""
+        format = FORMATS.get(self.choose_format() or "")
+        return format is not None and format.is_token_file
+
     def choose_format(self, input_format: str | None = None) -> str | None:
         """Return the format that --format or the file's name says, else the input's. JSON batches have none."""
         named_format = parse_ending(self.file or "").format
@@ -284,7 +291,7 @@ class OutputOptions(Options):
             return self.format or named_format
         if self.writes_lines or input_format is None:
             return None
-        return input_format if input_format in SHARD_FORMATS else DEFAULT_FORMAT.name
+        return input_format if FORMATS[input_format].decoder else DEFAULT_FORMAT.name
 
     def dtypes(self) -> ParsedRules:
         return self.rules("dtype")

@@ -43,6 +43,10 @@ class FileWriter(ABC):
     def close(self) -> Payload:
         """Write the end of the file."""
 
+    def make_companion(self) -> Payload:
+        """Return the bytes of the closed file's companion, in a format that has a `companion_suffix`."""
+        return []
+
 
 class AppendingWriter(FileWriter):
     """Writes a header, and then parts that are bytes already."""

@@ -118,6 +118,16 @@ class RandomDrawer(Drawer):
         )
 
 
+class DrawnBefore(Drawer):
+    """Gives each epoch its own samples, in order. They were formed from rows that had been drawn for that epoch."""
+
+    def epochs(self) -> Iterator[Ints]:
+        assert self.keys.epochs is not None
+        for epoch in itertools.count(self.options.epoch_range.start):
+            start, stop = self.keys.epochs.searchsorted([epoch, epoch + 1])
+            yield np.arange(start, stop, dtype=np.int64)
+
+
 def make_drawer(keys: Keys, options: OrderOptions, say: Say, usable: Mask | None = None) -> Drawer:
     """Return the drawer that the options ask for. Rows that are not `usable` are left out of every epoch."""
     name = options.drawer_name if keys.rows else "sequential"

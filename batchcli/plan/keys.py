@@ -58,6 +58,9 @@ class Keys:
     series: Categories | None = None
     hashes: NDArray[np.uint64] | None = None
     sources: Sources | None = None
+    epochs: Ints | None = (
+        None  # the epoch of each sample, if they were drawn before they were formed; they ascend
+    )
 
     def take(self, rows: Ints) -> "Keys":
         """Return the keys of one split's rows, without the times, series and hashes that only a holdout needs."""
@@ -71,6 +74,7 @@ class Keys:
             partitions=None if self.partitions is None else self.partitions[rows],
             sizes=None if self.sizes is None else replace(self.sizes, rows=self.sizes.rows[rows]),
             sources=None if self.sources is None else replace(self.sources, codes=self.sources.codes[rows]),
+            epochs=None if self.epochs is None else self.epochs[rows],
         )
 
     def row_id(self, row: int) -> int:

@@ -1,4 +1,4 @@
-"""--mix: the drawer that takes rows from each input in its share."""
+"""--mix: the drawers that take rows from each input in its share of the rows, or of the tokens."""
 
 import heapq
 import math
@@ -22,11 +22,11 @@ from batchcli.plan.rng import Purpose, Rng, Words, stable_argsort, to_indices
 _MOST_NAMED = 20
 
 
-class MixedDrawer(Drawer):
-    """Lets the inputs take turns, in the same pattern in every epoch.
+class _InputsDrawer(Drawer):
+    """Draws from each input of --mix on its own.
 
     Without replacement, each input is an endless stream of passes over its rows, which goes on from epoch to epoch.
-    With replacement, each turn is a draw from the whole input. --weights sets the chances within an input.
+    With replacement, each draw is from the whole input. --weights sets the chances within an input.
     """
 
     def __init__(self, keys: Keys, options: OrderOptions, say: Say, usable: Mask | None = None) -> None:
@@ -35,8 +35,7 @@ class MixedDrawer(Drawer):
         self._sources = keys.sources
         shares = options.mix_shares
         rows = sort_by_code(self._sources.codes, None if usable is None else np.flatnonzero(usable))
-        self._turns = assign_turns(shares, options.num_samples or len(rows))
-        self._turn_counts: list[int] = np.bincount(self._turns, minlength=len(shares)).tolist()
+        self._usable_count = len(rows)
         if keys.weights is not None:
             rows = rows[keys.weights[rows] > 0]
         source_sizes = np.bincount(self._sources.codes[rows], minlength=len(shares))
@@ -45,21 +44,6 @@ class MixedDrawer(Drawer):
             if share and not len(members):
                 which = "rows" if keys.weights is None else f"rows with {flag('--weights')} above 0"
                 raise InputError(f"{flag('--mix')}: {name} has no {which} to train on; give it a weight of 0")
-
-    def draw(self, rng: Rng) -> Ints:
-        stream = rng.stream(Purpose.DRAW)
-        drawn = [np.empty(0, np.int64)]
-        for source, count in enumerate(self._turn_counts):
-            if not count:
-                continue
-            if self.options.with_replacement:
-                places = self._pick_places(source, stream.random_raw(count))
-            else:
-                places = self._continue_passes(source, rng.epoch * count, count)
-            drawn.append(self._members[source][places])
-        rows = np.empty(len(self._turns), np.int64)
-        rows[sort_by_code(self._turns)] = np.concatenate(drawn)
-        return rows
 
     def _pick_places(self, source: int, words: Words) -> Ints:
         """Return a place among one input's rows for each random word."""
@@ -88,25 +72,122 @@ class MixedDrawer(Drawer):
 
     def report(self, rows: Ints) -> None:
         """Note what each input gives to an epoch."""
-        parts = [self._describe(source) for source in range(min(len(self._members), _MOST_NAMED))]
-        if self.options.max_tokens and self.keys.lengths is not None:
-            tokens = np.bincount(self._turns, self.keys.lengths[rows], len(self._members))
+        sources = self._sources.codes[rows]
+        count = len(self._members)
+        draws = np.bincount(sources, minlength=count).tolist()
+        parts = [
+            self._describe(source, draws[source], len(rows)) for source in range(min(count, _MOST_NAMED))
+        ]
+        options = self.options
+        if self.keys.lengths is not None and (
+            options.max_tokens or options.tokenizer or options.counts_tokens
+        ):
+            tokens = np.bincount(sources, self.keys.lengths[rows], count)
             total = max(tokens.sum(), 1)
             parts = [
                 f"{part} and {own / total:.1%} of its tokens"
                 for part, own in zip(parts, tokens, strict=False)
             ]
-        if len(self._members) > _MOST_NAMED:
-            parts.append(f"and {len(self._members) - _MOST_NAMED:,} more")
+        if count > _MOST_NAMED:
+            parts.append(f"and {count - _MOST_NAMED:,} more")
         self.say("mix", f"{flag('--mix')} takes from {'; '.join(parts)}")
 
-    def _describe(self, source: int) -> str:
-        count = self._turn_counts[source]
+    def _describe(self, source: int, draws: int, all_draws: int) -> str:
         size = len(self._members[source])
-        may_repeat = count > size or (count > 0 and self.options.with_replacement)
-        amount = f"{counted(count, 'draw')} from" if may_repeat else f"{count:,} of"
-        share = count / max(len(self._turns), 1)
+        may_repeat = draws > size or (draws > 0 and self.options.with_replacement)
+        amount = f"{counted(draws, 'draw')} from" if may_repeat else f"{draws:,} of"
+        share = draws / max(all_draws, 1)
         return f"{self._sources.names[source]}: {amount} its {counted(size, 'row')}, {share:.1%} of the epoch"
+
+
+class MixedDrawer(_InputsDrawer):
+    """Gives each input its share of an epoch's rows. The inputs take turns, in the same pattern in every epoch."""
+
+    def __init__(self, keys: Keys, options: OrderOptions, say: Say, usable: Mask | None = None) -> None:
+        super().__init__(keys, options, say, usable)
+        self._turns = assign_turns(options.mix_shares, options.num_samples or self._usable_count)
+        self._turn_counts: list[int] = np.bincount(self._turns, minlength=len(self._members)).tolist()
+
+    def draw(self, rng: Rng) -> Ints:
+        stream = rng.stream(Purpose.DRAW)
+        drawn = [np.empty(0, np.int64)]
+        for source, count in enumerate(self._turn_counts):
+            if not count:
+                continue
+            if self.options.with_replacement:
+                places = self._pick_places(source, stream.random_raw(count))
+            else:
+                places = self._continue_passes(source, rng.epoch * count, count)
+            drawn.append(self._members[source][places])
+        rows = np.empty(len(self._turns), np.int64)
+        rows[sort_by_code(self._turns)] = np.concatenate(drawn)
+        return rows
+
+
+class TokenMixDrawer(_InputsDrawer):
+    """Gives each input its share of an epoch's tokens, to within one row, at every point of the epoch.
+
+    An epoch has as many tokens as all inputs together. A row belongs to the epoch in which its first token falls.
+    """
+
+    def __init__(self, keys: Keys, options: OrderOptions, say: Say, usable: Mask | None = None) -> None:
+        super().__init__(keys, options, say, usable)
+        assert keys.lengths is not None
+        self._lengths = [keys.lengths[members] for members in self._members]
+        total = sum(int(lengths.sum()) for lengths in self._lengths)
+        self._quotas = [math.ceil(share * total) for share in options.mix_shares]
+        for name, share, lengths in zip(self._sources.names, options.mix_shares, self._lengths, strict=True):
+            if share and not lengths.any():
+                raise InputError(f"{flag('--mix')}: {name} has no tokens to train on; give it a weight of 0")
+
+    @staticmethod
+    def most_draws(keys: Keys, options: OrderOptions) -> int | None:
+        """An input of short rows needs many draws for its share. Its stream is made in whole passes."""
+        assert keys.sources and keys.lengths is not None
+        count = len(keys.sources.names)
+        rows = np.bincount(keys.sources.codes, minlength=count)
+        tokens = np.bincount(keys.sources.codes, keys.lengths, count)
+        passes = np.array(options.mix_shares, np.float64) * tokens.sum() / np.maximum(tokens, 1)
+        return int(((passes + 1) * rows)[tokens > 0].sum())
+
+    def draw(self, rng: Rng) -> Ints:
+        stream = rng.stream(Purpose.DRAW)
+        drawn = []
+        times = []
+        for source, quota in enumerate(self._quotas):
+            if not quota:
+                continue
+            if self.options.with_replacement:
+                places = self._pick_tokens(source, quota, stream)
+            else:
+                places = self._continue_tokens(source, rng.epoch * quota, quota)
+            lengths = self._lengths[source][places]
+            drawn.append(self._members[source][places])
+            # A row's turn comes when the epoch is as far along as the middle of the row is in its input's share.
+            times.append((np.cumsum(lengths) - lengths / 2) / quota)
+        return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
+
+    def _continue_tokens(self, source: int, start: int, count: int) -> Ints:
+        """Return the rows of one input's endless stream whose first token is among `count` tokens from `start` on."""
+        lengths = self._lengths[source]
+        pass_tokens = int(lengths.sum())
+        passes_done, offset = divmod(start, pass_tokens)
+        passes = -(-(offset + count) // pass_tokens)
+        places = self._continue_passes(source, passes_done * len(lengths), passes * len(lengths))
+        first, stop = bounds_of(lengths[places])[:-1].searchsorted([offset, offset + count])
+        return places[first:stop]
+
+    def _pick_tokens(self, source: int, count: int, stream: np.random.BitGenerator) -> Ints:
+        """Return draws with replacement from one input, up to the first that brings their tokens to `count`."""
+        lengths = self._lengths[source]
+        rounds = []
+        missing = count
+        while missing > 0:
+            likely_draws = missing * len(lengths) // int(lengths.sum()) + 1
+            rounds.append(self._pick_places(source, stream.random_raw(likely_draws)))
+            missing -= int(lengths[rounds[-1]].sum())
+        places = np.concatenate(rounds)
+        return places[: bounds_of(lengths[places]).searchsorted(count)]
 
 
 def assign_turns(shares: Sequence[Fraction], count: int) -> NDArray[Any]:

@@ -30,6 +30,7 @@ from batchcli.plan.parsing import (
     parse_times,
 )
 from batchcli.plan.series_options import SeriesOptions
+from batchcli.plan.token_options import INPUT_IDS, TokenOptions
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BUFFER_SIZE = 10_000
@@ -59,6 +60,8 @@ DRAWERS = {
     "balanced": PlanStep("resampling:BalancedDrawer", 0),
     "stratified": PlanStep("resampling:StratifiedDrawer", 48),
     "mixed": PlanStep("mixing:MixedDrawer", 16),
+    "mixed_by_tokens": PlanStep("mixing:TokenMixDrawer", 48),
+    "drawn": PlanStep("drawing:DrawnBefore", 12),
 }
 CUTTERS = {
     "in_order": PlanStep("cutting:Cutter", 0),
@@ -105,7 +108,7 @@ def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
 
 
 @dataclass(frozen=True)
-class OrderOptions(SeriesOptions):
+class OrderOptions(SeriesOptions, TokenOptions):
     """Which rows go into which batch."""
 
     heading = "Shuffling and sampling"
@@ -199,9 +202,10 @@ class OrderOptions(SeriesOptions):
     )
     oversize: str = option(
         "RULE",
-        "For a row or group too big for a batch: error (the default), alone, drop, or with --concat, truncate.",
+        "For a row over --max-length, or a row or group too big for a batch: error (the default), drop, alone, "
+        "or for tokens, truncate or split.",
         "error",
-        choices=("error", "alone", "drop", "truncate"),
+        choices=("error", "alone", "drop", "truncate", "split"),
         heading=CUTTING,
     )
     mix: str | None = option(
@@ -296,6 +300,9 @@ class OrderOptions(SeriesOptions):
         least=1,
     )
 
+    # No flag sets this. It is true for samples that were formed from rows in the order of their drawing.
+    is_drawn: bool = False
+
     def _parse(self, name: str, declaration: Option) -> None:
         if name == "splits":
             parse = parse_splits if self.split_at is None else parse_split_names
@@ -307,7 +314,7 @@ class OrderOptions(SeriesOptions):
         has_effect = {
             "replacement": self.draws_at_random,
             "budget": self.max_tokens is not None,
-            "oversize": bool(self.max_tokens or self.max_bytes) or self.keeps_groups_whole,
+            "oversize": bool(self.max_tokens or self.max_bytes or self.max_length) or self.keeps_groups_whole,
             "split_order": bool(self.split_names),
             "uneven": self.world_size is not None,
             "buffer_size": self.stream and self.is_random,
@@ -350,7 +357,23 @@ class OrderOptions(SeriesOptions):
     @property
     def keys(self) -> dict[str, str]:
         """The columns that drawing and cutting may go by, by the name of their option."""
-        return {name: getattr(self, name) for name in ("weights", *_CUTTER_OF_KEY) if self.is_given(name)}
+        keys = {name: getattr(self, name) for name in ("weights", "stratify", "group") if self.is_given(name)}
+        return keys if self.length_column is None else keys | {"length": self.length_column}
+
+    @property
+    def length_column(self) -> str | None:
+        """The column of --length, or for options that work on tokens, its default."""
+        if self.length is None and (self.tokenizer or self.counts_tokens):
+            return INPUT_IDS
+        return self.length
+
+    @property
+    def row_token_cap(self) -> int | None:
+        """The most tokens that a row may have. A row that is cut to fit a batch has the batch's cap too."""
+        is_cut = self.oversize == "split" or (
+            self.oversize == "truncate" and (self.tokenizer or self.max_length)
+        )
+        return min(filter(None, (self.max_length, self.max_tokens if is_cut else None)), default=None)
 
     @property
     def key_columns(self) -> dict[str, str | tuple[str, ...]]:
@@ -369,7 +392,7 @@ class OrderOptions(SeriesOptions):
         has_other_use = {
             "stratify": has_holdout or self.sampler == "balanced",
             "group": has_holdout,
-            "length": self.max_tokens is not None,
+            "length": self.max_tokens is not None or self.counts_tokens,
         }
         return [name for name in _CUTTER_OF_KEY if self.is_given(name) and not has_other_use[name]]
 
@@ -397,8 +420,10 @@ class OrderOptions(SeriesOptions):
     @property
     def drawer_name(self) -> str:
         """The entry of `DRAWERS` that chooses an epoch's rows."""
+        if self.is_drawn:
+            return "drawn"
         if self.mix:
-            return "mixed"
+            return "mixed_by_tokens" if self.mixes_by_tokens else "mixed"
         if self._row_sampler == "random" and self.resamples and self.cutter_name == "stratified":
             return "stratified"
         if self.keeps_groups_whole and not self.resamples:
@@ -452,7 +477,7 @@ class OrderOptions(SeriesOptions):
     @property
     def is_plain(self) -> bool:
         """Whether every row comes once in each epoch, with nothing to decide but the order."""
-        selects = self.split_names or self.dedupes or self.time is not None
+        selects = self.split_names or self.dedupes or self.time is not None or self.is_drawn
         regroups = self.cutter_name != "in_order" or self.has_other_cut or self.drop_last
         is_partial = self.start_batch or self.start_sample or self.max_batches or self.world_size
         return not (selects or self.resamples or regroups or is_partial)

@@ -59,7 +59,7 @@ def plan(
         plain_batches=-(-table.rows // (options.row_cap or 1)) if options.is_plain else None,
         partitions=partitions,
         duplicate_rows=selection.duplicate_rows,
-        sources=sources,
+        sources=sources or selection.sources,
         order_version=options.order_version,
     )
 

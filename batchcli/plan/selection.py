@@ -1,15 +1,19 @@
 """The select stage: reads the key columns, leaves out duplicates, and assigns the other rows to splits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrow_types import is_text
 from batchcli.core.categories import refuse_merged_codes
 from batchcli.core.context import Context
+from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import row_ids_at
+from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
@@ -30,6 +34,7 @@ class Selection:
     # These describe the table that was selected from, and stay when its rows are made into other samples.
     source_rows: int | None = None
     duplicate_rows: int = 0
+    sources: Sequence[SourceTotals] = ()  # of --mix, if the rows have been drawn already
 
     @classmethod
     def of(cls, keys: Keys, options: OrderOptions, reporter: Reporter, rows: Ints | None = None) -> Self:
@@ -53,6 +58,7 @@ class Selection:
 
 def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table, Selection]:
     """Return the selection, and the table with its training rows marked. The options must be resolved."""
+    _note_characters(table, options, context)
     if table.is_stream:
         # No option that selects rows can be used with a stream.
         return table, Selection(Keys(table.rows), None, {None: None})
@@ -86,6 +92,17 @@ def _make_timeline(keys: Keys, rows: Ints | None) -> Timeline | None:
     if keys.series is None:
         return Timeline(rows, keys.times)
     return Timeline(rows, keys.times, keys.series.codes, keys.series.count, keys.series.name_of)
+
+
+def _note_characters(table: Table, options: OrderOptions, reporter: Reporter) -> None:
+    """Say so if a cap on tokens is applied to a column of text."""
+    for column in table.keys.get("length", ()):
+        if is_text(column.type) and (options.max_tokens or options.max_length):
+            cap = flag("--max-tokens" if options.max_tokens else "--max-length")
+            reporter.note(
+                f"{quoted(column.name)} is text, so {cap} counts its characters; "
+                f"{flag('--tokenizer NAME')} counts a model's tokens"
+            )
 
 
 def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[Keys, Ints | None]:

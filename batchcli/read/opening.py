@@ -75,9 +75,13 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
     certain = options.named_format or zipped_format or _find_format_by_magic(head)
+    format = certain or FORMAT_OF_SUFFIX.get(suffix)
+    if format and format.is_token_file and not certain:
+        # Ids can start with any signature, but other files have this suffix too.
+        certain = None if _looks_like_text(head) else format
+        format = certain
     if not certain and (description := _describe_non_table(head)):
         raise InputError(f"{origin.name}: it is {description}")
-    format = certain or FORMAT_OF_SUFFIX.get(suffix)
     if not format or format.is_text or (format.may_be_text and not certain):
         return _open_text(open_as_text(origin, options.encoding), format, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.decompress(origin), options, context)
@@ -101,6 +105,12 @@ def open_stream_head(
     if suffix == ".json" and not may_be_one_document:
         suffix = ""
     return _open_text(source, _find_format_by_name(path, options), suffix, options, context)
+
+
+def _looks_like_text(head: bytes) -> bool:
+    """Whether a file's first bytes have a byte order mark or no control character. Token ids have many of those."""
+    has_mark = re.match(rb"\xff\xfe|\xfe\xff", head)
+    return bool(has_mark) or not re.search(rb"[\x00-\x08\x0e-\x19]", head)
 
 
 def _find_format_by_magic(head: bytes) -> Format | None:

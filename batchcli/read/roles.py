@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from types import MappingProxyType
 
 from batchcli.core.arrow_types import is_number, is_text
 from batchcli.core.cell_kinds import Kind, Notation
@@ -44,7 +45,9 @@ def check_names(names: Sequence[str], options: InputOptions, keys: KeyNames) -> 
 def choose_columns(table: Table, options: InputOptions, keys: KeyNames, context: Context) -> Table:
     """Return the table with just the columns that take part, each in its role."""
     by_name = {column.name: column for column in table.columns}
-    roles = _assign_roles(list(by_name), options, keys, table.labels, table.hidden, table.unnumbered)
+    roles = _assign_roles(
+        list(by_name), options, keys, table.labels, table.hidden, table.unnumbered, table.stand_ins
+    )
     _note_roles(roles, by_name, table.provenance.join_key, options, context)
     written = () if table.is_verbatim else roles.written
     used = list(dict.fromkeys([*written, *chain(*roles.keys.values())]))
@@ -81,8 +84,9 @@ def _assign_roles(
     joined_labels: Sequence[str] = (),
     hidden: Collection[str] = (),
     unnumbered: Collection[str] = (),
+    stand_ins: Mapping[str, Sequence[str]] = MappingProxyType({}),
 ) -> _Roles:
-    """`joined_labels` are those that a labels file gave. See `Table` for `hidden` and `unnumbered`."""
+    """`joined_labels` are those that a labels file gave. See `Table` for the last three arguments."""
     if len(names) == len(unnumbered):
         raise InputError("the input has no columns")
     finder = ColumnFinder(names, unnumbered=unnumbered)
@@ -99,13 +103,18 @@ def _assign_roles(
     _refuse_two_roles({"label": labels, "features": features, "exclude": excluded})
 
     left_out = {*excluded, *hidden, *key_names.get("weights", ())}.difference(features, labels)
-    leading = [name for name in unnumbered if name not in left_out]
+    substitutes = set(chain(*stand_ins.values()))
+    leading = [name for name in unnumbered if name not in left_out and name not in substitutes]
     if features:
+        if substitutes.isdisjoint(features):
+            features = _substitute(features, stand_ins, {*excluded, *labels})
         content = [*features, *labels]
     else:
-        not_content = left_out.union(unnumbered).difference(labels)
-        content = [name for name in names if name not in not_content]
         label_set = set(labels)
+        not_content = left_out.union(unnumbered).difference(label_set, stand_ins)
+        kept = [name for name in names if name not in not_content]
+        replaced = {name: others for name, others in stand_ins.items() if name not in label_set}
+        content = list(dict.fromkeys(_substitute(kept, replaced, excluded)))
         features = [name for name in content if name not in label_set]
     if not content and excluded:
         raise OptionError(f"{flag('--exclude')} leaves no columns")
@@ -113,6 +122,19 @@ def _assign_roles(
         raise OptionError(f"no column is left but the keys; name some with {flag('--features')}")
     written = tuple(dict.fromkeys([*leading, *content]))
     return _Roles(tuple(features), tuple(labels), tuple(excluded), key_names, written)
+
+
+def _substitute(
+    names: Sequence[str], stand_ins: Mapping[str, Sequence[str]], unwanted: Collection[str]
+) -> list[str]:
+    """Replace each column that has stand-ins by those of them that are wanted."""
+    substituted = []
+    for name in names:
+        if name in stand_ins:
+            substituted += [other for other in stand_ins[name] if other not in unwanted]
+        else:
+            substituted.append(name)
+    return substituted
 
 
 def _refuse_two_roles(names_by_option: Mapping[str, Sequence[str]]) -> None:

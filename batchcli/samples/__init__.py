@@ -43,6 +43,8 @@ class SampleKind:
 
 # In the order in which they run.
 SAMPLE_KINDS = [
+    SampleKind("documents:screen_documents", ("tokenizer", "max_length", "oversize")),
+    SampleKind("sequences:form_sequences", ("seq_len",)),
     SampleKind("packs:form_packs", ("concat",), joins_rows=True),
 ]
 
@@ -57,7 +59,11 @@ def form_samples(samples: Samples, output: OutputOptions, context: Context) -> S
     if output.pad:
         from batchcli.samples.padding import pad_lists
 
-        table = pad_lists(table, output, context)
+        table = pad_lists(table, order, output, context)
+    if order.is_token_file:
+        from batchcli.samples.token_columns import narrow_ids
+
+        table = narrow_ids(table, order, output, context)
     return replace(samples, table=table.with_byte_cap(order.byte_cap, order.oversize))
 
 

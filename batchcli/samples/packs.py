@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within
-from batchcli.core.arrow_types import is_encoded, is_list, list_parts, with_items
+from batchcli.core.arrow_types import list_parts, with_items
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
@@ -19,13 +19,22 @@ from batchcli.core.passes import row_ids_at
 from batchcli.core.record import record
 from batchcli.core.table import Layout, Table
 from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.token_options import ATTENTION_MASK, INPUT_IDS, TOKEN_LABELS
 from batchcli.samples import Samples
-from batchcli.samples.token_columns import ignored_label, is_token_labels
+from batchcli.samples.token_columns import (
+    compare_lengths,
+    copy_tokens,
+    ignored_label,
+    is_token_labels,
+    list_lengths,
+    list_of,
+    refuse_mismatches,
+    truncate_lists,
+)
 
 # These are the names that TRL and transformers use.
 _LENGTHS = "seq_lengths"
 _POSITIONS = "position_ids"
-_MASK = "attention_mask"
 
 
 @record
@@ -37,7 +46,7 @@ class _Packing:
     added: Sequence[str]
 
     def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
-        lengths = _list_lengths(values[self.joined[0]])
+        lengths = list_lengths(values[self.joined[0]])
         row_offsets = text.from_numpy(bounds)
         item_offsets = text.from_numpy(bounds_of(lengths)[bounds])
         packed = []
@@ -63,12 +72,14 @@ def form_packs(samples: Samples, output: OutputOptions, context: Context) -> Sam
     table = samples.table
     order = samples.order
     added = _choose_added_columns(table, output, context)
+    if order.tokenizer and output.pad:
+        table = _add_labels(table)
     joined = _find_joined_columns(table, context)
     if table.is_stream:
         lists = [column for column in table.columns if column.name in joined]
-        table = table.apply(partial(_refuse_mismatches, table.keys["length"][0], lists), context)
+        table = table.apply(partial(refuse_mismatches, table.keys["length"][0], lists), context)
     if order.oversize == "truncate" and order.max_tokens:
-        table = _truncate(table, joined, order.max_tokens)
+        table = truncate_lists(table, joined, order.max_tokens)
     if output.position_ids or _POSITIONS in joined:
         table = _drop_attention_mask(table, joined, context)
         table = _ignore_first_labels(table, joined)
@@ -80,8 +91,8 @@ def form_packs(samples: Samples, output: OutputOptions, context: Context) -> Sam
             columns.append(Column(column.field))
         else:
             item = column.type.value_type if column.name in joined else column.type
-            columns.append(Column(pa.field(column.name, _list_of(item))))
-    columns += (Column(pa.field(name, _list_of(pa.int32()))) for name in added)
+            columns.append(Column(pa.field(column.name, list_of(item))))
+    columns += (Column(pa.field(name, list_of(pa.int32()))) for name in added)
     position_of = {column.name: position for position, column in enumerate(columns)}
     joined_positions = [position_of[column.name] for column in table.columns if column.name in joined]
     token_positions = [*joined_positions, *([position_of[_POSITIONS]] if output.position_ids else [])]
@@ -113,22 +124,19 @@ def _choose_added_columns(table: Table, output: OutputOptions, context: Context)
     return added
 
 
+def _add_labels(table: Table) -> Table:
+    """Give plain texts their own ids as labels. A pack has no mask, so only labels can mark its padding."""
+    by_name = {column.name: column for column in table.columns}
+    if TOKEN_LABELS in by_name or INPUT_IDS not in by_name:
+        return table
+    labels = copy_tokens(by_name[INPUT_IDS], TOKEN_LABELS, pa.int32(), lambda ids: ids.cast(pa.int32()))
+    return replace(table, columns=[*table.columns, labels], features=[*table.features, TOKEN_LABELS])
+
+
 def _find_joined_columns(table: Table, context: Context) -> set[str]:
-    """Return the columns whose lists have the length of --length in every row."""
+    """Return the columns whose lists have the length of --length in every row, and note the other lists."""
+    joined, mismatches = compare_lengths(table, flag("--concat"), context)
     (key,) = table.keys["length"]
-    if not (_holds_lists(key.type) or pa.types.is_integer(key.type) or pa.types.is_floating(key.type)):
-        raise OptionError(
-            f"{flag('--concat')} joins lists, but {flag('--length')} names {quoted(key.name)}, which is {key.type}",
-            f"{flag('--types COL=json')} reads lists from text",
-        )
-    lists = [column for column in table.columns if _holds_lists(column.type)]
-    mismatches = _find_mismatches(table, key, lists, context)
-    joined = {column.name for column in lists if column.name not in mismatches}
-    if not joined:
-        examples = [f": in {quoted(name)}, {example}" for name, example in mismatches.items()]
-        raise OptionError(
-            f"{flag('--concat')} finds no list column as long as {quoted(key.name)}{''.join(examples[:1])}"
-        )
     for name, example in mismatches.items():
         context.note(
             f"{quoted(name)} is not as long as {quoted(key.name)}, "
@@ -137,62 +145,16 @@ def _find_joined_columns(table: Table, context: Context) -> set[str]:
     return joined
 
 
-def _find_mismatches(table: Table, key: Column, lists: Sequence[Column], context: Context) -> dict[str, str]:
-    """Describe, for each list column that has one, the first row in which it is not as long as the key."""
-    others = [column for column in lists if column.name != key.name]
-    mismatches: dict[str, str] = {}
-    start = 0
-    for wanted, *found in table.summarise([key, *others], _measure_columns, context) if others else ():
-        for column, lengths in zip(others, found, strict=True):
-            differing = np.flatnonzero(lengths != wanted)
-            if len(differing) and column.name not in mismatches:
-                first = differing[0]
-                row = row_ids_at(table.row_ids, start + differing)[0]
-                mismatches[column.name] = f"row {row} has {lengths[first]:,} items, not {wanted[first]:,.0f}"
-        start += len(wanted)
-    return mismatches
-
-
-def _refuse_mismatches(key: Column, joined: Sequence[Column], table: Table, context: Context) -> Table:
-    """Check later rows of a stream, whose first rows have decided which lists are joined."""
-    for name, example in _find_mismatches(table, key, joined, context).items():
-        raise InputError(
-            f"{quoted(name)} was as long as {quoted(key.name)} in the stream's first rows, but {example}",
-            f"{flag('--exclude')} leaves it out",
-        )
-    return table
-
-
-def _truncate(table: Table, joined: Collection[str], longest: int) -> Table:
-    cut = partial(_cut_lists, longest)
-    lists = [column for column in table.columns if column.name in joined]
-    return table.with_columns(
-        {column.name: column.then(_list_of(column.type.value_type), cut) for column in lists}
-    )
-
-
-def _cut_lists(longest: int, lists: pa.Array, row_ids: Ints) -> pa.Array:
-    lengths = _list_lengths(lists)
-    if lengths.max(initial=0) <= longest:
-        return lists
-    starts, items = list_parts(lists)
-    kept = np.minimum(lengths, longest)
-    places = np.repeat(starts[:-1], kept) + positions_within(kept)
-    return pa.LargeListArray.from_arrays(
-        text.from_numpy(bounds_of(kept)), items.take(text.from_numpy(places))
-    )
-
-
 def _drop_attention_mask(table: Table, joined: Collection[str], context: Context) -> Table:
     """Leave out the mask, because transformers finds the borders in `position_ids` only if there is none."""
-    if _MASK not in joined or len(joined) == 1:
+    if ATTENTION_MASK not in joined or len(joined) == 1:
         return table
-    (mask,) = (column for column in table.columns if column.name == _MASK)
+    (mask,) = (column for column in table.columns if column.name == ATTENTION_MASK)
     table = table.apply(partial(_refuse_masked_tokens, mask), context)
     context.note(
-        f"leaving out {quoted(_MASK)}, with which transformers would let a pack's texts attend to each other"
+        f"leaving out {quoted(ATTENTION_MASK)}, with which transformers would let a pack's texts attend to each other"
     )
-    return table.without_columns({_MASK})
+    return table.without_columns({ATTENTION_MASK})
 
 
 def _refuse_masked_tokens(mask: Column, table: Table, context: Context) -> Table:
@@ -201,7 +163,7 @@ def _refuse_masked_tokens(mask: Column, table: Table, context: Context) -> Table
         if is_padded.any():
             row = row_ids_at(table.row_ids, start + np.flatnonzero(is_padded))[0]
             raise InputError(
-                f"column {quoted(_MASK)}, row {row}: it masks a token, "
+                f"column {quoted(ATTENTION_MASK)}, row {row}: it masks a token, "
                 "but with a mask the texts of a pack would attend to each other",
                 "pack rows that have no padding",
             )
@@ -213,7 +175,7 @@ def _has_masked_token(arrays: list[pa.Array]) -> Mask:
     """Return, for each row of the only array, whether its list holds anything but 1."""
     (masks,) = arrays
     is_one = text.as_mask(pc.is_in(masks.flatten().cast(text.TEXT), pa.array(["1", "true"], text.TEXT)))
-    rows = np.repeat(np.arange(len(masks)), _list_lengths(masks))
+    rows = np.repeat(np.arange(len(masks)), list_lengths(masks))
     return np.bincount(rows[~is_one], minlength=len(masks)) > 0
 
 
@@ -231,25 +193,3 @@ def _replace_first(replacement: pa.Array, lists: pa.Array, row_ids: Ints) -> pa.
     sources = np.arange(len(items))
     sources[bounds[:-1][np.diff(bounds) > 0]] = len(items)
     return with_items(lists, pa.concat_arrays([items, replacement]).take(text.from_numpy(sources)))
-
-
-def _list_of(item: pa.DataType) -> pa.DataType:
-    return pa.list_(item.value_type if is_encoded(item) else item)
-
-
-def _holds_lists(type: pa.DataType) -> bool:
-    return bool(is_list(type) or pa.types.is_fixed_size_list(type))
-
-
-def _measure_columns(arrays: list[pa.Array]) -> list[Ints]:
-    """Return the lengths of each array of lists, and the values of an array of numbers."""
-    return [
-        _list_lengths(array) if _holds_lists(array.type) else array.to_numpy(zero_copy_only=False)
-        for array in arrays
-    ]
-
-
-def _list_lengths(lists: pa.Array) -> Ints:
-    """A missing list counts as an empty one."""
-    lengths: Ints = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    return lengths

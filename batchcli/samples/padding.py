@@ -20,7 +20,9 @@ from batchcli.core.notes import Reporter
 from batchcli.core.record import record
 from batchcli.core.table import Collation, Layout, Table
 from batchcli.formats.output_options import OutputOptions
-from batchcli.samples.token_columns import conventional_padding
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.token_options import ATTENTION_MASK, AUTO_PAD, INPUT_IDS
+from batchcli.samples.token_columns import conventional_padding, copy_tokens
 from batchcli.transform.casts import cast_numbers
 
 
@@ -44,13 +46,24 @@ class _Padding:
         return values
 
 
-def pad_lists(table: Table, options: OutputOptions, context: Context) -> Table:
+def pad_lists(table: Table, order: OrderOptions, options: OutputOptions, context: Context) -> Table:
     """Return the table with a collation that pads its samples, and adds their lengths."""
+    is_auto = AUTO_PAD in options.pad and order.tokenizer is not None
+    if is_auto and not table.collation:
+        table = _add_attention_mask(table)
     layout = table.layout
-    candidates = range(len(layout.columns))
-    # A sample of several rows is alone in its batch, so only its tokens have a width to reach.
-    by_default = layout.least_widths if layout.joins_rows and not options.is_one_array else candidates
-    fillers = _choose_fillers(layout, by_default, options.pad, context)
+    if order.seq_len:
+        layout = replace(layout, least_widths=dict.fromkeys(range(len(layout.columns)), order.seq_len))
+    by_default: Collection[int] = range(len(layout.columns))
+    if layout.joins_rows and not options.is_one_array:
+        # A sample of several rows is alone in its batch, so only its tokens have a width to reach.
+        by_default = layout.least_widths
+    if is_auto:
+        entries = [_find_pad_id(order) if entry == AUTO_PAD else entry for entry in options.pad]
+        by_default = [position for position in by_default if _is_model_input(layout.columns[position])]
+        fillers = _choose_fillers(layout, by_default, entries, Reporter())
+    else:
+        fillers = _choose_fillers(layout, by_default, options.pad, context)
     if not fillers:
         context.note(f"{flag('--pad')} has no effect: no column holds lists of varying length")
         return table
@@ -76,6 +89,39 @@ def pad_lists(table: Table, options: OutputOptions, context: Context) -> Table:
         null_padded=[position for position, filler in fillers.items() if filler.null_count],
     )
     return replace(table, collation=_Padding(padded, fillers, table.collation, options.is_one_array))
+
+
+def _add_attention_mask(table: Table) -> Table:
+    """Add a 1 for each token. Padding then adds the zeros."""
+    by_name = {column.name: column for column in table.columns}
+    if INPUT_IDS not in by_name:
+        return table
+    if ATTENTION_MASK in by_name:
+        raise OptionError(
+            f"{flag('--pad', AUTO_PAD)} adds {quoted(ATTENTION_MASK)}, which the input has",
+            f"{flag('--exclude')} leaves it out",
+        )
+    mask = copy_tokens(
+        by_name[INPUT_IDS], ATTENTION_MASK, pa.int8(), lambda ids: pa.array(np.ones(len(ids), np.int8))
+    )
+    return replace(table, columns=[*table.columns, mask], features=[*table.features, ATTENTION_MASK])
+
+
+def _find_pad_id(order: OrderOptions) -> str:
+    """Return the id of the tokeniser's pad token, or else of its end-of-text token, as a value of --pad."""
+    files = order.tokenizer_files
+    for role in ("pad", "eos"):
+        if files.id_of(role) is not None:
+            return str(files.id_of(role))
+    raise OptionError(
+        f"{flag('--pad', AUTO_PAD)}: {files.name} names no pad token, and no end-of-text token",
+        "set pad_token in its tokenizer_config.json, or give an id in place of auto",
+    )
+
+
+def _is_model_input(column: Column) -> bool:
+    """Whether a column holds a tokeniser's ids, or a list that goes with them, such as a mask."""
+    return column.name == INPUT_IDS or (is_list(column.type) and conventional_padding(column) is not None)
 
 
 def _choose_fillers(

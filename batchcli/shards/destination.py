@@ -316,6 +316,8 @@ class StagedDestination(Destination, ABC):
         now = self._defaults | request["options"]
         # The sampler and the seed come last, since they may differ only because another option does.
         for name in sorted(before.keys() | now.keys(), key=lambda name: (name in ("sampler", "seed"), name)):
+            if name.endswith("_sha256") and before.get(name) != now.get(name):
+                return InputError(f"the tokeniser {now['tokenizer']} has changed since")
             if before.get(name) != now.get(name):
                 option = "INPUT" if name == "inputs" else flag_of(name)
                 return OptionError(

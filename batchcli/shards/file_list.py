@@ -70,7 +70,8 @@ class FileList:
         """Check an entry, since the list may have come with a folder from anywhere."""
         name = entry["name"]
         fields = entry["fields"]
-        if not self._name_form.fullmatch(name) or ".." in re.split(r"[/\\]", name):
+        fits = self._name_form.fullmatch(name) or self._name_form.fullmatch(re.sub(r"\.idx$", ".bin", name))
+        if not fits or ".." in re.split(r"[/\\]", name):
             raise ValueError("the name does not fit the pattern")
         if not all(fields[field].isdecimal() for field in fields.keys() & _DIGITS):
             raise ValueError("a field is not a number")

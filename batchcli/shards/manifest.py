@@ -131,7 +131,10 @@ class Manifest:
     def added_columns(self) -> list[str]:
         """The features that no input column gave, because they describe the samples that were formed."""
         added_by = {"concat": "seq_lengths", "position_ids": "position_ids"}
-        return [column for option, column in added_by.items() if self.options.get(option)]
+        added = [column for option, column in added_by.items() if self.options.get(option)]
+        if self.options.get("tokenizer") and self.options.get("pad"):
+            added += ["attention_mask", "labels"]
+        return added
 
     @property
     def is_from_older_release(self) -> bool:

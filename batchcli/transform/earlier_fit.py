@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -35,17 +36,20 @@ from batchcli.transform.in_time import prepare_columns
 from batchcli.transform.labels import apply_earlier_codes
 
 
-def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputOptions, OutputOptions]:
+def inherit_options(
+    source: InputOptions, output: OutputOptions
+) -> tuple[InputOptions, OutputOptions, dict[str, Any]]:
     """Add the earlier run's figures to the options, with every option of that run that changes values.
 
-    Where this run gives an option too, its own word counts, and both runs' --na-values do.
+    Where this run gives an option too, its own word counts, and both runs' --na-values do. The third result is
+    all the earlier options, as its manifest records them.
     """
     assert output.fit_from
     path = output.fit_from
     name = display_path(path)
     is_file = name.endswith(".json") if is_url(path) else isinstance(path, StandIn) or os.path.isfile(path)
     manifest = read_manifest(path) if is_file else load_manifest(path)
-    if not (manifest.fitted or manifest.label_classes):
+    if not (manifest.fitted or manifest.label_classes or manifest.options.get("tokenizer")):
         raise OptionError(f"{flag('--fit-from')}: the run of {name} fitted nothing, and coded no labels")
     try:
         earlier_source, earlier_output = _recorded_options(manifest, source)
@@ -74,7 +78,11 @@ def inherit_options(source: InputOptions, output: OutputOptions) -> tuple[InputO
     dtype = [general] if general and not output.dtypes()[0] else []
     dtype += [f"{column}={type}" for column, type in named]
     earlier = _describe_fit(manifest, name, cast_columns=[column for column, _ in named])
-    return source, replace(output, dtype=_join_entries(dtype, output.dtype), earlier_fit=earlier)
+    return (
+        source,
+        replace(output, dtype=_join_entries(dtype, output.dtype), earlier_fit=earlier),
+        manifest.options,
+    )
 
 
 def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOptions, OutputOptions]:
@@ -175,7 +183,7 @@ def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
         )
     labels = list(dict.fromkeys([*(name for name in earlier.labels if name in by_name), *table.labels]))
     # A column such as that of --index-column is no feature, so the model never sees it.
-    leading = [name for name in by_name if name in table.unnumbered]
+    leading = [name for name in by_name if name in table.unnumbered and name not in table.features]
     kept = {*earlier.features, *labels, *leading}
     if others := [name for name in by_name if name not in kept]:
         reporter.note(

@@ -1,6 +1,7 @@
 """Batches as files in a shard format: the files of --output-file, the shards of --output, or one file on stdout."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -72,24 +73,24 @@ class GrowingFile:
         self.meter = meter
         self.rows = 0
         self.batches = 0
-        self._writer = writer
+        self.writer = writer
         self._store = store
         self._spool = None if store.can_append else Spool(context.scratch)
         self._pending: list[bytes | memoryview] = []
         self._stored_bytes = 0
 
     def add(self, part: Any) -> None:
-        self._collect(self._writer.add(part))
+        self._collect(self.writer.add(part))
         if self.meter.size - self._stored_bytes >= _APPENDED_BYTES:
             self._store_pending()
 
     def pause(self) -> None:
         """Free the memory that the file holds, since its next part may be long in coming."""
-        self._collect(self._writer.flush())
+        self._collect(self.writer.flush())
         self._store_pending()
 
     def close(self) -> FileRecord:
-        self._collect(self._writer.close())
+        self._collect(self.writer.close())
         if not self._stored_bytes:
             self._store.put(self.path, self._pending)
         elif self._spool:
@@ -123,6 +124,7 @@ class _FileAssembler:
     store: FileStore
     has_checksums: bool
     partition_values: Sequence[Sequence[str | None]]
+    companion_suffix: str | None
     context: Context | None  # unless a cluster does the work
 
     @property
@@ -132,28 +134,44 @@ class _FileAssembler:
     def assemble(
         self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
     ) -> list[ShardRecord]:
-        return [
-            self.write_whole(file, [self.parts.make_part(file, file_rows, changes)])
-            for file, file_rows in cut_rows(plan, Rows(rows, row_ids), self.unit.batches)
-        ]
+        records = []
+        for file, file_rows in cut_rows(plan, Rows(rows, row_ids), self.unit.batches):
+            records += self.write_whole(file, [self.parts.make_part(file, file_rows, changes)])
+        return records
 
     def part(self, plan: Plan, span: range, rows: Rows, changes: Changes) -> Any:
         return self.parts.make_part(plan, rows, changes, span)
 
     def assemble_parts(self, unit: Plan, parts: Iterator[Any]) -> Iterator[list[ShardRecord]]:
         meter = self.make_meter(unit)
-        pieces = write_parts(self.parts.format.writer(self.context), parts)
-        yield [self._put(unit, meter, map(meter.add, pieces))]
+        writer = self.parts.format.writer(self.context)
+        yield self._put(unit, meter, map(meter.add, write_parts(writer, parts)), writer)
 
-    def write_whole(self, file: Plan, parts: list[Any]) -> ShardRecord:
-        """Write a file that is all in memory."""
+    def write_whole(self, file: Plan, parts: list[Any]) -> list[ShardRecord]:
+        """Write a file that is all in memory. Return its record, and that of its companion if it has one."""
         meter = self.make_meter(file)
-        pieces = write_parts(self.parts.format.writer(), parts)
-        return self._put(file, meter, list(map(meter.add, pieces)))
+        writer = self.parts.format.writer()
+        return self._put(file, meter, list(map(meter.add, write_parts(writer, parts))), writer)
 
-    def _put(self, file: Plan, meter: FileMeter, pieces: Pieces) -> ShardRecord:
+    def _put(self, file: Plan, meter: FileMeter, pieces: Pieces, writer: FileWriter) -> list[ShardRecord]:
         self.store.put(meter.path, pieces)
-        return self.describe(file, meter)
+        return [self.describe(file, written) for written in (meter, *self.put_companion(meter.path, writer))]
+
+    def paths_of(self, file: Plan) -> list[str]:
+        """Return the path of a file, and of its companion if it has one."""
+        path = self.naming.path_of(file)
+        return [path, self._companion_path(path)] if self.companion_suffix else [path]
+
+    def _companion_path(self, path: str) -> str:
+        return f"{os.path.splitext(path)[0]}{self.companion_suffix}"
+
+    def put_companion(self, path: str, writer: FileWriter) -> list[FileMeter]:
+        """Write the companion of a closed file, if its format has one, and return its meter."""
+        if not self.companion_suffix:
+            return []
+        meter = FileMeter(self._companion_path(path), self.has_checksums)
+        self.store.put(meter.path, list(map(meter.add, writer.make_companion())))
+        return [meter]
 
     def make_meter(self, file: Plan) -> FileMeter:
         return FileMeter(self.naming.path_of(file), self.has_checksums, self.parts.byte_cap)
@@ -229,7 +247,8 @@ class _StreamAssembler:
 
     def _open(self, plan: Plan) -> GrowingFile:
         meter = self.files.make_meter(plan)
-        self._destination.expect(meter.path, self.files.naming.fields_of(plan))
+        for path in self.files.paths_of(plan):
+            self._destination.expect(path, self.files.naming.fields_of(plan))
         writer = self.files.parts.format.writer(self._context)
         self._growing[plan.rank] = GrowingFile(writer, meter, self.files.store, self._context)
         return self._growing[plan.rank]
@@ -238,6 +257,10 @@ class _StreamAssembler:
         file = self._growing.pop(rank)
         if not self._keeps_plans:
             self.plain_files.append(file.close())
+            for meter in self.files.put_companion(file.path, file.writer):
+                self.plain_files.append(
+                    FileRecord(meter.path, file.rows, file.batches, meter.size, meter.sha256)
+                )
             return []
         plan = _concatenate_plans(self._plans.pop(rank))
         if pieces := self._array_rows.pop(rank, None):
@@ -302,6 +325,7 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             store,
             self._has_checksums,
             schedule.partitions.values if schedule.partitions else (),
+            FORMATS[job.output.format or ""].companion_suffix,
             None if context.cluster else context,
         )
         if schedule.is_stream:
@@ -394,12 +418,16 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             if not plan.batches:
                 self._expect_empty_file(plan)
             for file in plan.cut(self._naming.batches_per_file):
-                self._destination.expect(self._naming.path_of(file), self._naming.fields_of(file))
+                self._expect_file(file)
+
+    def _expect_file(self, file: Plan) -> None:
+        for path in self._files.paths_of(file):
+            self._destination.expect(path, self._naming.fields_of(file))
 
     def _expect_empty_file(self, plan: Plan) -> None:
         """A split or a rank with no rows still gets its file, in a format that can hold no rows."""
         if "batch" not in self._naming.fields and not self.job.output.is_one_array:
-            self._destination.expect(self._naming.path_of(plan), self._naming.fields_of(plan))
+            self._expect_file(plan)
             self._empty_files.append(plan)
             self.file_count += 1
 
@@ -407,12 +435,14 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
         """Yield the stretches of a plan whose files an interrupted run has not finished, and list the other files."""
         files = plan.cut(self._naming.batches_per_file)
         start = 0
-        for is_kept, stretch in groupby(files, lambda file: self._naming.path_of(file) in self._kept):
+        for is_kept, stretch in groupby(
+            files, lambda file: self._kept.keys() >= set(self._files.paths_of(file))
+        ):
             stop = start
             for file in stretch:
                 stop += len(file.batches)
                 if is_kept:
-                    self._records.append(self._kept[self._naming.path_of(file)])
+                    self._records += (self._kept[path] for path in self._files.paths_of(file))
             if not is_kept:
                 yield plan.between(start, stop)
             start = stop
@@ -423,7 +453,8 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             self._destination.mark_finished(records)
         if self._stream:
             self._end_stream(self._stream)
-        self._records += (self._files.write_whole(plan, []) for plan in self._empty_files)
+        for plan in self._empty_files:
+            self._records += self._files.write_whole(plan, [])
         if not self._is_folder:
             self.files += (
                 FileRecord(file.path, file.rows, file.batches, file.bytes, file.sha256)

@@ -16,6 +16,7 @@ from tests.arrow_samples import SAMPLES
 from tests.runtime.servers import dask_cluster
 from tests.support import batchcli, ids, process, save, snapshot, split, start, tuned, wait_for
 from tests.tables import ORDERS, csv_of, outcome, table
+from tests.tokens.tiny import save_records, save_tokenizer, sentences
 
 pytest.importorskip("distributed")
 
@@ -160,3 +161,17 @@ def test_unlike_inputs_of_many_formats(address):
         "--union --source-column from --comment # --types price=amount,v=json --rename label=y --shuffle"
     )
     assert_same_on_cluster(address, "a.svm", "b.json.gz", "c.dat", *options.split())
+
+
+@pytest.mark.parametrize("options", ["--seq-len 16 --epochs 2", "--max-length 9 --oversize split --pad auto"])
+def test_tokens(address, options):
+    pytest.importorskip("tokenizers")
+    tokens = ["--tokenizer", save_tokenizer(), "--shuffle", "-f", "parquet", *options.split()]
+    assert_same_on_cluster(address, save_records(sentences(300)), *tokens)
+
+
+def test_columns_that_are_parsed_from_json(address):
+    cells = "".join(f'"[{row}, {row % 7}]"\n' for row in range(400))
+    assert_same_on_cluster(
+        address, save(f"pair\n{cells}"), "--types", "pair=json", "--shuffle", "-f", "parquet"
+    )

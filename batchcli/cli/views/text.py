@@ -12,9 +12,11 @@ from batchcli.commands.inspect.facts import (
     EpochFacts,
     FolderFacts,
     InputFacts,
+    LengthFacts,
     RankFacts,
     TableColumnFacts,
     TableFacts,
+    TokenizedTableFacts,
 )
 from batchcli.commands.inspect.labels import Sample
 from batchcli.core.fitted import Fitted
@@ -70,6 +72,20 @@ def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
         )
         screen.add_omitted(len(facts.columns) - shown, "column", "; --features picks those to see")
     _show_labels(screen, facts, sample)
+    if isinstance(facts, TokenizedTableFacts):
+        _show_lengths(screen, facts.tokens)
+
+
+def _show_lengths(screen: Screen, facts: LengthFacts) -> None:
+    screen.add_heading(f"{counted(facts.tokens, 'token')} in {counted(facts.documents, 'document')}")
+    screen.add_fact("tokeniser", facts.tokenizer)
+    if facts.without_text:
+        screen.add_fact("no text", counted(facts.without_text, "row"))
+    names = {"0": "shortest", "50": "median", "100": "longest"}
+    for percent, length in facts.percentiles.items():
+        screen.add_fact(names.get(percent, f"{percent}% up to"), f"{length:,}")
+    for cap, count in facts.over.items():
+        screen.add_fact(f"over {int(cap):,}", f"{counted(count, 'document')}, {count / facts.documents:.1%}")
 
 
 def _describe_reading(input: InputFacts) -> str:

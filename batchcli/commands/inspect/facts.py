@@ -84,6 +84,23 @@ class TableFacts:
 
 
 @dataclass(frozen=True)
+class LengthFacts:
+    """How many tokens the rows have, special ones included."""
+
+    tokenizer: str
+    documents: int
+    tokens: int
+    without_text: int
+    percentiles: dict[str, int]  # the length that so many percent of the documents stay within
+    over: dict[str, int]  # for each of some usual caps, how many documents are longer
+
+
+@dataclass(frozen=True)
+class TokenizedTableFacts(TableFacts):
+    tokens: LengthFacts
+
+
+@dataclass(frozen=True)
 class SplitFacts:
     name: str
     rows: int

@@ -2,15 +2,24 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from batchcli.commands.call import Call
 from batchcli.commands.cat import StoredFolder
-from batchcli.commands.inspect.facts import FolderFacts, InputFacts, Json, TableColumnFacts, TableFacts
+from batchcli.commands.inspect.facts import (
+    FolderFacts,
+    InputFacts,
+    Json,
+    LengthFacts,
+    TableColumnFacts,
+    TableFacts,
+    TokenizedTableFacts,
+)
 from batchcli.commands.inspect.labels import Piece, Sample, count_classes
 from batchcli.commands.inspect.stored import FirstEpoch, inspect_files, inspect_folder
 from batchcli.core import compute as pc
@@ -24,7 +33,7 @@ from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.json_cells import JsonCells
 from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
-from batchcli.core.passes import each_chunk
+from batchcli.core.passes import each_chunk, read_values
 from batchcli.core.table import Table
 from batchcli.core.tuning import Tuning
 from batchcli.derive import derive
@@ -33,6 +42,7 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Reader
 from batchcli.plan.options import OrderOptions
+from batchcli.plan.token_options import INPUT_IDS
 from batchcli.read.entry import Entry
 from batchcli.read.inputs import list_inputs
 from batchcli.read.roles import choose_columns
@@ -44,6 +54,8 @@ from batchcli.runtime.storage.origin import Origin
 from batchcli.shards.manifest import is_manifest_file, read_manifest
 
 FIRST_ROWS = 5
+_PERCENTS = (0, 50, 90, 95, 99, 100)
+_USUAL_CAPS = [2**power for power in range(6, 18)]
 
 
 class Inspection(NamedTuple):
@@ -52,11 +64,13 @@ class Inspection(NamedTuple):
     epoch: FirstEpoch | None = None  # of a shard folder
 
 
-def inspect_input(source: InputOptions, run: RunOptions, will_plot: bool, reporter: Reporter) -> Inspection:
+def inspect_input(
+    source: InputOptions, order: OrderOptions, run: RunOptions, will_plot: bool, reporter: Reporter
+) -> Inspection:
     """Describe the inputs as the output of an earlier run if they are one, and else as a table."""
-    stored = _find_stored_output(source)
+    stored = None if order.tokenizer else _find_stored_output(source)
     if stored is None:
-        inspection = _inspect_table(source, run, reporter)
+        inspection = _inspect_table(source, order, run, reporter)
     else:
         with create_context(run, reporter) as context:
             inspection = _inspect_stored(stored, source.label, context)
@@ -105,7 +119,10 @@ def _check_has_plot(inspection: Inspection, tuning: Tuning) -> None:
     raise OptionError(f"{flag('--plot')}: there is no class mix to draw, since {cause}")
 
 
-def _inspect_table(source: InputOptions, run: RunOptions, reporter: Reporter) -> Inspection:
+def _inspect_table(
+    source: InputOptions, order: OrderOptions, run: RunOptions, reporter: Reporter
+) -> Inspection:
+    order = Call(source, order, OutputOptions()).with_tokenizer().order
     files = replace(Files.find(source, reporter), are_apart=True)
     with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.
@@ -126,8 +143,37 @@ def _inspect_table(source: InputOptions, run: RunOptions, reporter: Reporter) ->
             first_rows=_read_first_rows(table, context),
             labels=mixes,
         )
+        if order.tokenizer:
+            values = {field.name: getattr(facts, field.name) for field in fields(facts) if field.init}
+            facts = TokenizedTableFacts(**values, tokens=_count_tokens(scan.table, source, order, context))
         table.check_unchanged()
     return Inspection(facts, sample)
+
+
+def _count_tokens(table: Table, source: InputOptions, order: OrderOptions, context: Context) -> LengthFacts:
+    """Tokenise the table, and describe the spread of its rows' lengths."""
+    from batchcli.derive.tokens import LOST_TOKENS
+
+    assert order.tokenizer
+    table = derive(table, source, replace(order, missing_text="drop"), OutputOptions(), context)
+    (ids,) = (column for column in table.columns if column.name == INPUT_IDS)
+
+    def measure(arrays: list[pa.Array]) -> list[pa.Array]:
+        return [pc.list_value_length(arrays[0]).filter(arrays[1].is_valid())]
+
+    (measured,) = read_values(table.source, [ids, LOST_TOKENS], context, "the rows' lengths", measure)
+    lengths = measured.to_numpy()
+    percents = _PERCENTS if len(lengths) else ()
+    return LengthFacts(
+        order.tokenizer,
+        documents=len(lengths),
+        tokens=int(lengths.sum()),
+        without_text=table.rows - len(lengths),
+        percentiles={
+            str(percent): int(np.percentile(lengths, percent, method="inverted_cdf")) for percent in percents
+        },
+        over={str(cap): int((lengths > cap).sum()) for cap in _USUAL_CAPS if cap < lengths.max(initial=0)},
+    )
 
 
 def _read_labels(table: Table, labels: Sequence[Column], context: Context) -> Iterator[Piece]:

@@ -1,0 +1,434 @@
+"""--tokenizer: the columns `input_ids`, `labels` and `token_type_ids`, from texts or from conversations.
+
+Each text is tokenised bare, and a row is then put together from *segments*: its texts, and the special tokens around
+them. Truncation shortens the texts' segments, so the closing tokens stay and the lost tokens can be counted.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.core import prices, text
+from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within
+from batchcli.core.arrow_types import is_list, is_text, working_type
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import flag, format_bytes, listed, quoted
+from batchcli.core.passes import source_bytes
+from batchcli.core.record import record
+from batchcli.core.table import Table
+from batchcli.core.value_text import unwrap_values
+from batchcli.derive.derivation import Derivation, Placement
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.token_options import IGNORED_LABEL, INPUT_IDS, TOKEN_LABELS, TOKEN_TYPES
+from batchcli.tokens.loading import TokenizerFiles, require_package
+from batchcli.tokens.tokenizer import IS_COMPILED, Frame, Ids, Tokenizer, TokenLists, load_tokenizer
+
+# For each row, how many tokens truncation has cut from it. It is null for a row that has no text.
+LOST_TOKENS = Column(pa.field("\0lost tokens", pa.int64()))
+# For each row that has labels, whether any of them counts in the loss.
+HAS_LABELS = Column(pa.field("\0has labels", pa.bool_()))
+
+_DEFAULT_COLUMNS = ("text", "messages", "conversations")
+# From this size on, the older and slower version of the tokenizers library is worth a note.
+_LARGE_INPUT = 100 << 20
+
+
+def tokenize(
+    table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
+) -> Derivation:
+    """Choose the columns to tokenise, and return how to compute their tokens."""
+    files: TokenizerFiles = order.tokenizer_files
+    if context.tuning.owns_process:
+        # The run's own threads keep the cores busy, and --num-workers must be able to limit them.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    context.budget.reserve(prices.tokenizer(files.name, len(files.definition), context.threads))
+    inputs = _choose_inputs(table, order)
+    is_chat = _holds_messages(inputs[0])
+    if is_chat:
+        require_package("jinja2")
+    recipe = _Recipe(
+        files=files,
+        names=[column.name for column in inputs],
+        is_chat=is_chat,
+        has_completion=order.completion is not None,
+        frame=_find_frame(order, len(inputs), is_chat),
+        eos_id=_choose_eos(order, output),
+        special_tokens=order.special_tokens,
+        drops_missing=order.missing_text == "drop",
+        truncates_to=order.row_token_cap if order.oversize == "truncate" else None,
+        longest_text=context.budget.longest_record
+        * prices.RECORD_COPIES
+        // prices.tokenizing_factor(IS_COMPILED),
+    )
+    recipe.check_cap(order.row_token_cap)
+    outputs = recipe.list_outputs()
+    if taken := [column.name for column in table.columns if column.name in {made.name for made in outputs}]:
+        raise OptionError(
+            f"{flag('--tokenizer')} adds {listed(taken)}, which the input has",
+            f"give the input's column another name with {flag('--rename', f'{taken[0]}=NAME')}",
+        )
+    if not IS_COMPILED and source_bytes(table.source) > _LARGE_INPUT:
+        context.note("version 1 of the tokenizers package is many times faster: pip install 'tokenizers>=1'")
+    return Derivation(inputs, outputs, recipe.compute, Placement.INSTEAD, activity="tokenising")
+
+
+def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
+    """Return the columns of --tokenize and then that of --completion, after checking their types."""
+    by_name = {column.name: column for column in table.columns}
+    finder = ColumnFinder(list(by_name), unnumbered=table.unnumbered)
+    completion = [] if order.completion is None else [finder.one(flag("--completion"), order.completion)]
+    names = finder.all(flag("--tokenize"), order.tokenize)
+    if not names:
+        defaults = ("prompt", *_DEFAULT_COLUMNS) if completion else _DEFAULT_COLUMNS
+        names = [name for default in defaults for name in by_name if name.lower() == default][:1]
+    if not names:
+        candidates = [
+            column.name for column in table.columns if _holds_text(column) or _holds_messages(column)
+        ]
+        raise OptionError(
+            f"the input has no column 'text' or 'messages', so name the one to tokenise with {flag('--tokenize')}",
+            f"the columns of text are {listed(candidates)}" if candidates else "",
+        )
+    inputs = [by_name[name] for name in dict.fromkeys([*names, *completion])]
+    if len(inputs) > 2 or len(inputs) < len(names) + len(completion):
+        raise OptionError(
+            f"{flag('--tokenize')} takes two columns, or one and another as {flag('--completion')}"
+        )
+    for column in inputs:
+        _check_input(column, may_be_chat=len(names) == 1 and _holds_messages(inputs[0]))
+    return inputs
+
+
+def _check_input(column: Column, may_be_chat: bool) -> None:
+    name = column.name
+    if column.refusal:
+        raise InputError(column.refusal)
+    if not (_holds_text(column) or (may_be_chat and _holds_messages(column))):
+        raise OptionError(
+            f"column {quoted(name)} holds {column.type}, but {flag('--tokenizer')} needs text, or one list of messages",
+            "" if pa.types.is_nested(column.type) else f"{flag('--types', f'{name}=text')} reads it as text",
+        )
+    if name.lower() in _DEFAULT_COLUMNS[1:] and _holds_text(column) and not column.is_forced:
+        raise OptionError(
+            f"column {quoted(name)} is text, and not a list of messages",
+            f"pass {flag('--types', f'{name}=json')}, or {flag('--types', f'{name}=text')} to tokenise it as it is",
+        )
+
+
+def _holds_text(column: Column) -> bool:
+    type = unwrap_values(pa.nulls(0, working_type(column.type))).type
+    return is_text(type) or bool(pa.types.is_null(type))
+
+
+def _holds_messages(column: Column) -> bool:
+    return is_list(column.type) and pa.types.is_struct(column.type.value_type)
+
+
+def _choose_eos(order: OrderOptions, output: OutputOptions) -> int | None:
+    """Return the id that must end each row, or None if none must."""
+    files: TokenizerFiles = order.tokenizer_files
+    by_default = order.writes_only_tokens or output.concat or order.completion is not None
+    if not (by_default if order.eos is None else order.eos):
+        return None
+    eos_id = files.id_of("eos")
+    # A tokeniser such as BERT's ends each text with a separator of its own.
+    is_closed_anyway = order.eos is None and order.completion is None and _load(order).frame(1).pieces[-1]
+    if eos_id is None and not is_closed_anyway:
+        raise OptionError(
+            f"{files.name} names no end-of-text token to end each text with",
+            f"set eos_token in its tokenizer_config.json, or pass {flag('--no-eos')}",
+        )
+    return eos_id
+
+
+def count_framing_tokens(table: Table, order: OrderOptions, output: OutputOptions) -> tuple[int, int]:
+    """Return how many special tokens start and end a tokenised row, if each piece of a split row needs them too."""
+    if TOKEN_LABELS in next(iter(table.stand_ins.values()), ()):
+        return 0, 0
+    if len(table.stand_ins) > 1:
+        raise OptionError(f"{flag('--oversize split')} can't divide a pair of texts; use truncate or drop")
+    opening, closing = _load(order).frame(1).pieces
+    ends_with_frame = _choose_eos(order, output) in (None, *closing[-1:])
+    return len(opening), len(closing) if ends_with_frame else 0
+
+
+def _load(order: OrderOptions) -> Tokenizer:
+    return load_tokenizer(order.tokenizer_files, spells_out=order.special_tokens == "text")
+
+
+def _find_frame(order: OrderOptions, column_count: int, is_chat: bool) -> Frame:
+    """Return the special tokens that go around each row's texts. A chat template writes its own."""
+    if is_chat:
+        return Frame([[], []], [[], []], [0])
+    if order.completion is None:
+        return _load(order).frame(column_count)
+    frame = _load(order).frame(1)
+    # A completion continues its prompt, so nothing comes between them.
+    return Frame([frame.pieces[0], [], []], [frame.piece_types[0], [], []], [0, 0])
+
+
+@record
+class _Segment:
+    """One stretch of each row of a chunk."""
+
+    tokens: TokenLists
+    is_label: Mask | bool = False  # for each token, or for all
+    types: Ids | int = 0
+
+    @classmethod
+    def repeat(cls, ids: Sequence[int], types: Sequence[int], is_in_row: Mask) -> "_Segment":
+        """Return a segment with the same special tokens in each of the marked rows."""
+        count = int(is_in_row.sum())
+        tokens = TokenLists(np.tile(np.array(ids, np.int32), count), is_in_row * len(ids))
+        return cls(tokens, types=np.tile(np.array(types, np.int32), count))
+
+    def truncate(self, lengths: Ints) -> "_Segment":
+        """Return the segment with only the first `lengths` tokens of each row."""
+        is_kept = positions_within(self.tokens.lengths) < np.repeat(lengths, self.tokens.lengths)
+        is_label = self.is_label if isinstance(self.is_label, bool) else self.is_label[is_kept]
+        return replace(self, tokens=TokenLists(self.tokens.ids[is_kept], lengths), is_label=is_label)
+
+    def ends_with(self, id: int) -> Mask:
+        """Return, for each row, whether this id is its last."""
+        lengths = self.tokens.lengths
+        ends = np.zeros(len(lengths), np.bool_)
+        ends[lengths > 0] = self.tokens.ids[np.cumsum(lengths)[lengths > 0] - 1] == id
+        return ends
+
+
+@record
+class _Recipe:
+    """How to tokenise a chunk. It holds no library object, so that it can be sent to a cluster."""
+
+    files: TokenizerFiles
+    names: Sequence[str]  # of the input columns
+    is_chat: bool
+    has_completion: bool
+    frame: Frame
+    eos_id: int | None
+    special_tokens: str | None
+    drops_missing: bool
+    truncates_to: int | None
+    longest_text: int  # in bytes, that can be tokenised within the memory limit
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.files, spells_out=self.special_tokens == "text")
+
+    @property
+    def _has_labels(self) -> bool:
+        return self.is_chat or self.has_completion
+
+    @property
+    def _has_types(self) -> bool:
+        if self.files.has_token_types is None:
+            return any(self.frame.text_types)
+        return self.files.has_token_types and len(self.names) == 2 and not self._has_labels
+
+    @property
+    def _adds_eos(self) -> bool:
+        return self.eos_id is not None and list(self.frame.pieces[-1][-1:]) != [self.eos_id]
+
+    def list_outputs(self) -> list[Column]:
+        names = [INPUT_IDS]
+        if self._has_types:
+            names.append(TOKEN_TYPES)
+        if self._has_labels:
+            names.append(TOKEN_LABELS)
+        return [*(Column(pa.field(name, pa.list_(pa.int32()))) for name in names), LOST_TOKENS, HAS_LABELS]
+
+    def check_cap(self, cap: int | None) -> None:
+        """Refuse a cap on a row's tokens that the special tokens alone would fill."""
+        special_count = sum(map(len, self.frame.pieces)) + self._adds_eos
+        if cap is not None and cap <= special_count:
+            raise OptionError(
+                f"a cap of {cap} tokens leaves no room for text beside {special_count} special tokens"
+            )
+
+    def compute(self, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
+        """Return the output columns for a chunk. A row that has no text, and may be dropped, gets empty lists."""
+        arrays = list(map(unwrap_values, arrays))
+        has_text = self._find_rows_with_text(arrays, row_ids)
+        if not has_text.all():
+            arrays = [array.filter(pa.array(has_text)) for array in arrays]
+        encode = self._encode_conversations if self.is_chat else self._encode_texts
+        texts, has_eos = encode(arrays, row_ids[has_text])
+        segments, lost = self._add_special_tokens(texts, has_eos)
+
+        row_lengths = sum(segment.tokens.lengths for segment in segments)
+        bounds = bounds_of(_spread(row_lengths, has_text))
+        ids = _interleave(segments, [segment.tokens.ids for segment in segments], np.int32)
+        lists = [ids]
+        has_labels = np.ones(len(has_text), np.bool_)
+        if self._has_types:
+            lists.append(_interleave(segments, [segment.types for segment in segments], np.int32))
+        if self._has_labels:
+            is_label = _interleave(segments, [segment.is_label for segment in segments], np.bool_)
+            lists.append(np.where(is_label, ids, np.int32(IGNORED_LABEL)))
+            has_labels = np.diff(bounds_of(is_label)[bounds]) > 0
+        columns = [
+            pa.LargeListArray.from_arrays(text.from_numpy(bounds), text.from_numpy(items)) for items in lists
+        ]
+        return [*columns, pa.array(_spread(lost, has_text), mask=~has_text), pa.array(has_labels)]
+
+    def _find_rows_with_text(self, arrays: list[pa.Array], row_ids: Ints) -> Mask:
+        has_text = np.ones(len(row_ids), np.bool_)
+        for name, array in zip(self.names, arrays, strict=True):
+            if not array.null_count:
+                continue
+            has_text &= text.as_mask(array.is_valid())
+            if not self.drops_missing:
+                raise InputError(
+                    f"column {quoted(name)}, row {row_ids[has_text.argmin()]}: there is no text to tokenise",
+                    f"{flag('--missing-text drop')} leaves such rows out",
+                )
+        return has_text
+
+    def _encode_texts(self, arrays: list[pa.Array], row_ids: Ints) -> tuple[list[_Segment], Mask]:
+        """Return a segment for each column of text, and which rows end with the end-of-text token already."""
+        segments = []
+        for position, (name, array) in enumerate(zip(self.names, arrays, strict=True)):
+            array = array.cast(text.TEXT)
+            self._check_sizes(text.byte_lengths(array), name, row_ids)
+            texts = array.to_pylist()
+            tokens = self._tokenizer.encode(texts)
+            if self.special_tokens is None:
+                self._refuse_special_tokens(tokens, texts, name, row_ids)
+            is_completion = self.has_completion and position == 1
+            segments.append(_Segment(tokens, is_completion, self.frame.text_types[position]))
+        if self.eos_id is None or self.frame.pieces[-1]:
+            return segments, np.zeros(len(row_ids), np.bool_)
+        return segments, segments[-1].ends_with(self.eos_id)
+
+    def _check_sizes(self, sizes: Ints, name: str, row_ids: Ints) -> None:
+        if sizes.max(initial=0) > self.longest_text:
+            row = int(sizes.argmax())
+            raise OptionError(
+                f"column {quoted(name)}, row {row_ids[row]}: a text of {format_bytes(int(sizes[row]))} can't be "
+                f"tokenised within {flag('--memory-limit')}, which has room for {format_bytes(self.longest_text)}",
+                "raise the limit, or cut the text into several rows",
+            )
+
+    def _refuse_special_tokens(
+        self, tokens: TokenLists, texts: Sequence[str], name: str, row_ids: Ints
+    ) -> None:
+        """Refuse a text that spells a special token. Only texts that got a special id are searched for one."""
+        places = np.flatnonzero(self._tokenizer.is_special[tokens.ids])
+        rows = bounds_of(tokens.lengths).searchsorted(places, "right") - 1
+        for row in np.unique(rows).tolist():
+            if match := self._tokenizer.special_pattern.search(texts[row]):
+                _refuse_special_token(match[0], name, row_ids[row])
+        token_of = {id: token for token, id in self.files.special_ids.items()}
+        # A normaliser can make a special token of another spelling, such as one in capitals.
+        known = np.flatnonzero(tokens.ids[places] != self.files.unknown_id)
+        if len(known):
+            _refuse_special_token(token_of[tokens.ids[places[known[0]]]], name, row_ids[rows[known[0]]])
+
+    def _encode_conversations(self, arrays: list[pa.Array], row_ids: Ints) -> tuple[list[_Segment], Mask]:
+        """Return the conversations as one segment, and which of them close with the end-of-text token."""
+        from batchcli.tokens.chat import ASSISTANT, BadConversation, ChatEncoder, standardize
+
+        encoder = ChatEncoder(self._tokenizer, spells_out=self.special_tokens == "text")
+        name = self.names[0]
+        sizes = np.zeros(len(row_ids), np.int64)
+        for row, (prompt, *completion) in enumerate(
+            zip(*(array.to_pylist() for array in arrays), strict=True)
+        ):
+            answer = completion[0] if completion else []
+            if isinstance(answer, str):
+                answer = [{"role": ASSISTANT, "content": answer}]
+            try:
+                messages = standardize([*prompt, *answer])
+                encoder.add(messages, first_labelled=len(prompt) if completion else 0)
+            except BadConversation as error:
+                raise InputError(f"column {quoted(name)}, row {row_ids[row]}: {error}") from error
+            contents = "\n".join(message["content"] for message in messages)
+            sizes[row] = len(contents)
+            if self.special_tokens is None and (match := self._tokenizer.special_pattern.search(contents)):
+                _refuse_special_token(match[0], name, row_ids[row])
+        self._check_sizes(sizes, name, row_ids)
+        tokens, is_label, last_special_ids = encoder.finish()
+        return [_Segment(tokens, is_label)], last_special_ids == self.eos_id
+
+    def _add_special_tokens(self, texts: list[_Segment], has_eos: Mask) -> tuple[list[_Segment], Ints]:
+        """Truncate the texts, and put the frame and the end-of-text token around them. Also count the lost tokens."""
+        frame = self.frame
+        needs_eos = ~has_eos & self._adds_eos
+        lost = np.zeros(len(has_eos), np.int64)
+        if self.truncates_to is not None:
+            lengths = [segment.tokens.lengths for segment in texts]
+            room = self.truncates_to - sum(map(len, frame.pieces))
+            is_cut = sum(lengths) + needs_eos > room
+            # A row that loses its own end-of-text token gets another.
+            needs_eos |= is_cut & self._adds_eos
+            kept = _share_room(lengths, room - needs_eos, cuts_the_end=self._has_labels)
+            lost = sum(lengths) - sum(kept) - (has_eos & needs_eos)
+            texts = list(map(_Segment.truncate, texts, kept))
+        every_row = np.ones(len(has_eos), np.bool_)
+        segments = [_Segment.repeat(frame.pieces[0], frame.piece_types[0], every_row)]
+        for segment, ids, types in zip(texts, frame.pieces[1:], frame.piece_types[1:], strict=True):
+            segments += [segment, _Segment.repeat(ids, types, every_row)]
+        if self.eos_id is not None:
+            eos = _Segment.repeat([self.eos_id], frame.text_types[-1:], needs_eos)
+            # A model must not learn to stop where an answer was cut short.
+            teaches_stopping = (lost == 0) & self.has_completion & (not self.is_chat)
+            segments.append(replace(eos, is_label=teaches_stopping[needs_eos]))
+        return segments, lost
+
+
+def _refuse_special_token(token: str, column: str, row_id: int) -> NoReturn:
+    raise InputError(
+        f"column {quoted(column)}, row {row_id}: the text spells the special token {quoted(token)}",
+        f"{flag('--special-tokens text')} tokenises that as ordinary text, "
+        f"and {flag('--special-tokens keep')} as the token",
+    )
+
+
+def _share_room(lengths: list[Ints], room: Ints, cuts_the_end: bool) -> list[Ints]:
+    """Return how many tokens of each text stay, so that a row's texts fit `room` together.
+
+    A pair loses tokens from its longer text first, as in the tokenizers library. With `cuts_the_end`, the row simply
+    ends early.
+    """
+    first = np.minimum(lengths[0], room)
+    if len(lengths) == 1:
+        return [first]
+    if not cuts_the_end:
+        # If both must be cut, the longer text gets the odd token, and of equal ones the second.
+        half = (room + (lengths[0] > lengths[1])) // 2
+        first = np.minimum(first, np.maximum(room - lengths[1], half))
+    return [first, np.minimum(lengths[1], room - first)]
+
+
+def _interleave(segments: Sequence[_Segment], values: Sequence[Any], dtype: type) -> Any:
+    """Put the segments' values together row by row. Each segment has an array for its tokens, or one value for all."""
+    filled = [
+        (segment.tokens.lengths, own)
+        for segment, own in zip(segments, values, strict=True)
+        if len(segment.tokens.ids)
+    ]
+    if not filled:
+        return np.empty(0, dtype)
+    run_lengths = np.stack([lengths for lengths, _ in filled], axis=1)
+    owners = np.tile(np.arange(len(filled), dtype=np.int8), len(run_lengths))
+    owner_of_token = np.repeat(owners, run_lengths.ravel())
+    joined: Any = np.empty(len(owner_of_token), dtype)
+    for owner, (_, own) in enumerate(filled):
+        joined[owner_of_token == owner] = own
+    return joined
+
+
+def _spread(values: Any, is_in_row: Mask) -> Ints:
+    """Return a value for every row, with 0 in the rows that the mask leaves out."""
+    spread = np.zeros(len(is_in_row), np.int64)
+    spread[is_in_row] = values
+    return spread

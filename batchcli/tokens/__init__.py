@@ -1,0 +1,1 @@
+"""Tokenisers: finding their files, turning texts into ids, and rendering conversations."""
