@@ -14,8 +14,16 @@ from batchcli.cli.mistakes import (
     warn_of_repeats,
 )
 from batchcli.core.errors import InputError
-from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT, TIME_SERIES
-from batchcli.core.options import COLUMNS, COMMAND, CUTTING, EPOCHS, FEATURES, HOLDING_OUT, TOKENS
+from batchcli.core.options import (
+    COLUMNS,
+    COMMAND,
+    CUTTING,
+    EPOCHS,
+    FEATURES,
+    HOLDING_OUT,
+    TIME_SERIES,
+    TOKENS,
+)
 from batchcli.write.stdout import printing
 
 # The order of the headings in the help. Any other heading follows these.

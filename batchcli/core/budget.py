@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, format_bytes
-from batchcli.core.prices import BASELINE, RECORD_COPIES, SHARD_COPIES, Price, wide_table
+from batchcli.core.prices import BASELINE, RECORD_COPIES, SHARD_COPIES, Price
 from batchcli.core.tuning import Tuning
 
 _WORK_SHARE = 0.2
@@ -108,18 +108,6 @@ class Budget:
             )
         if self._kept_bytes > (self.room - size) * self.tuning.kept_share:
             self.forget()
-
-    def require(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        self.check(Price(size, what, other_way, None, later))
-
-    def hold(self, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        self.reserve(Price(size, what, other_way, None, later))
-
-    def hold_once(self, purpose: str, size: int, what: str, other_way: str = "", later: int = 0) -> None:
-        self.reserve(Price(size, what, other_way, purpose, later))
-
-    def hold_columns(self, purpose: str, width: int, each: int, what: str, later: int = 0) -> None:
-        self.reserve(wide_table(purpose, width, each, what, later))
 
     @contextmanager
     def release_temporarily(self, account: str, size: int) -> Iterator[None]:

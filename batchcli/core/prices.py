@@ -84,7 +84,7 @@ def record_batches(name: str, size: int, batch_word: str) -> Price:
 
 
 def parquet_footer(name: str, size: int) -> Price:
-    """Price the objects that a Parquet footer of `size` bytes is parsed into."""
+    """Price the objects that a Parquet footer of `size` bytes is parsed into. Each pass parses it anew."""
     what = f"{name}: its footer of {format_bytes(size)}"
     return Price(24 * size, what, account=f"footer of {name}", later=24 * size)
 
@@ -112,7 +112,7 @@ def stream_head(name: str, size: int, lines_read: int, lines_needed: int) -> Pri
 def bad_records(name: str, count: int, text_size: int, last_line: int) -> Price:
     """Price rejected records, which stay in memory until the scan is over."""
     return Price(
-        text_size + 800 * count, f"{name}: the bad records up to line {last_line}", "mend their cause"
+        text_size + 800 * count, f"{name}: the bad records up to line {last_line}", "fix their cause"
     )
 
 
@@ -265,6 +265,11 @@ def whole_array(path: str, size: int) -> Price:
     """Price the rows of a file that is one array, and so is written in one piece."""
     what = f"the rows of {path}, which is written whole,"
     return Price(SHARD_COPIES * size, what, "write a file for each batch")
+
+
+def parquet_writers(columns: int, writers: int) -> Price:
+    """Price the state that each of several Parquet writers keeps for every column of a wide table."""
+    return wide_table("written", columns, 7000 * writers, f"writing {columns:,} columns as Parquet")
 
 
 def all_epochs(plans: int, rows: int) -> Price:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrow_types import is_bytes, is_text
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
@@ -32,8 +32,7 @@ def open_arrow(format: str, origin: Origin, options: InputOptions, context: Cont
         return ArrowStreams(format, origin, options, context)
     import pyarrow.feather
 
-    what = f"{origin.name}, which must be read whole,"
-    context.budget.hold(origin.size, what, "save it in smaller record batches, or as Parquet")
+    context.budget.reserve(prices.whole_file(origin.name, origin.size))
     with open_checked(origin, "Arrow") as source, warnings.catch_warnings(action="ignore"):
         table = pyarrow.feather.read_table(source, use_threads=False)
         table.validate(full=True)

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from batchcli.core import prices
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
@@ -30,7 +31,6 @@ _Grid: TypeAlias = list[list[Any]]
 
 # calamine sets memory aside for the whole rectangle around a sheet's values.
 MOST_CELLS = 100_000_000
-_MEMORY_PER_BYTE = 5
 # Not a comma, so that decimal commas in text cells are considered.
 _DELIMITER = ";"
 _DAMAGE = (*DAMAGE, CalamineError, RuntimeError, ElementTree.ParseError, LookupError, OverflowError)
@@ -45,15 +45,13 @@ _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v><
 class Workbook(DelimitedFile):
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
         largest = context.tuning.largest_workbook
-        what = f"{origin.name}, a workbook that must be read whole,"
-        way_out = "save it as CSV"
         try:
-            context.budget.require(_MEMORY_PER_BYTE * _unpacked_size(origin, largest), what, way_out)
+            context.budget.check(prices.parsing_workbook(origin.name, _unpacked_size(origin, largest)))
             sheet, rows, notes = _read_sheet(origin, options.sheet, largest)
             content = _write_csv(rows, sheet, options.decimal or ".")
         except _DAMAGE as error:
             raise InputError(f"{origin.name}: the workbook is damaged or locked ({reason(error)})") from error
-        context.budget.hold(len(content), what, way_out)
+        context.budget.reserve(prices.workbook_text(origin.name, len(content)))
         csv_options = replace(
             options,
             delimiter=_DELIMITER,
@@ -69,7 +67,7 @@ class Workbook(DelimitedFile):
 
         if filled_count := _fill_merged_cells(rows, sheet, self._first_body_row(rows, sheet)):
             filled_content = _write_csv(rows, sheet, options.decimal or ".")
-            context.budget.hold(len(filled_content) - len(content), what, way_out)
+            context.budget.reserve(prices.workbook_text(origin.name, len(filled_content) - len(content)))
             # The lines down to the header are as they were, so the table starts at the same byte.
             self.table = replace(self.table, source=_as_text(origin, filled_content))
             message = (

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import (
     is_text,
@@ -72,10 +72,7 @@ def open_npz(format: str, origin: Origin, options: InputOptions, context: Contex
         )
     table = NumpyFile(format, origin, list(arrays.values()), names, options)
     if table.is_read_whole:
-        what = f"{origin.name}, whose arrays are in Fortran order and must be read whole,"
-        context.budget.hold_once(
-            "array", 3 * source_bytes(table), what, "save them with np.ascontiguousarray"
-        )
+        context.budget.reserve(prices.fortran_arrays(origin.name, source_bytes(table)))
     return table
 
 

@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchcli.core import compute as pc
+from batchcli.core import prices
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import find_leaves, is_bytes, is_text
 from batchcli.core.budget import Budget
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
-from batchcli.core.messages import flag, format_bytes, quoted, reason
+from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.table import Table
 from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
@@ -41,11 +42,7 @@ _SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS_OF_A_GROUP = 8
 _ORDINARY_FOOTER_BYTES = 512 << 10
-# How many times its own size a footer takes once it is parsed.
-_FOOTER_COPIES = 24
 
-# For writing: the memory that the writer takes for a column, and then for each row group of that column.
-_WRITER_BYTES = 7000
 _FOOTER_ENTRY_BYTES = 1200
 _SAMPLE_VALUES = 256
 _ROW_GROUP_BYTES = 64
@@ -114,10 +111,7 @@ class ParquetFile(TypedReader):
             file.seek(-8, os.SEEK_END)
             size, magic = struct.unpack("<I4s", file.read(8))
         if magic == b"PAR1" and _ORDINARY_FOOTER_BYTES < size < origin.size:
-            parsed_size = _FOOTER_COPIES * size
-            what = f"{origin.name}: its footer of {format_bytes(size)}"
-            # Each pass parses the footer anew.
-            budget.hold_once(f"footer of {origin.name}", parsed_size, what, later=parsed_size)
+            budget.reserve(prices.parquet_footer(origin.name, size))
 
     def scan(self, context: Context) -> None:
         self._hold_pages(context.budget)
@@ -145,7 +139,7 @@ class ParquetFile(TypedReader):
         largest = self._footer.row_group(int(np.argmax([size for _, size in self._group_sizes])))
         leaf_sizes = (largest.column(leaf).total_uncompressed_size for leaf in range(width))
         size = sum(min(3 * leaf_size, _MOST_PAGE_BYTES) for leaf_size in leaf_sizes)
-        budget.hold_once("pages", size, f"{self.name}: a page of each column")
+        budget.reserve(prices.parquet_pages(self.name, size))
 
     def _leaf_positions(self) -> Ints:
         """Return for each leaf the position of the column that it is part of."""
@@ -284,8 +278,7 @@ class ParquetEncoder(TypedEncoder):
         types = self._schema.types
         leaf_count = sum(map(_count_leaves, types))
         writer_count = context.budget.threads if options.output or fields_in(options.file or "") else 1
-        what = f"writing {leaf_count:,} columns as Parquet"
-        context.budget.hold_columns("written", leaf_count, writer_count * _WRITER_BYTES, what)
+        context.budget.reserve(prices.parquet_writers(leaf_count, writer_count))
         self.bytes_per_segment = _FOOTER_ENTRY_BYTES * leaf_count
 
         leaves = _find_parquet_leaves(self._schema)

@@ -11,6 +11,7 @@ from typing import Protocol, Self
 
 import pyarrow as pa
 
+from batchcli.core import prices
 from batchcli.core.budget import Budget
 from batchcli.core.chunk import Chunk, LazyChunk
 from batchcli.core.column import Column, unique_names
@@ -141,7 +142,7 @@ def check_width(name: str, width: int) -> None:
         raise InputError(f"{name}: {width:,} columns are more than the limit of {MOST_COLUMNS:,}")
 
 
-def hold_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_work: int = 1000) -> None:
+def reserve_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_work: int = 1000) -> None:
     """Reserve memory for a file's columns: for each column, `kept` bytes for the file and `at_work` for each thread."""
     check_width(name, width)
     if width > _WIDE_TABLE:
@@ -149,8 +150,8 @@ def hold_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_wor
         budget.threads = min(budget.threads, 2)
     what = f"{name}: its {width:,} columns"
     in_flight = at_work * budget.threads
-    budget.hold_columns(f"of {name}", width, kept, what, later=in_flight)
-    budget.hold_columns("at work", width, in_flight, what)
+    budget.reserve(prices.wide_table(f"of {name}", width, kept, what, later_column_bytes=in_flight))
+    budget.reserve(prices.wide_table("at work", width, in_flight, what))
 
 
 def named_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:

@@ -38,7 +38,7 @@ from batchcli.formats.delimited.scanner import (
 from batchcli.formats.delimited.sections import Section, find_sections
 from batchcli.formats.delimited.text_table import HEAD_BYTES, TextTable, find_table
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, Reader, forced_types, hold_columns
+from batchcli.formats.reader import Note, Reader, forced_types, reserve_columns
 from batchcli.formats.text.encodings import EncodedText, UnknownEncodingError
 from batchcli.formats.text.scanning import BlockIndex, LazyBlock, TextScan
 
@@ -244,7 +244,7 @@ class DelimitedFile(Reader):
     def _hold_cells(self, block: DelimitedBlock, budget: Budget) -> None:
         """Reserve memory for a block that was split into an array for each column, which takes far more room."""
         if isinstance(block.content, SplitCells):
-            hold_columns(self.name, len(block.content.arrays), budget, kept=3000, at_work=4000)
+            reserve_columns(self.name, len(block.content.arrays), budget, kept=3000, at_work=4000)
 
     def _ends_with_total(self, stats: Sequence[ColumnStats], context: Context) -> bool:
         """Whether the last row is labelled as a total, and has the sum of some column."""

@@ -15,7 +15,7 @@ from batchcli.core.record import record
 from batchcli.formats.delimited.detect import detect_dialect
 from batchcli.formats.delimited.header import Header, SampleRow, Verdict, guess_shape, sample_rows
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Note, hold_columns
+from batchcli.formats.reader import Note, reserve_columns
 from batchcli.formats.text.chunker import read_records
 from batchcli.formats.text.encodings import EncodedText, require_decodable
 from batchcli.formats.text.records import LINES, Dialect, Records
@@ -171,7 +171,7 @@ def _read_first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Sa
             if not len(records):
                 continue
             first = records.slice(0, 1)
-            hold_columns(file_name, int(first.tidy(dialect).count_cells(dialect)[0]), budget)
+            reserve_columns(file_name, int(first.tidy(dialect).count_cells(dialect)[0]), budget)
         elif records.size > _LONGEST_SAMPLE:
             break
         rows += sample_rows(records, dialect)

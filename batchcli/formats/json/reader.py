@@ -23,7 +23,7 @@ from batchcli.formats.json.cursor import JsonCursor, group_into_blocks, read_top
 from batchcli.formats.json.document import JsonTable, find_json_table
 from batchcli.formats.json.scanner import JsonScanner
 from batchcli.formats.json.shapes import JsonBlock, Shape, merge_shapes
-from batchcli.formats.reader import MOST_COLUMNS, Note, hold_columns
+from batchcli.formats.reader import MOST_COLUMNS, Note, reserve_columns
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import Records
 from batchcli.formats.text.scanning import Extent, LazyBlock, RecordFile
@@ -94,7 +94,7 @@ class JsonFile(RecordFile[JsonBlock]):
 
     def _hold_keys(self, budget: Budget, count: int) -> None:
         self._most_keys = max(self._most_keys, count)
-        hold_columns(
+        reserve_columns(
             self.name, min(count, MOST_COLUMNS), budget, self.kept_column_bytes, self.working_column_bytes
         )
 

@@ -11,7 +11,7 @@ from itertools import chain
 
 import numpy as np
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError
@@ -24,9 +24,6 @@ from batchcli.kernel import abi
 from batchcli.kernel.library import is_available
 from batchcli.kernel.scan import find_records
 from batchcli.runtime.storage.compression import decompress_blocks
-
-# How many times their own size the first lines of a stream take while they are scanned.
-_HEAD_COPIES = 8
 
 
 def longest_record(budget: Budget | None) -> int:
@@ -246,13 +243,7 @@ class Arrivals:
             self._wait_for_block()
 
     def _require_room(self, wanted_lines: int, seen_lines: int) -> None:
-        size = _HEAD_COPIES * len(self._seen)
-        self._budget.require(
-            size,
-            f"{self.name}: its first {wanted_lines:,} lines",
-            f"lower {flag('-b')} or {flag('--buffer-size')}",
-            later=size * wanted_lines // (seen_lines + 1),
-        )
+        self._budget.check(prices.stream_head(self.name, len(self._seen), seen_lines, wanted_lines))
 
     def blocks(self) -> Iterator[bytes]:
         """Return the whole stream from its start, in blocks. This uses the stream up."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.budget import Budget
 from batchcli.core.errors import InputError
@@ -14,9 +14,6 @@ from batchcli.core.messages import flag
 from batchcli.core.record import record
 from batchcli.formats.text.encodings import EncodedText, check_encoding, decode_with_bad_bytes
 from batchcli.formats.text.records import FILLER, STAND_IN, Fault, Records
-
-# What the Python objects of one bad record take, besides its text.
-_BYTES_PER_RECORD = 800
 
 
 @record
@@ -67,12 +64,11 @@ def check_rejected(source: EncodedText, rejected: Sequence[Rejected], is_strict:
         raise replace(bad_record, fault=fault).error()
 
 
-def hold_rejected(rejected: Sequence[Rejected], budget: Budget) -> None:
+def reserve_rejected(rejected: Sequence[Rejected], budget: Budget) -> None:
     """Reserve memory for bad records, which stay in memory until the scan is over."""
     if rejected:
-        size = sum(sys.getsizeof(bad_record.record) + _BYTES_PER_RECORD for bad_record in rejected)
-        what = f"{rejected[0].file}: the bad records up to line {rejected[-1].fault.line}"
-        budget.hold(size, what, "fix their cause")
+        size = sum(sys.getsizeof(bad_record.record) for bad_record in rejected)
+        budget.reserve(prices.bad_records(rejected[0].file, len(rejected), size, rejected[-1].fault.line))
 
 
 def kept_row_ids(rows: int, rejected: Sequence[Rejected]) -> Ints:

@@ -27,7 +27,7 @@ from batchcli.formats.reader import Note
 from batchcli.formats.text.chunker import cut_records, read_records
 from batchcli.formats.text.encodings import EncodedText
 from batchcli.formats.text.records import CR, LF, LINES, Dialect, Records
-from batchcli.formats.text.rejects import Rejected, check_rejected, hold_rejected
+from batchcli.formats.text.rejects import Rejected, check_rejected, reserve_rejected
 from batchcli.formats.typed.reader import TypedReader
 from batchcli.kernel.abi import PADDING
 from batchcli.runtime.storage.origin import changed_input_error
@@ -212,7 +212,7 @@ class TextScan:
         for block in blocks:
             check_rejected(index.source, block.rejected, self._is_strict)
             yield block
-            hold_rejected(block.rejected, context.budget)
+            reserve_rejected(block.rejected, context.budget)
             self.rejected += (bad_record.after(self.rows) for bad_record in block.rejected)
             self.rows += block.extent.rows
             self.blank_lines.add(block.blank_lines, block.row_lines)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import cut_by_size
 from batchcli.core.arrow_types import (
     find_leaves,
@@ -39,15 +39,13 @@ from batchcli.formats.reader import (
     Reader,
     check_width,
     forced_types,
-    hold_columns,
+    reserve_columns,
 )
 from batchcli.formats.typed.schema_metadata import describe_fields, drop_column_metadata, find_range_index
 from batchcli.runtime.storage.origin import Origin
 
 # All shards share an unordered dictionary up to this size. Of a larger one, each shard gets only its own values.
 _SHARED_DICTIONARY_BYTES = 16 << 10
-# The batch that is being read, and the batch whose rows are still at work.
-_BATCHES_AT_ONCE = 2
 
 # The position in the file of a batch's first row, and the batch.
 Placed: TypeAlias = tuple[int, pa.RecordBatch]
@@ -126,7 +124,7 @@ class TypedReader(Reader):
 
     def scan(self, context: Context) -> None:
         width = min(self._array_count, MOST_COLUMNS)
-        hold_columns(self.name, width, context.budget, self.kept_column_bytes, self.working_column_bytes)
+        reserve_columns(self.name, width, context.budget, self.kept_column_bytes, self.working_column_bytes)
         self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renaming_note:
             self.notes.append(Note(self._renaming_note))
@@ -361,9 +359,7 @@ class BatchedReader(TypedReader):
         super().scan(context)
 
     def _hold_batch(self, size: int, context: Context) -> None:
-        what = f"{self.name}: its {self.batch_word}"
-        way_out = f"save it in smaller {self.batch_word}, or as Parquet"
-        context.budget.hold_once("batch", _BATCHES_AT_ONCE * size, what, way_out)
+        context.budget.reserve(prices.record_batches(self.name, size, self.batch_word))
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         if self.batch_count:

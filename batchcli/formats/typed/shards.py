@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchcli.core import compute as pc
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, bounds_of, cut_by_size
 from batchcli.core.arrow_types import (
     ARRAY_BYTES,
@@ -84,8 +84,8 @@ class TypedEncoder(ShardEncoder):
         self._packer = _RowPacker([types[position] for position in self._packed]) if self._packed else None
         # Each block in flight has an array for each column that is not packed.
         in_flight = (2 * context.budget.threads + 4) * ARRAY_BYTES
-        context.budget.hold_columns(
-            "gathered", len(self._unpacked), in_flight, f"writing {len(types):,} columns"
+        context.budget.reserve(
+            prices.wide_table("gathered", len(self._unpacked), in_flight, f"writing {len(types):,} columns")
         )
 
     @abstractmethod
