@@ -35,7 +35,7 @@ from batchcli.formats.typed.shards import (
 )
 from batchcli.runtime.storage.origin import Origin, reading
 
-# For reading.
+# The most memory that a decoded page of one column takes.
 _MOST_PAGE_BYTES = 3 << 20
 # Each read leaves room for its rows to be this large, however small the rows before it were.
 _SUDDEN_ROW_BYTES = 1 << 20
@@ -43,6 +43,7 @@ _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS_OF_A_GROUP = 8
 _ORDINARY_FOOTER_BYTES = 512 << 10
 
+# The memory that the writer keeps for each row group of each column.
 _FOOTER_ENTRY_BYTES = 1200
 _SAMPLE_VALUES = 256
 _ROW_GROUP_BYTES = 64

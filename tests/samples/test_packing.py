@@ -184,7 +184,7 @@ def test_the_file_is_what_trl_would_make(monkeypatch, tmp_path):
         ("--concat --length labels --max-bytes 1MB", "depends on its batch"),
         ("--concat --length labels --rename name=seq_lengths", "which the input has"),
         ("--position-ids", "needs --concat"),
-        ("--length labels --max-tokens 9 --oversize truncate", "needs --concat"),
+        ("--length labels --max-tokens 9 --oversize truncate", "needs --max-length, or --concat"),
     ],
 )
 def test_refusals(options, phrase):
