@@ -63,6 +63,8 @@ def tokenize(
         frame=_find_frame(order, len(inputs), is_chat),
         eos_id=_choose_eos(order, output),
         special_tokens=order.special_tokens,
+        # Ids that go straight to a token file wait in half the room, where they fit.
+        id_type="uint16" if order.is_token_file and files.vocabulary_size <= 1 << 16 else "int32",
         drops_missing=order.missing_text == "drop",
         truncates_to=order.row_token_cap if order.oversize == "truncate" else None,
         longest_text=context.budget.longest_record
@@ -216,6 +218,7 @@ class _Recipe:
     frame: Frame
     eos_id: int | None
     special_tokens: str | None
+    id_type: str
     drops_missing: bool
     truncates_to: int | None
     longest_text: int  # in bytes, that can be tokenised within the memory limit
@@ -239,12 +242,13 @@ class _Recipe:
         return self.eos_id is not None and list(self.frame.pieces[-1][-1:]) != [self.eos_id]
 
     def list_outputs(self) -> list[Column]:
-        names = [INPUT_IDS]
+        types = {INPUT_IDS: self.id_type}
         if self._has_types:
-            names.append(TOKEN_TYPES)
+            types[TOKEN_TYPES] = "int32"
         if self._has_labels:
-            names.append(TOKEN_LABELS)
-        return [*(Column(pa.field(name, pa.list_(pa.int32()))) for name in names), LOST_TOKENS, HAS_LABELS]
+            types[TOKEN_LABELS] = "int32"
+        lists = [Column(pa.field(name, pa.list_(pa.type_for_alias(type)))) for name, type in types.items()]
+        return [*lists, LOST_TOKENS, HAS_LABELS]
 
     def check_cap(self, cap: int | None) -> None:
         """Refuse a cap on a row's tokens that the special tokens alone would fill."""
@@ -266,7 +270,7 @@ class _Recipe:
 
         row_lengths = sum(segment.tokens.lengths for segment in segments)
         bounds = bounds_of(_spread(row_lengths, has_text))
-        ids = _interleave(segments, [segment.tokens.ids for segment in segments], np.int32)
+        ids = _interleave(segments, [segment.tokens.ids for segment in segments], self.id_type)
         lists = [ids]
         has_labels = np.ones(len(has_text), np.bool_)
         if self._has_types:
@@ -322,7 +326,7 @@ class _Recipe:
         self, tokens: TokenLists, texts: Sequence[str], name: str, row_ids: Ints
     ) -> None:
         """Refuse a text that spells a special token. Only texts that got a special id are searched for one."""
-        places = np.flatnonzero(self._tokenizer.is_special[tokens.ids])
+        places = self._tokenizer.find_special(tokens.ids)
         rows = bounds_of(tokens.lengths).searchsorted(places, "right") - 1
         for row in np.unique(rows).tolist():
             if match := self._tokenizer.special_pattern.search(texts[row]):
@@ -409,21 +413,20 @@ def _share_room(lengths: list[Ints], room: Ints, cuts_the_end: bool) -> list[Int
     return [first, np.minimum(lengths[1], room - first)]
 
 
-def _interleave(segments: Sequence[_Segment], values: Sequence[Any], dtype: type) -> Any:
+def _interleave(segments: Sequence[_Segment], values: Sequence[Any], dtype: Any) -> Any:
     """Put the segments' values together row by row. Each segment has an array for its tokens, or one value for all."""
-    filled = [
-        (segment.tokens.lengths, own)
-        for segment, own in zip(segments, values, strict=True)
-        if len(segment.tokens.ids)
-    ]
-    if not filled:
-        return np.empty(0, dtype)
-    run_lengths = np.stack([lengths for lengths, _ in filled], axis=1)
-    owners = np.tile(np.arange(len(filled), dtype=np.int8), len(run_lengths))
-    owner_of_token = np.repeat(owners, run_lengths.ravel())
-    joined: Any = np.empty(len(owner_of_token), dtype)
-    for owner, (_, own) in enumerate(filled):
-        joined[owner_of_token == owner] = own
+    lengths = np.stack([segment.tokens.lengths for segment in segments], axis=1)
+    starts = bounds_of(lengths.ravel())[:-1].reshape(lengths.shape)
+    joined: Any = np.empty(lengths.sum(), dtype)
+    # The largest segment takes the places that the others leave, which spares computing the place of each token.
+    largest = int(lengths.sum(axis=0).argmax())
+    is_left = np.ones(len(joined), np.bool_)
+    for number, own_values in enumerate(values):
+        if number != largest:
+            places = np.repeat(starts[:, number], lengths[:, number]) + positions_within(lengths[:, number])
+            joined[places] = own_values
+            is_left[places] = False
+    joined[is_left] = np.asarray(values[largest]).astype(dtype, copy=False)
     return joined
 
 

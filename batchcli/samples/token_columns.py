@@ -93,6 +93,8 @@ def narrow_ids(table: Table, order: OrderOptions, output: OutputOptions, context
     vocabulary_size = order.tokenizer_files.vocabulary_size if order.tokenizer_files else None
     item = choose_id_type(table, output, vocabulary_size, context)
     (ids,) = table.columns
+    if ids.type.value_type == item:
+        return table
     narrowed = ids.then(pa.list_(item), partial(cast_numbers, item, ids.name), may_refuse=True)
     return replace(table, columns=[narrowed])
 

@@ -171,13 +171,15 @@ class ChatEncoder:
         tokens = tokenizer.encode([conversation.text for conversation in self._rendered])
         headings = {turn.heading for conversation in self._rendered for turn in conversation.turns}
         heading_ids = {heading: tokenizer.encode([heading]).ids for heading in headings}
-        is_special = tokenizer.is_special[tokens.ids] & (tokens.ids != tokenizer.files.unknown_id)
+        all_places = tokenizer.find_special(tokens.ids)
+        all_places = all_places[tokens.ids[all_places] != tokenizer.files.unknown_id]
         is_label = np.zeros(len(tokens.ids), np.bool_)
         last_special_ids = np.full(len(self._rendered), -1)
         bounds = bounds_of(tokens.lengths).tolist()
+        first_places = all_places.searchsorted(bounds).tolist()
         for number, conversation in enumerate(self._rendered):
             start, stop = bounds[number : number + 2]
-            special_places = start + np.flatnonzero(is_special[start:stop])
+            special_places = all_places[first_places[number] : first_places[number + 1]]
             if len(special_places) != conversation.special_count:
                 raise InputError(
                     f"{tokenizer.files.name} tokenises its chat template's special tokens as text"

@@ -112,12 +112,13 @@ class Tokenizer:
         longest_first = sorted(self.files.special_ids, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    @cached_property
-    def is_special(self) -> NDArray[np.bool_]:
-        """For each id, whether it is that of a special token."""
-        is_special = np.zeros(self.files.vocabulary_size, np.bool_)
-        is_special[list(self.files.special_ids.values())] = True
-        return is_special
+    def find_special(self, ids: Ids) -> Ints:
+        """Return the places of the special tokens among these ids."""
+        special_ids = list(self.files.special_ids.values())
+        # Special ids mostly lie close together, so a comparison rules out nearly all others.
+        is_near = (ids >= min(special_ids, default=0)) & (ids <= max(special_ids, default=-1))
+        places = np.flatnonzero(is_near)
+        return places[np.isin(ids[places], special_ids)]
 
     @cached_property
     def _id_without_alias(self) -> Ids:
