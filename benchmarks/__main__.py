@@ -22,6 +22,7 @@ PARTS = (
     "limits",
     "planning",
     "loader",
+    "windows",
     "dataset",
 )
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.preparing_peers import PACK, WEIGHTS
+from benchmarks.preparing_peers import HORIZON, PACK, WEIGHTS, WINDOW
 from benchmarks.race import HEADING, print_runs
 from benchmarks.running import python, split
 
@@ -25,6 +25,8 @@ JOBS = [
     Job("fill, scale and one-hot, CSV → npz", "scikit-learn", "fit", "census.csv",
         "-l label --fill median --scale standard --categories onehot", "features.npz"),
     Job("dedupe and shuffle a CSV", "polars", "dedupe", "repeating.csv", "--dedupe --shuffle", "unique.csv"),
+    Job("windows of 1,000 series, CSV → npz", "pandas", "windows", "series.csv",
+        f"--time day --series shop -l sold --window {WINDOW} --horizon {HORIZON}", "windows.npz"),
 ]
 # fmt: on
 

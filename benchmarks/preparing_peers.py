@@ -8,6 +8,7 @@ import sys
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 WEIGHTS, PACK = [0.5, 0.3, 0.2], 2048
+WINDOW, HORIZON = 28, 7
 
 
 def pack(output, path):
@@ -93,6 +94,42 @@ def dedupe_is_right(output, path):
     import polars as pl
 
     return pl.read_csv(output).sort("id").equals(pl.read_csv(path).unique().sort("id"))
+
+
+def windows(output, path):
+    import numpy as np
+    import pandas as pd
+    from numpy.lib.stride_tricks import sliding_window_view
+
+    frame = pd.read_csv(path, parse_dates=["day"]).sort_values("day", kind="stable")
+    features, labels, indices = [], [], []
+    for _, own in frame.groupby("shop", sort=False):
+        values = own[["price", "temperature", "sold"]].to_numpy()
+        features.append(sliding_window_view(values[:-HORIZON], WINDOW, axis=0).transpose(0, 2, 1))
+        labels.append(sliding_window_view(own["sold"].to_numpy()[WINDOW:], HORIZON))
+        indices.append(own.index[WINDOW - 1 : -HORIZON])
+    np.savez(
+        output,
+        features=np.concatenate(features),
+        labels=np.concatenate(labels),
+        indices=np.concatenate(indices),
+    )
+
+
+def windows_is_right(output, path):
+    import numpy as np
+    import polars as pl
+
+    table, arrays = pl.read_csv(path), np.load(output)
+    shops = table["shop"].n_unique()
+    values = table.select("price", "temperature", "sold").to_numpy()
+    last_rows = arrays["indices"]
+    is_complete = np.array_equal(
+        np.sort(last_rows), np.arange((WINDOW - 1) * shops, len(table) - HORIZON * shops)
+    )
+    rows = last_rows[::97, None] + shops * np.arange(1 - WINDOW, HORIZON + 1)
+    has_history = np.array_equal(arrays["features"][::97], values[rows[:, :WINDOW]])
+    return is_complete and has_history and np.array_equal(arrays["labels"][::97], values[rows[:, WINDOW:], 2])
 
 
 if __name__ == "__main__":

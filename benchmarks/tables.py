@@ -104,6 +104,21 @@ def repeating(rows, random):
 
 
 # Each table's maker, its rows at scale 1, and how it is saved.
+def series(rows, random):
+    """Series of 1,000 days each, with all the rows of a day together, as a log has them."""
+    count = rows // 1000
+    days = (np.datetime64("2020-01-01") + np.arange(1000)).astype(str)
+    return pl.DataFrame(
+        {
+            "day": np.repeat(days, count),
+            "shop": np.tile([f"shop-{number}" for number in range(count)], 1000),
+            "price": random.uniform(1, 20, rows).round(2),
+            "temperature": random.normal(12, 8, rows).round(1),
+            "sold": random.poisson(30, rows),
+        }
+    )
+
+
 TABLES = {
     "numeric": (numeric, 2_000_000, {}),
     "tenfold": (numeric, 20_000_000, {}),
@@ -127,6 +142,7 @@ TABLES = {
     "web": (partial(source, "web"), 600_000, {}),
     "code": (partial(source, "code"), 300_000, {}),
     "chat": (partial(source, "chat"), 100_000, {}),
+    "series": (series, 1_000_000, {}),
     "census": (census, 1_000_000, {}),
     "repeating": (repeating, 2_000_000, {}),
 }

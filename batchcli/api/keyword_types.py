@@ -55,6 +55,10 @@ class TableKeywords(TypedDict, total=False):
     oversize: str | None
     seq_len: int | None
     length: str | int | None
+    window: int | None
+    horizon: int | None
+    stride: int | None
+    step: str | float | date | timedelta | None
     num_workers: int | None
     memory_limit: str | int | None
     temp_dir: Location | None

@@ -279,7 +279,10 @@ class FolderSource(Source):
         features = describe_features(manifest)
         return Table(
             ReplayedRows(self._folder.reader, sequences, copies_json),
-            [Column(field, hub_feature=features.get(field.name)) for field in manifest.schema],
+            [
+                Column(field, hub_feature=features.get(field.name), window=manifest.window_of(field.name))
+                for field in manifest.schema
+            ],
             # A shard that changes is noticed by its checksum.
             Provenance(check_unchanged=lambda: None),
             features=manifest.features,
@@ -291,7 +294,8 @@ class FolderSource(Source):
         """Return a table whose lines are those that `split` would have printed, with the lengths and the indices."""
         folder = self._folder
         copies_json = folder.call.output.non_finite != "string" or output.non_finite == "string"
-        table = self._make_table(sequences, copies_json)
+        # A line has each window by steps, and not by columns as the shards do, so no stored text can be copied.
+        table = self._make_table(sequences, None if folder.call.order.window else copies_json)
         id_column = folder.id_column
         columns = [*table.columns, ROW_IDS] if id_column is ROW_IDS else table.columns
         position_of = {column.name: position for position, column in enumerate(columns)}

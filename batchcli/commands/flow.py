@@ -21,7 +21,7 @@ from batchcli.plan.schedule import plan
 from batchcli.plan.selection import select
 from batchcli.read.roles import choose_columns
 from batchcli.read.scan import Files, Scan, read_files
-from batchcli.samples import Samples, form_samples
+from batchcli.samples import Samples, form_samples, hide_window_keys
 from batchcli.transform import fit, screen_labels
 from batchcli.write.sink import Job, Sink
 from batchcli.write.sizes import measure
@@ -42,6 +42,7 @@ def flow(
 
     def prepare(table: Table, context: Context) -> Samples:
         table = derive(table, call.source, call.order, call.output, context)
+        table = hide_window_keys(table, call.order, call.output)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
         table = screen_labels(table, call.source, call.output, context)
         table, selection = select(table, call.order, context)

@@ -132,6 +132,11 @@ HOLDOUTS = [
 
 TIME_SERIES = [
     _needs("series", "time", " to name the column of times"),
+    _needs("window", "time", " to name the column of times"),
+    *(_needs(option, "window") for option in ("horizon", "stride", "step")),
+    *_each_conflicts("tokenizer seq_len", "window", "`--window` and OPTION each decide what a sample is; use one"),
+    *_each_conflicts("length max_tokens max_length", "window",
+                     "all samples of `--window` have one length, so leave out OPTION"),
     Rule("splits", lambda call: (
         call.order.cuts_each_series and sum(not isinstance(size, int) for _, size in call.order.split_sizes) > 1),
          "with `--series`, row counts cut each series by itself and shares cut all at one time, so `--splits` "
@@ -229,6 +234,10 @@ COLUMNS = [
          "`--unmatched` needs `--on` or `--fit-from`{or_label_classes}"),
     *_each_conflicts("fill scale categories", "fit_from",
                      "`--fit-from` takes the earlier run's figures, so leave out OPTION"),
+    *_each_conflicts("concat pad verbatim", "window",
+                     "`--window` makes each sample from a fixed number of rows, so OPTION can't apply"),
+    Rule("label", lambda call: call.order.horizon and not any(map(call.has, ("label", "labels_file", "fit_from"))),
+         "`--horizon` needs `--label` to name the column to forecast"),
     Rule("time", lambda call: call.output.has_rule("fill", "previous") and not call.has("time"),
          "`--fill previous` needs `--time` to know which row is earlier"),
     Rule("series", lambda call: call.output.has_rule("scale", "series") and not call.has("series"),
@@ -296,6 +305,8 @@ FORMAT = [
          "`--compression` for {format.name} shards must be one of {codec_list}, not {output.compression!q}"),
     Rule("concat", lambda call: call.has("concat") and call.format and call.format.is_one_text_column,
          "lines of text can't hold the lists of `--concat`; use `--format parquet` or jsonl"),
+    Rule("window", lambda call: call.has("window") and call.format and call.format.is_one_text_column,
+         "lines of text can't hold the lists of `--window`; use `--format parquet` or npz"),
     Rule("pad", lambda call: call.has("concat") and call.format and call.format.is_one_array and not call.has("pad"),
          "the packs of `--concat` differ in length, and an array has one width; pass `--pad VALUE`"),
     Rule("format", lambda call: call.format and call.format.is_one_array and call.uses_stdout,

@@ -1,7 +1,7 @@
 """A column: its name and type, what the scan found out about it, and the steps that transform its values."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +43,10 @@ class Column:
     is_int96: bool = False  # whether its nanoseconds come from the timestamps that Spark writes
     hub_feature: Any = None  # its Hugging Face feature, such as an Image or a ClassLabel, as in JSON
     pandas_type: dict[str, Any] | None = None  # its entry in pandas' metadata, if it has a nullable type
+    window: int = (
+        0  # if each value lists that many consecutive rows, which an array gives an axis of their own
+    )
+    is_complete: bool = False  # whether a pass has shown that no value or item is null
     note: str | None = None  # a note to give if the column is used
     refusal: str | None = None  # an error to raise if the column is used
     steps: tuple[Step, ...] = ()  # the transforms that make its values, in order
@@ -81,6 +85,12 @@ class Column:
 
 # A pseudo-column with each row's text as the file has it, line end included. No real column has this name.
 RECORD = Column(pa.field("\0record", pa.large_string()))
+
+
+def common_window(windows: Iterable[int]) -> int:
+    """Return the `window` of some columns if all have the same, or else 0. Only then do they share an axis of time."""
+    distinct = set(windows)
+    return distinct.pop() if len(distinct) == 1 else 0
 
 
 def positional_name(position: int) -> str:

@@ -18,6 +18,8 @@ from batchcli.core.record import record
 if TYPE_CHECKING:
     from batchcli.core.dates import DateSpelling
 
+# Follows the name of a label whose past is a feature of the same windows.
+FUTURE_SUFFIX = "_future"
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # A plain number, or ticks since 1970. Python compares these types with each other exactly.
 Moment: TypeAlias = int | float | Fraction

@@ -272,6 +272,10 @@ class InputOptions(Options):
     # The fields below have no flag. They follow from the other options of the call.
     is_verbatim: bool = False  # whether each record is copied to the output as it is
     is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
+    makes_windows: bool = False
+    labels_have_past: bool = (
+        False  # whether a label may be a feature too, since a window has only its earlier values
+    )
     # Columns of `types`, `date_format` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
     row_tokens: int | None = None  # the length of the rows that a bare file of token ids is cut into

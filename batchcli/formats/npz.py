@@ -23,7 +23,7 @@ from batchcli.core.arrow_types import (
     working_type,
 )
 from batchcli.core.chunk import Chunk
-from batchcli.core.column import Column
+from batchcli.core.column import Column, common_window
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OutputError
@@ -245,7 +245,7 @@ class NpzEncoder(ShardEncoder):
         arrays = {"features": feature_matrix.to_numpy(rows[0])}
         if label_matrix:
             numbers = label_matrix.to_numpy(labels[0])
-            arrays["labels"] = numbers[:, 0] if label_matrix.is_flat else numbers
+            arrays["labels"] = numbers[..., 0] if label_matrix.is_flat else numbers
         elif labels:
             arrays["labels"] = _stack_columns(labels).astype(np.str_)
         arrays["indices"] = row_ids
@@ -342,12 +342,17 @@ class NpzDecoder(ShardDecoder):
             columns[name] = pa.array(arrays["lengths"].reshape(count, -1)[:, position])
         for key, names in (("features", self.manifest.features), ("labels", self.manifest.labels)):
             start = 0
-            for name in names:
+            steps = common_window(map(self.manifest.window_of, names))
+            for position, name in enumerate(names):
+                type = self.schema.field(name).type
+                if steps:
+                    by_step = arrays[key].reshape(count, steps, len(names))
+                    columns[name] = _from_matrix(by_step[:, :, position], type, steps)
+                    continue
                 matrix = arrays[key].reshape(count, arrays[key].size // count)
-                stop = start + widths.get(name, 1)
-                columns[name] = _from_matrix(
-                    matrix[:, start:stop], self.schema.field(name).type, widths.get(name)
-                )
+                width = self.manifest.window_of(name) or widths.get(name)
+                stop = start + (1 if width is None else width)
+                columns[name] = _from_matrix(matrix[:, start:stop], type, width)
                 start = stop
         return [*(columns[name] for name in self.schema.names), pa.array(arrays["indices"])]
 

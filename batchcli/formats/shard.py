@@ -174,6 +174,8 @@ class ShardDescription(Protocol):
     @property
     def widths(self) -> dict[str, int]: ...
 
+    def window_of(self, name: str) -> int: ...
+
 
 class ShardDecoder(ABC):
     """Reads the shards of one folder back, in the types of its manifest."""

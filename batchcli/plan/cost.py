@@ -16,6 +16,7 @@ _BY_OPTION = {
     "dedupe_by": 56,
     "time": 56,
     "series": 80,
+    "window": 56,
     "mix": 56,
     "stratify_bins": 32,
     "start_sample": 16,

@@ -20,10 +20,17 @@ from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.plan.rng import Words, stable_argsort
 
 
-def drop_duplicates(table: Table, rows: Ints | None, context: Context) -> Ints | None:
-    """Return the rows that equal no earlier one. `rows` gives the order of all rows, if it is not the table's."""
+def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Context) -> Ints | None:
+    """Return the rows that equal no earlier one. `rows` gives the order of all rows, if it is not the table's.
+
+    With `is_timed`, rows at other times or in other series differ, even where those columns are no features.
+    """
+    content = table.features_and_labels
+    if is_timed:
+        timed = [*content, *table.keys["time"], *table.keys.get("series", ())]
+        content = list({column.name: column for column in timed}.values())
     keys = table.keys.get("dedupe_by")
-    digests, has_no_value = _read_digests(table, keys or table.features_and_labels, context)
+    digests, has_no_value = _read_digests(table, keys or content, context)
     if rows is not None:
         digests = digests[:, rows]
         has_no_value = has_no_value[rows]

@@ -1,4 +1,4 @@
-"""Parses the values of --splits, --split-at, --gap and --mix.
+"""Parses the values of --splits, --split-at, --gap, --step and --mix.
 
 A parser that may refuse takes the option's name and its text.
 """
@@ -20,11 +20,18 @@ _SHARE = re.compile(r"([0-9]{0,18}\.[0-9]{0,30}|[0-9]{1,18}/[0-9]{1,18})|([0-9]{
 # Shares may miss 1 by this much, because 0.333 three times is meant as thirds.
 _SLACK = Fraction(1, 1000)
 _SECONDS_IN = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+# The average lengths, which are close enough to tell one step from two.
+_SECONDS_IN_PERIOD = {"mo": 2_629_746, "q": 7_889_238, "y": 31_556_952}
 
 
 class SplitSize(NamedTuple):
     name: str
     size: int | Fraction  # a row count, or a share of the rows that the counts leave
+
+
+class TimeStep(NamedTuple):
+    size: Fraction
+    is_seconds: bool  # if not, the size is in the unit of a column of plain numbers
 
 
 @lru_cache
@@ -115,6 +122,20 @@ def parse_gap(name: str, text: str) -> int | Fraction:
     raise OptionError(
         f"{flag_of(name)} takes a row count, or a span in {', '.join(_SECONDS_IN)}, such as 7d, not {quoted(text)}"
     )
+
+
+@lru_cache
+def parse_step(name: str, text: str) -> TimeStep:
+    """Parse a span such as 1h, or a plain number."""
+    seconds_in = _SECONDS_IN | _SECONDS_IN_PERIOD
+    match = re.fullmatch(rf"([0-9.]+) ?({'|'.join(seconds_in)})?", text.strip().lower())
+    amount = _parse_count_or_share(match[1]) if match else None
+    if not (match and amount):
+        raise OptionError(
+            f"{flag_of(name)} takes a span in {', '.join(seconds_in)}, such as 1h, or a number if the times are "
+            f"numbers, not {quoted(text)}"
+        )
+    return TimeStep(Fraction(amount * seconds_in.get(match[2], 1)), bool(match[2]))
 
 
 @lru_cache

@@ -126,7 +126,7 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
     if options.dedupes:
         from batchcli.plan.duplicates import drop_duplicates
 
-        rows = drop_duplicates(table, rows, context)
+        rows = drop_duplicates(table, rows, bool(options.window), context)
     keys = columns.make_keys(rows)
     if times and rows is not None:
         keys = replace(keys, times=times.take(rows))

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from batchcli.core.options import TIME_SERIES, Options, Takes, option
+from batchcli.plan.parsing import parse_step
+
+_MOST_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -16,3 +19,36 @@ class SeriesOptions(Options):
         takes=Takes.INTEGER,
         heading=TIME_SERIES,
     )
+    window: int | None = option(
+        "N",
+        "With --time, make each sample N consecutive rows. Its labels are those of the rows that follow.",
+        least=1,
+        most=_MOST_ROWS,
+        heading=TIME_SERIES,
+    )
+    horizon: int | None = option(
+        "H",
+        "How many rows after a window are its labels. Default: 1. With 0, the label is that of its last row.",
+        most=_MOST_ROWS,
+        heading=TIME_SERIES,
+    )
+    stride: int = option(
+        "S",
+        "Rows from one window's start to the next. Default: 1.",
+        1,
+        least=1,
+        most=_MOST_ROWS,
+        heading=TIME_SERIES,
+    )
+    step: str | None = option(
+        "SPAN",
+        "The expected time between rows, such as 1h or 1mo. No window then spans a hole.",
+        takes=Takes.NUMBER | Takes.TIME,
+        heading=TIME_SERIES,
+        parse=parse_step,
+    )
+
+    @property
+    def label_rows(self) -> int:
+        """The value of --horizon, or its default."""
+        return 1 if self.horizon is None else self.horizon

@@ -100,7 +100,8 @@ def _assign_roles(
         labels = [name for name in joined_labels if name not in excluded]
     else:
         labels = finder.all(flag("--label"), options.label)
-    _refuse_two_roles({"label": labels, "features": features, "exclude": excluded})
+    only_features = [name for name in features if not (options.labels_have_past and name in labels)]
+    _refuse_two_roles({"label": labels, "features": only_features, "exclude": excluded})
 
     left_out = {*excluded, *hidden, *key_names.get("weights", ())}.difference(features, labels)
     substitutes = set(chain(*stand_ins.values()))
@@ -115,7 +116,7 @@ def _assign_roles(
         kept = [name for name in names if name not in not_content]
         replaced = {name: others for name, others in stand_ins.items() if name not in label_set}
         content = list(dict.fromkeys(_substitute(kept, replaced, excluded)))
-        features = [name for name in content if name not in label_set]
+        features = [name for name in content if options.labels_have_past or name not in label_set]
     if not content and excluded:
         raise OptionError(f"{flag('--exclude')} leaves no columns")
     if not content:
@@ -163,9 +164,9 @@ def _note_roles(
     # With no label, a plain file is just the table again, and nobody expects a column to go.
     if options.is_plain and not roles.labels:
         return
-    role_of = {
-        name: role for role in ("length", "time", "group", "stratify") for name in roles.keys.get(role, ())
-    }
+    # In a window, the time is a feature only if an option says so.
+    key_roles = ("group",) if options.makes_windows else ("length", "time", "group", "stratify")
+    role_of = {name: role for role in key_roles for name in roles.keys.get(role, ())}
     for name in roles.features:
         # Text or lists that --length measures are the very thing that is being batched.
         if name in role_of and (role_of[name] != "length" or is_number(by_name[name].type)):

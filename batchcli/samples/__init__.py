@@ -11,7 +11,9 @@ Padding then applies to samples of any kind.
 
 from dataclasses import replace
 
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
+from batchcli.core.messages import flag
 from batchcli.core.options import load_reference
 from batchcli.core.record import record
 from batchcli.core.table import Table
@@ -45,6 +47,7 @@ class SampleKind:
 SAMPLE_KINDS = [
     SampleKind("documents:screen_documents", ("tokenizer", "max_length", "oversize")),
     SampleKind("sequences:form_sequences", ("seq_len",)),
+    SampleKind("windows:form_windows", ("window",)),
     SampleKind("packs:form_packs", ("concat",), joins_rows=True),
 ]
 
@@ -65,6 +68,20 @@ def form_samples(samples: Samples, output: OutputOptions, context: Context) -> S
 
         table = narrow_ids(table, order, output, context)
     return replace(samples, table=table.with_byte_cap(order.byte_cap, order.oversize))
+
+
+def hide_window_keys(table: Table, order: OrderOptions, output: OutputOptions) -> Table:
+    """Keep the columns of --time and --series out of a window's features, unless an option gives them a rule."""
+    if not order.window:
+        return table
+    finder = ColumnFinder([column.name for column in table.columns], unnumbered=table.unnumbered)
+    with_rules = [
+        name for option in ("fill", "scale", "categories", "dtype") for name, _ in output.rules(option).named
+    ]
+    named = {finder.one("", name) for name in with_rules if finder.has(name)}
+    named.update(output.earlier_fit.features if output.earlier_fit else ())
+    keys = {finder.one(flag("--time"), order.time or ""), *finder.all(flag("--series"), order.series)}
+    return replace(table, hidden=[*table.hidden, *(keys - named)])
 
 
 def joins_rows(order: OrderOptions, output: OutputOptions) -> bool:

@@ -19,6 +19,7 @@ from batchcli.core.messages import flag, quoted, reason
 from batchcli.core.paths import StandIn, display_path, is_url, join_path
 from batchcli.core.plan import SourceTotals
 from batchcli.core.record import record
+from batchcli.core.timeline import FUTURE_SUFFIX
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
 
@@ -135,6 +136,19 @@ class Manifest:
         if self.options.get("tokenizer") and self.options.get("pad"):
             added += ["attention_mask", "labels"]
         return added
+
+    def window_of(self, name: str) -> int:
+        """Return how many consecutive rows each value of a column lists under --window, or else 0."""
+        if not self.options.get("window") or (name in self.labels and self.options.get("horizon") == 0):
+            return 0
+        if name not in self.features and name not in self.labels:
+            return 0
+        return next(getattr(field.type, "list_size", 0) for field in self.schema if field.name == name)
+
+    def name_in_rows(self, name: str) -> str:
+        """Return a column's name before windows were formed, which gave the future of a label a name of its own."""
+        past = name.removesuffix(FUTURE_SUFFIX)
+        return past if name in self.labels and self.window_of(name) and past in self.features else name
 
     @property
     def is_from_older_release(self) -> bool:

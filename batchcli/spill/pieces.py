@@ -9,6 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from batchcli.core import prices, text
+from batchcli.core.arrays import Ints
 from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag
@@ -112,3 +113,17 @@ class KeptColumns:
             batch = piece.read() if isinstance(piece, SpilledPiece) else piece
             batches.append(batch.slice(rows.start, len(rows)))
         return {name: text.combine([batch[name] for batch in batches]) for name in batches[0].schema.names}
+
+    def take(self, names: Sequence[str], rows: Ints) -> list[pa.Array]:
+        """Return some columns at these ascending rows, of which there must be some. One piece is read at a time."""
+        parts = []
+        first = bisect_right(self._starts, rows[0]) - 1
+        for number in range(first, bisect_right(self._starts, rows[-1])):
+            start, stop = rows.searchsorted(self._starts[number : number + 2])
+            if start < stop:
+                piece = self._pieces[number]
+                batch = piece.read() if isinstance(piece, SpilledPiece) else piece
+                parts.append(
+                    batch.select(names).take(text.from_numpy(rows[start:stop] - self._starts[number]))
+                )
+        return [text.combine([part[name] for part in parts]) for name in names]

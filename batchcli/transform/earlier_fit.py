@@ -123,7 +123,9 @@ def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) ->
     def sources(names: Iterable[str]) -> list[str]:
         return list(
             dict.fromkeys(
-                source_of.get(column, column) for column in names if column not in manifest.added_columns
+                source_of.get(column, column)
+                for column in map(manifest.name_in_rows, names)
+                if column not in manifest.added_columns
             )
         )
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import Chunk
+from batchcli.core.column import common_window
 from batchcli.core.context import Context
 from batchcli.core.encoded import Encoder, Rows, Unit
 from batchcli.core.json_cells import JsonCells, json_strings
@@ -39,15 +40,19 @@ _NUMBERING_BYTES = 100
 class _Member:
     """The `features`, `labels` or `lengths` of a line."""
 
-    def __init__(self, key: str, names: Sequence[str], positions: Sequence[int], shape: str) -> None:
+    def __init__(
+        self, key: str, names: Sequence[str], positions: Sequence[int], shape: str, steps: int = 0
+    ) -> None:
         self._key = key
         self._shape = shape
         self._column_keys = [f"{name}:" for name in json_strings(names)]
         # The texts that are made of each row for this member.
         if shape == "columns":
             self.row_texts = [RowTemplate([position]) for position in positions]
+        elif shape == "records":
+            self.row_texts = [RowTemplate(positions, self._column_keys)]
         else:
-            self.row_texts = [RowTemplate(positions, self._column_keys if shape == "records" else None)]
+            self.row_texts = [RowTemplate(positions, steps=steps if shape == "values" else 0)]
 
     def pieces(self, text_numbers: Iterator[int]) -> Iterator[Piece]:
         """Yield the member's share of a line. `text_numbers` counts through the row texts of all members."""
@@ -62,10 +67,19 @@ class _Member:
 
 
 def _list_members(layout: Layout, orient: str) -> list[_Member]:
-    members = [_Member("features", layout.names(layout.features), layout.features, orient)]
+    def count_steps(positions: Sequence[int]) -> int:
+        return common_window(layout.columns[position].window for position in positions)
+
+    members = [
+        _Member(
+            "features", layout.names(layout.features), layout.features, orient, count_steps(layout.features)
+        )
+    ]
     if layout.labels:
         shape = "flat" if len(layout.labels) == 1 else orient
-        members.append(_Member("labels", layout.names(layout.labels), layout.labels, shape))
+        members.append(
+            _Member("labels", layout.names(layout.labels), layout.labels, shape, count_steps(layout.labels))
+        )
     if layout.lengths:
         shape = "flat" if len(layout.lengths) == 1 else "columns"
         padded = layout.names(list(layout.lengths))
@@ -80,7 +94,7 @@ class BatchLines:
         self, layout: Layout, options: OutputOptions, collation: Collation | None, tuning: Tuning
     ) -> None:
         self._layout = layout
-        if layout.joins_rows:
+        if layout.joins_rows or any(column.window for column in layout.columns):
             tuning = replace(tuning, fast_paths=False)
         self._members = _list_members(layout, options.orient)
         names = ",".join(json_strings(layout.names(layout.features)))

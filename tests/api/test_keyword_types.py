@@ -22,6 +22,7 @@ OPTIONS = {
 }
 TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by time series
     tokenizer tokenize completion eos special_tokens missing_text max_length oversize seq_len length
+    window horizon stride step
     num_workers memory_limit temp_dir quiet"""
 HOLDOUT = "splits folds fold stratify stratify_bins group split_at gap split_order seed rng"
 # Each class has its base's keywords too.

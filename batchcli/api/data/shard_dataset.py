@@ -21,6 +21,7 @@ from batchcli.api.notes import NotesOnce
 from batchcli.commands.cat import StoredFolder
 from batchcli.core.arrays import bounds_of
 from batchcli.core.arrow_types import is_number
+from batchcli.core.column import common_window
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import listed
 from batchcli.core.options import refuse
@@ -91,6 +92,7 @@ class ShardDataset(Dataset[Any]):
         self._first_batches = [0, *accumulate(shard.batches for shard in self._shards)]
         manifest = opened.manifest
         self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
+        self._windows = [common_window(map(manifest.window_of, names)) for names in self._parts]
         self._has_one_rank = len({shard.rank for shard in self._shards} - {None}) == 1
         self._decoded: _DecodedShards | None = None
         self._cache = _BatchCache()
@@ -144,7 +146,9 @@ class ShardDataset(Dataset[Any]):
         columns = decoded.select(self._parts[part], rows)
         padded = self._reader.manifest.lengths
         try:
-            return convert_batch(columns, rows.stop - rows.start, part > 0, padded, self._notes.note)
+            return convert_batch(
+                columns, rows.stop - rows.start, part > 0, padded, self._notes.note, self._windows[part]
+            )
         except OutputError as error:
             raise OutputError(
                 f"batch {index}: {error}; write the shards with pad, dtype or exclude, or load them with "

@@ -3,17 +3,19 @@
 Pages of a mapped file count as a process's memory once it has touched them, so they are given back after each use.
 """
 
+import math
 import mmap
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of
@@ -28,6 +30,8 @@ _COPIES = 3
 # About what a value takes once it is a Python object.
 _OBJECT_BYTES = 100
 _STRIPE_BYTES = 8 << 20
+# So many bytes of windows are gathered at once, and still lie in the cache when they are used.
+_WINDOW_BLOCK_BYTES = 256 << 10
 # Where the wanted rows are further apart than this, a read for each is quicker than mapping their pages.
 _SPARSE_BYTES = 16 << 10
 
@@ -258,6 +262,11 @@ class _LazyNumbers:
             self._file.release()
         return taken
 
+    def take_runs(self, starts: Ints, length: int) -> Any:
+        """Return so many consecutive rows from each start, with one read for each."""
+        data = self._file.read(length * self._row_bytes, starts * self._row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(len(starts), length, *self.shape[1:])
+
 
 class _LazyObjects:
     """A column on disk, whose values become Python objects as they are taken."""
@@ -277,6 +286,42 @@ class _LazyObjects:
         return self._convert(self._storage.take([self._name], rows)[self._name])
 
 
+class LazyWindows:
+    """The windows of an array, in memory or on disk, by the row at which a sample starts. None is stored."""
+
+    def __init__(self, array: Any, offset: int, length: int) -> None:
+        """A window is `length` rows from `offset` on. With a length of 0, it is the one row there, with no new axis."""
+        self._array = array
+        self._offset = offset
+        self._length = length
+        self.dtype = array.dtype
+        self.shape = (array.shape[0], *((length,) if length else ()), *array.shape[1:])
+        self.block_rows = max(
+            _WINDOW_BLOCK_BYTES // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1), 1
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle would store each window of the view.
+        return {name: value for name, value in vars(self).items() if name != "_view"}
+
+    @cached_property
+    def _view(self) -> Any:
+        rows = self._array[self._offset :]
+        return np.moveaxis(sliding_window_view(rows, self._length, 0), -1, 1) if self._length else rows
+
+    def __getitem__(self, start: int) -> Any:
+        return self._view[start]
+
+    def take(self, starts: Ints) -> Any:
+        array = self._array
+        if not is_lazy(array):
+            return np.ascontiguousarray(self._view[starts])
+        if self._length and isinstance(array, _LazyNumbers) and hasattr(os, "pread"):
+            return array.take_runs(starts + self._offset, self._length)
+        rows = starts[:, None] + np.arange(self._offset, self._offset + max(self._length, 1))
+        return array.take(rows.ravel()).reshape(len(starts), *self.shape[1:])
+
+
 def is_lazy(array: object) -> bool:
-    """Tell whether an array is on disk. It then has `shape`, `dtype` and `take`, best given `block_rows` at once."""
-    return isinstance(array, _LazyNumbers | _LazyObjects)
+    """Tell whether an array makes its rows on demand. It has `shape`, `dtype` and `take`, best given `block_rows`."""
+    return isinstance(array, _LazyNumbers | _LazyObjects | LazyWindows)

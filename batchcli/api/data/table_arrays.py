@@ -28,9 +28,12 @@ def _holds_numbers(type: pa.DataType) -> bool:
     return is_number(item_type(type)) and not is_opaque
 
 
-def to_matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn) -> tuple[Any, list[str]]:
+def to_matrix(
+    storage: Storage, names: Sequence[str], is_labels: bool, warn: Warn, window: int = 0
+) -> tuple[Any, list[str]]:
     """Return the columns side by side in one array, as an npz shard has them, and the array's column names.
 
+    `window` is the number of rows that each value lists, if the columns are windows.
     Raises OutputError if one array can't hold the columns unchanged.
     """
     fields = list(map(storage.schema.field, names))
@@ -45,8 +48,8 @@ def to_matrix(storage: Storage, names: Sequence[str], is_labels: bool, warn: War
         if len(widths) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
     slots = measure(names, needs, ())
-    layout = Matrix(list(map(Column, fields)), slots)
-    row_shape = () if is_labels and layout.is_flat else (len(layout.names),)
+    layout = Matrix([Column(field, window=window) for field in fields], slots)
+    row_shape = layout.row_shape[:-1] if is_labels and layout.is_flat else layout.row_shape
     try:
         pieces = _encode_pieces(storage, names, layout, row_shape)
         array = storage.array((storage.rows, *row_shape), layout.dtype, pieces)
@@ -66,7 +69,7 @@ def _encode_pieces(
     """Yield the matrix's rows, a cache-sized piece at a time."""
     if not layout.names:
         return
-    step = max(1024, _PIECE_BYTES // (len(layout.names) * layout.dtype.itemsize))
+    step = max(1024, _PIECE_BYTES // layout.row_bytes)
     first_row = 0
     for piece in storage.pieces(names):
         for start in range(0, len(piece[names[0]]), step):
@@ -159,7 +162,9 @@ def convert_table(
     return {name: to_array(storage, name, warn) for name in names}, list(names)
 
 
-def convert_batch(columns: Columns, rows: int, is_labels: bool, padded: Collection[str], warn: Warn) -> Any:
+def convert_batch(
+    columns: Columns, rows: int, is_labels: bool, padded: Collection[str], warn: Warn, window: int = 0
+) -> Any:
     """Return one batch's features or labels as an array or a dict. The schema decides, so all batches are alike.
 
     Raises OutputError for numbers that one array can't hold unchanged.
@@ -170,7 +175,7 @@ def convert_batch(columns: Columns, rows: int, is_labels: bool, padded: Collecti
     else:
         is_array = all(_holds_numbers(column.type) and name not in padded for name, column in columns.items())
     if is_array:
-        return to_matrix(store_columns(columns, rows), list(columns), is_labels, warn)[0]
+        return to_matrix(store_columns(columns, rows), list(columns), is_labels, warn, window)[0]
     arrays = convert_batch_to_dict(columns, rows, padded, warn)
     return next(iter(arrays.values())) if is_labels and len(arrays) == 1 else arrays
 

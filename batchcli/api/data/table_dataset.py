@@ -16,7 +16,7 @@ from batchcli.api.data.checks import check_switch
 from batchcli.api.data.collate import FRAME_OUTPUTS, as_tensors
 from batchcli.api.data.datasets import BatchMaker, Columnar, inherits
 from batchcli.api.data.nesting import map_leaves, split_into_samples
-from batchcli.api.data.storage import Columns, InMemory, OnDisk, is_lazy, window_for
+from batchcli.api.data.storage import Columns, InMemory, LazyWindows, OnDisk, is_lazy, window_for
 from batchcli.api.data.table_arrays import (
     convert_batch,
     convert_batch_to_dict,
@@ -37,6 +37,7 @@ from batchcli.core.errors import OptionError, OutputError
 from batchcli.core.messages import listed, quoted
 from batchcli.core.options import refuse
 from batchcli.formats.typed.matrix import item_type
+from batchcli.samples.windows import Reach
 
 Names = str | int | Iterable[str | int] | None
 # A smaller table is simply copied to each worker that is spawned.
@@ -50,8 +51,8 @@ class TableDataset(Columnar):
 
     `source` is what the command reads, a DataFrame, an Arrow table, a Hugging Face dataset, or a list of those.
     The features are one array, or a dict by column if no array could hold them unchanged. With `pad`, the lengths
-    follow. With `as_dict`, a sample is one dict by column name. `transform` is given each batch, and returns another
-    with as many rows.
+    follow. With `as_dict`, a sample is one dict by column name. With `window`, the features have a row for each
+    step in time. `transform` is given each batch, and returns another with as many rows.
 
     >>> data = TableDataset({"x": [0.5, 1.5], "pet": ["dog", "cat"]}, label="pet", encode_labels=True, quiet=True)
     >>> data[:], data.label_classes
@@ -156,6 +157,10 @@ class TableDataset(Columnar):
             arrays += (
                 convert_table(table.storage, labels, True, notes.note)[0] for labels in table.roles[1:]
             )
+        if table.reaches:
+            arrays = list(
+                map(partial(_cut_into_windows, table.reaches), arrays, self._group_columns(table.roles))
+            )
         return {"_table": table, "_arrays": arrays, "_frames": {}, "_notes": notes, "columns": features}
 
     def _group_columns(self, roles: list[list[str]]) -> list[list[str]]:
@@ -204,12 +209,18 @@ class TableDataset(Columnar):
     def column(self, name: str | int) -> Any:
         """Return one feature or label of every row, as a sampler takes it.
 
+        A window has the features of its last row, and the labels of its first label row.
+
         >>> TableDataset({"user": ["a", "b"], "x": [1, 2]}, quiet=True).column("user").tolist()
         ['a', 'b']
         """
         storage = self._table.storage
         name = ColumnFinder(storage.schema.names).one("column", str(name))
-        values = store_columns(storage.take([name], self._find_rows(slice(None))), len(self))
+        rows = self._find_rows(slice(None))
+        if self._table.reaches:
+            reach = self._table.reaches[name]
+            rows = rows + (reach.offset if name not in self._table.roles[0] else reach.rows - 1)
+        values = store_columns(storage.take([name], rows), len(self))
         return to_array(values, name, self._notes.note)
 
     @property
@@ -238,9 +249,8 @@ class TableDataset(Columnar):
 
     def _make_batch(self, rows: Ints, output: str | None = None) -> Any:
         """Return the batch of these rows of the storage: as arrays, or as the frames that `output` names."""
-        storage = self._table.storage
         if self._table.padding or output:
-            return self._convert_columns(storage.take(storage.schema.names, rows), len(rows), output)
+            return self._convert_columns(_take_columns(self._table, rows), len(rows), output)
         return self._finish(self._select(partial(_take_rows, rows)))
 
     def _convert_columns(self, columns: Columns, rows: int, output: str | None = None) -> Any:
@@ -290,7 +300,7 @@ class TableDataset(Columnar):
         storage = self._table.storage
         groups = self._group_columns(self._table.roles)
         frames = output if output in FRAME_OUTPUTS and not self._transform else None
-        if self._needs_whole_batches or (frames and isinstance(storage, OnDisk)):
+        if self._needs_whole_batches or (frames and (self._table.reaches or isinstance(storage, OnDisk))):
             return BatchMaker(storage.rows, partial(self._make_batch, output=frames))
         if not frames:
             if any(map(partial(_has_nested_objects, storage.schema), groups, self._arrays)):
@@ -350,6 +360,28 @@ class TableDataset(Columnar):
         order = text.from_numpy(np.argsort(positions))
         columns = {name: text.combine([piece[name] for piece in pieces]).take(order) for name in names}
         return split_into_samples(self._convert_columns(columns, len(places)), len(places))
+
+
+def _cut_into_windows(reaches: Mapping[str, Reach], arrays: Any, names: Sequence[str]) -> Any:
+    """Return the windows of one part of a sample, which is an array of these columns or a dict by their names."""
+    if isinstance(arrays, dict):
+        return {name: _cut_into_windows(reaches, array, [name]) for name, array in arrays.items()}
+    reach = reaches[names[0]]
+    return LazyWindows(arrays, reach.offset, reach.rows)
+
+
+def _take_columns(table: ReadTable, rows: Ints) -> Columns:
+    """Return all columns at these rows of the storage, or of the windows that start there."""
+    names = table.storage.schema.names
+    if not table.reaches:
+        return table.storage.take(names, rows)
+    columns = {}
+    for name in names:
+        reach = table.reaches[name]
+        steps = np.arange(reach.offset, reach.offset + max(reach.rows, 1))
+        items = table.storage.take([name], (rows[:, None] + steps).ravel())[name]
+        columns[name] = pa.FixedSizeListArray.from_arrays(items, reach.rows) if reach.rows else items
+    return columns
 
 
 def _choose_widened_types(table: ReadTable) -> set[str]:

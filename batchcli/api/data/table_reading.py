@@ -33,6 +33,7 @@ from batchcli.plan.options import OrderOptions
 from batchcli.read.rejects import check_rejects_replaceable
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
+from batchcli.samples.windows import Reach, WindowRows
 from batchcli.transform.casts import round_long_floats
 from batchcli.transform.labels import class_names
 from batchcli.write.manifest import describe
@@ -48,6 +49,9 @@ class ReadTable:
     manifest: dict[str, Any]
     temp_dir: str | None
     quiet: bool
+    # With a window, the splits have the row at which each sample starts, and this says where each column lies
+    # from there.
+    reaches: Mapping[str, Reach] | None = None
 
 
 def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> ReadTable:
@@ -79,8 +83,14 @@ class _DatasetSink(Sink[None, None]):
 
     def open(self, job: Job, context: Context) -> None:
         """Store the table. No batch is left to gather, so there is no assembler."""
-        table = round_long_floats(job.table)
+        table = job.table
         splits = _rows_by_split(job.schedule)
+        reaches = None
+        if isinstance(windows := table.source, WindowRows):
+            splits = {split: windows.starts[rows] for split, rows in splits.items()}
+            reaches = windows.reaches
+            table = windows.without_windows(table)
+        table = round_long_floats(table)
         schema = pa.schema((column.name, working_type(column.type)) for column in table.columns)
         changes = Changes()
         context.budget.begin_last_pass()
@@ -88,10 +98,10 @@ class _DatasetSink(Sink[None, None]):
         storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, self._temp_dir)
         changes.report(context)
         table.check_unchanged()
-        manifest = replace(describe(replace(job, table=table)), files=[])
+        manifest = replace(describe(job if reaches else replace(job, table=table)), files=[])
         roles = [list(table.features), list(table.labels)] if table.labels else [list(table.features)]
         self.result = ReadTable(
-            storage, roles, table.collation, splits, as_stored(manifest), self._temp_dir, self._quiet
+            storage, roles, table.collation, splits, as_stored(manifest), self._temp_dir, self._quiet, reaches
         )
 
     def write(self, outputs: Iterator[None]) -> Iterator[None]:

@@ -185,12 +185,15 @@ def _cut_batch_by_batch(take: Callable[[Ints], Any], count: int) -> Cutter:
 
 def _cut_array(array: Any, block: Batches) -> Iterable[Any]:
     if is_lazy(array):
-        # A block from disk is too large for a batch to keep it alive.
-        window = array.take(block.rows % array.shape[0])
-        return (window[start:stop].copy() for start, stop in pairwise(block.bounds.tolist()))
-    # `take` is faster than indexing, but first copies the whole of an array that is not contiguous.
-    is_contiguous = array.flags.c_contiguous and array.flags.aligned
-    taken = array.take(block.rows, 0) if is_contiguous else np.ascontiguousarray(array[block.rows])
+        taken = array.take(block.rows % array.shape[0])
+        if len(block) > 1 and (taken.nbytes > _BLOCK_BYTES or taken.dtype == object):
+            # Such a block is too large for a batch to keep it alive.
+            return (taken[start:stop].copy() for start, stop in pairwise(block.bounds.tolist()))
+    elif array.flags.c_contiguous and array.flags.aligned:
+        # `take` is faster than indexing, but would first copy the whole of any other array.
+        taken = array.take(block.rows, 0)
+    else:
+        taken = np.ascontiguousarray(array[block.rows])
     if len(block) == 1:
         return [taken]
     sizes = block.sizes

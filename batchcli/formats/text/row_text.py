@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from batchcli.core import text
 from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import list_parts
 from batchcli.core.chunk import Cells, Chunk, convert_columns
 from batchcli.core.notes import Changes
 from batchcli.core.record import record
@@ -44,6 +46,8 @@ class RowTemplate:
     positions: Sequence[int]
     keys: Sequence[str] | None = None  # the text before each cell, as in a JSON object
     end: str = ""
+    # If each cell is a window of so many rows, the text lists those rows in JSON. Only the general path takes this.
+    steps: int = 0
 
 
 @record
@@ -77,7 +81,16 @@ class RowText:
         columns = chunk.cells()
         for name, cells in zip(self.names, columns, strict=True):
             self.style.audit(name, cells, row_ids, changes)
-        encoded = convert_columns(columns, self.style.encode)
+        windows = {
+            position for template in self.templates if template.steps for position in template.positions
+        }
+        if windows:
+            encoded = [
+                self.style.encode(_list_items(cells) if position in windows else cells)
+                for position, cells in enumerate(columns)
+            ]
+        else:
+            encoded = convert_columns(columns, self.style.encode)
         return [self._fill(template, encoded, chunk.rows).cast(text.VIEW) for template in self.templates]
 
     def punctuate(self, template: RowTemplate) -> list[tuple[str, int]]:
@@ -91,6 +104,11 @@ class RowText:
 
     def _fill(self, template: RowTemplate, encoded: Sequence[pa.Array], rows: int) -> pa.Array:
         """Return the text of each row, given the text of each column's cells."""
+        if template.steps:
+            steps = self._fill(RowTemplate(template.positions), encoded, rows * template.steps).cast(
+                text.TEXT
+            )
+            return text.concat("[", text.join_groups(steps, np.arange(rows + 1) * template.steps, "],["), "]")
         if template.keys or template.end:
             parts = []
             for before, position in self.punctuate(template):
@@ -105,6 +123,10 @@ class RowText:
         """Return the text of consecutive batches, each made of `pieces`. `bounds` divides the encoded `rows`."""
         parts = [_render_piece(piece, rows, bounds) for piece in pieces]
         return text.bytes_of(text.concat(*parts) if len(parts) > 1 else parts[0]).data
+
+
+def _list_items(windows: Cells) -> Cells:
+    return Cells(list_parts(windows.values())[1], windows.type.value_type)
 
 
 def _render_piece(piece: Piece, rows: Sequence[pa.Array], bounds: Ints) -> pa.Array | str:

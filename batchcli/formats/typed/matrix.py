@@ -1,5 +1,6 @@
 """Lays columns out as one NumPy array of numbers, with no value changed on the way."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from batchcli.core.arrow_types import (
     working_type,
 )
 from batchcli.core.cell_kinds import Kind
-from batchcli.core.column import Column
+from batchcli.core.column import Column, common_window
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
@@ -73,7 +74,9 @@ def check_numeric(column: Column) -> None:
 
 def needs_measuring(column: Column) -> bool:
     """Whether only a pass over a column can tell its width, or whether it has nulls that need a float array."""
-    if types.is_floating(column.type):
+    if types.is_floating(item_type(column.type) if column.window else column.type):
+        return False
+    if column.is_complete and (column.window or not is_vector(column.type)):
         return False
     # The scan of a text file has seen any nulls.
     if column.stats and column.stats.cells and not column.stats.kinds & (Kind.EMPTY | Kind.MISSING):
@@ -117,13 +120,19 @@ def measure(
 class Matrix:
     """The layout of some columns in one array of numbers. A list takes a place for each of its items.
 
+    If all the columns are windows of one length, each row of the array is a matrix, with a row for each step in time.
+
     The array's type is the narrowest that NumPy promotes all the columns to, and a float if any has nulls.
     """
 
     def __init__(self, columns: Sequence[Column], slots: dict[str, Slots]) -> None:
         column_slots = [slots.get(column.name, Slots()) for column in columns]
         self._columns = columns
-        self._widths = [own.width for own in column_slots]
+        self._steps = common_window(column.window for column in columns)
+        self._widths = [
+            1 if self._steps else column.window or own.width
+            for column, own in zip(columns, column_slots, strict=True)
+        ]
         item_types = [item_type(column.type) for column in columns]
         dtypes = {numpy_type(type) for type in item_types if not types.is_null(type)}
         if not dtypes:
@@ -131,22 +140,31 @@ class Matrix:
         elif any(own.has_nulls for own in column_slots):
             dtypes.add(np.dtype(np.float32))
         self.dtype = np.result_type(*dtypes)
-        # Whether there is just one column, with one number for each row.
-        self.is_flat = len(columns) == 1 and item_types[0] == working_type(columns[0].type)
+        is_single = [
+            bool(self._steps) or type == working_type(column.type)
+            for column, type in zip(columns, item_types, strict=True)
+        ]
+        # Whether there is just one column, with one number for each row or step.
+        self.is_flat = is_single == [True]
         # A name for each place in a row.
         self.names: list[str] = []
-        for column, type, width in zip(columns, item_types, self._widths, strict=True):
-            if type == working_type(column.type):
+        for column, has_one_place, width in zip(columns, is_single, self._widths, strict=True):
+            if has_one_place:
                 self.names.append(column.name)
             else:
                 self.names += (f"{column.name}[{index}]" for index in range(width))
+        self.row_shape = (self._steps, len(self.names)) if self._steps else (len(self.names),)
 
     @property
     def row_bytes(self) -> int:
-        return len(self.names) * self.dtype.itemsize
+        return math.prod(self.row_shape) * self.dtype.itemsize
 
     def encode(self, arrays: Sequence[pa.Array], row_ids: Ints) -> pa.Array:
         """Return one value for each row, which holds that row's bytes in the array."""
+        count = len(row_ids)
+        if self._steps:
+            arrays = [list_parts(array)[1] for array in arrays]
+            row_ids = np.repeat(row_ids, self._steps)
         # In Fortran order, each column's cells lie together while they are filled in.
         matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
         # Any type that int8 is promoted to holds all its values.
@@ -159,7 +177,7 @@ class Matrix:
                 self._check_room(array, column, width, row_ids)
                 self._fill(matrix[:, start : start + width], array, column, row_ids)
             start += width
-        return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8))
+        return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8).reshape(count, self.row_bytes))
 
     def _fill(self, target: NDArray[Any], array: pa.Array, column: Column, row_ids: Ints) -> None:
         """Write a column into its places in the matrix, with NaN for its nulls."""
@@ -198,8 +216,8 @@ class Matrix:
             )
 
     def to_numpy(self, rows: pa.Array) -> NDArray[Any]:
-        """Return encoded rows as a two-dimensional array."""
-        return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), len(self.names))
+        """Return encoded rows as an array, with `row_shape` for each."""
+        return text.as_matrix(rows).ravel().view(self.dtype).reshape(len(rows), *self.row_shape)
 
     def _convert_exactly(self, items: pa.Array, column: Column, row_ids: Ints) -> NDArray[Any]:
         """Convert numbers to the array's type, with NaN for nulls. Refuse a number that would be rounded."""
