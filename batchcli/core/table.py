@@ -79,7 +79,7 @@ class Collation(Protocol):
         """Turn the table's columns into the layout's, for the batches that `bounds` divides the rows into."""
 
 
-class Tally(Protocol):
+class StreamTally(Protocol):
     """Counts that are reported once a stream has ended."""
 
     def describe(self) -> str: ...
@@ -126,7 +126,7 @@ class Table:
     needed: Collection[str] = ()  # the columns that a stream must parse
     row_steps: Sequence[RowStep] = ()
     # Counts over all of a stream's arrivals, by topic. Every table that comes from one source shares this dict.
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, StreamTally] = field(default_factory=dict)
 
     # What the select and fit stages add.
     training: Mask | None = None  # the rows that figures are fitted on, if not all

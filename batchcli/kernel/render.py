@@ -24,7 +24,7 @@ _ONE_CELL = KernelDialect(",")
 _STEP_FIELDS = 10
 
 
-class Source(IntEnum):
+class ValueSource(IntEnum):
     """Where a step of the template takes its value from, and how it writes that value."""
 
     NOTHING = 0
@@ -48,7 +48,7 @@ class Source(IntEnum):
 class Values(NamedTuple):
     """The buffers of a column that a step writes. Text must be padded."""
 
-    source: Source
+    source: ValueSource
     values: NDArray[Any] | None
     offsets: Ints | None = None
     validity: Bytes | None = None
@@ -59,7 +59,7 @@ class Values(NamedTuple):
 class Cut(NamedTuple):
     """The cells of a delimited record, from `first` to `last`, that a step writes."""
 
-    source: Source
+    source: ValueSource
     first: int
     last: int
 
@@ -190,7 +190,7 @@ class _Template:
 def _step_structs(before: tuple[int, int], value: Values | Cut | None) -> Iterator[tuple[int, ...]]:
     """Yield the C struct of a step, and those of a list's items. `before` is the span of the step's literal text."""
     if not isinstance(value, Values):
-        cut = value or Cut(Source.NOTHING, 0, 0)
+        cut = value or Cut(ValueSource.NOTHING, 0, 0)
         yield (*before, *cut, 0, 0, 0, 0, 0)
         return
     buffers = word(value.values), word(value.offsets), word(value.validity)

@@ -9,7 +9,7 @@ import pytest
 from batchcli.kernel.abi import KernelDialect, Texts
 from batchcli.kernel.library import is_available
 from batchcli.kernel.parse import Field, Type, parse_delimited
-from batchcli.kernel.render import Cut, Part, Source, Step, Style, Values, render
+from batchcli.kernel.render import Cut, Part, Step, Style, Values, ValueSource, render
 
 pytestmark = pytest.mark.skipif(not is_available(), reason="there is no kernel")
 COUNT = 50_000
@@ -53,13 +53,17 @@ def by_orjson(values):
     return orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
 
 
-@pytest.mark.parametrize(("dtype", "source"), [(np.float64, Source.DOUBLE), (np.float32, Source.SINGLE)])
+@pytest.mark.parametrize(
+    ("dtype", "source"), [(np.float64, ValueSource.DOUBLE), (np.float32, ValueSource.SINGLE)]
+)
 def test_floats_are_spelled_as_orjson_spells_them(dtype, source):
     values = floats(dtype)
     assert written(Values(source, values), len(values)) == by_orjson(values)
 
 
-@pytest.mark.parametrize(("dtype", "source"), [(np.int64, Source.SIGNED), (np.uint64, Source.UNSIGNED)])
+@pytest.mark.parametrize(
+    ("dtype", "source"), [(np.int64, ValueSource.SIGNED), (np.uint64, ValueSource.UNSIGNED)]
+)
 def test_integers_of_every_length(dtype, source):
     info = np.iinfo(dtype)
     edges = [sign * (10**power + step) for power in range(20) for step in (-1, 0, 1) for sign in (1, -1)]
@@ -87,4 +91,4 @@ def test_what_is_no_json_number_in_range_is_declined(numeral):
 def test_a_cell_that_is_read_as_a_float_is_spelled_as_its_value():
     numerals = [f"{it:.{nth % 12}f}" for nth, it in enumerate(floats(np.float64).tolist()) if abs(it) < 1e17]
     wanted = by_orjson(np.array(list(map(float, numerals))))
-    assert written(Cut(Source.CELL_FLOAT, 0, 0), len(numerals), as_records(numerals)) == wanted
+    assert written(Cut(ValueSource.CELL_FLOAT, 0, 0), len(numerals), as_records(numerals)) == wanted

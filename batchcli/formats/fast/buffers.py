@@ -8,10 +8,15 @@ from batchcli.core import text
 from batchcli.core.arrays import Bytes
 from batchcli.kernel.abi import Texts
 from batchcli.kernel.parse import Parsed
-from batchcli.kernel.render import Source, Values
+from batchcli.kernel.render import Values, ValueSource
 from batchcli.kernel.take import make_views
 
-_SOURCE_OF_DTYPE = {"f8": Source.DOUBLE, "f4": Source.SINGLE, "i8": Source.SIGNED, "u8": Source.UNSIGNED}
+_SOURCE_OF_DTYPE = {
+    "f8": ValueSource.DOUBLE,
+    "f4": ValueSource.SINGLE,
+    "i8": ValueSource.SIGNED,
+    "u8": ValueSource.UNSIGNED,
+}
 
 
 def _as_bytes(buffer: pa.Buffer | None) -> Bytes:
@@ -29,7 +34,7 @@ def as_views(texts: Texts) -> pa.Array:
     return pa.Array.from_buffers(text.VIEW, len(texts), buffers)
 
 
-def as_values(array: pa.Array, text_source: Source = Source.TEXT) -> Values | None:
+def as_values(array: pa.Array, text_source: ValueSource = ValueSource.TEXT) -> Values | None:
     """Return an array as the kernel needs it to write it as text, or None if the kernel can't write its type.
 
     `text_source` says whether strings are values, which need quoting, or are encoded already.
@@ -41,7 +46,7 @@ def as_values(array: pa.Array, text_source: Source = Source.TEXT) -> Values | No
         numbers = _as_numbers(array)
         return Values(_SOURCE_OF_DTYPE[numbers.dtype.str[1:]], numbers, None, validity, start)
     if types.is_boolean(type):
-        return Values(Source.BOOLEAN, _as_bytes(array.buffers()[1]), None, validity, start)
+        return Values(ValueSource.BOOLEAN, _as_bytes(array.buffers()[1]), None, validity, start)
     if types.is_large_string(type):
         texts = as_texts(array)
         return Values(text_source, texts.data, texts.offsets, validity, start)
@@ -54,7 +59,7 @@ def as_values(array: pa.Array, text_source: Source = Source.TEXT) -> Values | No
     items = as_values(array.values[int(offsets[0]) : int(offsets[-1])])
     if items is None:
         return None
-    return Values(Source.LIST, None, offsets - offsets[0], validity, start, items)
+    return Values(ValueSource.LIST, None, offsets - offsets[0], validity, start, items)
 
 
 def _as_numbers(array: pa.Array) -> np.ndarray:

@@ -26,7 +26,7 @@ from batchcli.formats.fast.delimited_rows import FLOATS, INTEGERS, DelimitedRows
 from batchcli.formats.text.row_text import CellStyle, PerRow, Piece, RowTemplate, RowText
 from batchcli.kernel.abi import PADDING, KernelDialect, Texts
 from batchcli.kernel.library import is_available
-from batchcli.kernel.render import Cut, Output, Part, Source, Step, Style, Values, render
+from batchcli.kernel.render import Cut, Output, Part, Step, Style, Values, ValueSource, render
 
 # No JSON holds this character, so it can separate the cells of a row whose punctuation comes later.
 _MARK = "\x1f"
@@ -100,11 +100,11 @@ class KernelRowText(RowText):
                     cuts[position] = Cut(source, column.position, column.position)
         return cuts
 
-    def _choose_source(self, raw: DelimitedRows, position: int, type: pa.DataType) -> Source | None:
+    def _choose_source(self, raw: DelimitedRows, position: int, type: pa.DataType) -> ValueSource | None:
         if not self.style.is_plain(type) or position in raw.typed:
             return None
         if position in raw.types:
-            return Source.CELL_FLOAT if types.is_floating(type) else Source.CELL_INTEGER
+            return ValueSource.CELL_FLOAT if types.is_floating(type) else ValueSource.CELL_INTEGER
         if self.style.delimiter:
             return _choose_csv_source(raw, position, type, self.style.delimiter)
         return _choose_json_source(raw, position, type)
@@ -154,7 +154,7 @@ class KernelRowText(RowText):
                 others.append(position)
         encoded = convert_columns([columns[position] for position in others], self.style.encode)
         for position, array in zip(others, encoded, strict=True):
-            if own := as_values(array, Source.ENCODED):
+            if own := as_values(array, ValueSource.ENCODED):
                 values[position] = own
         return values, others
 
@@ -172,11 +172,11 @@ class KernelRowText(RowText):
             if (
                 isinstance(value, Cut)
                 and isinstance(previous, Cut)
-                and value.source == previous.source == Source.CELLS
+                and value.source == previous.source == ValueSource.CELLS
                 and value.first == previous.last + 1
                 and before == delimiter
             ):
-                steps[-1] = Step(steps[-1].before, Cut(Source.CELLS, previous.first, value.last))
+                steps[-1] = Step(steps[-1].before, Cut(ValueSource.CELLS, previous.first, value.last))
             else:
                 steps.append(Step(before, value))
                 step_columns.append(position)
@@ -223,7 +223,7 @@ class KernelRowText(RowText):
 
     def _template_steps(self, template: int, rows: Sequence[pa.Array]) -> list[Step]:
         """Return the steps that write one row's text for the template at this position."""
-        return [Step(b"", as_values(rows[template], Source.ENCODED))]
+        return [Step(b"", as_values(rows[template], ValueSource.ENCODED))]
 
     def _as_records(self, rows: Sequence[pa.Array]) -> tuple[Texts | None, KernelDialect | None]:
         """Return the records from which the steps of `_template_steps` cut, and their dialect, if they do cut."""
@@ -265,7 +265,7 @@ class MarkedRowText(KernelRowText):
         numbers = count()
         return [
             [
-                Step(before, Cut(Source.CELLS, number, number))
+                Step(before, Cut(ValueSource.CELLS, number, number))
                 for (before, _), number in zip(fields, numbers, strict=False)
             ]
             for fields in self._fields
@@ -278,23 +278,29 @@ class MarkedRowText(KernelRowText):
         return as_texts(rows[0]), KernelDialect(_MARK, sum(map(len, self._fields)))
 
 
-def _choose_csv_source(raw: DelimitedRows, position: int, type: pa.DataType, delimiter: str) -> Source | None:
+def _choose_csv_source(
+    raw: DelimitedRows, position: int, type: pa.DataType, delimiter: str
+) -> ValueSource | None:
     """Return how the kernel can write a column of these records as CSV cells, or None if it can't."""
     dialect = raw.dialect
     if dialect.decimal != "." and (types.is_floating(type) or types.is_decimal(type)):
-        return Source.CELL_NUMERAL if raw.has_only(position, _NUMBERS_OR_EMPTY) else None
+        return ValueSource.CELL_NUMERAL if raw.has_only(position, _NUMBERS_OR_EMPTY) else None
     needs_no_quotes = (dialect.delimiter == delimiter and dialect.quoting) or (
         dialect.decimal == "." and raw.has_only(position, _NUMBERS_OR_EMPTY)
     )
-    return Source.CELLS if needs_no_quotes and not raw.findings.is_altered[position] else Source.CELL_TEXT
+    return (
+        ValueSource.CELLS
+        if needs_no_quotes and not raw.findings.is_altered[position]
+        else ValueSource.CELL_TEXT
+    )
 
 
-def _choose_json_source(raw: DelimitedRows, position: int, type: pa.DataType) -> Source | None:
+def _choose_json_source(raw: DelimitedRows, position: int, type: pa.DataType) -> ValueSource | None:
     """Return how the kernel can write a column of these records as JSON values, or None if it can't."""
     if is_text(type):
-        return Source.CELL_TEXT
+        return ValueSource.CELL_TEXT
     if types.is_boolean(type):
-        return Source.CELL_BOOLEAN if raw.has_only(position, _BOOLEANS_OR_BLANK) else None
+        return ValueSource.CELL_BOOLEAN if raw.has_only(position, _BOOLEANS_OR_BLANK) else None
     is_float = types.is_floating(type)
     is_numeric = is_float or types.is_integer(type) or types.is_decimal(type) or types.is_null(type)
     if not is_numeric or not raw.has_only(position, _NUMBERS_OR_BLANK):
@@ -304,21 +310,21 @@ def _choose_json_source(raw: DelimitedRows, position: int, type: pa.DataType) ->
     else:
         is_json_already = raw.has_only(position, INTEGERS)
     if is_json_already and not raw.findings.is_altered[position]:
-        return Source.CELLS
+        return ValueSource.CELLS
     if is_float and raw.findings.kinds[position] & Kind.INTEGER:
-        return Source.CELL_FLOAT_NUMERAL
-    return Source.CELL_NUMERAL
+        return ValueSource.CELL_FLOAT_NUMERAL
+    return ValueSource.CELL_NUMERAL
 
 
 def _are_unchanged(records: Texts, width: int, steps: Sequence[Step]) -> bool:
     """Whether the steps would only copy each record whole, and no record ends in CRLF."""
-    if steps != [Step(b"", Cut(Source.CELLS, 0, width - 1)), Step(b"\n")]:
+    if steps != [Step(b"", Cut(ValueSource.CELLS, 0, width - 1)), Step(b"\n")]:
         return False
     return not (records.data[records.offsets[1:] - 2] == ord("\r")).any()
 
 
 def _number_step(before: bytes, numbers: Ints) -> Step:
-    return Step(before, Values(Source.SIGNED, np.ascontiguousarray(numbers, np.int64)))
+    return Step(before, Values(ValueSource.SIGNED, np.ascontiguousarray(numbers, np.int64)))
 
 
 def _likely_bytes(step: Step, rows: int) -> int:
