@@ -40,7 +40,7 @@ def churn(random):
     churned = random.random_sample(1000) < np.where(spend < 10, 0.15, 0.02)
     plan = np.array(["free", "basic", "pro"])[user % 3]
     return {
-        "user": [f"u{it:03d}" for it in user],
+        "user": [f"u{number:03d}" for number in user],
         "plan": plan,
         "spend": spend,
         "churned": churned.astype(int),

@@ -33,11 +33,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def on_this_machine_only(tmp_path_factory):
-    """Left to their defaults, the S3 libraries ask a metadata address for credentials, and then go to AWS."""
+    """Point the S3 libraries at a closed local port. By default they ask a metadata address, and then go to AWS."""
     empty = tmp_path_factory.mktemp("aws") / "empty"
     empty.touch()
     with pytest.MonkeyPatch.context() as patch:
-        for name in [it for it in os.environ if it.startswith(("AWS_", "FSSPEC_")) or "proxy" in it.lower()]:
+        for name in [
+            name for name in os.environ if name.startswith(("AWS_", "FSSPEC_")) or "proxy" in name.lower()
+        ]:
             patch.delenv(name)
         settings = {
             "AWS_EC2_METADATA_DISABLED": "true",

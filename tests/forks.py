@@ -26,7 +26,7 @@ os._exit(mine.recv(1)[0])
 
 @contextmanager
 def stand_in(folder):
-    """Puts the command in `folder`, and yields the descriptor that it must inherit."""
+    """Put a `batchcli` script in `folder`, and yield the descriptor that a shell must inherit to run it."""
     line, far_end = socket.socketpair()
     script = Path(folder, "stand_in.py")
     script.write_text(STAND_IN.format(line=line.fileno()))
@@ -37,6 +37,7 @@ def stand_in(folder):
 
 
 def run(streams, caller):
+    """Run one command with the caller's streams and settings, and send its exit code to the caller."""
     sys.argv, folder, environment = marshal.load(caller.makefile("rb"))
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -54,6 +55,7 @@ def run(streams, caller):
 
 
 def serve():
+    """Import what most commands need, and then fork for each request that arrives on stdin."""
     import numpy.random  # noqa: F401
     import pyarrow.csv
     import pyarrow.parquet  # noqa: F401
@@ -65,8 +67,8 @@ def serve():
     while descriptors := socket.recv_fds(line, 1, 4)[1]:
         if not os.fork():
             run(descriptors[:3], socket.socket(fileno=descriptors[3]))
-        for it in descriptors:
-            os.close(it)
+        for descriptor in descriptors:
+            os.close(descriptor)
     with suppress(ChildProcessError):
         while True:
             os.wait()

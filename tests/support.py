@@ -24,7 +24,7 @@ SAMPLES = ROOT / "sample_data"
 COMMAND = [sys.executable, "-m", "batchcli"]
 TUNINGS = [Tuning()]
 TEXT_CODECS = ["none", "gzip", "zstd", "bz2", "xz"]
-# The formats of shards.
+# The codecs of each format of shards.
 CODECS = {
     "csv": TEXT_CODECS,
     "tsv": TEXT_CODECS,
@@ -45,6 +45,8 @@ def strict_json(line, **hooks):
 
 @dataclass
 class Result:
+    """What a command returned and printed. The properties read its stdout as JSON batches."""
+
     code: int
     stdout: bytes
     stderr: str
@@ -55,9 +57,11 @@ class Result:
         return [strict_json(line) for line in self.stdout.decode().splitlines()]
 
     def each(self, key):
+        """Return one key's value for each batch."""
         return [batch[key] for batch in self.batches]
 
     def flat(self, key):
+        """Return the items of one key's lists, over all batches."""
         return [value for values in self.each(key) for value in values]
 
     @property
@@ -69,7 +73,7 @@ class Result:
         return self.batches[0]["columns"]
 
     def fails(self, code, *phrases):
-        """Asserts a clean failure: the exit code, nothing on stdout, and a short error with these phrases."""
+        """Assert a clean failure: the exit code, nothing on stdout, and a short error with these phrases."""
         assert (self.code, self.stdout) == (code, b""), self.stderr
         error = self.stderr[self.stderr.index("batchcli: error: ") :]
         assert len(error.splitlines()) <= 2
@@ -78,6 +82,7 @@ class Result:
 
 
 def batchcli(*arguments, stdin=b""):
+    """Run the command in this process."""
     stdin = io.TextIOWrapper(io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin)
     stdout, stderr = io.TextIOWrapper(io.BytesIO()), io.StringIO()
     with mock.patch.multiple(sys, stdin=stdin, stdout=stdout, stderr=stderr):
@@ -87,12 +92,13 @@ def batchcli(*arguments, stdin=b""):
 
 
 def process(*arguments, **settings):
+    """Run the command as a process of its own."""
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, timeout=120, **settings)
     return Result(done.returncode, done.stdout, done.stderr.decode())
 
 
 def save(content, name=None):
-    """Writes text, bytes, or columns (as Parquet) to a file, and returns its name."""
+    """Write text, bytes, or columns (as Parquet) to a file, and return its name."""
     if isinstance(content, str | bytes):
         name = name or "data.csv"
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -105,21 +111,23 @@ def save(content, name=None):
 
 
 def split(content, *arguments, name=None):
+    """Save the content, and run `split` on it."""
     return batchcli("split", save(content, name), *arguments)
 
 
 def ids(count):
+    """Return a CSV whose one column numbers its rows."""
     return "id\n" + "".join(f"{row}\n" for row in range(count))
 
 
 def column(cells, *arguments):
-    """What a CSV column of these cells is read as."""
+    """Return the values that a CSV column of these cells is read as."""
     result = split("v,k\n" + "".join(f"{cell},k\n" for cell in cells), "--features", "v", *arguments)
     return [value for (value,) in result.rows]
 
 
 def shards(content, *arguments, name=None):
-    """Splits into a fresh `out`, and returns its shards' paths."""
+    """Split the content into a fresh folder `out`, and return the shards' paths."""
     shutil.rmtree("out", ignore_errors=True)
     result = split(content, "-o", "out", *arguments, name=name)
     assert result.code == 0, result.stderr
@@ -131,7 +139,7 @@ def manifest(folder="out"):
 
 
 def snapshot(folder="."):
-    """Every file's bytes and every folder, hidden ones too."""
+    """Return every file's bytes, and None for every folder, by relative path. Hidden ones are included."""
     return {
         path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
         for path in Path(folder).rglob("*")
@@ -139,13 +147,13 @@ def snapshot(folder="."):
 
 
 def same(found, wanted):
-    """Equal, and of the same types: 1, 1.0 and True all differ."""
+    """Whether two values are equal and of the same types, so that 1, 1.0 and True all differ."""
     return repr(found) == repr(wanted)
 
 
 @contextmanager
 def tuned(chunk_bytes=None, block_bytes=None, spill_bytes=None, **fields):
-    """Within it, `batchcli` runs with these fields of its `Tuning` changed."""
+    """Make `batchcli` run with these fields of its `Tuning` changed, during the block."""
     if chunk_bytes:
         fields |= {"chunk_bytes": chunk_bytes, "chunk_bytes_per_column": 0}
     if block_bytes:
@@ -171,6 +179,7 @@ class Trickle(io.RawIOBase):
 
 
 def start(*arguments, command="split", **settings):
+    """Start the command as a process, and return without waiting for it."""
     # A test run in the background would hand down an ignored SIGINT.
     return Popen(
         [*COMMAND, command, *map(str, arguments)],
@@ -180,6 +189,7 @@ def start(*arguments, command="split", **settings):
 
 
 def wait_for(pattern):
+    """Wait until a file matches this glob."""
     deadline = time.monotonic() + 30
     while not any(Path().glob(pattern)):
         assert time.monotonic() < deadline

@@ -48,7 +48,7 @@ def csv_of(table):
 
 
 def outcome(*arguments, stdin=b""):
-    """Everything that a successful run printed and wrote."""
+    """Run `split`, and return everything that it printed and wrote to `out`."""
     shutil.rmtree("out", ignore_errors=True)
     Path("bad").unlink(missing_ok=True)
     result = batchcli("split", "--seed", 3, "-b", 7, *arguments, stdin=stdin)

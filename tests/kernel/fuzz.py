@@ -28,6 +28,7 @@ SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recove
 
 
 def _command(arguments, tuning):
+    """Run a command in this process, and return its exit code, its stdout and the sorted lines of its stderr."""
     stdout, stderr = io.TextIOWrapper(io.BytesIO()), io.StringIO()
     with mock.patch.multiple(sys, stdout=stdout, stderr=stderr):
         code = run(arguments, tuning)
@@ -36,16 +37,19 @@ def _command(arguments, tuning):
 
 
 def _outcome(name, options, tuning):
+    """Return all that splitting a file prints and writes, and what `cat` then prints of its shards."""
     shutil.rmtree("out", ignore_errors=True)
     Path("rejected").unlink(missing_ok=True)
     found = {"split": _command(["split", name, *options], tuning)}
     if Path("out").exists():
         found["cat"] = _command(["cat", "out"], tuning)
-    return found | {str(it): it.read_bytes() for it in Path().rglob("*") if it.is_file() and it.name != name}
+    return found | {
+        str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != name
+    }
 
 
 def compare(seed, cases):
-    """Returns how many cases ran to their end, and raises on the first in which the paths differ."""
+    """Run the numbered cases on both paths, and raise on the first difference. Return how many cases succeeded."""
     finished = 0
     for number in cases:
         random = Random(f"{seed} {number}")
@@ -58,7 +62,7 @@ def compare(seed, cases):
             Path(name).write_bytes(data)
             try:
                 fast, general = (
-                    _outcome(name, options, replace(tuning, fast_paths=it)) for it in (True, False)
+                    _outcome(name, options, replace(tuning, fast_paths=is_fast)) for is_fast in (True, False)
                 )
                 for key in fast | general:
                     assert fast.get(key) == general.get(key), _difference(
@@ -72,16 +76,18 @@ def compare(seed, cases):
 
 
 def _difference(what, *outcomes):
+    """Show the two outcomes from a little before the place where they first differ."""
     fast, general = texts = list(map(repr, outcomes))
     start = max(next(at for at, (a, b) in enumerate(zip_longest(*texts)) if a != b) - 100, 0)
     return f"{what} differs\nkernel:  {fast[start : start + 300]}\ngeneral: {general[start : start + 300]}"
 
 
 def _under_sanitizers(arguments, is_portable):
+    """Build the kernel with the sanitizers, run this program again with that build, and return its exit code."""
     # Arrow throws exceptions, which AddressSanitizer can follow only if it finds the C++ library at its start.
     runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={it}"], text=True).strip()
-        for it in ("libasan.so", "libstdc++.so.6")
+        subprocess.check_output(["gcc", f"-print-file-name={runtime}"], text=True).strip()
+        for runtime in ("libasan.so", "libstdc++.so.6")
     ]
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "library.so")

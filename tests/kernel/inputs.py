@@ -151,7 +151,7 @@ RARE_JSON = [
     *("[]", "[null]", "[[]]", "[ 1 , 2.5 ]", "{}", '{"p":null}', '{"q":"","p":1}', '{"p":1,"p":1,"q":""}'),
 ]
 STRAY_BYTES = [
-    *(bytes([it]) for it in b'"",,\n\r \t\\{}[]:.-0e\0\x80\xc2\xe2\xff'),
+    *(bytes([byte]) for byte in b'"",,\n\r \t\\{}[]:.-0e\0\x80\xc2\xe2\xff'),
     b"\n\n",
     b'""',
     b"\xed\xa0\x80",
@@ -194,7 +194,7 @@ def delimited(random: Random, rows: int, width: int) -> tuple[str, bytes, list[s
 
     def written(cell: str) -> str:
         cell = cell.replace(".", ",") if has_commas else cell
-        if random.random() < quoted_share or any(it in cell for it in f'{delimiter}"\n'):
+        if random.random() < quoted_share or any(sign in cell for sign in f'{delimiter}"\n'):
             cell = '"' + cell.replace('"', '""') + '"'
         return padding + cell
 
@@ -272,7 +272,7 @@ def json_lines(random: Random, rows: int, width: int) -> tuple[str, bytes, list[
         random.shuffle(members)
         key = members.pop()[0] if members else '"new"'
         members += [(key, random.choice(RARE_JSON))] * random.choice([0, 1, 1, 1, 1, 2])
-    lines = ["{" + comma.join(map(colon.join, it)) + "}" for it in records]
+    lines = ["{" + comma.join(map(colon.join, members)) + "}" for members in records]
     if random.random() < 0.1:
         return "data.json", ("[" + ",\n".join(lines) + "]").encode(), []
     return "data.jsonl", random.choice(["\n", "\n", "\r\n", " \n\n"]).join(lines).encode(), []

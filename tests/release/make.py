@@ -45,13 +45,17 @@ def flags(help_text):
 
 
 def parameters(name):
-    """Those that a call can name, each with its default. The names after "*" can't be given by position."""
+    """Return the parameters that a call can name, each with its default. Those after "*" are keywords only."""
     found = []
-    for it in inspect.signature(getattr(batchcli, name)).parameters.values():
-        if it.kind is it.KEYWORD_ONLY and "*" not in found:
+    for parameter in inspect.signature(getattr(batchcli, name)).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in found:
             found.append("*")
-        if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
-            found.append(it.name if it.default is it.empty else f"{it.name}={it.default!r}")
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            found.append(
+                parameter.name
+                if parameter.default is parameter.empty
+                else f"{parameter.name}={parameter.default!r}"
+            )
     return found
 
 

@@ -22,10 +22,10 @@ if __name__ == "__main__":
 
     gc.freeze()
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    processes = [context.Process(target=dask, args=it) for it in json.loads(sys.argv[1])]
-    for it in processes:
-        it.start()
-    print(*(it.pid for it in processes), flush=True)
-    # In any order, since a test waits for the one that it ended to be gone.
+    processes = [context.Process(target=dask, args=command) for command in json.loads(sys.argv[1])]
+    for process in processes:
+        process.start()
+    print(*(process.pid for process in processes), flush=True)
+    # The processes are reaped in any order, since a test waits until the one that it killed is gone.
     while alive := multiprocessing.active_children():
-        multiprocessing.connection.wait([it.sentinel for it in alive])
+        multiprocessing.connection.wait([process.sentinel for process in alive])

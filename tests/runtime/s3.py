@@ -25,24 +25,27 @@ def etag(content):
 
 
 def listing(objects, query):
-    prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
+    """Answer a ListObjectsV2 request with one page of keys."""
+    prefix = query.get("prefix", "")
+    delimiter = query.get("delimiter")
     entries = {}
-    for key in sorted(it for it in objects if it.startswith(prefix)):
+    for key in sorted(key for key in objects if key.startswith(prefix)):
         if delimiter and (end := key.find(delimiter, len(prefix)) + 1):
             entries[key[:end]] = f"<CommonPrefixes>{xml(Prefix=key[:end])}</CommonPrefixes>"
         else:
             facts = xml(Key=key, Size=len(objects[key]), ETag=etag(objects[key]))
             entries[key] = f"<Contents>{facts}</Contents>"
-    left = [it for it in entries if it > query.get("continuation-token", "")]
+    left = [key for key in entries if key > query.get("continuation-token", "")]
     page = left[: min(int(query.get("max-keys", PAGE)), PAGE)]
     more = (
         xml(IsTruncated="true", NextContinuationToken=page[-1]) if page != left else xml(IsTruncated="false")
     )
-    found = xml(KeyCount=len(page)) + more + "".join(entries[it] for it in page)
+    found = xml(KeyCount=len(page)) + more + "".join(entries[key] for key in page)
     return 200, {}, f"<ListBucketResult>{found}</ListBucketResult>".encode()
 
 
 def download(content, wanted_range):
+    """Answer a GET with an object, or with the range of it that a Range header asks for."""
     headers = {"ETag": etag(content)}
     if not wanted_range:
         return 200, headers, content
@@ -54,6 +57,7 @@ def download(content, wanted_range):
 
 
 def answer(buckets, method, path, query, headers, body):
+    """Carry out one request, and return the response's status, headers and body."""
     bucket, _, key = path[1:].partition("/")
     if method == "PUT" and not key:
         buckets.setdefault(bucket, {})
@@ -66,8 +70,8 @@ def answer(buckets, method, path, query, headers, body):
         case "GET", False if "list-type" in query:
             return listing(objects, query)
         case "POST", False if "delete" in query:
-            for it in ElementTree.fromstring(body).iterfind(".//{*}Key"):
-                objects.pop(it.text, None)
+            for element in ElementTree.fromstring(body).iterfind(".//{*}Key"):
+                objects.pop(element.text, None)
             return 200, {}, b"<DeleteResult/>"
         case "GET" | "HEAD", True if not query:
             if key not in objects:
@@ -91,9 +95,12 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def respond(self):
-        url, size = urlsplit(self.path), int(self.headers["Content-Length"] or 0)
-        path, query = unquote(url.path), dict(parse_qsl(url.query, keep_blank_values=True))
-        if len(body := self.rfile.read(size)) < size:
+        url = urlsplit(self.path)
+        path = unquote(url.path)
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        size = int(self.headers["Content-Length"] or 0)
+        body = self.rfile.read(size)
+        if len(body) < size:
             raise ConnectionError
         if self.server.refuses(self.command, path):
             status, headers, content = error(403, "AccessDenied", "Access Denied to made-up-secret")
@@ -119,4 +126,8 @@ class S3Server(ThreadingHTTPServer):
 
     def __init__(self, address, buckets, refuses):
         super().__init__(address, Handler)
-        self.refuses, self.buckets, self.lock, self.answer = refuses, buckets, threading.Lock(), answer
+        self.refuses = refuses
+        self.buckets = buckets
+        self.lock = threading.Lock()
+        # A test may replace this, to make the store misbehave.
+        self.answer = answer

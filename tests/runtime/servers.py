@@ -18,6 +18,7 @@ NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 
 @contextmanager
 def running(folder, *commands):
+    """Start these `dask` commands on the loopback address, yield their processes, and kill them afterwards."""
     import psutil
 
     shared = [
@@ -31,25 +32,25 @@ def running(folder, *commands):
     ]
     script = Path(__file__).with_name("dask_commands.py")
     with subprocess.Popen(
-        [sys.executable, "-P", script, json.dumps([it + shared for it in commands])],
+        [sys.executable, "-P", script, json.dumps([command + shared for command in commands])],
         cwd=folder,
         env=os.environ | NO_PROFILER,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as parent:
-        processes = [psutil.Process(int(it)) for it in parent.stdout.readline().split()]
+        processes = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
         try:
             assert len(processes) == len(commands)
             yield processes
         finally:
-            for it in processes:
+            for process in processes:
                 with suppress(psutil.NoSuchProcess):
-                    it.kill()
+                    process.kill()
 
 
 @contextmanager
 def dask_cluster(folder, workers):
-    """Yields the scheduler's address and the workers' processes, as the docs start them."""
+    """Start a scheduler and workers as the docs do, and yield the scheduler's address and the workers' processes."""
     import distributed
 
     file = Path(folder, "scheduler.json")
@@ -72,7 +73,7 @@ def dask_cluster(folder, workers):
 
 
 def s3_server(buckets, refuses):
-    """`buckets` holds a dict of objects for each. `refuses` gets each request's method and path."""
+    """Serve `buckets`, a dict of objects for each bucket. Deny a request if `refuses(method, path)` is true."""
     return serving(S3Server((LOOPBACK, 0), buckets, refuses))
 
 
@@ -106,6 +107,7 @@ def web_server():
 
 @contextmanager
 def serving(server):
+    """Run a server on a thread during the block, and yield its address."""
     thread = threading.Thread(target=server.serve_forever, args=[0.01])
     thread.start()
     try:

@@ -1,4 +1,4 @@
-"""Runs a command again and again in copies of the folder `start`, killing it one change to the disk later each time."""
+"""Runs a command in copy after copy of the folder `start`, and kills each run one change to the disk later."""
 
 import gc
 import itertools
@@ -16,6 +16,7 @@ CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir"}
 
 
 def die_at(step):
+    """Make this process kill itself just before its change to the disk with this number."""
     steps = itertools.count()
 
     def hook(event, arguments):

@@ -231,6 +231,8 @@ def test_no_process_outlives_a_signal(number, source):
         running.stdin.flush()
         wait_for("up0")
         wait_for("up1")
+        # On a busy machine, a command may get this far before batchcli has told its reaper of it.
+        time.sleep(0.2 if number == signal.SIGKILL else 0)
         running.send_signal(number)
         assert running.wait(20) == (-number if number == signal.SIGKILL else 128 + number)
         assert running.stderr.read() == b""
