@@ -32,6 +32,13 @@ class _FixedWidthColumn:
         return self._rows.shape[1]
 
     def take(self, rows: Ints) -> pa.Array:
+        # A view keeps all the rows alive, so it stands in only for a copy of most of them.
+        if (
+            2 * len(rows) > len(self._rows)
+            and rows[-1] - rows[0] == len(rows) - 1
+            and (np.diff(rows) == 1).all()
+        ):
+            return text.from_matrix(self._rows[rows[0] : rows[-1] + 1])
         taken = (
             take_fixed(self._rows, rows, text.allocate) if is_available() else self._rows.take(rows, axis=0)
         )

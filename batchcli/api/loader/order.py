@@ -27,6 +27,8 @@ from batchcli.api.loader.gathering import keys_to_array
 from batchcli.core.arrays import Ints
 from batchcli.core.plan import Batches
 from batchcli.core.record import record
+from batchcli.plan.series_options import SeriesOptions
+from batchcli.plan.token_options import TokenOptions
 
 # The attributes of a sampler that decide which rows a batch number stands for.
 _SAMPLER_SETTINGS = (
@@ -179,8 +181,10 @@ class Order:
                 if isinstance(value, int | str):
                     settings[name.lstrip("_")] = value
         if isinstance(self.sampler, PlannedBatchSampler):
+            # No sampler takes the options that form samples, so an earlier release's state need not have them.
+            unrecorded = {"rank", "seed", *SeriesOptions.declared(), *TokenOptions.declared()}
             for name, value in vars(self.sampler._options).items():
-                if value not in (None, ()) and name not in ("rank", "seed"):
+                if value not in (None, ()) and name not in unrecorded:
                     settings[name] = value
         return settings
 

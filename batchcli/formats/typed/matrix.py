@@ -27,6 +27,7 @@ from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
 
+_CACHE_LINE_BYTES = 64
 _WAY_OUT = f"leave it out with {flag('--exclude')}, or use {flag('--format parquet')}"
 
 
@@ -165,19 +166,30 @@ class Matrix:
         if self._steps:
             arrays = [list_parts(array)[1] for array in arrays]
             row_ids = np.repeat(row_ids, self._steps)
-        # In Fortran order, each column's cells lie together while they are filled in.
-        matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="F")
-        # Any type that int8 is promoted to holds all its values.
-        safe_types = (pa.from_numpy_dtype(self.dtype), pa.int8())
+        # In Fortran order, each column's cells lie together while they are filled in. Short rows need no such help.
+        is_short = len(self.names) * self.dtype.itemsize <= _CACHE_LINE_BYTES
+        matrix = np.empty((len(row_ids), len(self.names)), self.dtype, order="C" if is_short else "F")
         start = 0
         for column, array, width in zip(self._columns, map(_unwrap, arrays), self._widths, strict=True):
-            if array.type in safe_types and not array.null_count:
+            if self._surely_holds(array):
                 matrix[:, start] = array.to_numpy(zero_copy_only=False)
             else:
                 self._check_room(array, column, width, row_ids)
                 self._fill(matrix[:, start : start + width], array, column, row_ids)
             start += width
         return text.from_matrix(np.ascontiguousarray(matrix).view(np.uint8).reshape(count, self.row_bytes))
+
+    def _surely_holds(self, array: pa.Array) -> bool:
+        """Whether a column is single numbers, none of them missing, that the array's type holds as they are."""
+        if array.null_count:
+            return False
+        # Any type that int8 is promoted to holds all its values.
+        if array.type in (pa.from_numpy_dtype(self.dtype), pa.int8()):
+            return True
+        if not (types.is_integer(array.type) and self.dtype == np.float64):
+            return False
+        integers = array.to_numpy()
+        return max(-int(integers.min(initial=0)), int(integers.max(initial=0))) <= 2**53
 
     def _fill(self, target: NDArray[Any], array: pa.Array, column: Column, row_ids: Ints) -> None:
         """Write a column into its places in the matrix, with NaN for its nulls."""
