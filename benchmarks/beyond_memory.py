@@ -81,12 +81,13 @@ def shapes(bench, only):
 
 
 def other_commands(bench):
-    """Measure `verify` on a folder whose one shard is larger than the limit, and `run --attach` on long results."""
+    """Measure `verify` on a shard larger than the limit, `run --attach` on long results, and `split` on many files."""
     table = bench.table("numeric.csv")
     folder = bench.scratch / "one-shard"
     subprocess.check_call(split(table, "--num-batches", 1, "-o", folder), cwd=ROOT)
     embed = ["--", "awk", 'BEGIN { for (i = 0; i < 383; i++) v = v rand() "," } { print "[" v "0.5]" }']
     attach = ["run", table, "-b", 500, "--max-batches", max(1, int(40 * bench.scale)), "--attach"]
+    split_parts = ["split", bench.table("parts.parquet"), "--shuffle", "-b", 1000]
     jobs = [
         ("`verify` of one CSV shard", 300, ["verify", folder], []),
         ("`verify --source` of it", 300, ["verify", folder, "--source"], []),
@@ -97,6 +98,7 @@ def other_commands(bench):
             embed,
         ),
         ("the same, to one Parquet file", 512, [*attach, "-O", bench.output / "all.parquet"], embed),
+        ("`split` of 10,000 Parquet files", 200, [*split_parts, "-o", bench.output], []),
     ]
     print("| job | limit MB | seconds | peak MB |\n|---|--:|--:|--:|")
     for name, limit_mb, arguments, command in jobs:

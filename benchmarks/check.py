@@ -13,7 +13,7 @@ import polars as pl
 
 def read(path, format, like=None):
     if format == ".parquet":
-        return pl.read_parquet(path)
+        return pl.read_parquet(path / "*.parquet" if path.is_dir() else path)
     if format == ".txt":
         return pl.DataFrame({"text": path.read_text().splitlines()})
     if format == ".jsonl":

@@ -12,7 +12,7 @@ def _shuffled_by_polars(path):
     import polars as pl
 
     if path.suffix == ".parquet":
-        table = pl.read_parquet(path)
+        table = pl.read_parquet(path / "*.parquet" if path.is_dir() else path)
     elif path.suffix == ".jsonl":
         table = pl.read_ndjson(path)
     else:

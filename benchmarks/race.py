@@ -35,6 +35,8 @@ VARIATIONS = [
     Job("CSV → Parquet shards", "numeric.csv", 10_000, "parquet"),
     Job("20,000 CSV shards of 10 rows", "short.csv", 10, "csv"),
     Job("20,000 Parquet shards of 10 rows", "short.parquet", 10, "parquet"),
+    Job("10,000 Parquet files → JSON lines", "parts.parquet", 10),
+    Job("10,000 Parquet files → Parquet shards", "parts.parquet", 10_000, "parquet"),
 ]
 HEADING = "| job | tool | seconds | peak MB | batchcli is faster by |\n|---|---|--:|--:|--:|"
 # Each is left out where its first word is not installed.

@@ -123,6 +123,7 @@ TABLES = {
     "numeric": (numeric, 2_000_000, {}),
     "tenfold": (numeric, 20_000_000, {}),
     "short": (numeric, 200_000, {}),
+    "parts": (numeric, 100_000, {}),
     "tiny": (numeric, 1000, {}),
     "label-first": (label_first, 2_000_000, {}),
     "partitioned": (partitioned, 2_000_000, {}),
@@ -148,12 +149,23 @@ TABLES = {
 }
 
 
+def save_as_spark_does(table, folder):
+    """Write a folder with a Parquet file for every 10 rows."""
+    folder.mkdir(exist_ok=True)
+    for number, start in enumerate(range(0, len(table), 10)):
+        name = f"part-{number:05d}-0a1b2c3d-1111-2222-3333-444455556666-c000.snappy.parquet"
+        pq.write_table(table.slice(start, 10), folder / name, store_schema=False)
+    (folder / "_SUCCESS").touch()
+
+
 def main(path, scale):
     name, format = path.name.split(".", 1)
     make, rows, settings = TABLES[name]
     table = make(max(1000, round(rows * scale / 1000) * 1000), np.random.default_rng(0))
     unfinished = path.with_suffix(".part")
-    if format == "parquet":
+    if name == "parts":
+        save_as_spark_does(table.to_arrow(), unfinished)
+    elif format == "parquet":
         # A page holds whole groups of so many values, and must fit in memory.
         pq.write_table(
             table.to_arrow(), unfinished, **settings, **{"write_batch_size": 16} if name == "skewed" else {}

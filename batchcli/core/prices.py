@@ -54,6 +54,18 @@ def copied_input(size: int) -> Price:
     return Price(size, "the input")
 
 
+def input_files(count: int) -> Price:
+    """Price the names, sizes and fingerprints of the input's files."""
+    return Price(1000 * count, f"the list of {counted(count, 'input file')}")
+
+
+def reader(stored_columns: int, added_columns: int, files: int, readers_left: int) -> Price:
+    """Price one reader's descriptions of its columns, where the `files` inputs still need so many like readers."""
+    size = 3500 * (1 + added_columns) + 900 * min(stored_columns, _ORDINARY_WIDTH)
+    what = f"the columns of {counted(files, 'input file')}"
+    return Price(size, what, "read fewer files at a time", later=size * readers_left)
+
+
 def whole_file(name: str, size: int) -> Price:
     """Price a Feather version 1 file, which can't be read in parts."""
     return Price(

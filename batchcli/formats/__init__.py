@@ -20,6 +20,7 @@ class Format:
 
     # The format's code. Each is `module:name` within this package, and is imported only when it is used.
     reader: str | None = None  # makes a `Reader`
+    file_run: str | None = None  # a `FileRun`, if small files that are alike can share a reader
     stream_parser: str | None = None  # a `StreamParser`, if --stream can follow the format line by line
     encoder: str | None = None  # a `ShardEncoder`, if the format can be written
     decoder: str | None = None  # a `ShardDecoder`, which reads back what the encoder wrote
@@ -66,7 +67,7 @@ class Format:
         """The suffix of the files that batchcli names."""
         return self.suffixes[0] if self.suffixes else self.vague_suffix or ""
 
-    def load(self, role: Literal["reader", "stream_parser", "encoder", "decoder"]) -> Any:
+    def load(self, role: Literal["reader", "file_run", "stream_parser", "encoder", "decoder"]) -> Any:
         """Import and return the class or function that one of these fields names."""
         return load_reference(__name__, getattr(self, role))
 
@@ -116,6 +117,7 @@ _ALL_FORMATS = [
     Format(
         "parquet",
         reader="parquet:ParquetFile",
+        file_run="small_parquet:SmallParquetFiles",
         encoder="parquet:ParquetEncoder",
         decoder="parquet:ParquetDecoder",
         suffixes=(".parquet", ".pq", ".parq"),

@@ -4,9 +4,9 @@ import io
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,7 @@ from batchcli.runtime.storage.origin import Origin, reading
 # The most memory that a decoded page of one column takes.
 _MOST_PAGE_BYTES = 3 << 20
 # Each read leaves room for its rows to be this large, however small the rows before it were.
-_SUDDEN_ROW_BYTES = 1 << 20
+SUDDEN_ROW_BYTES = 1 << 20
 _LARGEST_REMOTE_READ = 4 << 20
 _MOST_READERS_OF_A_GROUP = 8
 _ORDINARY_FOOTER_BYTES = 512 << 10
@@ -66,42 +66,27 @@ class ParquetFile(TypedReader):
         self._origin = origin
         self._int96_unit = "ns"
         self._hold_footer(context.budget)
+        # A parsed footer is large, and there may be many files, so only a few facts are kept from it.
         with self._open() as file:
-            self._footer = file.metadata
-            groups = [self._footer.row_group(number) for number in range(self._footer.num_row_groups)]
+            footer = file.metadata
+            self._group_sizes = measure_row_groups(footer)
             # Some writers leave the footer's own row count at 0.
-            super().__init__(
-                origin.name, _read_schema(file), sum(group.num_rows for group in groups), options
-            )
-        # Encoded pages can be far smaller than the values in them.
-        least_row_bytes = 8 * self._footer.num_columns
-        self._group_sizes = [
-            (group.num_rows, max(group.total_byte_size, least_row_bytes * group.num_rows, 1))
-            for group in groups
-        ]
+            rows = sum(group_rows for group_rows, _ in self._group_sizes)
+            super().__init__(origin.name, _read_schema(file), rows, options)
+            leaves = list(list_leaves(footer))
+            self._int96_leaves = [
+                number for number, leaf in enumerate(leaves) if leaf.physical_type == "INT96"
+            ]
+            self._interval_paths = [leaf.path for leaf in leaves if leaf.logical_type.type == "INTERVAL"]
+            self._page_bytes = self._measure_pages(footer)
 
     def take_types_of(self, delta_fields: Sequence[pa.Field]) -> None:
         """Read the columns in the types that a Delta table's log gives them. Its timestamps are in microseconds."""
         self.logical_fields = {field.name: field for field in delta_fields}
         self._int96_unit = "us"
 
-    @contextmanager
-    def _open(self, remote_read_bytes: int = 0) -> Iterator[pq.ParquetFile]:
-        """Open the file, and report any error in reading it as an `InputError`."""
-        try:
-            with self._origin.open_for_arrow() as source:
-                yield pq.ParquetFile(
-                    source,
-                    # The defaults hold a whole row group in memory, and ignore the pages' checksums.
-                    pre_buffer=False,
-                    buffer_size=max(1 << 16, remote_read_bytes if self._origin.is_remote else 0),
-                    page_checksum_verification=True,
-                    coerce_int96_timestamp_unit=self._int96_unit,
-                )
-        except MemoryError:
-            raise
-        except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
-            raise InputError(f"{self._origin.name}: {_describe_read_error(error)}") from error
+    def _open(self, remote_read_bytes: int = 0) -> AbstractContextManager[pq.ParquetReader]:
+        return open_parquet(self._origin, self._int96_unit, remote_read_bytes)
 
     def _hold_footer(self, budget: Budget) -> None:
         """Reserve memory for a large footer. It has an entry for each column of each row group."""
@@ -115,36 +100,40 @@ class ParquetFile(TypedReader):
             budget.reserve(prices.parquet_footer(origin.name, size))
 
     def scan(self, context: Context) -> None:
-        self._hold_pages(context.budget)
-        leaves = list(self._footer.schema)
-        is_int96 = [leaf.physical_type == "INT96" for leaf in leaves]
-        if any(is_int96) and self._int96_unit == "ns":
+        if len(self._leaf_positions()) * _MOST_PAGE_BYTES > context.budget.work // 4:
+            context.budget.reserve(prices.parquet_pages(self.name, self._page_bytes))
+        if self._int96_leaves and self._int96_unit == "ns":
             self._choose_int96_unit(context)
-        for leaf in leaves:
-            if leaf.logical_type.type == "INTERVAL":
-                message = (
-                    "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
-                )
-                self.notes.append(Note(f"column {quoted(leaf.path)}: {message}"))
+        for path in self._interval_paths:
+            message = (
+                "Arrow has no such interval, so it is read as its 12 bytes: months, days and milliseconds"
+            )
+            self.notes.append(Note(f"column {quoted(path)}: {message}"))
         super().scan(context)
-        if any(is_int96) and self._int96_unit == "ns":
-            for position in np.unique(self._leaf_positions()[is_int96]).tolist():
+        if self._int96_leaves and self._int96_unit == "ns":
+            for position in np.unique(self._leaf_positions()[self._int96_leaves]).tolist():
                 column = self.columns[position]
                 self.columns[position] = replace(column, is_int96=not column.is_forced)
 
-    def _hold_pages(self, budget: Budget) -> None:
-        """Reserve memory for what the reader holds of each column: a page, stored and decoded, and a dictionary."""
-        width = self._footer.num_columns
-        if not self._group_sizes or width * _MOST_PAGE_BYTES <= budget.work // 4:
-            return
-        largest = self._footer.row_group(int(np.argmax([size for _, size in self._group_sizes])))
-        leaf_sizes = (largest.column(leaf).total_uncompressed_size for leaf in range(width))
-        size = sum(min(3 * leaf_size, _MOST_PAGE_BYTES) for leaf_size in leaf_sizes)
-        budget.reserve(prices.parquet_pages(self.name, size))
+    def _measure_pages(self, footer: pq.FileMetaData) -> int:
+        """Return what the reader holds of all columns at once: of each, a page stored and decoded, and a dictionary."""
+        if not self._group_sizes:
+            return 0
+        largest = footer.row_group(int(np.argmax([size for _, size in self._group_sizes])))
+        leaf_sizes = (largest.column(leaf).total_uncompressed_size for leaf in range(footer.num_columns))
+        return sum(min(3 * leaf_size, _MOST_PAGE_BYTES) for leaf_size in leaf_sizes)
 
     def _leaf_positions(self) -> Ints:
         """Return for each leaf the position of the column that it is part of."""
         return np.repeat(np.arange(len(self.schema)), [_count_leaves(field.type) for field in self.schema])
+
+    def _choose_leaves(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return the leaves to read for these columns, and where each column is among those that Arrow then gives."""
+        # Arrow gives each column once, in the file's order.
+        distinct = sorted(set(positions))
+        # Leaves are picked by number, because a name may be repeated, or be the path of another column's field.
+        leaves = np.flatnonzero(np.isin(self._leaf_positions(), distinct)).tolist()
+        return leaves, np.searchsorted(distinct, positions).tolist()
 
     def _choose_int96_unit(self, context: Context) -> None:
         """Read the old INT96 timestamps in microseconds, if some are beyond the range of nanoseconds.
@@ -172,7 +161,7 @@ class ParquetFile(TypedReader):
     def _read_int96_both_ways(self, context: Context) -> Iterator[tuple[str, Ints, Ints]]:
         """Yield, for each batch of each INT96 leaf, its column's name and its values in nano- and in microseconds."""
         positions = [position for position, field in enumerate(self.schema) if "timestamp" in str(field.type)]
-        coarse_file = ParquetFile(self.format, self._origin, self.options, context)
+        coarse_file = copy(self)
         coarse_file._int96_unit = "us"
         fine_batches = self.batches(positions, range(self.rows), context)
         coarse_batches = coarse_file.batches(positions, range(self.rows), context)
@@ -196,39 +185,77 @@ class ParquetFile(TypedReader):
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
         group_starts = np.cumsum([0, *(rows for rows, _ in self._group_sizes)])
         first_group = int(group_starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
-        # Arrow gives each column once, in the file's order.
-        distinct = sorted(set(positions))
-        order = np.searchsorted(distinct, positions).tolist()
-        # Leaves are picked by number, because a name may be repeated, or be the path of another column's field.
-        leaves = np.flatnonzero(np.isin(self._leaf_positions(), distinct)).tolist()
+        leaves, order = self._choose_leaves(positions)
         wanted_bytes = context.chunk_size(len(positions), 2)
         row_bytes = max((size // rows + 1 for rows, size in self._group_sizes if rows), default=1)
         batch_rows = max(1, wanted_bytes // row_bytes)
-        has_fixed_width = all(pa.types.is_primitive(self.schema[position].type) for position in distinct)
+        has_fixed_width = all(pa.types.is_primitive(self.schema[position].type) for position in positions)
         remote_read_bytes = min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))
         with self._open(remote_read_bytes) as file:
-            batches = file.reader.iter_batches(
+            batches = file.iter_batches(
                 batch_rows if has_fixed_width else 1,
                 range(first_group, file.num_row_groups),
                 column_indices=leaves,
                 use_threads=context.threads > 1 and not self._origin.is_remote,
             )
             if not has_fixed_width:
-                batches = _adapt_batch_size(batches, file.reader, batch_rows, wanted_bytes, context.budget)
+                batches = _adapt_batch_size(batches, file, batch_rows, wanted_bytes, context.budget)
             yield from place_batches(
                 (batch.select(order) for batch in batches), int(group_starts[first_group])
             )
 
 
+@contextmanager
+def open_parquet(origin: Origin, int96_unit: str, remote_read_bytes: int = 0) -> Iterator[pq.ParquetReader]:
+    """Open a file with Arrow, and report any error in reading it as an `InputError`."""
+    try:
+        with origin.open_for_arrow() as source:
+            # `pq.ParquetFile` wraps this reader, and would index the paths of all leaves each time.
+            file = pq.ParquetReader()
+            file.open(
+                source,
+                # The defaults hold a whole row group in memory, and ignore the pages' checksums.
+                pre_buffer=False,
+                buffer_size=max(1 << 16, remote_read_bytes if origin.is_remote else 0),
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit=int96_unit,
+                arrow_extensions_enabled=True,
+            )
+            yield file
+    except MemoryError:
+        raise
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+        raise InputError(f"{origin.name}: {_describe_read_error(error)}") from error
+
+
+def list_leaves(footer: pq.FileMetaData) -> pq.ParquetSchema:
+    """Return `footer.schema`, without the reference cycle by which that would keep the footer in memory."""
+    return pq.ParquetSchema(footer)
+
+
+def measure_row_groups(footer: pq.FileMetaData) -> list[tuple[int, int]]:
+    """Return the rows and the rough decoded bytes of each row group."""
+    # Encoded pages can be far smaller than the values in them.
+    least_row_bytes = 8 * footer.num_columns
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [
+        (group.num_rows, max(group.total_byte_size, least_row_bytes * group.num_rows, 1)) for group in groups
+    ]
+
+
 def _adapt_batch_size(
-    batches: Iterator[pa.RecordBatch], reader: Any, most_rows: int, wanted_bytes: int, budget: Budget
+    batches: Iterator[pa.RecordBatch],
+    reader: pq.ParquetReader,
+    most_rows: int,
+    wanted_bytes: int,
+    budget: Budget,
 ) -> Iterator[pa.RecordBatch]:
     """Yield batches of about `wanted_bytes`, setting the size of each of the reader's reads from the read before.
 
     The footer does not say how long text and lists are, or where the long ones lie. So each read stays short enough
     to bear a run of far longer rows, and short reads are joined.
     """
-    most_rows = min(most_rows, max(1, budget.room // _SUDDEN_ROW_BYTES))
+    most_rows = min(most_rows, max(1, budget.room // SUDDEN_ROW_BYTES))
     pending = []
     pending_bytes = 0
     for batch in batches:
@@ -254,7 +281,7 @@ def _describe_read_error(error: Exception) -> str:
     return f"the Parquet file is damaged, or uses something that Arrow can't read ({reason(error)})"
 
 
-def _read_schema(file: pq.ParquetFile) -> pa.Schema:
+def _read_schema(file: pq.ParquetReader) -> pa.Schema:
     """Return the schema as a cluster's workers will see it. On the way there, the entries of a map lose their name."""
     schema = file.schema_arrow
     return pa.ipc.read_schema(schema.serialize()) if any(type.num_fields for type in schema.types) else schema

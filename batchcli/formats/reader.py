@@ -70,6 +70,7 @@ class Reader(ABC):
         self.name = name
         self.names: list[str] | None = None  # None where only the scan can tell
         self.is_scanned = False  # whether the reader was scanned as it was opened
+        self.file_count = 1  # more if small files share the reader, which is then named after the first
         self.encoding: str | None = None  # of a text file
         self.rows = 0
         self.columns: list[Column] = []
@@ -135,6 +136,23 @@ class Reader(ABC):
         exact_names = {old: finder.one(flag("--rename"), old) for old in new_names}
         self.renamed = self.renamed | exact_names
         return {exact_names[old]: new for old, new in new_names.items()}
+
+
+class FileRun(Protocol):
+    """A reader for consecutive small files that are alike.
+
+    It is made from an open reader, the origins of the files after that one, and the context. It takes as many of
+    them as it can.
+    """
+
+    file_count: int
+    notes: list[Note]
+    is_scanned: bool
+
+    def scan(self, context: Context) -> None: ...
+
+    def part(self, start: int, stop: int) -> Reader:
+        """Return a reader for the files at these positions, which shares all that the scan has found."""
 
 
 def check_width(name: str, width: int) -> None:

@@ -34,7 +34,7 @@ WILDCARD = re.compile(r"[*?[]")
 _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 _COMPRESSION_SUFFIXES = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz|zip))+$")
-_DIGITS = re.compile("([0-9]+)")
+_DIGITS = re.compile("[0-9]+")
 _SPLIT_NAME = re.compile(
     r"(?<![a-z=])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.I
 )
@@ -100,14 +100,19 @@ def choose_tables(paths: Sequence[str]) -> list[str]:
     ]
 
 
-def natural_key(path: str) -> list[tuple[list[str | int], str]]:
-    """Return a sort key by which part-2 comes before part-10, on any system and in any locale."""
-    key = []
-    for name in Path(path).parts:
-        pieces = _DIGITS.split(name)
-        pieces[1::2] = map(int, pieces[1::2])
-        key.append((pieces, name))
-    return key
+def natural_key(path: str) -> str:
+    """Return a sort key by which part-2 comes before part-10, on any system and in any locale.
+
+    It is one string, since a list of pieces for each of many files would take much memory.
+    """
+    # A NUL sorts before any character of a name. The name itself breaks the tie between 1 and 01.
+    return "".join(f"{_DIGITS.sub(_mark_number, name)}\0\0{name}\0" for name in Path(path).parts)
+
+
+def _mark_number(digits: re.Match[str]) -> str:
+    """Put a number's length before it, so that it sorts as text does."""
+    number = digits[0].lstrip("0")
+    return f"\0{chr(len(number) + 1)}{number}"
 
 
 def parse_partition(folders: Sequence[str]) -> Partition:

@@ -117,15 +117,22 @@ def list_live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list
         raise InputError(f"{name}: the Delta table holds no rows")
     wanted = ["modification_time", "path", *(f"partition.{column}" for column in partitions)]
     live_files = sorted(added_files.select(wanted).to_pylist(), key=itemgetter("modification_time", "path"))
-    return [
-        Entry(
-            _resolve_listed_path(folder, unquote(file["path"])),
-            delta_table=folder,
-            delta_columns=tuple((field, file.get(f"partition.{field.name}")) for field in schema),
-            delta_partitions=tuple(partitions),
+    # A table may have many thousand files, so the entries of one partition share their list of columns.
+    columns_by_partition = {}
+    fields = list(schema)
+    entries = []
+    for file in live_files:
+        partition = tuple(repr(file[f"partition.{column}"]) for column in partitions)
+        if partition not in columns_by_partition:
+            columns_by_partition[partition] = tuple(
+                (field, file.get(f"partition.{field.name}")) for field in fields
+            )
+        columns = columns_by_partition[partition]
+        path = _resolve_listed_path(folder, unquote(file["path"]))
+        entries.append(
+            Entry(path, delta_table=folder, delta_columns=columns, delta_partitions=tuple(partitions))
         )
-        for file in live_files
-    ]
+    return entries
 
 
 def _read_log(folder: str, paths: Collection[str]) -> tuple[pa.Schema, list[str], pa.Table]:

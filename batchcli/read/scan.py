@@ -1,6 +1,6 @@
 """Opens the inputs, scans them from end to end, and makes one table of all their columns."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from batchcli.read.inputs import list_inputs
 from batchcli.read.locator import Locator
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.roles import check_names
-from batchcli.read.small_files import open_files
+from batchcli.read.small_files import FileOpener
 from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
 
@@ -92,20 +92,21 @@ def scan_files(
     files: Files, options: InputOptions, keys: KeyNames, context: Context, check_rows: RowCheck | None = None
 ) -> Scan:
     """Open and scan the files, and return them as one table. `keys` names the key columns, by their option."""
+    context.budget.reserve(prices.input_files(len(files.features) + len(files.labels)))
     locator = Locator(context)
     inputs = locator.locate(files.features)
     label_inputs = locator.locate(files.labels)
     origins = [origin for _, origin in (*inputs, *label_inputs)]
     check_splits(inputs, files.are_apart, context)
     context.begin("reading", sum(origin.size for origin in origins), "B")
-    are_apart = files.are_apart or options.encoding or options.comment or options.source_column
-    may_join = context.tuning.fast_paths and not (are_apart or context.cluster)
 
     def open_labels(label_options: InputOptions) -> Union:
-        return Union(open_files(label_inputs, label_options, False, locator, context), label_options)
+        return Union(
+            FileOpener(label_inputs, label_options, True, locator, context).open_all(), label_options
+        )
 
     with blaming_changes(partial(check_all_unchanged, origins)):
-        features = Union(open_files(inputs, options, may_join, locator, context), options)
+        features = Union(FileOpener(inputs, options, files.are_apart, locator, context).open_all(), options)
         if label_inputs:
             return _scan_with_labels(features, open_labels, origins, options, keys, context, check_rows)
         return scan_union(features, origins, options, keys, context, check_rows)
@@ -254,15 +255,17 @@ def _check_typed_columns(names: Sequence[str], options: InputOptions) -> None:
 
 def _report_notes(readers: Sequence[Reader], reporter: Reporter) -> None:
     """Pass on the readers' notes. A note that many files have in common is given once."""
-    places = defaultdict[tuple[str, bool], list[str]](list)
+    first_places: dict[tuple[str, bool], str] = {}
+    file_counts = Counter[tuple[str, bool]]()
     for reader in readers:
         for note in reader.notes:
             place = reader.name if note.line is None else f"{reader.name}, line {note.line}"
-            places[note.message, note.is_warning].append(place)
+            first_places.setdefault((note.message, note.is_warning), place)
+            file_counts[note.message, note.is_warning] += reader.file_count
     note_count = 0
-    for (message, is_warning), (place, *others) in places.items():
-        if others:
-            place += f" and {counted(len(others), 'other file')}"
+    for (message, is_warning), place in first_places.items():
+        if other_count := file_counts[message, is_warning] - 1:
+            place += f" and {counted(other_count, 'other file')}"
         if is_warning:
             reporter.warn(f"{place}: {message}")
             continue

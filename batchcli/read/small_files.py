@@ -1,6 +1,7 @@
-"""Opens the files of an input. A fast path reads neighbouring small files as one, since each reader has a high cost.
+"""Opens the files of an input. A fast path lets neighbouring small files share a reader, since each has a high cost.
 
-If the joined files give any reason to name one of them (an error, a note, a rejected record), each is read alone.
+Text files are joined end to end, and a typed format may have a `FileRun`. If the files give any reason to name one of
+them (an error, a note, a rejected record), each is read alone.
 """
 
 import io
@@ -10,16 +11,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints
 from batchcli.core.cell_stats import Example
 from batchcli.core.context import Context
 from batchcli.core.errors import BatchcliError
 from batchcli.core.record import record
-from batchcli.formats import FORMAT_OF_SUFFIX, Format
+from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS, Format
 from batchcli.formats.delimited.odd_rows import is_total
 from batchcli.formats.input_options import InputOptions
-from batchcli.formats.reader import Reader
+from batchcli.formats.reader import FileRun, Reader
 from batchcli.formats.text.chunker import cut_records
 from batchcli.formats.text.records import LINES, Dialect
 from batchcli.read.entry import Entry, Partition, suffix_of
@@ -32,42 +33,136 @@ _JOINED_FORMATS = {suffix: format for suffix, format in FORMAT_OF_SUFFIX.items()
 _PLAIN_CSV = {"delimiter": ",", "quoting": "standard", "header": True, "skip_rows": 0}
 
 
-def open_files(
-    inputs: Sequence[Located], options: InputOptions, may_join: bool, locator: Locator, context: Context
-) -> list[tuple[Entry, Reader]]:
-    """Return a reader for each file. With `may_join`, several small files may share one, under the first's entry."""
-    first_entry, first_origin = inputs[0]
-    first = open_entry(first_entry, first_origin, options, locator, context)
-    opened = [(first_entry, first)]
-    for group in _group_neighbours(inputs[1:], context.chunk_size(1) if may_join else 0):
-        joined = None
-        if len(group) > 1:
-            joined = _scan_joined([origin for _, origin in group], first, options, locator, context)
-        if joined:
-            opened.append((group[0][0], joined))
+class FileOpener:
+    """Gives each file a reader, or a share in one, and reserves the memory that the readers take."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Located],
+        options: InputOptions,
+        are_apart: bool,
+        locator: Locator,
+        context: Context,
+    ) -> None:
+        """If the files `are_apart`, no reader has the rows of more than one."""
+        self._inputs = inputs
+        self._options = options
+        self._are_apart = are_apart or options.source_column is not None
+        self._locator = locator
+        self._context = context
+        self._is_fast = context.tuning.fast_paths and not context.cluster
+        self._opened: list[tuple[Entry, Reader]] = []
+        self._position = 0  # of the next file to open
+
+    def open_all(self) -> list[tuple[Entry, Reader]]:
+        """Return the readers in order, each with the entry of its first file."""
+        while self._position < len(self._inputs):
+            texts = self._find_joinable_texts()
+            if len(texts) > 1:
+                self._open_texts(texts)
+            else:
+                self._open_next()
+        return self._opened
+
+    def _add(self, reader: Reader, shares_columns: bool = False) -> None:
+        """Take a reader for the next files, and reserve its memory."""
+        entry, _ = self._inputs[self._position]
+        stored_columns = 0 if shares_columns else len(reader.names or ())
+        added_columns = len(entry.partition) + len(entry.delta_partitions) + bool(self._options.source_column)
+        readers_left = (len(self._inputs) - self._position) // reader.file_count
+        self._context.budget.reserve(
+            prices.reader(stored_columns, added_columns, len(self._inputs), readers_left)
+        )
+        self._opened.append((entry, reader))
+        self._position += reader.file_count
+
+    def _open_alone(self) -> Reader:
+        entry, origin = self._inputs[self._position]
+        return open_entry(entry, origin, self._options, self._locator, self._context)
+
+    def _add_alone(self, count: int) -> None:
+        for _ in range(count):
+            self._add(self._open_alone())
+
+    def _open_next(self) -> None:
+        """Open the next file, and with it those that its format lets share its reader."""
+        first = self._open_alone()
+        run = self._start_run(first)
+        if run is None or run.file_count < 2:
+            self._add(first)
+        elif _scan_quietly(run, self._context):
+            self._add_parts(run)
         else:
-            opened += [
-                (entry, open_entry(entry, origin, options, locator, context)) for entry, origin in group
-            ]
-    return opened
+            self._add(first)
+            self._add_alone(run.file_count - 1)
+
+    def _start_run(self, first: Reader) -> FileRun | None:
+        """Return a reader for the open file `first` and for the like files after it, if its format has one."""
+        first_entry, _ = self._inputs[self._position]
+        is_last = self._position == len(self._inputs) - 1
+        format = FORMATS[first.format]
+        if not (self._is_fast and format.file_run) or first_entry.shard_folder or is_last:
+            return None
+
+        def list_following() -> Iterator[Origin]:
+            for position in range(self._position + 1, len(self._inputs)):
+                entry, origin = self._inputs[position]
+                if entry.shard_folder or entry.delta_table != first_entry.delta_table:
+                    return
+                yield origin
+
+        run: FileRun = format.load("file_run")(first, list_following(), self._context)
+        return run
+
+    def _add_parts(self, run: FileRun) -> None:
+        """Take a reader for each stretch of a run whose files come from one INPUT and get the same added columns."""
+        entries = [entry for entry, _ in self._inputs[self._position : self._position + run.file_count]]
+        start = 0
+        for stop in range(1, len(entries) + 1):
+            if stop == len(entries) or self._are_apart or not _is_same_part(entries[start], entries[stop]):
+                self._add(run.part(start, stop), shares_columns=start > 0)
+                start = stop
+
+    def _find_joinable_texts(self) -> list[Origin]:
+        """Return the next text files, as far as they may be joined. The table's first file is always read alone."""
+        options = self._options
+        if not (self._is_fast and self._opened) or self._are_apart or options.encoding or options.comment:
+            return []
+        kind = _find_join_kind(*self._inputs[self._position])
+        bytes_left = self._context.chunk_size(1)
+        texts = []
+        for position in range(self._position, len(self._inputs)):
+            entry, origin = self._inputs[position]
+            bytes_left -= origin.size
+            if kind is None or bytes_left < 0 or _find_join_kind(entry, origin) != kind:
+                break
+            texts.append(origin)
+        return texts
+
+    def _open_texts(self, texts: Sequence[Origin]) -> None:
+        _, first = self._opened[0]
+        if joined := _scan_joined(texts, first, self._options, self._locator, self._context):
+            self._add(joined)
+        else:
+            self._add_alone(len(texts))
 
 
-def _group_neighbours(inputs: Sequence[Located], most_bytes: int) -> Iterator[list[Located]]:
-    """Yield the inputs in order. Neighbours that may be joined, and that fit `most_bytes` together, share a list."""
-    group: list[Located] = []
-    group_bytes = 0
-    group_kind = None
-    for entry, origin in inputs:
-        kind = _find_join_kind(entry, origin)
-        if group and not (kind and kind == group_kind and group_bytes + origin.size <= most_bytes):
-            yield group
-            group = []
-            group_bytes = 0
-        group.append((entry, origin))
-        group_bytes += origin.size
-        group_kind = kind
-    if group:
-        yield group
+def _scan_quietly(run: FileRun, context: Context) -> bool:
+    """Scan a run, and return whether that gave neither an error nor a note."""
+    try:
+        run.scan(context)
+    except BatchcliError:
+        return False
+    run.is_scanned = True
+    return not run.notes
+
+
+def _is_same_part(first: Entry, second: Entry) -> bool:
+    return (
+        first.argument_number == second.argument_number
+        and first.partition == second.partition
+        and first.delta_columns == second.delta_columns
+    )
 
 
 def _find_join_kind(entry: Entry, origin: Origin) -> tuple[Format, Partition] | None:
@@ -133,6 +228,7 @@ def _scan_joined(
             for kind, example in examples.items():
                 examples[kind] = _place_in_own_file(example, files, first_lines)
     reader.is_scanned = True
+    reader.file_count = len(files)
     return reader
 
 

@@ -46,12 +46,13 @@ class Union(Reader):
         self.entries = [entry for entry, _ in files]
         self.readers = [reader for _, reader in files]
         first = self.readers[0]
-        super().__init__(first.name if len(files) == 1 else f"{first.name} and the other inputs")
+        has_several = len(files) > 1 or first.file_count > 1
+        super().__init__(f"{first.name} and the other inputs" if has_several else first.name)
         self._options = options
         self._refusals: dict[
             str, str
         ] = {}  # for each column in which the files differ, the error for using it
-        may_exclude_from_others = options.exclude and len(files) > 1
+        may_exclude_from_others = options.exclude and has_several
         if not (options.union or may_exclude_from_others or self._has_constants(self.entries[0])):
             self.names = first.names
 
@@ -160,6 +161,9 @@ class Union(Reader):
             merged[column.name] = column, file_name
             return
         earlier, first_file = merged[column.name]
+        if column is earlier and not column.stats:
+            # Files that share a scan share its columns too.
+            return
         if wider := _merge_alike(earlier, column):
             merged[column.name] = wider, first_file
         else:

@@ -77,6 +77,13 @@ def drop_column_metadata(schema: pa.Schema) -> pa.Schema:
     )
 
 
+def drop_pandas_metadata(schema: pa.Schema) -> pa.Schema:
+    metadata = schema.metadata or {}
+    if metadata.pop(_PANDAS, None) is None:
+        return schema
+    return schema.with_metadata(metadata)
+
+
 def hub_features(columns: Sequence[Column]) -> dict[str, Any]:
     """Return the Hugging Face feature of each column that has one."""
     return {column.name: column.hub_feature for column in columns if column.hub_feature is not None}
