@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, commands, large_dataset, preparing, race, tokens
+from benchmarks import beyond_memory, cliffs, commands, images, large_dataset, preparing, race, tokens
 from benchmarks.running import ROOT, Bench, python
 
 PARTS = (
@@ -15,6 +15,7 @@ PARTS = (
     "cliffs",
     "preparing",
     "tokens",
+    "images",
     "run",
     "files",
     "spill",
@@ -56,6 +57,8 @@ def main():
                 preparing.race(bench, arguments.only)
             elif part == "tokens":
                 tokens.race(bench)
+            elif part == "images":
+                images.race(bench)
             elif part == "run":
                 commands.race(bench)
             elif part == "dataset":

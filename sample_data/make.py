@@ -2,6 +2,8 @@
 
 import csv
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +88,37 @@ def sales(random):
     }
 
 
+def encode_png(pixels):
+    """A grey image. Its pixels are not compressed, so that every release of zlib gives the same bytes."""
+
+    def make_chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    height, width = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0)
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    stored = b"\x78\x01\x01" + struct.pack("<HH", len(rows), len(rows) ^ 0xFFFF) + rows
+    data = stored + struct.pack(">I", zlib.adler32(rows))
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + make_chunk(b"IHDR", header)
+        + make_chunk(b"IDAT", data)
+        + make_chunk(b"IEND", b"")
+    )
+
+
+def write_photos(folder, random):
+    """Ten noisy images of 8 by 8 pixels with a horizontal bar, and five with a vertical one."""
+    for label, count in [("across", 10), ("upright", 5)]:
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = random.randint(0, 60, (8, 8)).astype(np.uint8)
+            pixels[3:5] += 190
+            (folder / label / f"{number}.png").write_bytes(
+                encode_png(pixels if label == "across" else pixels.T)
+            )
+
+
 def main(folder):
     # RandomState is frozen, so every release of NumPy makes the same tables.
     data = regression(np.random.RandomState(0))
@@ -98,6 +131,7 @@ def main(folder):
     write_csv(folder / "sales.csv", sales(np.random.RandomState(4)))
     write_jsonl(folder / "texts.jsonl", texts(np.random.RandomState(3)))
     write_jsonl(folder / "chats.jsonl", chats(np.random.RandomState(5)))
+    write_photos(folder / "photos", np.random.RandomState(6))
 
 
 if __name__ == "__main__":

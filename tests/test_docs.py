@@ -29,6 +29,7 @@ TOOLS = {
     "transformers": ("import transformers", find_spec("torch") and find_spec("transformers")),
     "TRL": ("import trl|from trl", find_spec("trl")),
     "the Hub": (r"--tokenizer \S+/|from_pretrained", os.environ.get("BATCHCLI_TEST_HUB")),
+    "Pillow": ("from PIL", find_spec("PIL")),
     "Dask": ("--cluster", find_spec("distributed")),
 }
 needs_a_shell = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

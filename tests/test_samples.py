@@ -21,9 +21,11 @@ def test_a_linear_model_trained_on_the_stream_recovers_the_parameters():
 
 def test_the_script_makes_the_committed_tables(tmp_path):
     runpy.run_path(str(SAMPLES / "make.py"))["main"](tmp_path)
-    assert {it.name for it in tmp_path.iterdir()} == {it.name for it in SAMPLES.glob("*.*")} - {"make.py"}
-    for made in tmp_path.iterdir():
+    assert {it.name for it in tmp_path.rglob("*.*")} == {
+        it.name for it in [*SAMPLES.glob("*.*"), *SAMPLES.glob("photos/*/*")]
+    } - {"make.py"}
+    for made in tmp_path.rglob("*.*"):
         if made.suffix == ".parquet":
             assert pd.read_parquet(made).equals(pd.read_parquet(SAMPLES / made.name))
         else:
-            assert made.read_bytes() == (SAMPLES / made.name).read_bytes()
+            assert made.read_bytes() == (SAMPLES / made.relative_to(tmp_path)).read_bytes()

@@ -18,6 +18,8 @@ class TableKeywords(TypedDict, total=False):
     union: bool | None
     rename: str | Iterable[str] | Mapping[str, Any] | None
     source_column: str | None
+    embed: str | int | Iterable[str | int] | None
+    embed_root: Location | None
     input_format: str | None
     delimiter: str | None
     encoding: str | None
@@ -112,6 +114,7 @@ class SplitKeywords(HoldoutKeywords, total=False):
     format: str | None
     compression: str | None
     verbatim: bool | None
+    link: bool | None
     manifest: Location | None
     batches_per_shard: int | None
     orient: str | None

@@ -42,7 +42,8 @@ class Call:
             is_verbatim=self.output.verbatim,
             is_plain=is_plain,
             row_tokens=self.order.seq_len,
-            derived_names=added_names(self.order, self.output),
+            reads_documents=self.order.tokenizer is not None,
+            derived_names=added_names(self.source, self.order, self.output),
             makes_windows=bool(self.order.window),
             # An earlier fit decides for itself which columns are features.
             labels_have_past=bool(self.order.window and (self.order.label_rows or self.output.fit_from)),

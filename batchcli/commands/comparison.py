@@ -42,7 +42,9 @@ class FileComparison(Destination):
         self._compare_manifests(manifest)
 
     def _check_inputs(self, remade: Manifest) -> None:
-        if changed := sorted(source.path for source in set(remade.inputs) ^ set(self._recorded.inputs)):
+        # The files of a folder may have been copied since, and their bytes are about to be compared anyway.
+        now, before = ({source.without_times() for source in run.inputs} for run in (remade, self._recorded))
+        if changed := sorted(source.path for source in now ^ before):
             raise IntegrityError(f"{changed[0]}: the input has changed since {self._name} was written")
 
     def _compare_manifests(self, remade: Manifest) -> None:

@@ -12,12 +12,12 @@ from batchcli.commands.flow import Source, flow
 from batchcli.core.context import Context
 from batchcli.core.notes import Reporter
 from batchcli.core.paths import is_url
-from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder
+from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder, without_final_slash
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
-from batchcli.shards.destination import Destination, StagedDestination
+from batchcli.shards.destination import Destination, StagedDestination, find_input_folders, refuse_inside
 from batchcli.shards.manifest import FileRecord, Manifest
 from batchcli.write.lines import LinesSink
 from batchcli.write.sink import Sink
@@ -73,6 +73,7 @@ def open_output(
         if isinstance(destination, StagedDestination) and destination.keeps_older_output:
             from batchcli.commands.comparison import OlderFolderComparison
 
+            call = replace(call, output=replace(call.output, names_classes=False))
             destination = OlderFolderComparison(destination, call, run.tuning)
             run = replace(run, cluster=None)
         # This comes after the destination, so that the workers have stopped by the time that is cleaned up.
@@ -105,6 +106,9 @@ def write_output(
 
 def choose_destination(call: Call, run: RunOptions, inputs: Sequence[str]) -> Destination:
     output = call.output
+    input_folders = find_input_folders(inputs)
+    for place in (output.output, output.file, output.manifest, call.source.rejects):
+        refuse_inside(place, input_folders)
     if output.output and is_url(output.output):
         from batchcli.shards.remote_folder import RemoteFolder
 
@@ -130,16 +134,23 @@ def make_plain_files(name: str, call: Call, run: RunOptions, inputs: Sequence[st
     order = call.order
     manifest = call.output.manifest
     fields = fields_in(name)
-    if fields:
+    kind = PlainFiles
+    if call.output.copies_files:
+        from batchcli.shards.copied_folders import CopiedFolders
+
+        kind = CopiedFolders
+        name = without_final_slash(name)
+    # Only the list of an earlier run shows that a folder may be replaced, so even a lone folder gets one.
+    if fields or call.output.copies_files:
         splits = [order.only] if order.only else order.split_names
-        known_paths = [name.format(split=split) for split in splits] if fields == {"split"} else []
+        known_paths = [name.format(split=split) for split in splits or [""]] if fields <= {"split"} else []
         other_outputs = list(filter(None, (manifest, call.source.rejects)))
         is_other_part = partial(_is_other_part, order)
         pattern = FilePattern(name, fixed_folder(name), known_paths, other_outputs, is_other_part)
     else:
         pattern = FilePattern(name, fixed_folder(name), [name.format()])
     manifest_file = ManifestFile(manifest, run, inputs) if manifest else None
-    return PlainFiles(pattern, run, inputs, recorded_defaults(), manifest_file)
+    return kind(pattern, run, inputs, recorded_defaults(), manifest_file)
 
 
 def _is_other_part(order: OrderOptions, fields: Mapping[str, str]) -> bool:

@@ -64,6 +64,8 @@ def repeating(name: str, manifest: Manifest, encoding: str | None) -> Iterator[C
             f"{name} records how its inputs are encoded, so leave out {flag('--encoding')}",
         )
         call = replace(call, source=replace(call.source, encoding=encoding).check_values())
+    if manifest.is_from_older_release:
+        call = replace(call, output=replace(call.output, names_classes=False))
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
     try:

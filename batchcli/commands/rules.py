@@ -4,6 +4,7 @@ To add a rule, add a `Rule` to the section that fits. `commands/checks.py` appli
 how a message is written. A single option's value is checked by its declaration instead (see `core/options.py`).
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -253,7 +254,7 @@ COLUMNS = [
                      "with OPTION, a row's size depends on its batch; use `--max-tokens`, not `--max-bytes`"),
     *_each_conflicts(
         "features exclude labels_file rename source_column types dtype encode_labels pad index_column fill scale "
-        "categories fit_from concat time_unit tokenizer max_length seq_len", "verbatim",
+        "categories fit_from concat time_unit embed tokenizer max_length seq_len", "verbatim",
         "`--verbatim` leaves each record as it is, so OPTION can't apply"),
 ]
 
@@ -296,7 +297,7 @@ TOKENS = [
 FORMAT = [
     Rule("output_file", lambda call: call.file_suffix and not call.output.choose_format(),
          "`--output-file`: batchcli writes no {file_suffix!q} files; "
-         "use .csv, .tsv, .jsonl, .txt, .parquet, .arrow, .npz or .bin, or pass `--format`"),
+         "use .csv, .tsv, .jsonl, .txt, .parquet, .arrow, .npz, .tar or .bin, or pass `--format`"),
     Rule("compression", lambda call: call.format and call.file_codec and not call.format.is_text,
          "`--output-file`: its name says {file_codec}, which does not fit {format.name}"),
     Rule("compression", lambda call: call.file_codec and call.output.compression not in (None, call.file_codec),
@@ -311,6 +312,14 @@ FORMAT = [
          "the packs of `--concat` differ in length, and an array has one width; pass `--pad VALUE`"),
     Rule("format", lambda call: call.format and call.format.is_one_array and call.uses_stdout,
          "an {format.name} file can't be written in pieces; name one with `-O`, or a folder with `-o DIR`"),
+    Rule("format", lambda call: call.output.copies_files and not (call.output.file or "").endswith(("/", os.sep)),
+         "`--format files` copies each row's files, so it needs `-O DIR/`, with the slash"),
+    Rule("output_file", lambda call: call.output.copies_files and is_url(call.output.file or ""),
+         "files are copied only to a local folder; `-O URL/NAME.tar` or `-o URL` writes them to a store"),
+    Rule("stream", lambda call: call.output.copies_files and call.order.stream,
+         "a folder of copies appears only once it is whole, so leave out `--stream`"),
+    Rule("link", lambda call: call.has("link") and not call.output.copies_files,
+         "`--link` needs `-O DIR/`, with the slash, to name the folder for the links"),
     Rule("format", lambda call: call.format and not call.format.decoder and call.has("output"),
          "a shard folder can't hold {format.name} files; `-O 'NAME-{{batch}}.bin'` writes one for each batch"),
     Rule("format", lambda call: call.format and call.format.companion_suffix and (
@@ -362,6 +371,8 @@ SPLIT_COMMAND = [
 ]
 
 RUN_COMMAND = [
+    Rule("output_file", lambda call: call.output.copies_files,
+         "`-O DIR/` copies files, which only batchcli split does; name a file for the commands' output"),
     Rule("cluster", lambda call: call.has("cluster"), "commands run on this machine, so leave out `--cluster`"),
     Rule("resume", lambda call: call.has("resume"), "`--journal DIR` keeps finished batches, so leave out `--resume`"),
     Rule("temp_dir", lambda call: is_url(call.run.temp_dir or ""),

@@ -21,6 +21,7 @@ from batchcli.read.shard_reader import ShardReader
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
 from batchcli.runtime.storage import files
+from batchcli.runtime.storage.tree import compute_tree_checksum
 from batchcli.shards.checksums import compute_sha256, read_blocks
 from batchcli.shards.manifest import (
     FileRecord,
@@ -103,6 +104,8 @@ def _check_file(
         missing = "the file is missing; the manifest and its files must move together"
     name = display_path(place)
     try:
+        if isinstance(record, FileRecord) and os.path.isdir(place):
+            return _check_copies(place, record)
         size = files.size_of(place)
         if size is None:
             return f"{name}: {missing}"
@@ -118,6 +121,18 @@ def _check_file(
         return f"{name}: can't read it: {reason(error)}"
     if rows != record.rows:
         return f"{name}: it has {counted(rows, 'row')}, but the manifest says {record.rows:,}"
+    return None
+
+
+def _check_copies(folder: str, record: FileRecord) -> str | None:
+    """Check the total size and the checksum of a folder of copied files. Return what is wrong."""
+    found = compute_tree_checksum(folder)
+    if found.size != record.bytes:
+        return (
+            f"{folder}: its files have {counted(found.size, 'byte')}, but the manifest says {record.bytes:,}"
+        )
+    if found.sha256 != record.sha256:
+        return f"{folder}: the names or the bytes of its files differ from those that were written"
     return None
 
 

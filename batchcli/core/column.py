@@ -17,6 +17,9 @@ from batchcli.core.record import record
 # A transform of a chunk's values. It is also given the rows' numbers in the source, for its messages.
 Step = Callable[[pa.Array, Ints], pa.Array]
 
+# A file's bytes and its name, as Hugging Face stores them in a table.
+STORED_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
 
 @record
 class CountedStep:
@@ -47,6 +50,13 @@ class Column:
         0  # if each value lists that many consecutive rows, which an array gives an axis of their own
     )
     is_complete: bool = False  # whether a pass has shown that no value or item is null
+    is_reference: bool = (
+        False  # whether its values point to files that batchcli listed; see formats/carried.py
+    )
+    is_in_path: bool = False  # whether the path of a row's main file tells its value, so that a copy keeps it
+    compared_by: "Column | None" = (
+        None  # the column that stands in for it as a key, such as its files' digests
+    )
     note: str | None = None  # a note to give if the column is used
     refusal: str | None = None  # an error to raise if the column is used
     steps: tuple[Step, ...] = ()  # the transforms that make its values, in order
@@ -66,6 +76,10 @@ class Column:
     def is_internal(self) -> bool:
         """Whether the column passes facts between stages, and no option can name it. Its name starts with a NUL."""
         return self.name.startswith("\0")
+
+    def as_written(self) -> "Column":
+        """Return the column as an output holds it, with the files themselves in place of references."""
+        return replace(self, field=self.field.with_type(STORED_FILE)) if self.is_reference else self
 
     def with_nulls(self, count: int) -> "Column":
         """Return the column as it is after `count` rows with no value have been added to the scanned ones."""

@@ -73,6 +73,17 @@ class Unit:
     grain: int = 1
     segment_bytes: int = 0  # how much the assembler collects from the parts before it writes a segment
     bytes_per_segment: int = 0  # what the assembler keeps of each segment until the unit ends
+    # For each row of the table, the size of the files that the assembler reads for it, and the most that it holds.
+    file_bytes: Ints | None = None
+    most_held: int | None = None
+
+    def measure_progress(self, plan: Plan, span: range) -> int:
+        """Return how much work some rows of a plan are: the bytes of their files if they carry any, else their
+        count.
+        """
+        if self.file_bytes is None:
+            return len(span)
+        return int(self.file_bytes[plan.batches.rows[span.start : span.stop]].sum())
 
 
 class Assembler(Protocol[Piece]):

@@ -66,6 +66,30 @@ def reader(stored_columns: int, added_columns: int, files: int, readers_left: in
     return Price(size, what, "read fewer files at a time", later=size * readers_left)
 
 
+def folder_names(folder: str, count: int) -> Price:
+    """Price the names in one folder of files, while they are sorted and grouped by their stems."""
+    return Price(500 * count, f"the {count:,} names in {folder}")
+
+
+def listed_files(name: str, size: int) -> Price:
+    """Price some rows of a folder or a tar archive, whose references and records take `size` bytes."""
+    return Price(size + size // 4, f"the list of the files in {name}")
+
+
+def whole_document(name: str, size: int) -> Price:
+    """Price a text file that is one row: its bytes, its text, and that text in an array."""
+    return Price(4 * size, f"{name}, which is one document,")
+
+
+def file_sizes(rows: int) -> Price:
+    return Price(8 * rows, f"the sizes of {counted(rows, 'file')}", account="file sizes")
+
+
+def copied_names(count: int) -> Price:
+    """Price the record of the files that a folder has got, by which one that comes again is noticed."""
+    return Price(250 * count, f"the names of {counted(count, 'copy', 'copies')}", account="copied names")
+
+
 def whole_file(name: str, size: int) -> Price:
     """Price a Feather version 1 file, which can't be read in parts."""
     return Price(

@@ -94,6 +94,10 @@ class Provenance:
     stored_schema: pa.Schema | None = None  # that all inputs share, with its metadata
     encodings: Sequence[str] = ()  # of the text inputs
     is_sparse: bool = False  # whether a numbered column that the inputs lack is 0 in every row
+    # For each input file: the folder that paths in it start from, if it is local, and how many records it has.
+    folders: Sequence[tuple[str | None, int]] = ()
+    # For each folder of files, and each column of --embed: its name, its files' total size, and their fingerprint.
+    listings: Sequence[tuple[str, int, str]] = ()
     source_column: str | None = None
     join_key: str | None = None  # the column of --on, unless --keep-key makes it a feature
     # The entries of --types and --rename that found a column, with that column's exact name.
@@ -118,6 +122,7 @@ class Table:
     features: Sequence[str] = ()
     labels: Sequence[str] = ()
     keys: Mapping[str, Sequence[Column]] = field(default_factory=dict)  # by the option that names them
+    identity: Sequence[Column] = ()  # what --dedupe compares, if that is not a row's features and labels
     hidden: Collection[str] = ()  # columns that are left out unless an option names them
     unnumbered: Collection[str] = ()  # added columns that have no position, and no role unless they are named
     # For a column that others were derived from: those that take its place among the default features.

@@ -29,6 +29,10 @@ def derive(
     table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
 ) -> Table:
     """Return the table with its derived columns, which the later stages can't tell from stored ones."""
+    if source.embed or output.has_samples or any(column.is_reference for column in table.columns):
+        from batchcli.derive.files import carry_files
+
+        table = carry_files(table, source, order, output, context)
     for function, option in DERIVATIONS.items():
         group = next(group for group in (source, order, output) if option in group.declared())
         if not group.is_given(option):
@@ -54,7 +58,9 @@ def _hide_all_but_tokens(table: Table, order: OrderOptions) -> Table:
     )
 
 
-def added_names(order: OrderOptions, output: OutputOptions) -> tuple[str, ...]:
+def added_names(source: InputOptions, order: OrderOptions, output: OutputOptions) -> tuple[str, ...]:
     """Return the names that `derive` may add, so that a mistyped name can be refused before the input is read."""
     tokens = (INPUT_IDS, TOKEN_LABELS, TOKEN_TYPES) if order.tokenizer else ()
-    return tokens if output.index_column is None else (output.index_column, *tokens)
+    files = ("image", "audio", "video", "file") if source.embed else ()
+    index = () if output.index_column is None else (output.index_column,)
+    return (*index, *tokens, *files)

@@ -54,6 +54,9 @@ class Format:
     companion_suffix: str | None = (
         None  # of a second file, such as an index, that is written beside each file
     )
+    holds_bytes: bool = False  # whether the output has a row's files themselves, and not just their paths
+    has_samples: bool = False  # whether a row is a WebDataset sample, whose label is always a code
+    is_folder: bool = False  # whether the input or the output is a folder of files
     is_read_by_spark: bool = False  # Spark refuses timestamps in nanoseconds
     keeps_partition_columns: bool = False  # in its shards, since no reader takes them from folder names
 
@@ -124,6 +127,7 @@ _ALL_FORMATS = [
         magic=rb"PAR1[\x15\x19]",
         heeds=("index_column",),
         codecs=("snappy", "none", "gzip", "zstd", "lz4", "brotli"),
+        holds_bytes=True,
         is_read_by_spark=True,
     ),
     Format(
@@ -180,6 +184,28 @@ _ALL_FORMATS = [
         magic=rb"ARROW1\0\0|FEA1\0|\xff\xff\xff\xff",
         heeds=("index_column",),
         codecs=("none", "zstd", "lz4"),
+        holds_bytes=True,
+    ),
+    Format(
+        "tar",
+        reader="tar:TarFile",
+        encoder="tar:TarEncoder",
+        decoder="tar:TarDecoder",
+        suffixes=(".tar",),
+        magic=rb"(?s).{257}ustar[\0 ]",
+        heeds=("index_column", "non_finite"),
+        codecs=("none",),
+        holds_bytes=True,
+        has_samples=True,
+        keeps_partition_columns=True,
+    ),
+    Format(
+        "files",
+        encoder="copies:CopyEncoder",
+        heeds=("index_column", "non_finite", "encoding", "delimiter", "link"),
+        codecs=("none",),
+        holds_bytes=True,
+        is_folder=True,
     ),
     Format("orc", reader="orc:OrcFile", suffixes=(".orc",), magic=rb"(?s)ORC.{0,12}[\0\x08]"),
     Format("delta", is_table_folder=True),
@@ -215,3 +241,6 @@ FORMATS = {format.name: format for format in _ALL_FORMATS}
 FORMAT_OF_SUFFIX = {suffix: format for format in _ALL_FORMATS for suffix in format.suffixes}
 # For text that shows no other format, and for output where the input's format can't be written or the inputs differ.
 DEFAULT_FORMAT = FORMATS["csv"]
+# For the output of a folder of files, if no format is named.
+DEFAULT_FORMAT_FOR_FILES = FORMATS["parquet"]
+FOLDER_FORMAT = FORMATS["files"]

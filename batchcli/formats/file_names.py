@@ -6,7 +6,7 @@ from string import Formatter
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.record import record
-from batchcli.formats import FORMAT_OF_SUFFIX, FORMATS
+from batchcli.formats import FOLDER_FORMAT, FORMAT_OF_SUFFIX, FORMATS
 
 STDOUT = "-"
 FIELDS = ("split", "epoch", "rank", "batch", "partition")
@@ -47,6 +47,11 @@ def _bad_field(path: str) -> OptionError:
     )
 
 
+def without_final_slash(path: str) -> str:
+    """Return the name of the folders that a path with a final slash stands for."""
+    return path.rstrip(f"/{os.sep}") or path
+
+
 def fixed_folder(path: str) -> str:
     """Return the deepest folder that holds all the files of a path, whatever its fields become."""
     fixed_start = ""
@@ -67,6 +72,8 @@ class FileEnding:
 
 
 def parse_ending(path: str) -> FileEnding:
+    if path.endswith(("/", os.sep)):
+        return FileEnding("", FOLDER_FORMAT.name, None)
     stem, suffix = os.path.splitext(path.lower())
     codec = _CODEC_OF_SUFFIX.get(suffix)
     if codec:

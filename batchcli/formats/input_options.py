@@ -201,6 +201,19 @@ class InputOptions(Options):
         heading=COLUMNS,
         parse=check_column_name,
     )
+    embed: tuple[str, ...] = option(
+        "COLS",
+        "Carry the files that these columns name, by paths from the table's folder.",
+        (),
+        takes=Takes.INTEGER,
+        heading=COLUMNS,
+    )
+    embed_root: str | None = option(
+        "DIR",
+        "Let the paths of --embed, and the links in a folder of files, lead into this folder too.",
+        is_path=True,
+        heading=COLUMNS,
+    )
     input_format: str | None = option(
         "NAME", f"{', '.join(FORMATS)}. Default: detected.", choices=list(FORMATS)
     )
@@ -279,6 +292,7 @@ class InputOptions(Options):
     # Columns of `types`, `date_format` and `rename` that came along with --fit-from, and that this input need not have.
     optional_columns: tuple[str, ...] = ()
     row_tokens: int | None = None  # the length of the rows that a bare file of token ids is cut into
+    reads_documents: bool = False  # whether each file of a folder is a text for the tokeniser
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
     @property

@@ -21,7 +21,7 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
-from batchcli.formats import DEFAULT_FORMAT, FORMATS
+from batchcli.formats import DEFAULT_FORMAT, DEFAULT_FORMAT_FOR_FILES, FORMATS
 from batchcli.formats.file_names import STDOUT, fields_in, parse_ending
 
 DTYPES = (
@@ -129,7 +129,7 @@ class OutputOptions(Options):
     output_file: str | None = option(
         "PATH",
         "Write the rows to this file, in the format that its name says; - is stdout. With {split}, {batch}, "
-        "{partition}, {epoch} or {rank} in it, to one file for each.",
+        "{partition}, {epoch} or {rank} in it, to one file for each. With a final /, copy the rows' files there.",
         short="-O",
         is_path=True,
         is_recorded=False,
@@ -156,6 +156,7 @@ class OutputOptions(Options):
         choices=list(dict.fromkeys(codec for codecs in _CODECS.values() for codec in codecs)),
     )
     verbatim: bool = option(None, "Copy each record of JSON Lines or plain text byte for byte.", False)
+    link: bool = option(None, "With -O DIR/, make hard links to the files instead of copies.", False)
     manifest: str | None = option(
         "FILE",
         "Without -o, save the run's seed, options and checksums here.",
@@ -259,6 +260,8 @@ class OutputOptions(Options):
     )
 
     earlier_fit: EarlierFit | None = None  # what `fit_from` names, once it has been read
+    is_dataset: bool = False  # whether the rows go to a TableDataset
+    names_classes: bool = True  # whether coded labels are a ClassLabel. An older release's output has none
 
     def __post_init__(self) -> None:
         self._convert_file_urls("output", "output_file", "manifest")
@@ -284,6 +287,22 @@ class OutputOptions(Options):
         format = FORMATS.get(self.choose_format() or "")
         return format is not None and format.is_token_file
 
+    @property
+    def holds_bytes(self) -> bool:
+        """Whether the output gets a row's files themselves, once the format has been resolved."""
+        return self.is_dataset or (self.format is not None and FORMATS[self.format].holds_bytes)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether the output is a WebDataset shard, once the format has been resolved."""
+        return self.format is not None and FORMATS[self.format].has_samples
+
+    @property
+    def copies_files(self) -> bool:
+        """Whether the output is folders of the rows' own files. An input's format never makes it so."""
+        format = FORMATS.get(self.choose_format() or "")
+        return format is not None and format.is_folder
+
     def choose_format(self, input_format: str | None = None) -> str | None:
         """Return the format that --format or the file's name says, else the input's. JSON batches have none."""
         named_format = parse_ending(self.file or "").format
@@ -291,6 +310,8 @@ class OutputOptions(Options):
             return self.format or named_format
         if self.writes_lines or input_format is None:
             return None
+        if FORMATS[input_format].is_folder:
+            return DEFAULT_FORMAT_FOR_FILES.name
         return input_format if FORMATS[input_format].decoder else DEFAULT_FORMAT.name
 
     def dtypes(self) -> ParsedRules:

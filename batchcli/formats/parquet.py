@@ -313,6 +313,9 @@ class ParquetEncoder(TypedEncoder):
         self._paths = [leaf.path for leaf in leaves]
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
         not_floats = [leaf for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
+        # Nor do the bytes of carried files.
+        contents = {f"{column.name}.bytes" for column in self._columns if column.is_reference}
+        not_floats = [leaf for leaf in not_floats if leaf.path not in contents]
         self._dictionary_paths = [leaf.path for leaf in not_floats]
         # Statistics repeat a column's least and greatest text, which would leave no close bound for --max-bytes.
         self._statistics_paths = [

@@ -81,6 +81,8 @@ class Reader(ABC):
         self.guessed_decimal: tuple[str, str] | None = None
         # For each entry of --rename that found a column: its OLD as it was typed, and that column's exact name.
         self.renamed: dict[str, str] = {}
+        # Of a folder of files: its name, its files' total size, and their fingerprint.
+        self.listings: list[tuple[str, int, str]] = []
         self.notes: list[Note] = []
         self.rejected: list[Rejected] = []
 

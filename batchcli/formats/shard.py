@@ -3,10 +3,10 @@
 import io
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -18,7 +18,10 @@ from batchcli.core.errors import InputError
 from batchcli.core.notes import Changes
 from batchcli.core.tuning import Tuning
 from batchcli.runtime.storage.compression import DAMAGE, compress
-from batchcli.runtime.storage.files import Payload
+from batchcli.runtime.storage.files import Payload, Pieces
+
+if TYPE_CHECKING:
+    from batchcli.runtime.storage.tree import TreeChecksum
 
 # What the libraries raise on bytes that are not what they should be.
 UNREADABLE = (*DAMAGE, ValueError, KeyError, InputError, pa.ArrowException)
@@ -32,7 +35,7 @@ class FileWriter(ABC):
     """Makes one file from parts. Each method returns the file's next bytes, which never show where a part ended."""
 
     @abstractmethod
-    def add(self, part: Any) -> Payload:
+    def add(self, part: Any) -> Pieces:
         """Take a part that `ShardEncoder.part` made."""
 
     @abstractmethod
@@ -124,6 +127,8 @@ class ShardEncoder(ABC):
     is_one_array = False  # whether a file is one part, and all its batches are padded to one width
     segment_bytes = 0  # how many bytes the writer collects before it writes
     bytes_per_segment = 0  # what the writer then keeps of each segment, for the file's footer
+    # If `part` leaves larger files to the writer, whose pieces must then be consumed one at a time.
+    largest_held_file: int | None = None
     # For the manifest: the columns whose cells keep the input's spelling, and the fixed width of each list column.
     as_typed: Sequence[str] = ()
     widths: Mapping[str, int] = MappingProxyType({})
@@ -147,6 +152,19 @@ class ShardEncoder(ABC):
     @abstractmethod
     def most_overhead(self, cap: int) -> int:
         """Return the most that a file of up to `cap` bytes can take besides its rows."""
+
+
+class FolderEncoder(ShardEncoder):
+    """Writes a folder of files wherever another format would write one file."""
+
+    def writer(self, context: Context | None = None) -> FileWriter:
+        raise TypeError("a folder is not one series of bytes")
+
+    @abstractmethod
+    def write_folder(
+        self, path: str, place: str | None, parts: Iterable[Any], has_checksum: bool, context: Context | None
+    ) -> "TreeChecksum":
+        """Fill the empty folder `place`, which will get the name `path`. With no place, only take the checksum."""
 
 
 class ShardDescription(Protocol):

@@ -24,6 +24,8 @@ from batchcli.spill.store import MemoryStore
 _MOST_BLOCKS = 1000
 # Shards count as finished a block at a time, and Ctrl-C waits for the blocks at work.
 _MOST_SHARDS = 32
+# However small a carried file is, the objects that describe it take this much while it is written.
+_LEAST_FILE_BYTES = 2 << 10
 
 
 def cut_blocks(
@@ -87,7 +89,8 @@ class _BlockCutter:
         if self.unit.grain:
             bounds = self.plan.bounds_within(span, self.unit.grain)
         else:
-            step = max(1, block_bytes // int(np.max(self.store.row_bytes)))
+            is_light = self.unit.file_bytes is None
+            step = max(1, block_bytes // int(np.max(self.store.row_bytes))) if is_light else 1
             bounds = np.append(np.arange(span.start, span.stop, step), span.stop)
         sizes = self._sizes_between(bounds)
         # The store may hold only a few of the unit's rows, but the writer collects a segment from all of them.
@@ -107,7 +110,16 @@ class _BlockCutter:
     def _sizes_between(self, bounds: Ints) -> Ints:
         """Return the bytes of each group of the plan's rows. Padding makes each row as large as its group's largest."""
         places = self._places_of(range(bounds[0], bounds[-1]))
+        rows = self.plan.batches.rows[bounds[0] : bounds[-1]]
         bounds = bounds - bounds[0]
+        sizes = self._stored_sizes(places, bounds)
+        if self.unit.file_bytes is None:
+            return sizes
+        held = self.unit.file_bytes[rows].clip(_LEAST_FILE_BYTES, self.unit.most_held)
+        with_files: Ints = sizes + np.diff(bounds_of(held)[bounds])
+        return with_files
+
+    def _stored_sizes(self, places: Ints, bounds: Ints) -> Ints:
         if self.unit.is_padded and not isinstance(self.store.row_bytes, int):
             sizes: Ints = np.maximum.reduceat(self.store.row_bytes[places], bounds[:-1]) * np.diff(bounds)
             return sizes
@@ -152,7 +164,7 @@ def require_room_for_unit(unit: Unit, size: int, grain_size: int, stored_bytes: 
 
 
 Output = TypeVar("Output")
-# Is called with an epoch and a number of its rows, as they are assembled.
+# Is called with an epoch and an amount of its work, as that is done.
 Progress = Callable[[int, int], None]
 
 
@@ -161,7 +173,7 @@ class Assembled(Generic[Output]):
     """The assembler's output for a block or a unit, and what is still to be reported about it."""
 
     epoch: int
-    rows: int  # that have not yet been reported as progress
+    work: int  # that has not yet been reported as progress; see `Unit.measure_progress`
     output: Output
     changes: Changes
 
@@ -195,32 +207,32 @@ class Assembly(Generic[Output]):
         rows = Rows(block.take(), row_ids_at(self.row_ids, plan.batches.rows[span.start : span.stop]))
         batches = plan.edges_around(span, self.assembler.unit.batches)
         rows_in_units = plan.batches.bounds[batches.stop] - plan.batches.bounds[batches.start]
+        work = self.assembler.unit.measure_progress(plan, span)
         if rows_in_units > len(span):
             assert isinstance(self.assembler, PartAssembler)
-            return _UnitPart(
-                plan, batches, len(span), self.assembler.part(plan, span, rows, changes), changes
-            )
+            content = self.assembler.part(plan, span, rows, changes)
+            return _UnitPart(plan, batches, len(span), work, content, changes)
         output = self.assembler.assemble(plan.between(batches.start, batches.stop), *rows, changes)
-        return Assembled(plan.epoch, len(span), output, changes)
+        return Assembled(plan.epoch, work, output, changes)
 
     def _join_parts(
         self, first: "_UnitPart", later: Iterator[object], progress: Progress | None
     ) -> Iterator[Assembled[Output]]:
         """Assemble the unit that starts with `first`, taking just its other parts from `later`."""
         unit = first.plan.between(first.batches.start, first.batches.stop)
-        unreported_rows = 0
+        unreported_work = 0
         changes = Changes()
 
         def take_parts() -> Iterator[Any]:
-            nonlocal unreported_rows
+            nonlocal unreported_work
             rows_left = len(unit.batches.rows)
             for part in chain([first], later):
                 assert isinstance(part, _UnitPart)
                 changes.add(part.changes)
                 if progress:
-                    progress(unit.epoch, part.rows)
+                    progress(unit.epoch, part.work)
                 else:
-                    unreported_rows += part.rows
+                    unreported_work += part.work
                 yield part.content
                 rows_left -= part.rows
                 if not rows_left:
@@ -228,8 +240,8 @@ class Assembly(Generic[Output]):
 
         assert isinstance(self.assembler, PartAssembler)
         for output in self.assembler.assemble_parts(unit, take_parts()):
-            yield Assembled(unit.epoch, unreported_rows, output, changes)
-            unreported_rows = 0
+            yield Assembled(unit.epoch, unreported_work, output, changes)
+            unreported_work = 0
             changes = Changes()
 
 
@@ -240,5 +252,6 @@ class _UnitPart:
     plan: Plan
     batches: range  # those of the whole unit
     rows: int
+    work: int
     content: Any
     changes: Changes

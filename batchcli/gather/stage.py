@@ -93,35 +93,44 @@ def _put_back(first: list[list[Plan]], later: Iterator[list[Plan]]) -> Iterator[
 
 
 class _WritingProgress:
-    """Counts the rows written over all epochs. Beyond memory, each epoch's spilling takes over the bar in between."""
+    """Counts the rows, or the bytes of their files, that are written over all epochs.
 
-    def __init__(self, total: int, reporter: Reporter) -> None:
+    Beyond memory, each epoch's spilling takes over the bar in between.
+    """
+
+    def __init__(self, total: int, unit: str, reporter: Reporter) -> None:
         self._total = total
+        self._unit = unit
         self._reporter = reporter
         self._done = 0
         self._epoch: int | None = None
 
-    def __call__(self, epoch: int, rows: int) -> None:
+    def __call__(self, epoch: int, work: int) -> None:
         if epoch != self._epoch:
             self._epoch = epoch
-            self._reporter.begin("writing", self._total, "rows")
+            self._reporter.begin("writing", self._total, self._unit)
             self._reporter.advance(self._done)
-        self._reporter.advance(rows)
-        self._done += rows
+        self._reporter.advance(work)
+        self._done += work
 
 
 def _gather_table(
     table: Table, schedule: Schedule, assembler: Assembler[Output], context: Context
 ) -> Iterator[Output]:
     epochs = _Epochs.begin(schedule, table.rows)
-    progress = _WritingProgress(epochs.total_rows, context)
+    file_bytes = assembler.unit.file_bytes
+    if file_bytes is None:
+        progress = _WritingProgress(epochs.total_rows, "rows", context)
+    else:
+        sizes = file_bytes if epochs.wanted is None else file_bytes[epochs.wanted]
+        progress = _WritingProgress(int(sizes.sum()) * epochs.total_rows // max(len(sizes), 1), "B", context)
     passes = EncodingPasses(with_encoder(table, assembler.encoder), context)
     changes = Changes()
     with blaming_changes(table.check_unchanged):
         for assembled in _assemble(passes, schedule, epochs, Assembly(assembler, table.row_ids), progress):
             yield assembled.output
             changes.add(assembled.changes)
-            progress(assembled.epoch, assembled.rows)
+            progress(assembled.epoch, assembled.work)
     changes.report(context)
 
 

@@ -29,7 +29,7 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
     if is_timed:
         timed = [*content, *table.keys["time"], *table.keys.get("series", ())]
         content = list({column.name: column for column in timed}.values())
-    keys = table.keys.get("dedupe_by")
+    keys = table.keys.get("dedupe_by") or table.identity
     digests, has_no_value = _read_digests(table, keys or content, context)
     if rows is not None:
         digests = digests[:, rows]
@@ -38,7 +38,7 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
     if keys:
         # Two people without an email address are not the same person.
         is_repeat &= ~has_no_value
-    option = flag("--dedupe-by" if keys else "--dedupe")
+    option = flag("--dedupe-by" if "dedupe_by" in table.keys else "--dedupe")
     where = f" in {listed(key.name for key in keys)}" if keys else ""
     context.note(f"{option} leaves out {counted(int(is_repeat.sum()), 'row')} equal to an earlier one{where}")
     if not is_repeat.any():

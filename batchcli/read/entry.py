@@ -35,7 +35,7 @@ _VAGUE_SUFFIXES = ("", ".json", ".txt", ".data", ".dat", ".geojson")
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 _COMPRESSION_SUFFIXES = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz|zip))+$")
 _DIGITS = re.compile("[0-9]+")
-_SPLIT_NAME = re.compile(
+SPLIT_NAME = re.compile(
     r"(?<![a-z=])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.I
 )
 
@@ -49,6 +49,7 @@ class Entry:
 
     path: str
     shard_folder: str | None = None  # the shard folder that `path` is, or is a level of
+    is_file_folder: bool = False  # whether `path` is a folder in which each file is a row
     partition: Partition = ()
     status: "Status | None" = None  # the size and version of a URL, if the listing gave them
     argument: str = ""  # the INPUT that led to this file, without credentials
@@ -91,9 +92,11 @@ def is_in_passed_over_folder(path: str, pattern: str) -> bool:
 
 def choose_tables(paths: Sequence[str]) -> list[str]:
     """Return those of a folder's files that are tables, going by their names."""
-    if certain := [path for path in paths if suffix_of(path) in FORMAT_OF_SUFFIX]:
+    known = [path for path in paths if suffix_of(path) in FORMAT_OF_SUFFIX]
+    # An archive beside tables is more likely a backup than a shard.
+    if certain := [path for path in known if not FORMAT_OF_SUFFIX[suffix_of(path)].has_samples]:
         return certain
-    return [
+    return known or [
         path
         for path in paths
         if suffix_of(path) in _VAGUE_SUFFIXES and not _NOT_DATA.match(os.path.basename(path))
@@ -164,7 +167,7 @@ def _make_split_patterns(paths: Sequence[str]) -> dict[str, str]:
     # For each split, the different starts of its paths, up to the end of its name.
     starts_by_split = defaultdict[str, set[str]](set)
     for path in paths:
-        if matches := list(_SPLIT_NAME.finditer(path, len(common_folder))):
+        if matches := list(SPLIT_NAME.finditer(path, len(common_folder))):
             last = matches[-1]
             starts_by_split[last[0]].add(path[: last.end()])
     anywhere = f"{glob.escape(common_folder)}**/*"

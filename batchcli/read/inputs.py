@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchcli.core.errors import InputError, IntegrityError
-from batchcli.core.messages import counted, listed
+from batchcli.core.messages import counted, flag, listed
 from batchcli.core.notes import Reporter
 from batchcli.core.paths import StandIn, display_path, is_url, is_web, join_path
-from batchcli.formats import FORMAT_OF_SUFFIX
+from batchcli.formats import FORMAT_OF_SUFFIX, Format
 from batchcli.read import lakehouse
 from batchcli.read.entry import (
     FOLDER_MARK,
@@ -39,6 +39,9 @@ if TYPE_CHECKING:
     from batchcli.runtime.storage.remote import Status
 
 _UNFINISHED = "a run is writing to this shard folder, or was killed while it did"
+_AS_FILES = f"{flag('--input-format files')} makes a row of each file in a local folder"
+# With so many other files for each table, those may be the data.
+_MANY_SKIPPED = 5
 # A shard folder has at most so many levels (split, epoch and rank) besides those of its partitions.
 _SHARD_FOLDER_LEVELS = 3
 
@@ -46,24 +49,31 @@ _SHARD_FOLDER_LEVELS = 3
 _Match = tuple[str, list[Entry]]
 
 
-def list_inputs(arguments: Sequence[str], reporter: Reporter) -> list[Entry]:
-    """Return an entry for each file or shard folder that the arguments name, in the order of reading."""
+def list_inputs(arguments: Sequence[str], reporter: Reporter, format: Format | None = None) -> list[Entry]:
+    """Return an entry for each file, shard folder or folder of files that the arguments name, in the order of reading.
+
+    `format` is that of --input-format.
+    """
     entries: list[Entry] = []
     for number, argument in enumerate(arguments):
-        entries += _list_argument(argument, number, len(arguments) == 1, reporter)
+        entries += _list_argument(argument, number, len(arguments) == 1, format, reporter)
     lakehouse.refuse_files_of_tables(entries)
     _check_repeats(entries, reporter)
     return entries
 
 
-def _list_argument(argument: str, number: int, is_only_one: bool, reporter: Reporter) -> Iterator[Entry]:
+def _list_argument(
+    argument: str, number: int, is_only_one: bool, format: Format | None, reporter: Reporter
+) -> Iterator[Entry]:
     """Yield the entries of one INPUT, each with that argument and with its partition."""
     shown = display_path(argument)
     if isinstance(argument, StandIn) or is_web(argument):
         yield Entry(argument, argument=shown, argument_number=number)
         return
-    expand = _expand_remote if is_url(argument) else _expand_local
-    for path, entries in expand(argument, reporter):
+    matches = (
+        _expand_remote(argument, reporter) if is_url(argument) else _expand_local(argument, format, reporter)
+    )
+    for path, entries in matches:
         # A path that is named alone is the table itself, so only the folders inside it are partitions.
         root_depth = len(Path(path).parts) if is_only_one and argument == path else 0
         for entry in entries:
@@ -76,7 +86,7 @@ def _find_partition(entry: Entry, root_depth: int) -> Partition:
     if entry.delta_table or "=" not in entry.path:
         return ()
     names = Path(entry.path).parts[root_depth:]
-    return parse_partition(names if entry.shard_folder else names[:-1])
+    return parse_partition(names if entry.shard_folder or entry.is_file_folder else names[:-1])
 
 
 def _check_repeats(entries: Sequence[Entry], reporter: Reporter) -> None:
@@ -106,7 +116,7 @@ def _check_repeats(entries: Sequence[Entry], reporter: Reporter) -> None:
 # Local paths
 
 
-def _expand_local(argument: str, reporter: Reporter) -> Iterator[_Match]:
+def _expand_local(argument: str, format: Format | None, reporter: Reporter) -> Iterator[_Match]:
     members = parse_archive_path(argument)
     if members and os.path.isfile(members.path):
         yield argument, [members]
@@ -116,8 +126,16 @@ def _expand_local(argument: str, reporter: Reporter) -> Iterator[_Match]:
             yield path, [Entry(path)]
         elif root := _find_local_shard_folder(path):
             yield path, [Entry(path, shard_folder=root)]
+        elif format.is_folder if format else _is_media_folder(path):
+            yield path, [Entry(path, is_file_folder=True)]
         else:
             yield path, _choose_inputs(path, list(_walk_local(path)), reporter)
+
+
+def _is_media_folder(folder: str) -> bool:
+    from batchcli.read.file_folder import is_media_folder
+
+    return is_media_folder(folder)
 
 
 def _glob_local(argument: str, reporter: Reporter) -> list[str]:
@@ -261,12 +279,12 @@ def _choose_inputs(folder: str, files: Sequence[Entry], reporter: Reporter) -> l
     files = sorted(files, key=lambda entry: natural_key(entry.delta_table or entry.path))
     tables = _keep_tables(files)
     if not tables:
-        raise InputError(f"{display_path(folder)}: the folder holds no table")
+        raise InputError(f"{display_path(folder)}: the folder holds no table", _AS_FILES if files else "")
     kept = {entry.path for entry in tables}
     if skipped := [os.path.relpath(entry.path, folder) for entry in files if entry.path not in kept]:
-        reporter.note(
-            f"{display_path(folder)}: skipping {counted(len(skipped), 'file')} with no table: {listed(skipped)}"
-        )
+        message = f"skipping {counted(len(skipped), 'file')} with no table: {listed(skipped)}"
+        other_way = f"; {_AS_FILES}" if len(skipped) > _MANY_SKIPPED * len(tables) else ""
+        reporter.note(f"{display_path(folder)}: {message}{other_way}")
     return tables
 
 

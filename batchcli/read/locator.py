@@ -60,8 +60,7 @@ class Locator:
         # The workers fetch URLs. Signals reach only this thread, so it is the one that waits on pipes.
         fetched = self._context.map(self._fetch, (entry for entry in entries if is_url(entry.file)))
         whole_files = [
-            next(fetched) if is_url(entry.file) else (entry, self._locate_local(entry.file))
-            for entry in entries
+            next(fetched) if is_url(entry.file) else (entry, self._locate_local(entry)) for entry in entries
         ]
         located: list[Located] = []
         for entry, origin in whole_files:
@@ -96,7 +95,11 @@ class Locator:
             self._context.budget.reserve(prices.copied_input(size))
             return True
 
-    def _locate_local(self, path: str) -> Origin:
+    def _locate_local(self, entry: Entry) -> Origin:
+        path = entry.file
+        if entry.is_file_folder:
+            # A folder has no bytes of its own.
+            return Origin(path, b"", 0)
         if isinstance(path, StandIn):
             return Origin(str(path), path.content, os.path.getsize(path.content))
         with open_local(path) as file:

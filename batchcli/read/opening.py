@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
@@ -28,7 +29,7 @@ _HEAD_BYTES = 1 << 16
 # The first bytes of files that users take for tables, each with what to say about it.
 _NOT_TABLES = {
     rb"\x80[\x02-\x05]": "a pickle, which batchcli never loads; save the table as Parquet or CSV",
-    rb"(?s).{257}ustar": "a tar archive; unpack it, and name the folder",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|fLaC\0|OggS\0|(?s:RIFF.{4})(?:WAVE|WEBP)": "an image or a sound; name its folder",
     rb"SQLite format 3\0": "an SQLite database; export the table as CSV",
     rb"\x89HDF": "an HDF5 file; save the table as Parquet or .npy",
     rb"(?i)\s*<(?:!doctype html|html|\?xml)": "HTML or XML; a download link may have led to a page, not the file",
@@ -52,7 +53,7 @@ _MISLEADING_TEXT = {
 def open_entry(
     entry: Entry, origin: Origin, options: InputOptions, locator: Locator, context: Context
 ) -> Reader:
-    """Return a reader for one entry: a file of a Delta table, a shard folder, or any other file."""
+    """Return a reader for one entry: a file of a Delta table, a shard folder, a folder of files, or any other file."""
     if entry.delta_table:
         from batchcli.formats.parquet import ParquetFile
 
@@ -61,6 +62,13 @@ def open_entry(
         return file
     if options.named_format and options.named_format.is_table_folder:
         raise InputError(f"{entry.argument}: it is not a Delta table, which is a folder with a _delta_log")
+    if entry.is_file_folder:
+        from batchcli.read.file_folder import DocumentFolder, FileFolder
+
+        kind = DocumentFolder if options.reads_documents and options.input_format else FileFolder
+        return kind(entry.path, options, partial(open_file, locator=locator, context=context))
+    if options.named_format and options.named_format.is_folder:
+        raise InputError(f"{entry.argument}: {flag('--input-format files')} reads only local folders")
     if entry.shard_folder:
         from batchcli.read.shard_reader import ShardFolderInput
 

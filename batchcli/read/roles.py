@@ -67,7 +67,10 @@ def choose_columns(table: Table, options: InputOptions, keys: KeyNames, context:
         columns=[by_name[name] for name in roles.written],
         features=roles.features,
         labels=roles.labels,
-        keys={role: [by_name[name] for name in names] for role, names in roles.keys.items()},
+        keys={
+            role: [by_name[name].compared_by or by_name[name] for name in names]
+            for role, names in roles.keys.items()
+        },
         needed=[*table.needed, *used],
         exact_names={
             "label": options.label if options.labels_file else roles.labels,

@@ -1,5 +1,6 @@
 """Opens the inputs, scans them from end to end, and makes one table of all their columns."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag, flag_of, quoted
 from batchcli.core.notes import Reporter
-from batchcli.core.paths import display_path
+from batchcli.core.paths import display_path, is_url
 from batchcli.core.record import record
 from batchcli.core.table import Provenance, Table, blaming_changes
 from batchcli.formats import FORMATS
@@ -52,7 +53,7 @@ class Files:
     def find(cls, options: InputOptions, reporter: Reporter, output_folder: str | None = None) -> "Files":
         """List the files of INPUT and of --labels-file, and check that --rejects names none of them."""
         labels = [] if options.labels_file is None else list_inputs([options.labels_file], reporter)
-        files = cls(list_inputs(options.inputs, reporter), labels)
+        files = cls(list_inputs(options.inputs, reporter, options.named_format), labels)
         if options.rejects is not None:
             check_rejects_path(options.rejects, files.paths, output_folder)
         return files
@@ -192,6 +193,8 @@ def _describe_scan(
         stored_schema=features.stored_schema,
         encodings=sorted({reader.encoding for reader in readers if reader.encoding}),
         is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
+        folders=list(map(_find_folder, features.entries, features.readers)) if options.embed else (),
+        listings=[listing for reader in readers for listing in reader.listings],
         source_column=options.source_column,
         join_key=joined.key if joined else None,
         column_types=[f"{name}={type}" for name, type in named_types(names, options).items()],
@@ -204,6 +207,17 @@ def _describe_scan(
         table = replace(table, labels=joined.label_names, hidden=joined.hidden)
     rejected = [bad_record for union in unions for bad_record in union.rejected]
     return Scan(table, features.format, origins, readers, rejected)
+
+
+def _find_folder(entry: Entry, reader: Reader) -> tuple[str | None, int]:
+    """Return the folder that the paths in an input start from, unless it is remote, and its number of records."""
+    if is_url(entry.path):
+        folder = None
+    elif entry.is_file_folder:
+        folder = entry.path
+    else:
+        folder = os.path.dirname(os.path.normpath(entry.delta_table or entry.shard_folder or entry.path))
+    return folder, reader.rows + len(reader.rejected)
 
 
 def _number_rows(features: Union, kept_rows: Ints | None, context: Context) -> Ints | None:

@@ -30,7 +30,7 @@ from batchcli.formats.reader import Note
 from batchcli.formats.shard import UNREADABLE, ShardDecoder, StoredRows, check_rows
 from batchcli.formats.text.from_text import from_cells
 from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
-from batchcli.formats.typed.schema_metadata import hub_metadata
+from batchcli.formats.typed.schema_metadata import hub_metadata, make_class_label
 from batchcli.runtime.storage import files
 from batchcli.runtime.storage.origin import reading
 from batchcli.shards.manifest import (
@@ -354,6 +354,5 @@ def describe_features(manifest: Manifest) -> dict[str, Any]:
     features: dict[str, Any] = {}
     for field in manifest.schema:
         if field.name in manifest.label_classes:
-            feature = {"names": list(map(str, manifest.label_classes[field.name])), "_type": "ClassLabel"}
-            features[field.name] = feature if pa.types.is_integer(field.type) else [feature]
+            features[field.name] = make_class_label(manifest.label_classes[field.name], field.type)
     return features | manifest.hub_features

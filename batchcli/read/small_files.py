@@ -47,7 +47,7 @@ class FileOpener:
         """If the files `are_apart`, no reader has the rows of more than one."""
         self._inputs = inputs
         self._options = options
-        self._are_apart = are_apart or options.source_column is not None
+        self._are_apart = are_apart or options.source_column is not None or bool(options.embed)
         self._locator = locator
         self._context = context
         self._is_fast = context.tuning.fast_paths and not context.cluster

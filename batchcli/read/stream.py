@@ -252,7 +252,11 @@ def _is_one_byte_stream(entry: Entry, options: InputOptions) -> bool:
     path = entry.path
     if entry.is_listed_by_table or entry.partition or entry.members or parse_archive_path(path):
         return False
-    if isinstance(path, StandIn) or (options.named_format and options.named_format.is_table_folder):
+    if (
+        entry.is_file_folder
+        or isinstance(path, StandIn)
+        or (options.named_format and options.named_format.is_table_folder)
+    ):
         return False
     return is_web(path) or not is_url(path)
 

@@ -309,6 +309,7 @@ def _merge_alike(first: Column, second: Column) -> Column | None:
         note=first.note or second.note,
         refusal=first.refusal or second.refusal,
         has_long_floats=first.has_long_floats or second.has_long_floats,
+        is_reference=_are_references(first, second),
         is_int96=first.is_int96 or second.is_int96,
         is_respelled=first.is_respelled or second.is_respelled,
     )
@@ -326,6 +327,15 @@ def _merge_alike(first: Column, second: Column) -> Column | None:
         categories = second.categories if types.is_null(first.type) else first.categories
     field = first.field.with_type(type).with_nullable(first.field.nullable or second.field.nullable)
     return replace(merged, field=field, categories=categories)
+
+
+def _are_references(*columns: Column) -> bool:
+    """Whether columns point to files.
+
+    One that only has the type of references, in some input, must never be followed.
+    """
+    flags = [column.is_reference for column in columns if not types.is_null(column.type)]
+    return bool(flags) and all(flags)
 
 
 def _add_categories(column: Column, categories: pa.Array | None) -> Column:

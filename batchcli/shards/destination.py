@@ -54,6 +54,23 @@ def writing_file(path: str) -> Iterator[None]:
         raise OutputError(f"{display_path(path)}: can't write it: {reason(error)}") from error
 
 
+def find_input_folders(inputs: Sequence[str]) -> dict[str, str]:
+    """Return the inputs that are folders of files, by their real paths with a final slash."""
+    return {os.path.join(os.path.realpath(path), ""): path for path in inputs if os.path.isdir(path)}
+
+
+def refuse_inside(output: str | None, input_folders: Mapping[str, str]) -> None:
+    """Refuse an output inside a folder of files, where the next run would take it for more of them."""
+    if not (output and input_folders) or is_url(output):
+        return
+    place = os.path.join(os.path.realpath(output), "")
+    for real_path, folder in input_folders.items():
+        if place.startswith(real_path):
+            raise OutputError(
+                f"{output} is inside the input {folder}, which is never changed; choose another place"
+            )
+
+
 class FileStore:
     """Takes the bytes of files, on whichever worker makes them. This base class discards them."""
 
@@ -62,6 +79,11 @@ class FileStore:
     def put(self, path: str, pieces: Pieces) -> None:
         """Store a whole file. If `pieces` is a list, the file is all in memory."""
         deque(pieces, maxlen=0)
+
+    @contextmanager
+    def make_folder(self, path: str) -> Iterator[str | None]:
+        """Yield an empty local folder to fill, and store it afterwards. A store that keeps nothing yields None."""
+        yield None
 
     def append(self, path: str, pieces: Pieces, is_last: bool) -> None:
         """Add to a file that grows as a stream does. Only a store that `can_append` is asked to."""

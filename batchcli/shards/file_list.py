@@ -39,7 +39,7 @@ class FileList:
 
     def __init__(self, pattern: str) -> None:
         parts = [(literal, field) for literal, field, *_ in Formatter().parse(pattern)]
-        first_field = next(position for position, (_, field) in enumerate(parts) if field)
+        first_field = next((position for position, (_, field) in enumerate(parts) if field), len(parts) - 1)
         start = "".join(literal for literal, _ in parts[: first_field + 1])
         # The folder that holds all the files, as it was typed, with its final slash.
         self._prefix = start[: len(start) - len(os.path.basename(start))]

@@ -39,6 +39,10 @@ class InputRecord:
     bytes: int
     fingerprint: str
 
+    def without_times(self) -> "InputRecord":
+        """Return the record without the part of a folder's fingerprint that a copy of its files would not share."""
+        return replace(self, fingerprint=self.fingerprint.partition("+")[0])
+
 
 @dataclass(frozen=True)
 class FileRecord:

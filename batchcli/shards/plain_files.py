@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,13 @@ from batchcli.runtime.storage.lock import uninterrupted
 from batchcli.runtime.storage.origin import file_identity
 from batchcli.runtime.storage.scratch import Scratch
 from batchcli.shards.checksums import fingerprint_file, read_blocks
-from batchcli.shards.destination import FileStore, StagedDestination, writing_file
+from batchcli.shards.destination import (
+    FileStore,
+    StagedDestination,
+    find_input_folders,
+    refuse_inside,
+    writing_file,
+)
 from batchcli.shards.file_list import Fields, FileList, ListedFile
 from batchcli.shards.manifest import STAGING_NAME, Manifest, ShardRecord, read_manifest
 from batchcli.shards.names import LONGEST_NAME, fold_name
@@ -75,6 +81,7 @@ class PlainFiles(StagedDestination):
     """
 
     _file_noun = "file"
+    _fingerprint = staticmethod(fingerprint_file)
 
     def __init__(
         self,
@@ -92,6 +99,8 @@ class PlainFiles(StagedDestination):
         self._has_journal = run.resume
         self.needs_manifest = run.resume or manifest_file is not None
         self._inputs = (set(map(file_identity, inputs)) - {None}) | set(filter(is_url, inputs))
+        self._input_paths = inputs
+        self._input_folders = find_input_folders(inputs)
         self._resolve_folder = lru_cache(maxsize=1024)(os.path.realpath)
         self._other_outputs = set(map(self._identify_place, pattern.other_outputs))
         self._places: set[str] = set()
@@ -127,7 +136,8 @@ class PlainFiles(StagedDestination):
     def _check_path(self, path: str) -> bool:
         """Refuse a path that must not be written, and return whether a file has it now."""
         with writing_file(path):
-            exists = files.size_of(path) is not None if is_url(path) else _check_local_path(path)
+            exists = files.size_of(path) is not None if is_url(path) else self._check_name(path)
+        refuse_inside(path, self._input_folders)
         if self._other_outputs and self._identify_place(path) in self._other_outputs:
             raise OutputError(
                 f"two files would be named {display_path(path)}",
@@ -142,6 +152,13 @@ class PlainFiles(StagedDestination):
                 f"{display_path(path)} exists; choose another name, or pass {flag('--overwrite')}"
             )
         return exists
+
+    def _check_name(self, path: str) -> bool:
+        """Refuse a local path that no output of this kind can have, and return whether one has it now."""
+        return _check_local_path(path)
+
+    def _exists(self, path: str) -> bool:
+        return _exists(path)
 
     def _check(self) -> None:
         for path in self._pattern.known_paths:
@@ -184,7 +201,7 @@ class PlainFiles(StagedDestination):
         if self._run.overwrite or not self._list:
             return
         for file in superseded:
-            if _exists(file.path):
+            if self._exists(file.path):
                 self._give_up_resuming()
                 raise OutputError(
                     f"{display_path(file.path)} exists, from an earlier run with this name",
@@ -196,11 +213,13 @@ class PlainFiles(StagedDestination):
         """Once all names are expected, find the earlier files that must go, and refuse if one has been edited."""
         superseded, spared = self._read_list()
         self._spared = [file for file in spared if file.path not in self._fields]
-        self._stale = [file for file in superseded if file.path not in self._fields and _exists(file.path)]
+        self._stale = [
+            file for file in superseded if file.path not in self._fields and self._exists(file.path)
+        ]
         self._check_removable(self._stale)
         for file in self._stale:
             with writing_file(file.path):
-                is_edited = fingerprint_file(file.path) != file.fingerprint
+                is_edited = self._fingerprint(file.path) != file.fingerprint
             if is_edited:
                 raise OutputError(
                     f"{display_path(file.path)} is from an earlier run with this name, and would be read with the new "
@@ -295,7 +314,9 @@ class PlainFiles(StagedDestination):
         fingerprints = self._store.fingerprints
         unknown = [path for path in self._fields if path not in fingerprints]
         with self._writing():
-            found = context.spread(_fingerprint_staged, map(self._store.locate, unknown))
+            found = context.spread(
+                partial(_fingerprint_staged, self._fingerprint), map(self._store.locate, unknown)
+            )
             fingerprints.update(zip(unknown, found, strict=True))
             self._warn_of_unlisted_files(self._list, context)
         written = [ListedFile(path, fields, fingerprints[path]) for path, fields in self._fields.items()]
@@ -315,7 +336,7 @@ class PlainFiles(StagedDestination):
         """Return the path of an existing file whose bytes are not those of the file that is staged for it."""
         for path in sorted(self._existing):
             with writing_file(path):
-                if fingerprint_file(path) != fingerprint_file(self._store.locate(path)):
+                if self._fingerprint(path) != self._fingerprint(self._store.locate(path)):
                     return path
         return None
 
@@ -336,11 +357,29 @@ class PlainFiles(StagedDestination):
                 undo.callback(os.replace, aside, path)
         for path in new:
             with writing_file(path):
-                _rename(self._store.locate(path), path, undo)
+                self._rename(self._store.locate(path), path, undo)
         if self._run.fsync:
             for folder in {folder for path in stale + new for folder in Path(path).absolute().parents}:
                 with self._writing(), suppress(PermissionError):
                     files.sync_folder(folder)
+
+    def _rename(self, staged: str, path: str, undo: ExitStack) -> None:
+        """Give a staged file its path, and the mode of any file that it replaces. `undo` brings that file back."""
+        make_folders(Path(path).absolute().parent, undo)
+        if not os.path.lexists(path):
+            os.replace(staged, path)
+            undo.callback(os.unlink, path)
+            return
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, staged)
+        old = f"{staged}-old"
+        try:
+            # With a link, the name is never without a whole file.
+            os.link(path, old, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            os.replace(path, old)
+        undo.callback(os.replace, old, path)
+        os.replace(staged, path)
 
     def _upload(self) -> None:
         """Upload the staged files. That can't be undone, so the old list stays until the stale objects are gone."""
@@ -411,24 +450,5 @@ def _check_local_path(path: str) -> bool:
     return exists
 
 
-def _fingerprint_staged(place: str, context: Context) -> str:
-    return fingerprint_file(place)
-
-
-def _rename(staged: str, path: str, undo: ExitStack) -> None:
-    """Give a staged file its path, and the mode of any file that it replaces. `undo` brings that file back."""
-    make_folders(Path(path).absolute().parent, undo)
-    if not os.path.lexists(path):
-        os.replace(staged, path)
-        undo.callback(os.unlink, path)
-        return
-    with suppress(FileNotFoundError):
-        shutil.copymode(path, staged)
-    old = f"{staged}-old"
-    try:
-        # With a link, the name is never without a whole file.
-        os.link(path, old, follow_symlinks=False)
-    except (OSError, NotImplementedError):
-        os.replace(path, old)
-    undo.callback(os.replace, old, path)
-    os.replace(staged, path)
+def _fingerprint_staged(fingerprint: Callable[[str], str], place: str, context: Context) -> str:
+    return fingerprint(place)

@@ -3,8 +3,8 @@
 import hashlib
 import os
 from abc import abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -94,6 +94,9 @@ class StagingStore(FileStore):
         Path(self._root).mkdir(exist_ok=True)
         for name in visible_files(self._root):
             place = os.path.join(self._root, name)
+            if "/" in name and name.partition("/")[0] in kept_names:
+                # The file is part of a folder of copies that is kept.
+                continue
             if name not in kept_names:
                 os.unlink(place)
             elif self._fsync:
@@ -117,6 +120,20 @@ class StagingStore(FileStore):
             # A cluster may run a task twice, or after its client has gone, so each attempt has a file of its own.
             attempt = os.path.join(self._attempts, unique_name())
             self._write(attempt, "xb", pieces, self._fsync)
+            os.replace(attempt, self._make_room(path))
+
+    @contextmanager
+    def make_folder(self, path: str) -> Iterator[str]:
+        from batchcli.runtime.storage.tree import sync_tree
+
+        with self._writing(path):
+            attempt = os.path.join(self._attempts, unique_name())
+            os.makedirs(attempt)
+            yield attempt
+            if self._fsync:
+                sync_tree(attempt)
+            # A cluster may run a task twice.
+            files.remove_tree(self.locate(path))
             os.replace(attempt, self._make_room(path))
 
     def append(self, path: str, pieces: Pieces, is_last: bool) -> None:
@@ -145,6 +162,10 @@ class StagingStore(FileStore):
 def _is_intact(store: StagingStore, record: ShardRecord, context: Context) -> bool:
     place = store.locate(record.path)
     try:
+        if os.path.isdir(place):
+            from batchcli.runtime.storage.tree import compute_tree_checksum
+
+            return compute_tree_checksum(place).sha256 == record.sha256
         return os.path.isfile(place) and compute_sha256(read_blocks(place)) == record.sha256
     except OSError:
         return False

@@ -15,6 +15,7 @@ TRANSFORMS = {
     "fitting:fit_features": ("fill", "scale", "categories"),
     "earlier_fit:apply_earlier_fit": ("earlier_fit",),
     "labels:encode_labels": ("encode_labels",),
+    "labels:encode_sample_label": ("has_samples",),
     "casts:cast_to_dtypes": ("dtype",),
     "casts:round_floats_for_array": ("format",),
     "casts:cast_to_time_unit": ("time_unit", "format"),
@@ -23,9 +24,14 @@ TRANSFORMS = {
 
 def fit(table: Table, options: OutputOptions, context: Context) -> Table:
     """Return the table with every transform that the options ask for, fitted on its training rows."""
+    uncoded = table
     for transform, names in TRANSFORMS.items():
-        if any(map(options.is_given, names)):
+        if any(getattr(options, name) for name in names):
             table = load_reference(__name__, transform)(table, options, context)
+    if table.label_classes and options.names_classes:
+        from batchcli.transform.labels import name_classes
+
+        return name_classes(table, uncoded)
     return table
 
 

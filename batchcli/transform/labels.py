@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask
-from batchcli.core.arrow_types import is_vector, list_parts, with_items, working_type
+from batchcli.core.arrow_types import is_list, is_vector, list_parts, with_items, working_type
 from batchcli.core.canonical import category_text
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.column import Column, CountedStep, Step
@@ -26,6 +26,7 @@ from batchcli.core.notes import Change, Reporter
 from batchcli.core.table import Table
 from batchcli.core.value_text import as_categories, unwrap_values
 from batchcli.formats.output_options import OutputOptions
+from batchcli.formats.typed.schema_metadata import make_class_label
 from batchcli.transform.figures import as_filler, match_earlier_spelling, was_text
 
 _CLASSES_SHOWN = 20
@@ -48,10 +49,44 @@ def encode_labels(table: Table, options: OutputOptions, context: Context) -> Tab
         shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
         if len(written) > _CLASSES_SHOWN:
             shown += f" and {len(written) - _CLASSES_SHOWN:,} more, in sorted order"
-        context.note(f"{flag('--encode-labels')} codes {quoted(column.name)} as {shown}")
+        coder = flag("--encode-labels") if options.encode_labels else f"the {options.format}"
+        context.note(f"{coder} codes {quoted(column.name)} as {shown}")
         note_lookalikes(column.name, classes, context)
         coded[column.name] = _code_column(column, partial(_codes, classes))
     return replace(table.with_columns(coded), label_classes=label_classes)
+
+
+def encode_sample_label(table: Table, options: OutputOptions, context: Context) -> Table:
+    """Code the label of a WebDataset sample even without --encode-labels, if it is one column of names."""
+    types = [working_type(column.type) for column in table.columns if column.name in table.labels]
+    if types not in ([text.TEXT], [pa.bool_()]):
+        return table
+    if table.is_stream:
+        raise OptionError(
+            f"a tar holds the code of {quoted(table.labels[0])}, and a stream's classes are not known at its start",
+            f"take them from an earlier run with {flag('--fit-from')}",
+        )
+    return encode_labels(table, options, context)
+
+
+def name_classes(table: Table, uncoded: Table) -> Table:
+    """Give each coded label the `ClassLabel` by which Hugging Face knows the names of its classes."""
+    features = {column.name: column.hub_feature for column in uncoded.columns}
+    named = {}
+    for column in table.columns:
+        classes = table.label_classes.get(column.name)
+        if classes and (pa.types.is_integer(column.type) or is_list(column.type)):
+            names = _look_up_names(classes, features.get(column.name))
+            named[column.name] = replace(column, hub_feature=make_class_label(names, column.type))
+    return table.with_columns(named)
+
+
+def _look_up_names(classes: list[Any], feature: Any) -> list[Any]:
+    """Return the names of the classes: their own, unless they were the codes of a `ClassLabel` in the input."""
+    names = feature.get("names") if isinstance(feature, dict) else None
+    if isinstance(names, list) and all(type(code) is int and 0 <= code < len(names) for code in classes):
+        return [names[code] for code in classes]
+    return classes
 
 
 def apply_earlier_codes(table: Table, earlier: EarlierFit) -> Table:

@@ -3,10 +3,10 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,14 +23,18 @@ from batchcli.core.plan import Batches, Plan, Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
-from batchcli.formats.shard import FileWriter
-from batchcli.runtime.storage.files import Payload, Pieces
+from batchcli.formats.file_names import without_final_slash
+from batchcli.formats.shard import FileWriter, FolderEncoder
+from batchcli.runtime.storage.files import Pieces
 from batchcli.runtime.storage.spool import Spool
 from batchcli.shards.destination import Destination, FileStore
 from batchcli.shards.manifest import FileRecord, Manifest, ShardRecord
 from batchcli.shards.names import FolderNaming, Naming, PatternNaming
 from batchcli.write.parts import FileParts, cut_rows, write_parts
 from batchcli.write.sink import Job, Sink
+
+if TYPE_CHECKING:
+    from batchcli.runtime.storage.tree import TreeChecksum
 
 _MANY_SHARDS = 10_000
 # A growing file collects this much before it goes to its store.
@@ -100,7 +104,7 @@ class GrowingFile:
             self._store.append(self.path, self._pending, is_last=True)
         return FileRecord(self.path, self.rows, self.batches, self.meter.size, self.meter.sha256)
 
-    def _collect(self, pieces: Payload) -> None:
+    def _collect(self, pieces: Pieces) -> None:
         self._pending += map(self.meter.add, pieces)
 
     def _store_pending(self) -> None:
@@ -143,19 +147,27 @@ class _FileAssembler:
         return self.parts.make_part(plan, rows, changes, span)
 
     def assemble_parts(self, unit: Plan, parts: Iterator[Any]) -> Iterator[list[ShardRecord]]:
-        meter = self.make_meter(unit)
-        writer = self.parts.format.writer(self.context)
-        yield self._put(unit, meter, map(meter.add, write_parts(writer, parts)), writer)
+        yield self._write(unit, parts, self.context, is_in_memory=False)
 
     def write_whole(self, file: Plan, parts: list[Any]) -> list[ShardRecord]:
-        """Write a file that is all in memory. Return its record, and that of its companion if it has one."""
-        meter = self.make_meter(file)
-        writer = self.parts.format.writer()
-        return self._put(file, meter, list(map(meter.add, write_parts(writer, parts))), writer)
+        """Write a file whose parts are all at hand. Return its record, and that of its companion if it has one."""
+        return self._write(file, parts, None, is_in_memory=self.parts.format.largest_held_file is None)
 
-    def _put(self, file: Plan, meter: FileMeter, pieces: Pieces, writer: FileWriter) -> list[ShardRecord]:
-        self.store.put(meter.path, pieces)
-        return [self.describe(file, written) for written in (meter, *self.put_companion(meter.path, writer))]
+    def _write(
+        self, file: Plan, parts: Iterable[Any], context: Context | None, is_in_memory: bool
+    ) -> list[ShardRecord]:
+        format = self.parts.format
+        if isinstance(format, FolderEncoder):
+            path = self.naming.path_of(file)
+            with self.store.make_folder(path) as place:
+                checksum = format.write_folder(path, place, parts, self.has_checksums, context)
+            return [self.describe(file, path, checksum)]
+        meter = self.make_meter(file)
+        writer = format.writer(context)
+        pieces = map(meter.add, write_parts(writer, parts))
+        self.store.put(meter.path, list(pieces) if is_in_memory else pieces)
+        meters = [meter, *self.put_companion(meter.path, writer)]
+        return [self.describe(file, written.path, written) for written in meters]
 
     def paths_of(self, file: Plan) -> list[str]:
         """Return the path of a file, and of its companion if it has one."""
@@ -176,10 +188,10 @@ class _FileAssembler:
     def make_meter(self, file: Plan) -> FileMeter:
         return FileMeter(self.naming.path_of(file), self.has_checksums, self.parts.byte_cap)
 
-    def describe(self, file: Plan, meter: FileMeter) -> ShardRecord:
+    def describe(self, file: Plan, path: str, meter: "FileMeter | TreeChecksum") -> ShardRecord:
         bounds = self.parts.layout.sample_bounds(file.batches.bounds)
         return ShardRecord(
-            path=meter.path,
+            path=path,
             rows=int(bounds[-1]),
             bytes=meter.size,
             sha256=meter.sha256,
@@ -267,7 +279,7 @@ class _StreamAssembler:
             self._array_bytes -= sum(map(_count_bytes, pieces))
             file.add(self.files.parts.make_part(plan, _concatenate_rows(pieces), changes))
         file.close()
-        return [self.files.describe(plan, file.meter)]
+        return [self.files.describe(plan, file.path, file.meter)]
 
 
 def _count_bytes(rows: Rows) -> int:
@@ -309,7 +321,7 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
                 parts.format.extension, job.output.batches_per_shard, schedule
             )
         else:
-            self._naming = PatternNaming(job.output.output_file or "", schedule)
+            self._naming = PatternNaming(without_final_slash(job.output.output_file or ""), schedule)
         store = self._destination.start(lambda: describe_with_inputs(self, context), context)
         if store is None:
             return None

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from batchcli.core.context import Context
@@ -10,7 +11,7 @@ from batchcli.formats.file_names import STDOUT
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.typed.schema_metadata import hub_features
 from batchcli.shards.checksums import fingerprint_inputs
-from batchcli.shards.manifest import FileRecord, Manifest
+from batchcli.shards.manifest import FileRecord, InputRecord, Manifest
 from batchcli.write.sink import Job, Sink
 
 
@@ -25,7 +26,7 @@ def describe(job: Job) -> Manifest:
         inputs=[],
         encodings=list(table.provenance.encodings),
         source_rows=table.rows if job.source_rows is None else job.source_rows,
-        schema=[column.field for column in layout.columns],
+        schema=[column.as_written().field for column in layout.columns],
         features=layout.names(layout.features),
         labels=layout.names(layout.labels),
         label_classes=table.label_classes,
@@ -56,7 +57,10 @@ def describe_with_inputs(sink: Sink[Any, Any], context: Context) -> Manifest:
         if followed := stream.input_record():
             return replace(manifest, inputs=[followed])
     if sink.inputs is None:
-        sink.inputs = fingerprint_inputs(job.origins, context)
+        listings = list(starmap(InputRecord, job.table.provenance.listings))
+        folders = {listing.path for listing in listings}
+        files = [origin for origin in job.origins if origin.path not in folders]
+        sink.inputs = fingerprint_inputs(files, context) + listings
     return replace(manifest, inputs=sink.inputs)
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from batchcli.core import text
+from batchcli.core import prices, text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import recast, working_type
 from batchcli.core.chunk import Cells, Chunk
@@ -92,6 +93,7 @@ class FileParts:
             kept = [position for position, name in names if name not in self.in_folder_names]
             encoder = _SomeColumnsEncoder(encoder, kept)
         self.encoder = CollatingEncoder(encoder, table.collation)
+        self._file_bytes = _measure_files(table, context)
 
     def describe_unit(self, batches: int, is_file: bool) -> Unit:
         """Tell the gather stage what it takes to assemble so many batches as one piece of output."""
@@ -106,6 +108,8 @@ class FileParts:
             grain=grain,
             segment_bytes=self.format.segment_bytes,
             bytes_per_segment=self.format.bytes_per_segment,
+            file_bytes=self._file_bytes,
+            most_held=self.format.largest_held_file,
         )
 
     def make_part(self, plan: Plan, rows: Rows, changes: Changes, span: range | None = None) -> Any:
@@ -114,6 +118,18 @@ class FileParts:
             bounds = plan.batches.bounds if span is None else plan.bounds_within(span, 1) - span.start
             rows = self.encoder.finish(rows, bounds, changes)
         return self.format.part(*rows)
+
+
+def _measure_files(table: Table, context: Context) -> Ints | None:
+    """Return the size of the files that each row refers to, or None if the table has no column of references."""
+    columns = [column for column in table.columns if column.is_reference]
+    if not columns:
+        return None
+    from batchcli.formats.carried import get_sizes
+
+    context.budget.reserve(prices.file_sizes(table.rows))
+    sizes = table.summarise(columns, lambda arrays: np.sum(list(map(get_sizes, arrays)), axis=0), context)
+    return np.concatenate([np.empty(0, np.int64), *sizes])
 
 
 def _find_columns_for_folder_names(table: Table, options: OutputOptions) -> list[str]:

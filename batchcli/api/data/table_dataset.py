@@ -53,6 +53,7 @@ class TableDataset(Columnar):
     The features are one array, or a dict by column if no array could hold them unchanged. With `pad`, the lengths
     follow. With `as_dict`, a sample is one dict by column name. With `window`, the features have a row for each
     step in time. `transform` is given each batch, and returns another with as many rows.
+    A column of files, such as a folder's `image`, gives their bytes, read batch by batch.
 
     >>> data = TableDataset({"x": [0.5, 1.5], "pet": ["dog", "cat"]}, label="pet", encode_labels=True, quiet=True)
     >>> data[:], data.label_classes
@@ -148,10 +149,10 @@ class TableDataset(Columnar):
         notes = NotesOnce(table.quiet)
         features = table.roles[0]
         arrays: list[Any] = []
-        if self._as_dict and not table.padding:
+        if self._as_dict and not table.is_made_by_batch:
             (names,) = self._group_columns(table.roles)
             arrays.append({name: to_array(table.storage, name, notes.note) for name in names})
-        elif not table.padding:
+        elif not table.is_made_by_batch:
             array, features = convert_table(table.storage, features, False, notes.note)
             arrays.append(array)
             arrays += (
@@ -220,12 +221,12 @@ class TableDataset(Columnar):
         if self._table.reaches:
             reach = self._table.reaches[name]
             rows = rows + (reach.offset if name not in self._table.roles[0] else reach.rows - 1)
-        values = store_columns(storage.take([name], rows), len(self))
+        values = store_columns(self._table.read_files(storage.take([name], rows)), len(self))
         return to_array(values, name, self._notes.note)
 
     @property
     def _needs_whole_batches(self) -> bool:
-        return bool(self._table.padding or self._transform)
+        return bool(self._table.is_made_by_batch or self._transform)
 
     def _fetch_samples(self, indices: Sequence[int]) -> list[Any]:
         if not inherits(self, TableDataset, "__getitem__"):
@@ -249,12 +250,13 @@ class TableDataset(Columnar):
 
     def _make_batch(self, rows: Ints, output: str | None = None) -> Any:
         """Return the batch of these rows of the storage: as arrays, or as the frames that `output` names."""
-        if self._table.padding or output:
+        if self._table.is_made_by_batch or output:
             return self._convert_columns(_take_columns(self._table, rows), len(rows), output)
         return self._finish(self._select(partial(_take_rows, rows)))
 
     def _convert_columns(self, columns: Columns, rows: int, output: str | None = None) -> Any:
         """Pad a batch's Arrow columns if asked to, and turn them into arrays or frames."""
+        columns = self._table.read_files(columns)
         roles = self._table.roles
         padded: list[str] = []
         if padding := self._table.padding:

@@ -1,7 +1,7 @@
 """Reads a `TableDataset`'s table. This sink of the flow takes each row once, and leaves batching to a loader."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchcli.api.commands import as_stored
-from batchcli.api.data.storage import Storage, stored
+from batchcli.api.data.storage import Columns, Storage, stored
 from batchcli.api.inputs import Inputs
 from batchcli.api.keywords import build_options, is_collection, unwrap_scalar, wrong_type_error
 from batchcli.api.notes import Notes
@@ -27,6 +27,7 @@ from batchcli.core.paths import is_url
 from batchcli.core.plan import Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Collation
+from batchcli.formats.carried import find_references, read_contents, read_temporary_files
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
@@ -52,13 +53,23 @@ class ReadTable:
     # With a window, the splits have the row at which each sample starts, and this says where each column lies
     # from there.
     reaches: Mapping[str, Reach] | None = None
+    file_columns: Sequence[str] = ()  # of references, whose files are read when their rows are asked for
+
+    @property
+    def is_made_by_batch(self) -> bool:
+        """Whether the columns can be turned into arrays only a batch at a time."""
+        return bool(self.padding or self.file_columns)
+
+    def read_files(self, columns: Columns) -> Columns:
+        """Return some rows' columns with the bytes of their files in place of the references."""
+        return columns | {name: read_contents(columns[name]) for name in self.file_columns if name in columns}
 
 
 def read_table(source: Any, label_classes: Any, options: Mapping[str, Any]) -> ReadTable:
     inputs = Inputs([source])
     run = build_options(RunOptions, options)
     reading = build_options(InputOptions, options, inputs=inputs.paths)
-    output = build_options(OutputOptions, options)
+    output = replace(build_options(OutputOptions, options), is_dataset=True)
     order = build_options(OrderOptions, options)
     check_table(GivenOptions(reading, order, output, run, is_dataset=True, label_classes=label_classes))
     if label_classes is not None:
@@ -94,14 +105,25 @@ class _DatasetSink(Sink[None, None]):
         schema = pa.schema((column.name, working_type(column.type)) for column in table.columns)
         changes = Changes()
         context.budget.begin_last_pass()
-        pieces = table.summarise(table.columns, partial(_to_record_batch, schema), context, changes)
+        file_columns = [column.name for column in find_references(table.columns)]
+        pieces = table.summarise(
+            table.columns, partial(_to_record_batch, schema, file_columns), context, changes
+        )
         storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, self._temp_dir)
         changes.report(context)
         table.check_unchanged()
         manifest = replace(describe(job if reaches else replace(job, table=table)), files=[])
         roles = [list(table.features), list(table.labels)] if table.labels else [list(table.features)]
         self.result = ReadTable(
-            storage, roles, table.collation, splits, as_stored(manifest), self._temp_dir, self._quiet, reaches
+            storage,
+            roles,
+            table.collation,
+            splits,
+            as_stored(manifest),
+            self._temp_dir,
+            self._quiet,
+            reaches,
+            file_columns,
         )
 
     def write(self, outputs: Iterator[None]) -> Iterator[None]:
@@ -115,7 +137,9 @@ def _rows_by_split(schedule: Schedule) -> dict[str | None, Ints | None]:
     return {plan.split: plan.batches.rows.astype("int64", copy=False) for plan in next(schedule.plans)}
 
 
-def _to_record_batch(schema: pa.Schema, arrays: list[pa.Array]) -> pa.RecordBatch:
+def _to_record_batch(schema: pa.Schema, file_columns: list[str], arrays: list[pa.Array]) -> pa.RecordBatch:
+    for position in map(schema.get_field_index, file_columns):
+        arrays[position] = read_temporary_files(arrays[position])
     return pa.record_batch(list(map(recast, arrays, schema.types)), schema)
 
 

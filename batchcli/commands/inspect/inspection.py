@@ -123,6 +123,7 @@ def _inspect_table(
     source: InputOptions, order: OrderOptions, run: RunOptions, reporter: Reporter
 ) -> Inspection:
     order = Call(source, order, OutputOptions()).with_tokenizer().order
+    source = replace(source, reads_documents=order.tokenizer is not None)
     files = replace(Files.find(source, reporter), are_apart=True)
     with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.

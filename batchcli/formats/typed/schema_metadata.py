@@ -89,6 +89,12 @@ def hub_features(columns: Sequence[Column]) -> dict[str, Any]:
     return {column.name: column.hub_feature for column in columns if column.hub_feature is not None}
 
 
+def make_class_label(classes: Sequence[Any], codes_type: pa.DataType) -> Any:
+    """Return the Hugging Face feature of a column of codes, or of lists of codes, that stand for these classes."""
+    feature = {"names": list(map(str, classes)), "_type": "ClassLabel"}
+    return feature if pa.types.is_integer(codes_type) else [feature]
+
+
 def hub_metadata(features: Mapping[str, Any]) -> dict[bytes, bytes]:
     """Return the entry from which `datasets` takes these features. It infers those of the other columns."""
     return {_HUGGING_FACE: json.dumps({"info": {"features": features}}).encode()} if features else {}

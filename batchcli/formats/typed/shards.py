@@ -39,6 +39,7 @@ from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Changes
 from batchcli.core.table import Table
 from batchcli.formats import FORMATS
+from batchcli.formats.carried import find_references, get_sizes, read_contents, store_files
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.shard import FileWriter, ShardDecoder, ShardEncoder, StoredRows
 from batchcli.formats.typed.schema_metadata import make_column_metadata
@@ -50,6 +51,8 @@ from batchcli.runtime.storage.files import Payload
 _DEEPEST = 63
 # Segments are cut by the rows' size in memory, up to ten times their size in a file, and may be only half full.
 _SEGMENT_SLACK = 20
+# A reader that wants one image must read its whole segment.
+_SMALLER_WITH_FILES = 4
 
 
 class TableWriter(Protocol):
@@ -64,9 +67,11 @@ class TypedEncoder(ShardEncoder):
     """The encoded rows are one array with all the fixed-width columns, if any, and then each other column."""
 
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
-        columns = table.layout.columns
+        columns = [column.as_written() for column in table.layout.columns]
         self.extension = FORMATS[options.format or ""].extension
         self.segment_bytes = context.tuning.segment_bytes
+        if find_references(columns):
+            self.segment_bytes //= _SMALLER_WITH_FILES
         self._columns = columns
         self._codec = None if options.compression == "none" else options.compression
         metadata = table.layout.metadata | make_column_metadata(columns)
@@ -107,6 +112,15 @@ class TypedEncoder(ShardEncoder):
             return unpacked
         return [self._packer.pack([values[position] for position in self._packed]), *unpacked]
 
+    def part(self, rows: list[pa.Array], row_ids: Ints) -> Rows:
+        """Read the files that the rows refer to."""
+        first = len(rows) - len(self._unpacked)
+        arrays = rows[:first]
+        for array, position in zip(rows[first:], self._unpacked, strict=True):
+            is_reference = self._columns[position].is_reference
+            arrays.append(store_files(array, read_contents(array)) if is_reference else array)
+        return Rows(arrays, row_ids)
+
     def writer(self, context: Context | None = None) -> FileWriter:
         return _SegmentWriter(self)
 
@@ -129,6 +143,9 @@ class TypedEncoder(ShardEncoder):
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
         bits = np.zeros(len(rows[0]), np.int64)
         for array, column in zip(self._unpack(rows), self._columns, strict=True):
+            if column.is_reference:
+                bits += 8 * get_sizes(array)
+                array = store_files(array, pa.nulls(len(array), pa.large_binary()))
             bits += _most_bits(array, partial(self.slot_bits, column_type=column.type))
         return np.maximum((bits + 7) // 8, 1)
 
