@@ -14,9 +14,9 @@ _BY_OPTION = {
     "group": 80,  # groups are numbered through a hash table
     "dedupe": 56,
     "dedupe_by": 56,
-    "time": 56,
-    "series": 80,
-    "window": 56,
+    "time": 48,
+    "series": 24,
+    "window": 40,
     "mix": 56,
     "stratify_bins": 32,
     "start_sample": 16,

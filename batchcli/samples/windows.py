@@ -34,7 +34,7 @@ from batchcli.gather.stage import gather
 from batchcli.plan.selection import Selection
 from batchcli.plan.windows import WindowShape, find_windows
 from batchcli.samples import Samples
-from batchcli.spill.pieces import KeptColumns, PieceKeeper, hand_over
+from batchcli.spill.pieces import KeptColumns, Piece, PieceKeeper, hand_over
 from batchcli.transform.figures import value_type
 
 # A stored piece is this share of a chunk, since each chunk of windows reads whole pieces.
@@ -76,9 +76,12 @@ def _report_windows(
     starts: Mapping[str | None, Ints], shape: WindowShape, has_labels: bool, reporter: Reporter
 ) -> None:
     windows = counted(sum(map(len, starts.values())), "window")
-    labels = ""
-    if has_labels:
-        labels = f", labelled by the next {shape.horizon:,}" if shape.horizon else ", labelled by the last"
+    if not has_labels:
+        labels = ""
+    elif shape.horizon:
+        labels = f", each labelled by the {counted(shape.horizon, 'row')} after it"
+    else:
+        labels = ", each labelled by its last row"
     reporter.note(f"making {windows} of {counted(shape.history, 'row')}{labels}")
 
 
@@ -192,6 +195,7 @@ class _PieceAssembler:
     """Has the gather stage put rows in order, and makes a record batch of each batch of them."""
 
     names: Sequence[str]
+    shared_folder: str | None  # of a cluster's workers
     unit: Unit
     may_refuse: bool = False
 
@@ -204,9 +208,12 @@ class _PieceAssembler:
 
     def assemble(
         self, plan: Plan, rows: list[pa.Array], row_ids: Ints, changes: Changes
-    ) -> list[pa.RecordBatch]:
+    ) -> tuple[dict[int, Piece], dict[str, int]]:
+        """Return the pieces by their numbers, and how many values each column lacks in them."""
         whole = pa.RecordBatch.from_struct_array(rows[0])
-        return [whole[start:stop] for start, stop in pairwise(plan.batches.bounds.tolist())]
+        bounds = pairwise(plan.batches.bounds.tolist())
+        pieces = [hand_over(whole[start:stop], self.shared_folder) for start, stop in bounds]
+        return dict(enumerate(pieces, plan.first)), {name: _count_missing(whole[name]) for name in self.names}
 
 
 def _store_rows(table: Table, rows: Ints, context: Context) -> tuple[KeptColumns, Counter[str]]:
@@ -216,16 +223,14 @@ def _store_rows(table: Table, rows: Ints, context: Context) -> tuple[KeptColumns
     piece_rows = max(context.chunk_size(len(names)) // _PIECES_PER_CHUNK // row_bytes, 1)
     batches = Batches.of_size(rows, piece_rows)
     schedule = Schedule(iter([[Plan(batches, 0, len(batches))]]), range(1))
-    assembler = _PieceAssembler(names, Unit(1, is_file=False))
     keeper = PieceKeeper(listed(names), context)
-    pieces = []
+    assembler = _PieceAssembler(names, keeper.shared_folder, Unit(1, is_file=False))
+    pieces: dict[int, Piece] = {}
     null_counts = Counter[str]()
-    # The pieces must come back in order, which they do only on one machine.
-    for assembled in gather(table, schedule, assembler, lambda _: assembler, replace(context, cluster=None)):
-        for piece in assembled:
-            null_counts.update(dict(zip(names, map(_count_missing, piece.columns), strict=True)))
-            pieces.append(keeper.keep(hand_over(piece, keeper.shared_folder)))
-    return KeptColumns(pieces), null_counts
+    for assembled, own_null_counts in gather(table, schedule, assembler, lambda _: assembler, context):
+        pieces |= {number: keeper.keep(piece) for number, piece in assembled.items()}
+        null_counts.update(own_null_counts)
+    return KeptColumns([pieces[number] for number in range(len(batches))]), null_counts
 
 
 def _count_missing(values: pa.Array) -> int:

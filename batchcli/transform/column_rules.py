@@ -210,9 +210,8 @@ def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
     """Whether --categories applies to a column. Named, any values will do; bare, only text and the like."""
     type = value_type(column.type)
     if rule == "calendar":
-        return bool(
-            is_text(type) or types.is_integer(type) or types.is_date(type) or types.is_timestamp(type)
-        )
+        tests = (is_text, types.is_integer, types.is_date, types.is_timestamp, types.is_null)
+        return any(fits(type) for fits in tests)
     if is_named:
         return not types.is_nested(type)
     is_categorical = types.is_dictionary(column.type) and not types.is_nested(type)

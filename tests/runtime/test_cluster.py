@@ -13,6 +13,7 @@ import pytest
 from batchcli.core.chunk import Chunk
 from batchcli.formats.delimited import sections
 from tests.arrow_samples import SAMPLES
+from tests.plan.test_series import make_series, with_holes
 from tests.runtime.servers import dask_cluster
 from tests.support import batchcli, ids, process, save, snapshot, split, start, tuned, wait_for
 from tests.tables import ORDERS, csv_of, outcome, table
@@ -168,6 +169,14 @@ def test_tokens(address, options):
     pytest.importorskip("tokenizers")
     tokens = ["--tokenizer", save_tokenizer(), "--shuffle", "-f", "parquet", *options.split()]
     assert_same_on_cluster(address, save_records(sentences(300)), *tokens)
+
+
+def test_windows(address):
+    options = (
+        "--time day --series shop -l y --window 3 --fill previous --scale series --categories day=calendar"
+    )
+    source = save(with_holes(make_series([200, 90, 150])).drop(columns="word").to_csv(index=False))
+    assert_same_on_cluster(address, source, *options.split(), "--shuffle", "-f", "npz", "--types", "day=date")
 
 
 def test_columns_that_are_parsed_from_json(address):
