@@ -4,17 +4,23 @@ A message names an option through `flag`, so that the command can show it as a f
 """
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 
 _LONGEST_QUOTE = 60
 # No path holds a NUL, and `quoted` escapes one, so users' text is never taken for an option.
 _MARKED = re.compile("\0(-[^\0 ]+) ?([^\0]*)\0")
+# A value that a shell would take apart, such as a column name with a space, unless it is in quotes already.
+_NEEDS_QUOTES = re.compile(r"""(?!['"]).*[ ()$&;|`]""")
 _SHORT = {"-b": "batch_size", "-o": "output", "-O": "output_file"}
 
 
 def flag(typed: str, value: object = None) -> str:
     """Mark an option for a message, spelled as it is typed: `flag("--oversize drop")`, `flag("--seed", 7)`."""
-    return f"\0{typed}\0" if value is None else f"\0{typed} {value}\0"
+    if value is None:
+        return f"\0{typed}\0"
+    word = str(value)
+    return f"\0{typed} {shlex.quote(word) if _NEEDS_QUOTES.match(word) else word}\0"
 
 
 def flag_of(option: str, value: object = None) -> str:

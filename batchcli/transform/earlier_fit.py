@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from batchcli.core import compute as pc
+from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.canonical import category_text
 from batchcli.core.cell_kinds import BLANK
@@ -181,7 +184,7 @@ def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
         raise InputError(
             f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
             "which this input lacks",
-            f"{flag('--rename OLD=NEW')} gives a column its earlier name",
+            _suggest_renaming(lacking, table.features),
         )
     labels = list(dict.fromkeys([*(name for name in earlier.labels if name in by_name), *table.labels]))
     # A column such as that of --index-column is no feature, so the model never sees it.
@@ -193,6 +196,15 @@ def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
         )
     columns = [by_name[name] for name in dict.fromkeys([*leading, *earlier.columns, *labels]) if name in kept]
     return replace(table, columns=columns, features=earlier.features, labels=labels)
+
+
+def _suggest_renaming(lacking: Sequence[str], present: Sequence[str]) -> str:
+    """Return a hint for features that an input lacks, with the exact option if only case or spaces differ."""
+    finder = ColumnFinder(present, unnumbered=present)
+    renamings = [f"{finder.one('', name)}={name}" for name in lacking if finder.has(name)]
+    if not renamings:
+        return f"{flag('--rename OLD=NEW')} gives a column its earlier name"
+    return f"only case or spaces differ in some, so pass {flag('--rename', ','.join(renamings))}"
 
 
 def _zero_column(name: str) -> Column:
@@ -215,6 +227,8 @@ def _conform_type(column: Column, figures: Fitted, origin: str) -> Column:
     elif pa.types.is_null(type) or is_blank_text:
         fitted_type = {"integer": pa.int64(), "float": pa.float64()}.get(figures.kind, pa.null())
         column = column.then(fitted_type, _as_nulls)
+    elif _had_boolean_categories(figures) and kind in ("integer", "float"):
+        column = column.then(pa.bool_(), partial(_as_booleans, column.name))
     elif figures.kind == "float" and kind != "float" and holds_numbers(type):
         column = as_float_column(column)
     needs_numbers = (
@@ -226,6 +240,24 @@ def _conform_type(column: Column, figures: Fitted, origin: str) -> Column:
             f"{flag('--na-values')} or {flag('--types')} can change how it is read",
         )
     return column
+
+
+def _had_boolean_categories(figures: Fitted) -> bool:
+    categories = set(figures.categories or ()) - {None}
+    return bool(categories) and categories <= {"true", "false"}
+
+
+def _as_booleans(name: str, numbers: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return false for 0 and true for 1, as databases export booleans."""
+    names = category_text(numbers)
+    is_other = ~text.matches(text.fill_null(names, "0"), "[01]")
+    if is_other.any():
+        row = int(is_other.argmax())
+        raise InputError(
+            f"{flag('--fit-from')}: column {quoted(name)} was fitted as true or false, "
+            f"but row {row_ids[row]} has {names[row]}"
+        )
+    return pc.equal(names, "1")
 
 
 def _as_text(values: pa.Array, row_ids: Ints) -> pa.Array:

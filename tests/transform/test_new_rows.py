@@ -33,6 +33,21 @@ def test_missing_values_come_along(kind):
     assert predict(content, name=name).rows == [[0.0], [pytest.approx(1.5**0.5)]]
 
 
+@pytest.mark.parametrize("cells", [("1", "0", ""), ("1.0", "0.0", "NaN")])
+def test_ones_and_zeros_are_the_booleans_that_were_fitted(cells):
+    fit("x,on\n1,True\n2,True\n3,False\n", "--fill", "mode", "--categories", "onehot")
+    content = "x,on\n" + "".join(f"5,{cell}\n" for cell in cells)
+    assert predict(content).rows == [[5, 0, 1], [5, 1, 0], [5, 0, 1]]
+    predict("x,on\n5,2\n").fails(1, "'on' was fitted as true or false", "row 0 has 2")
+
+
+def test_a_feature_in_another_case_is_given_a_renaming_that_can_be_typed():
+    fit("unit price,y\n1,1\n3,3\n", "--scale", "minmax")
+    content = "Unit Price,Y\n2,3\n"
+    predict(content).fails(1, "--rename 'Unit Price=unit price,Y=y'")
+    assert predict(content, "--rename", "Unit Price=unit price,Y=y").rows == [[0.5, 1.0]]
+
+
 def test_missing_values_come_along_to_a_stream_and_a_dataset():
     fit("x\n1\n-200\n3\n", "--na-values", -200, "--fill", "median", "--scale", "standard")
     assert predict("x\n-200\n", "--stream").rows == [[0.0]]
