@@ -4,6 +4,7 @@ Each text is tokenised bare, and a row is then put together from *segments*: its
 them. Truncation shortens the texts' segments, so the closing tokens stay and the lost tokens can be counted.
 """
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within
-from batchcli.core.arrow_types import is_list, is_text, working_type
+from batchcli.core.arrow_types import is_json, is_list, is_text, working_type
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
@@ -37,7 +38,8 @@ LOST_TOKENS = Column(pa.field("\0lost tokens", pa.int64()))
 # For each row that has labels, whether any of them counts in the loss.
 HAS_LABELS = Column(pa.field("\0has labels", pa.bool_()))
 
-_DEFAULT_COLUMNS = ("text", "messages", "conversations")
+_CHAT_COLUMNS = ("messages", "conversations")
+_DEFAULT_COLUMNS = ("text", *_CHAT_COLUMNS)
 # From this size on, the older and slower version of the tokenizers library is worth a note.
 _LARGE_INPUT = 100 << 20
 
@@ -51,6 +53,8 @@ def tokenize(
         # The run's own threads keep the cores busy, and --num-workers must be able to limit them.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     context.budget.reserve(prices.tokenizer(files.name, len(files.definition), context.threads))
+    if source.union and not order.tokenize:
+        _refuse_two_chat_columns(table)
     inputs = _choose_inputs(table, order)
     is_chat = _holds_messages(inputs[0])
     if is_chat:
@@ -58,6 +62,7 @@ def tokenize(
     recipe = _Recipe(
         files=files,
         names=[column.name for column in inputs],
+        are_json=[is_json(column.type) for column in inputs],
         is_chat=is_chat,
         has_completion=order.completion is not None,
         frame=_find_frame(order, len(inputs), is_chat),
@@ -83,6 +88,17 @@ def tokenize(
     return Derivation(inputs, outputs, recipe.compute, Placement.INSTEAD, activity="tokenising")
 
 
+def _refuse_two_chat_columns(table: Table) -> None:
+    """Refuse inputs that name their conversations differently, since only one of the columns would be tokenised."""
+    names = [column.name for column in table.columns if column.name.lower() in _CHAT_COLUMNS]
+    if len(names) > 1:
+        raise OptionError(
+            f"the inputs have conversations in both {quoted(names[0])} and {quoted(names[1])}",
+            f"{flag('--rename', f'{names[1]}={names[0]}')} makes them one column, "
+            f"and {flag('--tokenize')} picks one",
+        )
+
+
 def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
     """Return the columns of --tokenize and then that of --completion, after checking their types."""
     by_name = {column.name: column for column in table.columns}
@@ -92,6 +108,11 @@ def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
     if not names:
         defaults = ("prompt", *_DEFAULT_COLUMNS) if completion else _DEFAULT_COLUMNS
         names = [name for default in defaults for name in by_name if name.lower() == default][:1]
+    if not names and {"prompt", "completion"} <= set(map(str.lower, by_name)):
+        raise OptionError(
+            "the input has a 'prompt' and a 'completion', and no column 'text' or 'messages'",
+            f"{flag('--completion completion')} tokenises both, and leaves the prompt out of the loss",
+        )
     if not names:
         candidates = [
             column.name for column in table.columns if _holds_text(column) or _holds_messages(column)
@@ -103,7 +124,8 @@ def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
     inputs = [by_name[name] for name in dict.fromkeys([*names, *completion])]
     if len(inputs) > 2 or len(inputs) < len(names) + len(completion):
         raise OptionError(
-            f"{flag('--tokenize')} takes two columns, or one and another as {flag('--completion')}"
+            f"{flag('--tokenize')} takes two columns, or one and another as {flag('--completion')}",
+            "to make one prompt of several columns, join them first" if len(inputs) > 2 else "",
         )
     for column in inputs:
         _check_input(column, may_be_chat=len(names) == 1 and _holds_messages(inputs[0]))
@@ -114,12 +136,12 @@ def _check_input(column: Column, may_be_chat: bool) -> None:
     name = column.name
     if column.refusal:
         raise InputError(column.refusal)
-    if not (_holds_text(column) or (may_be_chat and _holds_messages(column))):
+    if not (may_be_chat if _holds_messages(column) else _holds_text(column)):
         raise OptionError(
             f"column {quoted(name)} holds {column.type}, but {flag('--tokenizer')} needs text, or one list of messages",
             "" if pa.types.is_nested(column.type) else f"{flag('--types', f'{name}=text')} reads it as text",
         )
-    if name.lower() in _DEFAULT_COLUMNS[1:] and _holds_text(column) and not column.is_forced:
+    if name.lower() in _CHAT_COLUMNS and not (_holds_messages(column) or column.is_forced):
         raise OptionError(
             f"column {quoted(name)} is text, and not a list of messages",
             f"pass {flag('--types', f'{name}=json')}, or {flag('--types', f'{name}=text')} to tokenise it as it is",
@@ -132,6 +154,9 @@ def _holds_text(column: Column) -> bool:
 
 
 def _holds_messages(column: Column) -> bool:
+    """Whether a column holds conversations. Messages that differ in their keys have no Arrow type, and stay JSON."""
+    if is_json(column.type):
+        return column.name.lower() in _CHAT_COLUMNS
     return is_list(column.type) and pa.types.is_struct(column.type.value_type)
 
 
@@ -213,6 +238,7 @@ class _Recipe:
 
     files: TokenizerFiles
     names: Sequence[str]  # of the input columns
+    are_json: Sequence[bool]  # for each input column, whether its values are JSON text
     is_chat: bool
     has_completion: bool
     frame: Frame
@@ -304,6 +330,8 @@ class _Recipe:
             array = array.cast(text.TEXT)
             self._check_sizes(text.byte_lengths(array), name, row_ids)
             texts = array.to_pylist()
+            if self.are_json[position]:
+                texts = _decode_json_texts(texts, name, row_ids)
             tokens = self._tokenizer.encode(texts)
             if self.special_tokens is None:
                 self._refuse_special_tokens(tokens, texts, name, row_ids)
@@ -344,13 +372,17 @@ class _Recipe:
         encoder = ChatEncoder(self._tokenizer, spells_out=self.special_tokens == "text")
         name = self.names[0]
         sizes = np.zeros(len(row_ids), np.int64)
-        for row, (prompt, *completion) in enumerate(
-            zip(*(array.to_pylist() for array in arrays), strict=True)
-        ):
+        columns = [
+            list(map(json.loads, array.to_pylist())) if holds_json else array.to_pylist()
+            for array, holds_json in zip(arrays, self.are_json, strict=True)
+        ]
+        for row, (prompt, *completion) in enumerate(zip(*columns, strict=True)):
             answer = completion[0] if completion else []
             if isinstance(answer, str):
                 answer = [{"role": ASSISTANT, "content": answer}]
             try:
+                if not (isinstance(prompt, list) and isinstance(answer, list)):
+                    raise BadConversation("it is not a list of messages")
                 messages = standardize([*prompt, *answer])
                 encoder.add(messages, first_labelled=len(prompt) if completion else 0)
             except BadConversation as error:
@@ -387,6 +419,21 @@ class _Recipe:
             teaches_stopping = (lost == 0) & self.has_completion & (not self.is_chat)
             segments.append(replace(eos, is_label=teaches_stopping[needs_eos]))
         return segments, lost
+
+
+def _decode_json_texts(documents: Sequence[str], column: str, row_ids: Ints) -> list[str]:
+    """Return the texts of a JSON column that mixes strings with numbers, without JSON's quotes and escapes."""
+    texts = []
+    for document, row_id in zip(documents, row_ids, strict=True):
+        value = json.loads(document)
+        if isinstance(value, list | dict):
+            raise InputError(
+                f"column {quoted(column)}, row {row_id}: it holds a list or an object, and not text",
+                f"{flag('--rename', f'{column}=messages')} reads the column as conversations, "
+                f"and {flag('--types', f'{column}=text')} tokenises the JSON itself",
+            )
+        texts.append(value if isinstance(value, str) else document)
+    return texts
 
 
 def _refuse_special_token(token: str, column: str, row_id: int) -> NoReturn:

@@ -176,6 +176,12 @@ def _open_text(
     reader.encoding = source.encoding
     if is_guess:
         reader.notes.append(Note.guess(f"reading it as {format.name}", flag("--input-format")))
+    if is_guess and format.name == "lines" and options.reads_documents:
+        message = (
+            "each line is one document, and its line break is not tokenised; to keep files whole, "
+            f"pass their folder with {flag('--input-format files')}"
+        )
+        reader.notes.append(Note(message))
     if _looks_like_utf8_instead(source):
         message = (
             f"it is valid UTF-8, but is read as {source.encoding}, as {flag('--encoding')} says; "

@@ -65,7 +65,8 @@ def standardize(messages: Sequence[Any]) -> list[Message]:
     standard = []
     for number, given in enumerate(messages):
         # A column of messages has a null wherever one of them lacks a key that another has.
-        message = {key: value for key, value in (given or {}).items() if value is not None}
+        members = given if isinstance(given, dict) else {}
+        message = {key: value for key, value in members.items() if value is not None}
         if "role" not in message and "from" in message:
             speaker = str(message.pop("from")).lower()
             message |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.pop("value", None)}

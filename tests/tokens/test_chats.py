@@ -1,5 +1,7 @@
 """Conversations: their ids are those of the rendered template, and their labels those of the assistant's turns."""
 
+import json
+
 import pytest
 
 from tests.support import batchcli, save
@@ -45,6 +47,27 @@ def test_sharegpt_gives_the_same():
     speakers = {"system": "system", "user": "human", "assistant": "gpt"}
     record = {"conversations": [{"from": speakers[role], "value": content} for role, content in TURNS]}
     assert tokenize([record]).rows == [list(expect(TURNS))]
+
+
+def test_messages_may_differ_in_their_keys():
+    record = chat(TURNS)
+    record["messages"][1]["name"] = "Ann"
+    assert tokenize([record]).rows == [list(expect(TURNS))]
+    tokenize([record, {"messages": "the cat"}]).fails(1, "row 1", "not a list of messages")
+    tokenize([record, {"messages": ["the cat"]}]).fails(1, "row 1", "needs a role and a content")
+
+
+def test_a_sharegpt_file_beside_a_file_of_messages():
+    sharegpt = {"conversations": [{"from": "human", "value": "the cat"}, {"from": "gpt", "value": "sat"}]}
+    other = save(json.dumps(sharegpt) + "\n", "sharegpt.jsonl")
+    records = [chat(TURNS)]
+    tokenize(records, other, "--union", "--missing-text", "drop").fails(2, "--rename conversations=messages")
+    found = tokenize(records, other, "--rename", "conversations=messages")
+    assert found.rows == [list(expect(TURNS)), list(expect([("user", "the cat"), ("assistant", "sat")]))]
+
+
+def test_a_prompt_and_a_completion_are_told_their_option():
+    tokenize([{"prompt": "the cat", "completion": " sat"}]).fails(2, "--completion completion")
 
 
 @pytest.mark.parametrize("answer", ["mat", chat([("assistant", "mat")])["messages"]])

@@ -308,3 +308,16 @@ def test_tokenizers_that_cannot_be_read():
     run(".").fails(1, "has no tokenizer.json")
     run(save("{", "broken.json")).fails(1, "damaged")
     run(save('{"model": {"type": "New", "vocab": {"a": 0}}}', "new.json")).fails(1, "can't load new.json")
+
+
+def test_a_number_among_json_texts_puts_no_quotes_around_the_others():
+    records = [{"text": 'the "cat"\nsat'}, {"text": 42}]
+    assert columns(tokenize(records))["input_ids"] == [encode('the "cat"\nsat'), encode("42")]
+    tokenize([*records, {"text": ["the"]}]).fails(1, "row 2", "not text", "--types text=text")
+
+
+def test_a_text_file_is_told_that_its_lines_are_the_documents():
+    save_tokenizer()
+    book = save("The cat sat on the mat.\nThen the dog ran off.\n", "book.txt")
+    assert "--input-format files" in batchcli("split", book, "--tokenizer", "tok").stderr
+    assert "--input-format files" not in batchcli("split", book).stderr
