@@ -321,3 +321,15 @@ def test_a_text_file_is_told_that_its_lines_are_the_documents():
     book = save("The cat sat on the mat.\nThen the dog ran off.\n", "book.txt")
     assert "--input-format files" in batchcli("split", book, "--tokenizer", "tok").stderr
     assert "--input-format files" not in batchcli("split", book).stderr
+
+
+def test_commas_in_prose_make_no_table_of_a_text_file():
+    save_tokenizer()
+    lines = [
+        "The cat bought a mat for $80,000 and then the dog ran off with $50,000 of it.",
+        "The cost came to 80,000+50,000",
+        "So the mat is 120,000+80,000",
+        "So the cat made 200,000-130,000",
+    ]
+    book = save("\n".join(lines) + "\n", "book.txt")
+    assert columns(batchcli("split", book, "--tokenizer", "tok"))["input_ids"] == list(map(encode, lines))

@@ -67,6 +67,9 @@ def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptio
     """Whether the lines are sentences, and make no good table with any delimiter."""
     if 3 * sum(bool(re.search(_DELIMITER, line)) for line in lines) > len(lines):
         return False
+    if options.reads_documents and is_sentence(lines[0]):
+        # A tokeniser wants text, so commas that happen to line up make no table.
+        return True
     if not _are_most([bool(re.search(_SEVERAL_WORDS, line)) for line in lines]):
         return False
     table = find_best_reading(head, is_whole, ",", options)
