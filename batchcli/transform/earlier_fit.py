@@ -180,6 +180,15 @@ def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
     if table.provenance.is_sparse:
         by_name |= {name: _zero_column(name) for name in lacking if name.isdigit()}
         lacking = [name for name in lacking if not name.isdigit()]
+    if lacking and (
+        table.exact_names.get("features") or set(lacking) & set(table.exact_names.get("exclude", ()))
+    ):
+        option = "--features" if table.exact_names["features"] else "--exclude"
+        raise InputError(
+            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
+            f"which {flag(option)} leaves out",
+            f"pass no {flag(option)}; {flag('--label')} keeps another column, such as an id",
+        )
     if lacking:
         raise InputError(
             f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "

@@ -48,6 +48,12 @@ def test_a_feature_in_another_case_is_given_a_renaming_that_can_be_typed():
     assert predict(content, "--rename", "Unit Price=unit price,Y=y").rows == [[0.5, 1.0]]
 
 
+@pytest.mark.parametrize("option", [("--features", "x"), ("--exclude", "y")])
+def test_an_option_that_leaves_out_a_fitted_feature_is_named(option):
+    fit("x,y\n1,1\n3,3\n", "--scale", "minmax")
+    predict("x,y\n2,3\n", *option).fails(1, f"'y', which {option[0]} leaves out")
+
+
 def test_missing_values_come_along_to_a_stream_and_a_dataset():
     fit("x\n1\n-200\n3\n", "--na-values", -200, "--fill", "median", "--scale", "standard")
     assert predict("x\n-200\n", "--stream").rows == [[0.0]]
