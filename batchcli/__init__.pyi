@@ -1,5 +1,6 @@
 # The public names. `lazy_loader` reads them from here.
 from .api.commands import batches as batches
+from .api.commands import check as check
 from .api.commands import split as split
 from .api.commands import verify as verify
 from .api.data.batch_samplers import BalancedBatchSampler as BalancedBatchSampler

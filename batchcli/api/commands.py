@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import asdict
 from decimal import Decimal
 from typing import Any, Unpack
 
@@ -10,14 +11,14 @@ import orjson
 import pyarrow as pa
 
 from batchcli.api.inputs import Inputs
-from batchcli.api.keyword_types import Location, SplitKeywords
+from batchcli.api.keyword_types import CheckKeywords, Location, SplitKeywords
 from batchcli.api.keywords import WrongTypeError, build_options, list_keywords, refuse_unknown_keywords
 from batchcli.api.notes import Notes
 from batchcli.commands.call import Call
 from batchcli.commands.checks import GivenOptions, Rule
 from batchcli.commands.flow import FileSource
 from batchcli.commands.output import open_output, write_output
-from batchcli.commands.rules import BATCHES_FUNCTION, SPLIT_FUNCTION, check_split
+from batchcli.commands.rules import BATCHES_FUNCTION, SPLIT_FUNCTION, check_leak_search, check_split
 from batchcli.core.arrow_types import inner_types, is_json
 from batchcli.core.table import Layout
 from batchcli.formats.input_options import InputOptions
@@ -58,6 +59,26 @@ def batches(*inputs: Any, **options: Unpack[SplitKeywords]) -> Generator[dict[st
     """
     given = Inputs(inputs)
     return _yield_batches(given, *_check_call(batches, given, options, BATCHES_FUNCTION))
+
+
+@list_keywords
+def check(*tables: Any, **options: Unpack[CheckKeywords]) -> dict[str, Any]:
+    """Look for leaks between each pair of tables, or of a shard folder's splits, and return what `--json` prints.
+
+    >>> check({"user": ["a", "b"], "x": [1, 2]}, {"user": ["b"], "x": [3]}, group="user")["leak"]
+    True
+    """
+    from batchcli.commands.check import check_tables
+
+    refuse_unknown_keywords(check, options)
+    given = Inputs(tables)
+    source = build_options(InputOptions, options, inputs=given.paths)
+    order = build_options(OrderOptions, options)
+    output = build_options(OutputOptions, options)
+    run = build_options(RunOptions, options)
+    check_leak_search(GivenOptions(source, order, output, run))
+    with given.store_tables(run.temp_dir):
+        return asdict(check_tables(source, order, output, run, Notes(run.quiet)))
 
 
 def verify(

@@ -61,6 +61,10 @@ class TableKeywords(TypedDict, total=False):
     horizon: int | None
     stride: int | None
     step: str | float | date | timedelta | None
+    not_in: Location | Iterable[Location] | None
+    match: str | int | Iterable[str | int] | None
+    near: str | int | Mapping[str, Any] | None
+    overlap: str | int | Mapping[str, Any] | None
     num_workers: int | None
     memory_limit: str | int | None
     temp_dir: Location | None
@@ -130,6 +134,38 @@ class SplitKeywords(HoldoutKeywords, total=False):
     fsync: bool | None
     dry_run: bool | None
     progress: bool | None
+
+
+class CheckKeywords(TypedDict, total=False):
+    exclude: str | int | Iterable[str | int] | None
+    union: bool | None
+    rename: str | Iterable[str] | Mapping[str, Any] | None
+    input_format: str | None
+    delimiter: str | None
+    encoding: str | None
+    header: bool | None
+    names: str | int | Iterable[str | int] | None
+    skip_rows: int | None
+    quoting: str | None
+    comment: str | None
+    records: str | None
+    decimal: str | None
+    sheet: str | int | None
+    types: Any | None
+    date_format: str | Iterable[str] | Mapping[str, Any] | None
+    na_values: str | float | Iterable[str | float] | None
+    trim: bool | None
+    match: str | int | Iterable[str | int] | None
+    near: str | int | Mapping[str, Any] | None
+    overlap: str | int | Mapping[str, Any] | None
+    group: str | int | Iterable[str | int] | None
+    time: str | int | None
+    output_file: Location | None
+    overwrite: bool | None
+    num_workers: int | None
+    memory_limit: str | int | None
+    temp_dir: Location | None
+    quiet: bool | None
 
 
 class RunKeywords(SplitKeywords, total=False):

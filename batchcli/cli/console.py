@@ -20,9 +20,14 @@ PATIENCE_SECONDS = 1.0
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def show_controls(line: str) -> str:
+    """Return a line in which each control character from a path or a cell is spelled out, so that none is obeyed."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], line)
+
+
 def say(message: str) -> None:
-    """Print one line on stderr. A control character from a path or a cell is shown, not obeyed."""
-    line = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], with_flags(message))
+    """Print one line on stderr."""
+    line = show_controls(with_flags(message))
     with suppress(OSError):
         if sys.stderr:
             print(f"batchcli: {line}", file=sys.stderr, flush=True)

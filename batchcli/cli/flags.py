@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from batchcli.core.options import Option, Options
 from batchcli.formats.input_options import COLUMN_TYPES
 
-Callback = Callable[..., None]
+Callback = Callable[..., Any]
 # The Run options of the commands that only read.
 READING = ("num_workers", "memory_limit", "temp_dir", "quiet", "progress")
 # The metavars of the options that name columns.
@@ -85,7 +85,7 @@ def flags(
 
     def decorate(callback: Callback) -> Callback:
         @wraps(callback)
-        def call_with_group(**values: Any) -> None:
+        def call_with_group(**values: Any) -> Any:
             passed_in = click.get_current_context().obj
             values |= {name: passed_in[name] for name in flagless if name in passed_in}
             own_values = {name: values.pop(name, None) for name in (*declared, *flagless)}
@@ -94,7 +94,7 @@ def flags(
             group = kind(**given)
             if as_dict:
                 group.check_values()
-            callback(**values, **{argument: given if as_dict else group})
+            return callback(**values, **{argument: given if as_dict else group})
 
         command: Callback = call_with_group
         for field, declaration in reversed(declared.values()):

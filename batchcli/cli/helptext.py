@@ -21,6 +21,7 @@ from batchcli.core.options import (
     EPOCHS,
     FEATURES,
     HOLDING_OUT,
+    LEAKS,
     TIME_SERIES,
     TOKENS,
 )
@@ -35,6 +36,7 @@ _HEADINGS = (
     CUTTING,
     "Shuffling and sampling",
     HOLDING_OUT,
+    LEAKS,
     TIME_SERIES,
     EPOCHS,
     FEATURES,

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from batchcli.cli.cat import cat
+from batchcli.cli.check import check
 from batchcli.cli.completion import VARIABLE, complete_line, completion
 from batchcli.cli.console import say
 from batchcli.cli.helptext import CommandGroup
@@ -39,7 +40,7 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
 
 @click.group(
     cls=CommandGroup,
-    commands=[split, run_command, verify, cat, inspect, completion],
+    commands=[split, run_command, check, verify, cat, inspect, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle

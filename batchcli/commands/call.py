@@ -108,6 +108,7 @@ class Call:
         for name in ("labels_file", "fit_from"):
             if options[name]:
                 options[name] = display_path(options[name])
+        options["not_in"] = tuple(map(display_path, self.order.not_in))
         if self.order.tokenizer:
             options |= {name: getattr(self.order, name) for name in FINGERPRINTS}
         options["rejects"] = source.rejects is not None

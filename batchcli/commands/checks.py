@@ -97,6 +97,11 @@ class GivenOptions:
         is_used = key in order.holdout_rule.heeds or is_used_by_sampler
         return bool(order.split_names) and self.has(key) and not is_used
 
+    @property
+    def groups_similar_rows(self) -> bool:
+        """Whether --near must keep similar rows in one split, since --dedupe does not leave them out."""
+        return self.has("near") and bool(self.order.split_names) and not self.has("dedupe")
+
     # Drawing and cutting
 
     @property

@@ -16,6 +16,7 @@ from batchcli.core.table import Table
 from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
+from batchcli.leaks import leave_out_matches
 from batchcli.plan.cost import reserve_plan
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import select
@@ -42,6 +43,7 @@ def flow(
 
     def prepare(table: Table, context: Context) -> Samples:
         table = derive(table, call.source, call.order, call.output, context)
+        table = leave_out_matches(table, call.source, call.order, context)
         table = hide_window_keys(table, call.order, call.output)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
         table = screen_labels(table, call.source, call.output, context)
@@ -99,10 +101,10 @@ class Input:
             schedule,
             self.call.output,
             options,
-            scan.origins,
+            [*scan.origins, *table.provenance.other_origins],
             len(scan.rejected),
             scan.format,
-            samples.selection.source_rows,
+            scan.table.rows,
             self.stream,
         )
 

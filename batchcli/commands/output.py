@@ -14,6 +14,7 @@ from batchcli.core.notes import Reporter
 from batchcli.core.paths import is_url
 from batchcli.formats.file_names import STDOUT, fields_in, fixed_folder, without_final_slash
 from batchcli.formats.output_options import OutputOptions
+from batchcli.leaks import list_other_files
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
@@ -64,7 +65,8 @@ def open_output(
     A `with` block that ends without an error does whatever work is left, and commits the files.
     """
     options = call.output
-    destination = destination or choose_destination(call, run, source.paths)
+    inputs = [*source.paths, *list_other_files(call.order)]
+    destination = destination or choose_destination(call, run, inputs)
     wants_manifest = wants_manifest or (destination.needs_manifest and not run.dry_run)
     with ExitStack() as cleanup:
         cleanup.enter_context(destination.opened(reporter))
@@ -77,7 +79,7 @@ def open_output(
             destination = OlderFolderComparison(destination, call, run.tuning)
             run = replace(run, cluster=None)
         # This comes after the destination, so that the workers have stopped by the time that is cleaned up.
-        places = [*source.paths, options.output, options.file, options.manifest]
+        places = [*inputs, options.output, options.file, options.manifest]
         context = cleanup.enter_context(create_context(run, reporter, places, destination.spill_folder))
         sink = make_sink(options, destination, wants_manifest)
         pieces: Iterator[memoryview] = cleanup.enter_context(

@@ -84,7 +84,8 @@ def _needs_json_lines(option: str) -> Rule:
 STREAM = [
     *_needs_all_rows(
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
-        "splits folds time split_at gap start_epoch seq_len labels_file scale categories encode_labels dry_run"),
+        "splits folds time split_at gap not_in near start_epoch seq_len "
+        "labels_file scale categories encode_labels dry_run"),
     _not_in_a_stream("epochs", "`--epochs`", lambda call: (call.order.epochs or 1) > 1),
     _not_in_a_stream("sampler", "`--sampler {order.sampler}`", lambda call: (
         call.order.sampler not in (None, "sequential", "random"))),
@@ -142,6 +143,25 @@ TIME_SERIES = [
         call.order.cuts_each_series and sum(not isinstance(size, int) for _, size in call.order.split_sizes) > 1),
          "with `--series`, row counts cut each series by itself and shares cut all at one time, so `--splits` "
          "can't mix them; give counts and one NAME=rest, or only shares"),
+]
+
+LEAKS = [
+    _needs("match", "not_in", ", the table to compare with; `--dedupe-by` compares the input's own rows"),
+    _needs("overlap", "not_in", ", the table whose passages to look for"),
+    Rule("near", lambda call: call.has("near") and not (
+        call.has("dedupe") or call.has("not_in") or call.order.split_names),
+         "`--near` says which texts count as equal, so it needs `--dedupe`, `--not-in` or a holdout",
+         follows=["splits", "folds", "split_at"]),
+    Rule("near", lambda call: call.groups_similar_rows and call.has("time"),
+         "`--time` cuts in time order, so it can't keep similar rows in one split; `--dedupe` keeps the earliest"),
+    Rule("near", lambda call: call.groups_similar_rows and call.order.is_hashed,
+         "`--split-order hash` promises that no row changes its split, but with `--near` a new row could join two "
+         "groups from different splits; add `--dedupe`"),
+]
+
+CHECK_COMMAND = [
+    Rule("output_file", lambda call: call.has("output_file") and (call.uses_stdout or call.fields),
+         "check writes one file beside its report, so `--output-file` takes a plain name; `--json` is for programs"),
 ]
 
 # The options that decide whether a key column such as --group asks for a cutter.
@@ -425,7 +445,7 @@ PLOT = [
 
 # fmt: on
 
-ORDER = [*STREAM, *HOLDOUTS, *TIME_SERIES, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
+ORDER = [*STREAM, *HOLDOUTS, *LEAKS, *TIME_SERIES, *DRAWING, *CUTTING, *RANKS_AND_RESUMING, *OTHER_LIBRARIES]
 TABLE = [*READING, *ORDER, *COLUMNS, *TOKENS]
 SPLIT = [*TABLE, *FORMAT, *PLACES, *SPLIT_COMMAND]
 RUN = [*RUN_COMMAND, *TABLE, *PLACES]
@@ -440,6 +460,11 @@ def check_order(order: OrderOptions) -> OrderOptions:
 def check_inspect(call: GivenOptions) -> None:
     """Raise OptionError for the faults of a call of `inspect`."""
     Checker(call).apply([*READING, *NEEDING_A_TOKENIZER, *PLOT]).raise_faults()
+
+
+def check_leak_search(call: GivenOptions) -> None:
+    """Raise OptionError for the faults of a call of `check`."""
+    Checker(call).apply([*READING, *CHECK_COMMAND, *FORMAT]).raise_faults()
 
 
 def check_recorded(source: InputOptions, order: OrderOptions) -> None:

@@ -71,3 +71,30 @@ def mask_of(rows: Ints, start: int, stop: int) -> Mask:
     mask = np.zeros(stop - start, np.bool_)
     mask[rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start] = True
     return mask
+
+
+def link_pairs(roots: Ints, firsts: Ints, seconds: Ints) -> Ints:
+    """Merge the groups of each pair of items, and return each item's new root: the lowest item of its group.
+
+    This is a vectorised union-find. `roots` has each item's root so far.
+    """
+    roots = roots.copy()
+    while True:
+        low = np.minimum(roots[firsts], roots[seconds])
+        high = np.maximum(roots[firsts], roots[seconds])
+        is_apart = low != high
+        if not is_apart.any():
+            return roots
+        firsts = low[is_apart]
+        seconds = high[is_apart]
+        np.minimum.at(roots, seconds, firsts)
+        roots = _follow_to_roots(roots)
+
+
+def _follow_to_roots(parents: Ints) -> Ints:
+    """Return the root of each node in a forest, where a root is its own parent."""
+    while True:
+        grandparents = parents[parents]
+        if np.array_equal(parents, grandparents):
+            return parents
+        parents = grandparents

@@ -107,7 +107,7 @@ def canonical_text(values: pa.Array) -> pa.Array:
     if types.is_integer(values.type) or types.is_floating(values.type) or types.is_boolean(values.type):
         return written
     distinct = pc.dictionary_encode(pc.utf8_trim(written, SPACES))
-    return _as_if_typed(_as_sorted_json(distinct.dictionary)).take(distinct.indices)
+    return _as_if_typed(as_sorted_json(distinct.dictionary)).take(distinct.indices)
 
 
 def with_decimal_points(cells: pa.Array) -> pa.Array:
@@ -116,7 +116,7 @@ def with_decimal_points(cells: pa.Array) -> pa.Array:
     return text.rewrite(cells, f"(?i)[{SPACES}]*{number}[{SPACES}]*", ",", ".")
 
 
-def _as_sorted_json(cells: pa.Array) -> pa.Array:
+def as_sorted_json(cells: pa.Array) -> pa.Array:
     """Respell the cells that hold JSON, since other rows decide an object's keys and whether its 1 is 1.0."""
     # Lists of integers, the longest that there are, need nothing.
     is_document = text.matches(cells, r'(?s)[\[{"].*[\]}"]') & ~text.matches(cells, r"[-0-9,\[\]]*")

@@ -31,6 +31,7 @@ EPOCHS = "Epochs and ranks"
 FEATURES = "Features for a model"
 TIME_SERIES = "Time series"
 TOKENS = "Tokens for a language model"
+LEAKS = "Leaks"
 COMMAND = "The command"
 
 

@@ -256,6 +256,27 @@ def kept_rows(rows: int) -> Price:
     return Price(16 * rows, f"numbering {counted(rows, 'row')}", account="kept rows")
 
 
+def searched_text(column: str, size: int) -> Price:
+    """Price the arrays in which the characters of one long text are hashed."""
+    return Price(48 * size, f"searching a text of {format_bytes(size)} in {quoted(column)}")
+
+
+def signatures(texts: int, signature_size: int) -> Price:
+    """Price the MinHash signatures of texts, and the arrays that sort them into buckets."""
+    what = f"the signatures of {counted(texts, 'text')}"
+    return Price((signature_size + 160) * texts, what, account="signatures")
+
+
+def passages(name: str, count: int) -> Price:
+    """Price the hashes and the rows of a table's passages, while they are sorted, and the table that screens them."""
+    return Price(112 * count, f"the {counted(count, 'passage')} of {name}", account="passages")
+
+
+def row_matches(rows: int) -> Price:
+    """Price the digests of two tables' rows, a hash table of them, and each row's match."""
+    return Price(80 * rows, f"comparing {counted(rows, 'row')}", account="matches")
+
+
 def screened_rows(rows: int) -> Price:
     """Price what is known of each row while its tokens are counted and capped."""
     return Price(48 * rows, f"counting the tokens of {counted(rows, 'row')}")

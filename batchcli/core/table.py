@@ -93,6 +93,9 @@ class Provenance:
     inputs: Sequence[tuple[str, int]] = ()  # each INPUT and its row count, if the files were read apart
     stored_schema: pa.Schema | None = None  # that all inputs share, with its metadata
     encodings: Sequence[str] = ()  # of the text inputs
+    other_origins: Sequence[
+        Any
+    ] = ()  # the `Origin` of each file of --not-in, whose fingerprint a manifest has too
     is_sparse: bool = False  # whether a numbered column that the inputs lack is 0 in every row
     # For each input file: the folder that paths in it start from, if it is local, and how many records it has.
     folders: Sequence[tuple[str | None, int]] = ()

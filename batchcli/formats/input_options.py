@@ -142,6 +142,13 @@ def _check_rejects_path(name: str, path: str) -> None:
     refuse(path in ("", "-"), f"{flag_of(name)} needs a file: stdout carries only batches")
 
 
+# The options that say how a file becomes a table, and none of its columns' roles but which to leave out.
+TABLE_READING = (
+    *("exclude", "union", "rename", "input_format", "delimiter", "encoding", "header", "names", "skip_rows"),
+    *("quoting", "comment", "records", "decimal", "sheet", "types", "date_format", "na_values", "trim"),
+)
+
+
 @dataclass(frozen=True)
 class InputOptions(Options):
     """What to read, and which columns to use."""

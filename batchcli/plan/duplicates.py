@@ -1,6 +1,8 @@
-"""--dedupe and --dedupe-by: find equal rows by 128 bits of a hash of their values."""
+"""--dedupe and --dedupe-by: find equal rows by 128 bits of a hash of their values, and with --near, similar ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +16,12 @@ from batchcli.core.arrow_types import is_bytes, is_text, list_parts
 from batchcli.core.canonical import comparable_json, has_free_key_order
 from batchcli.core.column import Column
 from batchcli.core.context import Context
-from batchcli.core.messages import counted, flag, listed
+from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.passes import row_ids_at
 from batchcli.core.table import Table
 from batchcli.core.value_text import as_categories, unwrap_values
+from batchcli.plan.key_columns import add_groups
+from batchcli.plan.keys import Keys
 from batchcli.plan.rng import Words, stable_argsort
 
 
@@ -30,7 +35,7 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
         timed = [*content, *table.keys["time"], *table.keys.get("series", ())]
         content = list({column.name: column for column in timed}.values())
     keys = table.keys.get("dedupe_by") or table.identity
-    digests, has_no_value = _read_digests(table, keys or content, context)
+    digests, has_no_value = read_digests(table, keys or content, context)
     if rows is not None:
         digests = digests[:, rows]
         has_no_value = has_no_value[rows]
@@ -46,13 +51,56 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
     return np.flatnonzero(~is_repeat) if rows is None else rows[~is_repeat]
 
 
-def _read_digests(table: Table, columns: Sequence[Column], context: Context) -> tuple[Words, Mask]:
-    """Return the two halves of each row's digest, and whether all of its values in these columns are missing."""
+def drop_similar(table: Table, rows: Ints | None, threshold: Fraction, context: Context) -> Ints:
+    """Return the rows whose text is similar to that of no earlier row. `rows` is as for `drop_duplicates`."""
+    from batchcli.similarity.near import index_texts
+
+    (column,) = table.keys["near"]
+    order = np.arange(table.rows) if rows is None else rows
+    with index_texts([(table.source, column)], threshold, context) as search:
+        is_repeat = search.find_earlier(order).rows[order] >= 0
+    context.note(
+        f"{flag('--near')} leaves out {counted(int(is_repeat.sum()), 'row')} "
+        f"whose {quoted(column.name)} is similar to an earlier one"
+    )
+    return order[~is_repeat]
+
+
+def group_similar(table: Table, rows: Ints | None, keys: Keys, threshold: Fraction, context: Context) -> Keys:
+    """Return the keys of these rows, with the rows that a chain of similar texts links in one group."""
+    from batchcli.similarity.near import index_texts
+
+    (column,) = table.keys["near"]
+    order = np.arange(table.rows) if rows is None else rows
+    with index_texts([(table.source, column)], threshold, context) as search:
+        roots = search.find_groups(order)[order]
+    sizes = np.bincount(roots)
+    shared = sizes[sizes > 1]
+    summary = f"{flag('--near')} keeps {counted(int(shared.sum()), 'row')} with a similar one in their split"
+    if len(shared):
+        summary += f", in {counted(len(shared), 'group')} of up to {int(shared.max()):,}"
+    context.note(summary)
+    row_ids = table.row_ids
+    return add_groups(keys, roots, lambda root: f"of row {row_ids_at(row_ids, np.array([root]))[0]}")
+
+
+def read_digests(
+    table: Table,
+    columns: Sequence[Column],
+    context: Context,
+    convert: Callable[[list[pa.Array]], list[pa.Array]] = list,
+) -> tuple[Words, Mask]:
+    """Return the two halves of each row's digest, and whether all of its values in these columns are missing.
+
+    `convert` may put each chunk's values into another form first.
+    """
     digests = np.empty((2, table.rows), np.uint64)
     has_no_value = np.empty(table.rows, np.bool_)
     start = 0
-    context.begin("finding duplicates", table.rows, "rows")
-    for chunk_digests, chunk_has_no_value in table.summarise(columns, _digest_chunk, context):
+    context.begin("comparing rows", table.rows, "rows")
+    for chunk_digests, chunk_has_no_value in table.summarise(
+        columns, partial(_digest_chunk, convert), context
+    ):
         stop = start + len(chunk_digests)
         digests[:, start:stop] = chunk_digests.T
         has_no_value[start:stop] = chunk_has_no_value
@@ -75,8 +123,12 @@ def _find_repeats(digests: Words) -> Mask:
     return is_repeat
 
 
-def _digest_chunk(arrays: list[pa.Array]) -> tuple[Words, Mask]:
-    arrays = [comparable_json(array) if has_free_key_order(array.type) else array for array in arrays]
+def _digest_chunk(
+    convert: Callable[[list[pa.Array]], list[pa.Array]], arrays: list[pa.Array]
+) -> tuple[Words, Mask]:
+    arrays = [
+        comparable_json(array) if has_free_key_order(array.type) else array for array in convert(arrays)
+    ]
     count = len(arrays[0])
     rows = _serialise_rows(arrays, count).view(pa.large_binary()).to_pylist()
     digests = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)

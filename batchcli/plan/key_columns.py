@@ -1,6 +1,7 @@
 """Reads the columns that planning goes by, checks them, and turns them into classes, groups, weights or lengths."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NoReturn
 
@@ -10,7 +11,7 @@ from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
-from batchcli.core.arrays import Floats, Ints, Mask
+from batchcli.core.arrays import Floats, Ints, Mask, link_pairs
 from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
 from batchcli.core.canonical import comparable_json
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
@@ -177,32 +178,17 @@ def _cross_classes(first: Categories, second: Categories) -> Categories:
 
 
 def _link_groups(first: Categories, second: Categories) -> Categories:
-    """Merge the groups of `first` that share a group of `second`, and so on along any chain.
-
-    This is a vectorised union-find, in which each group's root is the lowest code that it is linked to.
-    """
-    roots = np.arange(first.count)
+    """Merge the groups of `first` that share a group of `second`, and so on along any chain."""
     lowest_in_second = np.full(second.count, first.count)
     np.minimum.at(lowest_in_second, second.codes, first.codes)
-    low = lowest_in_second[second.codes]
-    high = first.codes
-    while not np.array_equal(low, high):
-        is_apart = low != high
-        low, high = np.minimum(low, high)[is_apart], np.maximum(low, high)[is_apart]
-        np.minimum.at(roots, high, low)
-        roots = _follow_to_roots(roots)
-        low = roots[low]
-        high = roots[high]
+    roots = link_pairs(np.arange(first.count), lowest_in_second[second.codes], first.codes)
     return _renumber(roots[first.codes], first.name_of)
 
 
-def _follow_to_roots(parents: Ints) -> Ints:
-    """Return the root of each node in a forest, where a root is its own parent."""
-    while True:
-        grandparents = parents[parents]
-        if np.array_equal(parents, grandparents):
-            return parents
-        parents = grandparents
+def add_groups(keys: Keys, numbers: Ints, name_of: Callable[[int], object]) -> Keys:
+    """Return the keys with the rows that share a number in one group, merged with any groups that they have."""
+    groups = _renumber(numbers, name_of)
+    return replace(keys, groups=groups if keys.groups is None else _link_groups(keys.groups, groups))
 
 
 def _value_type(column: Column) -> pa.DataType:

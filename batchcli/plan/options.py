@@ -21,6 +21,7 @@ from batchcli.core.options import (
     split_commas,
 )
 from batchcli.core.split_roles import training_split
+from batchcli.plan.leak_options import LeakOptions
 from batchcli.plan.parsing import (
     SplitSize,
     parse_gap,
@@ -108,7 +109,7 @@ def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
 
 
 @dataclass(frozen=True)
-class OrderOptions(SeriesOptions, TokenOptions):
+class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     """Which rows go into which batch."""
 
     heading = "Shuffling and sampling"
@@ -383,6 +384,11 @@ class OrderOptions(SeriesOptions, TokenOptions):
             columns[name] = (column,) if name in ("stratify", "group") else column
         for name in filter(self.is_given, ("time", "series", "dedupe_by", "partition_by")):
             columns[name] = getattr(self, name)
+        if self.near_rule and (self.dedupe or self.split_names):
+            # What follows a colon names a column of --not-in's table.
+            columns["near"] = (
+                self.near_rule.column.partition(":")[0] if self.not_in else self.near_rule.column
+            )
         return columns
 
     @property

@@ -31,8 +31,7 @@ class Selection:
     keys: Keys  # of the rows that take part
     rows: Ints | None  # their positions in the table, unless those are 0, 1, 2...
     splits: dict[str | None, Ints | None]  # each split's places among those rows, or None for all of them
-    # These describe the table that was selected from, and stay when its rows are made into other samples.
-    source_rows: int | None = None
+    # These stay when the rows are made into other samples.
     duplicate_rows: int = 0
     sources: Sequence[SourceTotals] = ()  # of --mix, if the rows have been drawn already
 
@@ -78,7 +77,7 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if not table.rows:
         context.note(NO_ROWS)
     selection = Selection.of(keys, options, context, rows)
-    selection = replace(selection, source_rows=table.rows, duplicate_rows=table.rows - keys.rows)
+    selection = replace(selection, duplicate_rows=table.rows - keys.rows)
     split = training_split(list(selection.splits))
     training = _mark_training_rows(table, selection.positions(split), options)
     return replace(
@@ -110,7 +109,13 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
 
     --time sorts the rows, and only then are duplicates left out, so that the earliest of equal rows stays.
     """
-    if not (options.keys or options.uses_classes or options.dedupes or options.time is not None):
+    if not (
+        options.keys
+        or options.uses_classes
+        or options.dedupes
+        or options.time is not None
+        or "near" in table.keys
+    ):
         return Keys(table.rows, row_ids=table.row_ids), None
     from batchcli.plan.key_columns import KeyColumns
 
@@ -127,7 +132,16 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
         from batchcli.plan.duplicates import drop_duplicates
 
         rows = drop_duplicates(table, rows, bool(options.window), context)
+    near = options.near_rule if "near" in table.keys else None
+    if near and options.dedupe:
+        from batchcli.plan.duplicates import drop_similar
+
+        rows = drop_similar(table, rows, near.threshold, context)
     keys = columns.make_keys(rows)
+    if near and not options.dedupe:
+        from batchcli.plan.duplicates import group_similar
+
+        keys = group_similar(table, rows, keys, near.threshold, context)
     if times and rows is not None:
         keys = replace(keys, times=times.take(rows))
     return keys, rows

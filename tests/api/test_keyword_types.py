@@ -7,7 +7,7 @@ import pytest
 
 import batchcli
 from batchcli.core.options import Takes
-from batchcli.formats.input_options import InputOptions
+from batchcli.formats.input_options import TABLE_READING, InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
@@ -23,8 +23,10 @@ OPTIONS = {
 TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by time series
     tokenizer tokenize completion eos special_tokens missing_text max_length oversize seq_len length
     window horizon stride step
+    not_in match near overlap
     num_workers memory_limit temp_dir quiet"""
 HOLDOUT = "splits folds fold stratify stratify_bins group split_at gap split_order seed rng"
+CHECK = "match near overlap group time output_file overwrite num_workers memory_limit temp_dir quiet"
 # Each class has its base's keywords too.
 CLASSES = [
     (
@@ -34,6 +36,7 @@ CLASSES = [
     ),
     ("HoldoutKeywords", "TableKeywords", HOLDOUT.split()),
     ("SplitKeywords", "HoldoutKeywords", [it for it in OPTIONS if it not in CommandOptions.declared()]),
+    ("CheckKeywords", "TypedDict", [*TABLE_READING, *CHECK.split()]),
     ("RunKeywords", "SplitKeywords", list(OPTIONS)),
 ]
 
@@ -60,12 +63,14 @@ def annotation(name):
 
 
 def test_the_types_are_those_of_the_options():
-    page, seen = ROOT / "batchcli" / "api" / "keyword_types.py", set()
+    page = ROOT / "batchcli" / "api" / "keyword_types.py"
+    keywords_of = {"TypedDict": set()}
     text = page.read_text("utf-8").split("\n\nclass ")[0]
     for name, base, names in CLASSES:
         text += f"\n\nclass {name}({base}, total=False):\n"
-        text += "".join(f"    {it}: {annotation(it)} | None\n" for it in names if it not in seen)
-        seen.update(names)
+        own = [keyword for keyword in names if keyword not in keywords_of[base]]
+        text += "".join(f"    {keyword}: {annotation(keyword)} | None\n" for keyword in own)
+        keywords_of[name] = keywords_of[base].union(names)
     assert_current(page, text)
 
 

@@ -1,0 +1,261 @@
+"""The ways in which a row of one table can match a row of another: by its values, its time or its text."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from batchcli.core import compute as pc
+from batchcli.core import prices, text
+from batchcli.core.arrays import Floats, Ints, Mask
+from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
+from batchcli.core.context import Context
+from batchcli.core.errors import InputError, OptionError
+from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.options import split_commas
+from batchcli.core.passes import read_values
+from batchcli.core.paths import display_path
+from batchcli.core.record import record
+from batchcli.core.table import Table
+from batchcli.core.timeline import TICKS_PER_SECOND, Times
+from batchcli.core.value_text import unwrap_values
+from batchcli.derive import derive
+from batchcli.formats.input_options import InputOptions
+from batchcli.formats.output_options import OutputOptions
+from batchcli.leaks.values import Conversion, choose_conversions
+from batchcli.plan.duplicates import read_digests
+from batchcli.plan.key_columns import KeyColumn
+from batchcli.plan.leak_options import Near, Overlap
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.times import read_times
+from batchcli.read.scan import Files, read_files
+from batchcli.runtime.storage.origin import Origin
+
+
+@record
+class NamedTable:
+    """One side of a comparison."""
+
+    name: str
+    table: Table
+    content: Sequence[str]  # the columns that make up a row, where no option names others
+    origins: Sequence[Origin] = ()
+
+    @classmethod
+    def of(cls, name: str, table: Table, options: InputOptions) -> Self:
+        """Name a table whose roles have not been chosen. What --exclude names, or batchcli added, is no content."""
+        names = [column.name for column in table.columns]
+        finder = ColumnFinder(names, unnumbered=table.unnumbered)
+        wanted = [entry for entry in finder.parts(options.exclude) if finder.has(entry)]
+        others = {*finder.all(flag("--exclude"), wanted), *table.unnumbered, table.provenance.source_column}
+        return cls(name, table, [name for name in names if name not in others])
+
+    @classmethod
+    def read(cls, options: InputOptions, context: Context) -> Self:
+        """Scan the table that the only INPUT of these options names."""
+        (path,) = options.inputs
+        scan = read_files(
+            Files.find(options, context), replace(options, exclude=()), {}, context, dry_run=True
+        )
+        table = derive(scan.table, options, OrderOptions(), OutputOptions(), context)
+        return replace(cls.of(display_path(path), table, options), origins=scan.origins)
+
+    @property
+    def finder(self) -> ColumnFinder:
+        return ColumnFinder([column.name for column in self.table.columns], unnumbered=self.table.unnumbered)
+
+    def find_column(self, option: str, wanted: str) -> Column:
+        """Return the column that the flag `option` names."""
+        try:
+            name = self.finder.one(option, wanted)
+        except OptionError as error:
+            raise OptionError(f"{self.name}: {error.marked}") from None
+        (column,) = (column for column in self.table.columns if column.name == name)
+        if column.refusal:
+            raise InputError(column.refusal)
+        return column
+
+
+class Finding(NamedTuple):
+    """The result of one way of comparing two tables."""
+
+    kind: str  # rows, group, time, near or overlap
+    columns: Sequence[Column]  # those of our table that were compared
+    what: str  # what a matching row has, in words that fit "a row with ... in FILE"
+    matches: Ints  # for each of our rows, the position of a row of the other table that it matches, or -1
+    similarities: Floats | None = None
+
+
+class Comparison:
+    """Looks for the rows of one table, *ours*, in another.
+
+    In COL:OTHER, COL is the name in the first that was given.
+    """
+
+    def __init__(
+        self, ours: NamedTable, other: NamedTable, context: Context, is_other_first: bool = False
+    ) -> None:
+        self._ours = ours
+        self._other = other
+        self._context = context
+        self._is_other_first = is_other_first
+
+    def find_by_options(self, order: OrderOptions) -> Iterator[Finding]:
+        """Yield what --match, --near and --overlap find, or without them, the rows that are equal."""
+        if order.match or not (order.near or order.overlap):
+            yield self.find_equal_rows(order.match)
+        if order.near_rule:
+            yield self.find_similar(order.near_rule)
+        if order.overlap_rule:
+            yield self.find_passages(order.overlap_rule)
+
+    def names_apart(self, entry: str) -> bool:
+        """Whether an option's entry has the form COL:OTHER, and is not one column's name with a colon in it."""
+        return ":" in entry and not self._ours.finder.has(entry)
+
+    def _pair_columns(self, option: str, entry: str) -> tuple[Column, Column]:
+        """Return our column and the other table's, for an entry COL or COL:OTHER of the flag `option`."""
+        names = entry.split(":", 1) if self.names_apart(entry) else [entry, entry]
+        our_name, other_name = reversed(names) if self._is_other_first else names
+        return self._ours.find_column(option, our_name), self._other.find_column(option, other_name)
+
+    def _pair_shared_columns(self) -> list[tuple[Column, Column]]:
+        """Return the columns that both tables have, by their names in any case and without spaces around them."""
+        other_names = {name.strip().lower(): name for name in self._other.content}
+        other_columns = {column.name: column for column in self._other.table.columns}
+        pairs = []
+        for column in self._ours.table.columns:
+            name = (
+                column.name
+                if column.name in self._other.content
+                else other_names.get(column.name.strip().lower())
+            )
+            if column.name in self._ours.content and name is not None:
+                pairs.append((column, other_columns[name]))
+        if not pairs:
+            raise OptionError(
+                f"{self._ours.name} and {self._other.name} share no column: "
+                f"one has {listed(self._ours.content)}, and the other {listed(self._other.content)}",
+                f"{flag('--match COL:OTHER')} pairs columns that have different names",
+            )
+        return pairs
+
+    def find_equal_rows(self, match: Sequence[str]) -> Finding:
+        """Find rows that are equal in the columns of --match, or else in all that the tables share."""
+        entries = [
+            entry for own in match for entry in ([own] if self._ours.finder.has(own) else split_commas([own]))
+        ]
+        pairs = [
+            self._pair_columns(flag("--match"), entry) for entry in entries
+        ] or self._pair_shared_columns()
+        columns = [ours for ours, _ in pairs]
+        return Finding(
+            "rows", columns, f"the same {listed(column.name for column in columns)}", self._join(pairs)
+        )
+
+    def find_shared_values(self, entry: str) -> Finding:
+        """Find rows whose value of one column of --group is in the other table."""
+        ours, other = self._pair_columns(flag("--group"), entry)
+        return Finding("group", [ours], f"the same {quoted(ours.name)}", self._join([(ours, other)]))
+
+    def _join(self, pairs: Sequence[tuple[Column, Column]]) -> Ints:
+        """Return the first row of the other table that equals each of ours. A row with no value matches none."""
+        context = self._context
+        context.budget.reserve(prices.row_matches(self._ours.table.rows + self._other.table.rows))
+        conversions = [
+            choose_conversions(
+                (ours, self._ours.table, self._ours.name),
+                (other, self._other.table, self._other.name),
+                context,
+            )
+            for ours, other in pairs
+        ]
+        digests = []
+        for side, named in enumerate((self._ours, self._other)):
+            columns = {pair[side].name: pair[side] for pair in pairs}
+            steps = [
+                (list(columns).index(pair[side].name), own[side])
+                for pair, own in zip(pairs, conversions, strict=True)
+            ]
+            digests.append(
+                read_digests(named.table, list(columns.values()), context, partial(_convert, steps))
+            )
+        (ours, has_no_value), (others, _) = digests
+        places = pc.index_in(text.from_numpy(ours[0]), text.from_numpy(others[0]))
+        matches: Ints = places.fill_null(-1).to_numpy().astype(np.int64)
+        candidates = np.flatnonzero(matches >= 0)
+        is_other_row = ours[1][candidates] != others[1][matches[candidates]]
+        matches[candidates[is_other_row]] = -1
+        matches[has_no_value] = -1
+        return matches
+
+    def find_similar(self, rule: Near) -> Finding:
+        from batchcli.similarity.near import index_texts
+
+        ours, other = self._pair_columns(flag("--near"), rule.column)
+        first = self._other.table.rows
+        columns = [(self._other.table.source, other), (self._ours.table.source, ours)]
+        what = f"a similar {quoted(ours.name)}"
+        if not first:
+            return Finding("near", [ours], what, np.full(self._ours.table.rows, -1))
+        with index_texts(columns, rule.threshold, self._context) as search:
+            partners = search.find_earlier(np.arange(first + self._ours.table.rows), first_query=first)
+        return Finding("near", [ours], what, partners.rows[first:], partners.similarities[first:])
+
+    def find_passages(self, rule: Overlap) -> Finding:
+        """Find texts that share a passage. Those of the table that was given second are looked for in the first."""
+        from batchcli.similarity.overlap import PassageIndex
+
+        ours, other = self._pair_columns(flag("--overlap"), rule.column)
+        if self._is_other_first:
+            index = PassageIndex(self._ours.table.source, ours, rule.words, self._ours.name, self._context)
+            matches = index.scan(self._other.table.source, other, self._context).of_indexed
+        else:
+            index = PassageIndex(self._other.table.source, other, rule.words, self._other.name, self._context)
+            matches = index.scan(self._ours.table.source, ours, self._context).of_scanned
+        return Finding("overlap", [ours], f"a passage of {quoted(ours.name)}", matches)
+
+    def find_early_times(self, entry: str) -> Finding:
+        """Find rows whose time is not after the other table's last. That last row is their match."""
+        ours, other = self._pair_columns(flag("--time"), entry)
+        matches = np.full(self._ours.table.rows, -1)
+        if len(matches) and self._other.table.rows:
+            our_times = _read_times(self._ours, ours, self._context)
+            other_times = _read_times(self._other, other, self._context)
+            last = int(other_times.values.argmax())
+            matches[self._are_until(our_times, other_times, last)] = last
+        return Finding("time", [ours], f"a {quoted(ours.name)} that is not after the last", matches)
+
+    def _are_until(self, ours: Times, others: Times, row: int) -> Mask:
+        """Return which of our times are no later than that of one row of the other table."""
+        if (ours.unit is None, ours.is_zoned) != (others.unit is None, others.is_zoned):
+            difference = "has plain numbers" if None in (ours.unit, others.unit) else "has a time zone"
+            raise InputError(
+                f"{flag('--time')}: {self._ours.name} and {self._other.name} can't be compared, "
+                f"since only one {difference}"
+            )
+        limit = Fraction(others.moment_of(row))
+        if ours.unit and others.unit:
+            limit = limit * TICKS_PER_SECOND[ours.unit] / TICKS_PER_SECOND[others.unit]
+        is_until: Mask = ours.values <= (float(limit) if ours.values.dtype.kind == "f" else math.floor(limit))
+        return is_until
+
+
+def _convert(steps: Sequence[tuple[int, Conversion]], arrays: list[pa.Array]) -> list[pa.Array]:
+    return [convert(arrays[position]) for position, convert in steps]
+
+
+def _read_times(named: NamedTable, column: Column, context: Context) -> Times:
+    table = named.table
+    (values,) = read_values(table.source, [column], context, f"the times of {named.name}")
+    key = KeyColumn("time", column.name, unwrap_values(values), table.row_ids, context)
+    try:
+        return read_times(key, table.provenance.date_formats.get(column.name, ""), context)
+    except InputError as error:
+        raise InputError(f"{named.name}: {error.marked}") from None

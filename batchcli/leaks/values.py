@@ -1,0 +1,141 @@
+"""Puts the values of two tables' columns into one form, so that a value equals itself whatever format it came from."""
+
+import unicodedata
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchcli.core import compute as pc
+from batchcli.core import text
+from batchcli.core.arrow_types import is_bytes, is_text, working_type
+from batchcli.core.canonical import as_sorted_json, canonical_text, comparable_json
+from batchcli.core.column import Column
+from batchcli.core.context import Context
+from batchcli.core.dates import DateSpelling, read_instants
+from batchcli.core.messages import quoted
+from batchcli.core.table import Table
+from batchcli.core.value_text import unwrap_values
+
+Conversion: TypeAlias = Callable[[pa.Array], pa.Array]
+# A column, with its table and that table's name.
+Side: TypeAlias = tuple[Column, Table, str]
+
+_SAMPLED_ROWS = 100
+
+
+def choose_conversions(first: Side, second: Side, context: Context) -> tuple[Conversion, Conversion]:
+    """Return, for each of two columns, the function that gives its values in their common form."""
+    pair = [_plain_type(column) for column, _, _ in (first, second)]
+    conversion: Conversion
+    if all(map(_is_whole, pair)) and pair.count(pa.uint64()) != 1:
+        conversion = _as_integers
+    elif all(_is_whole(type) or types.is_floating(type) for type in pair):
+        narrowest = min(
+            (type for type in pair if types.is_floating(type)), key=_bit_width, default=pa.float64()
+        )
+        conversion = partial(_as_floats, narrowest.to_pandas_dtype())
+    elif all(map(is_bytes, pair)):
+        conversion = unwrap_values
+    elif all(map(types.is_nested, pair)):
+        conversion = _as_json
+    elif all(map(is_text, pair)) and not _are_dates_spelled_apart(first, second, context):
+        conversion = _as_composed_text
+    else:
+        has_dates = all(is_text(type) or types.is_temporal(type) for type in pair)
+        return _choose_respelling(first, has_dates, context), _choose_respelling(second, has_dates, context)
+    return conversion, conversion
+
+
+def _plain_type(column: Column) -> pa.DataType:
+    return unwrap_values(pa.nulls(0, working_type(column.type))).type
+
+
+def _is_whole(type: pa.DataType) -> bool:
+    return bool(types.is_integer(type) or types.is_boolean(type))
+
+
+def _bit_width(type: pa.DataType) -> int:
+    return int(type.bit_width)
+
+
+def _as_integers(values: pa.Array) -> pa.Array:
+    return unwrap_values(values).cast(pa.int64(), safe=False)
+
+
+def _as_floats(narrowest: type, values: pa.Array) -> pa.Array:
+    """Return numbers as float64, with fractions rounded as the narrower of the two columns has rounded them."""
+    numbers = unwrap_values(values).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if narrowest is not np.float64:
+        with np.errstate(over="ignore", invalid="ignore"):
+            numbers = np.where(numbers % 1 == 0, numbers, numbers.astype(narrowest))
+    return text.from_numpy(numbers)
+
+
+def _as_composed_text(values: pa.Array) -> pa.Array:
+    """Return texts with their accents composed."""
+    values = unwrap_values(values).cast(text.TEXT)
+    if text.bytes_of(values).max(initial=0) < 0x80:
+        return values
+    has_accents = pc.invert(pc.string_is_ascii(values)).fill_null(False)
+    composed = [unicodedata.normalize("NFC", own) for own in values.filter(has_accents).to_pylist()]
+    return pc.replace_with_mask(values, has_accents, pa.array(composed, text.TEXT))
+
+
+def _as_json(values: pa.Array) -> pa.Array:
+    """Return lists or objects as JSON with sorted keys, in which 1.0 is 1."""
+    written = text.fill_null(comparable_json(unwrap_values(values)), "")
+    return _as_composed_text(as_sorted_json(written))
+
+
+def _as_canonical_text(spelling: DateSpelling | None, values: pa.Array) -> pa.Array:
+    """Return values of any type as text that does not depend on that type. `spelling` is that of dates in text."""
+    values = unwrap_values(values)
+    if spelling is not None:
+        values = pc.coalesce(spelling.to_iso(values.cast(text.TEXT)), values.cast(text.TEXT))
+    return _as_composed_text(canonical_text(values))
+
+
+def _choose_respelling(side: Side, has_dates: bool, context: Context) -> Conversion:
+    column, _, name = side
+    if not (has_dates and is_text(_plain_type(column))):
+        return partial(_as_canonical_text, None)
+    spelling = _find_spelling(side, context)
+    spelling.check(f"{name}: column {quoted(column.name)}")
+    return partial(_as_canonical_text, spelling)
+
+
+def _find_spelling(side: Side, context: Context) -> DateSpelling:
+    """Return how the dates in a column of text are written."""
+    column, table, _ = side
+    format = table.provenance.date_formats.get(column.name, "")
+    spelling = DateSpelling(format)
+    for own in table.summarise([column], partial(_spelling_of_chunk, format), context):
+        spelling |= own
+    return spelling
+
+
+def _spelling_of_chunk(format: str, arrays: list[pa.Array]) -> DateSpelling:
+    return DateSpelling.of(pc.unique(unwrap_values(arrays[0]).cast(text.TEXT)).drop_null(), format)
+
+
+def _are_dates_spelled_apart(first: Side, second: Side, context: Context) -> bool:
+    """Whether two columns of text both start with dates, and write them in different ways."""
+    shapes = []
+    for column, table, _ in (first, second):
+        chunks = table.source.chunks([column], range(min(table.rows, _SAMPLED_ROWS)), context)
+        cells = [unwrap_values(lazy.load().values()[0]).cast(text.TEXT).drop_null() for lazy in chunks]
+        if not sum(map(len, cells)):
+            return False
+        sample = text.combine(cells)
+        spelling = DateSpelling.of(sample, table.provenance.date_formats.get(column.name, ""))
+        if read_instants(spelling.to_iso(sample), "us")[0].null_count:
+            return False
+        shape = set(pc.replace_substring_regex(sample, "[0-9]", "0").to_pylist())
+        shapes.append((shape, spelling.format, bool(spelling.day_first), bool(spelling.month_first)))
+    (first_shape, first_format, *first_order), (second_shape, second_format, *second_order) = shapes
+    are_orders_opposed = first_order == second_order[::-1] and any(first_order)
+    return first_shape.isdisjoint(second_shape) or first_format != second_format or are_orders_opposed

@@ -1,0 +1,1 @@
+"""Searches for texts that are nearly equal, or that share a passage."""

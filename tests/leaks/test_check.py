@@ -1,0 +1,214 @@
+"""`batchcli check`, and --not-in by equal values."""
+
+import datetime
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+
+import batchcli as library
+from tests.support import SAMPLES, batchcli, manifest, save, tuned
+
+TRAIN = "user,day,x,y\nann,2024-01-01,1.0,a\nbob,2024-01-05,2.5,b\ncy,2024-01-03,3,a\n"
+
+
+def check(first, second, *options):
+    names = [
+        save(table, f"{name}.{'csv' if isinstance(table, str) else 'parquet'}")
+        for name, table in (("train", first), ("test", second))
+    ]
+    return batchcli("check", *names, *options)
+
+
+def leaks(*arguments):
+    """Return the row and its match for each example, by the kind of check."""
+    result = check(*arguments, "--json")
+    report = json.loads(result.stdout)
+    assert result.code == report["leak"], result.stderr
+    return {
+        own["kind"]: [(one["row"], one["match_row"]) for one in own["examples"]] for own in report["checks"]
+    }
+
+
+def test_tables_that_are_apart():
+    result = check(TRAIN, "user,day,x\ndan,2024-02-01,1.0\n", "--group", "user", "--time", "day")
+    assert (result.code, result.stdout.splitlines()[0]) == (0, b"no leak between train.csv and test.csv")
+
+
+def test_each_kind_of_leak_with_its_rows():
+    test = "X,Day,User\n9,2024-02-01,cy\n2.50,2024-01-05,bob\n7,2024-01-06,eve\n"
+    found = leaks(TRAIN, test, "--group", "user:User", "--time", "day:Day", "--match", "x:X,user:User")
+    assert found == {"rows": [(1, 1)], "group": [(0, 2), (1, 1)], "time": [(1, 1)]}
+    result = check(TRAIN, test)
+    assert (result.code, result.stdout.decode().splitlines()) == (
+        1,
+        [
+            "LEAK between train.csv and test.csv",
+            "test.csv: 1 of 3 rows (33.3%) with the same 'X', 'Day', 'User' in train.csv",
+            '  row 1 matches row 1: "X":2.50,"Day":"2024-01-05","User":"bob"',
+        ],
+    )
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1.0", "2.5"], [1, 2]),
+        (["1", "word"], [1.0, 0.5]),
+        (["0.1", "0.2"], pa.array([0.1, 0.3], pa.float32())),
+        (["1.50", "3"], [Decimal("1.5"), Decimal("3.1")]),
+        (["9007199254740993", "9007199254740995"], [2**53 + 1, 2**53 + 4]),
+        (["TRUE", ""], [True, False]),
+        (["2024-01-31", "2024-02-01"], [datetime.date(2024, 1, 31), datetime.date(2024, 1, 2)]),
+        (["31/01/2024", "01/02/2024"], [datetime.date(2024, 1, 31), datetime.date(2024, 1, 2)]),
+        (["31/01/2024", "01/02/2024"], ["2024-01-31", "2024-01-02"]),
+        (
+            ["2024-01-31 12:00", "2024-01-31"],
+            [datetime.datetime(2024, 1, 31, 12), datetime.datetime(2024, 1, 31, 1)],
+        ),
+        (["cafe\u0301", "Tea"], ["café", "tea"]),
+        (["a", "b"], pa.array(["a", "c"]).dictionary_encode()),
+        (['"[1.0, 2]"', "[3]"], [[1, 2], [4]]),
+    ],
+)
+def test_a_value_equals_itself_in_any_format(cells, values):
+    csv = "v,k\n" + "".join(f"{cell},k\n" for cell in cells)
+    assert leaks(csv, {"v": values}) == leaks({"v": values}, csv) == {"rows": [(0, 0)]}
+
+
+def test_nested_values_of_other_types():
+    first = {"v": [{"a": [1, 2], "b": "x"}, {"a": [3], "b": "x"}]}
+    assert leaks(first, {"v": [{"b": "x", "a": [1.5]}, {"b": "x", "a": [1.0, 2.0]}]}) == {"rows": [(1, 0)]}
+
+
+def test_a_missing_group_is_shared_by_nobody():
+    assert leaks("user,x\n,1\na,2\n", "user,x\n,3\nb,4\n", "--group", "user") == {"rows": [], "group": []}
+
+
+def test_an_id_hides_equal_rows_until_it_is_excluded():
+    tables = "id,x\n1,5\n", "id,x\n2,5\n"
+    assert (leaks(*tables), leaks(*tables, "--exclude", "id")) == ({"rows": []}, {"rows": [(0, 0)]})
+
+
+def test_times_in_other_units_and_spellings():
+    noon = pa.array([datetime.datetime(2024, 1, 13, 12)], pa.timestamp("ns"))
+    later = "t\n13 Jan 2024 12:00\n13 Jan 2024 12:01\n13 Jan 2024\n"
+    assert leaks({"t": noon}, later, "--time", "t")["time"] == [(0, 0), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "phrase"),
+    [
+        ("p,q\n1,2\n", [], "share no column"),
+        (TRAIN, ["--group", "usr"], "test.csv: --group"),
+        (TRAIN, ["--exclude", "usr"], "--exclude"),
+        (TRAIN, ["--near", "x"], "compares texts"),
+        (TRAIN, ["--near", "y=2"], "from 0.3 to 1"),
+        ("day,x\n5,1\n", ["--time", "day"], "only one has plain numbers"),
+        ("user,x\na,1\nb\n", [], "test.csv, line 3"),
+        (TRAIN, ["-O", "train.csv", "--overwrite"], "train.csv"),
+    ],
+)
+def test_every_error_exits_with_2(second, options, phrase):
+    check(TRAIN, second, *options).fails(2, phrase)
+    assert Path("train.csv").read_text() == TRAIN
+
+
+def test_one_table_is_not_enough():
+    batchcli("check", save(TRAIN)).fails(2, "two or more tables")
+    batchcli("check", "data.csv", "gone.csv").fails(2, "gone.csv")
+
+
+def test_a_cell_is_never_obeyed_by_the_terminal():
+    assert b"\x1b" not in check("a\x1b,b\nx\x1b[2J,1\n", "a\x1b,b\nx\x1b[2J,1\n").stdout
+
+
+@pytest.mark.parametrize("tuning", [{}, {"chunk_bytes": 40, "spill_bytes": 100}])
+def test_the_offending_rows_are_written_with_their_matches(tuning):
+    with tuned(**tuning):
+        assert check(TRAIN, "user,x\ncy,3\nzed,0\nann,8\n", "--group", "user", "-O", "leaks.csv").code == 1
+    rows = pyarrow.csv.read_csv("leaks.csv").select(
+        ["leak", "row", "match_row", "row.x", "match.user", "match.y"]
+    )
+    assert [list(row.values()) for row in rows.to_pylist()] == [
+        ["rows", 0, 2, 3, "cy", "a"],
+        ["group", 0, 2, 3, "cy", "a"],
+        ["group", 2, 0, 8, "ann", "a"],
+    ]
+    assert check(TRAIN, "user\nzed\n", "-O", "leaks.csv", "--overwrite").code == 0
+    assert pyarrow.csv.read_csv("leaks.csv").num_rows == 0
+
+
+@pytest.mark.parametrize("more", [[], ["--epochs", 2, "--world-size", 2], ["-f", "jsonl"]])
+def test_the_splits_of_a_shard_folder(more):
+    holdout = [
+        "split",
+        SAMPLES / "churn.csv",
+        "--splits",
+        "train=.6,val=.2,test=.2",
+        "--seed",
+        0,
+        "-b",
+        200,
+        *more,
+    ]
+    assert batchcli(*holdout, "--group", "user", "-o", "apart").code == 0
+    assert batchcli(*holdout, "-o", "mixed").code == 0
+    assert batchcli("check", "apart", "--group", "user").code == 0
+    result = batchcli("check", "mixed", "--group", "user", "--json")
+    pairs = [
+        (own["match_table"], own["table"])
+        for own in json.loads(result.stdout)["checks"]
+        if own["leaked_rows"]
+    ]
+    assert pairs == [("mixed/train", "mixed/val"), ("mixed/train", "mixed/test"), ("mixed/val", "mixed/test")]
+
+
+def test_a_folders_index_column_hides_no_equal_rows():
+    options = ["--splits", "a=2,b=2", "--split-order", "source", "--index-column", "row", "-o", "out"]
+    assert batchcli("split", save("x\n1\n2\n3\n1\n"), *options).code == 0
+    assert batchcli("check", "out").code == 1
+
+
+def test_the_python_function():
+    report = library.check({"a": [1, 2], "b": ["x", "y"]}, save("a,b\n2,y\n"), quiet=True)
+    assert (report["leak"], report["checks"][0]["leaked_rows"]) == (True, 1)
+
+
+def test_not_in_leaves_out_matches_and_keeps_repeats():
+    save({"id": [2.0, 9.0], "answer": ["b", "z"]}, "done.parquet")
+    save("request\n4\n", "failed.csv")
+    table = save("id,prompt\n1,a\n2,b\n1,a\n2,c\n4,d\n")
+    result = batchcli("split", table, "--not-in", "done.parquet")
+    assert result.flat("indices") == [0, 2, 4]
+    assert "--not-in leaves out 2 rows with the same 'id' in done.parquet" in result.stderr
+    assert batchcli("split", table, "--not-in", "failed.csv", "--match", "id:request").flat("indices") == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    batchcli("split", table, "--not-in", "failed.csv").fails(2, "share no column", "--match COL:OTHER")
+    batchcli("split", table, "--not-in", "done.parquet", "-O", "done.parquet", "--overwrite").fails(
+        1, "done.parquet"
+    )
+
+
+def test_the_other_table_is_an_input_of_the_manifest():
+    save("id\n2\n", "old.csv")
+    assert (
+        batchcli(
+            "split", save("id\n1\n2\n3\n"), "--not-in", "old.csv", "--index-column", "n", "-o", "out"
+        ).code
+        == 0
+    )
+    assert ([own["path"] for own in manifest()["inputs"]], manifest()["source_rows"]) == (
+        ["data.csv", "old.csv"],
+        3,
+    )
+    assert batchcli("verify", "out", "--source").code == batchcli("inspect", "out").code == 0
+    save("id\n2\n7\n", "old.csv")
+    batchcli("verify", "out", "--source").fails(1, "old.csv", "changed")
