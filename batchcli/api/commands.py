@@ -33,7 +33,7 @@ def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     """Write shards to the folder `output`, or plain files to `output_file`, and return their manifest.
 
     An input is a path, a DataFrame, an Arrow table, a Hugging Face dataset, or a list of those. Each long flag
-    is a keyword.
+    is a keyword. If {fold} in `output_file` makes it write every fold, the result is {"folds": their manifests}.
 
     >>> split({"x": [1, 2, 3]}, batch_size=2, shuffle=True, seed=0, output="out")["batches"]
     2
@@ -42,10 +42,13 @@ def split(*inputs: Any, **options: Unpack[SplitKeywords]) -> dict[str, Any]:
     call, run = _check_call(split, given, options, SPLIT_FUNCTION)
     notes = Notes(run.quiet)
     with given.store_tables(run.temp_dir):
-        files = FileSource(call.source, notes, call.output.output, run.dry_run)
-        manifest = write_output(call, files, run, notes, wants_manifest=True).manifest
-    assert manifest
-    return as_stored(manifest)
+        manifests = []
+        for own_call in call.for_each_fold(notes):
+            files = FileSource(call.source, notes, call.output.output, run.dry_run)
+            manifest = write_output(own_call, files, run, notes, wants_manifest=True).manifest
+            assert manifest
+            manifests.append(as_stored(manifest))
+    return {"folds": manifests} if len(manifests) > 1 else manifests[0]
 
 
 @list_keywords

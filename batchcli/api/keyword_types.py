@@ -33,6 +33,7 @@ class TableKeywords(TypedDict, total=False):
     sheet: str | int | None
     types: Any | None
     date_format: str | Iterable[str] | Mapping[str, Any] | None
+    list_sep: str | Iterable[str] | Mapping[str, Any] | None
     na_values: str | float | Iterable[str | float] | None
     trim: bool | None
     rejects: Location | None
@@ -65,6 +66,10 @@ class TableKeywords(TypedDict, total=False):
     match: str | int | Iterable[str | int] | None
     near: str | int | Mapping[str, Any] | None
     overlap: str | int | Mapping[str, Any] | None
+    max_per_class: int | None
+    stratify: str | int | Iterable[str | int] | None
+    stratify_bins: int | None
+    seed: int | None
     num_workers: int | None
     memory_limit: str | int | None
     temp_dir: Location | None
@@ -72,16 +77,13 @@ class TableKeywords(TypedDict, total=False):
 
 
 class HoldoutKeywords(TableKeywords, total=False):
-    splits: str | float | Mapping[str, Any] | None
+    splits: str | float | Iterable[str | float] | Mapping[str, Any] | None
     folds: int | None
     fold: int | None
-    stratify: str | int | Iterable[str | int] | None
-    stratify_bins: int | None
     group: str | int | Iterable[str | int] | None
     split_at: str | float | date | timedelta | Iterable[str | float | date | timedelta] | None
     gap: str | int | date | timedelta | None
     split_order: str | None
-    seed: int | None
     rng: str | None
 
 
@@ -98,7 +100,7 @@ class SplitKeywords(HoldoutKeywords, total=False):
     sampler: str | None
     weights: str | int | None
     replacement: bool | None
-    num_samples: int | None
+    num_samples: str | float | None
     max_tokens: int | None
     budget: str | None
     mix: str | float | Iterable[str | float] | None
@@ -152,6 +154,7 @@ class CheckKeywords(TypedDict, total=False):
     decimal: str | None
     sheet: str | int | None
     types: Any | None
+    list_sep: str | Iterable[str] | Mapping[str, Any] | None
     date_format: str | Iterable[str] | Mapping[str, Any] | None
     na_values: str | float | Iterable[str | float] | None
     trim: bool | None

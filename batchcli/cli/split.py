@@ -101,10 +101,12 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     from batchcli.commands.call import Call
     from batchcli.commands.flow import FileSource
 
-    call = Call(source, order, output)
-    write_and_report(
-        call, lambda console: FileSource(source, console, output.output, run.dry_run), run, _TERMINAL_HINT
-    )
+    with Console(run.quiet, progress=False) as console:
+        calls = Call(source, order, output).for_each_fold(console)
+    for call in calls:
+        write_and_report(
+            call, lambda console: FileSource(source, console, output.output, run.dry_run), run, _TERMINAL_HINT
+        )
 
 
 def write_and_report(

@@ -12,7 +12,7 @@ from batchcli.core.options import Options
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.derive import added_names
-from batchcli.formats.file_names import fields_in
+from batchcli.formats.file_names import fields_in, fill_field
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
@@ -48,6 +48,27 @@ class Call:
             # An earlier fit decides for itself which columns are features.
             labels_have_past=bool(self.order.window and (self.order.label_rows or self.output.fit_from)),
         )
+
+    def for_each_fold(self, reporter: Reporter) -> list["Call"]:
+        """Return a call for each fold that {fold} in the output's name stands for, or else just this call.
+
+        Each fold is a run of its own, since it has its own fitted figures. All have one seed.
+        """
+        pattern = self.output.file
+        if pattern is None or "fold" not in fields_in(pattern):
+            return [self]
+        order = self.order
+        folds = order.folds
+        assert folds
+        if order.draws_seed:
+            order = replace(order, seed=order.resolve_seed(reporter))
+        calls = []
+        for fold in range(folds) if order.fold is None else [order.fold]:
+            number = str(fold).zfill(len(str(folds - 1)))
+            manifest = self.output.manifest and self.output.manifest.replace("{fold}", number)
+            output = replace(self.output, output_file=fill_field(pattern, "fold", number), manifest=manifest)
+            calls.append(replace(self, order=replace(order, fold=fold), output=output))
+        return calls
 
     def with_earlier_fit(self) -> "Call":
         """Return the call with the figures and the options of the run that --fit-from names."""
@@ -87,7 +108,7 @@ class Call:
         is_cut = order.batch_size or order.has_other_cut
         if order.keeps_groups_whole and not (shows_batches or is_cut):
             # The output shows no batches, so each rank gets a single one, which no group can be too large for.
-            rows = max(scan.table.rows, order.num_samples or 0)
+            rows = max(scan.table.rows, order.for_rows(scan.table.rows).sample_count or 0)
             order = replace(order, batch_size=max(rows // (order.world_size or 1), 1), oversize="alone")
         return Call(self.source, order.resolve(reporter), output)
 

@@ -17,7 +17,8 @@ from batchcli.formats import FORMATS, Format
 from batchcli.formats.file_names import fields_in, is_named_like_a_file, parse_ending
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import STATISTICS, OutputOptions
-from batchcli.plan.options import CUTTERS, OrderOptions
+from batchcli.plan import CUTTERS
+from batchcli.plan.options import OrderOptions
 from batchcli.runtime.options import RunOptions
 from batchcli.write.run.options import CommandOptions
 
@@ -238,6 +239,10 @@ class GivenOptions:
     def fields(self) -> set[str]:
         """The fields, such as {split}, in the name of --output-file."""
         return fields_in(self.output.file or "")
+
+    @property
+    def writes_all_folds(self) -> bool:
+        return self.has("folds") and not self.has("fold") and "fold" in self.fields
 
     @property
     def how_to_name(self) -> str:

@@ -84,8 +84,8 @@ def _needs_json_lines(option: str) -> Rule:
 STREAM = [
     *_needs_all_rows(
         "num_batches partition_by weights stratify stratify_bins group replacement num_samples mix dedupe dedupe_by "
-        "splits folds time split_at gap not_in near start_epoch seq_len "
-        "labels_file scale categories encode_labels dry_run"),
+        "splits folds time split_at gap not_in near max_per_class "
+        "start_epoch seq_len labels_file scale categories encode_labels dry_run"),
     _not_in_a_stream("epochs", "`--epochs`", lambda call: (call.order.epochs or 1) > 1),
     _not_in_a_stream("sampler", "`--sampler {order.sampler}`", lambda call: (
         call.order.sampler not in (None, "sequential", "random"))),
@@ -101,8 +101,9 @@ STREAM = [
 
 HOLDOUTS = [
     *_each_conflicts("splits split_at", "folds", "OPTION and `--folds` are two kinds of holdout; use one"),
-    Rule("fold", lambda call: call.has("folds") != call.has("fold"),
-         "`--folds K` and `--fold I` go together: fold I is the validation split"),
+    Rule("fold", lambda call: call.has("folds") != call.has("fold") and not call.writes_all_folds,
+         "`--folds K` and `--fold I` go together: fold I is the validation split. With {{fold}} in the name of `-O`, "
+         "every fold is written", follows=["output_file"]),
     Rule("fold", lambda call: call.order.folds and (call.order.fold or 0) >= call.order.folds,
          "`--fold` counts from 0, so it must be below `--folds {order.folds}`, not {order.fold}"),
     Rule("splits", lambda call: call.has("split_at") and len(call.order.split_names) != call.periods,
@@ -111,6 +112,9 @@ HOLDOUTS = [
          "`--only` needs `--splits` or `--folds`"),
     Rule("only", lambda call: call.has("only") and call.order.only not in call.order.split_names,
          "`--only` must be one of {split_list}, not {order.only!q}", follows=["splits", "folds", "split_at"]),
+    Rule("stratify", lambda call: call.order.is_hashed and call.holdout_ignores("stratify"),
+         "`--split-order hash` promises that no row changes its split as the table grows, but exact shares for "
+         "`--stratify` would move old rows as new ones come; without it, each class gets its share on average"),
     Rule("stratify", lambda call: call.holdout_ignores("stratify"),
          "{holdout_flag} cuts {order.holdout_rule.how}, so it can't also `--stratify`"),
     Rule("group", lambda call: call.holdout_ignores("group"),
@@ -180,6 +184,7 @@ DRAWING = [
 ]
 
 CUTTING = [
+    _conflict("max_per_class", "window", "`--max-per-class` would leave holes in the series that `--window` cuts"),
     Rule("sampler", lambda call: len(call.regrouping_options) > 1,
          "{regrouping_options[0]} and {regrouping_options[1]} each decide which rows share a batch; use one",
          follows=_USERS_OF_KEYS),
@@ -361,6 +366,14 @@ PLACES = [
          "`--temp-dir` can't be inside the output folder, which holds only shards"),
     Rule("splits", lambda call: "split" in call.fields and not call.order.split_names,
          "{{split}} in `--output-file` needs `--splits` or `--folds`"),
+    Rule("folds", lambda call: "fold" in call.fields and not call.has("folds"),
+         "{{fold}} in `--output-file` needs `--folds`"),
+    Rule("inputs", lambda call: call.writes_all_folds and "-" in (*call.source.inputs, call.source.labels_file),
+         "each fold reads the input anew, but standard input can be read only once; save it to a file first"),
+    Rule("manifest", lambda call: call.writes_all_folds and "{fold}" not in (call.output.manifest or "{fold}"),
+         "each fold has a manifest of its own, so put {{fold}} in the name of `--manifest`"),
+    Rule("rejects", lambda call: call.writes_all_folds and call.has("rejects") and not call.has("overwrite"),
+         "each fold writes the file of `--rejects` anew, so pass `--overwrite`"),
     Rule("world_size", lambda call: "rank" in call.fields and not call.has("world_size"),
          "{{rank}} in `--output-file` needs `--world-size`"),
     Rule("partition_by", lambda call: "partition" in call.fields and not call.has("partition_by"),
@@ -391,6 +404,7 @@ SPLIT_COMMAND = [
 ]
 
 RUN_COMMAND = [
+    Rule("output_file", lambda call: "fold" in call.fields, "only split writes every fold; here, pass `--fold I`"),
     Rule("output_file", lambda call: call.output.copies_files,
          "`-O DIR/` copies files, which only batchcli split does; name a file for the commands' output"),
     Rule("cluster", lambda call: call.has("cluster"), "commands run on this machine, so leave out `--cluster`"),

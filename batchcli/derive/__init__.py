@@ -19,7 +19,8 @@ from batchcli.plan.token_options import INPUT_IDS, TOKEN_LABELS, TOKEN_TYPES
 
 # Each function with the option that asks for it, in the order in which they run.
 DERIVATIONS = {
-    "json_text:parse_json": "types",
+    "parsed_cells:parse_json": "types",
+    "parsed_cells:parse_lists": "list_sep",
     "row_numbers:number_rows": "index_column",
     "tokens:tokenize": "tokenizer",
 }

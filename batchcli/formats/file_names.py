@@ -9,7 +9,7 @@ from batchcli.core.record import record
 from batchcli.formats import FOLDER_FORMAT, FORMAT_OF_SUFFIX, FORMATS
 
 STDOUT = "-"
-FIELDS = ("split", "epoch", "rank", "batch", "partition")
+FIELDS = ("split", "epoch", "rank", "batch", "partition", "fold")
 _CODEC_OF_SUFFIX = {
     ".gz": "gzip",
     ".gzip": "gzip",
@@ -50,6 +50,16 @@ def _bad_field(path: str) -> OptionError:
 def without_final_slash(path: str) -> str:
     """Return the name of the folders that a path with a final slash stands for."""
     return path.rstrip(f"/{os.sep}") or path
+
+
+def fill_field(path: str, field: str, value: object) -> str:
+    """Return a path with one of its fields filled in, and the others left as they are."""
+    filled = ""
+    for literal, name, *_ in Formatter().parse(path):
+        filled += literal.replace("{", "{{").replace("}", "}}")
+        if name is not None:
+            filled += str(value) if name == field else f"{{{name}}}"
+    return filled
 
 
 def fixed_folder(path: str) -> str:

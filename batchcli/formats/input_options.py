@@ -142,10 +142,34 @@ def _check_rejects_path(name: str, path: str) -> None:
     refuse(path in ("", "-"), f"{flag_of(name)} needs a file: stdout carries only batches")
 
 
+def _parse_list_separators(name: str, entries: tuple[str, ...]) -> Pairs:
+    """Parse each COL=CHAR. The sign may be a comma, so the option is repeated for several columns."""
+    pairs = []
+    for entry in entries:
+        column, _, separator = entry.partition("=")
+        refuse(
+            not (column and separator),
+            f"{flag_of(name)} takes COL=CHAR, such as 'genres=|', not {quoted(entry)}",
+        )
+        pairs.append((column, separator))
+    return tuple(pairs)
+
+
 # The options that say how a file becomes a table, and none of its columns' roles but which to leave out.
 TABLE_READING = (
     *("exclude", "union", "rename", "input_format", "delimiter", "encoding", "header", "names", "skip_rows"),
-    *("quoting", "comment", "records", "decimal", "sheet", "types", "date_format", "na_values", "trim"),
+    *(
+        "quoting",
+        "comment",
+        "records",
+        "decimal",
+        "sheet",
+        "types",
+        "list_sep",
+        "date_format",
+        "na_values",
+        "trim",
+    ),
 )
 
 
@@ -274,6 +298,14 @@ class InputOptions(Options):
         takes=Takes.MAPPING,
         parse=_parse_date_formats,
     )
+    list_sep: tuple[str, ...] = option(
+        "COL=CHAR",
+        "Read a column's cells as lists, whose items this sign separates: genres=| for Action|Comedy.",
+        (),
+        takes=Takes.MAPPING,
+        heading=COLUMNS,
+        parse=_parse_list_separators,
+    )
     na_values: tuple[str, ...] = option(
         "CELLS",
         "More cells to read as null, in any column: -999,unknown.",
@@ -317,8 +349,13 @@ class InputOptions(Options):
         return _parse_delimiter("delimiter", self.delimiter)
 
     def column_types(self) -> Pairs:
-        """Return each column that --types mentions, with one of COLUMN_TYPES."""
-        return _parse_column_types("types", self.types)
+        """Return each column that --types mentions, with one of COLUMN_TYPES. Those of --list-sep are text."""
+        lists = tuple((column, "text") for column, _ in self.list_separators())
+        return (*_parse_column_types("types", self.types), *lists)
+
+    def list_separators(self) -> Pairs:
+        """Return each column that --list-sep mentions, with the sign between its items."""
+        return _parse_list_separators("list_sep", self.list_sep)
 
     def date_formats(self) -> tuple[str, Pairs]:
         """Return the format of --date-format for all columns, which may be empty, and those for single columns."""

@@ -129,7 +129,8 @@ class OutputOptions(Options):
     output_file: str | None = option(
         "PATH",
         "Write the rows to this file, in the format that its name says; - is stdout. With {split}, {batch}, "
-        "{partition}, {epoch} or {rank} in it, to one file for each. With a final /, copy the rows' files there.",
+        "{partition}, {epoch}, {rank} or {fold} in it, to one file for each. "
+        "With a final /, copy the rows' files there.",
         short="-O",
         is_path=True,
         is_recorded=False,

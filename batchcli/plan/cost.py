@@ -2,7 +2,8 @@
 
 from batchcli.core import prices
 from batchcli.core.budget import Budget
-from batchcli.plan.options import CUTTERS, DRAWERS, OrderOptions
+from batchcli.plan import CUTTERS, DRAWERS
+from batchcli.plan.options import OrderOptions
 
 # All figures are bytes for each row of the source, or for each draw if those are more.
 _ROW_NUMBER = 8
@@ -39,7 +40,7 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
 
     `draws` is the length of an epoch, if the keys have shown it to be more than the options say.
     """
-    draws = max(rows, draws or options.num_samples or 0)
+    draws = max(rows, draws or options.for_rows(rows).sample_count or 0)
     total = draws * _bytes_per_draw(options, draws) + _BATCH * _most_batches(options, draws)
     if options.stratify is not None or options.uses_classes:
         total += _CLASSES * rows

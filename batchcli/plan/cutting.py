@@ -16,9 +16,9 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag
 from batchcli.core.plan import Batches, Sizes
 from batchcli.core.record import record
-from batchcli.plan import Say
+from batchcli.plan import CUTTERS, Say
 from batchcli.plan.keys import Categories, Keys
-from batchcli.plan.options import CUTTERS, OrderOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.rng import Rng
 
 # A unit is a row or a group: something that is never divided between batches. A function of this type takes a batch's
@@ -41,7 +41,7 @@ class ByteLimit:
     @classmethod
     def of(cls, options: OrderOptions, keys: Keys) -> Self:
         assert options.byte_cap and keys.sizes
-        most_draws = max(keys.rows, options.num_samples or 0)
+        most_draws = max(keys.rows, options.sample_count or 0)
         if options.sampler == "balanced" and keys.classes:
             most_draws *= keys.classes.count
         is_reordered = options.world_size or options.cutter_name == "bucketed"

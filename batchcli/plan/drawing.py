@@ -11,9 +11,9 @@ import numpy as np
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import counted, flag
-from batchcli.plan import Say
+from batchcli.plan import DRAWERS, Say
 from batchcli.plan.keys import Keys
-from batchcli.plan.options import DRAWERS, OrderOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.rng import Purpose, Rng, narrow_in_place, to_indices
 
 # Drawing more earlier epochs than this, to get another library's stream to the right place, gets a note.
@@ -88,7 +88,7 @@ class RandomDrawer(Drawer):
     """Draws a shuffle, or a sample in which all rows have equal chances."""
 
     def count_draws(self) -> int:
-        return self.options.num_samples or self.keys.rows
+        return self.options.sample_count or self.keys.rows
 
     def draw(self, rng: Rng) -> Ints:
         """Without replacement, take the start of the epoch's shuffle, and of further ones if that is too short."""
@@ -137,7 +137,7 @@ def make_drawer(keys: Keys, options: OrderOptions, say: Say, usable: Mask | None
 
 def check_sample_count(rows: int, options: OrderOptions) -> None:
     """Refuse a random sample that would silently repeat rows. torch's RandomSampler repeats them by design."""
-    wanted = options.num_samples or 0
+    wanted = options.sample_count or 0
     may_repeat = options.with_replacement or options.rng == "torch"
     if options.drawer_name in ("random", "stratified") and not may_repeat and 0 < rows < wanted:
         raise OptionError(

@@ -12,10 +12,11 @@ from batchcli.core.messages import counted, flag
 from batchcli.core.notes import Reporter
 from batchcli.core.plan import Batches, Plan
 from batchcli.core.split_roles import training_split
+from batchcli.plan import CUTTERS
 from batchcli.plan.cutting import make_cutter
 from batchcli.plan.drawing import check_sample_count, make_drawer
 from batchcli.plan.keys import Keys
-from batchcli.plan.options import CUTTERS, OrderOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.ranks import deal_rows, even_out, pad_or_trim_rows
 from batchcli.plan.resume import check_start, skip_rows, start_batches
 from batchcli.plan.selection import Selection
@@ -79,6 +80,7 @@ class SplitPlanner:
         positions: Ints | None = None,
     ) -> None:
         """`positions` are those of the split's rows in the table, unless they are 0, 1, 2..."""
+        options = options.for_rows(keys.rows)
         self._options = options
         self._reporter = reporter
         self._split = split

@@ -1,15 +1,17 @@
-"""Assigns whole groups to splits, so that sizes and class mixes come as near their targets as the groups allow.
+"""Assigns whole groups, or rows with several labels, to splits, so that sizes and class mixes come near their targets.
 
 A random cut gets close. Moves and swaps of single groups then reduce what is left. All sums are in integers, so that
 every machine makes the same choices.
 """
 
+from fractions import Fraction
+
 import numpy as np
 
 from batchcli.core.arrays import Ints, bounds_of, positions_within, sort_by_code
-from batchcli.plan.keys import Categories
+from batchcli.plan.keys import Categories, LabelSets
 from batchcli.plan.rng import Purpose, Rng, to_uniform
-from batchcli.plan.shares import class_counts, has_small_class
+from batchcli.plan.shares import apportion, class_counts, has_small_class
 
 # Beyond this many classes, the rarest are counted together.
 _TRACKED_CLASSES = 48
@@ -20,6 +22,12 @@ _LARGEST_IN_POOL = 64
 _CANDIDATES = 192
 _MOST_ROUNDS = 200
 _MOST_IDLE_ROUNDS = 4
+# A swap can mend only a few of many labels, and only some candidates have those, so labels get more rounds.
+_PATIENCE_FOR_LABELS = 6
+# Only the commonest labels are swapped for. The sorting alone shares out a rare one well.
+_TRACKED_LABELS = 128
+_SORTED_LABELS = 4
+_UNMOVABLE = 1 << 48
 # With many splits of few groups each, most turns change nothing, so turns are screened many at a time.
 _MANY_SPLITS = 32
 _FEW_GROUPS = 40
@@ -43,7 +51,7 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     split_of_group = np.empty(groups.count, np.int64)
     split_of_group[order] = _cut_strata(weights[order], stratum_sizes, split_sizes, rng)
 
-    pool = _choose_pool(groups, order, stratum_sizes)
+    pool = _choose_pool(groups.sizes, order, stratum_sizes)
     place_in_pool = np.full(groups.count, len(pool))
     place_in_pool[pool] = np.arange(len(pool))
     tracked_class = np.maximum(class_of_row - max(len(rarity) - _TRACKED_CLASSES, 0), 0)
@@ -53,6 +61,67 @@ def assign_groups(groups: Categories, classes: Categories | None, split_sizes: I
     excess = counts - _compute_targets(totals, split_sizes, rng)
     split_of_group[pool] = _Swapper(split_of_group[pool], contents, excess, rows // totals).improve()
     return split_of_group
+
+
+def assign_label_sets(label_sets: LabelSets, group_of_row: Ints, split_sizes: Ints, rng: Rng) -> Ints:
+    """Return each group's split, so that each label has its share of each split. A row may be a group of its own.
+
+    The groups are sorted by their rarest labels and dealt out evenly, so that alike ones go to all splits in turn.
+    """
+    group_sizes = np.bincount(group_of_row)
+    group_count = len(group_sizes)
+    label_sizes = label_sets.labels.sizes
+    label_count = len(label_sizes)
+    rarity = np.argsort(np.argsort(label_sizes, kind="stable"), kind="stable")
+    group_of_pair = group_of_row[label_sets.rows]
+    label_of_pair = rarity[label_sets.labels.codes]
+    rarest = _list_rarest_labels(group_of_pair, label_of_pair, group_count, label_count)
+    shuffled = rng.permutation(Purpose.HOLDOUT, group_count)
+    order = shuffled[np.lexsort(rarest[shuffled].T[::-1])]
+    split_of_group = np.empty(group_count, np.int64)
+    split_of_group[order] = _deal_evenly(group_count, split_sizes, rng)
+
+    pool = _choose_pool(group_sizes, order, np.bincount(rarest[:, 0]))
+    place_in_pool = np.full(group_count, len(pool))
+    place_in_pool[pool] = np.arange(len(pool))
+    untracked = max(label_count - _TRACKED_LABELS, 0)
+    is_tracked = label_of_pair >= untracked
+    width = label_count - untracked
+
+    def tabulate(owner_of_group: Ints, owner_count: int) -> Ints:
+        cells = owner_of_group[group_of_pair[is_tracked]] * width + label_of_pair[is_tracked] - untracked
+        counts = np.bincount(cells, minlength=owner_count * width).reshape(owner_count, width)
+        return np.column_stack([counts, np.bincount(owner_of_group[group_of_row], minlength=owner_count)])
+
+    counts = tabulate(split_of_group, len(split_sizes))
+    totals = counts.sum(axis=0)
+    rows = len(group_of_row)
+    excess = counts - (2 * split_sizes[:, None] * totals + rows) // (2 * rows)
+    importance = rows // totals
+    # Single rows fill each split exactly, and this weight keeps it so.
+    importance[-1] = _UNMOVABLE if group_count == rows else max(width, 1)
+    swapper = _Swapper(split_of_group[pool], tabulate(place_in_pool, len(pool) + 1)[:-1], excess, importance)
+    split_of_group[pool] = swapper.improve(_PATIENCE_FOR_LABELS)
+    return split_of_group
+
+
+def _list_rarest_labels(group_of_pair: Ints, label_of_pair: Ints, group_count: int, label_count: int) -> Ints:
+    """Return a row for each group with its lowest few labels in order, filled up with `label_count`."""
+    pairs = np.unique(group_of_pair * (label_count + 1) + label_of_pair)
+    groups, labels = np.divmod(pairs, label_count + 1)
+    places = positions_within(np.bincount(groups, minlength=group_count))
+    is_sorted_by = places < _SORTED_LABELS
+    rarest = np.full((group_count, _SORTED_LABELS), label_count)
+    rarest[groups[is_sorted_by], places[is_sorted_by]] = labels[is_sorted_by]
+    return rarest
+
+
+def _deal_evenly(count: int, split_sizes: Ints, rng: Rng) -> Ints:
+    """Return a split for each of `count` turns, so that every stretch of turns has about the splits' shares."""
+    turns = np.array(apportion(count, [Fraction(int(size)) for size in split_sizes]), np.int64)
+    offsets = to_uniform(rng.words(Purpose.HOLDOUT_CLASSES, len(turns)))
+    times = (positions_within(turns) + np.repeat(offsets, turns)) / np.repeat(turns, turns)
+    return np.repeat(np.arange(len(turns)), turns)[np.argsort(times, kind="stable")]
 
 
 def _cut_strata(weights: Ints, stratum_sizes: Ints, split_sizes: Ints, rng: Rng) -> Ints:
@@ -69,10 +138,10 @@ def _cut_strata(weights: Ints, stratum_sizes: Ints, split_sizes: Ints, rng: Rng)
     return splits
 
 
-def _choose_pool(groups: Categories, order: Ints, stratum_sizes: Ints) -> Ints:
+def _choose_pool(group_sizes: Ints, order: Ints, stratum_sizes: Ints) -> Ints:
     """Return the groups that may be swapped. They come from each stratum in turn, so rare classes are among them."""
     pool = order[sort_by_code(positions_within(stratum_sizes))[:_POOL_SIZE]]
-    largest = np.argsort(-groups.sizes, kind="stable")[:_LARGEST_IN_POOL]
+    largest = np.argsort(-group_sizes, kind="stable")[:_LARGEST_IN_POOL]
     return np.append(pool, largest[~np.isin(largest, pool)])
 
 
@@ -112,12 +181,15 @@ class _Swapper:
         self._contents = np.vstack([contents, np.zeros_like(contents[:1])])
         self._members = self._list_members()
 
-    def improve(self) -> Ints:
-        """Swap until several rounds in a row change nothing, and return each group's split."""
+    def improve(self, patience: int = 1) -> Ints:
+        """Swap until several rounds in a row change nothing, and return each group's split.
+
+        `patience` multiplies the limits on the rounds.
+        """
         idle_rounds = 0
-        for round in range(_MOST_ROUNDS):
+        for round in range(patience * _MOST_ROUNDS):
             idle_rounds = 0 if self._play_round(round) else idle_rounds + 1
-            if idle_rounds >= _MOST_IDLE_ROUNDS or self._split_count == 1:
+            if idle_rounds >= patience * _MOST_IDLE_ROUNDS or self._split_count == 1:
                 break
         return self._split_of_group
 

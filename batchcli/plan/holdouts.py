@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, bounds_of, sort_by_code
+from batchcli.core.arrays import Ints, bounds_of, mask_of, sort_by_code
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, listed_lazily
 from batchcli.core.notes import Reporter
@@ -27,10 +27,13 @@ def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str,
     keys = replace(
         keys,
         classes=keys.classes if options.stratify is not None and "stratify" in rule.heeds else None,
+        label_sets=keys.label_sets if "stratify" in rule.heeds else None,
         groups=keys.groups if "group" in rule.heeds else None,
     )
     is_like_torch = (
-        options.rng == "torch" and rule.is_random and not (keys.classes or keys.groups or options.folds)
+        options.rng == "torch"
+        and rule.is_random
+        and not (keys.classes or keys.label_sets or keys.groups or options.folds)
     )
     if options.rng != "native" and rule.is_random and not is_like_torch:
         reporter.note(
@@ -111,6 +114,14 @@ def assign_by_seed(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints:
 def assign_at_random(keys: Keys, sizes: Ints, rng: Rng) -> Ints:
     """Return a random split for each row, keeping any groups whole and any class mix alike in all splits."""
     classes = keys.classes
+    if keys.label_sets:
+        from batchcli.plan.group_holdouts import assign_label_sets
+
+        if keys.groups:
+            return _spread_to_rows(
+                assign_label_sets(keys.label_sets, keys.groups.codes, sizes, rng), keys.groups, sizes
+            )
+        return assign_label_sets(keys.label_sets, np.arange(keys.rows), sizes, rng)
     if keys.groups:
         from batchcli.plan.group_holdouts import assign_groups
 
@@ -156,8 +167,11 @@ def _report_misses(splits: dict[str, Ints], sizes: Ints, keys: Keys, reporter: R
     if keys.groups and 200 * largest_miss > total:
         shares = ", ".join(f"{name} {len(rows) / total:.1%}" for name, rows in splits.items())
         reporter.note(f"keeping each {flag('--group')} whole moves the shares to {shares}")
-    if keys.classes:
-        for name, rows in splits.items():
+    for name, rows in splits.items():
+        if keys.label_sets:
+            pairs = np.flatnonzero(mask_of(np.sort(rows), 0, keys.rows)[keys.label_sets.rows])
+            _report_absent_classes(name, pairs, keys.label_sets.labels, reporter)
+        elif keys.classes:
             _report_absent_classes(name, rows, keys.classes, reporter)
 
 

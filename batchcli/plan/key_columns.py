@@ -12,7 +12,7 @@ from pyarrow import types
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
 from batchcli.core.arrays import Floats, Ints, Mask, link_pairs
-from batchcli.core.arrow_types import is_bytes, is_list, is_text, working_type
+from batchcli.core.arrow_types import is_bytes, is_list, is_text, is_vector, working_type
 from batchcli.core.canonical import comparable_json
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.cell_kinds import Notation
@@ -26,7 +26,7 @@ from batchcli.core.passes import read_values, row_ids_at
 from batchcli.core.plan import Partitions
 from batchcli.core.table import Table
 from batchcli.core.value_text import as_categories, scalar_text, unwrap_values
-from batchcli.plan.keys import Categories, Keys
+from batchcli.plan.keys import Categories, Keys, LabelSets
 from batchcli.plan.options import OrderOptions
 
 _LONGEST_ROW = 2**31 - 1
@@ -76,6 +76,24 @@ class KeyColumn:
         tops = ranked[np.arange(1, bins + 1) * (len(ranked) - 1) // bins]
         bin_of_row = np.where(is_missing, bins, tops.searchsorted(numbers))
         return _renumber(bin_of_row, lambda bin: f"up to {tops[bin]:g}" if bin < bins else "(missing)")
+
+    def to_label_sets(self) -> LabelSets:
+        """Return each item of a row's list as one of its labels, or for another column, its value as its only one."""
+        values = self.values
+        rows = np.arange(len(values))
+        if is_vector(values.type):
+            rows = np.repeat(rows, pc.list_value_length(values).fill_null(0).to_numpy())
+            values = unwrap_values(values.flatten())
+        values = comparable_json(values) if types.is_nested(values.type) else as_categories(values)
+        encoded = pc.dictionary_encode(values)
+        names = encoded.dictionary
+        note_lookalikes(self.name, names, self._reporter)
+        count = max(len(names), 1)
+        codes = encoded.indices.drop_null().to_numpy()
+        rows, codes = np.divmod(np.unique(rows[text.as_mask(values.is_valid())] * count + codes), count)
+        return LabelSets(
+            rows, Categories(codes, len(names), lambda code: scalar_text(names[code : code + 1])[0].as_py())
+        )
 
     def to_groups(self) -> Categories:
         """Return a group for each value. A row with a missing value is a group of its own."""
@@ -177,6 +195,19 @@ def _cross_classes(first: Categories, second: Categories) -> Categories:
     return _renumber(pairs, lambda pair: f"{first_name_of(pair // count)}, {second_name_of(pair % count)}")
 
 
+def _join_label_sets(first: LabelSets, second: LabelSets) -> LabelSets:
+    """Return the labels of two columns as one set for each row."""
+    first_count = first.labels.count
+
+    def name_of(code: int) -> object:
+        return first.labels.name_of(code) if code < first_count else second.labels.name_of(code - first_count)
+
+    rows = np.append(first.rows, second.rows)
+    codes = np.append(first.labels.codes, second.labels.codes + first_count)
+    order = np.argsort(rows, kind="stable")
+    return LabelSets(rows[order], Categories(codes[order], first_count + second.labels.count, name_of))
+
+
 def _link_groups(first: Categories, second: Categories) -> Categories:
     """Merge the groups of `first` that share a group of `second`, and so on along any chain."""
     lowest_in_second = np.full(second.count, first.count)
@@ -221,6 +252,8 @@ class KeyColumns:
     def __init__(self, table: Table, options: OrderOptions, context: Context) -> None:
         self._table = table
         self._bins = options.stratify_bins
+        self._uses_classes = options.uses_classes
+        self._stratifies_holdout = options.stratify is not None and bool(options.split_names)
         self._context = context
         self._columns = _list_key_columns(table, options)
         naming_options = ("group", "series") if self._bins else ("group", "series", "stratify")
@@ -239,9 +272,16 @@ class KeyColumns:
 
     def make_keys(self, rows: Ints | None) -> Keys:
         """Return the keys of these rows, or of all if `rows` is None."""
+        class_columns = self.named_by("stratify", rows)
+        has_label_sets = self._stratifies_holdout and any(
+            is_vector(column.values.type) for column in class_columns
+        )
         return Keys(
             self._table.rows if rows is None else len(rows),
-            classes=self._make_classes(self.named_by("stratify", rows)),
+            classes=None if has_label_sets and not self._uses_classes else self._make_classes(class_columns),
+            label_sets=reduce(_join_label_sets, map(KeyColumn.to_label_sets, class_columns))
+            if has_label_sets
+            else None,
             groups=self._make_groups(self.named_by("group", rows)),
             weights=next((column.to_numbers("weight") for column in self.named_by("weights", rows)), None),
             lengths=next((column.to_lengths() for column in self.named_by("length", rows)), None),
@@ -283,9 +323,9 @@ def _list_key_columns(table: Table, options: OrderOptions) -> list[tuple[str, Co
     ]
     if options.uses_classes and options.stratify is None:
         if len(table.labels) != 1:
+            user = flag("--max-per-class") if options.max_per_class else flag("--sampler", options.sampler)
             raise OptionError(
-                f"{flag('--sampler', options.sampler)} needs one class column: "
-                f"name it with {flag('--label')} or {flag('--stratify')}"
+                f"{user} needs one class column: name it with {flag('--label')} or {flag('--stratify')}"
             )
         columns += [("stratify", column) for column in table.columns if column.name in table.labels]
     return columns

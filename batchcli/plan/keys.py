@@ -35,6 +35,17 @@ class Categories:
 
 
 @record
+class LabelSets:
+    """The labels of rows that may have several.
+
+    Each pair of a row and a label stands once, in the order of the rows.
+    """
+
+    rows: Ints
+    labels: Categories  # with a code for each pair
+
+
+@record
 class Sources:
     """Which input of --mix each row comes from."""
 
@@ -48,6 +59,7 @@ class Keys:
 
     rows: int
     classes: Categories | None = None
+    label_sets: LabelSets | None = None  # for a holdout, if --stratify names a column of lists
     groups: Categories | None = None
     weights: Floats | None = None
     lengths: Ints | None = None

@@ -105,7 +105,7 @@ class MixedDrawer(_InputsDrawer):
 
     def __init__(self, keys: Keys, options: OrderOptions, say: Say, usable: Mask | None = None) -> None:
         super().__init__(keys, options, say, usable)
-        self._turns = assign_turns(options.mix_shares, options.num_samples or self._usable_count)
+        self._turns = assign_turns(options.mix_shares, options.sample_count or self._usable_count)
         self._turn_counts: list[int] = np.bincount(self._turns, minlength=len(self._members)).tolist()
 
     def draw(self, rng: Rng) -> Ints:

@@ -1,10 +1,11 @@
-"""The options that decide which rows go into which batch, and the tables of drawers, cutters and holdout rules."""
+"""The options that decide which rows go into which batch."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 from batchcli.core.messages import flag, flag_of
 from batchcli.core.notes import Reporter
@@ -14,18 +15,20 @@ from batchcli.core.options import (
     HOLDING_OUT,
     Option,
     Takes,
-    load_reference,
     option,
     parse_size,
     refuse,
     split_commas,
 )
 from batchcli.core.split_roles import training_split
+from batchcli.plan import CUTTERS, HOLDOUTS, SPLIT_ORDERS, HoldoutRule
 from batchcli.plan.leak_options import LeakOptions
 from batchcli.plan.parsing import (
+    DEFAULT_SPLIT_NAMES,
     SplitSize,
     parse_gap,
     parse_mix,
+    parse_sample_size,
     parse_split_names,
     parse_splits,
     parse_times,
@@ -41,62 +44,6 @@ SAMPLERS = ("sequential", "random", "weighted", "balanced", "stratified", "group
 # The cutter that each key column implies, when nothing else has a use for the column.
 _CUTTER_OF_KEY = {"stratify": "stratified", "group": "grouped", "length": "bucketed"}
 _MOST_PARTITION_COLUMNS = 8
-_NAMES_BY_TIME_COUNT = {1: ("train", "test"), 2: ("train", "validation", "test")}
-
-
-class PlanStep(NamedTuple):
-    """A drawer or a cutter. Its class is imported only by the runs that use it."""
-
-    reference: str  # module:name, within this package
-    row_bytes: int  # the most memory that the step takes for each drawn row
-
-    def load(self) -> Any:
-        return load_reference("batchcli.plan", self.reference)
-
-
-DRAWERS = {
-    "sequential": PlanStep("drawing:Drawer", 12),
-    "random": PlanStep("drawing:RandomDrawer", 16),
-    "weighted": PlanStep("resampling:WeightedDrawer", 48),
-    "balanced": PlanStep("resampling:BalancedDrawer", 0),
-    "stratified": PlanStep("resampling:StratifiedDrawer", 48),
-    "mixed": PlanStep("mixing:MixedDrawer", 16),
-    "mixed_by_tokens": PlanStep("mixing:TokenMixDrawer", 48),
-    "drawn": PlanStep("drawing:DrawnBefore", 12),
-}
-CUTTERS = {
-    "in_order": PlanStep("cutting:Cutter", 0),
-    "stratified": PlanStep("regrouping:StratifiedCutter", 32),
-    "grouped": PlanStep("regrouping:GroupedCutter", 16),
-    "bucketed": PlanStep("regrouping:BucketedCutter", 48),
-    "packed": PlanStep("packing:PackedCutter", 64),
-}
-
-
-class HoldoutRule(NamedTuple):
-    """A way to assign rows to splits.
-
-    Its function takes the keys, the splits' sizes and the options. It returns each row's split, or -1 for none.
-    """
-
-    reference: str  # module:name, within this package
-    how: str  # completes "it cuts ..." in a message
-    heeds: tuple[str, ...]  # which of --stratify and --group it can honour
-    is_random: bool = False
-
-    def load(self) -> Any:
-        return load_reference("batchcli.plan", self.reference)
-
-
-HOLDOUTS = {
-    "random": HoldoutRule("holdouts:assign_by_seed", "at random", ("stratify", "group"), is_random=True),
-    "source": HoldoutRule("holdouts:assign_in_order", "in file order", ("group",)),
-    "hash": HoldoutRule("hashing:assign_by_hash", "by each row alone", ("group",)),
-    "time": HoldoutRule("times:assign_by_time", "in time order", ()),
-    "series": HoldoutRule("series:assign_within_series", "in time order", ()),
-}
-# The rules in time are chosen by --time instead.
-SPLIT_ORDERS = [name for name in HOLDOUTS if name not in ("time", "series")]
 
 
 def _check_byte_cap(name: str, size: str | int) -> None:
@@ -158,7 +105,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     stratify: str | None = option(
         "COLS",
         "The class column, for holdouts and the stratified and balanced samplers. Those default to the label. "
-        "With several, each combination is a class.",
+        "With several, each combination is a class. A holdout shares out each label of a list.",
         takes=Takes.INTEGER | Takes.LIST,
         heading=HOLDING_OUT,
     )
@@ -185,11 +132,17 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         None,
         "Whether a row may be drawn again. Default: for weighted and balanced, not for random.",
     )
-    num_samples: int | None = option(
+    num_samples: int | str | None = option(
         "N",
-        "Rows to draw in an epoch. Default: as many as there are; for balanced, until all are seen.",
+        "Rows to draw in an epoch, or a share such as 10%. Default: as many as there are; for balanced, until all "
+        "are seen.",
+        takes=Takes.NUMBER | Takes.SHARE,
+        parse=parse_sample_size,
+    )
+    max_per_class: int | None = option(
+        "N",
+        "Keep at most N training rows of each class of --stratify or the label, drawn by the seed.",
         least=1,
-        most=2**40,
     )
     max_tokens: int | None = option(
         "N", "Cap each batch's total --length.", least=1, most=2**40, heading=CUTTING
@@ -225,13 +178,16 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     )
     splits: str | None = option(
         "NAME=SHARE,...",
-        "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest.",
-        takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING,
+        "Hold rows out: train=.8,test=.2. Each takes a share, a row count or rest. "
+        "Without names, .8,.2 or 80/10/10 are train, (validation,) and test.",
+        takes=Takes.NUMBER | Takes.SHARE | Takes.MAPPING | Takes.LIST,
         heading=HOLDING_OUT,
     )
     folds: int | None = option("K", "Cross-validate with K folds.", least=2, most=2**20, heading=HOLDING_OUT)
     fold: int | None = option(
-        "I", "The fold that is validation, from 0. The rest is train.", heading=HOLDING_OUT
+        "I",
+        "The fold that is validation, from 0. The rest is train. {fold} in -O writes them all.",
+        heading=HOLDING_OUT,
     )
     only: str | None = option("NAME", "Emit just this split.", heading=HOLDING_OUT)
     split_order: str = option(
@@ -304,6 +260,11 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     # No flag sets this. It is true for samples that were formed from rows in the order of their drawing.
     is_drawn: bool = False
 
+    def __post_init__(self) -> None:
+        # The command line gives a count as text, but a manifest records it as a number.
+        if isinstance(self.num_samples, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", self.num_samples):
+            object.__setattr__(self, "num_samples", int(self.num_samples))
+
     def _parse(self, name: str, declaration: Option) -> None:
         if name == "splits":
             parse = parse_splits if self.split_at is None else parse_split_names
@@ -326,13 +287,14 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         return replace(
             self.reset_idle(idle, "with these options", reporter),
             sampler=self.sampler_name,
-            seed=self._resolve_seed(reporter),
+            seed=self.resolve_seed(reporter),
             batch_size=self.row_cap,
             shuffle=self.shuffle or is_shuffle,
             max_bytes=self.byte_cap,
         )
 
-    def _resolve_seed(self, reporter: Reporter) -> int | None:
+    def resolve_seed(self, reporter: Reporter) -> int | None:
+        """Return the seed that the run uses, if any. One that has to be drawn is announced."""
         if self.draws_seed:
             seed = int.from_bytes(os.urandom(4))
             reporter.note(f"using seed {seed}; pass {flag('--seed', seed)} to get this result again")
@@ -351,7 +313,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     def is_random(self) -> bool:
         """Whether the seed affects the order or the holdout."""
         has_random_holdout = bool(self.split_names) and self.holdout_rule.is_random
-        return self.draws_at_random or has_random_holdout
+        return self.draws_at_random or has_random_holdout or self.max_per_class is not None
 
     # Key columns
 
@@ -396,7 +358,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         """The key options that ask for a cutter, because no holdout, drawer or token cap uses their column."""
         has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
         has_other_use = {
-            "stratify": has_holdout or self.sampler == "balanced",
+            "stratify": has_holdout or self.sampler == "balanced" or self.max_per_class is not None,
             "group": has_holdout,
             "length": self.max_tokens is not None or self.counts_tokens,
         }
@@ -446,6 +408,18 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         return _CUTTER_OF_KEY[keys[0]] if keys else "in_order"
 
     @property
+    def sample_count(self) -> int | None:
+        """The value of --num-samples if it is a count. A share becomes one through `for_rows`."""
+        return self.num_samples if isinstance(self.num_samples, int) else None
+
+    def for_rows(self, rows: int) -> Self:
+        """Return the options with a share in --num-samples turned into a count of so many rows, and at least 1."""
+        if not isinstance(self.num_samples, str):
+            return self
+        share = parse_sample_size("num_samples", self.num_samples)
+        return replace(self, num_samples=max(int(share * rows + Fraction(1, 2)), 1))
+
+    @property
     def draws_at_random(self) -> bool:
         return self._row_sampler != "sequential"
 
@@ -463,8 +437,10 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
 
     @property
     def uses_classes(self) -> bool:
-        """Whether the drawer or the cutter goes by the classes of --stratify, or else of the label."""
-        return self.sampler == "balanced" or self.cutter_name == "stratified"
+        """Whether anything but a holdout goes by the classes of --stratify, or else of the label."""
+        return (
+            self.sampler == "balanced" or self.cutter_name == "stratified" or self.max_per_class is not None
+        )
 
     @property
     def keeps_groups_whole(self) -> bool:
@@ -483,7 +459,9 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     @property
     def is_plain(self) -> bool:
         """Whether every row comes once in each epoch, with nothing to decide but the order."""
-        selects = self.split_names or self.dedupes or self.time is not None or self.is_drawn
+        selects = (
+            self.split_names or self.dedupes or self.max_per_class or self.time is not None or self.is_drawn
+        )
         regroups = self.cutter_name != "in_order" or self.has_other_cut or self.drop_last
         is_partial = self.start_batch or self.start_sample or self.max_batches or self.world_size
         return not (selects or self.resamples or regroups or is_partial)
@@ -569,7 +547,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         if self.split_at is not None and self.splits is not None:
             return list(parse_split_names("splits", self.splits))
         if self.split_at is not None:
-            return list(_NAMES_BY_TIME_COUNT.get(len(self.split_times), ()))
+            return list(DEFAULT_SPLIT_NAMES.get(len(self.split_times) + 1, ()))
         if self.splits is not None:
             return [split.name for split in self.split_sizes]
         return ["train", "validation"] if self.folds else []

@@ -1,4 +1,4 @@
-"""Parses the values of --splits, --split-at, --gap, --step and --mix.
+"""Parses the values of --splits, --split-at, --gap, --step, --num-samples and --mix.
 
 A parser that may refuse takes the option's name and its text.
 """
@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag, flag_of, quoted
-from batchcli.core.options import refuse
+from batchcli.core.options import check_range, refuse
 
+# By the number of splits.
+DEFAULT_SPLIT_NAMES = {2: ("train", "test"), 3: ("train", "validation", "test")}
+_MOST_SAMPLES = 2**40
 _SPLIT_NAME = re.compile(r"[^\W_](?:[\w.-]{0,62}\w)?")
 # Windows keeps some names for devices, and batchcli keeps some for shards.
 _RESERVED_NAME = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?|batch-\d.*", re.IGNORECASE)
@@ -36,9 +39,9 @@ class TimeStep(NamedTuple):
 
 @lru_cache
 def parse_splits(name: str, text: str) -> tuple[SplitSize, ...]:
-    """Parse text such as train=.8,test=rest."""
+    """Parse text such as train=.8,test=rest, or sizes without names."""
     sizes: dict[str, int | Fraction | None] = {}
-    for entry in text.split(","):
+    for entry in text.split(",") if "=" in text else _name_sizes(text):
         split, equals, size = map(str.strip, entry.partition("="))
         refuse(
             not equals, f"{flag_of(name)} takes NAME=SHARE,..., such as train=.8,test=.2, not {quoted(entry)}"
@@ -47,6 +50,31 @@ def parse_splits(name: str, text: str) -> tuple[SplitSize, ...]:
         sizes[split] = None if size == "rest" else _parse_split_size(split, size)
     rest = _share_left(list(sizes.values()))
     return tuple(SplitSize(split, rest if size is None else size) for split, size in sizes.items())
+
+
+def _name_sizes(text: str) -> list[str]:
+    """Return the entries NAME=SIZE for two or three sizes such as .8,.2 or 80/10/10. Other text stays as it is."""
+    sizes = [size.strip() for size in text.split("," if "," in text else "/")]
+    if len(sizes) not in DEFAULT_SPLIT_NAMES or not all(
+        size == "rest" or _parse_count_or_share(size) for size in sizes
+    ):
+        return text.split(",")
+    if "," not in text:
+        sizes = [f"{size}%" if size.isdecimal() else size for size in sizes]
+    return [f"{split}={size}" for split, size in zip(DEFAULT_SPLIT_NAMES[len(sizes)], sizes, strict=True)]
+
+
+def parse_sample_size(name: str, value: int | str) -> int | Fraction:
+    """Parse a count of rows, or a share of them such as 10%."""
+    if isinstance(value, int):
+        check_range(flag_of(name), value, 1, _MOST_SAMPLES)
+        return value
+    share = _parse_count_or_share(value.strip())
+    if not isinstance(share, Fraction) or not 0 < share < 10 or ("%" not in value and share >= 1):
+        raise OptionError(
+            f"{flag_of(name)} takes a whole number, or a share such as 10%, not {quoted(value)}"
+        )
+    return share
 
 
 def _parse_split_size(split: str, text: str) -> int | Fraction:

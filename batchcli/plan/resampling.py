@@ -54,8 +54,8 @@ class WeightedDrawer(Drawer):
             column = quoted(self.options.weights)
             raise InputError(f"{flag('--weights')}: every weight in {column} is 0, so no row can be drawn")
         if self.options.with_replacement:
-            return self.options.num_samples or self.keys.rows
-        wanted = self.options.num_samples or drawable
+            return self.options.sample_count or self.keys.rows
+        wanted = self.options.sample_count or drawable
         if wanted > drawable:
             why = ": the others have weight 0" if drawable < self.keys.rows else ""
             raise InputError(
@@ -90,7 +90,7 @@ class StratifiedDrawer(Drawer):
     """Draws a random sample in which each class has its share of the table, rounded up or down."""
 
     def count_draws(self) -> int:
-        return self.options.num_samples or self.keys.rows
+        return self.options.sample_count or self.keys.rows
 
     def draw(self, rng: Rng) -> Ints:
         from batchcli.plan.shares import class_counts
@@ -123,7 +123,7 @@ class BalancedDrawer(Drawer):
     def count_draws(self) -> int:
         assert self.keys.classes
         sizes = self.keys.classes.sizes
-        wanted = self.options.num_samples
+        wanted = self.options.sample_count
         if not self.options.with_replacement:
             most = len(sizes) * int(sizes.min())
             if (wanted or 0) > most:

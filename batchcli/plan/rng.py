@@ -33,6 +33,7 @@ class Purpose(IntEnum):
     BUFFER = 6
     MIX = 7  # in place of the epoch, its key has the input's number
     HOLDOUT_ROUNDING = 8
+    CLASS_CAP = 9
 
 
 @record

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from batchcli.core.arrays import Ints, Mask
+from batchcli.core.arrays import Ints, Mask, positions_within, sort_by_code
 from batchcli.core.arrow_types import is_text
 from batchcli.core.categories import refuse_merged_codes
 from batchcli.core.context import Context
-from batchcli.core.messages import flag, quoted
+from batchcli.core.messages import counted, flag, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import row_ids_at
 from batchcli.core.plan import SourceTotals
@@ -18,10 +18,11 @@ from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.core.table import Table
 from batchcli.core.timeline import Timeline
-from batchcli.plan import NO_ROWS
+from batchcli.plan import DRAWERS, NO_ROWS
 from batchcli.plan.cost import reserve_plan
 from batchcli.plan.keys import Keys, Sources
-from batchcli.plan.options import DRAWERS, OrderOptions
+from batchcli.plan.options import OrderOptions
+from batchcli.plan.rng import Purpose, Rng
 
 
 @record
@@ -43,7 +44,9 @@ class Selection:
         from batchcli.plan.holdouts import hold_out
 
         splits = hold_out(keys, options, reporter)
-        return cls(replace(keys, times=None, series=None, hashes=None), rows, dict(splits.items()))
+        return cls(
+            replace(keys, times=None, series=None, hashes=None, label_sets=None), rows, dict(splits.items())
+        )
 
     def positions(self, split: str | None) -> Ints | None:
         """Return the positions of a split's rows in the table, or None if they are 0, 1, 2..."""
@@ -79,10 +82,32 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     selection = Selection.of(keys, options, context, rows)
     selection = replace(selection, duplicate_rows=table.rows - keys.rows)
     split = training_split(list(selection.splits))
+    if options.max_per_class:
+        selection = _cap_classes(selection, split, options, context)
     training = _mark_training_rows(table, selection.positions(split), options)
     return replace(
         table, training=training, training_split=split, timeline=_make_timeline(keys, rows)
     ), selection
+
+
+def _cap_classes(
+    selection: Selection, split: str | None, options: OrderOptions, reporter: Reporter
+) -> Selection:
+    """Apply --max-per-class to one split. The rows that stay keep their order."""
+    places = selection.splits[split]
+    if places is None:
+        places = np.arange(selection.keys.rows)
+    assert selection.keys.classes and options.max_per_class
+    codes = selection.keys.classes.codes[places]
+    by_class = sort_by_code(codes, Rng(options.seed or 0).permutation(Purpose.CLASS_CAP, len(places)))
+    sizes = np.bincount(codes)
+    kept = np.sort(by_class[positions_within(sizes) < options.max_per_class])
+    classes = counted(int((sizes > options.max_per_class).sum()), "class", "classes")
+    where = f" in {split}" if split else ""
+    reporter.note(
+        f"{flag('--max-per-class')} leaves out {counted(len(places) - len(kept), 'row')} of {classes}{where}"
+    )
+    return replace(selection, splits={**selection.splits, split: places[kept]})
 
 
 def _make_timeline(keys: Keys, rows: Ints | None) -> Timeline | None:

@@ -196,7 +196,7 @@ class NearSearch:
             key_bytes[:, :width] = self._signatures[order, band * width : (band + 1) * width]
             places, is_first = _sort_into_buckets(key_bytes.view(np.uint64)[:, 0])
             rows = order[places]
-            targets_before = np.cumsum(is_target[rows]) - is_target[rows]
+            targets_before: Ints = np.cumsum(is_target[rows]) - is_target[rows]
             bucket_starts = np.maximum.accumulate(np.where(is_first, targets_before, 0))
             has_candidates = is_query[rows] & (targets_before > bucket_starts)
             stops = targets_before[has_candidates]

@@ -11,7 +11,7 @@ from pyarrow import types
 
 from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrow_types import is_text
+from batchcli.core.arrow_types import is_list, is_text
 from batchcli.core.cell_kinds import Notation
 from batchcli.core.column import Column
 from batchcli.core.column_finder import ColumnFinder
@@ -213,7 +213,7 @@ def _has_categories(column: Column, rule: str, is_named: bool) -> bool:
         tests = (is_text, types.is_integer, types.is_date, types.is_timestamp, types.is_null)
         return any(fits(type) for fits in tests)
     if is_named:
-        return not types.is_nested(type)
+        return not types.is_nested(type.value_type if is_list(type) and rule == "onehot" else type)
     is_categorical = types.is_dictionary(column.type) and not types.is_nested(type)
     return bool(is_text(type) or types.is_boolean(type) or is_categorical)
 

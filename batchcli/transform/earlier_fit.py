@@ -11,6 +11,7 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import text
 from batchcli.core.arrays import Ints
+from batchcli.core.arrow_types import is_vector
 from batchcli.core.canonical import category_text
 from batchcli.core.cell_kinds import BLANK
 from batchcli.core.column import Column
@@ -63,6 +64,7 @@ def inherit_options(
         na_values=_join_entries(earlier_source.na_values, source.na_values),
         types=_join_entries(earlier_source.types, source.types),
         date_format=_join_entries(earlier_source.date_format, source.date_format),
+        list_sep=_join_entries(earlier_source.list_sep, source.list_sep),
         rename=_join_entries(earlier_source.rename, source.rename),
         trim=earlier_source.trim if source.trim is None else source.trim,
         decimal=source.decimal or earlier_source.decimal,
@@ -96,6 +98,7 @@ def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOp
         na_values=tuple(options.get("na_values", ())),
         types=tuple(manifest.column_types),
         date_format=tuple(options.get("date_format", ())),
+        list_sep=tuple(options.get("list_sep", ())),
         rename=tuple(manifest.renamed_columns),
         trim=options.get("trim"),
         decimal=options.get("decimal"),
@@ -229,6 +232,8 @@ def _conform_type(column: Column, figures: Fitted, origin: str) -> Column:
     """Give a column the kind of type that it had when it was fitted, since a few rows may look like another type."""
     type = value_type(column.type)
     kind = kind_of(column.type)
+    if is_vector(type) and figures.categories_rule == "onehot" and figures.kind == "other":
+        return column
     is_blank_text = column.stats and not column.is_forced and not column.stats.kinds & ~BLANK
     if figures.kind == "text":
         if kind != "text" and not pa.types.is_nested(type):

@@ -19,7 +19,10 @@ from batchcli.core.arrow_types import (
     convert_and_find_changed,
     is_encoded,
     is_json,
+    is_list,
     is_text,
+    list_parts,
+    with_items,
     working_type,
 )
 from batchcli.core.canonical import canonical_text, category_text
@@ -230,6 +233,34 @@ def _one_hot(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
     return text.from_numpy((codes.to_numpy() == code).view(np.int8))
 
 
+def _code_items(categories: pa.Array, lists: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return lists of each item's position among the categories: -1 for an unknown one, and null for a missing one."""
+    return with_items(lists, _category_codes(categories, True, list_parts(lists)[1], row_ids))
+
+
+def _count_unseen_items(codes: pa.Array) -> int:
+    return _count_unseen(codes.flatten())
+
+
+def _has_item(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return 1 for each list that holds this code, and else 0."""
+    bounds, items = list_parts(codes)
+    places = np.flatnonzero(text.as_mask(pc.equal(items, code)))
+    has_item = np.zeros(len(codes), np.int8)
+    has_item[bounds.searchsorted(places, "right") - 1] = 1
+    return text.from_numpy(has_item * text.as_mask(codes.is_valid()))
+
+
+def _code_lists(column: Column, figures: Fitted) -> list[Column]:
+    """Return a column of 0 and 1 for each category that the column's lists may hold."""
+    code = partial(_code_items, pa.array(figures.categories, text.TEXT))
+    coded = column.then(pa.list_(pa.int64()), CountedStep(code, Change.UNSEEN_ONE_HOT, _count_unseen_items))
+    return [
+        replace(coded.then(pa.int8(), partial(_has_item, code)), field=pa.field(name, pa.int8(), False))
+        for code, name in enumerate(figures.names)
+    ]
+
+
 def _scale_and_code(
     column: Column, figures: Fitted, is_label: bool, series_step: Step | None
 ) -> list[Column]:
@@ -247,6 +278,8 @@ def _scale_and_code(
             )
             for part, name in zip(figures.categories, figures.names, strict=True)
         ]
+    if is_list(column.type):
+        return _code_lists(column, figures)
     is_one_hot = figures.categories_rule == "onehot"
     code = partial(_category_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
     if is_label and not is_one_hot:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
 from batchcli.core.arrays import Floats, Ints, Mask
-from batchcli.core.arrow_types import working_type
+from batchcli.core.arrow_types import is_list, working_type
 from batchcli.core.canonical import category_text
 from batchcli.core.categories import note_lookalikes, refuse_merged_codes
 from batchcli.core.chunk import Chunk, apply_steps
@@ -210,6 +210,9 @@ def _survey_values(rules: ColumnRules, values: pa.Array, is_training: pa.Array |
     survey = _Survey(missing=values.null_count)
     if is_training is not None:
         values = values.filter(is_training)
+    if is_list(values.type):
+        # The items of a list are its categories. A missing list or item has none, so it gets no column.
+        values = nullify_missing(values.flatten()).drop_null()
     survey.missing_in_training = values.null_count
     if rules.scale or rules.fill in ("mean", "median"):
         floats = as_floats(values)
@@ -350,7 +353,7 @@ def _compute_figures(rules: ColumnRules, survey: _Survey) -> Fitted:
         figures = replace(figures, categories_rule="calendar", categories=parts)
     elif rules.categories:
         distinct, _ = survey.tally()
-        values = nullify_missing(gap)
+        values = nullify_missing(gap.flatten() if is_list(gap.type) else gap)
         if len(distinct):
             values = pa.concat_arrays([nullify_missing(_run_steps(distinct, fill_steps)), values])
         categories = category_text(values.drop_null().unique().sort()).to_pylist()

@@ -131,7 +131,8 @@ class LabelScreen:
             and figures.categories_rule != "calendar"
         ]
         classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
-        labels = [column for column in table.columns if column.name in classes]
+        # A list that has an unknown label among others is still a usable row, and the coding counts such labels.
+        labels = [column for column in table.columns if column.name in classes and not is_list(column.type)]
         self._columns = match_earlier_spelling(labels, _were_text(known) | was_text(categorised))
         self._classes = [classes[column.name] for column in self._columns]
         self._origin = earlier.name

@@ -23,9 +23,9 @@ OPTIONS = {
 TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by time series
     tokenizer tokenize completion eos special_tokens missing_text max_length oversize seq_len length
     window horizon stride step
-    not_in match near overlap
+    not_in match near overlap max_per_class stratify stratify_bins seed
     num_workers memory_limit temp_dir quiet"""
-HOLDOUT = "splits folds fold stratify stratify_bins group split_at gap split_order seed rng"
+HOLDOUT = "splits folds fold group split_at gap split_order rng"
 CHECK = "match near overlap group time output_file overwrite num_workers memory_limit temp_dir quiet"
 # Each class has its base's keywords too.
 CLASSES = [

@@ -10,10 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchcli.core.notes import Reporter
+from batchcli.plan import DRAWERS
 from batchcli.plan.cost import plan_bytes
 from batchcli.plan.epochs import plan_epochs
 from batchcli.plan.keys import Categories, Keys, Sources
-from batchcli.plan.options import DRAWERS, OrderOptions
+from batchcli.plan.options import OrderOptions
 from batchcli.plan.selection import Selection
 from batchcli.runtime.machine import available_cores
 from batchcli.spill.sorter import InversePlan

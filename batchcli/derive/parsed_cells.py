@@ -1,4 +1,4 @@
-"""--types COL=json: lists and objects from their text, under the rules of a JSON file."""
+"""Lists and objects from the text of a cell: --types COL=json, under the rules of a JSON file, and --list-sep."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from batchcli.core import compute as pc
 from batchcli.core import text
-from batchcli.core.arrays import Ints
+from batchcli.core.arrays import Ints, bounds_of
+from batchcli.core.arrow_types import list_parts
 from batchcli.core.column import Column
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
@@ -81,3 +84,34 @@ def _scan(cells: pa.Array, name: str, final_shapes: dict[str, Shape]) -> JsonBlo
         cause = re.sub(" at character .*", "", fault.cause)
         raise InputError(f"{place}: {quoted(cells[fault.line].as_py())}: {cause}")
     return block
+
+
+def parse_lists(
+    table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
+) -> Derivation | None:
+    """Turn each column of --list-sep into lists of text."""
+    by_name = {column.name: column for column in table.columns}
+    finder = ColumnFinder(list(by_name), unnumbered=table.unnumbered)
+    separators = {
+        finder.one(flag("--list-sep"), column): separator
+        for column, separator in source.list_separators()
+        if finder.has(column) or column not in source.optional_columns
+    }
+    if not separators:
+        return None
+    outputs = [Column(pa.field(name, pa.list_(pa.string())), is_forced=True) for name in separators]
+    return Derivation(
+        [by_name[name] for name in separators], outputs, partial(_split_cells, [*separators.values()])
+    )
+
+
+def _split_cells(separators: Sequence[str], arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
+    """Return each cell's items without the spaces around them. An empty item is none, and a missing cell has none."""
+    lists = []
+    for separator, cells in zip(separators, arrays, strict=True):
+        bounds, items = list_parts(pc.split_pattern(text.fill_null(cells.cast(text.TEXT), ""), separator))
+        items = pc.utf8_trim_whitespace(items)
+        is_item = text.byte_lengths(items) > 0
+        offsets = bounds_of(is_item.astype(np.int64))[bounds]
+        lists.append(pa.LargeListArray.from_arrays(text.from_numpy(offsets), items.filter(pa.array(is_item))))
+    return lists
