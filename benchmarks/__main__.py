@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import beyond_memory, cliffs, commands, images, large_dataset, preparing, race, tokens
+from benchmarks import beyond_memory, cliffs, commands, images, large_dataset, leaks, preparing, race, tokens
 from benchmarks.running import ROOT, Bench, python
 
 PARTS = (
@@ -16,6 +16,7 @@ PARTS = (
     "preparing",
     "tokens",
     "images",
+    "leaks",
     "run",
     "files",
     "spill",
@@ -59,6 +60,8 @@ def main():
                 tokens.race(bench)
             elif part == "images":
                 images.race(bench)
+            elif part == "leaks":
+                leaks.race(bench)
             elif part == "run":
                 commands.race(bench)
             elif part == "dataset":

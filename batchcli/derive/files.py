@@ -31,6 +31,7 @@ from batchcli.formats.carried import (
     fingerprint_references,
     get_paths,
     get_sizes,
+    is_stored_file,
     make_file_column,
     pack_references,
     suffix_in,
@@ -193,19 +194,19 @@ def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
     """Let each column of files that an option compares, as --dedupe and --group do, go by the files' contents."""
     references = find_references(table.columns)
     finder = ColumnFinder([column.name for column in table.columns], unnumbered=table.unnumbered)
-    typed = [
-        name for wanted in order.key_columns.values() for name in finder.parts(wanted) if finder.has(name)
-    ]
+    wanted = [*order.key_columns.values(), [entry.partition(":")[0] for entry in order.match]]
+    typed = [name for entries in wanted for name in finder.parts(entries) if finder.has(name)]
     keys = {finder.one("a key", name) for name in typed}
+    compares_rows = order.dedupe or (order.not_in and not order.match)
     # Files that only go along with another, such as captions, do not tell two samples apart.
-    main = [column.name for column in references if not column.is_in_path] if order.dedupe else []
+    main = [column.name for column in references if not column.is_in_path] if compares_rows else []
     for column in references:
         if column.name not in keys and column.name not in main:
             continue
-        (sizes,) = read_values(table.source, [column], context, "the sizes of the files", _list_sizes)
-        distinct, counts = np.unique(sizes.to_numpy(), return_counts=True)
-        digest = Column(pa.field(f"the contents of {column.name}", pa.string()))
-        compute = partial(_compute_digests, distinct[counts > 1])
+        # A size that is unique in this table may come again in the one that it is compared with.
+        sizes_to_read = None if order.not_in else _find_shared_sizes(table, column, context)
+        digest = _make_digest_column(column)
+        compute = partial(_compute_digests, sizes_to_read)
         table = Derivation([column], [digest], compute, Placement.HIDDEN, activity="comparing files").add_to(
             table, context
         )
@@ -215,13 +216,40 @@ def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
     return table
 
 
+def identify_stored_files(table: Table, names: Sequence[str], context: Context) -> Table:
+    """Let any of these columns that holds files in its cells, as Hugging Face's Parquet does, identify the rows."""
+    for column in table.columns:
+        if column.name in names and is_stored_file(column.type):
+            digest = _make_digest_column(column)
+            compute = partial(_compute_digests, None)
+            table = Derivation([column], [digest], compute, Placement.HIDDEN, is_kept=False).add_to(
+                table, context
+            )
+            table = table.with_columns({column.name: replace(column, compared_by=digest)})
+            table = replace(table, identity=[*table.identity, digest])
+    return table
+
+
+def _make_digest_column(files: Column) -> Column:
+    return Column(pa.field(f"the contents of {files.name}", pa.string()))
+
+
+def _find_shared_sizes(table: Table, files: Column, context: Context) -> Ints:
+    (sizes,) = read_values(table.source, [files], context, "the sizes of the files", _list_sizes)
+    distinct, counts = np.unique(sizes.to_numpy(), return_counts=True)
+    shared: Ints = distinct[counts > 1]
+    return shared
+
+
 def _list_sizes(arrays: list[pa.Array]) -> list[pa.Array]:
     return [text.from_numpy(get_sizes(arrays[0]))]
 
 
-def _compute_digests(shared_sizes: Ints, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
-    """Return a text for each file that is equal where the contents are. A file whose size is unique is not read."""
-    needs_reading = pc.is_in(text.from_numpy(get_sizes(arrays[0])), text.from_numpy(shared_sizes)).to_pylist()
+def _compute_digests(sizes_to_read: Ints | None, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
+    """Return a text for each file that is equal where the contents are. Files of other sizes go by their size."""
+    sizes = get_sizes(arrays[0])
+    wanted = sizes if sizes_to_read is None else sizes_to_read
+    needs_reading = pc.is_in(text.from_numpy(sizes), text.from_numpy(wanted)).to_pylist()
     digests: list[str | None] = []
     for file, is_needed in zip(unpack_files(arrays[0]), needs_reading, strict=True):
         if file and is_needed:

@@ -26,7 +26,7 @@ def leave_out_matches(table: Table, source: InputOptions, order: OrderOptions, c
         return table
     from batchcli.leaks.comparing import Comparison, NamedTable
 
-    ours = NamedTable.of("the input", table, source)
+    ours = NamedTable.of("the input", table, source, context)
     is_kept = np.ones(table.rows, np.bool_)
     origins: list[Origin] = []
     for path in order.not_in:

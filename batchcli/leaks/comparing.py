@@ -26,6 +26,7 @@ from batchcli.core.table import Table
 from batchcli.core.timeline import TICKS_PER_SECOND, Times
 from batchcli.core.value_text import unwrap_values
 from batchcli.derive import derive
+from batchcli.derive.files import identify_stored_files
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.leaks.values import Conversion, choose_conversions
@@ -48,13 +49,14 @@ class NamedTable:
     origins: Sequence[Origin] = ()
 
     @classmethod
-    def of(cls, name: str, table: Table, options: InputOptions) -> Self:
+    def of(cls, name: str, table: Table, options: InputOptions, context: Context) -> Self:
         """Name a table whose roles have not been chosen. What --exclude names, or batchcli added, is no content."""
         names = [column.name for column in table.columns]
         finder = ColumnFinder(names, unnumbered=table.unnumbered)
         wanted = [entry for entry in finder.parts(options.exclude) if finder.has(entry)]
         others = {*finder.all(flag("--exclude"), wanted), *table.unnumbered, table.provenance.source_column}
-        return cls(name, table, [name for name in names if name not in others])
+        content = [name for name in names if name not in others]
+        return cls(name, identify_stored_files(table, content, context), content)
 
     @classmethod
     def read(cls, options: InputOptions, context: Context) -> Self:
@@ -63,8 +65,9 @@ class NamedTable:
         scan = read_files(
             Files.find(options, context), replace(options, exclude=()), {}, context, dry_run=True
         )
-        table = derive(scan.table, options, OrderOptions(), OutputOptions(), context)
-        return replace(cls.of(display_path(path), table, options), origins=scan.origins)
+        # Every table here is read as one of --not-in is, with digests of any files that it carries.
+        table = derive(scan.table, options, OrderOptions(not_in=(path,)), OutputOptions(), context)
+        return replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
 
     @property
     def finder(self) -> ColumnFinder:
@@ -79,7 +82,7 @@ class NamedTable:
         (column,) = (column for column in self.table.columns if column.name == name)
         if column.refusal:
             raise InputError(column.refusal)
-        return column
+        return column.compared_by or column
 
 
 class Finding(NamedTuple):
@@ -126,7 +129,13 @@ class Comparison:
         return self._ours.find_column(option, our_name), self._other.find_column(option, other_name)
 
     def _pair_shared_columns(self) -> list[tuple[Column, Column]]:
-        """Return the columns that both tables have, by their names in any case and without spaces around them."""
+        """Return the columns that both tables have, by their names in any case and without spaces around them.
+
+        Rows that are files go by the files' contents alone, whatever their names and classes.
+        """
+        our_files, other_files = self._ours.table.identity, self._other.table.identity
+        if our_files and len(our_files) == len(other_files):
+            return list(zip(our_files, other_files, strict=True))
         other_names = {name.strip().lower(): name for name in self._other.content}
         other_columns = {column.name: column for column in self._other.table.columns}
         pairs = []

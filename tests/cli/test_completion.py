@@ -28,7 +28,7 @@ def offered(line, shell="zsh", last_word=""):
     [
         ("c", ["cat", "completion"]),
         ("split --sampler b", ["balanced", "bucketed"]),
-        ("cat out --start-", ["--start-epoch", "--start-batch"]),
+        ("cat out --start-", ["--start-epoch", "--start-sample", "--start-batch"]),
         ("cat out --orient=r", ["records"]),
         ("split ", "files"),
         ("inspect data.csv --plot ", "files"),

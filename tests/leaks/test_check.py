@@ -212,3 +212,22 @@ def test_the_other_table_is_an_input_of_the_manifest():
     assert batchcli("verify", "out", "--source").code == batchcli("inspect", "out").code == 0
     save("id\n2\n7\n", "old.csv")
     batchcli("verify", "out", "--source").fails(1, "old.csv", "changed")
+
+
+@pytest.mark.parametrize("first", ["train/", "train.tar", "train.parquet"])
+@pytest.mark.parametrize("second", ["test/", "test.parquet"])
+def test_files_match_by_their_contents_under_any_name_and_class(first, second):
+    files = {
+        "a/cat/1.png": b"one",
+        "a/dog/2.png": b"three",
+        "b/cat/1.png": b"two",
+        "b/cat/copy.png": b"three",
+    }
+    for path, content in files.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(content)
+    assert batchcli("split", "a", "-O", first).code == batchcli("split", "b", "-O", second).code == 0
+    (found,) = library.check(first, second)["checks"]
+    assert [(example["row"], example["match_row"]) for example in found["examples"]] == [(1, 1)]
+    kept = library.batches(second, not_in=first, features="path", quiet=True)
+    assert [row for batch in kept for row in batch["features"]] == [["cat/1.png"]]
