@@ -55,7 +55,7 @@ Shuffle, split and cut tables. With no -O or -o, batches print as JSON lines.
   --group COL          ... with each user's rows in one split
   -l, --features COLS  Label columns; the columns to keep
   --overwrite          Replace existing files
---help lists every option.
+--help also has scaling, tokens, windows, images, duplicates and ranks.
 """
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchcli.core.arrays import Ints, bounds_of, sort_by_code
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag, quoted
+from batchcli.core.messages import quoted
 from batchcli.core.record import record
 
 if TYPE_CHECKING:
@@ -47,10 +47,10 @@ class Times:
         return bisect_left(range(len(self.values)), moment, key=self.moment_of)
 
     def to_ticks(self, seconds: Fraction, option: str, other_value: str) -> Fraction:
-        """Convert a span that `option` gives. For plain numbers, refuse it and ask for `other_value`."""
+        """Convert a span that the flag `option` gives. For plain numbers, refuse it and ask for `other_value`."""
         if self.unit is None:
             raise OptionError(
-                f"{flag(option)}: column {quoted(self.name)} holds plain numbers, which have no unit of time",
+                f"{option}: column {quoted(self.name)} holds plain numbers, which have no unit of time",
                 f"give {other_value}",
             )
         return seconds * TICKS_PER_SECOND[self.unit]

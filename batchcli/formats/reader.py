@@ -176,18 +176,20 @@ def reserve_columns(name: str, width: int, budget: Budget, kept: int = 1800, at_
 
 def named_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:
     """Return the type that --types gives to each of these columns. Its other columns may be in another file."""
-    return _find_entries(names, "--types", options.column_types())
+    return _find_entries(names, flag("--types"), options.column_types())
 
 
 def date_formats(names: Sequence[str], options: InputOptions) -> dict[str, str]:
     """Return the format that --date-format gives to each of these columns, should it be read as dates."""
     general, named = options.date_formats()
-    return (dict.fromkeys(names, general) if general else {}) | _find_entries(names, "--date-format", named)
+    return (dict.fromkeys(names, general) if general else {}) | _find_entries(
+        names, flag("--date-format"), named
+    )
 
 
 def _find_entries(names: Sequence[str], option: str, entries: Pairs) -> dict[str, str]:
     finder = ColumnFinder(names if entries else ())
-    return {finder.one(flag(option), wanted): value for wanted, value in entries if finder.has(wanted)}
+    return {finder.one(option, wanted): value for wanted, value in entries if finder.has(wanted)}
 
 
 def forced_types(names: Sequence[str], options: InputOptions) -> dict[str, str]:

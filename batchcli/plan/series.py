@@ -73,7 +73,7 @@ def leave_gaps(split_of_row: Ints, keys: Keys, options: OrderOptions) -> None:
         if isinstance(gap, int):
             gap_starts = times[starts + np.maximum(rows_before_cut - min(gap, len(times)), 0)]
         else:
-            ticks = min(int(keys.times.to_ticks(gap, "--gap", "a row count")), 2**62)
+            ticks = min(int(keys.times.to_ticks(gap, flag("--gap"), "a row count")), 2**62)
             gap_starts = times[starts + np.minimum(rows_before_cut, sizes - 1)] - ticks
         is_in_gap = (splits == split) & np.repeat(is_cut, sizes) & (times >= np.repeat(gap_starts, sizes))
         split_of_row[places[is_in_gap]] = -1

@@ -186,7 +186,7 @@ def _find_gap_start(times: Times, cut: int, moment: Moment, gap: int | Fraction)
     """Return the first row of the gap before a cut. A time is left out whole, so the file's order does not matter."""
     if isinstance(gap, int):
         return times.count_before(times.moment_of(max(cut - gap, 0))) if gap and cut else cut
-    return min(cut, times.count_before(Fraction(moment) - times.to_ticks(gap, "--gap", "a row count")))
+    return min(cut, times.count_before(Fraction(moment) - times.to_ticks(gap, flag("--gap"), "a row count")))
 
 
 def report_time_splits(

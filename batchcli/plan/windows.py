@@ -119,7 +119,7 @@ def _read_step(timeline: Timeline, typed: str) -> float:
     times = timeline.times
     step = parse_step("step", typed)
     if step.is_seconds:
-        return float(times.to_ticks(step.size, "--step", "a plain number"))
+        return float(times.to_ticks(step.size, flag("--step"), "a plain number"))
     if times.unit is not None:
         raise OptionError(
             f"{flag('--step')}: column {quoted(times.name)} holds times", "give a unit, as in 1h or 1d"

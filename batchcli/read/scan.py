@@ -257,14 +257,17 @@ def _resolve_renamings(unions: Sequence[Union], options: InputOptions) -> list[s
 
 def _check_typed_columns(names: Sequence[str], options: InputOptions) -> None:
     """Refuse an entry of --types or --date-format that names no column."""
-    entries_by_option = {"--types": options.column_types(), "--date-format": options.date_formats()[1]}
+    entries_by_option = {
+        flag("--types"): options.column_types(),
+        flag("--date-format"): options.date_formats()[1],
+    }
     if not any(entries_by_option.values()):
         return
     finder = ColumnFinder(list(dict.fromkeys(names)))
     for option, entries in entries_by_option.items():
         for column, _ in entries:
             if column not in options.optional_columns:
-                finder.one(flag(option), column)
+                finder.one(option, column)
 
 
 def _report_notes(readers: Sequence[Reader], reporter: Reporter) -> None:

@@ -186,11 +186,11 @@ def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -
     if lacking and (
         table.exact_names.get("features") or set(lacking) & set(table.exact_names.get("exclude", ()))
     ):
-        option = "--features" if table.exact_names["features"] else "--exclude"
+        option = flag("--features") if table.exact_names.get("features") else flag("--exclude")
         raise InputError(
             f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
-            f"which {flag(option)} leaves out",
-            f"pass no {flag(option)}; {flag('--label')} keeps another column, such as an id",
+            f"which {option} leaves out",
+            f"pass no {option}; {flag('--label')} keeps another column, such as an id",
         )
     if lacking:
         raise InputError(

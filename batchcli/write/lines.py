@@ -37,7 +37,7 @@ _PUNCTUATION = {
 _NUMBERING_BYTES = 100
 
 
-class _Member:
+class _LineMember:
     """The `features`, `labels` or `lengths` of a line."""
 
     def __init__(
@@ -66,24 +66,26 @@ class _Member:
         yield "}"
 
 
-def _list_members(layout: Layout, orient: str) -> list[_Member]:
+def _list_members(layout: Layout, orient: str) -> list[_LineMember]:
     def count_steps(positions: Sequence[int]) -> int:
         return common_window(layout.columns[position].window for position in positions)
 
     members = [
-        _Member(
+        _LineMember(
             "features", layout.names(layout.features), layout.features, orient, count_steps(layout.features)
         )
     ]
     if layout.labels:
         shape = "flat" if len(layout.labels) == 1 else orient
         members.append(
-            _Member("labels", layout.names(layout.labels), layout.labels, shape, count_steps(layout.labels))
+            _LineMember(
+                "labels", layout.names(layout.labels), layout.labels, shape, count_steps(layout.labels)
+            )
         )
     if layout.lengths:
         shape = "flat" if len(layout.lengths) == 1 else "columns"
         padded = layout.names(list(layout.lengths))
-        members.append(_Member("lengths", padded, list(layout.lengths.values()), shape))
+        members.append(_LineMember("lengths", padded, list(layout.lengths.values()), shape))
     return members
 
 
@@ -196,12 +198,12 @@ class _SpooledLines(BatchLines):
                 yield memoryview((piece if isinstance(piece, str) else str(piece[0])).encode())
 
 
-def _stored_ids_member(layout: Layout) -> list[_Member]:
+def _stored_ids_member(layout: Layout) -> list[_LineMember]:
     """Return the member `indices` of replayed rows, if a column has their numbers. A pack's are a list already."""
     if layout.id_column is None:
         return []
     is_list = pa.types.is_nested(layout.columns[layout.id_column].type)
-    return [_Member("indices", [], [layout.id_column], "bare" if is_list else "flat")]
+    return [_LineMember("indices", [], [layout.id_column], "bare" if is_list else "flat")]
 
 
 def _list_numbering(plan: Plan, sample_bounds: Ints) -> list[Piece]:

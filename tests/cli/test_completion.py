@@ -26,9 +26,9 @@ def offered(line, shell="zsh", last_word=""):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("c", ["cat", "completion"]),
+        ("c", ["cat", "check", "completion"]),
         ("split --sampler b", ["balanced", "bucketed"]),
-        ("cat out --start-", ["--start-epoch", "--start-sample", "--start-batch"]),
+        ("cat out --start-", ["--start-epoch", "--start-batch", "--start-sample"]),
         ("cat out --orient=r", ["records"]),
         ("split ", "files"),
         ("inspect data.csv --plot ", "files"),
@@ -43,7 +43,7 @@ def offered(line, shell="zsh", last_word=""):
         ("split -l ", []),
         ("split missing.csv -l ", []),
         ("split - -l ", []),
-        ("nonsense -l ", ["cat", "completion", "inspect", "run", "split", "verify"]),
+        ("nonsense -l ", ["cat", "check", "completion", "inspect", "run", "split", "verify"]),
     ],
 )
 def test_what_is_offered(line, words):

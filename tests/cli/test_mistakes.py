@@ -18,7 +18,8 @@ def test_the_short_help_fits_one_screen_and_names_real_flags():
     headings = re.findall(r"^([A-Z][a-z ]+?)(?: \(.*\))?:$", whole, re.MULTILINE)
     assert headings == [
         *("Examples", "Reading", "Columns", "Cutting into batches", "Shuffling and sampling"),
-        *("Holdouts", "Epochs and ranks", "Features for a model", "Output", "Running"),
+        *("Holdouts", "Leaks", "Time series", "Epochs and ranks", "Features for a model"),
+        *("Tokens for a language model", "Output", "Running"),
     ]
 
 
@@ -54,7 +55,7 @@ def test_a_flag_given_twice_gets_a_warning():
 
 
 def test_notes_are_for_surprises():
-    assert split(TABLE, "--length", "user", "--max-tokens", 5).stderr == ""
+    assert split(TABLE, "--group", "user", "-b", 5).stderr == ""
     call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"
     assert "leaving out the key 'id'; --keep-key keeps it" in split(TABLE, *call).stderr
     assert split(TABLE, *call, "--keep-key").stderr == ""
@@ -90,7 +91,7 @@ def test_only_what_was_meant_is_suggested(line, suggestion):
 
 @pytest.mark.parametrize(
     ("keyword", "ending"),
-    [("time", "no option 'time'"), ("lable", "did you mean label?"), ("sep", "did you mean delimiter?")],
+    [("tile", "no option 'tile'"), ("lable", "did you mean label?"), ("sep", "did you mean delimiter?")],
 )
 def test_only_the_keyword_that_was_meant_is_suggested(keyword, ending):
     with pytest.raises(TypeError) as error:
