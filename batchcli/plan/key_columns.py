@@ -355,7 +355,7 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
 
     The values are those that the output will have, after any transform.
     """
-    emitted = {column.name: column for column in table.columns}
+    emitted = {column.name: column.compared_by or column for column in table.columns}
     columns = {column.name: emitted.get(column.name, column) for column in table.keys["partition_by"]}
     for column in columns.values():
         if types.is_nested(_value_type(column)):

@@ -66,7 +66,14 @@ def encode_sample_label(table: Table, options: OutputOptions, context: Context) 
             f"a tar holds the code of {quoted(table.labels[0])}, and a stream's classes are not known at its start",
             f"take them from an earlier run with {flag('--fit-from')}",
         )
-    return encode_labels(table, options, context)
+    coded = encode_labels(table, options, context)
+    # The samples hold the names too, so partitions are named for those.
+    named = {
+        column.name: replace(column, compared_by=column.stored)
+        for column in coded.columns
+        if column.name in table.labels
+    }
+    return coded.with_columns(named)
 
 
 def name_classes(table: Table, uncoded: Table) -> Table:

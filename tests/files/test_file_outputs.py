@@ -385,3 +385,13 @@ def test_a_link_in_an_archive_is_not_followed():
     with tarfile.open("data.tar", "w") as archive:
         archive.addfile(link)
     batchcli("split", "data.tar").fails(1, "'a.jpg' is a link")
+
+
+def test_partitions_of_a_tar_are_named_for_their_classes():
+    make_classes({"cat": 2, "dog": 1})
+    run_split("photos", "--partition-by", "label", "-O", "{partition}.tar")
+    assert [sample["cls"] for name in ("cat", "dog") for sample in read_samples(f"{name}.tar")] == [
+        b"0",
+        b"0",
+        b"1",
+    ]

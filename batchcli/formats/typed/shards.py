@@ -70,7 +70,8 @@ class TypedEncoder(ShardEncoder):
         columns = [column.as_written() for column in table.layout.columns]
         self.extension = FORMATS[options.format or ""].extension
         self.segment_bytes = context.tuning.segment_bytes
-        if find_references(columns):
+        self.carries_files = bool(find_references(columns))
+        if self.carries_files:
             self.segment_bytes //= _SMALLER_WITH_FILES
         self._columns = columns
         self._codec = None if options.compression == "none" else options.compression
@@ -352,17 +353,24 @@ class _SegmentWriter(FileWriter):
         return taken
 
     def _write_segment(self) -> None:
-        # Each step copies the segment, and the allocators would keep every copy.
         rows, size = self._take_waiting()
-        release_freed_memory()
+        self._release_memory()
         table = self._encoder.make_table(rows)
         del rows
-        release_freed_memory()
+        self._release_memory()
         if self._file is None:
             self._file = self._encoder.open(pa.PythonFile(self._sink, "w"), table, size)
         self._file.write_table(table)
         del table
-        release_freed_memory()
+        self._release_memory()
+
+    def _release_memory(self) -> None:
+        """Each step copies the segment, and the allocators would keep every copy.
+
+        Segments of files are so small and so many that getting the memory back would take most of the time.
+        """
+        if not self._encoder.carries_files:
+            release_freed_memory()
 
 
 class TypedDecoder(ShardDecoder):
