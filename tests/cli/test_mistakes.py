@@ -55,7 +55,7 @@ def test_a_flag_given_twice_gets_a_warning():
 
 
 def test_notes_are_for_surprises():
-    assert split(TABLE, "--group", "user", "-b", 5).stderr == ""
+    assert split(TABLE, "--shuffle", "--seed", 0, "-b", 5).stderr == ""
     call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"
     assert "leaving out the key 'id'; --keep-key keeps it" in split(TABLE, *call).stderr
     assert split(TABLE, *call, "--keep-key").stderr == ""
