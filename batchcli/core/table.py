@@ -130,6 +130,8 @@ class Table:
     unnumbered: Collection[str] = ()  # added columns that have no position, and no role unless they are named
     # For a column that others were derived from: those that take its place among the default features.
     stand_ins: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # For each of those stand-ins, once the columns are chosen: the columns that it was derived from.
+    originals: Mapping[str, Sequence[Column]] = field(default_factory=dict)
     exact_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of --label and the like
     needed: Collection[str] = ()  # the columns that a stream must parse
     row_steps: Sequence[RowStep] = ()
@@ -160,9 +162,18 @@ class Table:
 
     @property
     def features_and_labels(self) -> list[Column]:
-        """The columns that make up a row's content, in the table's order."""
+        """The columns that make up a row's content, in the table's order.
+
+        Texts count in place of their tokens, so that no tokeniser or cap changes which rows are equal, or held out.
+        """
         names = {*self.features, *self.labels}
-        return [column for column in self.columns if column.name in names]
+        content = {
+            original.name: original
+            for column in self.columns
+            if column.name in names
+            for original in self.originals.get(column.name, [column])
+        }
+        return list(content.values())
 
     @cached_property
     def layout(self) -> Layout:

@@ -62,8 +62,10 @@ def choose_columns(table: Table, options: InputOptions, keys: KeyNames, context:
             f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0; "
             f"{flag('--verbatim')} copies JSON Lines as they are"
         )
+    originals = [by_name[name] for name in table.stand_ins]
     return replace(
         table,
+        originals=dict.fromkeys(chain(*table.stand_ins.values()), originals),
         columns=[by_name[name] for name in roles.written],
         features=roles.features,
         labels=roles.labels,

@@ -333,3 +333,19 @@ def test_commas_in_prose_make_no_table_of_a_text_file():
     ]
     book = save("\n".join(lines) + "\n", "book.txt")
     assert columns(batchcli("split", book, "--tokenizer", "tok"))["input_ids"] == list(map(encode, lines))
+
+
+def test_texts_that_differ_only_beyond_the_cap_are_no_duplicates():
+    records = [{"text": f"the cat sat on the {last}"} for last in ("mat", "tree", "mat")]
+    result = tokenize(records, "--dedupe", "--max-length", 4, "--oversize", "truncate")
+    assert result.flat("indices") == [0, 1]
+
+
+@pytest.mark.parametrize("options", ["", "--eos", "--max-length 4 --oversize truncate"])
+def test_tokenising_moves_no_row_of_a_hash_holdout(options):
+    records = [{"text": sentence} for sentence in sentences(40)]
+    holdout = ["--split-order", "hash", "--splits", "train=.5,test=.5", "--only", "test"]
+    plain = batchcli(
+        "split", save("".join(json.dumps(row) + "\n" for row in records), "plain.jsonl"), *holdout
+    )
+    assert tokenize(records, *holdout, *options.split()).flat("indices") == plain.flat("indices")
