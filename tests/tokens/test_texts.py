@@ -345,7 +345,5 @@ def test_texts_that_differ_only_beyond_the_cap_are_no_duplicates():
 def test_tokenising_moves_no_row_of_a_hash_holdout(options):
     records = [{"text": sentence} for sentence in sentences(40)]
     holdout = ["--split-order", "hash", "--splits", "train=.5,test=.5", "--only", "test"]
-    plain = batchcli(
-        "split", save("".join(json.dumps(row) + "\n" for row in records), "plain.jsonl"), *holdout
-    )
+    plain = batchcli("split", save_records(records), *holdout)
     assert tokenize(records, *holdout, *options.split()).flat("indices") == plain.flat("indices")
