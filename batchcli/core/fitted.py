@@ -96,3 +96,4 @@ class EarlierFit:
     features: Sequence[str] = ()
     labels: Sequence[str] = ()
     cast_columns: Collection[str] = ()  # those that its --dtype names, which this input need not have
+    named_fills: Sequence[str] = ()  # the columns that its --fill names

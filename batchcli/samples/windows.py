@@ -18,7 +18,8 @@ from pyarrow import types
 from batchcli.core import text
 from batchcli.core.arrays import Ints, bounds_of, positions_within
 from batchcli.core.chunk import Cells, Chunk, LazyChunk
-from batchcli.core.column import Column
+from batchcli.core.column import Column, Step
+from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.encoded import Unit
 from batchcli.core.errors import OptionError
@@ -35,7 +36,7 @@ from batchcli.plan.selection import Selection
 from batchcli.plan.windows import WindowShape, find_windows
 from batchcli.samples import Samples
 from batchcli.spill.pieces import KeptColumns, Piece, PieceKeeper, hand_over
-from batchcli.transform.figures import value_type
+from batchcli.transform.figures import nullify_missing, value_type
 
 # A stored piece is this share of a chunk, since each chunk of windows reads whole pieces.
 _PIECES_PER_CHUNK = 4
@@ -67,7 +68,7 @@ def form_windows(samples: Samples, output: OutputOptions, context: Context) -> S
     rows = timeline.rows_by_series
     row_ids = row_ids_at(table.row_ids, rows[starts + shape.history - 1])
     selection = replace(selection, keys=replace(selection.keys, row_ids=row_ids))
-    windows = _make_table(table, rows, starts, shape, context)
+    windows = _make_table(table, _make_futures(table, output), rows, starts, shape, context)
     provenance = replace(table.provenance, inputs=input_sizes, stored_schema=None)
     return Samples(replace(windows, row_ids=row_ids, provenance=provenance), selection, order)
 
@@ -114,15 +115,69 @@ def _select_windows(
     return starts, selection, input_sizes
 
 
-def _make_table(table: Table, rows: Ints, starts: Ints, shape: WindowShape, context: Context) -> Table:
-    """Store these rows of the table, and return the table of the windows that start at `starts` among them."""
+def _make_futures(table: Table, output: OutputOptions) -> dict[str, Column]:
+    """Return the following values of each label whose past a bare --fill has filled. They stay missing where they were.
+
+    A model would otherwise be trained and scored on values that nobody observed.
+    """
+    source_of = {name: fitted.column for fitted in table.fitted for name in fitted.names}
+    finder = ColumnFinder(
+        list(dict.fromkeys(source_of.get(column.name, column.name) for column in table.columns))
+    )
+    entries = (
+        output.earlier_fit.named_fills
+        if output.earlier_fit
+        else [name for name, _ in output.rules("fill").named]
+    )
+    named = {finder.one("", name) for name in entries if finder.has(name)}
+    filled = {
+        name
+        for fitted in table.fitted
+        if fitted.fill_rule and fitted.column not in named
+        for name in fitted.names
+    }
+    return {
+        column.name: replace(
+            column,
+            field=pa.field(column.name + FUTURE_SUFFIX, column.type),
+            steps=(partial(_keep_missing, column.steps),),
+        )
+        for column in table.columns
+        if column.name in filled and column.name in table.labels and column.stored
+    }
+
+
+def _keep_missing(steps: Sequence[Step], values: pa.Array, row_ids: Ints) -> pa.Array:
+    """Run a column's steps, and return a null wherever the stored value is missing."""
+    is_missing = text.as_mask(nullify_missing(values).is_null())
+    for step in steps:
+        values = step(values, row_ids)
+    return values.take(pa.array(np.arange(len(values)), mask=is_missing))
+
+
+def _make_table(
+    table: Table,
+    futures: Mapping[str, Column],
+    rows: Ints,
+    starts: Ints,
+    shape: WindowShape,
+    context: Context,
+) -> Table:
+    """Store these rows of the table, and return the table of the windows that start at `starts` among them.
+
+    `futures` has the columns that give a label's following values, where those differ from its past.
+    """
     partition_keys = table.keys.get("partition_by", ())
     by_name = {column.name: column for column in [*partition_keys, *table.columns]}
-    stored, null_counts = _store_rows(replace(table, columns=list(by_name.values())), rows, context)
-    _report_missing(table, null_counts, context)
     label_names = _name_labels(table, by_name)
+    by_name |= {column.name: column for column in futures.values()}
+    label_sources = {name: futures.get(name, by_name[name]).name for name in table.labels}
+    stored, null_counts = _store_rows(replace(table, columns=list(by_name.values())), rows, context)
+    _report_missing(table, null_counts, label_sources, context)
     reaches = {name: Reach(name, shape.history - 1, 0) for name in by_name}
-    reaches |= {label_names[name]: Reach(name, shape.lead, shape.horizon) for name in table.labels}
+    reaches |= {
+        label_names[name]: Reach(source, shape.lead, shape.horizon) for name, source in label_sources.items()
+    }
     reaches |= {name: Reach(name, 0, shape.history) for name in table.features}
     columns = {
         name: _describe_column(name, by_name[reach.column], reach.rows, not null_counts[reach.column])
@@ -168,12 +223,14 @@ def _describe_column(name: str, stored: Column, rows: int, is_complete: bool) ->
     )
 
 
-def _report_missing(table: Table, null_counts: Mapping[str, int], reporter: Reporter) -> None:
+def _report_missing(
+    table: Table, null_counts: Mapping[str, int], label_sources: Mapping[str, str], reporter: Reporter
+) -> None:
     """Count the missing values that windows will hold, unless the transform that left them has counted them."""
     changes = Changes()
-    for name in table.labels:
-        if name not in table.label_classes:
-            changes.count(Change.MISSING_LABEL, name, null_counts[name])
+    for name, source in label_sources.items():
+        if name not in table.label_classes or source != name:
+            changes.count(Change.MISSING_LABEL, name, null_counts[source])
     changes.report(reporter)
     known = {fitted.column for fitted in table.fitted if fitted.scale_rule or fitted.fill_rule}.union(
         table.labels

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,11 @@ class ColumnRules:
 
 def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> list[ColumnRules]:
     """Return the rules of each column that gets any, in the table's order."""
-    categories = _Assignment.of("categories", _has_categories, table, options, reporter)
-    scales = _Assignment.of("scale", _can_scale, table, options, reporter)
+    # In windows, a label's past is a feature. Its classes are no quantities, and --encode-labels codes them.
+    classes = table.labels if options.encode_labels else ()
+    uncoded = replace(table, features=[name for name in table.features if name not in classes])
+    categories = _Assignment.of("categories", _has_categories, uncoded, options, reporter)
+    scales = _Assignment.of("scale", _can_scale, uncoded, options, reporter)
     if in_both := sorted(categories.named & scales.named):
         raise OptionError(
             f"column {quoted(in_both[0])} is in both {flag('--scale')} and {flag('--categories')}; keep it in one"
@@ -76,7 +79,11 @@ def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> li
         if fill is not None and fill not in FILL_RULES:
             value = _parse_fill_value(fill, column.type)
             fill = "value"
-        elif fill in STATISTICS and name not in fills.named and (coding or not holds_numbers(column.type)):
+        elif (
+            fill in STATISTICS
+            and name not in fills.named
+            and (coding or name in classes or not holds_numbers(column.type))
+        ):
             fill = "mode"
         if fill or scale or coding:
             is_bare = bool(coding) and name not in categories.named

@@ -125,6 +125,7 @@ def _name_columns_exactly(entries: Sequence[tuple[str, str]], manifest: Manifest
 def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) -> EarlierFit:
     """Return what a manifest has decided, with its columns under the names that they have in an input."""
     source_of = {made: figures.column for figures in manifest.fitted for made in figures.names}
+    fills = OutputOptions(fill=tuple(manifest.options.get("fill", ()))).rules("fill")
 
     def sources(names: Iterable[str]) -> list[str]:
         return list(
@@ -143,6 +144,7 @@ def _describe_fit(manifest: Manifest, name: str, cast_columns: Sequence[str]) ->
         features=sources(manifest.features),
         labels=sources(manifest.labels),
         cast_columns=cast_columns,
+        named_fills=[column for column, _ in fills.named],
     )
 
 

@@ -379,3 +379,32 @@ def test_a_dataset_beyond_memory_reads_its_windows_from_disk():
     features, labels = data[[5, 59_990]]
     assert_allclose(features, [values[5:13], values[59_990:59_998]])
     assert_allclose(labels, [values[13:15, 0], values[59_998:, 0]])
+
+
+HOLED = "t,x,y\n1,1,10\n2,2,20\n3,3,\n4,4,60\n"
+
+
+@pytest.mark.parametrize(("rule", "filler"), [("previous", 20), ("mean", 30), ("0", 0)])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_only_a_fill_that_names_a_label_fills_its_future(rule, filler, is_named):
+    windows = ["--time", "t", "-l", "y", "--window", 1]
+    first = split(HOLED, *windows, "--fill", f"y={rule}" if is_named else rule, "--manifest", "fit.json")
+    for result in (first, split(HOLED, *windows, "--fit-from", "fit.json")):
+        assert result.rows == [[[1, 10]], [[2, 20]], [[3, filler]]]
+        assert result.flat("labels") == [[20], [filler if is_named else None], [60]]
+        assert ("1 missing label in 'y'" in result.stderr) != is_named
+
+
+def test_a_label_that_stays_missing_is_scaled_like_its_past():
+    keywords = {"time": "t", "label": "y", "window": 1, "fill": "previous", "scale": "minmax", "quiet": True}
+    dataset = library.TableDataset(save(HOLED), **keywords)
+    assert_allclose([features[0, 1] for features, _ in dataset], [0, 0.2, 0.2])
+    assert_allclose([labels[0] for _, labels in dataset], [0.2, np.nan, 1])
+
+
+def test_classes_are_neither_scaled_nor_averaged():
+    options = "--time t -l y --window 1 --encode-labels --scale standard --fill mean --manifest fit.json"
+    result = split("t,x,y\n1,1,3\n2,2,7\n3,3,\n4,4,7\n", *options.split())
+    assert json.loads(Path("fit.json").read_text())["label_classes"]["y"] == [3, 7]
+    assert [history[0][1] for history in result.rows] == [0, 1, 1]
+    assert result.flat("labels") == [[1], [None], [1]]
