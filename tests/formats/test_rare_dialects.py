@@ -121,11 +121,11 @@ def test_a_repeated_header_that_could_be_a_row_is_kept():
 
 
 @pytest.mark.parametrize("spill_bytes", [None, 64])
-@pytest.mark.parametrize("last", ["Total,3", '"Grand Total","3"', "合计,3"])
+@pytest.mark.parametrize("last", ["Total,30", '"Grand Total","30"', "合计,30"])
 def test_a_row_of_totals_is_skipped(last, spill_bytes):
     with tuned(spill_bytes=spill_bytes):
-        result = split(f"item,n\n7,1\n8,2\n9,0\n{last}\n")
-    assert result.rows == [[7, 1], [8, 2], [9, 0]]
+        result = split(f"item,n\n7,10\n8,20\n9,0\n{last}\n", "-q")
+    assert result.rows == [[7, 10], [8, 20], [9, 0]]
     assert "line 5: skipping the last row, which is the total" in result.stderr
 
 
@@ -135,6 +135,18 @@ def test_a_last_row_that_is_no_sum_is_kept_with_a_note(last):
     assert len(result.rows) == 4
     assert "line 5: the last row is labelled as a total" in result.stderr
     assert "makes column" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "rows", ["of,2\nthe,3\ntotal,5", "good,1\nbad,-1\nnice,1\nsum,1", "good,1.5\nbad,-1\ntotal,0.5"]
+)
+def test_a_word_whose_value_is_the_sum_by_chance_is_a_row(rows):
+    assert len(split(f"word,n\n{rows}\n").rows) == len(rows.splitlines())
+
+
+def test_a_stream_warns_of_a_total_that_came_too_late_to_skip():
+    result = split("item,n\n" + "a,1\n" * 30_000 + "Total,30000\n", "--stream", "-q", "-O", "out.csv")
+    assert "line 30002: the last row is labelled as a total, and was read as a row" in result.stderr
 
 
 def test_other_last_rows_get_none():

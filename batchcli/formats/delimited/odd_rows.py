@@ -23,6 +23,8 @@ _BYTES_OF_NO_VALUE = b' \t\r\n",;|\x1a'
 _LAST_RECORDS = 10
 # A report rounds its rows and their total separately.
 _ROUNDING_OF_TOTALS = 1e-3
+# A smaller whole number, such as a class or a word's length, can be its column's sum by chance.
+_LEAST_TELLING_SUM = 10
 
 
 def is_total(line: bytes) -> bool:
@@ -31,18 +33,23 @@ def is_total(line: bytes) -> bool:
 
 
 def ends_with_sum(chunks: Iterable[list[pa.Array]]) -> bool:
-    """Whether the last value of some column of numbers is the sum of two or more values above it."""
-    sums = counts = last_values = np.zeros(1)
+    """Whether the last row has the sum of two or more values above it, where chance would hardly give that."""
+    sums = counts = largest = last_values = np.zeros(1)
     for arrays in chunks:
         columns = [array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for array in arrays]
         values = np.nan_to_num(np.stack(columns), posinf=0, neginf=0)
         with np.errstate(over="ignore", invalid="ignore"):
             sums = sums + values.sum(axis=1)
         counts = counts + np.count_nonzero(values, axis=1)
+        largest = np.maximum(largest, np.abs(values).max(axis=1))
         last_values = values[:, -1]
     with np.errstate(over="ignore", invalid="ignore"):
         is_sum = np.isclose(sums - last_values, last_values, rtol=_ROUNDING_OF_TOTALS, atol=0)
-    return bool((is_sum & (counts > 2) & (last_values != 0)).any())
+    is_sum &= (counts > 2) & (last_values != 0)
+    # Small scores of both signs cancel out, so that their sum may well be another score.
+    is_large = np.abs(last_values) >= _LEAST_TELLING_SUM
+    is_telling = is_large | ((last_values % 1 != 0) & (np.abs(last_values) == largest))
+    return bool((is_sum & is_telling).any() or is_sum.sum() > 1)
 
 
 @record
@@ -90,11 +97,9 @@ class OddRows:
             notes.append(Note(f"the header repeats here{more} and is {outcome}", self.first_repeat_line))
         if skips_total:
             message = "skipping the last row, which is the total of the rows above it"
-            notes.append(Note(message, self.total_line))
+            notes.append(Note(message, self.total_line, is_warning=True))
         elif self.total_line:
-            message = (
-                "the last row is labelled as a total, but is no sum of the others, so it is read as a row"
-            )
+            message = "the last row is labelled as a total, but may not be the sum, so it is read as a row"
             notes.append(Note(message, self.total_line))
         return notes
 

@@ -10,6 +10,7 @@ from batchcli.core.column import Column
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag, quoted
 from batchcli.core.notes import Reporter
+from batchcli.formats.delimited.odd_rows import OddRows
 from batchcli.formats.delimited.reader import DelimitedFile
 from batchcli.formats.delimited.scanner import DelimitedBlock, make_chunk
 from batchcli.formats.text.chunker import Arrivals
@@ -30,8 +31,19 @@ class DelimitedStreamParser(StreamParser):
         self._filler_positions = {names.index(name) for name in head.fillers}
         # Lines with no value wait here, since they are rows only if another record follows them.
         self._waiting: list[Chunk | Rejected] = []
+        self._odd_rows = OddRows()
         if len(names) > 1 and not head.blank_lines.count:
             self.blank_line_dialect = head.table.dialect
+
+    def follow(self, arrivals: Arrivals) -> Iterator[Chunk | Rejected]:
+        yield from super().follow(arrivals)
+        line = self._odd_rows.total_line
+        # The scan of the first rows has dealt with a total that is among them.
+        if line and line != self._head.odd_rows.total_line:
+            self._reporter.warn(
+                f"{self._head.name}, line {line}: the last row is labelled as a total, and was read as a row; "
+                f"without {flag('--stream')}, it is skipped if it is the sum of the others"
+            )
 
     def _cut_records(self, arrivals: Arrivals) -> Iterator[Records]:
         table = self._head.table
@@ -51,6 +63,7 @@ class DelimitedStreamParser(StreamParser):
         self._check_types(block, kinds, place, is_alone)
         self._kinds = kinds
         self._note_repeated_header(block)
+        self._odd_rows.add(block.odd_lines)
 
         parsed: list[Chunk | Rejected] = [self._make_chunk(block)] if rows else [*block.rejected]
         if len(block.empty_rows) or not parsed:
