@@ -38,7 +38,7 @@ def recorded_call(name: str, manifest: Manifest) -> Call:
         call = _rebuild_call(manifest.options, _as_output_folder(name) if manifest.files is None else None)
         # An older release may have accepted a combination that is now refused, and its folder must still open.
         if not manifest.is_from_older_release:
-            check_recorded(call.source, call.order)
+            check_recorded(call.source, call.order, call.output)
         _check_columns(manifest, call.order, call.output)
         _check_shards(manifest, call.order)
     except (OptionError, TypeError, ValueError) as error:
@@ -69,7 +69,7 @@ def repeating(name: str, manifest: Manifest, encoding: str | None) -> Iterator[C
     if call.unknown or manifest.order_version > ORDER_VERSION:
         raise IntegrityError(f"{name}: a newer batchcli wrote it; upgrade to check it against its source")
     try:
-        check_recorded(call.source, call.order)
+        check_recorded(call.source, call.order, call.output)
         yield call
     except (InputError, OptionError) as error:
         raise _explain_refusal(name, manifest, error) from error

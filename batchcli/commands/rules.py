@@ -481,9 +481,9 @@ def check_leak_search(call: GivenOptions) -> None:
     Checker(call).apply([*READING, *CHECK_COMMAND, *FORMAT]).raise_faults()
 
 
-def check_recorded(source: InputOptions, order: OrderOptions) -> None:
+def check_recorded(source: InputOptions, order: OrderOptions, output: OutputOptions) -> None:
     """Raise OptionError for the faults of the options in a manifest."""
-    Checker(GivenOptions(source, order)).apply([*READING, *ORDER]).raise_faults()
+    Checker(GivenOptions(source, order, output)).apply([*READING, *ORDER]).raise_faults()
 
 
 def check_table(call: GivenOptions) -> None:

@@ -177,6 +177,11 @@ class _FileAssembler:
     def _companion_path(self, path: str) -> str:
         return f"{os.path.splitext(path)[0]}{self.companion_suffix}"
 
+    def discount_companion(self, file: FileRecord) -> FileRecord:
+        """Return the record with no rows if it is a companion's, since the main file has counted them."""
+        is_companion = self.companion_suffix and file.path.endswith(self.companion_suffix)
+        return replace(file, rows=0, batches=0) if is_companion else file
+
     def put_companion(self, path: str, writer: FileWriter) -> list[FileMeter]:
         """Write the companion of a closed file, if its format has one, and return its meter."""
         if not self.companion_suffix:
@@ -472,6 +477,7 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
                 FileRecord(file.path, file.rows, file.batches, file.bytes, file.sha256)
                 for file in self._records
             )
+            self.files = list(map(self._files.discount_companion, self.files))
         yield from ()
 
     def _end_stream(self, stream: _StreamAssembler) -> None:

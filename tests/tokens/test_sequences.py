@@ -172,7 +172,16 @@ def test_megatrons_pair(extra_tokens, code, more):
     assert read_megatron("a") == (code, DOCUMENTS)
     assert columns(batchcli("split", "a.bin"))["input_ids"] == DOCUMENTS
     assert [file["path"] for file in json.loads(Path("run.json").read_text())["files"]] == ["a.bin", "a.idx"]
-    assert batchcli("verify", "run.json", "--source").code == 0
+    assert f"OK: {len(DOCUMENTS)} rows in 2 files" in batchcli("verify", "run.json", "--source").stderr
+
+
+@pytest.mark.parametrize("format", ["bin", "megatron"])
+def test_token_files_of_ready_lists_are_verified(format):
+    source = save_records([{"ids": [number, 2]} for number in range(6)])
+    options = ["--length", "ids", "-b", 3, "-f", format, "-O", "{batch}.bin", "--manifest", "run.json"]
+    assert batchcli("split", source, *options).code == 0
+    assert "OK: 6 rows" in batchcli("verify", "run.json", "--source").stderr
+    assert batchcli("inspect", "run.json").code == 0
 
 
 def test_an_index_is_never_left_beside_another_bin():

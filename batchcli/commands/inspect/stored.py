@@ -266,6 +266,8 @@ def _explain_unreadable(manifest: Manifest, call: Call) -> str | None:
         return "that run wrote to stdout"
     if manifest.options.get("run"):
         return "the files hold the output of a command"
+    if call.output.is_token_file:
+        return "a token file holds only ids"
     if manifest.is_from_older_release:
         return "an older batchcli wrote the manifest; inspect the files themselves"
     return None
