@@ -203,6 +203,9 @@ def _describe_scan(
     )
     row_ids = _number_rows(features, kept_rows, context)
     table = Table(source, source.columns, provenance, row_ids, options.is_verbatim)
+    if options.reads_documents and options.input_format and provenance.listings:
+        # Each file is a document, and as for other files, its path does not tell it from an equal one.
+        table = replace(table, identity=[column for column in table.columns if column.name == "text"])
     if joined:
         table = replace(table, labels=joined.label_names, hidden=joined.hidden)
     rejected = [bad_record for union in unions for bad_record in union.rejected]

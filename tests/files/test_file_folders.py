@@ -135,6 +135,8 @@ def test_with_a_tokenizer_each_text_file_is_a_document():
         "b.txt": [2],
     }
     assert "leaving out 1 file that is not text: 'c.bin'" in run_split(*options).stderr
+    save("two", "docs/copy.txt")
+    assert [row["path"] for row in list_records(*options, "--dedupe")] == ["a.md", "a.txt", "b.txt"]
     save(b"caf\xe9", "docs/d.txt")
     batchcli("split", *options).fails(1, "d.txt: byte 3 is not valid utf-8", "--encoding")
 
