@@ -93,6 +93,7 @@ def helps():
     return {name: process(name, "--help", env=environment()).stdout.decode() for name in commands.commands}
 
 
+@pytest.mark.slow
 @needs_a_shell
 @pytest.mark.parametrize(
     "page", [it for it in PAGES if BLOCK.search(it.read_text("utf-8"))], ids=lambda it: it.name
@@ -130,6 +131,7 @@ def test_the_option_reference_is_the_help():
     assert_current(page, page.read_text(encoding="utf-8").split("\n## batchcli ")[0] + "".join(sections))
 
 
+@pytest.mark.slow
 @needs_a_shell
 def test_the_examples_in_the_help_run(warm_shell):
     shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)

@@ -56,6 +56,7 @@ def service(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 @needs_a_shell
 @pytest.mark.skipif(os.name != "posix", reason="starts POSIX commands")
 def test_each_text_gets_its_vector_and_is_paid_for_once(service):

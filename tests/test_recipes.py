@@ -31,6 +31,7 @@ def execute(statement, rows=((),)):
             database.execute(statement, parameters)
 
 
+@pytest.mark.slow
 def test_a_query_that_fails_halfway_does_not_replace_the_batches():
     script, commands = blocks_of("Batches from a SQL query")
     Path("query.py").write_text(script)
@@ -73,6 +74,7 @@ def answer(request):
     return {"custom_id": request["custom_id"], "response": response, "error": None}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
 def test_each_row_gets_its_own_answer_from_a_batch_api(monkeypatch):
     prepare, join = blocks_of("Files for a batch API")

@@ -108,6 +108,7 @@ def check(batches, rows, words):
             assert max(earlier) < min(later)
 
 
+@pytest.mark.slow
 def test_random_options_keep_the_promises(seed):
     draws = random.Random(seed)
     rows, format = drawn_rows(draws), draws.choice(["csv", "jsonl", "parquet"])
@@ -154,6 +155,7 @@ def test_random_options_keep_the_promises(seed):
             assert table["again"].equals(table["id"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="kills processes")
 def test_a_kill_at_any_moment_loses_nothing(seed):
     draws = random.Random(seed)

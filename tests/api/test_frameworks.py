@@ -86,6 +86,7 @@ def check_seed_decides(cases_by_rank):
         assert epochs == [listed(loader) for _ in epochs]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 @pytest.mark.skipif(not all(map(find_spec, FRAMEWORKS)), reason=f"needs {', '.join(FRAMEWORKS)}")
 @pytest.mark.parametrize("ranks", [1, 2])

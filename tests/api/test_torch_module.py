@@ -318,6 +318,7 @@ def test_data_iter_follows_torchs_seed_unless_it_has_its_own():
     assert list(bt.data_iter(5, DATA, DATA, seed=1)) == list(bc.data_iter(5, DATA, DATA, seed=1))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_overfitting_with_a_batch_sampler_says_what_to_do():
     lightning = pytest.importorskip("lightning")

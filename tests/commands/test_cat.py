@@ -104,6 +104,7 @@ def test_every_order(order, storage):
     assert_replays([*CHURN, "-b", 64, *order.split()], *storage.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("together", "chunk_bytes"), [(1, 500), (2, 1), (100, 30), (100, None)])
 def test_sizes_and_workers_never_show(format, together, chunk_bytes):
@@ -129,6 +130,7 @@ AS_TYPED = (
 PLAIN = "a,b,c,d\n" + "1.10,-2,3e5,7\n" * 40 + "NA,1,2,+3\n5.,,1e-300,4\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", TEXT_FORMATS)
 @pytest.mark.parametrize(
     "table", [AS_TYPED, PLAIN, "a;b\n1,10;x\n2,5;y\n", 'v\n1.0\n\n2.50\n""\n'], ids=range(4)
@@ -176,6 +178,7 @@ def test_cutting_jsonl_records_equals_parsing_them():
 TRICKY = st.text('"\\,:{}[]a\n é', max_size=6)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(TRICKY, st.lists(TRICKY, max_size=2), TRICKY), min_size=1, max_size=4), TRICKY)
 def test_json_punctuation_in_text_does_not_mislead(rows, name):
     first, lists, last = zip(*rows, strict=True)
@@ -296,6 +299,7 @@ def test_files_never_mix_splits():
     assert batchcli("cat", "out", "--rank", 0, "--only", "test", "-O", "test.csv").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     "options", [["-b", 500], ["-b", 7, "--world-size", 3, "--batches-per-shard", 40]], ids=str

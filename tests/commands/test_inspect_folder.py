@@ -246,6 +246,7 @@ def places(value, path=()):
     return [it for key, child in children for it in [(*path, key), *places(child, (*path, key))]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["csv", "jsonl", "npz", "parquet"])
 def test_no_value_in_a_manifest_gives_a_traceback(format):
     document = write_everything(format)

@@ -22,6 +22,7 @@ def facts(*arguments):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", CODECS)
 def test_the_facts_are_those_of_a_folder_of_the_same_batches(format):
     call = [

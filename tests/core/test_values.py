@@ -96,6 +96,7 @@ def test_json_keeps_every_digit_that_was_typed():
     assert strict_json(split(f"v\n{digits}\n").stdout, parse_float=Decimal)["features"] == [[Decimal(digits)]]
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=20))
 def test_any_float_survives_text_and_parquet(values):
     assert same(column(map(repr, values)), values)

@@ -289,6 +289,7 @@ def tables(draw):
     return draw(st.lists(st.tuples(*kinds).map(list), min_size=2, max_size=8))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 5)
 @given(
     rows=tables(),

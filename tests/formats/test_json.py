@@ -160,6 +160,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(VALUES, min_size=1, max_size=5), st.integers(1, 80))
 def test_any_json_keeps_its_value(values, chunk_bytes):
     records = [{"v": it} for it in values]
@@ -186,6 +187,7 @@ ODD = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.sampled_from("nftl"), st.sampled_from([*ODD, None])), max_size=3))
 def test_the_kernels_parser_gives_the_bytes_and_notes_of_pythons(changes):
     records = [{"n": str(n), "f": f"{n}.5", "t": '"a\\u00e9"', "l": "[1,2]"} for n in range(400)]

@@ -111,6 +111,7 @@ def test_concatenated_streams_are_read_to_their_end(codec):
     assert split(CODECS[codec](b"a\n1\n") + CODECS[codec](b"2\n"), name="t").rows == [[1], [2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [it for it in CODECS if it])
 def test_truncated_compression(codec):
     data = CODECS[codec](b"n\n" + b"".join(b"%d\n" % (n * n) for n in range(100_000)))
@@ -333,6 +334,7 @@ def test_limits_of_width_and_depth():
     split(npy(np.zeros((1, 200_001), np.int8)), name="t").fails(1, "limit of 200,000")
 
 
+@pytest.mark.slow
 def test_20000_columns_and_a_50_mb_cell():
     header = ",".join(f"c{n}" for n in range(20_000))
     assert split(f"{header}\n" + (",".join(["1.5"] * 20_000) + "\n") * 3).rows == [[1.5] * 20_000] * 3
@@ -401,6 +403,7 @@ def test_a_numpy_file_of_many_fields():
     split(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", name="a.npy").fails(1, "limit of 8 MiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "unused"),
     [

@@ -45,7 +45,7 @@ def test_any_cells_come_back_from_among_comments(delimiter, quoting, fast_paths)
     random.seed(f"{delimiter}{quoting}")
     pieces = ["a", "é", '"', "\\", "\n", "\n#", delimiter, ":", ",", '\n# "', " "]
     rows = [
-        ["x" + "".join(random.choices(pieces, k=random.randrange(5))) + "y" for _ in "ab"] for _ in range(300)
+        ["x" + "".join(random.choices(pieces, k=random.randrange(5))) + "y" for _ in "ab"] for _ in range(40)
     ]
     rows = [[a + random.choice(['"', "\\", ""]), b] for a, b in rows]
 

@@ -137,6 +137,7 @@ def test_every_type(output):
     assert_same_beyond_memory(path, "--shuffle", *output.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("match", [[], ["--on", "id"]], ids=str)
 @pytest.mark.parametrize("bad_records", [False, True])
 def test_each_label_stays_with_its_row(match, bad_records):
@@ -151,6 +152,7 @@ def test_each_label_stays_with_its_row(match, bad_records):
     assert len(result.rows) == 500 - 7 * bad_records
 
 
+@pytest.mark.slow
 def test_labels_in_another_order_are_read_a_fixed_number_of_times():
     keys = np.random.default_rng(0).permutation(2000)[:1900].tolist()
     tags = [None if n % 7 == 0 else b"%04d" % n for n in range(2000)]
@@ -183,6 +185,7 @@ LARGE_SHARDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["", "--shuffle --seed 1", "--splits a=.7,b=.3 --seed 1"])
 @pytest.mark.parametrize("format", LARGE_SHARDS)
 def test_a_shard_made_in_parts_is_the_shard_made_whole(format, order):

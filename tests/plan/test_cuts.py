@@ -145,6 +145,7 @@ def file_sizes(folder):
     return [path.stat().st_size for path in Path(folder).glob("[!.]*")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "output",
     [
@@ -258,6 +259,7 @@ def test_each_partition_drops_its_own_short_batch():
     split(TABLE, "--partition-by", "user", "--group", "kind").fails(1, "group 'a' has several values")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", CODECS)
 def test_a_partitioned_folder_replays_loads_and_resumes(format):
     call = (

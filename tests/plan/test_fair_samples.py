@@ -16,6 +16,7 @@ def rows_by_split(result):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouping", [[], ["--group", "id"]], ids=["rows", "groups"])
 def test_every_row_of_a_small_class_can_be_tested(grouping):
     path = save("id,c\n" + "".join(f"{row},{name}\n" for row, name in enumerate("aabbcdefgh")))

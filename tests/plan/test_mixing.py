@@ -122,6 +122,7 @@ BY_BATCH = [
 ]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(BY_ROW + BY_BATCH), st.data())
 def test_runs_on_other_numbers_of_machines_make_up_the_epoch(order, data):
     arguments, size = ["split", *sources(70, 53), *order.split(), "--seed", 4, "--uneven", "pad"], 6

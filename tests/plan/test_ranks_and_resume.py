@@ -52,6 +52,7 @@ def test_the_four_rules():
     assert run("--uneven", "keep").each("rank") == [0, 1, 2, 0, 1, 2, 0]
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 3)
 @given(
     st.integers(1, 40),

@@ -99,6 +99,7 @@ def test_a_stream_refuses_a_later_number_that_its_decimal_would_round(name):
     assert "--types" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", ["0", "7", "12345678", "123456789", "-123456789"])
 @pytest.mark.parametrize("zeros", ["", "000"])
 def test_the_kernel_finds_the_same_long_numbers(whole, zeros):

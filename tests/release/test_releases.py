@@ -167,6 +167,7 @@ def printed_by(*arguments):
     return done.stdout.decode()
 
 
+@pytest.mark.slow
 @each_release
 def test_a_program_gives_its_output(release):
     assert printed_by(release / "program.py") == (release / "program.txt").read_text("utf-8")

@@ -37,6 +37,7 @@ def assert_same_on_cluster(address, *arguments, stdin=b""):
     assert set(os.listdir()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["unshuffled ranks", "epochs", "balanced", "bucketed", "holdout"])
 def test_orders(address, order):
     assert_same_on_cluster(address, save(csv_of(table())), *ORDERS[order].split())
@@ -49,6 +50,7 @@ def test_outputs(address, output):
     assert_same_on_cluster(address, save(csv_of(table())), "--shuffle", "-l", "kind", *output.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -125,6 +127,7 @@ def test_an_unreachable_scheduler():
     assert os.listdir() == ["data.csv"]
 
 
+@pytest.mark.slow
 def test_a_worker_killed_midway_and_then_none_left(tmp_path_factory):
     call = [save(ids(60_000)), "-b", 100, "--shuffle", "--seed", 1, "--epochs", 3, "-q"]
     assert batchcli("split", *call, "-o", "local").code == 0
@@ -141,6 +144,7 @@ def test_a_worker_killed_midway_and_then_none_left(tmp_path_factory):
     assert snapshot("out") == snapshot("local")
 
 
+@pytest.mark.slow
 def test_a_local_cluster():
     call = ["split", save(csv_of(table())), "--shuffle", "--seed", 1]
     assert batchcli(*call, "-o", "threads").code == 0

@@ -43,6 +43,7 @@ def test_columns_count_in_the_budget(name, content):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("comment", ["", "# the kernel declines a block with a comment\n"])
 def test_a_wide_table_stays_within_the_limit_that_its_refusal_names(comment):
@@ -61,6 +62,7 @@ def test_a_wide_table_stays_within_the_limit_that_its_refusal_names(comment):
     assert int(limit) < (400 if is_available() and not comment else 700)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "arrow", "parquet"])
 def test_records_with_few_of_many_keys(format):
     values = [7, "text", [1.5], {"a": True}]

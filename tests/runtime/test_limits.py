@@ -133,6 +133,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", PLANS, ids=str)
 def test_planning_takes_no_more_than_is_set_aside(settings):
     rows, chance = 400_000, np.random.default_rng(0)

@@ -185,6 +185,7 @@ def test_a_manifest_there_is_not_trusted(store, bucket, command):
     batchcli(command, f"{bucket}/out").fails(1, "batch-000000.csv", "differs")
 
 
+@pytest.mark.slow
 def test_a_cluster_reads_spills_and_writes_there(store, bucket, objects, tmp_path_factory):
     pytest.importorskip("distributed")
     store.pipe(source := f"{bucket}/data.csv", csv_of(table()))

@@ -68,6 +68,7 @@ def without_temp():
     return {path: it for path, it in snapshot().items() if it is not None or not path.startswith("temp")}
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_new_folder():
     save(ids(100), "start/data.csv")
     wanted, kept = unbroken(*CALL, "--seed", 1), set()
@@ -80,6 +81,7 @@ def test_a_kill_at_any_step_of_a_new_folder():
     assert sum("resuming" in it for it in kept) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--resume", "--fsync"])
 def test_a_kill_at_any_step_of_an_overwrite(flag):
     save(ids(100), "start/data.csv")
@@ -285,6 +287,7 @@ def test_resume_takes_an_option_that_the_folders_release_lacked_as_its_default()
 FILES = ["-b", 20, "--shuffle", "--splits", "a=.7,b=.3", "-O", "o/{split}-{batch}.csv", "--resume", "-j", 1]
 
 
+@pytest.mark.slow
 def test_plain_files_are_resumed_after_a_kill_at_any_step():
     save(ids(100), "start/data.csv")
     call = [*FILES, "--seed", 1, "--manifest", "o/m.json", "--temp-dir", "temp"]

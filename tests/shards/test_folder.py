@@ -219,6 +219,7 @@ def die_at_rename(step, *arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", range(6))
 def test_the_next_run_undoes_a_swap_that_was_killed(step):
     shards(ids(4), "-b", 2)

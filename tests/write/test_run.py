@@ -220,6 +220,7 @@ def test_what_a_command_leaves_behind_is_ended():
     assert_all_ended()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("source", ["data.csv", "-"])
 def test_no_process_outlives_a_signal(number, source):
@@ -240,6 +241,7 @@ def test_no_process_outlives_a_signal(number, source):
     assert not Path("out.txt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_gigabyte_of_output_waits_on_disk():
     script = """if [ $BATCHCLI_BATCH = 0 ]; then until [ -e made ]; do sleep .05; done
@@ -448,6 +450,7 @@ class TestJournal:
         second.fails(1, "another batchcli run is using this journal")
         assert first.returncode == 0
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
     def test_kills_cost_at_most_the_batches_in_flight(self, output):
         draws, script, jobs = random.Random(0), LOGGED + "touch up; sleep .02; " + DOUBLED, 3
@@ -466,6 +469,7 @@ class TestJournal:
 
 
 class TestAttach:
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         "order",
         [
@@ -773,6 +777,7 @@ def test_a_failed_run_leaves_no_manifest():
     assert os.listdir() == ["data.csv"]
 
 
+@pytest.mark.slow
 def test_results_too_large_for_one_parquet_file_are_refused_after_the_first_batches():
     def run(limit, rows):
         started = []

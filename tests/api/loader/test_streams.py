@@ -59,6 +59,7 @@ class Counting(bc.IterableDataset):
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 @pytest.mark.parametrize("taken", [0, 1, 3, 4, 6, None])
 def test_a_stream_resumes_through_its_own_state(workers, taken):

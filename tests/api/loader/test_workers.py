@@ -36,6 +36,7 @@ def until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_workers_change_no_batch(method):
     batchcli("split", SAMPLES / "data.csv", "-l", "y", "-b", 100, "-o", "out", "-f", "parquet")
@@ -211,6 +212,7 @@ def script(text):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize(("method", "ending"), [*((it, "SIGKILL") for it in METHODS), (METHODS[0], "SIGINT")])
 def test_workers_end_with_their_parent(method, ending):
