@@ -43,6 +43,7 @@ class Call:
             is_plain=is_plain,
             row_tokens=self.order.seq_len,
             reads_documents=self.order.tokenizer is not None,
+            joins_tokens=self.order.tokenizer is not None and self.order.writes_only_tokens,
             derived_names=added_names(self.source, self.order, self.output),
             makes_windows=bool(self.order.window),
             # An earlier fit decides for itself which columns are features.

@@ -99,6 +99,9 @@ class Column:
 
 # A pseudo-column with each row's text as the file has it, line end included. No real column has this name.
 RECORD = Column(pa.field("\0record", pa.large_string()))
+# Pseudo-columns with a little of the text on each side of a passage. They are empty at the ends of its file.
+TEXT_BEFORE = Column(pa.field("\0text before", pa.large_string()))
+TEXT_AFTER = Column(pa.field("\0text after", pa.large_string()))
 
 
 def common_window(windows: Iterable[int]) -> int:

@@ -97,6 +97,9 @@ class Provenance:
         Any
     ] = ()  # the `Origin` of each file of --not-in, whose fingerprint a manifest has too
     is_sparse: bool = False  # whether a numbered column that the inputs lack is 0 in every row
+    has_passages: bool = (
+        False  # whether some text is cut into rows, which have `TEXT_BEFORE` and `TEXT_AFTER`
+    )
     # For each input file: the folder that paths in it start from, if it is local, and how many records it has.
     folders: Sequence[tuple[str | None, int]] = ()
     # For each folder of files, and each column of --embed: its name, its files' total size, and their fingerprint.

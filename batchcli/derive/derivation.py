@@ -51,11 +51,12 @@ class Derivation:
         present = {column.name for column in table.columns}
         added = [column for column in self.outputs if column.name not in present and not column.is_internal]
         names = [column.name for column in added]
+        input_names = [column.name for column in self.inputs if not column.is_internal]
         table = table.with_columns({column.name: column for column in self.outputs})
         table = replace(
             table,
             columns=[*table.columns, *added],
-            needed=[*table.needed, *(column.name for column in self.inputs)],
+            needed=[*table.needed, *input_names],
             unnumbered=[*table.unnumbered, *(() if self.placement is Placement.LAST else names)],
             hidden=[
                 *table.hidden,
@@ -63,7 +64,7 @@ class Derivation:
             ],
         )
         if self.placement is Placement.INSTEAD:
-            first, *others = (column.name for column in self.inputs)
+            first, *others = input_names
             table = replace(table, stand_ins={**table.stand_ins, first: names, **dict.fromkeys(others, ())})
         return table.apply(self._extend_source, context)
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask, bounds_of, positions_within
 from batchcli.core.arrow_types import is_json, is_list, is_text, working_type
-from batchcli.core.column import Column
+from batchcli.core.column import TEXT_AFTER, TEXT_BEFORE, Column
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
@@ -59,11 +59,13 @@ def tokenize(
     is_chat = _holds_messages(inputs[0])
     if is_chat:
         require_package("jinja2")
+    joins_passages = _joins_passages(table, order, output, context)
     recipe = _Recipe(
         files=files,
         names=[column.name for column in inputs],
         are_json=[is_json(column.type) for column in inputs],
         is_chat=is_chat,
+        joins_passages=joins_passages,
         has_completion=order.completion is not None,
         frame=_find_frame(order, len(inputs), is_chat),
         eos_id=_choose_eos(order, output),
@@ -85,7 +87,29 @@ def tokenize(
         )
     if not IS_COMPILED and source_bytes(table.source) > _LARGE_INPUT:
         context.note("version 1 of the tokenizers package is many times faster: pip install 'tokenizers>=1'")
+    if joins_passages:
+        inputs += [TEXT_BEFORE, TEXT_AFTER]
     return Derivation(inputs, outputs, recipe.compute, Placement.INSTEAD, activity="tokenising")
+
+
+def _joins_passages(table: Table, order: OrderOptions, output: OutputOptions, context: Context) -> bool:
+    """Whether each passage of a file is followed by the next one in the output, so that nothing may come between."""
+    if not (table.provenance.has_passages and order.writes_only_tokens) or order.completion is not None:
+        return False
+    is_in_order = order.drawer_name == "sequential" and order.cutter_name == "in_order" and not order.shuffle
+    loses_text = order.dedupe or order.dedupe_by or order.not_in or order.near or order.row_token_cap
+    # Ranks take rows in turn, and Megatron shuffles the sequences that its index lists.
+    is_dealt_out = order.seq_len is None and ((order.world_size or 1) > 1 or output.format == "megatron")
+    stays_in_order = is_in_order and not (loses_text or is_dealt_out)
+    if stays_in_order and (not order.split_names or (order.splits and order.split_order == "source")):
+        return True
+    other_way = (
+        f"{flag('--split-order source')} cuts the text in one place instead"
+        if stays_in_order and order.splits
+        else f"{flag('--input-format files')} keeps each file whole"
+    )
+    context.note(f"passages of about 4 KB may be parted, so each is a document of its own; {other_way}")
+    return False
 
 
 def _refuse_two_chat_columns(table: Table) -> None:
@@ -224,6 +248,12 @@ class _Segment:
         is_label = self.is_label if isinstance(self.is_label, bool) else self.is_label[is_kept]
         return replace(self, tokens=TokenLists(self.tokens.ids[is_kept], lengths), is_label=is_label)
 
+    def drop_first(self, counts: Ints) -> "_Segment":
+        """Return a segment that has no labels of its own without the first `counts` tokens of each row."""
+        lengths = self.tokens.lengths
+        is_kept = positions_within(lengths) >= np.repeat(counts, lengths)
+        return replace(self, tokens=TokenLists(self.tokens.ids[is_kept], np.maximum(lengths - counts, 0)))
+
     def ends_with(self, id: int) -> Mask:
         """Return, for each row, whether this id is its last."""
         lengths = self.tokens.lengths
@@ -240,6 +270,7 @@ class _Recipe:
     names: Sequence[str]  # of the input columns
     are_json: Sequence[bool]  # for each input column, whether its values are JSON text
     is_chat: bool
+    joins_passages: bool  # whether the input columns end with `TEXT_BEFORE` and `TEXT_AFTER`
     has_completion: bool
     frame: Frame
     eos_id: int | None
@@ -287,12 +318,15 @@ class _Recipe:
     def compute(self, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
         """Return the output columns for a chunk. A row that has no text, and may be dropped, gets empty lists."""
         arrays = list(map(unwrap_values, arrays))
-        has_text = self._find_rows_with_text(arrays, row_ids)
+        has_text = self._find_rows_with_text(arrays[: len(self.names)], row_ids)
         if not has_text.all():
             arrays = [array.filter(pa.array(has_text)) for array in arrays]
-        encode = self._encode_conversations if self.is_chat else self._encode_texts
-        texts, has_eos = encode(arrays, row_ids[has_text])
-        segments, lost = self._add_special_tokens(texts, has_eos)
+        if self.joins_passages:
+            segments = self._encode_passages(arrays, row_ids[has_text])
+            lost = np.zeros(len(arrays[0]), np.int64)
+        else:
+            encode = self._encode_conversations if self.is_chat else self._encode_texts
+            segments, lost = self._add_special_tokens(*encode(arrays, row_ids[has_text]))
 
         row_lengths = sum(segment.tokens.lengths for segment in segments)
         bounds = bounds_of(_spread(row_lengths, has_text))
@@ -341,13 +375,45 @@ class _Recipe:
             return segments, np.zeros(len(row_ids), np.bool_)
         return segments, segments[-1].ends_with(self.eos_id)
 
+    def _encode_passages(self, arrays: list[pa.Array], row_ids: Ints) -> list[_Segment]:
+        """Return the segments of passages, which together have the ids of their whole file.
+
+        A token may span a border, or depend on the text beyond it. So a passage is tokenised along with some text on
+        each side. It starts after as many tokens as the text before it has alone, and ends where the next one starts.
+        """
+        passages, before, after = arrays
+        (wide,), has_eos = self._encode_texts([text.concat(before, passages, after)], row_ids)
+        # These are the texts that the next passages have before them.
+        heads = after.to_pylist()
+        tails = [
+            passage[-len(head) :] if head else ""
+            for passage, head in zip(passages.to_pylist(), heads, strict=True)
+        ]
+        starts = self._tokenizer.encode(before.to_pylist()).lengths
+        across_borders = self._tokenizer.encode(
+            [tail + head for tail, head in zip(tails, heads, strict=True)]
+        )
+        stops = wide.tokens.lengths - across_borders.lengths + self._tokenizer.encode(tails).lengths
+        is_first = text.byte_lengths(before) == 0
+        is_last = text.byte_lengths(after) == 0
+        opening, closing = self.frame.pieces
+        opening_types, closing_types = self.frame.piece_types
+        segments = [
+            _Segment.repeat(opening, opening_types, is_first),
+            wide.truncate(np.minimum(stops, wide.tokens.lengths)).drop_first(starts),
+            _Segment.repeat(closing, closing_types, is_last),
+        ]
+        if self.eos_id is not None and self._adds_eos:
+            segments.append(_Segment.repeat([self.eos_id], self.frame.text_types, is_last & ~has_eos))
+        return segments
+
     def _check_sizes(self, sizes: Ints, name: str, row_ids: Ints) -> None:
         if sizes.max(initial=0) > self.longest_text:
             row = int(sizes.argmax())
             raise OptionError(
                 f"column {quoted(name)}, row {row_ids[row]}: a text of {format_bytes(int(sizes[row]))} can't be "
                 f"tokenised within {flag('--memory-limit')}, which has room for {format_bytes(self.longest_text)}",
-                "raise the limit, or cut the text into several rows",
+                f"raise the limit, or cut the text into several rows; {flag('--input-format passages')} cuts a .txt",
             )
 
     def _refuse_special_tokens(

@@ -44,6 +44,7 @@ class Format:
     is_table_folder: bool = False  # whether a table is a folder, whose log lists data files in another format
     joins_small_files: bool = False  # whether small files can be joined end to end and scanned as one
     is_sparse: bool = False  # whether a numbered column that a file never mentions is 0 in every row
+    has_passages: bool = False  # whether a row may be a passage of a longer text, and knows its neighbours
     can_be_verbatim: bool = False  # whether a record makes sense alone, so that --verbatim can copy it
 
     # What matters when it is written.
@@ -112,6 +113,7 @@ _DELIMITED: dict[str, Any] = {
     "is_text": True,
 }
 
+_RUNNING_TEXT = "lines.passages:RunningText"
 _TOKEN_FILE: dict[str, Any] = {"reader": "token_files:TokenFile", "codecs": ("none",), "is_token_file": True}
 
 _ALL_FORMATS = [
@@ -165,6 +167,7 @@ _ALL_FORMATS = [
         is_one_text_column=True,
         keeps_partition_columns=True,
     ),
+    Format("passages", reader=_RUNNING_TEXT, heeds=("encoding",), is_text=True, has_passages=True),
     Format(
         "libsvm",
         reader="lines.libsvm:LibsvmFile",
@@ -201,6 +204,7 @@ _ALL_FORMATS = [
     ),
     Format(
         "files",
+        reader=_RUNNING_TEXT,
         encoder="copies:CopyEncoder",
         heeds=("index_column", "non_finite", "encoding", "delimiter", "link"),
         codecs=("none",),

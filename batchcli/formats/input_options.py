@@ -332,6 +332,8 @@ class InputOptions(Options):
     optional_columns: tuple[str, ...] = ()
     row_tokens: int | None = None  # the length of the rows that a bare file of token ids is cut into
     reads_documents: bool = False  # whether each file of a folder is a text for the tokeniser
+    joins_tokens: bool = False  # whether the rows' tokens are written end to end, so prose is running text
+    has_several_files: bool = False
     derived_names: tuple[str, ...] = ()  # columns that options may name, though the input does not have them
 
     @property

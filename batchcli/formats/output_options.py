@@ -311,7 +311,7 @@ class OutputOptions(Options):
             return self.format or named_format
         if self.writes_lines or input_format is None:
             return None
-        if FORMATS[input_format].is_folder:
+        if FORMATS[input_format].is_folder or FORMATS[input_format].has_passages:
             return DEFAULT_FORMAT_FOR_FILES.name
         return input_format if FORMATS[input_format].decoder else DEFAULT_FORMAT.name
 

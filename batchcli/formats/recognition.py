@@ -28,7 +28,7 @@ def choose_text_format(
             return _JSON, False
         format = _recognize_json(head, named, has_json_suffix=suffix in (".json", ".geojson")) or named
     if format:
-        return format if format.is_text else DEFAULT_FORMAT, False
+        return format if format.is_text or format.is_folder else DEFAULT_FORMAT, False
     from batchcli.formats.lines.signs import recognize_lines
 
     guess = recognize_lines(head, is_whole, suffix, options)

@@ -67,8 +67,11 @@ def open_entry(
 
         kind = DocumentFolder if options.reads_documents and options.input_format else FileFolder
         return kind(entry.path, options, partial(open_file, locator=locator, context=context))
-    if options.named_format and options.named_format.is_folder:
-        raise InputError(f"{entry.argument}: {flag('--input-format files')} reads only local folders")
+    if options.named_format and options.named_format.is_folder and not options.reads_documents:
+        raise InputError(
+            f"{entry.argument}: {flag('--input-format files')} reads only local folders, "
+            f"and with {flag('--tokenizer')}, text files"
+        )
     if entry.shard_folder:
         from batchcli.read.shard_reader import ShardFolderInput
 
@@ -90,7 +93,7 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
         format = certain
     if not certain and (description := _describe_non_table(head)):
         raise InputError(f"{origin.name}: it is {description}")
-    if not format or format.is_text or (format.may_be_text and not certain):
+    if not format or format.is_text or format.is_folder or (format.may_be_text and not certain):
         return _open_text(open_as_text(origin, options.encoding), format, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.decompress(origin), options, context)
     return reader
@@ -101,6 +104,8 @@ def may_be_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
     if codec_of(head) or _find_format_by_magic(head) or _describe_non_table(head):
         return False
     named = _find_format_by_name(path, options)
+    if not named and options.joins_tokens and suffix_of(path) in (".txt", ".md"):
+        return False
     return not named or named.is_line_by_line
 
 
@@ -174,13 +179,13 @@ def _open_text(
     format, is_guess = choose_text_format(head, len(head) < _HEAD_BYTES, named, suffix, options)
     reader: Reader = format.load("reader")(format.name, source, options, context)
     reader.encoding = source.encoding
-    if is_guess:
+    if is_guess and format.has_passages:
+        message = f"reading it as running text; {flag('--input-format lines')} makes each line a document"
+        reader.notes.append(Note(message))
+    elif is_guess:
         reader.notes.append(Note.guess(f"reading it as {format.name}", flag("--input-format")))
     if is_guess and format.name == "lines" and options.reads_documents:
-        message = (
-            "each line is one document, and its line break is not tokenised; to keep files whole, "
-            f"pass their folder with {flag('--input-format files')}"
-        )
+        message = f"each line is one document, without its line break; {flag('--input-format files')} keeps files whole"
         reader.notes.append(Note(message))
     if _looks_like_utf8_instead(source):
         message = (

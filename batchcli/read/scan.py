@@ -99,6 +99,7 @@ def scan_files(
     label_inputs = locator.locate(files.labels)
     origins = [origin for _, origin in (*inputs, *label_inputs)]
     check_splits(inputs, files.are_apart, context)
+    options = replace(options, has_several_files=len(inputs) > 1)
     context.begin("reading", sum(origin.size for origin in origins), "B")
 
     def open_labels(label_options: InputOptions) -> Union:
@@ -193,6 +194,7 @@ def _describe_scan(
         stored_schema=features.stored_schema,
         encodings=sorted({reader.encoding for reader in readers if reader.encoding}),
         is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
+        has_passages=FORMATS[features.format].has_passages and features.rows > len(features.readers),
         folders=list(map(_find_folder, features.entries, features.readers)) if options.embed else (),
         listings=[listing for reader in readers for listing in reader.listings],
         source_column=options.source_column,

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchcli.core.arrays import Ints
 from batchcli.core.chunk import Chunk, LazyChunk, clip_to_span
-from batchcli.core.column import RECORD, Column
+from batchcli.core.column import RECORD, TEXT_AFTER, TEXT_BEFORE, Column
 from batchcli.core.column_finder import KeyNames
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
@@ -177,6 +177,8 @@ class Stream:
         needed = set(table.needed)
         columns = [RECORD] if head.is_verbatim else []
         columns += (column for column in head.columns if column.name in needed)
+        if head.provenance.has_passages:
+            columns += [TEXT_BEFORE, TEXT_AFTER]
         types = [column.type for column in columns]
         # A stream has no end by which to show progress, and its arrivals are too small to share among threads.
         in_this_thread = replace(self._context, reporter=WithoutProgress(self._context), executor=None)

@@ -157,8 +157,8 @@ class _Totals:
         self.without_text += int((~outcome.has_text[rows]).sum())
         self.without_labels += int((is_kept & ~outcome.has_labels[rows]).sum())
 
-    def describe(self) -> str:
-        parts = [f"{counted(self.documents, 'document')}, {counted(self.tokens, 'token')}"]
+    def describe(self, noun: str = "document") -> str:
+        parts = [f"{counted(self.documents, noun)}, {counted(self.tokens, 'token')}"]
         if self.truncated:
             parts.append(
                 f"truncated {self.truncated:,}, which lost {counted(self.truncated_tokens, 'token')}"
@@ -246,7 +246,7 @@ def _screen_table(
     assert lengths is not None
     rows = np.arange(table.rows) if selection.rows is None else selection.rows
     outcome = screen.decide(table, rows, lengths, context)
-    _report(outcome, selection, screen, context)
+    _report(outcome, selection, screen, "passage" if table.provenance.has_passages else "document", context)
     selection = replace(selection, keys=replace(selection.keys, lengths=outcome.lengths))
     if (outcome.pieces == 1).all():
         return table, selection
@@ -283,7 +283,7 @@ def _repeat_selection(selection: Selection, counts: Ints, first_positions: Ints)
     )
 
 
-def _report(outcome: _Outcome, selection: Selection, screen: _Screen, reporter: Reporter) -> None:
+def _report(outcome: _Outcome, selection: Selection, screen: _Screen, noun: str, reporter: Reporter) -> None:
     """Note the totals of each split, and with --mix, of each input within it."""
     sources = selection.keys.sources
     framing_tokens = screen.cutter.opening + screen.cutter.closing
@@ -292,7 +292,7 @@ def _report(outcome: _Outcome, selection: Selection, screen: _Screen, reporter: 
         totals = _Totals()
         totals.add(outcome, places, framing_tokens)
         name = ", from ".join(filter(None, names))
-        reporter.note(f"{name}: {totals.describe()}" if name else totals.describe())
+        reporter.note(f"{name}: {totals.describe(noun)}" if name else totals.describe(noun))
 
     for split, places in selection.splits.items():
         if screen.order.only not in (None, split):

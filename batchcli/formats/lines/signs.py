@@ -23,6 +23,8 @@ def recognize_lines(head: bytes, is_whole: bool, suffix: str, options: InputOpti
     """Return the name of the format that a file's first bytes show, or None if it may be delimited text."""
     if any(map(options.is_given, _TABLE_OPTIONS)):
         return None
+    if options.joins_tokens and suffix == ".md":
+        return "passages"
     lines = _sample_lines(head, is_whole, options)
     first_arff_line = next((line for line in lines if not line.startswith("%")), "")
     if re.match(r"(?i)@relation\s", first_arff_line):
@@ -36,7 +38,9 @@ def recognize_lines(head: bytes, is_whole: bool, suffix: str, options: InputOpti
         return "fasttext"
     if _is_libsvm([line.partition("#")[0] for line in lines if not line.startswith("#")]):
         return "libsvm"
-    return "lines" if suffix == ".txt" and _is_prose(lines, head, is_whole, options) else None
+    if suffix != ".txt" or not _is_prose(lines, head, is_whole, options):
+        return None
+    return "passages" if options.joins_tokens else "lines"
 
 
 def _sample_lines(head: bytes, is_whole: bool, options: InputOptions) -> list[str]:
