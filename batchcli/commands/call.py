@@ -40,6 +40,7 @@ class Call:
         return replace(
             self.source,
             is_verbatim=self.output.verbatim,
+            only_used=self._list_only_used_columns(),
             is_plain=is_plain,
             row_tokens=self.order.seq_len,
             reads_documents=self.order.tokenizer is not None,
@@ -49,6 +50,14 @@ class Call:
             # An earlier fit decides for itself which columns are features.
             labels_have_past=bool(self.order.window and (self.order.label_rows or self.output.fit_from)),
         )
+
+    def _list_only_used_columns(self) -> tuple[str, ...] | None:
+        """Return the columns that options name, if records are copied and no option looks at whole rows."""
+        order = self.order
+        if not self.output.verbatim or order.dedupe or order.is_hashed or order.not_in:
+            return None
+        named = [self.source.label, *order.key_columns.values()]
+        return tuple(name for wanted in named for name in ColumnFinder(()).parts(wanted))
 
     def for_each_fold(self, reporter: Reporter) -> list["Call"]:
         """Return a call for each fold that {fold} in the output's name stands for, or else just this call.
@@ -70,6 +79,12 @@ class Call:
             output = replace(self.output, output_file=fill_field(pattern, "fold", number), manifest=manifest)
             calls.append(replace(self, order=replace(order, fold=fold), output=output))
         return calls
+
+    def with_implied_verbatim(self) -> "Call":
+        """Return the call with --verbatim, if its output can be written in no other way."""
+        return (
+            replace(self, output=replace(self.output, verbatim=True)) if self.output.is_only_copied else self
+        )
 
     def with_earlier_fit(self) -> "Call":
         """Return the call with the figures and the options of the run that --fit-from names."""

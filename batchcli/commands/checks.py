@@ -190,6 +190,11 @@ class GivenOptions:
         return parse_ending(self.output.file or "").codec
 
     @property
+    def copies_lines(self) -> bool:
+        """Whether the output, or what `run` gives its command, is in a format that implies --verbatim."""
+        return (self.command.batch_output(self.output) if self.is_run else self.output).is_only_copied
+
+    @property
     def can_copy_records(self) -> bool:
         """Whether the input's records are valid in the output as they are."""
         return (

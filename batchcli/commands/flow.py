@@ -145,7 +145,7 @@ class FileSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Input]:
-        call = call.with_earlier_fit().with_tokenizer()
+        call = call.with_implied_verbatim().with_earlier_fit().with_tokenizer()
         if call.order.stream:
             with self._open_stream(call, context) as opened:
                 yield opened

@@ -19,6 +19,10 @@ from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.plan.options import OrderOptions
 
+_CHANGING_RECORDS = (
+    "features exclude labels_file rename source_column types dtype encode_labels pad index_column fill scale "
+    "categories fit_from concat time_unit embed tokenizer max_length seq_len"
+)
 _SOURCES_OF_FIELD = {"split": ("splits", "folds", "split_at"), "epoch": ("epochs",)}
 
 # fmt: off
@@ -38,6 +42,11 @@ def _conflict(option: str, other: str, message: str) -> Rule:
 def _each_conflicts(options: str, other: str, message: str) -> Iterator[Rule]:
     """Make that rule for each of several options. In the message, OPTION stands for the option."""
     return (_conflict(option, other, message.replace("OPTION", flag_of(option))) for option in options.split())
+
+
+def _not_in_a_copy(option: str) -> Rule:
+    message = f"LIBSVM output gets each of the input's lines as it is, so {flag_of(option)} can't apply"
+    return Rule(option, lambda call: call.copies_lines and call.has(option), message)
 
 
 def _not_in_a_stream(option: str, typed: str, is_given: Condition) -> Rule:
@@ -277,10 +286,8 @@ COLUMNS = [
          "`--concat` needs `--length` to know which lists to join"),
     *_each_conflicts("concat pad", "max_bytes",
                      "with OPTION, a row's size depends on its batch; use `--max-tokens`, not `--max-bytes`"),
-    *_each_conflicts(
-        "features exclude labels_file rename source_column types dtype encode_labels pad index_column fill scale "
-        "categories fit_from concat time_unit embed tokenizer max_length seq_len", "verbatim",
-        "`--verbatim` leaves each record as it is, so OPTION can't apply"),
+    *_each_conflicts(_CHANGING_RECORDS, "verbatim", "`--verbatim` leaves each record as it is, so OPTION can't apply"),
+    *map(_not_in_a_copy, [*_CHANGING_RECORDS.split(), "window"]),
 ]
 
 # These are applied again if --fit-from turns out to bring no tokeniser.
@@ -346,12 +353,16 @@ FORMAT = [
     Rule("link", lambda call: call.has("link") and not call.output.copies_files,
          "`--link` needs `-O DIR/`, with the slash, to name the folder for the links"),
     Rule("format", lambda call: call.format and not call.format.decoder and call.has("output"),
-         "a shard folder can't hold {format.name} files; `-O 'NAME-{{batch}}.bin'` writes one for each batch"),
+         "a shard folder can't hold {format.name} files; "
+         "`-O 'NAME-{{batch}}{format.extension}'` writes one for each batch"),
     Rule("format", lambda call: call.format and call.format.companion_suffix and (
         not call.has("output") and call.file_suffix != ".bin"),
          "`--format {format.name}` writes NAME.bin and NAME.idx, so it needs `-O NAME.bin`"),
+    Rule("verbatim", lambda call: call.output.is_only_copied and call.input_format and not call.can_copy_records,
+         "a {format.name} file is written only from the lines of another, and the input is {input_format}"),
     Rule("verbatim", lambda call: call.has("verbatim") and call.input_format and not call.can_copy_records,
-         "`--verbatim` copies JSON Lines or plain text to their own format, not {input_format} to {format.name}"),
+         "`--verbatim` copies JSON Lines, plain text or LIBSVM to their own format, "
+         "not {input_format} to {format.name}"),
 ]
 
 PLACES = [
@@ -424,6 +435,8 @@ RUN_COMMAND = [
          "`--batches-per-shard` and `--escape-formulas` are for the shards and tables of `--attach`"),
     Rule("format", lambda call: call.has("attach") and call.format and call.format.is_one_text_column,
          "lines of text hold one column, and `--attach` adds another; without it, the output is the command's own"),
+    Rule("format", lambda call: call.has("attach") and (call.output.is_only_copied or call.copies_lines),
+         "LIBSVM output holds only the input's lines, so it has no place for the results of `--attach`"),
     Rule("verbatim", lambda call: (
         call.has("attach") and call.has("verbatim") and (call.makes_table or call.has("batch_format"))),
          "with `--attach`, `--verbatim` is for JSON Lines in and out"),

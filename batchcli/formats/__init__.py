@@ -48,6 +48,7 @@ class Format:
     can_be_verbatim: bool = False  # whether a record makes sense alone, so that --verbatim can copy it
 
     # What matters when it is written.
+    is_only_copied: bool = False  # whether a file can be written only from records of its own format
     has_json_records: bool = False  # whether each line is a JSON object, so no columns are fixed in advance
     is_one_text_column: bool = False  # whether a file holds one column of text and nothing else
     is_one_array: bool = False  # whether a file is written whole, and all its lists have one width
@@ -171,10 +172,14 @@ _ALL_FORMATS = [
     Format(
         "libsvm",
         reader="lines.libsvm:LibsvmFile",
+        encoder="text.shards:VerbatimEncoder",
         suffixes=(".libsvm", ".svm", ".svmlight"),
         heeds=_LINE_OPTIONS,
+        codecs=_TEXT_CODECS,
         is_text=True,
         is_sparse=True,
+        can_be_verbatim=True,
+        is_only_copied=True,
     ),
     Format("fasttext", reader="lines.fasttext:FastTextFile", heeds=_LINE_OPTIONS, is_text=True),
     Format("arff", reader="lines.arff:ArffFile", suffixes=(".arff",), heeds=_LINE_OPTIONS, is_text=True),

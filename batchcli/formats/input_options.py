@@ -323,6 +323,7 @@ class InputOptions(Options):
     )
     # The fields below have no flag. They follow from the other options of the call.
     is_verbatim: bool = False  # whether each record is copied to the output as it is
+    only_used: tuple[str, ...] | None = None  # if not None, no other column's values are needed
     is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
     makes_windows: bool = False
     labels_have_past: bool = (

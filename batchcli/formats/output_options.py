@@ -156,7 +156,7 @@ class OutputOptions(Options):
         f"With the default first. {_describe_codecs()}",
         choices=list(dict.fromkeys(codec for codecs in _CODECS.values() for codec in codecs)),
     )
-    verbatim: bool = option(None, "Copy each record of JSON Lines or plain text byte for byte.", False)
+    verbatim: bool = option(None, "Copy each record of JSON Lines, text or LIBSVM byte for byte.", False)
     link: bool = option(None, "With -O DIR/, make hard links to the files instead of copies.", False)
     manifest: str | None = option(
         "FILE",
@@ -299,6 +299,12 @@ class OutputOptions(Options):
         return self.format is not None and FORMATS[self.format].has_samples
 
     @property
+    def is_only_copied(self) -> bool:
+        """Whether the output's format implies --verbatim. An input's format never makes it so."""
+        format = FORMATS.get(self.choose_format() or "")
+        return format is not None and format.is_only_copied
+
+    @property
     def copies_files(self) -> bool:
         """Whether the output is folders of the rows' own files. An input's format never makes it so."""
         format = FORMATS.get(self.choose_format() or "")
@@ -313,7 +319,8 @@ class OutputOptions(Options):
             return None
         if FORMATS[input_format].is_folder or FORMATS[input_format].has_passages:
             return DEFAULT_FORMAT_FOR_FILES.name
-        return input_format if FORMATS[input_format].decoder else DEFAULT_FORMAT.name
+        is_copied = self.verbatim and FORMATS[input_format].can_be_verbatim
+        return input_format if is_copied or FORMATS[input_format].decoder else DEFAULT_FORMAT.name
 
     def dtypes(self) -> ParsedRules:
         return self.rules("dtype")

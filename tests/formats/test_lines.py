@@ -355,3 +355,37 @@ def test_an_arff_integer_may_have_a_fraction(last, values):
 def test_odd_arff_headers():
     split("@relation r\n@attribute a real\n@data 1\n2\n", name="w.arff").fails(1, "line 3")
     assert split('@relation r\n@attribute a date "dd dd"\n@data\n"1 2"\n', name="w.arff").rows == [["1 2"]]
+
+
+def test_libsvm_lines_are_copied_into_splits_that_scikit_learn_loads():
+    lines = [f"{row % 2} {row + 1}:0.50 3000000:1e0 # row {row}\n" for row in range(20)]
+    name = save("# a title\n" + "".join(lines[:10]) + " \n" + "".join(lines[10:]), "wide.svm")
+    options = "--splits", ".8,.2", "--stratify", "label", "--seed", 0, "--manifest", "m.json"
+    assert batchcli("split", name, *options, "-O", "{split}.svm").code == 0
+    train, test = (Path(f"{split}.svm").read_text().splitlines(keepends=True) for split in ("train", "test"))
+    assert sorted(train + test) == sorted(lines)
+    assert batchcli("verify", "m.json", "--source").code == batchcli("inspect", "m.json").code == 0
+    datasets = pytest.importorskip("sklearn.datasets")
+    _, _, features, labels = datasets.load_svmlight_files(["train.svm", "test.svm"])
+    assert (features.shape, sorted(labels)) == ((4, 3_000_000), [0, 0, 1, 1])
+
+
+def test_copied_libsvm_lines_are_compared_by_their_features():
+    result = split("1 1:1\n1 2:1\n1 1:1.0\n", "--dedupe", "-f", "libsvm", name="a.svm")
+    assert result.stdout == b"1 1:1\n1 2:1\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("split a.svm -O b.svm --scale standard", "as it is, so --scale can't apply"),
+        ("split a.csv -O b.svm", "the input is csv"),
+        ("run a.svm --attach -O b.svm -- cat", "no place for the results"),
+    ],
+)
+def test_libsvm_is_written_only_as_a_copy(line, cause):
+    save("1 1:1\n", "a.svm")
+    save("x,y\n1,2\n", "a.csv")
+    result = batchcli(*line.split())
+    assert result.code == 2
+    assert cause in result.stderr

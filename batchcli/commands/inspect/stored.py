@@ -268,6 +268,8 @@ def _explain_unreadable(manifest: Manifest, call: Call) -> str | None:
         return "the files hold the output of a command"
     if call.output.is_token_file:
         return "a token file holds only ids"
+    if call.output.is_only_copied:
+        return "the files hold copied lines; inspect the files themselves"
     if manifest.is_from_older_release:
         return "an older batchcli wrote the manifest; inspect the files themselves"
     return None

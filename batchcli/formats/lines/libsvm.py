@@ -1,7 +1,7 @@
 """LIBSVM and SVMlight: `LABEL [qid:N] INDEX:VALUE ... [# comment]`.
 
 A parsed block stays sparse, as four arrays: each row's labels, its query, its indices and its values. Each index
-becomes a column only when rows are asked for.
+becomes a column only when rows are asked for. Where the lines are copied and no feature is used, none does.
 """
 
 import re
@@ -25,12 +25,14 @@ from batchcli.core.record import record
 from batchcli.formats.lines.reader import LineFile, ParsedLines, take_only_items, would_be_rounded
 from batchcli.formats.lines.signs import LIBSVM_LABELS, LIBSVM_PAIR
 from batchcli.formats.reader import MOST_COLUMNS
+from batchcli.formats.text.records import Records
 
 _QUERY = "qid:[0-9]{1,18}"
 # A row in which one space follows each word.
 _ROW = f"(?:{LIBSVM_LABELS} )?(?:{_QUERY} )?(?:{LIBSVM_PAIR} )*"
 # Index 0, the label and the query are columns too.
-_LARGEST_INDEX = MOST_COLUMNS - 3
+_LARGEST_COLUMN = MOST_COLUMNS - 3
+_LARGEST_INDEX = 2**32 - 1
 
 
 @record
@@ -56,13 +58,22 @@ class _Seen:
 class LibsvmFile(LineFile):
     _seen = _Seen()
 
+    @property
+    def _has_feature_columns(self) -> bool:
+        used = self.options.only_used
+        return used is None or not {name.strip().lower() for name in used} <= {"label", "qid"}
+
     def block_bytes(self, context: Context) -> int:
         # Each word gets offsets of its own, several times over.
         return context.chunk_size(1) // 4 + 1
 
+    def are_rows(self, records: Records) -> Mask:
+        is_empty = pc.match_substring_regex(records.text.view(pa.large_binary()), "^[[:space:]]*(#|$)")
+        return super().are_rows(records) & ~text.as_mask(is_empty)
+
     def parse_lines(self, lines: pa.Array) -> ParsedLines:
         errors: dict[int, str] = {}
-        spaced, is_row = _normalize_and_check(lines, errors)
+        spaced = _normalize_and_check(lines, errors)
         bounds, words = list_parts(pc.split_pattern(spaced, " "))
         word_rows = np.repeat(np.arange(len(lines)), np.diff(bounds))
         is_query = text.as_mask(pc.starts_with(words, "qid:"))
@@ -71,7 +82,8 @@ class LibsvmFile(LineFile):
 
         pair_rows = word_rows[is_pair]
         pairs = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
-        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, errors)
+        largest = _LARGEST_COLUMN if self._has_feature_columns else _LARGEST_INDEX
+        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, largest, errors)
         values = _parse_floats(pc.list_element(pairs, 1), pair_rows, errors)
         _check_repeated_indices(indices, pair_rows, errors)
 
@@ -82,13 +94,14 @@ class LibsvmFile(LineFile):
         labels = _parse_floats(label_words, label_rows, errors)
         query_words = words.filter(text.from_numpy(is_query))
         queries = pc.utf8_slice_codeunits(query_words, len("qid:")).cast(pa.int64())
+        kept = np.full(len(indices), self._has_feature_columns)
         arrays = [
             _group_by_row(labels, label_rows, len(lines)),
             take_only_items(_group_by_row(queries, word_rows[is_query], len(lines))),
-            _group_by_row(text.from_numpy(indices), pair_rows, len(lines)),
-            _group_by_row(values, pair_rows, len(lines)),
+            _group_by_row(text.from_numpy(indices[kept]), pair_rows[kept], len(lines)),
+            _group_by_row(text.from_numpy(values.to_numpy()[kept]), pair_rows[kept], len(lines)),
         ]
-        return ParsedLines(arrays, is_row, errors)
+        return ParsedLines(arrays, errors=errors)
 
     def observe(self, arrays: list[pa.Array]) -> None:
         label_lists, queries, index_lists, _ = arrays
@@ -153,23 +166,22 @@ class LibsvmFile(LineFile):
             yield pa.record_batch(columns, [""] * len(positions))
 
 
-def _normalize_and_check(lines: pa.Array, errors: dict[int, str]) -> tuple[pa.Array, Mask]:
-    """Return the lines without comments and with one space after each word, and which of them are not blank.
+def _normalize_and_check(lines: pa.Array, errors: dict[int, str]) -> pa.Array:
+    """Return the lines without comments, and with one space after each word.
 
     A line whose syntax is wrong comes back empty, and is added to `errors`.
     """
     bare = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, "#.*", ""))
     spaced = text.concat(pc.binary_join(pc.ascii_split_whitespace(bare), text.literal(" ")), " ")
-    is_row = text.byte_lengths(bare) > 0
     is_valid = text.matches(spaced, _ROW)
-    for row in np.flatnonzero(is_row & ~is_valid).tolist():
+    for row in np.flatnonzero(~is_valid).tolist():
         errors[row] = _describe_bad_syntax(bare[row].as_py())
     for row in np.flatnonzero(is_valid & text.matches(lines, "[0-9]+:.*")).tolist():
         errors[row] = (
             f"{quoted(bare[row].as_py().split()[0])} stands where the label belongs: a label can't have a "
             "weight, and a row with no label must start with a space"
         )
-    return text.fill_null(text.set_null(spaced, ~is_valid), ""), is_row
+    return text.fill_null(text.set_null(spaced, ~is_valid), "")
 
 
 def _describe_bad_syntax(line: str) -> str:
@@ -182,24 +194,25 @@ def _describe_bad_syntax(line: str) -> str:
     return f"{quoted(bad_word)} is not {'a number, as a label must be' if is_label else 'INDEX:VALUE'}"
 
 
-def _parse_indices(numerals: pa.Array, rows: Ints, errors: dict[int, str]) -> Ints:
+def _parse_indices(numerals: pa.Array, rows: Ints, largest: int, errors: dict[int, str]) -> Ints:
     """Parse indices, each of which is in one of `rows`. A row with too large an index is added to `errors`."""
     indices = numerals.cast(pa.float64()).to_numpy()
-    is_too_large = indices > _LARGEST_INDEX
+    is_too_large = indices > largest
     bad_rows, firsts = np.unique(rows[is_too_large], return_index=True)
     for row, position in zip(bad_rows.tolist(), np.flatnonzero(is_too_large)[firsts], strict=True):
         index = quoted(numerals[position].as_py())
-        errors[row] = f"index {index} is beyond the limit of {_LARGEST_INDEX:,}, since each gets a column"
+        why = ", since each gets a column" if largest == _LARGEST_COLUMN else ""
+        errors[row] = f"index {index} is beyond the limit of {largest:,}{why}"
     return np.where(is_too_large, 0, indices).astype(np.int64)
 
 
 def _check_repeated_indices(indices: Ints, rows: Ints, errors: dict[int, str]) -> None:
-    cells = rows * MOST_COLUMNS + indices
+    cells = rows * (_LARGEST_INDEX + 1) + indices
     if (np.diff(cells) > 0).all():
         return
     cells.sort()
     for cell in cells[1:][np.diff(cells) == 0].tolist():
-        row, index = divmod(cell, MOST_COLUMNS)
+        row, index = divmod(cell, _LARGEST_INDEX + 1)
         errors.setdefault(row, f"index {index} appears twice")
 
 
