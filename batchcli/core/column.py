@@ -1,5 +1,6 @@
 """A column: its name and type, what the scan found out about it, and the steps that transform its values."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ Step = Callable[[pa.Array, Ints], pa.Array]
 
 # A file's bytes and its name, as Hugging Face stores them in a table.
 STORED_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+_SAVED_INDEX = re.compile(r"column_0|Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
 @record
@@ -113,6 +116,21 @@ def common_window(windows: Iterable[int]) -> int:
 def positional_name(position: int) -> str:
     """Return the name that a column gets if the file gives it none."""
     return f"column_{position}"
+
+
+def find_saved_indexes(columns: Sequence[Column]) -> list[str]:
+    """Return the names of the columns that hold the row numbers which pandas or R saved beside a table's own columns.
+
+    In CSV, that is an unnamed first column, which pandas reads back as "Unnamed: 0". An index of dates or names says
+    something about its row, and so is not returned.
+    """
+    named = [column for column in columns if not re.fullmatch(r"column_\d+", column.name)]
+    indexes = [
+        column.name
+        for column in columns
+        if _SAVED_INDEX.fullmatch(column.name) and pa.types.is_integer(column.type)
+    ]
+    return indexes if any(column.name not in indexes for column in named) else []
 
 
 def unique_names(written: Sequence[str]) -> tuple[list[str], str | None]:

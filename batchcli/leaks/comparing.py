@@ -1,6 +1,7 @@
 """The ways in which a row of one table can match a row of another: by its values, its time or its text."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -13,11 +14,11 @@ import pyarrow as pa
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
 from batchcli.core.arrays import Floats, Ints, Mask
-from batchcli.core.column import Column
+from batchcli.core.column import Column, find_saved_indexes
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
-from batchcli.core.messages import flag, listed, quoted
+from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.options import split_commas
 from batchcli.core.passes import read_values
 from batchcli.core.paths import display_path
@@ -38,6 +39,9 @@ from batchcli.plan.times import read_times
 from batchcli.read.scan import Files, read_files
 from batchcli.runtime.storage.origin import Origin
 
+# Such as id, row_id, PassengerId and index.
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id|idx|index|[gu]?uid)$|[a-z]I[Dd]$")
+
 
 @record
 class NamedTable:
@@ -50,11 +54,15 @@ class NamedTable:
 
     @classmethod
     def of(cls, name: str, table: Table, options: InputOptions, context: Context) -> Self:
-        """Name a table whose roles have not been chosen. What --exclude names, or batchcli added, is no content."""
+        """Name a table whose roles have not been chosen.
+
+        What --exclude names, what batchcli added, and the row numbers that pandas saved are no content.
+        """
         names = [column.name for column in table.columns]
         finder = ColumnFinder(names, unnumbered=table.unnumbered)
         wanted = [entry for entry in finder.parts(options.exclude) if finder.has(entry)]
         others = {*finder.all(flag("--exclude"), wanted), *table.unnumbered, table.provenance.source_column}
+        others.update(find_saved_indexes(table.columns))
         content = [name for name in names if name not in others]
         return cls(name, identify_stored_files(table, content, context), content)
 
@@ -164,9 +172,30 @@ class Comparison:
             self._pair_columns(flag("--match"), entry) for entry in entries
         ] or self._pair_shared_columns()
         columns = [ours for ours, _ in pairs]
-        return Finding(
-            "rows", columns, f"the same {listed(column.name for column in columns)}", self._join(pairs)
-        )
+        matches = self._join(pairs)
+        if not entries and (matches < 0).all():
+            self._warn_if_ids_hide_matches(pairs)
+        return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
+
+    def _warn_if_ids_hide_matches(self, pairs: Sequence[tuple[Column, Column]]) -> None:
+        """Warn of rows that differ only in their ids. Only the user knows whether those are copies."""
+        ids = [ours.name for ours, _ in pairs if self._is_row_id(ours)]
+        others = [(ours, other) for ours, other in pairs if ours.name not in ids]
+        if not ids or not others:
+            return
+        if count := int((self._join(others) >= 0).sum()):
+            self._context.warn(
+                f"apart from {listed(ids)}, {self._other.name} has {counted(count, 'row')} of {self._ours.name}; "
+                f"to count such rows as equal, name the other columns with {flag('--match')}, "
+                f"or the ids with {flag('--exclude')}"
+            )
+
+    def _is_row_id(self, column: Column) -> bool:
+        """Whether a column of our table is named like an id, and has no value twice."""
+        if not _ID_NAME.search(column.name):
+            return False
+        digests, _ = read_digests(self._ours.table, [column], self._context)
+        return len(np.unique(digests[0])) == self._ours.table.rows
 
     def find_shared_values(self, entry: str) -> Finding:
         """Find rows whose value of one column of --group is in the other table."""

@@ -14,7 +14,7 @@ from batchcli.core import text
 from batchcli.core.arrays import Bytes, Ints, Mask
 from batchcli.core.arrow_types import is_bytes, is_text, list_parts
 from batchcli.core.canonical import comparable_json, has_free_key_order
-from batchcli.core.column import Column
+from batchcli.core.column import Column, find_saved_indexes
 from batchcli.core.context import Context
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.passes import row_ids_at
@@ -30,7 +30,8 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
 
     With `is_timed`, rows at other times or in other series differ, even where those columns are no features.
     """
-    content = table.features_and_labels
+    indexes = find_saved_indexes(table.features_and_labels)
+    content = [column for column in table.features_and_labels if column.name not in indexes]
     if is_timed:
         timed = [*content, *table.keys["time"], *table.keys.get("series", ())]
         content = list({column.name: column for column in timed}.values())
@@ -45,6 +46,8 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
         is_repeat &= ~has_no_value
     option = flag("--dedupe-by" if "dedupe_by" in table.keys else "--dedupe")
     where = f" in {listed(key.name for key in keys)}" if keys else ""
+    if indexes and not keys:
+        where = f", apart from the saved row numbers in {listed(indexes)}"
     context.note(f"{option} leaves out {counted(int(is_repeat.sum()), 'row')} equal to an earlier one{where}")
     if not is_repeat.any():
         return rows

@@ -5,6 +5,7 @@ import json
 from decimal import Decimal
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pytest
@@ -231,3 +232,43 @@ def test_files_match_by_their_contents_under_any_name_and_class(first, second):
     assert [(example["row"], example["match_row"]) for example in found["examples"]] == [(1, 1)]
     kept = library.batches(second, not_in=first, features="path", quiet=True)
     assert [row for batch in kept for row in batch["features"]] == [["cat/1.png"]]
+
+
+def save_with_index(frame, name):
+    if name.endswith(".parquet"):
+        frame.to_parquet(name, index=True)
+    else:
+        frame.to_csv(name)
+    if name.startswith("twice"):
+        pd.read_csv(name).to_csv(name)
+    return name
+
+
+@pytest.mark.parametrize("name", ["once-{}.csv", "twice-{}.csv", "once-{}.parquet"])
+def test_a_saved_index_hides_no_copy(name):
+    frame = pd.DataFrame({"x": [1, 2, 3, 4, 2], "y": list("abcdb")}, index=[9, 4, 7, 0, 3])
+    train = save_with_index(frame[:3], name.format("train"))
+    test = save_with_index(frame[3:], name.format("test"))
+    report = library.check(train, test)
+    assert (report["checks"][0]["columns"], report["checks"][0]["leaked_rows"]) == (["x", "y"], 1)
+    batchcli("split", test, "--not-in", train, "-O", "new.csv")
+    assert pd.read_csv("new.csv").x.tolist() == [4]
+    batchcli("split", train, test, "--dedupe", "-O", "distinct.csv")
+    assert pd.read_csv("distinct.csv").x.tolist() == frame.drop_duplicates().x.tolist()
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("1,5\n2,6\n", "3,5\n4,6\n"), (",x\nann,5\nbob,6\n", ",x\ncy,5\ndan,6\n")]
+)
+def test_other_unnamed_first_columns_are_compared(train, test):
+    assert leaks(train, test) == {"rows": []}
+
+
+def test_rows_that_differ_only_in_an_id_get_a_warning():
+    train = "PassengerId,x\n1,a\n2,b\n"
+    result = check(train, "PassengerId,x\n3,b\n4,c\n", "-q")
+    assert result.code == 0
+    assert "warning: apart from 'PassengerId', train.csv has 1 row of test.csv" in result.stderr
+    assert check(train, "PassengerId,x\n3,d\n4,c\n").stderr == ""
+    # A value that comes twice names a group, and not a row.
+    assert check(train, "PassengerId,x\n3,b\n3,c\n").stderr == ""
