@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from batchcli.cli.console import Console, raw_stdout, say, show_controls
-from batchcli.cli.flags import READING, flags
+from batchcli.cli.flags import READING, flags, join_repeats
 from batchcli.cli.helptext import Command
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.messages import counted
@@ -37,7 +37,11 @@ batchcli check by-user-train.csv by-user-test.csv --group user
 )
 @click.argument("inputs", metavar="TABLE...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.option(
-    "--group", metavar="COLS", help="Also report the values of these columns that are in both tables."
+    "--group",
+    metavar="COLS",
+    multiple=True,
+    callback=join_repeats,
+    help="Also report the values of these columns that are in both tables.",
 )
 @click.option(
     "--time", metavar="COL", help="Also report a later table's times that are not after the earlier one's."

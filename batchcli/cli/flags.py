@@ -107,6 +107,11 @@ def flags(
     return decorate
 
 
+def join_repeats(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> str | None:
+    """Return the values of a repeated flag as one comma-separated list, or None if the flag was not given."""
+    return ",".join(dict.fromkeys(values)) if values else None
+
+
 def _make_flag(
     field: Field[Any], declaration: Option, heading: str, is_hidden: bool
 ) -> Callable[[Callback], Callback]:
@@ -116,7 +121,9 @@ def _make_flag(
     if declaration.short:
         spellings.insert(0, declaration.short)
     settings: dict[str, Any] = {"multiple": True} if field.type == tuple[str, ...] else {"default": None}
-    if declaration.metavar is None:
+    if declaration.metavar == "COLS" and field.type == str | None:
+        settings = {"multiple": True, "callback": join_repeats}
+    elif declaration.metavar is None:
         settings["is_flag"] = True
     elif declaration.choices:
         settings["type"] = _LenientChoice(declaration.choices, case_sensitive=False)

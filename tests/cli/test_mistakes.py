@@ -50,8 +50,18 @@ def test_one_flag_is_suggested():
 
 
 def test_a_flag_given_twice_gets_a_warning():
-    result = split(TABLE, "--group", "user", "--group=device", "--features", "id", "--features", "amount")
-    assert result.stderr == "batchcli: warning: --group is given twice, and only the last counts: 'device'\n"
+    result = split(TABLE, "--time", "id", "--time=amount", "--features", "id", "--features", "amount")
+    assert result.stderr == "batchcli: warning: --time is given twice, and only the last counts: 'amount'\n"
+
+
+@pytest.mark.parametrize("key", ["--group", "--stratify"])
+def test_repeated_key_columns_all_count(key):
+    table = "a,b\n" + "".join(f"{row // 20},{(row + 10) // 40 * 2 + row // 100}\n" for row in range(200))
+    holdout = "--splits", ".5,.5", "--seed", 0
+    repeated = split(table, *holdout, key, "a", key, "b")
+    assert repeated.stdout == split(table, *holdout, key, "a,b").stdout
+    assert repeated.stdout != split(table, *holdout, key, "b").stdout
+    assert "twice" not in repeated.stderr
 
 
 def test_notes_are_for_surprises():

@@ -272,3 +272,8 @@ def test_rows_that_differ_only_in_an_id_get_a_warning():
     assert check(train, "PassengerId,x\n3,d\n4,c\n").stderr == ""
     # A value that comes twice names a group, and not a row.
     assert check(train, "PassengerId,x\n3,b\n3,c\n").stderr == ""
+
+
+def test_every_repeated_group_is_checked():
+    result = check(TRAIN, "user,day\nann,2025-01-01\n", "--group", "user", "--group", "day")
+    assert (result.code, result.stderr) == (1, "")
