@@ -280,7 +280,12 @@ class FolderSource(Source):
         return Table(
             ReplayedRows(self._folder.reader, sequences, copies_json),
             [
-                Column(field, hub_feature=features.get(field.name), window=manifest.window_of(field.name))
+                Column(
+                    field,
+                    hub_feature=features.get(field.name),
+                    window=manifest.window_of(field.name),
+                    is_partly_text=field.name in manifest.as_typed,
+                )
                 for field in manifest.schema
             ],
             # A shard that changes is noticed by its checksum.

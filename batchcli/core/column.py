@@ -41,7 +41,7 @@ class Column:
     field: pa.Field  # as the input declares it, or as its text was understood
     stats: ColumnStats | None = None  # for a column read from text
     categories: pa.Array | None = None  # for a dictionary column whose shards all keep one dictionary
-    is_partly_text: bool = False  # typed in some inputs, and read from text in others
+    is_partly_text: bool = False  # typed in some inputs and read from text in others, or replayed as text
     is_forced: bool = False  # whether --types gave it its type
     written_as: str | None = None  # amount, json or a type of date, for text that is yet to be parsed as that
     is_respelled: bool = False  # whether JSON gave it integers among floats

@@ -227,6 +227,10 @@ class ShardDecoder(ABC):
         """Return the values of the columns at these positions of the schema."""
         return [stored[position] for position in positions]
 
+    def cells(self, stored: StoredRows, positions: Sequence[int]) -> list[Cells]:
+        """Return the same columns as `values`, with any spelling that the shards keep."""
+        return [Cells(values, values.type) for values in self.values(stored, positions)]
+
     def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
         """Return all columns so that they give the JSON that `split` would have printed for the same rows.
 

@@ -245,10 +245,9 @@ class ReplayedRows:
             if self._is_overpadded:
                 stored = self._narrow_padding(stored, batch_of_row)
             if self._copies_json is None:
-                arrays = reader.values(stored, positions)
                 cells = [
-                    Cells(recast(array, working_type(column.type)), column.type)
-                    for array, column in zip(arrays, columns, strict=True)
+                    own if own.decoder else Cells(recast(own.array, working_type(column.type)), column.type)
+                    for own, column in zip(reader.cells(stored, positions), columns, strict=True)
                 ]
                 return Chunk(len(batch_of_row), cells)
             chunk = reader.cells_for_json(stored, self._copies_json)

@@ -122,15 +122,22 @@ class ShardReader:
 
     def values(self, stored: StoredRows, positions: Sequence[int]) -> list[pa.Array]:
         """Return the values of the columns at these positions of the schema. The position after it is the row ids'."""
+        return [cells.values() for cells in self.cells(stored, positions)]
+
+    def cells(self, stored: StoredRows, positions: Sequence[int]) -> list[Cells]:
+        """Return the same columns as `values`, with any spelling that the shards keep."""
         if not self._partition_fields:
-            return self._decoder.values(stored, positions)
+            return self._decoder.cells(stored, positions)
         decoded, partitions = self._separate(stored)
         decoded_positions = [
             position for position in range(len(self.schema) + 1) if position not in partitions
         ]
         wanted = [decoded_positions.index(position) for position in positions if position not in partitions]
-        values = iter(self._decoder.values(decoded, wanted) if wanted else ())
-        return [partitions[position] if position in partitions else next(values) for position in positions]
+        cells = iter(self._decoder.cells(decoded, wanted) if wanted else ())
+        return [
+            Cells(partitions[position], self.schema[position].type) if position in partitions else next(cells)
+            for position in positions
+        ]
 
     def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
         """Return all columns of the schema, as `ShardDecoder.cells_for_json` describes."""

@@ -406,3 +406,15 @@ def test_a_closed_pipe_ends_it_quietly():
         assert strict_json(run.stdout.readline())["features"] == [[0]]
         run.stdout.close()
         assert (run.wait(60), run.stderr.read()) == (0, b"")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
+@pytest.mark.parametrize("options", [[], ["--partition-by", "part"]])
+def test_files_keep_the_spelling_of_csv_shards(suffix, options):
+    content = "x,ok,n,none,word,part\n1.10,True,NA,NA,NA,a\n+2.50,FALSE,7,,b,a\n1e3,true,,NA,c,b\n"
+    source = save(content, "spelled.csv")
+    batchcli("split", source, "-b", 2, "-o", "spelled", *options)
+    batchcli("split", source, "-O", f"split.{suffix}")
+    batchcli("cat", "spelled", "-O", f"cat.{suffix}")
+    assert Path(f"cat.{suffix}").read_text() == Path(f"split.{suffix}").read_text()
+    assert "1.10" in Path(f"cat.{suffix}").read_text()

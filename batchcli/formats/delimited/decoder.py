@@ -1,6 +1,6 @@
 """Reads CSV and TSV shards back.
 
-When shards are replayed as JSON, their cells keep their text, so that `1.10` stays `1.10`. Most cells already are
+When shards are replayed, their cells keep their text, so that `1.10` stays `1.10`. Most cells already are
 what a JSON line shows, or lack only quotes. The others are parsed as values first.
 """
 
@@ -46,14 +46,24 @@ class DelimitedDecoder(TextShardDecoder):
         cells = parse_cells(_as_records(stored[0]), self.dialect, len(self.schema))
         return [self.parse_column(cells[position], self.schema[position]) for position in positions]
 
+    def cells(self, stored: StoredRows, positions: Sequence[int]) -> list[Cells]:
+        cells = parse_cells(_as_records(stored[0]), self.dialect, len(self.schema))
+        return [self._keep_spelling(cells[position], self.schema[position]) for position in positions]
+
+    def _keep_spelling(self, cells: pa.Array, field: pa.Field) -> Cells:
+        """Return a column's cells as text if they are numbers or booleans as an input spelled them, else as values."""
+        has_numerals = _numeral_kinds(field.type)[0] or types.is_null(field.type)
+        if has_numerals and field.name in self.manifest.as_typed:
+            return Cells(cells, field.type, _decoder_of(cells))
+        return Cells(self.parse_column(cells, field), field.type)
+
     def parse_column(self, cells: pa.Array, field: pa.Field) -> pa.Array:
         """Convert the cells of one column to the working form of its type."""
         type = working_type(field.type)
         if self.has_escaped_formulas and may_be_formula(type):
             cells = unescape_formulas(cells)
         if field.name in self.manifest.as_typed and not is_text(type):
-            kinds = NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation())))
-            return TextDecoder(kinds, Notation()).values(cells, type)
+            return _decoder_of(cells).values(cells, type)
         return from_cells(cells, type)
 
     def cells_for_json(self, stored: StoredRows, copies_json: bool) -> Chunk:
@@ -62,6 +72,11 @@ class DelimitedDecoder(TextShardDecoder):
     @cached_property
     def _json_preparer(self) -> "_JsonPreparer":
         return _JsonPreparer(self)
+
+
+def _decoder_of(cells: pa.Array) -> TextDecoder:
+    """Return the decoder for cells that have an input's spelling."""
+    return TextDecoder(NO_KIND | int(np.bitwise_or.reduce(classify(cells, Notation()))), Notation())
 
 
 def _as_records(lines: pa.Array) -> Records:
