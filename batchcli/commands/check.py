@@ -104,7 +104,10 @@ def _list_tables(inputs: Sequence[str], order: OrderOptions, tuning: Tuning) -> 
         return list(inputs), []
     first, *others = list_inputs(inputs, Reporter())
     if others or not first.shard_folder:
-        raise OptionError("check compares two or more tables, or the splits of one shard folder")
+        raise OptionError(
+            "check compares two or more tables, or the splits of one shard folder",
+            "name each part, as in data/train data/test",
+        )
     folder = StoredFolder(first.path, first.shard_folder, tuning)
     if len(folder.splits) < 2:
         raise OptionError(f"{folder.path} has no two splits to compare; name another table after it")

@@ -127,7 +127,8 @@ HOLDOUTS = [
     Rule("stratify", lambda call: call.holdout_ignores("stratify"),
          "{holdout_flag} cuts {order.holdout_rule.how}, so it can't also `--stratify`"),
     Rule("group", lambda call: call.holdout_ignores("group"),
-         "{holdout_flag} cuts {order.holdout_rule.how}, so it can't also `--group`"),
+         "`--time` cuts in time order, so it can't also `--group`; to hold out the latest rows of each group, "
+         "use `--series` instead, with a row count as in `--splits train=rest,test=1`"),
     Rule("stratify", lambda call: (
         call.has("stratify_bins") and not (call.has("stratify") or call.order.uses_classes)),
          "`--stratify-bins` needs `--stratify COL`", follows=["sampler"]),

@@ -231,7 +231,7 @@ def identify_stored_files(table: Table, names: Sequence[str], context: Context) 
 
 
 def _make_digest_column(files: Column) -> Column:
-    return Column(pa.field(f"the contents of {files.name}", pa.string()))
+    return Column(pa.field(f"{files.name} bytes", pa.string()))
 
 
 def _find_shared_sizes(table: Table, files: Column, context: Context) -> Ints:

@@ -38,6 +38,7 @@ from batchcli.formats.carried import (
     CarriedFile,
     ListedFiles,
     choose_kind,
+    find_references,
     get_paths,
     get_sizes,
     holds_files,
@@ -127,6 +128,8 @@ class TarEncoder(ShardEncoder):
             elif label in ("label", "cls"):
                 # A reader gives KEY.cls one of these names by itself.
                 self._json_positions.remove(self._label)
+        for column in find_references(table.columns):
+            _note_mixed_suffixes(table, column, context)
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         columns = chunk.cells()
@@ -191,6 +194,20 @@ class TarEncoder(ShardEncoder):
 
     def most_overhead(self, cap: int) -> int:
         return len(_END)
+
+
+def _note_mixed_suffixes(table: Table, column: Column, context: Context) -> None:
+    """Say if one column's files get several keys, since a reader that expects one key fails on the others."""
+    suffixes = sorted(set().union(*table.summarise([column], _list_member_suffixes, context)))
+    if len(suffixes) > 1:
+        context.note(
+            f"the files in {quoted(column.name)} have the suffixes {listed(suffixes)}; webdataset takes any of them "
+            f"as {quoted(';'.join(suffixes))}, but Hugging Face's datasets needs one suffix, or Parquet"
+        )
+
+
+def _list_member_suffixes(arrays: list[pa.Array]) -> set[str]:
+    return {suffix_in(path) for path in get_paths(arrays[0]).to_pylist() if path}
 
 
 def _name_members(

@@ -64,6 +64,13 @@ def test_repeated_key_columns_all_count(key):
     assert "twice" not in repeated.stderr
 
 
+@pytest.mark.parametrize("window", [(), ("--time", "t", "--window", 2)])
+def test_text_in_npz_points_to_categories(window):
+    table = "t,kind,y\n1,a,1\n2,b,2\n3,a,3\n"
+    split(table, "-l", "y", *window, "-O", "x.npz").fails(1, "'kind' has text", "--categories")
+    assert split(table, "-l", "y", *window, "--categories", "kind=onehot", "-O", "x.npz").code == 0
+
+
 def test_notes_are_for_surprises():
     assert split(TABLE, "--shuffle", "--seed", 0, "-b", 5).stderr == ""
     call = "--labels-file", save("id,y\n1,0\n3,1\n", "y.csv"), "--on", "id"

@@ -395,3 +395,10 @@ def test_partitions_of_a_tar_are_named_for_their_classes():
         b"0",
         b"1",
     ]
+
+
+def test_a_tar_of_mixed_suffixes_gets_a_note():
+    mixed = make_folder({"a/1.JPG": b"1", "a/2.jpg": b"2", "b/3.png": b"3"}, "mixed")
+    assert run_split(mixed, "-O", "mixed.tar").stderr.count("'jpg;png'") == 1
+    alike = make_folder({"a/1.JPG": b"1", "b/2.jpg": b"2"}, "alike")
+    assert "suffixes" not in run_split(alike, "-O", "alike.tar").stderr

@@ -182,7 +182,7 @@ def test_npz_with_labels_alone():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("v,y\nword,1\n", "column 'v' is string"),
+        ("v,y\nword,1\n", "column 'v' has text"),
         (f"v,f,y\n1,0.5,1\n{2**53 + 1},0.5,1\n", f"column 'v', row 1: {2**53 + 1} would be rounded"),
         (f"v,y\n{2**63 - 1},1\n,1\n", "would be rounded"),
         ({"v": [[1], [1, 2]], "y": [1, 2]}, "lists of different lengths"),

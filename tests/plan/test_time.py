@@ -151,7 +151,7 @@ def test_a_cell_that_is_no_time_is_shown(cells, phrase):
         ("--time t --split-at 2024-02-01,2024-01-01", "must ascend"),
         ("--time n --split-at 1,2,3", "makes 4 splits"),
         ("--time n --split-at 1 --splits a,../b", "not safe"),
-        ("--time n --split-at 1 --group t", "can't also --group"),
+        ("--time n --split-at 1 --group t", "use --series instead"),
         ("--time n --split-at 1 --stratify t", "can't also --stratify"),
         ("--time n --splits a=.5,b=.5 --split-order source", "leave out --split-order"),
         ("--time n --folds 2 --fold 0", "needs 3 rows"),

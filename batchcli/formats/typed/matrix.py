@@ -14,6 +14,7 @@ from batchcli.core.arrays import Ints, Mask, bounds_of
 from batchcli.core.arrow_types import (
     convert_and_find_changed,
     is_number,
+    is_text,
     is_vector,
     list_parts,
     numpy_type,
@@ -67,9 +68,15 @@ def check_numeric(column: Column) -> None:
         raise OutputError(
             f"column {quoted(column.name)} is {column.type}, which npz would round; allow that with {flag('--dtype')}"
         )
-    if not is_number(item_type(column.type)):
+    if is_text(item_type(column.type)):
         raise OutputError(
-            f"column {quoted(column.name)} is {column.type}, but its npz array holds numbers; {_WAY_OUT}"
+            f"column {quoted(column.name)} has text, but its npz array holds numbers; "
+            f"code it with {flag('--categories COL=onehot')}, {_WAY_OUT}"
+        )
+    if not is_number(item_type(column.type)):
+        type = item_type(column.type) if column.window else column.type
+        raise OutputError(
+            f"column {quoted(column.name)} is {type}, but its npz array holds numbers; {_WAY_OUT}"
         )
 
 
