@@ -49,7 +49,7 @@ def test_sizes(splits, sizes):
         ("--splits a=1.0,b=rest", "nothing for the rest"),
         ("--splits a=8,b=2", "add up to 10, but the input has 100 rows"),
         *[(f"--splits a={it},b=rest", "needs a share") for it in ("0", "-.5", "1/0", "nan", ".")],
-        ("--splits .8,.2", "NAME=SHARE"),
+        ("--splits a=.8,.2", "NAME=SHARE"),
         ("--splits a=.5,b=.5 --only c", "one of a, b"),
         ("--only a", "needs --splits"),
         ("--folds 3", "go together"),

@@ -197,7 +197,7 @@ def test_hashed_folds_share_out_the_rows():
     ("options", "phrase"),
     [
         ("--split-order hash --splits a=1,b=rest", "can't meet a row count"),
-        ("--split-order hash --splits a=.5,b=.5 --stratify y", "can't also --stratify"),
+        ("--split-order hash --splits a=.5,b=.5 --stratify y", "would move old rows"),
         ("--split-order hash --splits a=.5,b=.5 --group x,y", "join two groups"),
         ("--stratify-bins 3", "needs --stratify"),
         ("--stratify y --stratify-bins 3", "'y' holds none"),
