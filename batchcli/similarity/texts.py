@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, bounds_of, cut_by_size
-from batchcli.core.arrow_types import is_text, working_type
+from batchcli.core.arrow_types import is_text, is_vector, working_type
 from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 STEP = np.uint64(0x9E3779B97F4A7C15)
 # Hashing takes some dozens of bytes for each character, so a task works on this much text at a time.
 BYTES_AT_ONCE = 1 << 17
+# The keys of a chat message's speaker and text, as OpenAI and as ShareGPT name them.
+_MESSAGE_KEYS = (("role", "content"), ("from", "value"))
 
 
 def scramble(words: Hashes) -> Hashes:
@@ -54,11 +56,28 @@ def fold(value: str) -> str:
 def check_holds_text(column: Column, option: str) -> None:
     """Refuse a column that the flag `option` can't search."""
     type = unwrap_values(pa.nulls(0, working_type(column.type))).type
-    if not (is_text(type) or pa.types.is_null(type)):
+    if not (is_text(type) or pa.types.is_null(type) or _find_message_keys(type)):
         raise OptionError(
             f"{option} compares texts, but column {quoted(column.name)} holds {column.type}",
             "" if pa.types.is_nested(type) else f"{flag('--types', f'{column.name}=text')} reads it as text",
         )
+
+
+def _find_message_keys(type: pa.DataType) -> tuple[str, str] | None:
+    """Return the keys of the speaker and the text, if this is the type of a list of chat messages."""
+    if not (is_vector(type) and pa.types.is_struct(type.value_type)):
+        return None
+    text_keys = {field.name for field in type.value_type if is_text(working_type(field.type))}
+    return next((keys for keys in _MESSAGE_KEYS if text_keys.issuperset(keys)), None)
+
+
+def _join_messages(chats: pa.Array, speaker_key: str, text_key: str) -> pa.Array:
+    """Return each chat as one text. System messages are left out, since unrelated chats often share them."""
+    joined = []
+    for chat in chats.to_pylist():
+        spoken = [message for message in chat or () if message and message[speaker_key] != "system"]
+        joined.append("\n".join(message[text_key] or "" for message in spoken))
+    return pa.array(joined, text.TEXT)
 
 
 def map_texts(
@@ -70,7 +89,10 @@ def map_texts(
     """
 
     def run_on_chunk(start: int, chunk: Any) -> tuple[int, list[Result]]:
-        values = text.fill_null(unwrap_values(chunk.values()[0]).cast(text.TEXT), "")
+        values = unwrap_values(chunk.values()[0])
+        if keys := _find_message_keys(values.type):
+            values = _join_messages(values, *keys)
+        values = text.fill_null(values.cast(text.TEXT), "")
         sizes = text.byte_lengths(values)
         context.budget.check(prices.searched_text(column.name, int(sizes.max(initial=0))))
         cuts = cut_by_size(bounds_of(sizes + 1), BYTES_AT_ONCE)

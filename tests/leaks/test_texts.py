@@ -193,3 +193,23 @@ def test_overlap_in_scripts_without_spaces_and_its_count_of_short_texts():
 )
 def test_calls_that_have_no_meaning(options, phrase):
     batchcli("split", save({"text": ["a"], "t": [1]}), *options).fails(2, phrase)
+
+
+@pytest.mark.parametrize(("speaker", "content"), [("role", "content"), ("from", "value")])
+def test_chats_are_searched_without_their_system_messages(speaker, content):
+    system = {speaker: "system", content: " ".join(LATIN[:300])}
+    question = " ".join(LATIN[300:320])
+    prompts = [f"Answer this: {question}", "Say hello", "Name a fruit", "say  HELLO"]
+    chats = [
+        [system, {speaker: "user", content: prompt}, {speaker: "gpt", content: None}] for prompt in prompts
+    ]
+    lines = [json.dumps({"n": number, "chat": chat}) for number, chat in enumerate([*chats, None])]
+    save("\n".join(lines), "chats.jsonl")
+    save(json.dumps({"question": question}), "quiz.jsonl")
+
+    def kept(*options):
+        result = batchcli("split", "chats.jsonl", *options, "-f", "jsonl")
+        return [json.loads(line)["n"] for line in result.stdout.splitlines()]
+
+    assert kept("--not-in", "quiz.jsonl", "--overlap", "chat:question") == [1, 2, 3, 4]
+    assert kept("--dedupe", "--near", "chat") == [0, 1, 2, 4]
