@@ -165,6 +165,13 @@ class GivenOptions:
         return self.has("fit_from") or self.label_classes is not None
 
     @property
+    def may_have_unmatched_rows(self) -> bool:
+        """Whether --unmatched has a use. It can also drop the rows whose own label is missing."""
+        has_label = self.has("label") or self.has("labels_file")
+        drops_unlabelled = self.value_of("unmatched") == "drop" and has_label and not self.has("window")
+        return self.has("on") or self.has_fixed_classes or drops_unlabelled
+
+    @property
     def or_label_classes(self) -> str:
         return " or label_classes" if self.is_dataset else ""
 

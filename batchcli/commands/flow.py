@@ -46,7 +46,7 @@ def flow(
         table = leave_out_matches(table, call.source, call.order, context)
         table = hide_window_keys(table, call.order, call.output)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
-        table = screen_labels(table, call.source, call.output, context)
+        table = screen_labels(table, call.reading, call.output, context)
         table, selection = select(table, call.order, context)
         table = fit(table, call.output, context)
         return form_samples(Samples(table, selection, call.order), call.output, context)

@@ -266,8 +266,9 @@ READING = [
 COLUMNS = [
     Rule("mix", lambda call: call.has("mix") and len(call.order.mix_shares) != len(call.source.inputs),
          "`--mix` has {weight_count} for {input_count}; a folder or a quoted glob is one input"),
-    Rule("on", lambda call: call.has("unmatched") and not (call.has("on") or call.has_fixed_classes),
-         "`--unmatched` needs `--on` or `--fit-from`{or_label_classes}"),
+    Rule("on", lambda call: call.has("unmatched") and not call.may_have_unmatched_rows,
+         "`--unmatched` needs `--on` or `--fit-from`{or_label_classes}; `--unmatched drop` needs only a label, "
+         "without `--window`"),
     *_each_conflicts("fill scale categories", "fit_from",
                      "`--fit-from` takes the earlier run's figures, so leave out OPTION"),
     *_each_conflicts("concat pad verbatim", "window",

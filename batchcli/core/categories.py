@@ -30,9 +30,9 @@ def note_lookalikes(column: str, names: pa.Array, reporter: Reporter) -> None:
     repeated = _repeated_values(folded)
     if not len(repeated):
         return
-    alike = names.filter(pc.equal(folded, repeated[0])).to_pylist()
+    alike = sorted(names.filter(pc.equal(folded, pc.min(repeated))).to_pylist())
     others = f" (and {counted(len(repeated) - 1, 'more such set')})" if len(repeated) > 1 else ""
-    reporter.note(
+    reporter.note_once(
         f"column {quoted(column)}: {listed(alike)} differ only by case, spaces or Unicode form, "
         f"and are kept apart{others}"
     )

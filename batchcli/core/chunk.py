@@ -184,7 +184,10 @@ def apply_steps(
             if key not in results:
                 results[key] = step(array, row_ids)
                 if changes and isinstance(step, CountedStep):
-                    changes.count(step.change, name, step.count(results[key]))
+                    amount = step.count(results[key])
+                    changes.count(step.change, name, amount)
+                    if amount and step.name_changed:
+                        changes.add_examples(step.change, name, step.name_changed(array, results[key]))
             array = results[key]
         return Cells(recast(array, working_type(column.type)), column.type)
 

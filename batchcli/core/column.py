@@ -31,6 +31,8 @@ class CountedStep:
     step: Step
     change: Change
     count: Callable[[pa.Array], int]
+    # Given the step's input and its result, it returns the changed values as text.
+    name_changed: Callable[[pa.Array, pa.Array], list[str]] | None = None
 
     def __call__(self, values: pa.Array, row_ids: Ints) -> pa.Array:
         return self.step(values, row_ids)

@@ -46,6 +46,7 @@ class Context(Reporter):
     reporter: Reporter = field(default_factory=Reporter)
     executor: Executor | None = None
     cluster: Cluster | None = None
+    given_notes: set[str] = field(default_factory=set)  # of `note_once`
 
     @property
     def tuning(self) -> Tuning:
@@ -61,6 +62,11 @@ class Context(Reporter):
 
     def note(self, message: str) -> None:
         self.reporter.note(message)
+
+    def note_once(self, message: str) -> None:
+        if message not in self.given_notes:
+            self.given_notes.add(message)
+            self.note(message)
 
     def begin(self, stage: str, total: int | None, unit: str) -> None:
         self.reporter.begin(stage, total, unit)

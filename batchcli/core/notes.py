@@ -1,11 +1,13 @@
 """How the library tells its caller what it is doing: notes, warnings and progress. It never prints."""
 
 from collections import Counter
+from collections.abc import Iterable
 from enum import Enum
 
 from batchcli.core.messages import counted, flag, listed
 
 _WARNING = "warning: "
+_EXAMPLES_SHOWN = 3
 
 
 def is_warning(message: str) -> bool:
@@ -18,6 +20,10 @@ class Reporter:
 
     def note(self, message: str) -> None:
         """Report that something was guessed, dropped, repeated or changed."""
+
+    def note_once(self, message: str) -> None:
+        """Give a note that several stages may arrive at. A run's `Context` passes it on only the first time."""
+        self.note(message)
 
     def warn(self, message: str) -> None:
         """Report something that the user must see, even under --quiet."""
@@ -78,6 +84,10 @@ class Change(Enum):
     UNSEEN_CODE = "unseen value", "not among the fitted categories, so written as code -1"
     UNSEEN_ONE_HOT = "unseen value", "not among the fitted categories, so written as all zeros"
     MISSING_LABEL = "missing label", "written as null, which is NaN in an array"
+    MISSING_CLASS = (
+        "missing label",
+        f"written as null, which is NaN in an array; {flag('--unmatched drop')} leaves out rows without a label",
+    )
     MISSING_NUMBER = "missing value", "written as NaN"
 
 
@@ -86,13 +96,21 @@ class Changes:
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[Change, str]] = Counter()
+        self._examples: dict[tuple[Change, str], list[str]] = {}
 
     def count(self, change: Change, column: str, amount: int) -> None:
         if amount:
             self._counts[change, column] += amount
 
+    def add_examples(self, change: Change, column: str, values: Iterable[str]) -> None:
+        """Keep a few of the changed values. They are the first in sorted order, whatever the order of the rows."""
+        known = self._examples.get((change, column), ())
+        self._examples[change, column] = sorted({*known, *values})[:_EXAMPLES_SHOWN]
+
     def add(self, other: "Changes") -> None:
         self._counts.update(other._counts)
+        for (change, column), values in other._examples.items():
+            self.add_examples(change, column, values)
 
     def report(self, reporter: Reporter, reported: "Changes | None" = None) -> None:
         """Give a note for each kind of change, leaving out the columns that were `reported` for it before."""
@@ -105,6 +123,9 @@ class Changes:
             }
             if by_column:
                 noun, outcome = change.value
+                columns = sorted(by_column)
+                examples = [value for column in columns for value in self._examples.get((change, column), ())]
+                such_as = f", such as {listed(examples[:_EXAMPLES_SHOWN])}" if examples else ""
                 reporter.note(
-                    f"{counted(sum(by_column.values()), noun)} in {listed(sorted(by_column))}: {outcome}"
+                    f"{counted(sum(by_column.values()), noun)} in {listed(columns)}{such_as}: {outcome}"
                 )

@@ -208,7 +208,7 @@ class InputOptions(Options):
     unmatched: str = option(
         "RULE",
         "Rows for which --on finds no label, or whose label --fit-from does not know: "
-        "error (the default), null or drop.",
+        "error (the default), null or drop. drop also leaves out rows whose label is missing.",
         "error",
         choices=("error", "null", "drop"),
         heading=COLUMNS,

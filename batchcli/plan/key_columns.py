@@ -57,7 +57,9 @@ class KeyColumn:
         if bins and self.is_number and classes.count - bool(missing) > bins:
             classes = self._cut_into_quantiles(bins)
         if missing:
-            self._note(f"{counted(missing, 'row')} with no class count as one more class")
+            self._note(
+                f"{counted(missing, 'row with no class counts', 'rows with no class count')} as one more class"
+            )
         rows = len(classes.codes)
         if rows >= 20 and 2 * classes.count > rows:
             hint = (
@@ -99,7 +101,11 @@ class KeyColumn:
         """Return a group for each value. A row with a missing value is a group of its own."""
         groups, missing = self._encode(is_each_missing_apart=True)
         if missing:
-            self._note(f"{counted(missing, 'row')} with no group count as a group each")
+            self._note(
+                counted(
+                    missing, "row with no group counts as a group", "rows with no group count as a group each"
+                )
+            )
         return groups
 
     def to_series(self) -> Categories:

@@ -236,7 +236,8 @@ def load_manifest(folder: str | Path) -> Manifest:
             raise IntegrityError(f"{name}: there is no such folder") from error
         raise IntegrityError(
             f"{name}: there is no {MANIFEST_NAME}, so it is not a finished shard folder "
-            "(the file is hidden, and `cp DIR/*` leaves it behind)"
+            "(the file is hidden, and `cp DIR/*` leaves it behind)",
+            f"files that {flag('-O')} wrote are verified by the file that {flag('--manifest FILE')} writes beside them",
         ) from error
     except OSError as error:
         raise IntegrityError(f"{display_path(path)}: can't read the manifest: {reason(error)}") from error

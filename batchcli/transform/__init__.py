@@ -36,7 +36,12 @@ def fit(table: Table, options: OutputOptions, context: Context) -> Table:
 
 
 def screen_labels(table: Table, source: InputOptions, output: OutputOptions, context: Context) -> Table:
-    """Apply --unmatched to the rows whose label an earlier fit does not know. This comes before rows are selected."""
+    """Apply --unmatched to the rows whose label is missing, or unknown to an earlier fit, before rows are selected."""
+    # A window needs its rows to be consecutive.
+    if source.unmatched == "drop" and table.labels and not source.makes_windows:
+        from batchcli.transform.labels import UnlabelledRows
+
+        table = table.apply(UnlabelledRows(table), context)
     if output.earlier_fit is None:
         return table
     from batchcli.transform.labels import LabelScreen

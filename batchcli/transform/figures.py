@@ -195,6 +195,16 @@ def _count_unseen(codes: pa.Array) -> int:
     return count
 
 
+def _name_unseen(values: pa.Array, codes: pa.Array) -> list[str]:
+    """Return the distinct values, or items of lists, that got the code -1."""
+    if is_list(codes.type):
+        values = list_parts(values)[1]
+        codes = list_parts(codes)[1]
+    unseen = as_categories(unwrap_values(values)).filter(pc.less(codes, 0))
+    names: list[str] = category_text(pc.unique(unseen)).drop_null().to_pylist()
+    return names
+
+
 def _null_if_unseen(codes: pa.Array, row_ids: Ints) -> pa.Array:
     return pc.if_else(pc.less(codes, 0), None, codes)
 
@@ -254,7 +264,9 @@ def _has_item(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
 def _code_lists(column: Column, figures: Fitted) -> list[Column]:
     """Return a column of 0 and 1 for each category that the column's lists may hold."""
     code = partial(_code_items, pa.array(figures.categories, text.TEXT))
-    coded = column.then(pa.list_(pa.int64()), CountedStep(code, Change.UNSEEN_ONE_HOT, _count_unseen_items))
+    coded = column.then(
+        pa.list_(pa.int64()), CountedStep(code, Change.UNSEEN_ONE_HOT, _count_unseen_items, _name_unseen)
+    )
     return [
         replace(coded.then(pa.int8(), partial(_has_item, code)), field=pa.field(name, pa.int8(), False))
         for code, name in enumerate(figures.names)
@@ -286,7 +298,7 @@ def _scale_and_code(
         # Only --unmatched null lets an unseen label come this far.
         return [column.then(pa.int64(), code).then(pa.int64(), _null_if_unseen)]
     change = Change.UNSEEN_ONE_HOT if is_one_hot else Change.UNSEEN_CODE
-    column = column.then(pa.int64(), CountedStep(code, change, _count_unseen))
+    column = column.then(pa.int64(), CountedStep(code, change, _count_unseen, _name_unseen))
     if not is_one_hot:
         return [column]
     return [

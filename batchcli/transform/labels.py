@@ -178,6 +178,38 @@ class LabelScreen:
         reporter.note(f"{flag('--unmatched', self._rule)} {action} {problem}: {described}")
 
 
+class UnlabelledRows:
+    """A step that leaves out the rows in which a label is missing, for --unmatched drop."""
+
+    def __init__(self, table: Table) -> None:
+        self._columns = [column for column in table.columns if column.name in table.labels]
+        self._has_reported = False
+
+    def __call__(self, table: Table, context: Context) -> Table:
+        masks = list(table.summarise(self._columns, _find_unlabelled, context))
+        count = sum(int(mask.sum()) for mask in masks)
+        if not count:
+            return table
+        # Of a stream, only the first such rows are reported.
+        if not self._has_reported:
+            names = listed(column.name for column in self._columns)
+            context.note(
+                f"{flag('--unmatched drop')} leaves out {counted(count, 'row')} with no label in {names}"
+            )
+            self._has_reported = True
+        context.budget.reserve(prices.kept_rows(table.rows))
+        return table.with_rows(np.flatnonzero(~np.concatenate(masks)))
+
+
+def _find_unlabelled(arrays: list[pa.Array]) -> Mask:
+    """Return which rows of a chunk have a label that is null, NaN or empty text."""
+    is_unlabelled = np.zeros(len(arrays[0]), np.bool_)
+    for values in map(unwrap_values, arrays):
+        labels = values if pa.types.is_nested(values.type) else as_categories(values)
+        is_unlabelled |= text.as_mask(labels.is_null())
+    return is_unlabelled
+
+
 def _find_unseen(
     classes_by_column: Sequence[pa.Array], arrays: list[pa.Array]
 ) -> tuple[Mask, list[pa.Array]]:
@@ -210,7 +242,7 @@ def class_names(classes: list[Any], origin: str) -> pa.Array:
 
 def _code_column(column: Column, code: Step) -> Column:
     """Return the column with its labels turned into codes by this step, counting those that are missing."""
-    return column.then(_codes_type(column.type), CountedStep(code, Change.MISSING_LABEL, _count_missing))
+    return column.then(_codes_type(column.type), CountedStep(code, Change.MISSING_CLASS, _count_missing))
 
 
 def _count_missing(codes: pa.Array) -> int:

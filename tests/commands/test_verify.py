@@ -116,3 +116,8 @@ def test_an_older_folder_with_other_cuts_is_not_said_to_have_other_values():
     rewrite_manifest(lambda stored: stored.update(format_version=2))
     rewrite_manifest(lambda stored: stored["options"].update(max_bytes="90"))
     verify("--source").fails(1, "the cuts that --max-bytes makes have since been corrected")
+
+
+def test_a_folder_of_plain_files_points_to_manifest():
+    batchcli("split", save("x\n1\n2\n"), "-O", "plain/all.csv")
+    batchcli("verify", "plain").fails(1, "--manifest FILE")

@@ -333,3 +333,41 @@ def test_what_was_fitted_on_is_plain():
     unused = save("t,x\n9,100\n", "unused.csv")
     mixed = split("t,x\n1,1\n2,3\n", unused, "--mix", "1,0", "--num-samples", 2, "--scale", "x=minmax")
     assert mixed.rows == [[1, 0], [2, 1]]
+
+
+UNLABELLED = "x,kind,y\n1,red,a\n2,Red,\n3,red,b\n4,blue,a\n"
+
+
+def test_a_missing_label_is_nan_in_an_array_and_the_note_says_how_to_drop_it():
+    coded = ["split", save(UNLABELLED), "--features", "x", "-l", "y", "--encode-labels"]
+    assert "--unmatched drop" in batchcli(*coded, "-O", "all.npz").stderr
+    np.testing.assert_equal(np.load("all.npz")["labels"], [0, np.nan, 1, 0])
+    assert (
+        "leaves out 1 row with no label" in batchcli(*coded, "--unmatched", "drop", "-O", "some.npz").stderr
+    )
+    some = np.load("some.npz")
+    assert (some["labels"].dtype, some["labels"].tolist(), some["indices"].tolist()) == (
+        "int64",
+        [0, 1, 0],
+        [0, 2, 3],
+    )
+
+
+def test_a_stream_drops_rows_without_a_label_too():
+    result = batchcli(
+        "split", save(UNLABELLED), "--features", "x", "-l", "y", "--unmatched", "drop", "--stream"
+    )
+    assert result.rows == [[1], [3], [4]]
+
+
+def test_unseen_categories_are_named():
+    source = save("x,kind\n1,red\n2,red\n3,teal\n4,blue\n")
+    result = batchcli(
+        "split", source, "--categories", "onehot", "--splits", ".5,.5", "--split-order", "source"
+    )
+    assert "2 unseen values in 'kind', such as 'blue', 'teal'" in result.stderr
+
+
+def test_lookalikes_are_noted_once():
+    result = batchcli("split", save(UNLABELLED), "-l", "kind", "--encode-labels", "--stratify", "kind")
+    assert result.stderr.count("differ only by case") == 1
