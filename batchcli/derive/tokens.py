@@ -85,6 +85,11 @@ def tokenize(
             f"{flag('--tokenizer')} adds {listed(taken)}, which the input has",
             f"give the input's column another name with {flag('--rename', f'{taken[0]}=NAME')}",
         )
+    if order.is_token_file and any(column.name == TOKEN_LABELS for column in outputs):
+        context.warn(
+            f"a token file holds only the ids, without the {quoted(TOKEN_LABELS)} that mask the prompts, so a model "
+            "would learn the prompts too; Parquet and JSON Lines keep both"
+        )
     if not IS_COMPILED and source_bytes(table.source) > _LARGE_INPUT:
         context.note("version 1 of the tokenizers package is many times faster: pip install 'tokenizers>=1'")
     if joins_passages:

@@ -69,6 +69,12 @@ def test_only_a_completion_and_its_end_are_labels():
     assert found == {"input_ids": [prompt + answer], "labels": [[-100] * len(prompt) + answer]}
 
 
+@pytest.mark.parametrize(("name", "warns"), [("out.bin", True), ("out.parquet", False)])
+def test_a_token_file_says_that_it_has_no_labels(name, warns):
+    result = tokenize([{"prompt": "the cat", "answer": " sat"}], "--completion", "answer", "-O", name, "-q")
+    assert (result.code, "without the 'labels'" in result.stderr) == (0, warns)
+
+
 def test_an_answer_that_was_cut_does_not_teach_the_model_to_stop():
     records = [{"prompt": "a", "answer": " a a a a a"}, {"prompt": "a a a a a", "answer": " a"}]
     result = tokenize(records, "--completion", "answer", "--max-length", 4, "--oversize", "truncate")
