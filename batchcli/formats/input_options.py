@@ -262,7 +262,8 @@ class InputOptions(Options):
     header: bool | None = option(None, "Whether the first row names the columns. Default: detected.")
     names: tuple[str, ...] = option("NAMES", "Names for the columns, in order.", (), takes=Takes.INTEGER)
     skip_rows: int | None = option(
-        "N", "Lines to skip above the table. Default: titles and comments are detected."
+        "N",
+        "Lines to skip above the table. Default: titles and comments are detected. 0 also keeps a last row of totals.",
     )
     quoting: str | None = option(
         "RULE",
@@ -329,7 +330,8 @@ class InputOptions(Options):
     labels_have_past: bool = (
         False  # whether a label may be a feature too, since a window has only its earlier values
     )
-    # Columns of `types`, `date_format` and `rename` that came along with --fit-from, and that this input need not have.
+    # Columns of `types`, `date_format` and `rename` that were named for another table, so this input need not
+    # have them.
     optional_columns: tuple[str, ...] = ()
     row_tokens: int | None = None  # the length of the rows that a bare file of token ids is cut into
     reads_documents: bool = False  # whether each file of a folder is a text for the tokeniser

@@ -129,6 +129,12 @@ def test_a_row_of_totals_is_skipped(last, spill_bytes):
     assert "line 5: skipping the last row, which is the total" in result.stderr
 
 
+def test_the_warning_names_the_option_that_keeps_a_row_called_total():
+    table = "word,n\ncat,10\ndog,20\ntotal,30\n"
+    assert "--skip-rows 0 keeps it" in split(table).stderr
+    assert split(table, "--skip-rows", 0).rows == [["cat", 10], ["dog", 20], ["total", 30]]
+
+
 @pytest.mark.parametrize("last", ["Total,4", "TOTAL:,$3\n,\n"])
 def test_a_last_row_that_is_no_sum_is_kept_with_a_note(last):
     result = split(f"item,n\n7,1\n8,2\n9,0\n{last}\n", "--features", "item")

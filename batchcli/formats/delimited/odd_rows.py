@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchcli.core.arrays import Ints
 from batchcli.core.cell_stats import ColumnStats
-from batchcli.core.messages import counted
+from batchcli.core.messages import counted, flag
 from batchcli.core.record import record
 from batchcli.formats.reader import Note
 from batchcli.formats.text.records import Records
@@ -96,7 +96,9 @@ class OddRows:
             outcome = "skipped" if skips_repeats else "read as a row, since it could be one"
             notes.append(Note(f"the header repeats here{more} and is {outcome}", self.first_repeat_line))
         if skips_total:
-            message = "skipping the last row, which is the total of the rows above it"
+            message = (
+                f"skipping the last row, which is the total of the others; {flag('--skip-rows 0')} keeps it"
+            )
             notes.append(Note(message, self.total_line, is_warning=True))
         elif self.total_line:
             message = "the last row is labelled as a total, but may not be the sum, so it is read as a row"

@@ -104,7 +104,7 @@ class DelimitedFile(Reader):
             stats = self._scan_with_fitting_decimal_mark(context)
         else:
             stats = self._scan_with_fitting_quoting(context)
-        if self._ends_with_total(stats, context):
+        if self._options.skip_rows != 0 and self._ends_with_total(stats, context):
             self._total_line = self.odd_rows.total_line
             stats = self._scan_with_fitting_quoting(context)
 
