@@ -148,8 +148,9 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
     rows = None
     times = None
     if options.time is not None:
-        from batchcli.plan.times import read_times
+        from batchcli.plan.times import read_times, refuse_year_months
 
+        refuse_year_months(table, table.keys["time"][0], context)
         (time_column,) = columns.named_by("time", None)
         times = read_times(time_column, table.provenance.date_formats.get(time_column.name, ""), context)
         rows = np.argsort(times.values, kind="stable")

@@ -13,11 +13,16 @@ from batchcli.core import text
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text
 from batchcli.core.cell_kinds import Notation
+from batchcli.core.chunk import Chunk
+from batchcli.core.column import Column
+from batchcli.core.context import Context
 from batchcli.core.dates import DateSpelling, needs_nanoseconds, read_instants
-from batchcli.core.errors import OptionError
+from batchcli.core.errors import InputError, OptionError
 from batchcli.core.forced_types import read_as
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
+from batchcli.core.passes import each_chunk
+from batchcli.core.table import Table
 from batchcli.core.timeline import TICKS_PER_SECOND, Moment, Times
 from batchcli.core.value_text import as_categories
 from batchcli.plan.key_columns import KeyColumn
@@ -56,6 +61,36 @@ def read_times(column: KeyColumn, date_format: str, reporter: Reporter) -> Times
             values = values.cast(text.TEXT).cast(pa.float64())
         column.refuse_rows(np.isinf(values.to_numpy()), "has no place in time")
     return Times(column.name, values.to_numpy())
+
+
+def refuse_year_months(table: Table, column: Column, context: Context) -> None:
+    """Refuse times of a text file such as 2015.9 and 2015.10, which as numbers put October before September."""
+    is_float = types.is_floating(column.type)
+    may_be_misread = is_text(column.type) or (is_float and not column.is_forced)
+    if column.stats is None or not may_be_misread or table.provenance.date_formats.get(column.name):
+        return
+    spellings: set[str] = set()
+    for cells in each_chunk(table.source, [column], _list_spellings, context):
+        if not text.matches(cells, r"\s*[0-9]{4}\.[0-9]{1,2}\s*").all():
+            return
+        spellings.update(cell.strip() for cell in cells.to_pylist())
+    # No program writes decimal fractions both with a final zero and with one digit.
+    months = [cell for cell in spellings if len(cell) == len("2015.9") and not cell.endswith("0")]
+    octobers = [cell for cell in spellings if cell.endswith(".10")]
+    if months and octobers:
+        as_text = flag("--types", f"{column.name}=text")
+        raise InputError(
+            f"{flag('--time')}: column {quoted(column.name)} has {min(months)} and {min(octobers)}, "
+            "which may be months or decimal numbers",
+            f"{as_text} with {flag('--date-format', quoted('%Y.%m'))} reads them as months, "
+            f"and {flag('--types', f'{column.name}=float')} as numbers",
+        )
+
+
+def _list_spellings(start: int, chunk: Chunk) -> pa.Array:
+    """Return the distinct cells of a chunk's only column, as the file has them."""
+    (cells,) = chunk.cells()
+    return pc.unique(cells.array).drop_null().cast(text.TEXT)
 
 
 def _parse_numbers(column: KeyColumn, cells: pa.Array) -> Times:

@@ -160,3 +160,20 @@ def test_a_cell_that_is_no_time_is_shown(cells, phrase):
 )
 def test_refusals(options, phrase):
     split("t,n,b\n2024-01-01,1,true\n2024-01-02,2,false\n", *options.split()).fails(2, phrase)
+
+
+@pytest.mark.parametrize("options", [[], ["--types", "t=text"]])
+@pytest.mark.parametrize("months", [["2015.1", "2015.2", "2015.10"], ["2015.8", "2015.9", "2015.10"]])
+def test_years_with_months_are_not_taken_for_decimals(months, options):
+    table = save("t,x\n" + "".join(f"{month},a\n" for month in months))
+    batchcli("split", table, "--time", "t", *options).fails(1, months[0], "2015.10", "--date-format")
+    batchcli("check", table, table, "--time", "t", *options).fails(2, "2015.10")
+    as_months = batchcli("split", table, "--time", "t", "--types", "t=text", "--date-format", "%Y.%m")
+    assert as_months.flat("indices") == [0, 1, 2]
+    assert batchcli("split", table, "--time", "t", "--types", "t=float").flat("indices") != [0, 1, 2]
+
+
+@pytest.mark.parametrize("times", ["2015.10 2015.09 2015.11", "2015.5 2015.25 2016.0", "1.50 1.10 1.5"])
+def test_other_decimal_times_are_numbers(times):
+    table = save("t,x\n" + "".join(f"{time},a\n" for time in times.split()))
+    assert batchcli("split", table, "--time", "t").flat("indices") == [1, 0, 2]
