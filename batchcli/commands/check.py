@@ -19,7 +19,7 @@ from batchcli.core.column import Column
 from batchcli.core.context import Context
 from batchcli.core.errors import OptionError
 from batchcli.core.json_cells import JsonCells, json_strings
-from batchcli.core.messages import flag, listed
+from batchcli.core.messages import flag
 from batchcli.core.notes import HeldNotes, Reporter
 from batchcli.core.options import split_commas
 from batchcli.core.passes import SelectedRows, each_chunk, row_ids_at
@@ -75,13 +75,13 @@ def check_tables(
     source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions, reporter: Reporter
 ) -> CheckReport:
     """Compare each pair of the tables that the inputs name, and write the offending rows if `output` names a file."""
-    paths, bookkeeping = _list_tables(source.inputs, order, run.tuning)
+    paths = _list_tables(source.inputs, run.tuning)
     inputs = [entry.file for path in paths for entry in list_inputs([path], Reporter())]
     results = []
     with Scratch(None) as scratch:
         offences = StandIn.of("offending rows", scratch.new_path())
         with create_context(run, reporter, inputs) as context:
-            tables = [_read_table(replace(source, inputs=(path,)), bookkeeping, context) for path in paths]
+            tables = [_read_table(replace(source, inputs=(path,)), context) for path in paths]
             _check_excluded(source, tables)
             for earlier, later in combinations(tables, 2):
                 for finding in _compare(Comparison(later, earlier, context, is_other_first=True), order):
@@ -98,10 +98,10 @@ def check_tables(
     return report
 
 
-def _list_tables(inputs: Sequence[str], order: OrderOptions, tuning: Tuning) -> tuple[list[str], list[str]]:
-    """Return the path of each table, and the columns that a shard folder has besides its features and labels."""
+def _list_tables(inputs: Sequence[str], tuning: Tuning) -> list[str]:
+    """Return the path of each table: the inputs, or the splits of a shard folder that is named alone."""
     if len(inputs) > 1:
-        return list(inputs), []
+        return list(inputs)
     first, *others = list_inputs(inputs, Reporter())
     if others or not first.shard_folder:
         raise OptionError(
@@ -109,23 +109,18 @@ def _list_tables(inputs: Sequence[str], order: OrderOptions, tuning: Tuning) -> 
             "name each part, as in data/train data/test",
         )
     folder = StoredFolder(first.path, first.shard_folder, tuning)
-    if len(folder.splits) < 2:
-        raise OptionError(f"{folder.path} has no two splits to compare; name another table after it")
-    manifest = folder.manifest
-    if manifest.lengths and not order.match:
-        raise OptionError(
-            f"{folder.path} pads {listed(manifest.lengths)} to each batch's width, so equal rows may look different",
-            f"name other columns with {flag('--match')}, or check the tables without padding",
-        )
-    content = {*manifest.features, *manifest.labels}
-    bookkeeping = [field.name for field in manifest.schema if field.name not in content]
     filled = [split for split in folder.splits if any(shard.split == split for shard in folder.shards)]
-    return [join_path(first.path, split) for split in filled], bookkeeping
+    if len(filled) < 2:
+        raise OptionError(f"{folder.path} has no two splits to compare; name another table after it")
+    return [join_path(first.path, split) for split in filled]
 
 
-def _read_table(source: InputOptions, bookkeeping: Sequence[str], context: Context) -> NamedTable:
+def _read_table(source: InputOptions, context: Context) -> NamedTable:
+    """Scan one table. A column with no value, such as a test set's blank label, would hide every equal row."""
     named = NamedTable.read(source, context)
-    return replace(named, content=[name for name in named.content if name not in bookkeeping])
+    blank = {column.name for column in named.table.columns if pa.types.is_null(column.type)}
+    content = [name for name in named.content if name not in blank]
+    return replace(named, content=content or named.content)
 
 
 def _check_excluded(source: InputOptions, tables: Sequence[NamedTable]) -> None:

@@ -30,10 +30,17 @@ def leave_out_matches(table: Table, source: InputOptions, order: OrderOptions, c
     is_kept = np.ones(table.rows, np.bool_)
     origins: list[Origin] = []
     for path in order.not_in:
-        other = NamedTable.read(InputOptions((path,), encoding=source.encoding), context)
+        dated = tuple(column for column, _ in source.date_formats()[1])
+        options = InputOptions(
+            (path,), encoding=source.encoding, date_format=source.date_format, optional_columns=dated
+        )
+        other = NamedTable.read(options, context)
         comparison = Comparison(ours, other, context)
         for finding in comparison.find_by_options(order):
-            is_left_out = is_kept & (finding.matches >= 0)
+            is_match = finding.matches >= 0
+            if finding.kind == "rows":
+                is_match |= comparison.match_raw_rows(options, source, order.match)
+            is_left_out = is_kept & is_match
             count = counted(int(is_left_out.sum()), "row")
             context.note(f"{flag('--not-in')} leaves out {count} with {finding.what} in {other.name}")
             is_kept &= ~is_left_out

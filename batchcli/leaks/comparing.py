@@ -19,6 +19,7 @@ from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
+from batchcli.core.notes import Reporter
 from batchcli.core.options import split_commas
 from batchcli.core.passes import read_values
 from batchcli.core.paths import display_path
@@ -28,6 +29,7 @@ from batchcli.core.timeline import TICKS_PER_SECOND, Times
 from batchcli.core.value_text import unwrap_values
 from batchcli.derive import derive
 from batchcli.derive.files import identify_stored_files
+from batchcli.formats.carried import ANNOTATION_SUFFIXES
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.leaks.values import Conversion, choose_conversions
@@ -35,9 +37,11 @@ from batchcli.plan.duplicates import read_digests
 from batchcli.plan.key_columns import KeyColumn
 from batchcli.plan.leak_options import Near, Overlap
 from batchcli.plan.options import OrderOptions
-from batchcli.plan.times import read_times
+from batchcli.plan.times import read_times, refuse_year_months
+from batchcli.read.inputs import list_inputs
 from batchcli.read.scan import Files, read_files
 from batchcli.runtime.storage.origin import Origin
+from batchcli.shards.manifest import Manifest, load_manifest
 
 # Such as id, row_id, PassengerId and index.
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|idx|index|[gu]?uid)$|[a-z]I[Dd]$")
@@ -51,6 +55,7 @@ class NamedTable:
     table: Table
     content: Sequence[str]  # the columns that make up a row, where no option names others
     origins: Sequence[Origin] = ()
+    padded: Sequence[str] = ()  # the columns that a shard folder has padded to each batch's width
 
     @classmethod
     def of(cls, name: str, table: Table, options: InputOptions, context: Context) -> Self:
@@ -75,11 +80,34 @@ class NamedTable:
         )
         # Every table here is read as one of --not-in is, with digests of any files that it carries.
         table = derive(scan.table, options, OrderOptions(not_in=(path,)), OutputOptions(), context)
-        return replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
+        named = replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
+        for folder in dict.fromkeys(entry.shard_folder for entry in list_inputs([path], Reporter())):
+            if folder:
+                named = named._follow_manifest(load_manifest(folder))
+        return named
+
+    def _follow_manifest(self, manifest: Manifest) -> Self:
+        """Return the table without the content that its shard folder added, such as an index or each row's input."""
+        stored = {*manifest.features, *manifest.labels} - {manifest.options.get("source_column")}
+        added = {field.name for field in manifest.schema} - stored
+        content = [name for name in self.content if name not in added]
+        return replace(self, content=content, padded=[*self.padded, *manifest.lengths])
 
     @property
     def finder(self) -> ColumnFinder:
         return ColumnFinder([column.name for column in self.table.columns], unnumbered=self.table.unnumbered)
+
+    def list_main_files(self) -> dict[str, Column]:
+        """Return the digests that identify a row, by their column of files. Captions and the like are left out."""
+        identity = {digest.name for digest in self.table.identity}
+        digests = {
+            column.name: column.compared_by
+            for column in self.table.columns
+            if column.compared_by and column.compared_by.name in identity and column.name in self.content
+        }
+        return {
+            name: digest for name, digest in digests.items() if name not in ANNOTATION_SUFFIXES
+        } or digests
 
     def find_column(self, option: str, wanted: str) -> Column:
         """Return the column that the flag `option` names."""
@@ -141,9 +169,8 @@ class Comparison:
 
         Rows that are files go by the files' contents alone, whatever their names and classes.
         """
-        our_files, other_files = self._ours.table.identity, self._other.table.identity
-        if our_files and len(our_files) == len(other_files):
-            return list(zip(our_files, other_files, strict=True))
+        if files := self._pair_files():
+            return files
         other_names = {name.strip().lower(): name for name in self._other.content}
         other_columns = {column.name: column for column in self._other.table.columns}
         pairs = []
@@ -161,7 +188,22 @@ class Comparison:
                 f"one has {listed(self._ours.content)}, and the other {listed(self._other.content)}",
                 f"{flag('--match COL:OTHER')} pairs columns that have different names",
             )
+        for named, columns in zip((self._ours, self._other), zip(*pairs, strict=True), strict=True):
+            if padded := [column.name for column in columns if column.name in named.padded]:
+                raise OptionError(
+                    f"{named.name} pads {listed(padded)} to each batch's width, so equal rows may look different",
+                    f"name other columns with {flag('--match')}, or compare the tables without padding",
+                )
         return pairs
+
+    def _pair_files(self) -> list[tuple[Column, Column]]:
+        """Return the digests of the columns of files that both tables have, or else of each table's first."""
+        ours = self._ours.list_main_files()
+        others = self._other.list_main_files()
+        if not (ours and others):
+            return []
+        shared = [(ours[name], others[name]) for name in ours if name in others]
+        return shared or list(zip(ours.values(), others.values(), strict=False))[:1]
 
     def find_equal_rows(self, match: Sequence[str]) -> Finding:
         """Find rows that are equal in the columns of --match, or else in all that the tables share."""
@@ -176,6 +218,29 @@ class Comparison:
         if not entries and (matches < 0).all():
             self._warn_if_ids_hide_matches(pairs)
         return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
+
+    def match_raw_rows(self, options: InputOptions, ours: InputOptions, match: Sequence[str]) -> Mask:
+        """Return which of our rows equal a row of the other table, once our options have changed its values too.
+
+        `options` have read that table. It may be as raw as ours, with cells such as -999 or $5. Or it may be an
+        earlier output, which our options do not fit, and then this finds nothing.
+        """
+        no_match = np.zeros(self._ours.table.rows, np.bool_)
+        flat = {column.name for column in self._other.table.columns if not pa.types.is_nested(column.type)}
+        finder = ColumnFinder(sorted(flat), unnumbered=flat)
+        types = tuple(f"{name}={type}" for name, type in ours.column_types() if finder.has(name))
+        list_sep = tuple(f"{name}={sign}" for name, sign in ours.list_separators() if finder.has(name))
+        if not (types or ours.na_values or ours.trim):
+            return no_match
+        options = replace(options, na_values=ours.na_values, trim=ours.trim, types=types, list_sep=list_sep)
+        context = self._context.without_notes()
+        try:
+            raw = NamedTable.read(options, context)
+            if raw.content != self._other.content:
+                return no_match
+            return Comparison(self._ours, raw, context).find_equal_rows(match).matches >= 0
+        except InputError:
+            return no_match
 
     def _warn_if_ids_hide_matches(self, pairs: Sequence[tuple[Column, Column]]) -> None:
         """Warn of rows that differ only in their ids. Only the user knows whether those are copies."""
@@ -294,6 +359,7 @@ def _read_times(named: NamedTable, column: Column, context: Context) -> Times:
     (values,) = read_values(table.source, [column], context, f"the times of {named.name}")
     key = KeyColumn("time", column.name, unwrap_values(values), table.row_ids, context)
     try:
+        refuse_year_months(table, column, context)
         return read_times(key, table.provenance.date_formats.get(column.name, ""), context)
     except InputError as error:
         raise InputError(f"{named.name}: {error.marked}") from None

@@ -80,6 +80,31 @@ def test_a_value_equals_itself_in_any_format(cells, values):
     assert leaks(csv, {"v": values}) == leaks({"v": values}, csv) == {"rows": [(0, 0)]}
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("v,k\n1.0,k\n2.5,k\nunknown,k\n", "v,k\n1,k\n3,k\nlost,k\n"),
+        ("v;k\n1,5;k\n2,25;k\nunknown;k\n", "v;k\n1,50;k\n3,5;k\n"),
+        ('v,k\n"1,500.5",k\n"2,500.5",k\n', {"v": [1500.5, 2.5]}),
+        ("v,k\n2024-01-02,k\n2024-01-03,k\n", "v,k\n2024-01-02 00:00,k\n2024-01-04 00:00,k\nunknown,k\n"),
+        (
+            {"v": [[0.123456789012], None, [1.0]]},
+            {"v": pa.array([[0.123456789012], [2]], pa.list_(pa.float32()))},
+        ),
+        ({"v": pa.array([2**62, 2**62 + 1], pa.uint64())}, {"v": [2**62, 2**62 + 2]}),
+        ("v,k\n007,k\n1.10,k\nV1,k\n", "v,k\n007,k\n7,k\n1.1,k\nV2,k\n"),
+        ("v,label\n1,0\n2,1\n", "v,label\n1,\n3,\n"),
+    ],
+)
+def test_only_the_first_rows_are_equal_however_the_columns_were_typed(first, second):
+    assert leaks(first, second) == leaks(second, first) == {"rows": [(0, 0)]}
+
+
+def test_a_string_among_mixed_json_values_equals_its_text():
+    save('{"v": [1]}\n{"v": "b"}\n', "mixed.jsonl")
+    assert batchcli("check", "mixed.jsonl", save({"v": ["b"]}, "text.parquet")).code == 1
+
+
 def test_nested_values_of_other_types():
     first = {"v": [{"a": [1, 2], "b": "x"}, {"a": [3], "b": "x"}]}
     assert leaks(first, {"v": [{"b": "x", "a": [1.5]}, {"b": "x", "a": [1.0, 2.0]}]}) == {"rows": [(1, 0)]}
@@ -171,7 +196,42 @@ def test_the_splits_of_a_shard_folder(more):
 def test_a_folders_index_column_hides_no_equal_rows():
     options = ["--splits", "a=2,b=2", "--split-order", "source", "--index-column", "row", "-o", "out"]
     assert batchcli("split", save("x\n1\n2\n3\n1\n"), *options).code == 0
+    assert batchcli("check", "out").code == batchcli("check", "out/a", "out/b").code == 1
+    assert batchcli("split", "out/b", "--not-in", "out/a", "--features", "x").rows == [[3]]
+
+
+def test_a_folders_source_column_hides_no_equal_rows():
+    inputs = save("x\n1\n2\n", "web.csv"), save("x\n3\n1\n", "books.csv")
+    options = ["--splits", "a=2,b=2", "--split-order", "source", "--source-column", "origin", "-o", "out"]
+    assert batchcli("split", *inputs, *options).code == 0
     assert batchcli("check", "out").code == 1
+
+
+def test_padded_splits_are_refused_however_they_are_named():
+    table = save({"ids": [[1], [2, 3], [1], [4, 5, 6]]}, "data.parquet")
+    options = ["--splits", "a=2,b=2", "--split-order", "source", "--pad", 0, "-o", "out"]
+    assert batchcli("split", table, *options).code == 0
+    batchcli("check", "out").fails(2, "pads 'ids'")
+    batchcli("check", "out/a", "out/b").fails(2, "pads 'ids'")
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("-999", ["--na-values=-999"]),
+        ("a|b", ["--list-sep", "v=|"]),
+        ("$5", ["--types", "v=amount"]),
+        ("7 ", ["--trim", "--types", "v=text,only_here=text"]),
+        ("02/01/2024", ["--types", "v=date", "--date-format", "%d/%m/%Y"]),
+    ],
+)
+def test_the_table_of_not_in_may_be_raw_or_an_earlier_output(cell, options):
+    save(f"k,v\na,{cell}\n", "old.csv")
+    table = save(f"k,v,only_here\na,{cell},1\nb,{cell},2\n")
+    earlier = save(f"k,v,only_here\na,{cell},1\n", "earlier.csv")
+    assert batchcli("split", earlier, *options, "-O", "output.jsonl").code == 0
+    for other in ("old.csv", "output.jsonl"):
+        assert batchcli("split", table, "--not-in", other, *options).flat("indices") == [1]
 
 
 def test_the_python_function():
@@ -232,6 +292,20 @@ def test_files_match_by_their_contents_under_any_name_and_class(first, second):
     assert [(example["row"], example["match_row"]) for example in found["examples"]] == [(1, 1)]
     kept = library.batches(second, not_in=first, features="path", quiet=True)
     assert [row for batch in kept for row in batch["features"]] == [["cat/1.png"]]
+
+
+@pytest.mark.parametrize("first", ["train/", "train.tar", "train.parquet"])
+def test_a_caption_hides_no_copy_of_its_image(first):
+    for path, content in {
+        "a/1.png": "same",
+        "a/1.txt": "a cat",
+        "b/2.png": "same",
+        "b/2.txt": "a pet",
+    }.items():
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(content)
+    assert batchcli("split", "a", "-O", first).code == batchcli("split", "b", "-O", "test.tar").code == 0
+    assert batchcli("check", first, "test.tar").code == 1
 
 
 def save_with_index(frame, name):
