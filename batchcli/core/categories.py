@@ -1,14 +1,19 @@
-"""Checks on a column whose values name things: classes, groups, labels, categories or partitions.
+"""Checks and codes for a column whose values name things: classes, groups, labels, categories or partitions.
 
 Reading can merge two names that differ, and typing can split one name in two.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from batchcli.core import compute as pc
 from batchcli.core import prices, text
+from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import is_text
 from batchcli.core.chunk import Chunk
 from batchcli.core.column import Column
@@ -17,6 +22,8 @@ from batchcli.core.errors import InputError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import RowSource, each_chunk
+
+_BOOK_PER_LOOKUP = 4
 
 
 def note_lookalikes(column: str, names: pa.Array, reporter: Reporter) -> None:
@@ -80,3 +87,41 @@ def _spellings_in_chunk(start: int, chunk: Chunk) -> pa.Array:
 def _repeated_values(values: pa.Array) -> pa.Array:
     counts = pc.value_counts(values)
     return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+
+
+class CodeBook:
+    """Gives each of some distinct values its position among them, in a time that does not grow with their number."""
+
+    def __init__(self, values: pa.Array) -> None:
+        self._values = values
+
+    def look_up(self, wanted: pa.Array) -> pa.Array:
+        """Return the position of each wanted value as an int64, or null if it is not in the book."""
+        # Arrow hashes the whole book on each call, which pays only while the book is small.
+        is_small = len(self._values) <= _BOOK_PER_LOOKUP * len(wanted)
+        if is_small or not (is_text(wanted.type) or pa.types.is_integer(wanted.type)):
+            return pc.index_in(wanted, self._values).cast(pa.int64())
+        book_hashes, book_positions = self._sorted_hashes
+        hashes = _hash_values(wanted)
+        # Searches in ascending order stay within the processor's cache.
+        order = np.argsort(hashes)
+        places = np.empty(len(wanted), np.int64)
+        places[order] = np.searchsorted(book_hashes, hashes[order]).clip(max=len(book_hashes) - 1)
+        positions = text.from_numpy(book_positions[places])
+        is_found = pc.equal(self._values.take(positions), wanted)
+        has_collided = text.as_mask(pc.invert(is_found).fill_null(False)) & (book_hashes[places] == hashes)
+        if has_collided.any():
+            return pc.index_in(wanted, self._values).cast(pa.int64())
+        return pc.if_else(is_found, positions, None)
+
+    @cached_property
+    def _sorted_hashes(self) -> tuple[NDArray[np.uint64], Ints]:
+        hashes = _hash_values(self._values)
+        order = np.argsort(hashes)
+        return hashes[order], order
+
+
+def _hash_values(values: pa.Array) -> NDArray[np.uint64]:
+    """Return a hash of each text or integer."""
+    as_bytes = text.fill_null(values.cast(text.TEXT), "").view(pa.large_binary())
+    return np.fromiter(map(xxh3_64_intdigest, as_bytes.to_pylist()), np.uint64, len(values))

@@ -26,6 +26,7 @@ from batchcli.core.arrow_types import (
     working_type,
 )
 from batchcli.core.canonical import canonical_text, category_text
+from batchcli.core.categories import CodeBook
 from batchcli.core.column import Column, CountedStep, Step
 from batchcli.core.errors import InputError, OptionError, OutputError
 from batchcli.core.fitted import Fitted
@@ -182,11 +183,11 @@ def _calendar_part(part: str, times: pa.Array, row_ids: Ints) -> pa.Array:
     return getattr(pc, "day_of_week" if part == "weekday" else part)(times).cast(pa.int8())
 
 
-def _category_codes(categories: pa.Array, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _category_codes(categories: CodeBook, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each value's position among the categories, or -1."""
     found = pc.dictionary_encode(as_categories(unwrap_values(values)), null_encoding="encode")
     names = category_text(found.dictionary)
-    codes = pc.index_in(names, categories).fill_null(-1).cast(pa.int64())
+    codes = categories.look_up(names).fill_null(-1)
     return (pc.if_else(names.is_null(), None, codes) if keeps_missing else codes).take(found.indices)
 
 
@@ -243,7 +244,7 @@ def _one_hot(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
     return text.from_numpy((codes.to_numpy() == code).view(np.int8))
 
 
-def _code_items(categories: pa.Array, lists: pa.Array, row_ids: Ints) -> pa.Array:
+def _code_items(categories: CodeBook, lists: pa.Array, row_ids: Ints) -> pa.Array:
     """Return lists of each item's position among the categories: -1 for an unknown one, and null for a missing one."""
     return with_items(lists, _category_codes(categories, True, list_parts(lists)[1], row_ids))
 
@@ -263,7 +264,7 @@ def _has_item(code: int, codes: pa.Array, row_ids: Ints) -> pa.Array:
 
 def _code_lists(column: Column, figures: Fitted) -> list[Column]:
     """Return a column of 0 and 1 for each category that the column's lists may hold."""
-    code = partial(_code_items, pa.array(figures.categories, text.TEXT))
+    code = partial(_code_items, CodeBook(pa.array(figures.categories, text.TEXT)))
     coded = column.then(
         pa.list_(pa.int64()), CountedStep(code, Change.UNSEEN_ONE_HOT, _count_unseen_items, _name_unseen)
     )
@@ -293,7 +294,7 @@ def _scale_and_code(
     if is_list(column.type):
         return _code_lists(column, figures)
     is_one_hot = figures.categories_rule == "onehot"
-    code = partial(_category_codes, pa.array(figures.categories, text.TEXT), not is_one_hot)
+    code = partial(_category_codes, CodeBook(pa.array(figures.categories, text.TEXT)), not is_one_hot)
     if is_label and not is_one_hot:
         # Only --unmatched null lets an unseen label come this far.
         return [column.then(pa.int64(), code).then(pa.int64(), _null_if_unseen)]

@@ -14,7 +14,7 @@ from batchcli.core import prices, text
 from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import is_list, is_vector, list_parts, with_items, working_type
 from batchcli.core.canonical import category_text
-from batchcli.core.categories import note_lookalikes, refuse_merged_codes
+from batchcli.core.categories import CodeBook, note_lookalikes, refuse_merged_codes
 from batchcli.core.column import Column, CountedStep, Step
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
@@ -52,7 +52,7 @@ def encode_labels(table: Table, options: OutputOptions, context: Context) -> Tab
         coder = flag("--encode-labels") if options.encode_labels else f"the {options.format}"
         context.note(f"{coder} codes {quoted(column.name)} as {shown}")
         note_lookalikes(column.name, classes, context)
-        coded[column.name] = _code_column(column, partial(_codes, classes))
+        coded[column.name] = _code_column(column, partial(_codes, CodeBook(classes)))
     return replace(table.with_columns(coded), label_classes=label_classes)
 
 
@@ -103,7 +103,7 @@ def apply_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
     for column in match_earlier_spelling(table.columns, _were_text(known)):
         if column.name in known:
             names = class_names(known[column.name], earlier.name)
-            coded[column.name] = _code_column(column, partial(_codes_by_name, names))
+            coded[column.name] = _code_column(column, partial(_codes_by_name, CodeBook(names)))
     return replace(table.with_columns(coded), label_classes=table.label_classes | known)
 
 
@@ -147,7 +147,7 @@ class LabelScreen:
         self._has_reported = False
 
     def __call__(self, table: Table, context: Context) -> Table:
-        find_unseen = partial(_find_unseen, self._classes)
+        find_unseen = partial(_find_unseen, list(map(CodeBook, self._classes)))
         chunks = list(table.summarise(self._columns, find_unseen, context)) if self._columns else []
         if not any(has_unseen.any() for has_unseen, _ in chunks):
             return table
@@ -211,14 +211,14 @@ def _find_unlabelled(arrays: list[pa.Array]) -> Mask:
 
 
 def _find_unseen(
-    classes_by_column: Sequence[pa.Array], arrays: list[pa.Array]
+    classes_by_column: Sequence[CodeBook], arrays: list[pa.Array]
 ) -> tuple[Mask, list[pa.Array]]:
     """Return which rows of a chunk have a label that is not among the classes, and each column's such labels."""
     has_unseen = np.zeros(len(arrays[0]), np.bool_)
     unseen = []
     for values, classes in zip(arrays, classes_by_column, strict=True):
         names = category_text(_labels_in(values))
-        is_unseen = text.as_mask(names.is_valid()) & ~text.as_mask(pc.is_in(names, classes))
+        is_unseen = text.as_mask(names.is_valid()) & text.as_mask(classes.look_up(names).is_null())
         has_unseen[_rows_of_labels(values)[is_unseen]] = True
         unseen.append(pc.unique(names.filter(text.from_numpy(is_unseen))))
     return has_unseen, unseen
@@ -273,16 +273,16 @@ def _find_classes(table: Table, column: Column, context: Context) -> pa.Array:
     return pc.unique(pa.concat_arrays([classes, *unmerged])).drop_null().sort()
 
 
-def _codes(classes: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _codes(classes: CodeBook, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each label's position among the classes, which have the labels' own type."""
-    codes = pc.index_in(_labels_in(values), classes).cast(pa.int64())
+    codes = classes.look_up(_labels_in(values))
     return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes
 
 
-def _codes_by_name(names: pa.Array, values: pa.Array, row_ids: Ints) -> pa.Array:
+def _codes_by_name(names: CodeBook, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each label's position among the names of the classes, or null if it is not among them."""
     labels = pc.dictionary_encode(_labels_in(values))
-    codes = pc.index_in(category_text(labels.dictionary), names).cast(pa.int64()).take(labels.indices)
+    codes = names.look_up(category_text(labels.dictionary)).take(labels.indices)
     return with_items(unwrap_values(values), codes) if is_vector(values.type) else codes
 
 

@@ -371,3 +371,23 @@ def test_unseen_categories_are_named():
 def test_lookalikes_are_noted_once():
     result = batchcli("split", save(UNLABELLED), "-l", "kind", "--encode-labels", "--stratify", "kind")
     assert result.stderr.count("differ only by case") == 1
+
+
+@pytest.mark.parametrize("spell", [str, "user{}".format], ids=["integers", "text"])
+def test_far_more_categories_than_a_chunk_has_rows(spell):
+    numbers = [number * 7 % 300 for number in range(300)]
+    table = "u,y\n" + "".join(f"{spell(number)},{spell(number)}\n" for number in numbers[:299])
+    table += f",{spell(numbers[299])}\n"
+    options = "--splits", "train=250,test=rest", "--split-order", "source", "--categories", "u=codes"
+    with tuned(chunk_bytes=200):
+        result = split(table, *options, "-l", "y", "--encode-labels")
+    key = int if spell is str else spell
+    categories = sorted(numbers[:250], key=key)
+    classes = sorted(numbers, key=key)
+    batches = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [row for batch in batches for row in batch["features"]] == [
+        *([categories.index(number)] for number in numbers[:250]),
+        *[[-1]] * 49,
+        [None],
+    ]
+    assert [label for batch in batches for label in batch["labels"]] == list(map(classes.index, numbers))
