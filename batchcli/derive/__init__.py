@@ -6,6 +6,8 @@ Input, Order and Output options and the context, and returns a `Derivation`, or 
 
 from dataclasses import replace
 
+import pyarrow as pa
+
 from batchcli.core.arrow_types import is_vector
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.context import Context
@@ -34,6 +36,10 @@ def derive(
         from batchcli.derive.files import carry_files
 
         table = carry_files(table, source, order, output, context)
+    if any(order.key_columns.values()) and any(pa.types.is_struct(column.type) for column in table.columns):
+        from batchcli.derive.files import compare_stored_keys
+
+        table = compare_stored_keys(table, order, context)
     for function, option in DERIVATIONS.items():
         group = next(group for group in (source, order, output) if option in group.declared())
         if not group.is_given(option):

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -193,10 +193,7 @@ class _FileFinder:
 def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
     """Let each column of files that an option compares, as --dedupe and --group do, go by the files' contents."""
     references = find_references(table.columns)
-    finder = ColumnFinder([column.name for column in table.columns], unnumbered=table.unnumbered)
-    wanted = [*order.key_columns.values(), [entry.partition(":")[0] for entry in order.match]]
-    typed = [name for entries in wanted for name in finder.parts(entries) if finder.has(name)]
-    keys = {finder.one("a key", name) for name in typed}
+    keys = _find_keys(table, order)
     compares_rows = order.dedupe or (order.not_in and not order.match)
     # Files that only go along with another, such as captions, do not tell two samples apart.
     main = [column.name for column in references if not column.is_in_path] if compares_rows else []
@@ -216,18 +213,43 @@ def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
     return table
 
 
-def identify_stored_files(table: Table, names: Sequence[str], context: Context) -> Table:
-    """Let any of these columns that holds files in its cells, as Hugging Face's Parquet does, identify the rows."""
+def _find_keys(table: Table, order: OrderOptions) -> set[str]:
+    """Return the names of the columns whose values an option such as --group or --match compares."""
+    finder = ColumnFinder([column.name for column in table.columns], unnumbered=table.unnumbered)
+    wanted = [*order.key_columns.values(), [entry.partition(":")[0] for entry in order.match]]
+    typed = [name for entries in wanted for name in finder.parts(entries) if finder.has(name)]
+    return {finder.one("a key", name) for name in typed}
+
+
+def compare_stored_keys(table: Table, order: OrderOptions, context: Context) -> Table:
+    """Let each key that holds files in its cells, as Hugging Face's Parquet does, go by the files' contents."""
+    return _add_stored_digests(table, _find_keys(table, order), context)
+
+
+def identify_stored_files(table: Table, names: Collection[str], context: Context) -> Table:
+    """Let any of these columns that holds files in its cells identify the rows."""
+    table = _add_stored_digests(table, names, context)
+    stored = [column for column in table.columns if column.name in names and is_stored_file(column.type)]
+    return replace(
+        table, identity=[*table.identity, *filter(None, (column.compared_by for column in stored))]
+    )
+
+
+def _add_stored_digests(table: Table, names: Collection[str], context: Context) -> Table:
     for column in table.columns:
-        if column.name in names and is_stored_file(column.type):
+        if column.name in names and is_stored_file(column.type) and not column.compared_by:
             digest = _make_digest_column(column)
-            compute = partial(_compute_digests, None)
-            table = Derivation([column], [digest], compute, Placement.HIDDEN, is_kept=False).add_to(
-                table, context
-            )
+            derivation = Derivation([column], [digest], _digest_stored_files, Placement.HIDDEN, is_kept=False)
+            table = derivation.add_to(table, context)
             table = table.with_columns({column.name: replace(column, compared_by=digest)})
-            table = replace(table, identity=[*table.identity, digest])
     return table
+
+
+def _digest_stored_files(arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
+    """Return the digest of each file. Hugging Face may store a path without the bytes, and that stands for them."""
+    contents = pc.struct_field(arrays[0], "bytes").to_pylist()
+    digests = [None if content is None else xxhash.xxh3_128_hexdigest(content) for content in contents]
+    return [pc.coalesce(pa.array(digests, text.TEXT), get_paths(arrays[0]))]
 
 
 def _make_digest_column(files: Column) -> Column:

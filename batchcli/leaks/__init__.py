@@ -29,6 +29,7 @@ def leave_out_matches(table: Table, source: InputOptions, order: OrderOptions, c
     ours = NamedTable.of("the input", table, source, context)
     is_kept = np.ones(table.rows, np.bool_)
     origins: list[Origin] = []
+    listings = list(table.provenance.listings)
     for path in order.not_in:
         dated = tuple(column for column, _ in source.date_formats()[1])
         options = InputOptions(
@@ -46,7 +47,8 @@ def leave_out_matches(table: Table, source: InputOptions, order: OrderOptions, c
             is_kept &= ~is_left_out
         other.table.check_unchanged()
         origins += other.origins
-    table = replace(table, provenance=replace(table.provenance, other_origins=origins))
+        listings += other.table.provenance.listings
+    table = replace(table, provenance=replace(table.provenance, other_origins=origins, listings=listings))
     if is_kept.all():
         return table
     context.budget.reserve(prices.kept_rows(table.rows))

@@ -308,6 +308,27 @@ def test_a_caption_hides_no_copy_of_its_image(first):
     assert batchcli("check", first, "test.tar").code == 1
 
 
+def test_a_stored_image_is_one_group_under_any_name():
+    images = [{"bytes": b"%d" % (number % 10), "path": f"{number}.png"} for number in range(30)]
+    table = save({"image": [*images, {"bytes": None, "path": "elsewhere.png"}]}, "data.parquet")
+    options = ["--group", "image", "--splits", "a=.5,b=.5", "--seed", 0, "-O", "{split}.parquet"]
+    assert batchcli("split", table, *options).code == 0
+    assert pd.read_parquet("a.parquet").columns.tolist() == ["image"]
+    assert batchcli("check", "a.parquet", "b.parquet").code == 0
+    assert batchcli("split", table, "--dedupe-by", "image").flat("indices") == [*range(10), 30]
+    assert batchcli("split", table, "--dedupe-by", "image", "--not-in", table).flat("indices") == []
+
+
+def test_a_folder_of_not_in_is_an_input_of_the_manifest():
+    for path in ("new/1.png", "old/2.png"):
+        Path(path).parent.mkdir()
+        Path(path).write_text(path)
+    assert batchcli("split", "new", "--not-in", "old", "-o", "out").code == 0
+    assert batchcli("verify", "out", "--source").code == 0
+    Path("old/3.png").write_text("more")
+    batchcli("verify", "out", "--source").fails(1, "old", "changed")
+
+
 def save_with_index(frame, name):
     if name.endswith(".parquet"):
         frame.to_parquet(name, index=True)
