@@ -329,6 +329,11 @@ def parquet_writers(columns: int, writers: int) -> Price:
     return wide_table("written", columns, 7000 * writers, f"writing {columns:,} columns as Parquet")
 
 
+def spare_segments(room: int, segment_bytes: int) -> int:
+    """Return how many more segments of a file may be encoded at once, in the tenth of the room that rows never take."""
+    return room // 10 // (SHARD_COPIES * segment_bytes)
+
+
 def all_epochs(plans: int, rows: int) -> Price:
     """Price the plans of every epoch, which are held together when one file has them all."""
     size = _PLAN_OBJECT * plans + 24 * rows

@@ -3,7 +3,8 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,16 @@ from batchcli.core.context import Context
 from batchcli.core.errors import OutputError
 from batchcli.core.messages import flag, reason
 from batchcli.formats.input_options import InputOptions
+from batchcli.formats.shard import FileWriter
 from batchcli.formats.typed.reader import ArrowTable, BatchedReader, TypedReader, open_checked
-from batchcli.formats.typed.shards import TableWriter, TypedDecoder, TypedEncoder, as_arrow_file
+from batchcli.formats.typed.shards import (
+    SegmentWriter,
+    TableWriter,
+    TypedDecoder,
+    TypedEncoder,
+    as_arrow_file,
+)
+from batchcli.runtime.storage.files import Payload
 from batchcli.runtime.storage.origin import Origin
 
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
@@ -72,11 +81,15 @@ class ArrowEncoder(TypedEncoder):
         copies = [array.take(text.from_numpy(np.arange(len(array)))) for array in rows]
         return super().make_table(copies)
 
-    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
+    def writer(self, context: Context | None = None) -> FileWriter:
+        return _RecordBatchWriter(self)
+
+    def make_opener(self, first: pa.Table, size: int) -> Callable[[pa.NativeFile], TableWriter]:
+        schema = first.schema
         options = pa.ipc.IpcWriteOptions(
             compression=self._codec, use_threads=False, emit_dictionary_deltas=True
         )
-        return _ArrowWriter(pa.ipc.new_file(sink, first.schema, options=options))
+        return lambda sink: _ArrowWriter(pa.ipc.new_file(sink, schema, options=options))
 
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
         # Rows are measured in their working types, which hide indices, run ends and views.
@@ -100,6 +113,48 @@ def _header_bytes(type: pa.DataType, buffer_bytes: int) -> int:
     if pa.types.is_dictionary(type):
         return own + _MESSAGE_BYTES + _header_bytes(type.value_type, buffer_bytes)
     return own + sum(_header_bytes(type.field(index).type, buffer_bytes) for index in range(type.num_fields))
+
+
+class _CollectingSink(io.RawIOBase):
+    """A file that keeps what is written to it until that is taken."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def take(self) -> Payload:
+        pieces = self._pieces
+        self._pieces = []
+        return pieces
+
+
+class _RecordBatchWriter(SegmentWriter):
+    """Writes each segment as a record batch of one IPC file."""
+
+    def __init__(self, encoder: TypedEncoder) -> None:
+        super().__init__(encoder)
+        self._file: TableWriter | None = None
+        self._sink = _CollectingSink()
+
+    def _write_segment(self) -> Payload:
+        table, size = self._take_table()
+        if self._file is None:
+            self._file = self._encoder.make_opener(table, size)(pa.PythonFile(self._sink, "w"))
+        self._file.write_table(table)
+        del table
+        self._release_memory()
+        return self._sink.take()
+
+    def _end_file(self) -> Payload:
+        assert self._file
+        self._file.close()
+        return self._sink.take()
 
 
 class _ArrowWriter:

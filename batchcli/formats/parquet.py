@@ -3,10 +3,11 @@
 import io
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,8 @@ from batchcli.formats.file_names import fields_in
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Note
+from batchcli.formats.row_groups import RowGroupWriter
+from batchcli.formats.shard import FileWriter
 from batchcli.formats.typed.reader import Placed, TypedReader, place_batches
 from batchcli.formats.typed.shards import (
     TableWriter,
@@ -329,22 +332,24 @@ class ParquetEncoder(TypedEncoder):
             position for position, type in enumerate(types) if pa.types.is_integer(type)
         ]
 
-    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
+    def writer(self, context: Context | None = None) -> FileWriter:
+        return RowGroupWriter(self, context)
+
+    def make_opener(self, first: pa.Table, size: int) -> Callable[[pa.NativeFile], TableWriter]:
         ids = {
             self._schema[position].name
             for position in self._integer_positions
             if _looks_like_ids(first.column(position))
         }
-        file: TableWriter = pq.ParquetWriter(
-            sink,
-            first.schema,
+        return partial(
+            pq.ParquetWriter,
+            schema=first.schema,
             compression=self._choose_codecs(first),
             use_dictionary=[path for path in self._dictionary_paths if path not in ids],
             write_statistics=self._statistics_paths,
             write_batch_size=_choose_write_batch_size(len(first), size),
             write_page_checksum=True,
         )
-        return file
 
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
         depth = nesting_depth(column_type)

@@ -3,6 +3,7 @@ import datetime as dt
 from decimal import Decimal
 from pathlib import Path
 
+import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -180,3 +181,28 @@ def test_a_nested_ranking_keeps_its_order():
 
 def test_midnight_as_24_hours():
     assert split({"t": pa.array([86_400_000], pa.int32()).view(pa.time32("ms"))}).rows == [["24:00:00.000"]]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("codec", ["snappy", "none"])
+def test_row_groups_from_many_threads_make_the_file_that_arrow_alone_writes(workers, codec):
+    rows = range(3000)
+    table = pa.table(
+        {
+            "word": [None if row % 11 == 0 else f"w{row % 50}" for row in rows],
+            "tokens": [[row, -row][: row % 3] for row in rows],
+            "point": [{"is_even": row % 2 == 0, "name": "é" * (row % 4)} for row in rows],
+        }
+    )
+    with tuned(segment_bytes=4000):
+        assert split(table, "-j", workers, "--compression", codec, "-O", "ours.parquet").code == 0
+    ours = pq.ParquetFile("ours.parquet", page_checksum_verification=True)
+    assert ours.num_row_groups > 15
+    assert ours.read().to_pylist() == table.to_pylist()
+    assert duckdb.sql("from 'ours.parquet'").fetchall() == [tuple(row.values()) for row in table.to_pylist()]
+    with pq.ParquetWriter(
+        "arrows.parquet", ours.schema_arrow, compression=codec, write_page_checksum=True
+    ) as file:
+        for number in range(ours.num_row_groups):
+            file.write_table(ours.read_row_group(number))
+    assert ours.metadata.to_dict()["row_groups"] == pq.read_metadata("arrows.parquet").to_dict()["row_groups"]

@@ -95,8 +95,8 @@ class TypedEncoder(ShardEncoder):
         )
 
     @abstractmethod
-    def open(self, sink: pa.NativeFile, first: pa.Table, size: int) -> TableWriter:
-        """Open a file whose first segment will be the table `first`, which takes `size` bytes in memory."""
+    def make_opener(self, first: pa.Table, size: int) -> Callable[[pa.NativeFile], TableWriter]:
+        """Return what opens a file whose first segment is the table `first`, which takes `size` bytes in memory."""
 
     @abstractmethod
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
@@ -121,9 +121,6 @@ class TypedEncoder(ShardEncoder):
             is_reference = self._columns[position].is_reference
             arrays.append(store_files(array, read_contents(array)) if is_reference else array)
         return Rows(arrays, row_ids)
-
-    def writer(self, context: Context | None = None) -> FileWriter:
-        return _SegmentWriter(self)
 
     def make_table(self, rows: list[pa.Array]) -> pa.Table:
         """Make a table of encoded rows. A file with no rows has no arrays."""
@@ -269,34 +266,31 @@ def _copy_all(copies: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
             target[:] = source
 
 
-class _CollectingSink(io.RawIOBase):
-    """A file that keeps what is written to it until that is taken."""
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._pieces.append(bytes(data))
-        return len(data)
-
-    def take(self) -> Payload:
-        pieces = self._pieces
-        self._pieces = []
-        return pieces
+def write_in_memory(open: Callable[[pa.NativeFile], TableWriter], table: pa.Table) -> memoryview:
+    """Return a whole file that holds this table."""
+    sink = pa.BufferOutputStream()
+    file = open(sink)
+    file.write_table(table)
+    file.close()
+    return memoryview(sink.getvalue())
 
 
-class _SegmentWriter(FileWriter):
+class SegmentWriter(FileWriter):
     """Collects encoded rows, and writes them whenever they fill a segment."""
 
     def __init__(self, encoder: TypedEncoder) -> None:
         self._encoder = encoder
         self._waiting: list[list[pa.Array]] = []
         self._waiting_bytes = 0
-        self._file: TableWriter | None = None
-        self._sink = _CollectingSink()
+        self._has_segments = False
+
+    @abstractmethod
+    def _write_segment(self) -> Payload:
+        """Take the rows that wait, and return whatever bytes of the file are ready."""
+
+    @abstractmethod
+    def _end_file(self) -> Payload:
+        """Return the bytes that follow the last segment."""
 
     def add(self, part: Rows) -> Payload:
         row_bytes: Ints = np.broadcast_to(total_row_bytes(part.arrays), len(part.row_ids))
@@ -306,13 +300,14 @@ class _SegmentWriter(FileWriter):
             return []
         # The rows that wait are item 0, since they can't be divided. Row n of the part is item n + 1.
         running = bounds_of(np.append(self._waiting_bytes, row_bytes))
+        pieces: list[bytes | memoryview] = []
         for start, stop in pairwise(cut_by_size(running, self._encoder.segment_bytes)):
             if start and self._waiting:
-                self._write_segment()
+                pieces += self._write_segment()
             if stop > 1:
                 self._waiting.append([array[max(start - 1, 0) : stop - 1] for array in part.arrays])
             self._waiting_bytes = int(running[stop] - running[start])
-        return self._sink.take()
+        return pieces
 
     def _add_to_segment(self, arrays: list[pa.Array], size: int) -> None:
         self._waiting.append(arrays)
@@ -323,24 +318,15 @@ class _SegmentWriter(FileWriter):
             self._waiting = [self._combine_waiting()]
 
     def flush(self) -> Payload:
-        if self._waiting:
-            self._write_segment()
-        return self._sink.take()
+        return self._write_segment() if self._waiting else []
 
     def close(self) -> Payload:
-        if self._file:
-            pieces = self.flush()
-            self._file.close()
-            return [*pieces, *self._sink.take()]
-        # A file of one segment needs no Python between Arrow and its bytes.
+        if self._has_segments:
+            return [*self.flush(), *self._end_file()]
         rows, size = self._take_waiting()
         table = self._encoder.make_table(rows)
         del rows
-        sink = pa.BufferOutputStream()
-        file = self._encoder.open(sink, table, size)
-        file.write_table(table)
-        file.close()
-        return [memoryview(sink.getvalue())]
+        return [write_in_memory(self._encoder.make_opener(table, size), table)]
 
     def _combine_waiting(self) -> list[pa.Array]:
         return [text.combine(arrays) for arrays in zip(*self._waiting, strict=True)]
@@ -350,19 +336,17 @@ class _SegmentWriter(FileWriter):
         taken = self._combine_waiting(), self._waiting_bytes
         self._waiting = []
         self._waiting_bytes = 0
+        self._has_segments = True
         return taken
 
-    def _write_segment(self) -> None:
+    def _take_table(self) -> tuple[pa.Table, int]:
+        """Remove the rows that wait, and return them as a table, with their size."""
         rows, size = self._take_waiting()
         self._release_memory()
         table = self._encoder.make_table(rows)
         del rows
         self._release_memory()
-        if self._file is None:
-            self._file = self._encoder.open(pa.PythonFile(self._sink, "w"), table, size)
-        self._file.write_table(table)
-        del table
-        self._release_memory()
+        return table, size
 
     def _release_memory(self) -> None:
         """Each step copies the segment, and the allocators would keep every copy.
