@@ -11,7 +11,9 @@ from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import NoReturn
 
+from batchcli.formats import FORMAT_OF_SUFFIX
 from batchcli.runtime.options import RunOptions
+from batchcli.runtime.storage.read_ahead import start_reading
 
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
@@ -73,14 +75,18 @@ def _keep_freed_memory() -> None:
             mallopt(_M_MMAP_THRESHOLD, 16 << 20)
 
 
-def read_ahead(path: str) -> None:
-    """Bring the start of an input from the disk into the system's cache, while the libraries are imported."""
+def read_ahead(path: str, is_stream: bool, run: RunOptions) -> None:
+    """Read the start of an input while the libraries are imported: text into memory, and others into the cache."""
 
     def read() -> None:
         with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
             os.sendfile(nowhere.fileno(), file.fileno(), 0, _READ_AHEAD_BYTES)
 
-    if sys.platform == "linux" and path != "-" and os.path.isfile(path):
+    if sys.platform != "linux" or path == "-" or not os.path.isfile(path) or run.find_bad_values():
+        return
+    format = FORMAT_OF_SUFFIX.get(os.path.splitext(path)[1].lower())
+    is_scanned_here = format and format.is_text and not (is_stream or run.cluster)
+    if not (is_scanned_here and start_reading(path, run.limit())):
         threading.Thread(target=read, daemon=True).start()
 
 

@@ -92,7 +92,7 @@ def split(source: InputOptions, order: OrderOptions, output: OutputOptions, run:
     surrounding spaces, else by position: 0 is the first and -1 the last.
     """
     if run.tuning.owns_process:
-        read_ahead(source.inputs[0])
+        read_ahead(source.inputs[0], order.stream, run)
         fit_allocator(run)
     from batchcli.commands.checks import GivenOptions
     from batchcli.commands.rules import check_split

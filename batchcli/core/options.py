@@ -7,7 +7,7 @@ may import NumPy.
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import Field, field, fields, replace
 from enum import Flag, auto
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -80,7 +80,7 @@ def option(metavar: str | None, help: str, default: object = None, **settings: A
     return field(default=default, metadata={"option": Option(metavar, help, **settings)})
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """A group of options, with their values as they were typed."""
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Self
@@ -20,6 +20,7 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
+from batchcli.core.record import record
 from batchcli.formats import FORMATS, Format
 
 DECIMAL_MARKS = (".", ",")
@@ -173,7 +174,7 @@ TABLE_READING = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class InputOptions(Options):
     """What to read, and which columns to use."""
 

@@ -1,7 +1,7 @@
 """The options that say where the batches go and in what form, and the parsers of their values."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -21,6 +21,7 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
+from batchcli.core.record import record
 from batchcli.formats import DEFAULT_FORMAT, DEFAULT_FORMAT_FOR_FILES, FORMATS
 from batchcli.formats.file_names import STDOUT, fields_in, parse_ending
 
@@ -120,7 +121,7 @@ def _describe_codecs() -> str:
     return " ".join(f"{', '.join(names)}: {', '.join(codecs)}." for codecs, names in formats_with.items())
 
 
-@dataclass(frozen=True)
+@record
 class OutputOptions(Options):
     """Where the batches go, and in what form."""
 

@@ -1,12 +1,12 @@
 """The options that say when two rows count as the same, and which rows to leave out. A part of `OrderOptions`."""
 
 import re
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 from batchcli.core.messages import flag_of, quoted
 from batchcli.core.options import LEAKS, Options, Takes, option, refuse
+from batchcli.core.record import record
 
 DEFAULT_SIMILARITY = Fraction(8, 10)
 # Below this, ordinary texts in one language start to count as similar.
@@ -48,7 +48,7 @@ def parse_overlap(name: str, value: str) -> Overlap:
     return Overlap(column, int(typed))
 
 
-@dataclass(frozen=True)
+@record
 class LeakOptions(Options):
     """When rows count as the same, within the input or between two tables."""
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import Self
 
@@ -20,6 +20,7 @@ from batchcli.core.options import (
     refuse,
     split_commas,
 )
+from batchcli.core.record import record
 from batchcli.core.split_roles import training_split
 from batchcli.plan import CUTTERS, HOLDOUTS, SPLIT_ORDERS, HoldoutRule
 from batchcli.plan.leak_options import LeakOptions
@@ -55,7 +56,7 @@ def _check_partition_count(name: str, lists: tuple[str, ...]) -> None:
     refuse(is_too_deep, f"{flag_of(name)} takes at most {_MOST_PARTITION_COLUMNS} columns")
 
 
-@dataclass(frozen=True)
+@record
 class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
     """Which rows go into which batch."""
 

@@ -1,14 +1,13 @@
 """The options that divide a table into series, and cut those into windows. They are a part of `OrderOptions`."""
 
-from dataclasses import dataclass
-
 from batchcli.core.options import TIME_SERIES, Options, Takes, option
+from batchcli.core.record import record
 from batchcli.plan.parsing import parse_step
 
 _MOST_ROWS = 2**31 - 1
 
 
-@dataclass(frozen=True)
+@record
 class SeriesOptions(Options):
     """Which rows form one series in time, and how many of them make a sample."""
 

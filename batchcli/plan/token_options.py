@@ -1,11 +1,12 @@
 """The options that turn text into tokens, and tokens into samples. They are a part of `OrderOptions`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from batchcli.core.messages import flag_of
 from batchcli.core.options import TOKENS, Options, Takes, option, refuse
+from batchcli.core.record import record
 
 # These are the names that transformers gives to a model's inputs.
 INPUT_IDS = "input_ids"
@@ -26,7 +27,7 @@ def _check_tokenizer_name(name: str, value: str) -> None:
     refuse(not value.strip(), f"{flag_of(name)} needs a model's name, a folder or a tokenizer.json")
 
 
-@dataclass(frozen=True)
+@record
 class TokenOptions(Options):
     """How texts become tokens, and how many tokens a sample has."""
 

@@ -1,10 +1,11 @@
 """The options that say how the work is done: threads, memory, and the care taken with files."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from batchcli.core.messages import flag_of, quoted
 from batchcli.core.options import Options, Takes, check_writable_place, option, parse_size, refuse
+from batchcli.core.record import record
 from batchcli.core.tuning import Tuning
 from batchcli.runtime.machine import available_cores, available_memory
 
@@ -21,7 +22,7 @@ def _check_cluster_address(name: str, address: str) -> None:
     refuse(not is_valid, f"{flag_of(name)} takes tcp://HOST:PORT or local, not {quoted(address)}")
 
 
-@dataclass(frozen=True)
+@record
 class RunOptions(Options):
     """How the work is done. Nothing here changes a byte of the output."""
 

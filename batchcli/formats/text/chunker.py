@@ -24,6 +24,7 @@ from batchcli.kernel import abi
 from batchcli.kernel.library import is_available
 from batchcli.kernel.scan import find_records
 from batchcli.runtime.storage.compression import decompress_blocks
+from batchcli.runtime.storage.read_ahead import LocalFile
 
 
 def longest_record(budget: Budget | None) -> int:
@@ -88,6 +89,8 @@ def read_records(
 
 def _read_more(pending: Bytes, stream: io.BufferedIOBase, wanted: int) -> tuple[Bytes, bool]:
     """Return `pending` extended to `wanted` bytes, and whether the stream has ended. Its last line gets an LF."""
+    if isinstance(stream, LocalFile) and (ready := stream.take_ready(len(pending), wanted)):
+        return np.frombuffer(ready, np.uint8), False
     buffer = text.allocate(wanted)
     buffer[: len(pending)] = pending
     size = len(pending) + stream.readinto(buffer[len(pending) :].data)

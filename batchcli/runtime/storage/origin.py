@@ -14,6 +14,7 @@ from batchcli.core.messages import reason
 from batchcli.core.paths import is_url
 from batchcli.core.record import record
 from batchcli.runtime.storage.compression import open_decompressed
+from batchcli.runtime.storage.read_ahead import LocalFile
 
 STDIN = "-"
 
@@ -54,7 +55,7 @@ class Origin:
             from batchcli.runtime.storage.remote import RemoteFile, Status
 
             return RemoteFile(self.content, Status(self.size, self.version or ""), reads_ahead)
-        return open(self.content, "rb")
+        return LocalFile(self.content)
 
     def open_for_arrow(self) -> pa.NativeFile:
         """Open the stored bytes as an Arrow file.

@@ -1,13 +1,14 @@
 """The options that only `run` has, and the parsers of their values."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 from batchcli.core.errors import OptionError
 from batchcli.core.messages import flag_of, quoted
 from batchcli.core.options import COMMAND, Options, Takes, option, refuse
 from batchcli.core.paths import is_url
+from batchcli.core.record import record
 from batchcli.formats import FORMATS
 from batchcli.formats.output_options import (
     SHARD_FORMATS,
@@ -42,7 +43,7 @@ def _check_journal_path(name: str, path: str) -> None:
     refuse(not path or is_url(path), f"{flag_of(name)} needs a local folder")
 
 
-@dataclass(frozen=True)
+@record
 class CommandOptions(Options):
     """How the user's command is started, and what becomes of its output."""
 
@@ -101,7 +102,7 @@ class CommandOptions(Options):
         return replace(output, output_file="{batch}", format=self.batch_format)
 
 
-@dataclass(frozen=True)
+@record
 class RunOutputOptions(OutputOptions):
     """The Output options, with the help that they have under `run`."""
 
