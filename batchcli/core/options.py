@@ -86,6 +86,16 @@ class Options:
 
     heading: ClassVar[str]
 
+    # Written once here, since `dataclass` takes a millisecond of each start to compile them for each group.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._list_values() == other._list_values()
+
+    def __hash__(self) -> int:
+        return hash(self._list_values())
+
+    def _list_values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self) if field.compare)
+
     @classmethod
     @cache
     def declared(cls) -> dict[str, tuple[Field[Any], Option]]:
