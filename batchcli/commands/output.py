@@ -175,7 +175,7 @@ def _is_other_part(order: OrderOptions, fields: Mapping[str, str]) -> bool:
 
 def _record_stdout(pieces: Iterator[memoryview], sink: Sink[Any, Any]) -> Iterator[memoryview]:
     """Pass the pieces on, and then give the sink a record of them, as if they had been a file."""
-    from batchcli.write.files import FileMeter
+    from batchcli.write.assemblers import FileMeter
 
     meter = FileMeter(STDOUT, has_checksum=True)
     for piece in pieces:

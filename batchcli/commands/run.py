@@ -38,7 +38,8 @@ from batchcli.runtime.options import RunOptions
 from batchcli.runtime.storage.spool import Spool
 from batchcli.shards.destination import Destination, FileStore
 from batchcli.shards.names import PatternNaming
-from batchcli.write.files import FileMeter, GrowingFile, count_least_files
+from batchcli.write.assemblers import FileMeter, GrowingFile
+from batchcli.write.files import count_least_files
 from batchcli.write.parts import FileParts, write_parts
 from batchcli.write.run.batches import BatchAssembler, CommandBatch
 from batchcli.write.run.journal import Journal

@@ -69,33 +69,41 @@ def _is_hidden(name: str) -> bool:
 
 
 def is_media_folder(folder: str) -> bool:
-    """Whether a folder stands for its images, audio or video, and not for tables that it holds.
+    """Whether a folder should be read as a set of images, audio or video, and not as the tables in it.
 
-    That is so if it has no table but its metadata, and more such files than files that may or may not be tables.
+    It must hold no table but its metadata, and more media files than files that may or may not be tables.
     """
     media_count = 0
-    doubtful_count = 0
+    possible_table_count = 0
     for parent, folders, names in os.walk(folder):
         if MANIFEST_NAME in names or lakehouse.identify_folder(parent):
             return False
         folders[:] = [name for name in folders if not _is_hidden(name)]
-        others = [name for name in names if suffix_in(name) not in KIND_OF_SUFFIX]
-        media_count += len(names) - len(others)
-        tables = [name for name in others if not is_passed_over(name) and name not in METADATA_NAMES]
-        stems = {name.rpartition(".")[0] for name in set(names).difference(others)} if tables else ()
-        for name in choose_tables(tables):
+        non_media_names = [name for name in names if suffix_in(name) not in KIND_OF_SUFFIX]
+        media_count += len(names) - len(non_media_names)
+        possible_tables = [
+            name for name in non_media_names if not is_passed_over(name) and name not in METADATA_NAMES
+        ]
+        media_stems = (
+            {name.rpartition(".")[0] for name in set(names).difference(non_media_names)}
+            if possible_tables
+            else ()
+        )
+        for name in choose_tables(possible_tables):
             format = FORMAT_OF_SUFFIX.get(suffix_of(name))
             if format and not format.has_samples:
                 return False
-            doubtful_count += name.rpartition(".")[0] not in stems
-        # The walk follows no link, so it can't loop. The folders of the classes may be links all the same.
+            # A file that shares its stem with a media file is that file's annotation.
+            if name.rpartition(".")[0] not in media_stems:
+                possible_table_count += 1
+        # os.walk skips linked folders, but a class's folder may be a link, so look one level into each.
         links = [os.path.join(parent, name) for name in folders if os.path.islink(os.path.join(parent, name))]
         linked_names = chain.from_iterable(next(os.walk(link), ("", [], []))[2] for link in links)
         for name in linked_names:
             if suffix_of(name) in FORMAT_OF_SUFFIX and name not in METADATA_NAMES:
                 return False
             media_count += suffix_in(name) in KIND_OF_SUFFIX
-    return media_count > doubtful_count
+    return media_count > possible_table_count
 
 
 class _Level(NamedTuple):
@@ -204,7 +212,8 @@ def _group_by_stem(names: Sequence[str], takes_all: bool) -> tuple[list[dict[str
             suffix = suffix_in(name)
             annotates = suffix in ANNOTATION_SUFFIXES and main_suffix not in ANNOTATION_SUFFIXES
             # 1.jpg and 1.JPG are two samples.
-            if (is_media or annotates) and suffix not in (main_suffix, "") and suffix not in row:
+            is_new_suffix = suffix not in (main_suffix, "") and suffix not in row
+            if (is_media or annotates) and is_new_suffix:
                 row[suffix] = name
             elif takes_all or suffix in KIND_OF_SUFFIX:
                 rows.append({_MAIN: name})
@@ -345,19 +354,22 @@ class FileFolder(ListedFiles):
         return [(Column(pa.field("label", pa.string()), is_in_path=True), text.choose(names, folder_of_row))]
 
     def _note_findings(self, files: dict[str, pa.ChunkedArray]) -> None:
+        """Add notes on the files that were left out or taken along, and warn if several splits are read as one."""
         if self._left_out:
-            wanted = "text" if self.holds_documents else "an image, audio or video"
-            what = (
-                "not regular" if self.options.input_format and not self.holds_documents else f"not {wanted}"
+            wanted_kind = "text" if self.holds_documents else "an image, audio or video"
+            objection = (
+                "not regular"
+                if self.options.input_format and not self.holds_documents
+                else f"not {wanted_kind}"
             )
             count = counted(len(self._left_out), "file that is", "files that are")
-            self.notes.append(Note(f"leaving out {count} {what}: {listed(self._left_out, 3)}"))
+            self.notes.append(Note(f"leaving out {count} {objection}: {listed(self._left_out, 3)}"))
             self._left_out = []
         for suffix in sorted(files.keys() - {_MAIN}):
             count = counted(len(files[suffix]) - files[suffix].null_count, f".{suffix} file")
             self.notes.append(Note(f"taking {count} along, each in the row of the file with the same stem"))
-        tops = dict.fromkeys(prefix.partition("/")[0] for prefix in self._row_counts)
-        splits = [name for name in tops if SPLIT_NAME.fullmatch(name)]
+        top_folders = dict.fromkeys(prefix.partition("/")[0] for prefix in self._row_counts)
+        splits = [name for name in top_folders if SPLIT_NAME.fullmatch(name)]
         if len(splits) > 1:
             example = next((name for name in splits if name.lower().startswith("train")), splits[0])
             message = (
@@ -373,8 +385,10 @@ class FileFolder(ListedFiles):
         """Add the columns of the metadata files. A file has a row for each record that names it, and at least one."""
         metadata = self._scan_metadata(context)
         values = read_values(metadata, metadata.columns, context, f"the metadata of {self.name}")
-        added = {column.name: (column, array) for column, array in zip(metadata.columns, values, strict=True)}
-        _, file_names = added.pop("file_name")
+        metadata_columns = {
+            column.name: (column, array) for column, array in zip(metadata.columns, values, strict=True)
+        }
+        _, file_names = metadata_columns.pop("file_name")
         file_of_record = self._find_named_files(metadata, file_names.to_pylist(), paths)
         record_counts = np.bincount(file_of_record, minlength=len(paths))
         self._note_record_counts(record_counts, paths)
@@ -382,28 +396,34 @@ class FileFolder(ListedFiles):
         has_record = record_counts[file_of_row] > 0
         record_of_row = np.zeros(len(file_of_row), np.int64)
         record_of_row[has_record] = np.argsort(file_of_record, kind="stable")
-        records = pa.array(record_of_row, mask=~has_record)
+        record_indices = pa.array(record_of_row, mask=~has_record)
         # A label in the metadata overrules the folders' names.
-        kept = [pair for pair in columns if not (pair[0].name == "label" and "label" in added)]
+        file_columns = [
+            pair for pair in columns if not (pair[0].name == "label" and "label" in metadata_columns)
+        ]
         if len(file_of_row) > len(paths):
-            kept = [(column, array.take(file_of_row)) for column, array in kept]
-        return kept + [
-            (Column(column.field.with_nullable(True), hub_feature=column.hub_feature), array.take(records))
-            for column, array in added.values()
+            file_columns = [(column, array.take(file_of_row)) for column, array in file_columns]
+        return file_columns + [
+            (
+                Column(column.field.with_nullable(True), hub_feature=column.hub_feature),
+                array.take(record_indices),
+            )
+            for column, array in metadata_columns.values()
         ]
 
     def _scan_metadata(self, context: Context) -> Union:
+        """Scan the folder's metadata files as one table, each of which must have a column `file_name`."""
         assert self._open_table
-        given = self.options
-        as_text = [f"{name}=text" for name, type in given.column_types() if type == "text"]
+        user_options = self.options
+        text_types = [f"{name}=text" for name, type in user_options.column_types() if type == "text"]
         options = InputOptions(
-            given.inputs,
+            user_options.inputs,
             union=True,
             header=True,
-            types=("file_name=text", *as_text),
-            encoding=given.encoding,
-            delimiter=given.delimiter,
-            decimal=given.decimal,
+            types=("file_name=text", *text_types),
+            encoding=user_options.encoding,
+            delimiter=user_options.delimiter,
+            decimal=user_options.decimal,
         )
         readers = []
         for file in self._metadata:
@@ -425,26 +445,29 @@ class FileFolder(ListedFiles):
         self, metadata: Union, file_names: list[str | None], paths: pa.ChunkedArray
     ) -> Ints:
         """Return the position among `paths` of the file that each record of the metadata names."""
-        counts = [reader.rows for reader in metadata.readers]
-        tables = [file.path for file, count in zip(self._metadata, counts, strict=True) for _ in range(count)]
-        wanted = [
-            posixpath.normpath(posixpath.join(posixpath.dirname(table), name or ""))
-            for table, name in zip(tables, file_names, strict=True)
+        record_counts = [reader.rows for reader in metadata.readers]
+        metadata_path_of_record = [
+            file.path for file, count in zip(self._metadata, record_counts, strict=True) for _ in range(count)
+        ]
+        named_paths = [
+            posixpath.normpath(posixpath.join(posixpath.dirname(metadata_path), name or ""))
+            for metadata_path, name in zip(metadata_path_of_record, file_names, strict=True)
         ]
         positions: Ints = (
-            pc.index_in(pa.array(wanted, text.TEXT), paths).fill_null(-1).to_numpy().astype(np.int64)
+            pc.index_in(pa.array(named_paths, text.TEXT), paths).fill_null(-1).to_numpy().astype(np.int64)
         )
         if (positions < 0).any():
             # The names may have been written on another system, with other slashes or other codes for accents.
             by_plain_name = {_normalise(path): position for position, path in enumerate(paths.to_pylist())}
             for record in np.flatnonzero(positions < 0):
-                positions[record] = by_plain_name.get(_normalise(wanted[record]), -1)
+                positions[record] = by_plain_name.get(_normalise(named_paths[record]), -1)
         missing = np.flatnonzero(positions < 0)
         if len(missing):
-            others = f", and {len(missing) - 1:,} more like it" if len(missing) > 1 else ""
+            more_missing = f", and {len(missing) - 1:,} more like it" if len(missing) > 1 else ""
+            metadata_name = self._walk.display(metadata_path_of_record[missing[0]])
             raise InputError(
-                f"{self._walk.display(tables[missing[0]])}: it names {quoted(file_names[missing[0]] or '')}, "
-                f"which is missing from the folder's files{others}"
+                f"{metadata_name}: it names {quoted(file_names[missing[0]] or '')}, "
+                f"which is missing from the folder's files{more_missing}"
             )
         return positions
 

@@ -68,16 +68,19 @@ class Joined:
             self._label_columns[column.name] for column in columns if column.name in self._label_columns
         ]
         picker = self._make_picker(labels, span, context)
-        for lazy in self._features.chunks(features or [self._any_feature], span, context):
+        # Even if only labels are wanted, one feature is read, since its chunks set the pace.
+        for feature_chunk in self._features.chunks(features or [self._any_feature], span, context):
             # Long labels come in smaller pieces than the features do.
             start = 0
-            while start < lazy.rows:
-                label_cells = picker.take(lazy.rows - start) if labels else []
-                count = _count_rows(label_cells) if labels else lazy.rows
-                (piece,) = clip_to_span(range(start, start + count), [(0, lazy)])
-                size = piece.size + _count_bytes(label_cells)
-                yield LazyChunk(count, size, partial(self._join_chunk, columns, piece, label_cells))
-                start += count
+            while start < feature_chunk.rows:
+                label_cells = picker.take(feature_chunk.rows - start) if labels else []
+                row_count = _count_rows(label_cells) if labels else feature_chunk.rows
+                (feature_slice,) = clip_to_span(range(start, start + row_count), [(0, feature_chunk)])
+                size = feature_slice.size + _count_bytes(label_cells)
+                yield LazyChunk(
+                    row_count, size, partial(self._join_chunk, columns, feature_slice, label_cells)
+                )
+                start += row_count
 
     def _join_chunk(self, columns: Sequence[Column], features: LazyChunk, labels: list[Cells]) -> Chunk:
         chunk = features.load() if len(labels) < len(columns) else Chunk(features.rows, [])
@@ -164,19 +167,21 @@ class _LabelPicker:
         context = self._context
         label_count = self._labels.rows
         inverse = InversePlan.of([rows], label_count)
-        wanted = np.flatnonzero(inverse.wanted(0, label_count))
+        needed_label_rows = np.flatnonzero(inverse.wanted(0, label_count))
         # Only arrays are spilled, so the first cells are kept for their types and decoders.
         first_cells: list[Cells] = []
 
-        def read_wanted() -> Iterator[EncodedRows]:
+        def read_needed_labels() -> Iterator[EncodedRows]:
             start = 0
-            for piece in self._load_all(self._select_rows(wanted)):
+            for label_cells in self._load_all(self._select_rows(needed_label_rows)):
                 if not first_cells:
-                    first_cells.extend(piece)
-                stop = start + _count_rows(piece)
+                    first_cells.extend(label_cells)
+                stop = start + _count_rows(label_cells)
                 # The columns become one struct, since a store assumes that some types have no nulls.
-                struct = pa.StructArray.from_arrays([cells.array for cells in piece], [""] * len(piece))
-                yield EncodedRows(wanted[start:stop], [struct])
+                struct = pa.StructArray.from_arrays(
+                    [cells.array for cells in label_cells], [""] * len(label_cells)
+                )
+                yield EncodedRows(needed_label_rows[start:stop], [struct])
                 start = stop
 
         def restore_cells(positions: range, store: MemoryStore, places: Ints) -> list[Cells]:
@@ -185,7 +190,9 @@ class _LabelPicker:
 
         sorter = Sorter.of(context.scratch.new_folder(), self._row_bytes * len(rows), context.budget)
         sorter = sorter.for_reading_in(context.budget.kept_room // 2, 0)
-        spilled = SpilledSpan(range(len(rows)), sorter.scatter(read_wanted(), inverse, label_count, context))
+        spilled = SpilledSpan(
+            range(len(rows)), sorter.scatter(read_needed_labels(), inverse, label_count, context)
+        )
         rounds = sorter.rounds_for(spilled)
         yield from sorter.read_back(spilled, rounds, lambda _, reach: reach, restore_cells, context)
 

@@ -122,12 +122,15 @@ class Labelled(Joined):
     def __init__(
         self, features: Reader, labels: Union, options: InputOptions, keys: KeyNames, context: Context
     ) -> None:
-        own_keys = _find_own_keys(features, labels, keys)
-        label_columns = _choose_labels(features, labels, options, own_keys.get(("weights", 0)))
+        keys_in_labels_file = _find_keys_in_labels_file(features, labels, keys)
+        weights = keys_in_labels_file.get(("weights", 0))
+        label_columns = _choose_labels(features, labels, options, weights)
         self.label_names = list(label_columns)
         # Columns that serve only as keys are neither labels nor features.
-        self.hidden = [column.name for column in own_keys.values() if column.name not in label_columns]
-        label_columns |= {column.name: column for column in own_keys.values()}
+        self.hidden = [
+            column.name for column in keys_in_labels_file.values() if column.name not in label_columns
+        ]
+        label_columns |= {column.name: column for column in keys_in_labels_file.values()}
         self.key = None  # the column of --on, if it is hidden
         if options.on is not None and not options.keep_key:
             self.key = _find_join_key(features, options.on).name
@@ -145,7 +148,9 @@ class Labelled(Joined):
             context.note(f"{features.name}: leaving out {left_out} whose label was rejected")
 
 
-def _find_own_keys(features: Reader, labels: Reader, keys: KeyNames) -> dict[tuple[str, int], Column]:
+def _find_keys_in_labels_file(
+    features: Reader, labels: Reader, keys: KeyNames
+) -> dict[tuple[str, int], Column]:
     """Return the key columns that only the labels file has, by their option and their position in its list."""
     finder = _make_finder(features, labels)
     return {
@@ -166,33 +171,33 @@ def _choose_labels(
     """Return the columns of the labels file that become labels, by their names in the joined table."""
     names = [column.name for column in labels.columns]
     feature_names = {column.name for column in features.columns}
-    passed_over = set()
+    non_label_names = set()
     if options.on is not None:
-        passed_over.add(_find_join_key(labels, options.on).name)
+        non_label_names.add(_find_join_key(labels, options.on).name)
     if weights:
-        passed_over.add(weights.name)
+        non_label_names.add(weights.name)
     # Beside named columns, an unnamed first one in both files is the index that pandas wrote.
     if _has_named_columns(labels) and positional_name(0) in feature_names:
-        passed_over.add(positional_name(0))
-    wanted = ColumnFinder(names).all(f"{flag('--label')}, in {labels.name}", options.label)
-    wanted = wanted or [name for name in names if name not in passed_over]
-    if not wanted:
+        non_label_names.add(positional_name(0))
+    label_names = ColumnFinder(names).all(f"{flag('--label')}, in {labels.name}", options.label)
+    label_names = label_names or [name for name in names if name not in non_label_names]
+    if not label_names:
         raise OptionError(f"{flag('--labels-file')}: {labels.name} has no column but the key")
 
-    chosen = {}
-    for name in wanted:
+    label_columns = {}
+    for name in label_names:
         position = names.index(name)
         # Unnamed columns go on counting where the features end.
         is_unnamed = name in feature_names and name == positional_name(position)
         joined_name = positional_name(len(feature_names) + position) if is_unnamed else name
-        if joined_name in feature_names or joined_name in chosen:
+        if joined_name in feature_names or joined_name in label_columns:
             raise OptionError(
                 f"column {quoted(joined_name)} is in both {features.name} and {labels.name}; "
                 f"match rows by it with {flag('--on')}, choose the labels with {flag('--label')}, "
                 f"or rename the input's by its position, as in {flag('--rename 0=NAME')}"
             )
-        chosen[joined_name] = labels.columns[position]
-    return chosen
+        label_columns[joined_name] = labels.columns[position]
+    return label_columns
 
 
 def _has_named_columns(table: Reader) -> bool:
@@ -265,23 +270,25 @@ def _match_by_position(features: Reader, labels: Reader, context: Context) -> In
 def _check_same_order(features: Reader, labels: Reader, matches: Ints | None, context: Context) -> None:
     """Refuse to match by position if a column of both files, such as an id, shows that their rows differ."""
     position_of = {column.name: position for position, column in enumerate(features.columns)}
-    shared = [column for column in labels.columns if column.name in position_of]
-    if not (shared and _has_named_columns(labels)):
+    shared_columns = [column for column in labels.columns if column.name in position_of]
+    if not (shared_columns and _has_named_columns(labels)):
         return
     feature_rows = np.arange(features.rows) if matches is None else np.flatnonzero(matches >= 0)
     label_rows = feature_rows if matches is None else matches[feature_rows]
-    for column in shared:
+    for column in shared_columns:
         position = position_of[column.name]
         in_features = _read_to_compare(features, features.columns[position], feature_rows, context)
         in_labels = _read_to_compare(labels, column, label_rows, context)
         differs = text.as_mask(pc.not_equal(in_features, in_labels))
         if not differs.any():
             continue
-        first = int(differs.argmax())
-        row = kept_row_ids(features.rows, features.rejected)[feature_rows[first]]
+        first_difference = int(differs.argmax())
+        row = kept_row_ids(features.rows, features.rejected)[feature_rows[first_difference]]
+        label_value = quoted(in_labels[first_difference].as_py())
+        feature_value = quoted(in_features[first_difference].as_py())
         raise InputError(
-            f"{labels.name}, row {row}: column {quoted(column.name)} is {quoted(in_labels[first].as_py())}, but "
-            f"{quoted(in_features[first].as_py())} in {features.name}, so the labels may be in another order",
+            f"{labels.name}, row {row}: column {quoted(column.name)} is {label_value}, but "
+            f"{feature_value} in {features.name}, so the labels may be in another order",
             f"match them by it with {flag('--on', column.name)}, or if the two columns are unrelated, "
             f"pass {flag('--rename', f'{position}=NAME')}",
         )

@@ -115,8 +115,10 @@ def list_live_files(folder: str, kind: str, paths: Collection[str] = ()) -> list
     schema, partitions, added_files = _read_log(folder, paths)
     if not len(added_files):
         raise InputError(f"{name}: the Delta table holds no rows")
-    wanted = ["modification_time", "path", *(f"partition.{column}" for column in partitions)]
-    live_files = sorted(added_files.select(wanted).to_pylist(), key=itemgetter("modification_time", "path"))
+    log_columns = ["modification_time", "path", *(f"partition.{column}" for column in partitions)]
+    live_files = sorted(
+        added_files.select(log_columns).to_pylist(), key=itemgetter("modification_time", "path")
+    )
     # A table may have many thousand files, so the entries of one partition share their list of columns.
     columns_by_partition = {}
     fields = list(schema)

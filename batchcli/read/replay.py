@@ -189,23 +189,27 @@ class ReplayedRows:
         batches = sequence.batches_in_turn()
         chunk_bytes = context.chunk_size(len(self._reader.schema))
         cursors = self._open_ranks(sequence, batches, span, chunk_bytes, context)
-        row_bytes = sum(map(self._reader.estimate_bytes, sequence.shards)) / sum(
-            shard.rows for shard in sequence.shards
-        )
+        total_bytes = sum(map(self._reader.estimate_bytes, sequence.shards))
+        row_bytes = total_bytes / sum(shard.rows for shard in sequence.shards)
         start = span.start
         while start < span.stop:
             stop = min(start + max(int(chunk_bytes / row_bytes), 1), span.stop)
             if self._is_overpadded:
+                # Padding is narrowed batch by batch, so the chunk must end where a batch does.
                 stop = min(int(batches.bounds[batches.bounds.searchsorted(stop)]), span.stop)
             batch_of_row = batches.batch_of(np.arange(start, stop))
             rank_of_row = batches.ranks[batch_of_row]
-            counts = np.bincount(rank_of_row, minlength=len(cursors)).tolist()
-            pieces = [
-                piece for cursor, count in zip(cursors, counts, strict=True) for piece in cursor.take(count)
+            rows_per_rank = np.bincount(rank_of_row, minlength=len(cursors)).tolist()
+            stored_runs = [
+                run
+                for cursor, count in zip(cursors, rows_per_rank, strict=True)
+                for run in cursor.take(count)
             ]
-            size = sum(array.nbytes for piece in pieces for array in piece)
+            size = sum(array.nbytes for run in stored_runs for array in run)
             ranks = rank_of_row if len(cursors) > 1 else None
-            yield LazyChunk(stop - start, size, partial(self._decode, columns, pieces, ranks, batch_of_row))
+            yield LazyChunk(
+                stop - start, size, partial(self._decode, columns, stored_runs, ranks, batch_of_row)
+            )
             # The rows at hand tell more about the next ones than the size of the files does.
             row_bytes = max(size / (stop - start), row_bytes / 2, 1)
             start = stop
@@ -233,7 +237,10 @@ class ReplayedRows:
         rank_of_row: Ints | None,
         batch_of_row: Ints,
     ) -> Chunk:
-        """Make a chunk of pieces that have its rows rank after rank."""
+        """Decode stored rows into a chunk.
+
+        `pieces` has all the rows of one rank before those of the next. `rank_of_row` gives the order to restore.
+        """
         reader = self._reader
         positions = [self._position_of[column.name] for column in columns]
         with reader.decoding():
@@ -246,14 +253,16 @@ class ReplayedRows:
                 stored = self._narrow_padding(stored, batch_of_row)
             if self._copies_json is None:
                 cells = [
-                    own if own.decoder else Cells(recast(own.array, working_type(column.type)), column.type)
-                    for own, column in zip(reader.cells(stored, positions), columns, strict=True)
+                    stored_cells
+                    if stored_cells.decoder
+                    else Cells(recast(stored_cells.array, working_type(column.type)), column.type)
+                    for stored_cells, column in zip(reader.cells(stored, positions), columns, strict=True)
                 ]
                 return Chunk(len(batch_of_row), cells)
             chunk = reader.cells_for_json(stored, self._copies_json)
             row_ids = reader.values(stored, [len(reader.schema)]) if reader.has_row_ids else []
-            available = [*chunk.columns, *(Cells(values, ROW_IDS.type) for values in row_ids)]
-            return replace(chunk, columns=[available[position] for position in positions])
+            all_cells = [*chunk.columns, *(Cells(values, ROW_IDS.type) for values in row_ids)]
+            return replace(chunk, columns=[all_cells[position] for position in positions])
 
     def _narrow_padding(self, stored: StoredRows, batch_of_row: Ints) -> StoredRows:
         """Cut the padded lists of whole batches back to the longest list of their own batch."""

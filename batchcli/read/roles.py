@@ -49,17 +49,17 @@ def choose_columns(table: Table, options: InputOptions, keys: KeyNames, context:
         list(by_name), options, keys, table.labels, table.hidden, table.unnumbered, table.stand_ins
     )
     _note_roles(roles, by_name, table.provenance.join_key, options, context)
-    written = () if table.is_verbatim else roles.written
-    used = list(dict.fromkeys([*written, *chain(*roles.keys.values())]))
-    for name in used:
+    re_encoded_names = () if table.is_verbatim else roles.written
+    used_names = list(dict.fromkeys([*re_encoded_names, *chain(*roles.keys.values())]))
+    for name in used_names:
         column = by_name[name]
         if column.refusal:
             raise InputError(column.refusal)
         if note := column.note or _explain_text(column, table.source, context):
             context.note(note)
-    if respelled := [name for name in written if by_name[name].is_respelled]:
+    if respelled_names := [name for name in re_encoded_names if by_name[name].is_respelled]:
         context.note(
-            f"numbers in {listed(respelled)} are respelled: among floats, an integer such as 1 is 1.0; "
+            f"numbers in {listed(respelled_names)} are respelled: among floats, an integer such as 1 is 1.0; "
             f"{flag('--verbatim')} copies JSON Lines as they are"
         )
     originals = [by_name[name] for name in table.stand_ins]
@@ -73,7 +73,7 @@ def choose_columns(table: Table, options: InputOptions, keys: KeyNames, context:
             role: [by_name[name].compared_by or by_name[name] for name in names]
             for role, names in roles.keys.items()
         },
-        needed=[*table.needed, *used],
+        needed=[*table.needed, *used_names],
         exact_names={
             "label": options.label if options.labels_file else roles.labels,
             "features": roles.features if options.features else (),
@@ -86,12 +86,17 @@ def _assign_roles(
     names: Sequence[str],
     options: InputOptions,
     keys: KeyNames,
-    joined_labels: Sequence[str] = (),
+    labels_from_file: Sequence[str] = (),
     hidden: Collection[str] = (),
     unnumbered: Collection[str] = (),
     stand_ins: Mapping[str, Sequence[str]] = MappingProxyType({}),
 ) -> _Roles:
-    """`joined_labels` are those that a labels file gave. See `Table` for the last three arguments."""
+    """Resolve the names that the options give to features, labels, keys and excluded columns.
+
+    `labels_from_file` are the columns of --labels-file. `hidden` columns are left out unless an option names them.
+    `unnumbered` columns were added, and have no position. `stand_ins` gives the derived columns that take a
+    column's place among the features.
+    """
     if len(names) == len(unnumbered):
         raise InputError("the input has no columns")
     finder = ColumnFinder(names, unnumbered=unnumbered)
@@ -101,32 +106,37 @@ def _assign_roles(
     }
     features = finder.all(flag("--features"), options.features)
     excluded = finder.all(flag("--exclude"), options.exclude)
-    if joined_labels:
-        labels = [name for name in joined_labels if name not in excluded]
+    if labels_from_file:
+        labels = [name for name in labels_from_file if name not in excluded]
     else:
         labels = finder.all(flag("--label"), options.label)
-    only_features = [name for name in features if not (options.labels_have_past and name in labels)]
-    _refuse_two_roles({"label": labels, "features": only_features, "exclude": excluded})
+    # A column may be both a label and a feature only if the labels' past values are features.
+    features_to_check = [name for name in features if not (options.labels_have_past and name in labels)]
+    _refuse_two_roles({"label": labels, "features": features_to_check, "exclude": excluded})
 
     left_out = {*excluded, *hidden, *key_names.get("weights", ())}.difference(features, labels)
-    substitutes = set(chain(*stand_ins.values()))
-    leading = [name for name in unnumbered if name not in left_out and name not in substitutes]
+    stand_in_names = set(chain(*stand_ins.values()))
+    added_columns = [name for name in unnumbered if name not in left_out and name not in stand_in_names]
     if features:
-        if substitutes.isdisjoint(features):
+        # A user who names any stand-in has chosen among them, so the list then stays as it is.
+        if stand_in_names.isdisjoint(features):
             features = _substitute(features, stand_ins, {*excluded, *labels})
         content = [*features, *labels]
     else:
+        # Without --features, every column that has no other role is a feature.
         label_set = set(labels)
         not_content = left_out.union(unnumbered).difference(label_set, stand_ins)
-        kept = [name for name in names if name not in not_content]
-        replaced = {name: others for name, others in stand_ins.items() if name not in label_set}
-        content = list(dict.fromkeys(_substitute(kept, replaced, excluded)))
+        content_before_stand_ins = [name for name in names if name not in not_content]
+        feature_stand_ins = {
+            name: derived_names for name, derived_names in stand_ins.items() if name not in label_set
+        }
+        content = list(dict.fromkeys(_substitute(content_before_stand_ins, feature_stand_ins, excluded)))
         features = [name for name in content if options.labels_have_past or name not in label_set]
     if not content and excluded:
         raise OptionError(f"{flag('--exclude')} leaves no columns")
     if not content:
         raise OptionError(f"no column is left but the keys; name some with {flag('--features')}")
-    written = tuple(dict.fromkeys([*leading, *content]))
+    written = tuple(dict.fromkeys([*added_columns, *content]))
     return _Roles(tuple(features), tuple(labels), tuple(excluded), key_names, written)
 
 
@@ -137,7 +147,7 @@ def _substitute(
     substituted = []
     for name in names:
         if name in stand_ins:
-            substituted += [other for other in stand_ins[name] if other not in unwanted]
+            substituted += [stand_in for stand_in in stand_ins[name] if stand_in not in unwanted]
         else:
             substituted.append(name)
     return substituted

@@ -174,23 +174,23 @@ def _review(
 
 def _describe_scan(
     unions: Sequence[Union],
-    joined: "Labelled | None",
+    with_labels: "Labelled | None",
     origins: Sequence[Origin],
     options: InputOptions,
     context: Context,
 ) -> Scan:
     """Make the table of the scanned features, which come first in `unions`, or of their join with the labels."""
     features = unions[0]
-    source = joined or features
+    source = with_labels or features
     readers = [reader for union in unions for reader in union.readers]
     names = [column.name for column in source.columns]
     _check_typed_columns(
         [*names, *(column.name for labels in unions[1:] for column in labels.columns)], options
     )
-    kept_rows = joined.pairing.feature_rows if joined else None
+    joined_feature_rows = with_labels.pairing.feature_rows if with_labels else None
     provenance = Provenance(
         partial(check_all_unchanged, origins),
-        inputs=_count_rows_by_argument(features, kept_rows, options),
+        inputs=_count_rows_by_argument(features, joined_feature_rows, options),
         stored_schema=features.stored_schema,
         encodings=sorted({reader.encoding for reader in readers if reader.encoding}),
         is_sparse=all(FORMATS[reader.format].is_sparse for reader in features.readers),
@@ -198,18 +198,18 @@ def _describe_scan(
         folders=list(map(_find_folder, features.entries, features.readers)) if options.embed else (),
         listings=[listing for reader in readers for listing in reader.listings],
         source_column=options.source_column,
-        join_key=joined.key if joined else None,
+        join_key=with_labels.key if with_labels else None,
         column_types=[f"{name}={type}" for name, type in named_types(names, options).items()],
         date_formats=date_formats(names, options),
         renamed_columns=_resolve_renamings(unions, options),
     )
-    row_ids = _number_rows(features, kept_rows, context)
+    row_ids = _number_rows(features, joined_feature_rows, context)
     table = Table(source, source.columns, provenance, row_ids, options.is_verbatim)
     if options.reads_documents and options.input_format and provenance.listings:
-        # Each file is a document, and as for other files, its path does not tell it from an equal one.
+        # Each file is a document. Two with the same text are duplicates, whatever their paths.
         table = replace(table, identity=[column for column in table.columns if column.name == "text"])
-    if joined:
-        table = replace(table, labels=joined.label_names, hidden=joined.hidden)
+    if with_labels:
+        table = replace(table, labels=with_labels.label_names, hidden=with_labels.hidden)
     rejected = [bad_record for union in unions for bad_record in union.rejected]
     return Scan(table, features.format, origins, readers, rejected)
 

@@ -200,17 +200,25 @@ def _join_lines(header: bytes, contents: Iterable[bytes]) -> bytes:
 
 
 def _scan_joined(
-    files: Sequence[Origin], first: Reader, options: InputOptions, locator: Locator, context: Context
+    files: Sequence[Origin], first_reader: Reader, options: InputOptions, locator: Locator, context: Context
 ) -> Reader | None:
-    """Return one scanned reader for these text files, or None. `first` is the table's first file, read alone."""
+    """Scan small text files as one concatenated file, and return its reader.
+
+    Return None on anything unusual, so that the files are read one by one and each message names the right file.
+    `first_reader` has read the table's first file alone, and shows which columns to expect.
+    """
     format = _JOINED_FORMATS[suffix_of(files[0].path)]
     try:
-        joined = _join_text(files, "header" in format.heeds)
-        if joined is None:
+        concatenation = _join_text(files, "header" in format.heeds)
+        if concatenation is None:
             return None
-        origin, first_lines = joined
+        origin, first_lines = concatenation
         reader = open_file(origin, options, locator, context)
-        if reader.format != format.name or reader.names != first.names or not _has_plain_dialect(reader):
+        if (
+            reader.format != format.name
+            or reader.names != first_reader.names
+            or not _has_plain_dialect(reader)
+        ):
             return None
         reader.scan(context)
     except BatchcliError:

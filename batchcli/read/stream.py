@@ -133,18 +133,19 @@ class Stream:
         context.begin("reading", origin.size, "B")
         return scan_union(Union([(entry, reader)], options), [origin], options, self._keys, context)
 
-    def _scan_head(self, arrivals: Arrivals, entry: Entry, rows: int) -> Scan | None:
+    def _scan_head(self, arrivals: Arrivals, entry: Entry, wanted_rows: int) -> Scan | None:
         """Scan enough lines to give so many rows. Return None if the format turns out not to be line by line."""
         options = self._options
         path = display_path(entry.path)
-        start = arrivals.first_bytes(4)
-        encoded = open_as_text(Origin(path, start, len(start)), options.encoding)
+        first_bytes = arrivals.first_bytes(4)
+        encoded = open_as_text(Origin(path, first_bytes, len(first_bytes)), options.encoding)
         arrivals.convert_from(encoded.encoding)
-        lines = rows + (options.skip_rows or 0)
+        line_count = wanted_rows + (options.skip_rows or 0)
         while True:
-            head, is_whole = arrivals.first_lines(lines)
-            if not is_whole and _is_unfinished(head, options):
-                lines += 1 + (lines - rows) // 2
+            head, is_whole_input = arrivals.first_lines(line_count)
+            if not is_whole_input and _is_unfinished(head, options):
+                # The lines are blank or end inside a quoted cell. Take more, in growing steps.
+                line_count += 1 + (line_count - wanted_rows) // 2
                 continue
             if not head:
                 raise InputError(f"{arrivals.name}: the input is empty")
@@ -153,7 +154,7 @@ class Stream:
             context = replace(self._context, reporter=held_notes)
             origin = Origin(path, head, len(head))
             self._head_text = replace(encoded, origin=origin, is_converted=True)
-            reader = open_stream_head(self._head_text, options, is_whole, context)
+            reader = open_stream_head(self._head_text, options, is_whole_input, context)
             format = FORMATS[reader.format]
             if not format.is_line_by_line:
                 return None
@@ -161,9 +162,10 @@ class Stream:
             if options.is_verbatim and not format.can_be_verbatim:
                 # The call is about to be refused, so no more rows are waited for.
                 return scan
-            if is_whole or scan.table.rows >= rows:
+            if is_whole_input or scan.table.rows >= wanted_rows:
                 break
-            lines += rows - scan.table.rows
+            # Some lines gave no row of their own, as a header does not, so try again with more.
+            line_count += wanted_rows - scan.table.rows
         for message in held_notes.messages:
             self._context.note(message)
         return scan

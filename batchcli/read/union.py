@@ -135,25 +135,26 @@ class Union(Reader):
     def _merge_columns(self, columns_of: Mapping[Reader, Sequence[Column]]) -> list[Column]:
         """Return one column for each name, in a type that holds its values in every file."""
         # The text files are merged among themselves, and so are the typed files. The two meet only at the end.
-        from_text: dict[str, _Sighting] = {}
-        typed: dict[str, _Sighting] = {}
+        in_text_files: dict[str, _Sighting] = {}
+        in_typed_files: dict[str, _Sighting] = {}
         first_columns: dict[str, Column] = {}
         for reader, columns in columns_of.items():
             for column in columns:
                 first_columns.setdefault(column.name, column)
-                self._add_sighting(from_text if column.stats else typed, column, reader.name)
-        merged = []
-        for name, first in first_columns.items():
-            column, _ = from_text[name] if first.stats else typed[name]
-            if name in from_text and name in typed:
-                if mixed := _merge_typed_with_text(typed[name][0], from_text[name][0]):
-                    column = mixed
+                # Only a column that was parsed from text has `stats`.
+                self._add_sighting(in_text_files if column.stats else in_typed_files, column, reader.name)
+        merged_columns = []
+        for name, first_column in first_columns.items():
+            column, _ = in_text_files[name] if first_column.stats else in_typed_files[name]
+            if name in in_text_files and name in in_typed_files:
+                if common_column := _merge_typed_with_text(in_typed_files[name][0], in_text_files[name][0]):
+                    column = common_column
                 else:
-                    self._refuse(name, _describe_conflict(typed[name], from_text[name]))
+                    self._refuse(name, _describe_conflict(in_typed_files[name], in_text_files[name]))
             if name in self._refusals:
                 column = replace(column, refusal=self._refusals[name])
-            merged.append(column)
-        return merged
+            merged_columns.append(column)
+        return merged_columns
 
     def _add_sighting(self, merged: dict[str, _Sighting], column: Column, file_name: str) -> None:
         """Widen the entry of `merged` for this column's name, so that it also holds this column."""

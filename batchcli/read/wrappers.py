@@ -127,25 +127,29 @@ class WithConstants(Wrapper):
 
     def _add_partitions(self, entry: Entry, options: InputOptions) -> dict[str, Column]:
         """Return the file's columns by name, with those that only its folders or its Delta log give."""
-        values = dict(entry.partition) | {field.name: value for field, value in entry.delta_columns}
+        value_of_key = dict(entry.partition) | {field.name: value for field, value in entry.delta_columns}
         delta_types = {field.name: field.type for field, _ in entry.delta_columns}
         # A position in --rename counts the file's own columns, so only names apply here.
-        renamed = self.renamed_columns(list(values), options.by_name_only())
-        name_of = {key: renamed.get(key, key) for key in values}
+        renamings = self.renamed_columns(list(value_of_key), options.by_name_only())
+        name_of = {key: renamings.get(key, key) for key in value_of_key}
 
         by_name = {column.name: column for column in self.columns}
         for key in entry.delta_partitions:
             by_name.pop(name_of.get(key, key), None)
-        added = {name: key for key, name in name_of.items() if name not in by_name}
-        forced = forced_types([*by_name, *added], options)
-        for name, key in added.items():
-            by_name[name] = self._add_constant(name, values[key], delta_types.get(key), forced.get(name))
+        key_of_new_column = {name: key for key, name in name_of.items() if name not in by_name}
+        type_of = forced_types([*by_name, *key_of_new_column], options)
+        for name, key in key_of_new_column.items():
+            by_name[name] = self._add_constant(
+                name, value_of_key[key], delta_types.get(key), type_of.get(name)
+            )
 
         if entry.delta_columns:
             return {name_of[key]: by_name[name_of[key]] for key in delta_types}
-        if added:
+        if key_of_new_column:
             self.notes.append(
-                Note(f"adding {listed(added)} from the folder names; {flag('--exclude')} leaves columns out")
+                Note(
+                    f"adding {listed(key_of_new_column)} from the folder names; {flag('--exclude')} leaves columns out"
+                )
             )
         return by_name
 

@@ -178,24 +178,28 @@ class _SpooledLines(BatchLines):
         ]
 
     def assemble_parts(self, unit: Plan, parts: Iterator[list[memoryview]]) -> Iterator[memoryview]:
+        """Yield the one JSON line of a batch that comes in parts.
+
+        Each part has some items for every list in the line, so each list is collected in a spool of its own first.
+        """
         from batchcli.runtime.storage.spool import Spool
 
-        line = [
+        segments = [
             *_list_numbering(unit, unit.batches.bounds),
             *self._list_body(PerRow(np.empty(0, np.int64), ",")),
         ]
-        groups = [piece for piece in line if isinstance(piece, PerRow)]
-        spools = [Spool(self._scratch) for _ in groups]
+        row_lists = [segment for segment in segments if isinstance(segment, PerRow)]
+        spools = [Spool(self._scratch) for _ in row_lists]
         for number, part in enumerate(parts):
-            for group, spool, items in zip(groups, spools, part, strict=True):
-                spool.extended([group.between.encode(), items] if number else [items])
-        for piece in line:
-            if isinstance(piece, PerRow):
+            for row_list, spool, items in zip(row_lists, spools, part, strict=True):
+                spool.extended([row_list.between.encode(), items] if number else [items])
+        for segment in segments:
+            if isinstance(segment, PerRow):
                 spool = spools.pop(0)
                 yield from (memoryview(block) for block in spool.blocks())
                 spool.clear()
             else:
-                yield memoryview((piece if isinstance(piece, str) else str(piece[0])).encode())
+                yield memoryview((segment if isinstance(segment, str) else str(segment[0])).encode())
 
 
 def _stored_ids_member(layout: Layout) -> list[_LineMember]:

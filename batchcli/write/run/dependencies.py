@@ -158,17 +158,23 @@ class CommandDependencies:
         if not (_is_file(path) and (is_program or _is_script(path))):
             return
         text = _read_text(path)
-        if not (path.endswith(".py") or "python" in text.partition("\n")[0]):
+        first_line = text.partition("\n")[0]
+        if path.endswith(".py") or "python" in first_line:
+            self._add_python_text(text, os.path.dirname(path))
+        else:
             self._add_shell_text(text)
-            return
-        folder = os.path.dirname(path)
+
+    def _add_python_text(self, text: str, folder: str) -> None:
+        """Watch the environment variables, quoted paths and imported modules of a Python script in `folder`."""
         self._variables.update(_VARIABLE_USE.findall(text))
         for groups in _QUOTED_TEXT.findall(text):
             self._add_path("".join(groups))
         for package, names in _IMPORT.findall(text):
             for module in (package, *(f"{package}.{name}" for name in re.findall(r"[\w.]+", names))):
-                for root in (folder, "") if module else ():
-                    self._add_module(module, root)
+                if module:
+                    # The module may lie beside the script, or in the working directory.
+                    self._add_module(module, folder)
+                    self._add_module(module, "")
 
 
 class FunctionDependencies:
@@ -200,6 +206,10 @@ class _ValueSearch:
         self._visited: dict[int, object] = {}
 
     def visit(self, name: str, value: Any) -> None:
+        """Fingerprint a value that the user's function can reach. For a callable, follow the code and values in it.
+
+        Any other object is queued in `_objects`, for its attributes to be visited later.
+        """
         if issubclass(type(value), (*_PLAIN_TYPES, *_CONTAINERS, os.PathLike, re.Pattern, np.ndarray)):
             self._record(name, value)
             return
@@ -209,7 +219,8 @@ class _ValueSearch:
         if type(value) is FunctionType:
             self._visit_function(value)
         elif type(value) is MethodType:
-            self.visit("self" if name == "self" else name.rpartition(".")[0] or name, value.__self__)
+            owner_name = name.rpartition(".")[0] or name
+            self.visit(owner_name, value.__self__)
             self.visit(name, value.__func__)
         elif type(value) in (staticmethod, classmethod):
             self.visit(name, value.__func__)
@@ -239,21 +250,26 @@ class _ValueSearch:
                         self.visit(f"{name}.{attribute}", _read_attribute(owner, attribute))
 
     def _visit_function(self, function: FunctionType) -> None:
+        """Fingerprint the code of a user's function, and visit the globals and closure variables that it names."""
         if wrapped := vars(function).get("__wrapped__"):
             self.visit(function.__name__, wrapped)
         if not _is_users(function.__code__.co_filename):
             return
-        codes = list(_nested_code(function.__code__))
-        constants = [value for code in codes for value in code.co_consts if not isinstance(value, CodeType)]
-        names = {name for code in codes for name in code.co_names}
-        body = [[code.co_code for code in codes], sorted(names), self._describe("", constants, set())]
+        code_objects = list(_nested_code(function.__code__))
+        constants = [
+            value for code in code_objects for value in code.co_consts if not isinstance(value, CodeType)
+        ]
+        names = {name for code in code_objects for name in code.co_names}
+        body = [[code.co_code for code in code_objects], sorted(names), self._describe("", constants, set())]
         self.fingerprints[f"the code of {function.__name__}()"][_hash(body)] = None
         self._names_in_code |= names
-        texts = [value for value in constants if isinstance(value, str)]
-        self.texts |= dict.fromkeys(texts)
+        string_constants = [value for value in constants if isinstance(value, str)]
+        self.texts |= dict.fromkeys(string_constants)
         if names & {"environ", "getenv"}:
-            self.environment |= _fingerprint_environment(filter(re.compile(_VARIABLE_NAME).fullmatch, texts))
-        for name, value in _outer_variables(function, codes):
+            self.environment |= _fingerprint_environment(
+                filter(re.compile(_VARIABLE_NAME).fullmatch, string_constants)
+            )
+        for name, value in _outer_variables(function, code_objects):
             self.visit(name, value)
 
     def _record(self, name: str, value: object) -> None:

@@ -76,20 +76,26 @@ class ResultJoiner:
             raise
 
     def _join_lines(self, batch: CommandBatch, output: Spool) -> Iterator[bytes]:
-        with output.open() as file, (batch.records or batch.data).open() as rows:
-            for number, line in enumerate(iter(partial(file.readline, self._longest + 1), b""), 1):
-                row = rows.readline().strip(_SPACE)
-                text, result = self._parse_line(line, number)
+        """Yield a JSON line for each line of a command's output, with the row's keys first if rows are wanted.
+
+        Keys that only echo the row are dropped. `has_keys` is set once any result has a new key.
+        """
+        with output.open() as result_file, (batch.records or batch.data).open() as row_file:
+            read_line = partial(result_file.readline, self._longest + 1)
+            for line_number, line in enumerate(iter(read_line, b""), 1):
+                row = row_file.readline().strip(_SPACE)
+                text, result = self._parse_line(line, line_number)
                 may_echo = line.lstrip(_SPACE).startswith(b"{")
-                echoed = self._check_shared_keys(result, row, may_echo, batch, number)
-                if echoed:
-                    text = _remove_keys(text, echoed)
-                self.has_keys |= len(result) > len(echoed)
+                echoed_keys = self._check_shared_keys(result, row, may_echo, batch, line_number)
+                if echoed_keys:
+                    text = _remove_keys(text, echoed_keys)
+                self.has_keys |= len(result) > len(echoed_keys)
                 if not self._with_rows:
                     yield text + b"\n"
                     continue
                 if b"NaN" in text or b"Infinity" in text:
                     text = _NON_FINITE.sub(partial(self._replace_non_finite, batch), text)
+                # The two objects are merged as text, without their braces, so that values keep their spelling.
                 members = (record[1:-1].strip(_SPACE) for record in (row, text))
                 yield b"{%b}\n" % b",".join(filter(None, members))
 

@@ -89,26 +89,30 @@ class CommandWork(Work):
         return {"BATCH": plan.first, "EPOCH": plan.epoch, "SPLIT": plan.split or "", "RANK": plan.rank or 0}
 
     def attempt(self, batch: CommandBatch, number: int, output: Spool, reporter: Reporter) -> None:
+        """Run the command once on a batch, with its stdout going to `output`. Raise AttemptFailed if it fails.
+
+        `number` counts the attempts at this batch.
+        """
         stderr = _StderrLines(batch.name, reporter)
         program, *arguments = self._arguments
         environment = dict(self._environment)
         for name, value in (self.variables(batch) | {"ATTEMPT": number}).items():
             environment[f"BATCHCLI_{name}".encode()] = str(value).encode()
         with _batch_files(batch, FILE_ARGUMENT in arguments) as (stdin, path):
-            words = [program, *(path if word == FILE_ARGUMENT else word for word in arguments)]
+            command_line = [program, *(path if word == FILE_ARGUMENT else word for word in arguments)]
             try:
-                ending = self._children.run(
-                    words, environment, stdin, (output.add, stderr.add), self._timeout
+                outcome = self._children.run(
+                    command_line, environment, stdin, (output.add, stderr.add), self._timeout
                 )
             except OSError as error:
                 raise CommandError(f"{batch.name}: can't start {quoted(program)}: {reason(error)}") from error
         stderr.end()
-        if ending.timed_out:
+        if outcome.timed_out:
             limit = flag("--timeout", f"{self._timeout or 0:g}")
             raise AttemptFailed(f"it was ended after {limit}{stderr.quote_last()}")
-        if ending.code:
-            raise AttemptFailed(_describe_exit(ending.code) + stderr.quote_last())
-        if ending.left_stdout_open:
+        if outcome.code:
+            raise AttemptFailed(_describe_exit(outcome.code) + stderr.quote_last())
+        if outcome.left_stdout_open:
             raise AttemptFailed(
                 "it left a process behind that still had its stdout, so the output may be cut short; "
                 "have the command wait for that process, or start that process with > /dev/null"
