@@ -190,8 +190,8 @@ def tensor_order(type: pa.DataType) -> Ints:
 def reorder_items(lists: pa.Array, order: Ints) -> pa.Array:
     """Return fixed-size lists with the items of each taken in `order`."""
     bounds, items = list_parts(lists)
-    taken = items.take(pa.array((bounds[:-1, None] + order).ravel()))
-    return pa.FixedSizeListArray.from_arrays(taken, type=lists.type, mask=lists.is_null())
+    reordered_items = items.take(pa.array((bounds[:-1, None] + order).ravel()))
+    return pa.FixedSizeListArray.from_arrays(reordered_items, type=lists.type, mask=lists.is_null())
 
 
 def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:

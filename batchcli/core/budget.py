@@ -86,14 +86,14 @@ class Budget:
 
     def reserve(self, price: Price) -> None:
         """Set memory aside for the rest of the run, or refuse with a limit that would do."""
-        added = price.size
+        added_bytes = price.size
         if price.account is not None:
-            added -= self._reserved_by_account.get(price.account, 0)
-            if added <= 0:
+            added_bytes -= self._reserved_by_account.get(price.account, 0)
+            if added_bytes <= 0:
                 return
-        self._check_size(added, price)
+        self._check_size(added_bytes, price)
         with self._lock:
-            self._reserved += added
+            self._reserved += added_bytes
             if price.account is not None:
                 self._reserved_by_account[price.account] = price.size
 

@@ -38,10 +38,10 @@ def note_lookalikes(column: str, names: pa.Array, reporter: Reporter) -> None:
     if not len(repeated):
         return
     alike = sorted(names.filter(pc.equal(folded, pc.min(repeated))).to_pylist())
-    others = f" (and {counted(len(repeated) - 1, 'more such set')})" if len(repeated) > 1 else ""
+    more_sets = f" (and {counted(len(repeated) - 1, 'more such set')})" if len(repeated) > 1 else ""
     reporter.note_once(
         f"column {quoted(column)}: {listed(alike)} differ only by case, spaces or Unicode form, "
-        f"and are kept apart{others}"
+        f"and are kept apart{more_sets}"
     )
 
 

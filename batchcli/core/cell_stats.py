@@ -159,18 +159,18 @@ class Profiler:
         stats.rows = len(lines)
         if not len(lines):
             return stats
-        for likely, group in self.groups.items():
+        for likely_kinds, group in self.groups.items():
             # Many columns go in one array, since each call compiles its pattern anew.
             cells = text.combine([columns[column] for column in group])
-            kinds = classify(cells, self.notation, likely).reshape(len(group), len(lines))
+            kinds = classify(cells, self.notation, likely_kinds).reshape(len(group), len(lines))
             kinds_present = Kind(int(np.bitwise_or.reduce(kinds, axis=None)))
             for kind in kinds_present:
                 has_kind = kinds & np.uint32(kind) != 0
                 counts = np.count_nonzero(has_kind, axis=1)
                 stats.count(kind)[group] = counts
                 is_new = (counts > 0) & (self.head.count(kind)[group] == 0)
-                for member in np.flatnonzero(is_new):
-                    column = int(group[member])
-                    row = int(has_kind[member].argmax())
+                for place_in_group in np.flatnonzero(is_new):
+                    column = int(group[place_in_group])
+                    row = int(has_kind[place_in_group].argmax())
                     stats.examples[column, kind] = Example.of(self.file, lines[row], columns[column][row])
         return stats

@@ -177,6 +177,7 @@ def apply_steps(
     results: dict[tuple[str, tuple[Step, ...]], pa.Array] = {}
 
     def run_steps(column: Column) -> Cells:
+        """Compute one column, and add to `changes` what each of its counted steps has changed."""
         name = column.stored.name if column.stored else column.name
         array = input_values[name] if column.stored else pa.nulls(chunk.rows)
         for count, step in enumerate(column.steps, 1):

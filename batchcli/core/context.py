@@ -115,7 +115,7 @@ class Context(Reporter):
                 while pending and size + sum(pending_size for _, pending_size in pending) > most_bytes:
                     yield pending.popleft()[0].result()
                 pending.append((self.executor.submit(call), size))
-                # Neither this nor the executor may hold on to a large item.
+                # The call holds its item, which may be large and must be freed as soon as the task is done.
                 del call
                 if len(pending) > ahead or size > most_bytes:
                     yield pending.popleft()[0].result()

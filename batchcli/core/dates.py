@@ -233,8 +233,8 @@ class DateSpelling:
         is_other = text.as_mask(cells.is_valid()) & ~text.matches(cells, _ISO_TIME)
         if not is_other.any():
             return cells
-        others = text.from_numpy(is_other)
-        return pc.replace_with_mask(cells, others, self._respell(cells.filter(others), ""))
+        other_mask = text.from_numpy(is_other)
+        return pc.replace_with_mask(cells, other_mask, self._respell(cells.filter(other_mask), ""))
 
     def _apply_format(self, cells: pa.Array) -> pa.Array:
         day_format = re.sub(_PLAIN_CLOCK_FORMAT, "", self.format)

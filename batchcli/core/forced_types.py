@@ -197,23 +197,24 @@ class Amounts:
 
     @classmethod
     def of(cls, cells: pa.Array) -> "Amounts":
-        found = pc.extract_regex(cells, _AMOUNT_PARTS)
+        """Take cells such as -$1,200.50 apart into sign, unit, digits and exponent."""
+        matches = pc.extract_regex(cells, _AMOUNT_PARTS)
         part = {
             field.name: values.cast(text.TEXT)
-            for field, values in zip(found.type, found.flatten(), strict=True)
+            for field, values in zip(matches.type, matches.flatten(), strict=True)
         }
         signs = text.concat(part["first"], part["second"], part["third"], part["last"])
         units = text.concat(part["before"], part["after"])
         has_one_sign = text.as_mask(pc.is_in(signs, pa.array(_POSITIVE + _NEGATIVE, text.TEXT)))
         has_one_unit = (text.byte_lengths(part["before"]) == 0) | (text.byte_lengths(part["after"]) == 0)
         has_unit_and_exponent = (text.byte_lengths(part["exponent"]) > 0) & (text.byte_lengths(units) > 0)
-        is_sound = has_one_sign & has_one_unit & ~has_unit_and_exponent
+        is_well_formed = has_one_sign & has_one_unit & ~has_unit_and_exponent
         return cls(
             part["digits"],
             part["exponent"],
             units,
             text.as_mask(pc.is_in(signs, pa.array(_NEGATIVE, text.TEXT))),
-            {mark: is_sound & text.matches(part["digits"], _amount_pattern(mark)) for mark in ".,"},
+            {mark: is_well_formed & text.matches(part["digits"], _amount_pattern(mark)) for mark in ".,"},
         )
 
     @property

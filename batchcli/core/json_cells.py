@@ -102,6 +102,7 @@ class JsonCells:
             return json.dumps(document)
 
     def _nested(self, array: pa.Array) -> pa.Array:
+        """Return the JSON text of each struct, list or map."""
         if types.is_struct(array.type):
             parts: list[pa.Array | str] = []
             for key, child in zip(json_strings(array.type.names), array.flatten(), strict=True):
@@ -121,9 +122,9 @@ class JsonCells:
 
     def _without_non_finite(self, written: pa.Array) -> pa.Array:
         """Replace the words for NaN and infinity by strings or nulls."""
-        found = pc.is_in(written, pa.array(NON_FINITE_WORDS, text.TEXT))
+        is_non_finite = pc.is_in(written, pa.array(NON_FINITE_WORDS, text.TEXT))
         stand_in = text.concat('"', written, '"') if self.non_finite == "string" else text.literal(None)
-        return pc.if_else(found, stand_in, written)
+        return pc.if_else(is_non_finite, stand_in, written)
 
 
 def _count_non_finite(array: pa.Array) -> int:

@@ -104,8 +104,8 @@ class Changes:
 
     def add_examples(self, change: Change, column: str, values: Iterable[str]) -> None:
         """Keep a few of the changed values. They are the first in sorted order, whatever the order of the rows."""
-        known = self._examples.get((change, column), ())
-        self._examples[change, column] = sorted({*known, *values})[:_EXAMPLES_SHOWN]
+        earlier_examples = self._examples.get((change, column), ())
+        self._examples[change, column] = sorted({*earlier_examples, *values})[:_EXAMPLES_SHOWN]
 
     def add(self, other: "Changes") -> None:
         self._counts.update(other._counts)
@@ -114,12 +114,12 @@ class Changes:
 
     def report(self, reporter: Reporter, reported: "Changes | None" = None) -> None:
         """Give a note for each kind of change, leaving out the columns that were `reported` for it before."""
-        known = reported._counts if reported else {}
+        reported_counts = reported._counts if reported else {}
         for change in Change:
             by_column = {
                 column: count
                 for (kind, column), count in self._counts.items()
-                if kind is change and (kind, column) not in known
+                if kind is change and (kind, column) not in reported_counts
             }
             if by_column:
                 noun, outcome = change.value

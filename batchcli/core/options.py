@@ -100,7 +100,11 @@ class Options:
     @cache
     def declared(cls) -> dict[str, tuple[Field[Any], Option]]:
         """Return each option's field and declaration, by the option's name."""
-        return {own.name: (own, own.metadata["option"]) for own in fields(cls) if own.metadata}
+        return {
+            option_field.name: (option_field, option_field.metadata["option"])
+            for option_field in fields(cls)
+            if option_field.metadata
+        }
 
     def is_given(self, name: str) -> bool:
         """Whether an option differs from its default."""
@@ -112,21 +116,21 @@ class Options:
 
     def reset_idle(self, idle: Iterable[str], where: str, reporter: Reporter) -> Self:
         """Return a copy with the `idle` options back at their defaults, and note that they have no effect."""
-        given = [name for name in idle if self.is_given(name)]
-        for name in given:
+        given_names = [name for name in idle if self.is_given(name)]
+        for name in given_names:
             negation = "no_" if getattr(self, name) is False else ""
             reporter.note(f"{flag_of(negation + name)} has no effect {where}")
-        return self.reset(given)
+        return self.reset(given_names)
 
     def find_bad_values(self) -> dict[str, str]:
         """Return a message for each option whose value has the wrong type, is out of range or is malformed."""
         faults = {}
-        for name, (own, declaration) in self.declared().items():
+        for name, (option_field, declaration) in self.declared().items():
             value = getattr(self, name)
-            if value is own.default or value == own.default == ():
+            if value is option_field.default or value == option_field.default == ():
                 continue
             try:
-                _check_type_and_range(own, declaration, value)
+                _check_type_and_range(option_field, declaration, value)
                 self._parse(name, declaration)
             except OptionError as error:
                 faults[name] = error.marked

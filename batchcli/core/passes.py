@@ -157,6 +157,8 @@ def _map_span(
     span: range,
     context: Context,
 ) -> Iterator[Result]:
+    """Load each chunk of `span` on the threads, and yield the results of `task(first_row, chunk)` in order."""
+
     def run_task(positioned: tuple[int, LazyChunk]) -> Result:
         start, lazy = positioned
         return task(start, lazy.load())

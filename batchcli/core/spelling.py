@@ -43,8 +43,8 @@ def find_close_matches(typed: str, known: Iterable[str]) -> list[str]:
     """Return the known names that differ from `typed` only in case and punctuation, or else by one slip."""
     squeezed = _squeeze(typed)
     candidates = {name: _squeeze(name) for name in known}
-    respelt = [name for name, own in candidates.items() if own and own == squeezed]
-    return respelt or [name for name, own in candidates.items() if _is_one_slip(squeezed, own)]
+    respelt = [name for name, form in candidates.items() if form and form == squeezed]
+    return respelt or [name for name, form in candidates.items() if _is_one_slip(squeezed, form)]
 
 
 def _squeeze(name: str) -> str:

@@ -52,14 +52,16 @@ class Layout:
 
     def without(self, names: Collection[str]) -> "Layout":
         """Return the layout without these columns, and so without the metadata, which may describe them."""
-        kept = [position for position, column in enumerate(self.columns) if column.name not in names]
-        moved = {old: new for new, old in enumerate(kept)}
+        kept_positions = [
+            position for position, column in enumerate(self.columns) if column.name not in names
+        ]
+        moved = {old: new for new, old in enumerate(kept_positions)}
 
         def move(positions: Sequence[int]) -> list[int]:
             return [moved[position] for position in positions if position in moved]
 
         return Layout(
-            [self.columns[position] for position in kept],
+            [self.columns[position] for position in kept_positions],
             move(self.features),
             move(self.labels),
             lengths={moved[padded]: moved[lengths] for padded, lengths in self.lengths.items()},
@@ -257,12 +259,12 @@ class Table:
 
         def summarise_chunk(start: int, chunk: Chunk) -> tuple[Summary, Changes]:
             row_ids = row_ids_at(all_ids, np.arange(start, start + chunk.rows))
-            found = Changes()
-            return summary(apply_steps(chunk, columns, row_ids, found).values()), found
+            chunk_changes = Changes()
+            return summary(apply_steps(chunk, columns, row_ids, chunk_changes).values()), chunk_changes
 
-        for chunk_summary, found in each_chunk(self.source, columns, summarise_chunk, context):
+        for chunk_summary, chunk_changes in each_chunk(self.source, columns, summarise_chunk, context):
             if changes:
-                changes.add(found)
+                changes.add(chunk_changes)
             yield chunk_summary
 
 

@@ -87,11 +87,11 @@ def rewrite(values: pa.Array, whole: str, part: str, replacement: str) -> pa.Arr
 
     Matching is far cheaper than replacing, so only the values that need it are touched.
     """
-    found = pa.array(matches(values, whole))
-    if not found.true_count:
+    is_match = pa.array(matches(values, whole))
+    if not is_match.true_count:
         return values
-    changed = pc.replace_substring_regex(values.filter(found), part, replacement, max_replacements=1)
-    return pc.replace_with_mask(values, found, changed)
+    rewritten = pc.replace_substring_regex(values.filter(is_match), part, replacement, max_replacements=1)
+    return pc.replace_with_mask(values, is_match, rewritten)
 
 
 def set_null(values: pa.Array, mask: Mask) -> pa.Array:

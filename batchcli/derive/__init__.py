@@ -53,15 +53,18 @@ def _hide_all_but_tokens(table: Table, order: OrderOptions) -> Table:
     """Leave out what can't be written beside joined tokens, so that it is not read, and plays no part in --dedupe."""
     names = [column.name for column in table.columns]
     finder = ColumnFinder(names, unnumbered=table.unnumbered)
-    kept = {finder.one(flag("--length"), order.length_column or "")}
+    kept_names = {finder.one(flag("--length"), order.length_column or "")}
     if not order.is_token_file:
-        kept |= {column.name for column in table.columns if is_vector(column.type)}
-        kept |= set(table.unnumbered).difference(table.hidden)
+        kept_names |= {column.name for column in table.columns if is_vector(column.type)}
+        kept_names |= set(table.unnumbered).difference(table.hidden)
     stand_ins = {
-        name: [other for other in others if other in kept] for name, others in table.stand_ins.items()
+        name: [substitute for substitute in substitutes if substitute in kept_names]
+        for name, substitutes in table.stand_ins.items()
     }
     return replace(
-        table, hidden=[*table.hidden, *(name for name in names if name not in kept)], stand_ins=stand_ins
+        table,
+        hidden=[*table.hidden, *(name for name in names if name not in kept_names)],
+        stand_ins=stand_ins,
     )
 
 

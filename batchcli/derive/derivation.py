@@ -49,13 +49,15 @@ class Derivation:
     def add_to(self, table: Table, context: Context) -> Table:
         """Return the table with the derived columns. Those that are kept are computed now, and only now."""
         present = {column.name for column in table.columns}
-        added = [column for column in self.outputs if column.name not in present and not column.is_internal]
-        names = [column.name for column in added]
+        new_columns = [
+            column for column in self.outputs if column.name not in present and not column.is_internal
+        ]
+        names = [column.name for column in new_columns]
         input_names = [column.name for column in self.inputs if not column.is_internal]
         table = table.with_columns({column.name: column for column in self.outputs})
         table = replace(
             table,
-            columns=[*table.columns, *added],
+            columns=[*table.columns, *new_columns],
             needed=[*table.needed, *input_names],
             unnumbered=[*table.unnumbered, *(() if self.placement is Placement.LAST else names)],
             hidden=[
@@ -64,8 +66,10 @@ class Derivation:
             ],
         )
         if self.placement is Placement.INSTEAD:
-            first, *others = input_names
-            table = replace(table, stand_ins={**table.stand_ins, first: names, **dict.fromkeys(others, ())})
+            first, *later_names = input_names
+            table = replace(
+                table, stand_ins={**table.stand_ins, first: names, **dict.fromkeys(later_names, ())}
+            )
         return table.apply(self._extend_source, context)
 
     def _extend_source(self, table: Table, context: Context) -> Table:
@@ -129,6 +133,7 @@ class _KeptRows:
             start += rows
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """Yield the source's chunks, joined with the derived values that were computed earlier and kept."""
         stored = [column for column in columns if column.name not in self._derived]
         if len(stored) == len(columns):
             yield from self._source.chunks(columns, span, context)
@@ -162,6 +167,7 @@ class _ComputedRows:
         return self._source.block_sizes()
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """Yield the source's chunks, joined with derived values that are computed as each chunk is loaded."""
         stored = [column for column in columns if column.name not in self._derived]
         if len(stored) == len(columns):
             yield from self._source.chunks(columns, span, context)

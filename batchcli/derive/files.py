@@ -50,9 +50,9 @@ def carry_files(
         table.is_stream and bool(source.embed or (output.holds_bytes and find_references(table.columns))),
         f"files are listed before any is read, and never wait in memory, so leave out {flag('--stream')}",
     )
-    in_place: list[str] = []
+    replaced_names: list[str] = []
     if source.embed:
-        table, in_place = _embed(table, source, context)
+        table, replaced_names = _embed(table, source, context)
     table = _add_digests(table, order, context)
     table = _choose_default_label(table, source, output)
     references = find_references(table.columns)
@@ -69,12 +69,15 @@ def carry_files(
         context.note(
             f"{output.format} holds only the paths of {flag('--embed')}; Parquet, Arrow and tar hold files"
         )
+    # This output can't hold files, so each column of files becomes a column of their paths.
     paths = [Column(pa.field(column.name, pa.string())) for column in references]
     paths = [
         replace(path, compared_by=file.compared_by) for path, file in zip(paths, references, strict=True)
     ]
     table = Derivation(references, paths, _take_paths, is_kept=False).add_to(table, context)
-    return replace(table, hidden=[*table.hidden, *(path.name for path in paths if path.name not in in_place)])
+    return replace(
+        table, hidden=[*table.hidden, *(path.name for path in paths if path.name not in replaced_names)]
+    )
 
 
 def _take_paths(references: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
@@ -103,24 +106,25 @@ def _embed(table: Table, source: InputOptions, context: Context) -> tuple[Table,
     by_name = {column.name: column for column in table.columns}
     names = ColumnFinder(list(by_name), unnumbered=table.unnumbered).all(flag("--embed"), source.embed)
     finder = _FileFinder.for_table(table, source.embed_root)
-    in_place = []
+    replaced_names = []
     for name in names:
         paths = by_name[name]
         if not is_text(working_type(paths.type)):
             raise OptionError(f"{flag('--embed')}: column {quoted(name)} holds {paths.type}, not paths")
         kind = choose_kind(set().union(*table.summarise([paths], _list_suffixes, context)))
         if len(names) > 1 or kind in by_name:
-            in_place.append(name)
+            replaced_names.append(name)
             files = make_file_column(name, kind)
         else:
             table = table.with_columns({name: replace(paths, is_in_path=True)})
             files = make_file_column(kind, kind)
         compute = partial(finder.find_all, name)
         table = Derivation([paths], [files], compute, activity="finding files").add_to(table, context)
+        # The files that were found are fingerprinted, as part of the table's provenance.
         pieces = table.summarise([files], lambda arrays: arrays[0], context)
         listings = [*table.provenance.listings, (f"the files in {name}", *fingerprint_references(pieces))]
         table = replace(table, provenance=replace(table.provenance, listings=listings))
-    return table, in_place
+    return table, replaced_names
 
 
 def _list_suffixes(arrays: list[pa.Array]) -> set[str]:
@@ -149,6 +153,7 @@ class _FileFinder:
         return cls(folders, row_bounds, root and os.path.join(os.path.realpath(root), ""))
 
     def find_all(self, column: str, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
+        """Turn a chunk's paths into references to files. A path starts from the folder of its row's input."""
         inputs = self.row_bounds.searchsorted(row_ids, "right") - 1
         resolve_folder = cache(os.path.realpath)
         files: list[CarriedFile | None] = []
@@ -216,8 +221,8 @@ def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
 def _find_keys(table: Table, order: OrderOptions) -> set[str]:
     """Return the names of the columns whose values an option such as --group or --match compares."""
     finder = ColumnFinder([column.name for column in table.columns], unnumbered=table.unnumbered)
-    wanted = [*order.key_columns.values(), [entry.partition(":")[0] for entry in order.match]]
-    typed = [name for entries in wanted for name in finder.parts(entries) if finder.has(name)]
+    key_entries = [*order.key_columns.values(), [entry.partition(":")[0] for entry in order.match]]
+    typed = [name for entries in key_entries for name in finder.parts(entries) if finder.has(name)]
     return {finder.one("a key", name) for name in typed}
 
 
@@ -270,8 +275,8 @@ def _list_sizes(arrays: list[pa.Array]) -> list[pa.Array]:
 def _compute_digests(sizes_to_read: Ints | None, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
     """Return a text for each file that is equal where the contents are. Files of other sizes go by their size."""
     sizes = get_sizes(arrays[0])
-    wanted = sizes if sizes_to_read is None else sizes_to_read
-    needs_reading = pc.is_in(text.from_numpy(sizes), text.from_numpy(wanted)).to_pylist()
+    read_sizes = sizes if sizes_to_read is None else sizes_to_read
+    needs_reading = pc.is_in(text.from_numpy(sizes), text.from_numpy(read_sizes)).to_pylist()
     digests: list[str | None] = []
     for file, is_needed in zip(unpack_files(arrays[0]), needs_reading, strict=True):
         if file and is_needed:

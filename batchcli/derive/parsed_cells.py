@@ -39,8 +39,8 @@ def parse_json(
         return None
     names = [column.name for column in columns]
     shapes = [Shape() for _ in columns]
-    for found in table.summarise(columns, partial(_find_shapes, names), context):
-        shapes = [known | new for known, new in zip(shapes, found, strict=True)]
+    for chunk_shapes in table.summarise(columns, partial(_find_shapes, names), context):
+        shapes = [known | new for known, new in zip(shapes, chunk_shapes, strict=True)]
     outputs = [
         Column(pa.field(name, shape.column_type), is_forced=True)
         for name, shape in zip(names, shapes, strict=True)

@@ -17,6 +17,7 @@ from batchcli.plan.options import OrderOptions
 def number_rows(
     table: Table, source: InputOptions, order: OrderOptions, output: OutputOptions, context: Context
 ) -> Derivation:
+    """Return how to compute the column of --index-column, which holds each row's id."""
     name = output.index_column
     if any(column.name == name for column in table.columns):
         raise OptionError(

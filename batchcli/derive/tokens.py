@@ -80,10 +80,11 @@ def tokenize(
     )
     recipe.check_cap(order.row_token_cap)
     outputs = recipe.list_outputs()
-    if taken := [column.name for column in table.columns if column.name in {made.name for made in outputs}]:
+    output_names = {column.name for column in outputs}
+    if clashes := [column.name for column in table.columns if column.name in output_names]:
         raise OptionError(
-            f"{flag('--tokenizer')} adds {listed(taken)}, which the input has",
-            f"give the input's column another name with {flag('--rename', f'{taken[0]}=NAME')}",
+            f"{flag('--tokenizer')} adds {listed(clashes)}, which the input has",
+            f"give the input's column another name with {flag('--rename', f'{clashes[0]}=NAME')}",
         )
     if order.is_token_file and any(column.name == TOKEN_LABELS for column in outputs):
         context.warn(
@@ -102,10 +103,12 @@ def _joins_passages(table: Table, order: OrderOptions, output: OutputOptions, co
     if not (table.provenance.has_passages and order.writes_only_tokens) or order.completion is not None:
         return False
     is_in_order = order.drawer_name == "sequential" and order.cutter_name == "in_order" and not order.shuffle
-    loses_text = order.dedupe or order.dedupe_by or order.not_in or order.near or order.row_token_cap
+    may_drop_text = order.dedupe or order.dedupe_by or order.not_in or order.near or order.row_token_cap
     # Ranks take rows in turn, and Megatron shuffles the sequences that its index lists.
-    is_dealt_out = order.seq_len is None and ((order.world_size or 1) > 1 or output.format == "megatron")
-    stays_in_order = is_in_order and not (loses_text or is_dealt_out)
+    is_reordered_later = order.seq_len is None and (
+        (order.world_size or 1) > 1 or output.format == "megatron"
+    )
+    stays_in_order = is_in_order and not (may_drop_text or is_reordered_later)
     if stays_in_order and (not order.split_names or (order.splits and order.split_order == "source")):
         return True
     other_way = (
@@ -151,6 +154,7 @@ def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
             f"the columns of text are {listed(candidates)}" if candidates else "",
         )
     inputs = [by_name[name] for name in dict.fromkeys([*names, *completion])]
+    # There are fewer inputs than names if one column was named twice.
     if len(inputs) > 2 or len(inputs) < len(names) + len(completion):
         raise OptionError(
             f"{flag('--tokenize')} takes two columns, or one and another as {flag('--completion')}",
@@ -162,6 +166,7 @@ def _choose_inputs(table: Table, order: OrderOptions) -> list[Column]:
 
 
 def _check_input(column: Column, may_be_chat: bool) -> None:
+    """Refuse a column that can't be tokenised, or one that is named like a conversation but holds plain text."""
     name = column.name
     if column.refusal:
         raise InputError(column.refusal)
@@ -322,34 +327,42 @@ class _Recipe:
 
     def compute(self, arrays: list[pa.Array], row_ids: Ints) -> list[pa.Array]:
         """Return the output columns for a chunk. A row that has no text, and may be dropped, gets empty lists."""
+        # After the columns of `names`, passages have two more: the text before them and the text after.
         arrays = list(map(unwrap_values, arrays))
         has_text = self._find_rows_with_text(arrays[: len(self.names)], row_ids)
         if not has_text.all():
             arrays = [array.filter(pa.array(has_text)) for array in arrays]
         if self.joins_passages:
             segments = self._encode_passages(arrays, row_ids[has_text])
-            lost = np.zeros(len(arrays[0]), np.int64)
+            lost_counts = np.zeros(len(arrays[0]), np.int64)
         else:
             encode = self._encode_conversations if self.is_chat else self._encode_texts
-            segments, lost = self._add_special_tokens(*encode(arrays, row_ids[has_text]))
+            segments, lost_counts = self._add_special_tokens(*encode(arrays, row_ids[has_text]))
 
         row_lengths = sum(segment.tokens.lengths for segment in segments)
         bounds = bounds_of(_spread(row_lengths, has_text))
         ids = _interleave(segments, [segment.tokens.ids for segment in segments], self.id_type)
-        lists = [ids]
+        flat_columns = [ids]
         has_labels = np.ones(len(has_text), np.bool_)
         if self._has_types:
-            lists.append(_interleave(segments, [segment.types for segment in segments], np.int32))
+            flat_columns.append(_interleave(segments, [segment.types for segment in segments], np.int32))
         if self._has_labels:
             is_label = _interleave(segments, [segment.is_label for segment in segments], np.bool_)
-            lists.append(np.where(is_label, ids, np.int32(IGNORED_LABEL)))
+            flat_columns.append(np.where(is_label, ids, np.int32(IGNORED_LABEL)))
             has_labels = np.diff(bounds_of(is_label)[bounds]) > 0
         columns = [
-            pa.LargeListArray.from_arrays(text.from_numpy(bounds), text.from_numpy(items)) for items in lists
+            pa.LargeListArray.from_arrays(text.from_numpy(bounds), text.from_numpy(items))
+            for items in flat_columns
         ]
-        return [*columns, pa.array(_spread(lost, has_text), mask=~has_text), pa.array(has_labels)]
+        # These match `list_outputs`: the lists, then LOST_TOKENS, which is null for a row with no text, and
+        # HAS_LABELS.
+        return [*columns, pa.array(_spread(lost_counts, has_text), mask=~has_text), pa.array(has_labels)]
 
     def _find_rows_with_text(self, arrays: list[pa.Array], row_ids: Ints) -> Mask:
+        """Return a mask of the rows that have a value in every input.
+
+        Any other row is an error, unless it may be dropped.
+        """
         has_text = np.ones(len(row_ids), np.bool_)
         for name, array in zip(self.names, arrays, strict=True):
             if not array.null_count:
@@ -387,25 +400,25 @@ class _Recipe:
         each side. It starts after as many tokens as the text before it has alone, and ends where the next one starts.
         """
         passages, before, after = arrays
-        (wide,), has_eos = self._encode_texts([text.concat(before, passages, after)], row_ids)
-        # These are the texts that the next passages have before them.
-        heads = after.to_pylist()
+        (with_context,), has_eos = self._encode_texts([text.concat(before, passages, after)], row_ids)
+        next_heads = after.to_pylist()
+        # A passage's tail is the text that the next passage has before it.
         tails = [
             passage[-len(head) :] if head else ""
-            for passage, head in zip(passages.to_pylist(), heads, strict=True)
+            for passage, head in zip(passages.to_pylist(), next_heads, strict=True)
         ]
         starts = self._tokenizer.encode(before.to_pylist()).lengths
         across_borders = self._tokenizer.encode(
-            [tail + head for tail, head in zip(tails, heads, strict=True)]
+            [tail + head for tail, head in zip(tails, next_heads, strict=True)]
         )
-        stops = wide.tokens.lengths - across_borders.lengths + self._tokenizer.encode(tails).lengths
+        stops = with_context.tokens.lengths - across_borders.lengths + self._tokenizer.encode(tails).lengths
         is_first = text.byte_lengths(before) == 0
         is_last = text.byte_lengths(after) == 0
         opening, closing = self.frame.pieces
         opening_types, closing_types = self.frame.piece_types
         segments = [
             _Segment.repeat(opening, opening_types, is_first),
-            wide.truncate(np.minimum(stops, wide.tokens.lengths)).drop_first(starts),
+            with_context.truncate(np.minimum(stops, with_context.tokens.lengths)).drop_first(starts),
             _Segment.repeat(closing, closing_types, is_last),
         ]
         if self.eos_id is not None and self._adds_eos:
@@ -470,16 +483,16 @@ class _Recipe:
         """Truncate the texts, and put the frame and the end-of-text token around them. Also count the lost tokens."""
         frame = self.frame
         needs_eos = ~has_eos & self._adds_eos
-        lost = np.zeros(len(has_eos), np.int64)
+        lost_counts = np.zeros(len(has_eos), np.int64)
         if self.truncates_to is not None:
             lengths = [segment.tokens.lengths for segment in texts]
             room = self.truncates_to - sum(map(len, frame.pieces))
             is_cut = sum(lengths) + needs_eos > room
-            # A row that loses its own end-of-text token gets another.
+            # A row that loses its own end-of-text token gets another, so that token does not count as lost.
             needs_eos |= is_cut & self._adds_eos
-            kept = _share_room(lengths, room - needs_eos, cuts_the_end=self._has_labels)
-            lost = sum(lengths) - sum(kept) - (has_eos & needs_eos)
-            texts = list(map(_Segment.truncate, texts, kept))
+            kept_lengths = _share_room(lengths, room - needs_eos, cuts_the_end=self._has_labels)
+            lost_counts = sum(lengths) - sum(kept_lengths) - (has_eos & needs_eos)
+            texts = list(map(_Segment.truncate, texts, kept_lengths))
         every_row = np.ones(len(has_eos), np.bool_)
         segments = [_Segment.repeat(frame.pieces[0], frame.piece_types[0], every_row)]
         for segment, ids, types in zip(texts, frame.pieces[1:], frame.piece_types[1:], strict=True):
@@ -487,9 +500,9 @@ class _Recipe:
         if self.eos_id is not None:
             eos = _Segment.repeat([self.eos_id], frame.text_types[-1:], needs_eos)
             # A model must not learn to stop where an answer was cut short.
-            teaches_stopping = (lost == 0) & self.has_completion & (not self.is_chat)
+            teaches_stopping = (lost_counts == 0) & self.has_completion & (not self.is_chat)
             segments.append(replace(eos, is_label=teaches_stopping[needs_eos]))
-        return segments, lost
+        return segments, lost_counts
 
 
 def _decode_json_texts(documents: Sequence[str], column: str, row_ids: Ints) -> list[str]:
@@ -535,17 +548,17 @@ def _interleave(segments: Sequence[_Segment], values: Sequence[Any], dtype: Any)
     """Put the segments' values together row by row. Each segment has an array for its tokens, or one value for all."""
     lengths = np.stack([segment.tokens.lengths for segment in segments], axis=1)
     starts = bounds_of(lengths.ravel())[:-1].reshape(lengths.shape)
-    joined: Any = np.empty(lengths.sum(), dtype)
+    interleaved: Any = np.empty(lengths.sum(), dtype)
     # The largest segment takes the places that the others leave, which spares computing the place of each token.
     largest = int(lengths.sum(axis=0).argmax())
-    is_left = np.ones(len(joined), np.bool_)
-    for number, own_values in enumerate(values):
+    is_left = np.ones(len(interleaved), np.bool_)
+    for number, segment_values in enumerate(values):
         if number != largest:
             places = np.repeat(starts[:, number], lengths[:, number]) + positions_within(lengths[:, number])
-            joined[places] = own_values
+            interleaved[places] = segment_values
             is_left[places] = False
-    joined[is_left] = np.asarray(values[largest]).astype(dtype, copy=False)
-    return joined
+    interleaved[is_left] = np.asarray(values[largest]).astype(dtype, copy=False)
+    return interleaved
 
 
 def _spread(values: Any, is_in_row: Mask) -> Ints:

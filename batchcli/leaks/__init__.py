@@ -31,9 +31,10 @@ def leave_out_matches(table: Table, source: InputOptions, order: OrderOptions, c
     origins: list[Origin] = []
     listings = list(table.provenance.listings)
     for path in order.not_in:
-        dated = tuple(column for column, _ in source.date_formats()[1])
+        # The other table may lack a column that --date-format names, so those columns are optional there.
+        date_columns = tuple(column for column, _ in source.date_formats()[1])
         options = InputOptions(
-            (path,), encoding=source.encoding, date_format=source.date_format, optional_columns=dated
+            (path,), encoding=source.encoding, date_format=source.date_format, optional_columns=date_columns
         )
         other = NamedTable.read(options, context)
         comparison = Comparison(ours, other, context)

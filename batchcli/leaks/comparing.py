@@ -65,32 +65,38 @@ class NamedTable:
         """
         names = [column.name for column in table.columns]
         finder = ColumnFinder(names, unnumbered=table.unnumbered)
-        wanted = [entry for entry in finder.parts(options.exclude) if finder.has(entry)]
-        others = {*finder.all(flag("--exclude"), wanted), *table.unnumbered, table.provenance.source_column}
-        others.update(find_saved_indexes(table.columns))
-        content = [name for name in names if name not in others]
+        excluded_entries = [entry for entry in finder.parts(options.exclude) if finder.has(entry)]
+        ignored_names = {
+            *finder.all(flag("--exclude"), excluded_entries),
+            *table.unnumbered,
+            table.provenance.source_column,
+        }
+        ignored_names.update(find_saved_indexes(table.columns))
+        content = [name for name in names if name not in ignored_names]
         return cls(name, identify_stored_files(table, content, context), content)
 
     @classmethod
     def read(cls, options: InputOptions, context: Context) -> Self:
         """Scan the table that the only INPUT of these options names."""
         (path,) = options.inputs
-        scan = read_files(
-            Files.find(options, context), replace(options, exclude=()), {}, context, dry_run=True
-        )
-        # Every table here is read as one of --not-in is, with digests of any files that it carries.
+        # Every column is scanned, since an option such as --match may name one that --exclude names too.
+        # `of` applies --exclude afterwards, to the content only.
+        scan_options = replace(options, exclude=())
+        # A comparison needs no key columns. It also writes nothing, so a dry run keeps it from writing --rejects.
+        scan = read_files(Files.find(options, context), scan_options, keys={}, context=context, dry_run=True)
+        # Under --not-in, `derive` adds digests of any files that the rows carry, and a comparison needs those.
         table = derive(scan.table, options, OrderOptions(not_in=(path,)), OutputOptions(), context)
-        named = replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
+        named_table = replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
         for folder in dict.fromkeys(entry.shard_folder for entry in list_inputs([path], Reporter())):
             if folder:
-                named = named._follow_manifest(load_manifest(folder))
-        return named
+                named_table = named_table._follow_manifest(load_manifest(folder))
+        return named_table
 
     def _follow_manifest(self, manifest: Manifest) -> Self:
         """Return the table without the content that its shard folder added, such as an index or each row's input."""
-        stored = {*manifest.features, *manifest.labels} - {manifest.options.get("source_column")}
-        added = {field.name for field in manifest.schema} - stored
-        content = [name for name in self.content if name not in added]
+        content_names = {*manifest.features, *manifest.labels} - {manifest.options.get("source_column")}
+        added_names = {field.name for field in manifest.schema} - content_names
+        content = [name for name in self.content if name not in added_names]
         return replace(self, content=content, padded=[*self.padded, *manifest.lengths])
 
     @property
@@ -188,10 +194,10 @@ class Comparison:
                 f"one has {listed(self._ours.content)}, and the other {listed(self._other.content)}",
                 f"{flag('--match COL:OTHER')} pairs columns that have different names",
             )
-        for named, columns in zip((self._ours, self._other), zip(*pairs, strict=True), strict=True):
-            if padded := [column.name for column in columns if column.name in named.padded]:
+        for named_table, columns in zip((self._ours, self._other), zip(*pairs, strict=True), strict=True):
+            if padded := [column.name for column in columns if column.name in named_table.padded]:
                 raise OptionError(
-                    f"{named.name} pads {listed(padded)} to each batch's width, so equal rows may look different",
+                    f"{named_table.name} pads {listed(padded)} to each batch's width, so equal rows may look different",
                     f"name other columns with {flag('--match')}, or compare the tables without padding",
                 )
         return pairs
@@ -199,16 +205,18 @@ class Comparison:
     def _pair_files(self) -> list[tuple[Column, Column]]:
         """Return the digests of the columns of files that both tables have, or else of each table's first."""
         ours = self._ours.list_main_files()
-        others = self._other.list_main_files()
-        if not (ours and others):
+        other_files = self._other.list_main_files()
+        if not (ours and other_files):
             return []
-        shared = [(ours[name], others[name]) for name in ours if name in others]
-        return shared or list(zip(ours.values(), others.values(), strict=False))[:1]
+        shared = [(ours[name], other_files[name]) for name in ours if name in other_files]
+        return shared or list(zip(ours.values(), other_files.values(), strict=False))[:1]
 
     def find_equal_rows(self, match: Sequence[str]) -> Finding:
         """Find rows that are equal in the columns of --match, or else in all that the tables share."""
         entries = [
-            entry for own in match for entry in ([own] if self._ours.finder.has(own) else split_commas([own]))
+            entry
+            for typed in match
+            for entry in ([typed] if self._ours.finder.has(typed) else split_commas([typed]))
         ]
         pairs = [
             self._pair_columns(flag("--match"), entry) for entry in entries
@@ -219,36 +227,46 @@ class Comparison:
             self._warn_if_ids_hide_matches(pairs)
         return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
 
-    def match_raw_rows(self, options: InputOptions, ours: InputOptions, match: Sequence[str]) -> Mask:
+    def match_raw_rows(
+        self, other_options: InputOptions, our_options: InputOptions, match: Sequence[str]
+    ) -> Mask:
         """Return which of our rows equal a row of the other table, once our options have changed its values too.
 
-        `options` have read that table. It may be as raw as ours, with cells such as -999 or $5. Or it may be an
-        earlier output, which our options do not fit, and then this finds nothing.
+        `other_options` are those that the other table was read with. It may be as raw as ours, with cells such as
+        -999 or $5. Or it may be an earlier output, which our options do not fit, and then this finds nothing.
         """
         no_match = np.zeros(self._ours.table.rows, np.bool_)
-        flat = {column.name for column in self._other.table.columns if not pa.types.is_nested(column.type)}
-        finder = ColumnFinder(sorted(flat), unnumbered=flat)
-        types = tuple(f"{name}={type}" for name, type in ours.column_types() if finder.has(name))
-        list_sep = tuple(f"{name}={sign}" for name, sign in ours.list_separators() if finder.has(name))
-        if not (types or ours.na_values or ours.trim):
+        flat_names = {
+            column.name for column in self._other.table.columns if not pa.types.is_nested(column.type)
+        }
+        finder = ColumnFinder(sorted(flat_names), unnumbered=flat_names)
+        types = tuple(f"{name}={type}" for name, type in our_options.column_types() if finder.has(name))
+        list_sep = tuple(f"{name}={sign}" for name, sign in our_options.list_separators() if finder.has(name))
+        if not (types or our_options.na_values or our_options.trim):
             return no_match
-        options = replace(options, na_values=ours.na_values, trim=ours.trim, types=types, list_sep=list_sep)
+        other_options = replace(
+            other_options,
+            na_values=our_options.na_values,
+            trim=our_options.trim,
+            types=types,
+            list_sep=list_sep,
+        )
         context = self._context.without_notes()
         try:
-            raw = NamedTable.read(options, context)
-            if raw.content != self._other.content:
+            reread_table = NamedTable.read(other_options, context)
+            if reread_table.content != self._other.content:
                 return no_match
-            return Comparison(self._ours, raw, context).find_equal_rows(match).matches >= 0
+            return Comparison(self._ours, reread_table, context).find_equal_rows(match).matches >= 0
         except InputError:
             return no_match
 
     def _warn_if_ids_hide_matches(self, pairs: Sequence[tuple[Column, Column]]) -> None:
         """Warn of rows that differ only in their ids. Only the user knows whether those are copies."""
         ids = [ours.name for ours, _ in pairs if self._is_row_id(ours)]
-        others = [(ours, other) for ours, other in pairs if ours.name not in ids]
-        if not ids or not others:
+        pairs_without_ids = [(ours, other) for ours, other in pairs if ours.name not in ids]
+        if not ids or not pairs_without_ids:
             return
-        if count := int((self._join(others) >= 0).sum()):
+        if count := int((self._join(pairs_without_ids) >= 0).sum()):
             self._context.warn(
                 f"apart from {listed(ids)}, {self._other.name} has {counted(count, 'row')} of {self._ours.name}; "
                 f"to count such rows as equal, name the other columns with {flag('--match')}, "
@@ -280,36 +298,42 @@ class Comparison:
             for ours, other in pairs
         ]
         digests = []
-        for side, named in enumerate((self._ours, self._other)):
+        for side, named_table in enumerate((self._ours, self._other)):
+            # A column may be in several pairs. It is read once, and converted once for each pair.
             columns = {pair[side].name: pair[side] for pair in pairs}
             steps = [
-                (list(columns).index(pair[side].name), own[side])
-                for pair, own in zip(pairs, conversions, strict=True)
+                (list(columns).index(pair[side].name), pair_conversions[side])
+                for pair, pair_conversions in zip(pairs, conversions, strict=True)
             ]
             digests.append(
-                read_digests(named.table, list(columns.values()), context, partial(_convert, steps))
+                read_digests(named_table.table, list(columns.values()), context, partial(_convert, steps))
             )
-        (ours, has_no_value), (others, _) = digests
-        places = pc.index_in(text.from_numpy(ours[0]), text.from_numpy(others[0]))
+        (our_digests, has_no_value), (other_digests, _) = digests
+        # A digest has two halves. Rows are looked up by the first, and the second confirms each match.
+        places = pc.index_in(text.from_numpy(our_digests[0]), text.from_numpy(other_digests[0]))
         matches: Ints = places.fill_null(-1).to_numpy().astype(np.int64)
         candidates = np.flatnonzero(matches >= 0)
-        is_other_row = ours[1][candidates] != others[1][matches[candidates]]
-        matches[candidates[is_other_row]] = -1
+        is_false_match = our_digests[1][candidates] != other_digests[1][matches[candidates]]
+        matches[candidates[is_false_match]] = -1
         matches[has_no_value] = -1
         return matches
 
     def find_similar(self, rule: Near) -> Finding:
+        """Find, for each of our rows, a row of the other table whose text is similar enough for --near."""
         from batchcli.similarity.near import index_texts
 
         ours, other = self._pair_columns(flag("--near"), rule.column)
-        first = self._other.table.rows
+        other_count = self._other.table.rows
+        # The other table's texts are numbered first, so they count as earlier than ours.
         columns = [(self._other.table.source, other), (self._ours.table.source, ours)]
         what = f"a similar {quoted(ours.name)}"
-        if not first:
+        if not other_count:
             return Finding("near", [ours], what, np.full(self._ours.table.rows, -1))
         with index_texts(columns, rule.threshold, self._context) as search:
-            partners = search.find_earlier(np.arange(first + self._ours.table.rows), first_query=first)
-        return Finding("near", [ours], what, partners.rows[first:], partners.similarities[first:])
+            partners = search.find_earlier(
+                np.arange(other_count + self._ours.table.rows), first_query=other_count
+            )
+        return Finding("near", [ours], what, partners.rows[other_count:], partners.similarities[other_count:])
 
     def find_passages(self, rule: Overlap) -> Finding:
         """Find texts that share a passage. Those of the table that was given second are looked for in the first."""

@@ -39,22 +39,22 @@ _SAMPLED_ROWS = 100
 
 def choose_conversions(first: Side, second: Side, context: Context) -> tuple[Conversion, Conversion]:
     """Return, for each of two columns, the function that gives its values in their common form."""
-    pair = [_plain_type(column) for column, _, _ in (first, second)]
+    both_types = [_plain_type(column) for column, _, _ in (first, second)]
     conversion: Conversion
-    if all(map(_is_whole, pair)):
+    if all(map(_is_whole, both_types)):
         # No type of number holds both every int64 and every uint64.
-        conversion = _as_digits if pair.count(pa.uint64()) == 1 else _as_integers
-    elif all(_is_whole(type) or types.is_floating(type) for type in pair):
-        conversion = partial(_as_floats, _find_narrowest_float(pair))
-    elif all(map(is_bytes, pair)):
+        conversion = _as_digits if both_types.count(pa.uint64()) == 1 else _as_integers
+    elif all(_is_whole(type) or types.is_floating(type) for type in both_types):
+        conversion = partial(_as_floats, _find_narrowest_float(both_types))
+    elif all(map(is_bytes, both_types)):
         conversion = unwrap_values
-    elif all(map(types.is_nested, pair)):
-        conversion = partial(_as_json, _find_narrowest_float(pair))
-    elif all(map(is_text, pair)) and not _are_dates_spelled_apart(first, second, context):
+    elif all(map(types.is_nested, both_types)):
+        conversion = partial(_as_json, _find_narrowest_float(both_types))
+    elif all(map(is_text, both_types)) and not _are_dates_spelled_apart(first, second, context):
         has_floats = any(_kinds_of(column) & Kind.FLOAT for column, _, _ in (first, second))
         conversion = partial(_as_plain_text, has_floats)
     else:
-        has_dates = all(is_text(type) or types.is_temporal(type) for type in pair)
+        has_dates = all(is_text(type) or types.is_temporal(type) for type in both_types)
         return _choose_respelling(first, has_dates, context), _choose_respelling(second, has_dates, context)
     return conversion, conversion
 
@@ -107,7 +107,7 @@ def _as_composed_text(values: pa.Array) -> pa.Array:
     if text.bytes_of(values).max(initial=0) < 0x80:
         return values
     has_accents = pc.invert(pc.string_is_ascii(values)).fill_null(False)
-    composed = [unicodedata.normalize("NFC", own) for own in values.filter(has_accents).to_pylist()]
+    composed = [unicodedata.normalize("NFC", value) for value in values.filter(has_accents).to_pylist()]
     return pc.replace_with_mask(values, has_accents, pa.array(composed, text.TEXT))
 
 
@@ -157,6 +157,7 @@ def _as_numerals(has_decimal_commas: bool, values: pa.Array) -> pa.Array:
 
 
 def _choose_respelling(side: Side, has_dates: bool, context: Context) -> Conversion:
+    """Return the function that writes a column's values as standard text, to compare them with another type."""
     column, _, name = side
     if not is_text(_plain_type(column)):
         return partial(_as_canonical_text, None)
@@ -175,8 +176,8 @@ def _find_spelling(side: Side, context: Context) -> DateSpelling:
     column, table, _ = side
     format = table.provenance.date_formats.get(column.name, "")
     spelling = DateSpelling(format)
-    for own in table.summarise([column], partial(_spelling_of_chunk, format), context):
-        spelling |= own
+    for chunk_spelling in table.summarise([column], partial(_spelling_of_chunk, format), context):
+        spelling |= chunk_spelling
     return spelling
 
 
@@ -186,7 +187,7 @@ def _spelling_of_chunk(format: str, arrays: list[pa.Array]) -> DateSpelling:
 
 def _are_dates_spelled_apart(first: Side, second: Side, context: Context) -> bool:
     """Whether two columns of text both start mostly with dates, and write them in different ways."""
-    shapes = []
+    styles = []
     for column, table, _ in (first, second):
         chunks = table.source.chunks([column], range(min(table.rows, _SAMPLED_ROWS)), context)
         cells = [unwrap_values(lazy.load().values()[0]).cast(text.TEXT).drop_null() for lazy in chunks]
@@ -197,8 +198,10 @@ def _are_dates_spelled_apart(first: Side, second: Side, context: Context) -> boo
         dates = sample.filter(read_instants(spelling.to_iso(sample), "us")[0].is_valid())
         if 2 * len(dates) <= len(sample):
             return False
-        shape = set(pc.replace_substring_regex(dates, "[0-9]", "0").to_pylist())
-        shapes.append((shape, spelling.format, bool(spelling.day_first), bool(spelling.month_first)))
-    (first_shape, first_format, *first_order), (second_shape, second_format, *second_order) = shapes
+        # With every digit as 0, 2024-01-31 has the pattern 0000-00-00.
+        digit_patterns = set(pc.replace_substring_regex(dates, "[0-9]", "0").to_pylist())
+        styles.append((digit_patterns, spelling.format, bool(spelling.day_first), bool(spelling.month_first)))
+    (first_patterns, first_format, *first_order), (second_patterns, second_format, *second_order) = styles
+    # An order is [day first, month first], so one column's is the other's reversed if they disagree.
     are_orders_opposed = first_order == second_order[::-1] and any(first_order)
-    return first_shape.isdisjoint(second_shape) or first_format != second_format or are_orders_opposed
+    return first_patterns.isdisjoint(second_patterns) or first_format != second_format or are_orders_opposed

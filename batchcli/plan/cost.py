@@ -51,11 +51,12 @@ def plan_bytes(rows: int, options: OrderOptions, draws: int | None = None) -> in
 
 
 def _bytes_per_draw(options: OrderOptions, draws: int) -> int:
+    """Estimate the memory that planning needs for each of the `draws` rows of an epoch."""
     total = CUTTERS[options.cutter_name].row_bytes
     if options.is_plain_shuffle:
         total += _ROW_NUMBER
     elif options.resamples or options.cutter_name == "in_order":
-        # The figure of a cutter that regroups rows has room for a plain order of them.
+        # This is skipped for rows that come once each and are regrouped: the price of regrouping covers their order.
         total += DRAWERS[options.drawer_name].row_bytes
     total += sum(cost for name, cost in _BY_OPTION.items() if options.is_given(name))
     extras = [

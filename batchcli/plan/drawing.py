@@ -102,6 +102,7 @@ class RandomDrawer(Drawer):
         return np.argsort(words, axis=1, kind="stable").ravel()[: self.draws]
 
     def draw_like_library(self, seed: int) -> Iterator[Ints]:
+        """Yield each epoch's rows in the order that the library of --rng would give them."""
         from batchcli.plan import foreign
 
         options = self.options
@@ -137,10 +138,10 @@ def make_drawer(keys: Keys, options: OrderOptions, say: Say, usable: Mask | None
 
 def check_sample_count(rows: int, options: OrderOptions) -> None:
     """Refuse a random sample that would silently repeat rows. torch's RandomSampler repeats them by design."""
-    wanted = options.sample_count or 0
+    sample_count = options.sample_count or 0
     may_repeat = options.with_replacement or options.rng == "torch"
-    if options.drawer_name in ("random", "stratified") and not may_repeat and 0 < rows < wanted:
+    if options.drawer_name in ("random", "stratified") and not may_repeat and 0 < rows < sample_count:
         raise OptionError(
-            f"{flag('--num-samples', wanted)} asks for more than the {counted(rows, 'row')} that there are",
+            f"{flag('--num-samples', sample_count)} asks for more than the {counted(rows, 'row')} that there are",
             f"{flag('--replacement')} lets rows repeat, and {flag('--epochs')} goes through them several times",
         )

@@ -30,24 +30,24 @@ def drop_duplicates(table: Table, rows: Ints | None, is_timed: bool, context: Co
 
     With `is_timed`, rows at other times or in other series differ, even where those columns are no features.
     """
-    indexes = find_saved_indexes(table.features_and_labels)
-    content = [column for column in table.features_and_labels if column.name not in indexes]
+    saved_indexes = find_saved_indexes(table.features_and_labels)
+    content = [column for column in table.features_and_labels if column.name not in saved_indexes]
     if is_timed:
-        timed = [*content, *table.keys["time"], *table.keys.get("series", ())]
-        content = list({column.name: column for column in timed}.values())
-    keys = table.keys.get("dedupe_by") or table.identity
-    digests, has_no_value = read_digests(table, keys or content, context)
+        timed_columns = [*content, *table.keys["time"], *table.keys.get("series", ())]
+        content = list({column.name: column for column in timed_columns}.values())
+    key_columns = table.keys.get("dedupe_by") or table.identity
+    digests, has_no_value = read_digests(table, key_columns or content, context)
     if rows is not None:
         digests = digests[:, rows]
         has_no_value = has_no_value[rows]
     is_repeat = _find_repeats(digests)
-    if keys:
+    if key_columns:
         # Two people without an email address are not the same person.
         is_repeat &= ~has_no_value
     option = flag("--dedupe-by" if "dedupe_by" in table.keys else "--dedupe")
-    where = f" in {listed(key.name for key in keys)}" if keys else ""
-    if indexes and not keys:
-        where = f", apart from the saved row numbers in {listed(indexes)}"
+    where = f" in {listed(key.name for key in key_columns)}" if key_columns else ""
+    if saved_indexes and not key_columns:
+        where = f", apart from the saved row numbers in {listed(saved_indexes)}"
     context.note(f"{option} leaves out {counted(int(is_repeat.sum()), 'row')} equal to an earlier one{where}")
     if not is_repeat.any():
         return rows
@@ -129,6 +129,7 @@ def _find_repeats(digests: Words) -> Mask:
 def _digest_chunk(
     convert: Callable[[list[pa.Array]], list[pa.Array]], arrays: list[pa.Array]
 ) -> tuple[Words, Mask]:
+    """Return a 128-bit digest of each row after `convert`, and a mask of the rows in which every value is missing."""
     arrays = [
         comparable_json(array) if has_free_key_order(array.type) else array for array in convert(arrays)
     ]

@@ -26,16 +26,19 @@ _MOST_EMPTY_EPOCHS = 100
 
 def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter) -> Iterator[list[Plan]]:
     """Yield each epoch's plans, one for each split, making them only when asked. The options must be resolved."""
-    training = training_split(list(selection.splits))
+    training_name = training_split(list(selection.splits))
     names = [name for name in selection.splits if options.only in (None, name)]
     starts = start_batches(names, options.start_batch or options.start_sample or 0)
     planners = []
     for name in names:
-        own_options = options if name == training else _without_resampling(options)
-        own_options = replace(own_options, start_sample=starts.get(name) if options.start_sample else None)
-        planners.append(
-            SplitPlanner(selection.keys_of(name), own_options, reporter, name, selection.positions(name))
+        split_options = options if name == training_name else _without_resampling(options)
+        split_options = replace(
+            split_options, start_sample=starts.get(name) if options.start_sample else None
         )
+        planners.append(
+            SplitPlanner(selection.keys_of(name), split_options, reporter, name, selection.positions(name))
+        )
+    # This generator lives for the whole run, and the planners have taken the keys that they need.
     del selection
     empty_epochs = 0
     for epoch in options.epoch_range:
@@ -46,6 +49,7 @@ def plan_epochs(selection: Selection, options: OrderOptions, reporter: Reporter)
             return
         plans = [planner.plan_next(epoch) for planner in planners]
         if epoch == options.epoch_range.start:
+            # A resumed run skips the splits that it had finished in its first epoch.
             plans = [plan for plan in plans if plan.split in starts]
             if options.start_batch:
                 plans = [_skip_batches(plan, starts[plan.split]) for plan in plans]
@@ -176,10 +180,10 @@ class SplitPlanner:
         most = max(options.max_batches * (options.world_size or 1) - first, 0)
         if len(batches) <= most:
             return batches
-        kept = batches.between(0, most)
-        left_out = counted(len(batches.rows) - len(kept.rows), "row")
+        kept_batches = batches.between(0, most)
+        left_out = counted(len(batches.rows) - len(kept_batches.rows), "row")
         self._say("max_batches", f"{flag('--max-batches')} leaves out {left_out}")
-        return kept
+        return kept_batches
 
     def _check_break(self, batches: Batches, start: int) -> None:
         """Refuse or note a --start-sample inside a batch, which hints that the earlier run had other options."""

@@ -35,31 +35,33 @@ _MOST_SCREENED = 64
 
 
 def assign_groups(groups: Categories, classes: Categories | None, split_sizes: Ints, rng: Rng) -> Ints:
-    """Return each group's split."""
+    """Return each group's split, so that the splits come near their sizes and each class has its share of each."""
     rows = len(groups.codes)
     # The classes are renumbered from the rarest. A group's stratum is the rarest class in it.
     class_sizes = classes.sizes if classes else np.array([rows])
-    rarity = np.argsort(np.argsort(class_sizes, kind="stable"), kind="stable")
-    class_of_row = rarity[classes.codes] if classes else np.zeros(rows, np.int64)
-    stratum_of_group = np.full(groups.count, len(rarity))
+    rank_of_class = np.argsort(np.argsort(class_sizes, kind="stable"), kind="stable")
+    class_of_row = rank_of_class[classes.codes] if classes else np.zeros(rows, np.int64)
+    stratum_of_group = np.full(groups.count, len(rank_of_class))
     np.minimum.at(stratum_of_group, groups.codes, class_of_row)
     order = sort_by_code(stratum_of_group, rng.permutation(Purpose.HOLDOUT, groups.count))
-    stratum_sizes = np.bincount(stratum_of_group, minlength=len(rarity))
+    stratum_sizes = np.bincount(stratum_of_group, minlength=len(rank_of_class))
 
+    # Each stratum is first cut into splits by the rows of its own class.
     is_of_stratum = class_of_row == stratum_of_group[groups.codes]
-    weights = np.bincount(groups.codes[is_of_stratum], minlength=groups.count)
+    rows_in_stratum = np.bincount(groups.codes[is_of_stratum], minlength=groups.count)
     split_of_group = np.empty(groups.count, np.int64)
-    split_of_group[order] = _cut_strata(weights[order], stratum_sizes, split_sizes, rng)
+    split_of_group[order] = _cut_strata(rows_in_stratum[order], stratum_sizes, split_sizes, rng)
 
+    # Swaps among a pool of groups then bring the splits nearer their targets. All other groups share one last place.
     pool = _choose_pool(groups.sizes, order, stratum_sizes)
     place_in_pool = np.full(groups.count, len(pool))
     place_in_pool[pool] = np.arange(len(pool))
-    tracked_class = np.maximum(class_of_row - max(len(rarity) - _TRACKED_CLASSES, 0), 0)
-    contents = _tabulate(place_in_pool[groups.codes], len(pool) + 1, tracked_class)[:-1]
-    counts = _tabulate(split_of_group[groups.codes], len(split_sizes), tracked_class)
-    totals = counts.sum(axis=0)
-    excess = counts - _compute_targets(totals, split_sizes, rng)
-    split_of_group[pool] = _Swapper(split_of_group[pool], contents, excess, rows // totals).improve()
+    tracked_class = np.maximum(class_of_row - max(len(rank_of_class) - _TRACKED_CLASSES, 0), 0)
+    pool_counts = _tabulate(place_in_pool[groups.codes], len(pool) + 1, tracked_class)[:-1]
+    split_counts = _tabulate(split_of_group[groups.codes], len(split_sizes), tracked_class)
+    totals = split_counts.sum(axis=0)
+    excess = split_counts - _compute_targets(totals, split_sizes, rng)
+    split_of_group[pool] = _Swapper(split_of_group[pool], pool_counts, excess, rows // totals).improve()
     return split_of_group
 
 
@@ -72,34 +74,42 @@ def assign_label_sets(label_sets: LabelSets, group_of_row: Ints, split_sizes: In
     group_count = len(group_sizes)
     label_sizes = label_sets.labels.sizes
     label_count = len(label_sizes)
-    rarity = np.argsort(np.argsort(label_sizes, kind="stable"), kind="stable")
+    # The labels are renumbered from the rarest. A pair is one row together with one of its labels.
+    rank_of_label = np.argsort(np.argsort(label_sizes, kind="stable"), kind="stable")
     group_of_pair = group_of_row[label_sets.rows]
-    label_of_pair = rarity[label_sets.labels.codes]
-    rarest = _list_rarest_labels(group_of_pair, label_of_pair, group_count, label_count)
+    label_of_pair = rank_of_label[label_sets.labels.codes]
+    rarest_labels = _list_rarest_labels(group_of_pair, label_of_pair, group_count, label_count)
     shuffled = rng.permutation(Purpose.HOLDOUT, group_count)
-    order = shuffled[np.lexsort(rarest[shuffled].T[::-1])]
+    order = shuffled[np.lexsort(rarest_labels[shuffled].T[::-1])]
     split_of_group = np.empty(group_count, np.int64)
     split_of_group[order] = _deal_evenly(group_count, split_sizes, rng)
 
-    pool = _choose_pool(group_sizes, order, np.bincount(rarest[:, 0]))
+    # Swaps among a pool of groups then even out the commonest labels. All other groups share one last place.
+    pool = _choose_pool(group_sizes, order, np.bincount(rarest_labels[:, 0]))
     place_in_pool = np.full(group_count, len(pool))
     place_in_pool[pool] = np.arange(len(pool))
-    untracked = max(label_count - _TRACKED_LABELS, 0)
-    is_tracked = label_of_pair >= untracked
-    width = label_count - untracked
+    first_tracked = max(label_count - _TRACKED_LABELS, 0)
+    is_tracked = label_of_pair >= first_tracked
+    tracked_count = label_count - first_tracked
 
     def tabulate(owner_of_group: Ints, owner_count: int) -> Ints:
-        cells = owner_of_group[group_of_pair[is_tracked]] * width + label_of_pair[is_tracked] - untracked
-        counts = np.bincount(cells, minlength=owner_count * width).reshape(owner_count, width)
+        """Count the rows of each tracked label for each split or place in the pool. A last column counts all rows."""
+        cells = (
+            owner_of_group[group_of_pair[is_tracked]] * tracked_count
+            + label_of_pair[is_tracked]
+            - first_tracked
+        )
+        counts = np.bincount(cells, minlength=owner_count * tracked_count).reshape(owner_count, tracked_count)
         return np.column_stack([counts, np.bincount(owner_of_group[group_of_row], minlength=owner_count)])
 
     counts = tabulate(split_of_group, len(split_sizes))
     totals = counts.sum(axis=0)
     rows = len(group_of_row)
-    excess = counts - (2 * split_sizes[:, None] * totals + rows) // (2 * rows)
+    targets = (2 * split_sizes[:, None] * totals + rows) // (2 * rows)  # each split's share, rounded
+    excess = counts - targets
     importance = rows // totals
     # Single rows fill each split exactly, and this weight keeps it so.
-    importance[-1] = _UNMOVABLE if group_count == rows else max(width, 1)
+    importance[-1] = _UNMOVABLE if group_count == rows else max(tracked_count, 1)
     swapper = _Swapper(split_of_group[pool], tabulate(place_in_pool, len(pool) + 1)[:-1], excess, importance)
     split_of_group[pool] = swapper.improve(_PATIENCE_FOR_LABELS)
     return split_of_group
@@ -227,32 +237,34 @@ class _Swapper:
 
     def _score_swaps(self, given_groups: Ints, taken_groups: Ints, givers: Ints, takers: Ints) -> Ints:
         """For each giver and its taker, return a matrix of what swapping each two groups would add to the sum."""
-        given = self._contents[given_groups]
-        taken = self._contents[taken_groups]
+        given_counts = self._contents[given_groups]
+        taken_counts = self._contents[taken_groups]
         gap = (self._excess[takers] - self._excess[givers])[:, None]
-        of_giving = given * (given + gap) @ self._importance
-        of_taking = taken * (taken - gap) @ self._importance
+        of_giving = given_counts * (given_counts + gap) @ self._importance
+        of_taking = taken_counts * (taken_counts - gap) @ self._importance
         changes: Ints = of_giving[:, :, None] + of_taking[:, None]
-        changes -= 2 * (given * self._importance) @ taken.transpose(0, 2, 1)
+        changes -= 2 * (given_counts * self._importance) @ taken_counts.transpose(0, 2, 1)
         return changes
 
     def _make_best_swap(self, giver: int, taker: int, round: int) -> bool:
         """Make the swap between two splits that lowers the sum most. Return False if none lowers it."""
-        offered = self._list_candidates(giver, round)
-        wanted = self._list_candidates(taker, round)
-        changes = self._score_swaps(offered[None], wanted[None], np.array([giver]), np.array([taker]))[0]
+        giver_groups = self._list_candidates(giver, round)
+        taker_groups = self._list_candidates(taker, round)
+        changes = self._score_swaps(
+            giver_groups[None], taker_groups[None], np.array([giver]), np.array([taker])
+        )[0]
         best = np.unravel_index(changes.argmin(), changes.shape)
         if changes[best] >= 0:
             return False
-        given = offered[best[0]]
-        taken = wanted[best[1]]
-        moved_rows = self._contents[given] - self._contents[taken]
+        given_group = giver_groups[best[0]]
+        taken_group = taker_groups[best[1]]
+        moved_rows = self._contents[given_group] - self._contents[taken_group]
         self._excess[giver] -= moved_rows
         self._excess[taker] += moved_rows
-        if given >= 0:
-            self._split_of_group[given] = taker
-        if taken >= 0:
-            self._split_of_group[taken] = giver
+        if given_group >= 0:
+            self._split_of_group[given_group] = taker
+        if taken_group >= 0:
+            self._split_of_group[taken_group] = giver
         self._update_members(giver)
         self._update_members(taker)
         return True

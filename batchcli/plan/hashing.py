@@ -72,6 +72,7 @@ def _hash_columns(table: Table, columns: Sequence[Column], seed: int, context: C
 
 
 def _hash_chunk(seed: int, columns: Sequence[Column], start: int, chunk: Chunk) -> tuple[Words, Mask]:
+    """Return a seeded hash of each row's values as text, and a mask of the rows that have no value."""
     arrays = chunk.values()
     for position, (column, cells) in enumerate(zip(columns, chunk.columns, strict=True)):
         # A word in a later row makes a column text, and that must not change what 0,25 is hashed as.

@@ -24,6 +24,7 @@ def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str,
     """Return each split's rows: in the order of the keys, or under --rng torch, in that of random_split."""
     rule = options.holdout_rule
     names = options.split_names
+    # Only the keys that this way of splitting goes by are passed on.
     keys = replace(
         keys,
         classes=keys.classes if options.stratify is not None and "stratify" in rule.heeds else None,
@@ -63,6 +64,7 @@ def hold_out(keys: Keys, options: OrderOptions, reporter: Reporter) -> dict[str,
 
 def _size_splits(count: int, options: OrderOptions, is_like_torch: bool) -> list[int]:
     """Return how many of `count` rows each split, or each fold, should have."""
+    # These cuts go by a time, or by each series' own length, so no sizes are known beforehand.
     if options.split_at is not None or options.cuts_each_series:
         return []
     if options.folds and options.time is not None:
@@ -75,19 +77,21 @@ def _size_splits(count: int, options: OrderOptions, is_like_torch: bool) -> list
                 f"{flag('--folds', options.folds)} needs at least as many rows, but the input has {count:,}"
             )
         return apportion(count, [Fraction(1)] * options.folds)
-    wanted = [split.size for split in options.split_sizes]
-    shares = [size for size in wanted if isinstance(size, Fraction)]
-    left = count - sum(size for size in wanted if isinstance(size, int))
-    if left < 0 or (left and not shares):
+    # A size is a count of rows or a share. The shares divide the rows that the counts leave.
+    wanted_sizes = [split.size for split in options.split_sizes]
+    shares = [size for size in wanted_sizes if isinstance(size, Fraction)]
+    rows_to_share = count - sum(size for size in wanted_sizes if isinstance(size, int))
+    if rows_to_share < 0 or (rows_to_share and not shares):
         raise OptionError(
-            f"{flag('--splits')}: the row counts add up to {count - left:,}, but the input has {counted(count, 'row')}",
+            f"{flag('--splits')}: the row counts add up to {count - rows_to_share:,}, "
+            f"but the input has {counted(count, 'row')}",
             "give shares such as .8, or NAME=rest",
         )
     if is_like_torch and shares:
-        shared = iter(torch_split_sizes(left, [float(share / sum(shares)) for share in shares]))
+        share_sizes = iter(torch_split_sizes(rows_to_share, [float(share / sum(shares)) for share in shares]))
     else:
-        shared = iter(apportion(left, shares))
-    return [size if isinstance(size, int) else next(shared) for size in wanted]
+        share_sizes = iter(apportion(rows_to_share, shares))
+    return [size if isinstance(size, int) else next(share_sizes) for size in wanted_sizes]
 
 
 def _apply_rule(keys: Keys, sizes: Ints, options: OrderOptions) -> tuple[list[Ints], Ints]:

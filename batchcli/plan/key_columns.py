@@ -270,8 +270,8 @@ class KeyColumns:
     def named_by(self, option: str, rows: Ints | None) -> list[KeyColumn]:
         """Return the columns that an option names, for these rows, or for all if `rows` is None."""
         columns = []
-        for (own_option, column), values in zip(self._columns, self._arrays, strict=True):
-            if own_option == option:
+        for (column_option, column), values in zip(self._columns, self._arrays, strict=True):
+            if column_option == option:
                 selected = values if rows is None else text.take_rows(values, rows)
                 columns.append(KeyColumn(option, column.name, selected, self._row_ids(rows), self._context))
         return columns
@@ -323,9 +323,12 @@ class KeyColumns:
 
 def _list_key_columns(table: Table, options: OrderOptions) -> list[tuple[str, Column]]:
     """Return the columns that planning goes by, each with the option that names it. Classes default to the label."""
-    wanted = (*options.keys, "time", "series")
+    key_options = (*options.keys, "time", "series")
     columns = [
-        (option, column) for option, named in table.keys.items() if option in wanted for column in named
+        (option, column)
+        for option, option_columns in table.keys.items()
+        if option in key_options
+        for column in option_columns
     ]
     if options.uses_classes and options.stratify is None:
         if len(table.labels) != 1:
@@ -361,8 +364,8 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
 
     The values are those that the output will have, after any transform.
     """
-    emitted = {column.name: column.compared_by or column for column in table.columns}
-    columns = {column.name: emitted.get(column.name, column) for column in table.keys["partition_by"]}
+    output_columns = {column.name: column.compared_by or column for column in table.columns}
+    columns = {column.name: output_columns.get(column.name, column) for column in table.keys["partition_by"]}
     for column in columns.values():
         if types.is_nested(_value_type(column)):
             raise OptionError(
@@ -370,17 +373,16 @@ def read_partitions(table: Table, context: Context) -> tuple[Partitions, Ints]:
             )
     code_of: dict[PartitionValues, int] = {}
     codes = np.empty(table.rows, np.int64)
-    done = 0
+    start = 0
     characters = 0
-    for distinct, places in table.summarise(list(columns.values()), _find_distinct, context):
-        for values in distinct:
+    for distinct_values, places in table.summarise(list(columns.values()), _find_distinct, context):
+        for values in distinct_values:
             if values not in code_of:
                 code_of[values] = len(code_of)
                 characters += sum(len(value) for value in values if value)
-        codes[done : done + len(places)] = np.array([code_of[values] for values in distinct], np.int64)[
-            places
-        ]
-        done += len(places)
+        distinct_codes = np.array([code_of[values] for values in distinct_values], np.int64)
+        codes[start : start + len(places)] = distinct_codes[places]
+        start += len(places)
         context.budget.reserve(prices.partition_names(len(code_of), characters))
     return Partitions(list(columns), list(code_of)), codes
 

@@ -85,8 +85,8 @@ class _InputsDrawer(Drawer):
             tokens = np.bincount(sources, self.keys.lengths[rows], count)
             total = max(tokens.sum(), 1)
             parts = [
-                f"{part} and {own / total:.1%} of its tokens"
-                for part, own in zip(parts, tokens, strict=False)
+                f"{part} and {token_count / total:.1%} of its tokens"
+                for part, token_count in zip(parts, tokens, strict=False)
             ]
         if count > _MOST_NAMED:
             parts.append(f"and {count - _MOST_NAMED:,} more")
@@ -109,8 +109,9 @@ class MixedDrawer(_InputsDrawer):
         self._turn_counts: list[int] = np.bincount(self._turns, minlength=len(self._members)).tolist()
 
     def draw(self, rng: Rng) -> Ints:
+        """Draw each input's share of the rows, and put those rows at that input's turns."""
         stream = rng.stream(Purpose.DRAW)
-        drawn = [np.empty(0, np.int64)]
+        rows_by_input = [np.empty(0, np.int64)]
         for source, count in enumerate(self._turn_counts):
             if not count:
                 continue
@@ -118,9 +119,9 @@ class MixedDrawer(_InputsDrawer):
                 places = self._pick_places(source, stream.random_raw(count))
             else:
                 places = self._continue_passes(source, rng.epoch * count, count)
-            drawn.append(self._members[source][places])
+            rows_by_input.append(self._members[source][places])
         rows = np.empty(len(self._turns), np.int64)
-        rows[sort_by_code(self._turns)] = np.concatenate(drawn)
+        rows[sort_by_code(self._turns)] = np.concatenate(rows_by_input)
         return rows
 
 
@@ -151,9 +152,10 @@ class TokenMixDrawer(_InputsDrawer):
         return int(((passes + 1) * rows)[tokens > 0].sum())
 
     def draw(self, rng: Rng) -> Ints:
+        """Draw rows for each input's quota of tokens, and spread every input evenly over the epoch."""
         stream = rng.stream(Purpose.DRAW)
-        drawn = []
-        times = []
+        rows_by_input = []
+        turn_times = []
         for source, quota in enumerate(self._quotas):
             if not quota:
                 continue
@@ -162,10 +164,10 @@ class TokenMixDrawer(_InputsDrawer):
             else:
                 places = self._continue_tokens(source, rng.epoch * quota, quota)
             lengths = self._lengths[source][places]
-            drawn.append(self._members[source][places])
+            rows_by_input.append(self._members[source][places])
             # A row's turn comes when the epoch is as far along as the middle of the row is in its input's share.
-            times.append((np.cumsum(lengths) - lengths / 2) / quota)
-        return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
+            turn_times.append((np.cumsum(lengths) - lengths / 2) / quota)
+        return np.concatenate(rows_by_input)[np.argsort(np.concatenate(turn_times), kind="stable")]
 
     def _continue_tokens(self, source: int, start: int, count: int) -> Ints:
         """Return the rows of one input's endless stream whose first token is among `count` tokens from `start` on."""
@@ -201,19 +203,19 @@ def assign_turns(shares: Sequence[Fraction], count: int) -> NDArray[Any]:
     steps = max(2 * len(shares) - 2, 2)
     pattern = np.empty(min(period, count), np.min_scalar_type(len(shares)))
     slots = pattern.data
-    taken = [0] * len(shares)
-    waiting = sorted(
+    turns_taken = [0] * len(shares)
+    waiting_by_due_row = sorted(
         (-(-period // (weight * steps)), source) for source, weight in enumerate(weights) if weight
     )
-    due: list[tuple[int, int]] = []
+    due_by_deadline: list[tuple[int, int]] = []
     for row in range(1, len(pattern) + 1):
-        while waiting and waiting[0][0] <= row:
-            _, source = heapq.heappop(waiting)
-            deadline = (taken[source] * steps + steps - 1) * period // (weights[source] * steps)
-            heapq.heappush(due, (deadline, source))
-        _, source = heapq.heappop(due)
+        while waiting_by_due_row and waiting_by_due_row[0][0] <= row:
+            _, source = heapq.heappop(waiting_by_due_row)
+            deadline = (turns_taken[source] * steps + steps - 1) * period // (weights[source] * steps)
+            heapq.heappush(due_by_deadline, (deadline, source))
+        _, source = heapq.heappop(due_by_deadline)
         slots[row - 1] = source
-        taken[source] += 1
-        next_due = -(-(taken[source] * steps + 1) * period // (weights[source] * steps))
-        heapq.heappush(waiting, (next_due, source))
+        turns_taken[source] += 1
+        next_due = -(-(turns_taken[source] * steps + 1) * period // (weights[source] * steps))
+        heapq.heappush(waiting_by_due_row, (next_due, source))
     return np.tile(pattern, -(-count // max(len(pattern), 1)))[:count]

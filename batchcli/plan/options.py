@@ -42,7 +42,7 @@ DEFAULT_BUFFER_SIZE = 10_000
 RNGS = ("native", "torch", "python", "numpy", "sklearn")
 # --sampler names a way to draw rows (the first four) or a way to cut them. Other options imply the other step.
 SAMPLERS = ("sequential", "random", "weighted", "balanced", "stratified", "grouped", "bucketed", "packed")
-# The cutter that each key column implies, when nothing else has a use for the column.
+# The way to cut batches (an entry of `CUTTERS`) that each key option implies, if its column has no other use.
 _CUTTER_OF_KEY = {"stratify": "stratified", "group": "grouped", "length": "bucketed"}
 _MOST_PARTITION_COLUMNS = 8
 
@@ -356,7 +356,10 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
 
     @property
     def cutting_keys(self) -> list[str]:
-        """The key options that ask for a cutter, because no holdout, drawer or token cap uses their column."""
+        """Which of --stratify, --group and --length decide what rows share a batch, as option names.
+
+        Each does so only if its column has no other use. With --splits, for example, --group shapes just the splits.
+        """
         has_holdout = any(map(self.is_given, ("splits", "folds", "split_at")))
         has_other_use = {
             "stratify": has_holdout or self.sampler == "balanced" or self.max_per_class is not None,
@@ -365,7 +368,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
         }
         return [name for name in _CUTTER_OF_KEY if self.is_given(name) and not has_other_use[name]]
 
-    # Drawing and cutting
+    # Drawing and cutting. A drawer chooses an epoch's rows and their order, and a cutter divides them into batches.
 
     @property
     def sampler_name(self) -> str:
@@ -378,7 +381,7 @@ class OrderOptions(LeakOptions, SeriesOptions, TokenOptions):
 
     @property
     def _row_sampler(self) -> str:
-        """Which of the first four samplers draws the rows. Under --mix, it draws within each input."""
+        """How rows are drawn: sequential, random, weighted or balanced. Under --mix, that holds within each input."""
         if self.sampler in ("sequential", "weighted", "balanced"):
             return self.sampler
         if self.weights is not None:

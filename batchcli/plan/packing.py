@@ -17,14 +17,18 @@ _MOST_PAIRS = 64
 
 class PackedCutter(Cutter):
     def cut(self, rows: Ints, rng: Rng | None) -> Batches:
+        """Pack the rows into batches within the cap on tokens, and note how full those are."""
         limits = self.limits
         assert limits.lengths is not None and limits.tokens
-        edges = [0, len(rows)]
+        partition_bounds = [0, len(rows)]
         if limits.partitions is not None:
             rows = sort_by_code(limits.partitions, rows)
-            edges = np.flatnonzero(np.diff(limits.partitions[rows], prepend=-1, append=-1)).tolist()
+            partition_bounds = np.flatnonzero(
+                np.diff(limits.partitions[rows], prepend=-1, append=-1)
+            ).tolist()
+        # A pack is known by its opener, the place of the row that started it. No pack spans two partitions.
         openers = np.empty(len(rows), np.int64)
-        for start, stop in pairwise(edges):
+        for start, stop in pairwise(partition_bounds):
             openers[start:stop] = start + _pack(limits.lengths[rows[start:stop]], limits.tokens, limits.rows)
         sizes = np.bincount(openers)
         batches = Batches(rows[sort_by_code(openers)], bounds_of(sizes[sizes > 0]))
@@ -95,7 +99,8 @@ def _pack(lengths: Ints, capacity: int, most_rows: int | None) -> Ints:
     """
     unpacked = _UnpackedRows(lengths)
     openers = np.full(len(lengths), -1)
-    typical = int(np.partition(lengths, len(lengths) // 2)[len(lengths) // 2])
+    median_length = int(np.partition(lengths, len(lengths) // 2)[len(lengths) // 2])
+    # Rows over a quarter of the capacity come first, from the longest. The rest keep their order.
     queue = sort_by_code(np.where(4 * lengths > capacity, lengths.max() - lengths, lengths.max()))
     # The loop runs once for each row, and memoryviews are much faster to index than arrays.
     opener_of = openers.data
@@ -103,6 +108,7 @@ def _pack(lengths: Ints, capacity: int, most_rows: int | None) -> Ints:
     take = unpacked.take
 
     def close_pack(opener: int, room: int, free_slots: int) -> None:
+        """Fill what room a pack has left with the unpacked rows that fit it best."""
         while free_slots:
             length = unpacked.find_best_fit(room, free_slots > 1)
             if length is None:
@@ -116,10 +122,10 @@ def _pack(lengths: Ints, capacity: int, most_rows: int | None) -> Ints:
         if opener_of[row] >= 0:
             continue
         length = length_of[row]
-        if free_slots < 2 or room - length < typical:
+        if free_slots < 2 or room - length < median_length:
             close_pack(opener, room, free_slots)
             free_slots = 0
-            if opener_of[row] >= 0:
+            if opener_of[row] >= 0:  # closing the pack took this very row
                 continue
             opener = row
             room = capacity

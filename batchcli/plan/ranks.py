@@ -22,30 +22,36 @@ def even_out(
 
     A batch is only ever divided, never merged, so every limit still holds. `groups` stay whole, and `classes` mixed.
     """
-    missing = -len(batches) % ranks
-    if not missing or rule == "keep":
+    missing_batches = -len(batches) % ranks
+    if not missing_batches or rule == "keep":
         return batches
     if rule == "drop":
         return batches.between(0, len(batches) - len(batches) % ranks)
     unit_bounds = _find_unit_bounds(batches, groups)
+    # A unit is what can't be divided: a group, or else a row. A round is one batch for each rank.
     # For each batch, the number of places where it or a later batch could be divided.
     units_from = len(unit_bounds) - 1 - np.searchsorted(unit_bounds, batches.bounds)
-    places_from = units_from - np.arange(len(batches), -1, -1)
+    cut_places_from = units_from - np.arange(len(batches), -1, -1)
     # The tail that is divided is the fewest whole rounds that have enough such places.
-    roomy_rounds = np.flatnonzero(places_from[::ranks] >= missing)
+    roomy_rounds = np.flatnonzero(cut_places_from[::ranks] >= missing_batches)
     start = int(roomy_rounds[-1]) * ranks if len(roomy_rounds) else 0
-    cuts = min(missing, int(places_from[start]))
-    if cuts < missing and rule == "spread":
+    cut_count = min(missing_batches, int(cut_places_from[start]))
+    if cut_count < missing_batches and rule == "spread":
         raise OptionError(
             f"{counted(len(unit_bounds) - 1, 'group' if groups else 'row')} in "
             f"{counted(len(batches), 'batch', 'batches')} can't be cut into equally many batches for {ranks} ranks",
             f"{flag('--uneven pad')} repeats some, drop leaves some out, and keep lets the counts differ",
         )
-    evened = batches.between(0, start) + _divide(batches.between(start, len(batches)), cuts, groups, classes)
-    if cuts == missing:
+    evened = batches.between(0, start) + _divide(
+        batches.between(start, len(batches)), cut_count, groups, classes
+    )
+    if cut_count == missing_batches:
         return evened
+    # Dividing gave too few batches, so the smallest units are repeated, each as a batch of its own.
     smallest_first = np.argsort(np.diff(unit_bounds), kind="stable")
-    return evened + Batches(batches.rows, unit_bounds).take(np.resize(smallest_first, missing - cuts))
+    return evened + Batches(batches.rows, unit_bounds).take(
+        np.resize(smallest_first, missing_batches - cut_count)
+    )
 
 
 def _find_unit_bounds(batches: Batches, groups: Categories | None) -> Ints:
@@ -70,8 +76,9 @@ def _divide(batches: Batches, cuts: int, groups: Categories | None, classes: Cat
         sizes.append(np.diff(unit_bounds[first_units[batch] + bounds_of(units_in_piece)]))
         if classes and pieces > 1:
             # The batch's rows are dealt to its pieces, class by class.
-            own = rows[batches.bounds[batch] : batches.bounds[batch + 1]]
-            own[:] = sort_by_code(classes.codes, own)[sort_by_code(np.arange(len(own)) % pieces)]
+            batch_rows = rows[batches.bounds[batch] : batches.bounds[batch + 1]]
+            by_class = sort_by_code(classes.codes, batch_rows)
+            batch_rows[:] = by_class[sort_by_code(np.arange(len(batch_rows)) % pieces)]
     return Batches(rows, bounds_of(np.concatenate(sizes)))
 
 

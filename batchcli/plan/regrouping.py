@@ -35,8 +35,8 @@ class StratifiedCutter(Cutter):
         rows = sort_by_code(partitions, rows)
         parts = np.split(rows, np.flatnonzero(np.diff(partitions[rows])) + 1)
         batches = [self._stratify(part, min(count, len(part)) if count else None, rng) for part in parts]
-        sizes = np.concatenate([own.sizes for own in batches])
-        return Batches(np.concatenate([own.rows for own in batches]), bounds_of(sizes))
+        sizes = np.concatenate([part.sizes for part in batches])
+        return Batches(np.concatenate([part.rows for part in batches]), bounds_of(sizes))
 
     def _stratify(self, rows: Ints, count: int | None, rng: Rng | None) -> Batches:
         """Deal the rows, class by class, to `count` equal batches, or else to batches of the limits' size."""
@@ -154,6 +154,7 @@ class BucketedCutter(Cutter):
     """Puts rows of like length together. Rows of equal length stay in the order of their drawing."""
 
     def cut(self, rows: Ints, rng: Rng | None) -> Batches:
+        """Sort the rows by length and cut them into batches, which `rng` then shuffles, if given."""
         limits = self.limits
         assert limits.lengths is not None
         size = limits.rows if limits.is_by_rows else None
@@ -168,6 +169,7 @@ class BucketedCutter(Cutter):
         order = np.append(
             permute(rng, Purpose.BATCHES, shuffled_count), np.arange(shuffled_count, len(batches))
         )
+        # With a fixed number of batches, the larger ones come first.
         if limits.count:
             order = sort_by_code(batches.sizes.max() - batches.sizes, order)
         if limits.partitions is not None:

@@ -55,19 +55,19 @@ class WeightedDrawer(Drawer):
             raise InputError(f"{flag('--weights')}: every weight in {column} is 0, so no row can be drawn")
         if self.options.with_replacement:
             return self.options.sample_count or self.keys.rows
-        wanted = self.options.sample_count or drawable
-        if wanted > drawable:
+        sample_count = self.options.sample_count or drawable
+        if sample_count > drawable:
             why = ": the others have weight 0" if drawable < self.keys.rows else ""
             raise InputError(
-                f"only {counted(drawable, 'row')} can be drawn without replacement, not {wanted:,}{why}"
+                f"only {counted(drawable, 'row')} can be drawn without replacement, not {sample_count:,}{why}"
             )
-        if wanted == drawable:
+        if sample_count == drawable:
             self.say(
                 "weights",
                 "every row with a weight is drawn once, so the weights change the order but not the "
                 f"mix; {flag('--replacement')} changes that",
             )
-        return wanted
+        return sample_count
 
     def draw(self, rng: Rng) -> Ints:
         candidates = np.flatnonzero(self._weights)
@@ -93,11 +93,13 @@ class StratifiedDrawer(Drawer):
         return self.options.sample_count or self.keys.rows
 
     def draw(self, rng: Rng) -> Ints:
+        """Draw from each class its share of the epoch's rows, and shuffle them together."""
         from batchcli.plan.shares import class_counts
 
         classes = self.keys.classes
         assert classes
         sizes = classes.sizes
+        # The epoch is some whole passes over the rows, and a part of one that the classes share by their sizes.
         passes, part = divmod(self.draws, self.keys.rows)
         counts = passes * sizes + class_counts(sizes, np.array([part, self.keys.rows - part]), rng)[:, 0]
         if self.options.with_replacement:
@@ -123,16 +125,16 @@ class BalancedDrawer(Drawer):
     def count_draws(self) -> int:
         assert self.keys.classes
         sizes = self.keys.classes.sizes
-        wanted = self.options.sample_count
+        sample_count = self.options.sample_count
         if not self.options.with_replacement:
             most = len(sizes) * int(sizes.min())
-            if (wanted or 0) > most:
+            if (sample_count or 0) > most:
                 raise OptionError(
-                    f"{flag('--no-replacement')} can't balance {wanted:,} rows: the smallest class has "
+                    f"{flag('--no-replacement')} can't balance {sample_count:,} rows: the smallest class has "
                     f"{sizes.min():,}, which allows {most:,}; lower {flag('--num-samples')}, or let rows repeat"
                 )
-            return wanted or most
-        if draws := wanted or _draws_to_see_all(self.keys):
+            return sample_count or most
+        if draws := sample_count or _draws_to_see_all(self.keys):
             return draws
         raise OptionError(
             f"balancing {counted(len(sizes), 'class', 'classes')} takes {len(sizes) * int(sizes.max()):,} draws to "
@@ -140,23 +142,29 @@ class BalancedDrawer(Drawer):
         )
 
     def draw(self, rng: Rng) -> Ints:
+        """Return the epoch's rows in rounds. Each round has one row of every class."""
         classes = self.keys.classes
         assert classes
         sizes = classes.sizes
         round_count = -(-self.draws // classes.count)
+        # Each class gets enough whole shuffles of its rows to last for all rounds.
         bounds = bounds_of(-(-round_count // sizes) * sizes)
         shuffles = _shuffle_each_class(classes, bounds, rng.stream(Purpose.SHUFFLE))
         # The order of the classes is drawn anew only where a round ends with a batch, which keeps batches balanced.
         batch_size = self.options.row_cap or 1
-        period = batch_size // math.gcd(batch_size, classes.count)
-        step = period * max(1, _BLOCK // (period * classes.count))
+        rounds_per_order = batch_size // math.gcd(batch_size, classes.count)
+        rounds_per_block = rounds_per_order * max(1, _BLOCK // (rounds_per_order * classes.count))
         stream = rng.stream(Purpose.CLASSES)
         rows = np.empty((round_count, classes.count), np.int64)
-        for start in range(0, round_count, step):
-            rounds = np.arange(min(step, round_count - start))
-            words = stream.random_raw(-(-len(rounds) // period) * classes.count).reshape(-1, classes.count)
-            class_starts = bounds[np.argsort(words, axis=1, kind="stable")]
-            rows[start : start + step] = shuffles[start + rounds[:, None] + class_starts[rounds // period]]
+        for start in range(0, round_count, rounds_per_block):
+            rounds = np.arange(min(rounds_per_block, round_count - start))
+            sort_keys = stream.random_raw(-(-len(rounds) // rounds_per_order) * classes.count).reshape(
+                -1, classes.count
+            )
+            class_starts = bounds[np.argsort(sort_keys, axis=1, kind="stable")]
+            rows[start : start + rounds_per_block] = shuffles[
+                start + rounds[:, None] + class_starts[rounds // rounds_per_order]
+            ]
         return rows.ravel()[: self.draws]
 
 

@@ -12,9 +12,9 @@ from batchcli.core.split_roles import training_split
 
 def start_batches(splits: Sequence[str | None], start: int) -> dict[str | None, int]:
     """Return the splits that the first epoch keeps, and where each starts. `start` counts in the training split."""
-    resumed = training_split(splits)
-    kept = splits[splits.index(resumed) :] if start else splits
-    return {name: start if name == resumed else 0 for name in kept}
+    resumed_split = training_split(splits)
+    remaining_splits = splits[splits.index(resumed_split) :] if start else splits
+    return {name: start if name == resumed_split else 0 for name in remaining_splits}
 
 
 def epoch_name(epoch: int, split: str | None) -> str:

@@ -48,7 +48,7 @@ def plan(
             partial(_count_draws, sources, training_split(list(selection.splits)), input_stops), plans
         )
     if options.is_plain:
-        # Such a plan has nothing to note or to refuse, so it can be made while the rows are encoded.
+        # A plain plan has nothing to note or to refuse, so it can be made in the background while rows are encoded.
         plans = context.started(plans)
     return Schedule(
         plans,

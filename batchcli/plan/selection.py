@@ -59,7 +59,10 @@ class Selection:
 
 
 def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table, Selection]:
-    """Return the selection, and the table with its training rows marked. The options must be resolved."""
+    """Choose the rows that take part and each one's split. The options must be resolved.
+
+    Return the table with its training rows marked, and that selection.
+    """
     _note_characters(table, options, context)
     if table.is_stream:
         # No option that selects rows can be used with a stream.
@@ -75,7 +78,9 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if options.mix:
         names, counts = zip(*table.provenance.inputs, strict=True)
         keys = replace(keys, sources=Sources(np.repeat(np.arange(len(names)), counts)[selected], names))
-    if draws := DRAWERS[options.drawer_name].load().most_draws(keys, options):
+    # An epoch that repeats rows may be much longer than the table, and its plan then needs more memory.
+    drawer_class = DRAWERS[options.drawer_name].load()
+    if draws := drawer_class.most_draws(keys, options):
         reserve_plan(table.rows, options, context.budget, draws)
     if not table.rows:
         context.note(NO_ROWS)
@@ -85,9 +90,8 @@ def select(table: Table, options: OrderOptions, context: Context) -> tuple[Table
     if options.max_per_class:
         selection = _cap_classes(selection, split, options, context)
     training = _mark_training_rows(table, selection.positions(split), options)
-    return replace(
-        table, training=training, training_split=split, timeline=_make_timeline(keys, rows)
-    ), selection
+    table = replace(table, training=training, training_split=split, timeline=_make_timeline(keys, rows))
+    return table, selection
 
 
 def _cap_classes(
@@ -101,13 +105,13 @@ def _cap_classes(
     codes = selection.keys.classes.codes[places]
     by_class = sort_by_code(codes, Rng(options.seed or 0).permutation(Purpose.CLASS_CAP, len(places)))
     sizes = np.bincount(codes)
-    kept = np.sort(by_class[positions_within(sizes) < options.max_per_class])
+    kept_rows = np.sort(by_class[positions_within(sizes) < options.max_per_class])
     classes = counted(int((sizes > options.max_per_class).sum()), "class", "classes")
     where = f" in {split}" if split else ""
     reporter.note(
-        f"{flag('--max-per-class')} leaves out {counted(len(places) - len(kept), 'row')} of {classes}{where}"
+        f"{flag('--max-per-class')} leaves out {counted(len(places) - len(kept_rows), 'row')} of {classes}{where}"
     )
-    return replace(selection, splits={**selection.splits, split: places[kept]})
+    return replace(selection, splits={**selection.splits, split: places[kept_rows]})
 
 
 def _make_timeline(keys: Keys, rows: Ints | None) -> Timeline | None:
@@ -158,16 +162,16 @@ def _read_keys(table: Table, options: OrderOptions, context: Context) -> tuple[K
         from batchcli.plan.duplicates import drop_duplicates
 
         rows = drop_duplicates(table, rows, bool(options.window), context)
-    near = options.near_rule if "near" in table.keys else None
-    if near and options.dedupe:
+    near_rule = options.near_rule if "near" in table.keys else None
+    if near_rule and options.dedupe:
         from batchcli.plan.duplicates import drop_similar
 
-        rows = drop_similar(table, rows, near.threshold, context)
+        rows = drop_similar(table, rows, near_rule.threshold, context)
     keys = columns.make_keys(rows)
-    if near and not options.dedupe:
+    if near_rule and not options.dedupe:
         from batchcli.plan.duplicates import group_similar
 
-        keys = group_similar(table, rows, keys, near.threshold, context)
+        keys = group_similar(table, rows, keys, near_rule.threshold, context)
     if times and rows is not None:
         keys = replace(keys, times=times.take(rows))
     return keys, rows

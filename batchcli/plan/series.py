@@ -39,21 +39,21 @@ def assign_within_series(keys: Keys, sizes: Ints, options: OrderOptions) -> Ints
 
 def _count_rows_by_split(series: Categories, options: OrderOptions) -> Ints:
     """Return a row of counts for each series, with a negative one if the series is too short."""
-    wanted = [split.size for split in options.split_sizes]
-    fixed = [size if isinstance(size, int) else 0 for size in wanted]
-    left = series.sizes - min(sum(fixed), len(series.codes) + 1)
+    wanted_sizes = [split.size for split in options.split_sizes]
+    fixed = [size if isinstance(size, int) else 0 for size in wanted_sizes]
+    remaining_rows = series.sizes - min(sum(fixed), len(series.codes) + 1)
     counts = np.tile(np.array(fixed, np.int64), (series.count, 1))
-    rest = next((split for split, size in enumerate(wanted) if isinstance(size, Fraction)), None)
+    rest = next((split for split, size in enumerate(wanted_sizes) if isinstance(size, Fraction)), None)
     if rest is not None:
-        counts[:, rest] = left
-    elif (left > 0).any():
-        longer = int(left.argmax())
+        counts[:, rest] = remaining_rows
+    elif (remaining_rows > 0).any():
+        longer = int(remaining_rows.argmax())
         raise OptionError(
             f"{flag('--splits')}: the row counts add up to {sum(fixed):,}, "
             f"but the series {quoted(series.name_of(longer))} has {counted(int(series.sizes[longer]), 'row')}",
             "give one split as NAME=rest",
         )
-    counts[left < 0] = -1
+    counts[remaining_rows < 0] = -1
     return counts
 
 

@@ -182,6 +182,7 @@ class _StreamPlanner:
         return rows
 
     def _measure(self, table: Table) -> _MeasuredRows:
+        """Return the ids, lengths and byte sizes of rows that have arrived. Also update `_latest_sizes`."""
         ids = table.row_ids
         assert ids is not None
         lengths = sizes = np.zeros(table.rows, np.int64)
@@ -230,21 +231,28 @@ class _StreamPlanner:
         return rows[count:]
 
     def _cut(self, new_rows: _MeasuredRows, is_last: bool = False) -> list[Plan]:
-        """Return a plan of the batches that these rows complete, if this run emits any of them."""
+        """Take in new rows, and return a plan of the batches that they complete, if this run emits any of them.
+
+        Rows that complete no batch wait for the next call. Those of batches that are not emitted are marked as skipped.
+        """
         options = self._options
         rows = self._unbatched + self._pass_over(new_rows)
         limits = self._limits(rows)
         batches = limits.cut(np.arange(len(rows)))
-        count = len(batches)
-        if count and batches.sizes[-1] != limits.rows and (options.drop_last or not is_last):
-            count -= 1
+        complete_count = len(batches)
+        # A last batch that is not full waits for more rows. At the stream's end it goes out, unless --drop-last is
+        # set.
+        if complete_count and batches.sizes[-1] != limits.rows and (options.drop_last or not is_last):
+            complete_count -= 1
         if options.uneven_rule == "drop":
-            count -= count % self._ranks
+            complete_count -= complete_count % self._ranks
         if options.max_batches:
-            count = min(count, max(options.max_batches * self._ranks - self._batch_count, 0))
-        batches = batches.between(0, count)
+            complete_count = min(
+                complete_count, max(options.max_batches * self._ranks - self._batch_count, 0)
+            )
+        batches = batches.between(0, complete_count)
         self._unbatched = rows[len(batches.rows) :]
-        complete = Plan(
+        complete_plan = Plan(
             replace(batches, rows=rows.ids[batches.rows]),
             epoch=0,
             total_batches=0,
@@ -252,17 +260,18 @@ class _StreamPlanner:
             ranks=options.world_size,
             tokens=limits.count_tokens(batches) if limits.tokens else None,
         )
-        self._batch_count += count
-        emitted = complete.from_batch(options.start_batch or 0)
+        self._batch_count += complete_count
+        emitted_plan = complete_plan.from_batch(options.start_batch or 0)
         if options.rank is not None:
-            emitted = emitted.of_rank(options.rank)
-        if len(emitted.batches) < len(complete.batches):
+            emitted_plan = emitted_plan.of_rank(options.rank)
+        if len(emitted_plan.batches) < len(complete_plan.batches):
             self.backlog.skipped.append(
-                np.setdiff1d(complete.batches.rows, emitted.batches.rows, assume_unique=True)
+                np.setdiff1d(complete_plan.batches.rows, emitted_plan.batches.rows, assume_unique=True)
             )
-        return [emitted] if len(emitted.batches) else []
+        return [emitted_plan] if len(emitted_plan.batches) else []
 
     def _report_end(self) -> None:
+        """Note what the stream has left out, and refuse a starting point that lay beyond its end."""
         options = self._options
         note = self._reporter.note
         if not self._has_rows:

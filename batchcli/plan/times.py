@@ -102,24 +102,26 @@ def _parse_numbers(column: KeyColumn, cells: pa.Array) -> Times:
 
 def _parse_instants(column: KeyColumn, cells: pa.Array, date_format: str, reporter: Reporter) -> Times:
     """Parse each distinct cell once, since many series share their times."""
-    distinct = pc.dictionary_encode(cells)
-    written = distinct.dictionary
-    codes = distinct.indices.to_numpy()
-    blocks = [slice(start, start + _BLOCK) for start in range(0, len(written), _BLOCK)]
+    encoded = pc.dictionary_encode(cells)
+    distinct_cells = encoded.dictionary
+    codes = encoded.indices.to_numpy()
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(distinct_cells), _BLOCK)]
     spelling = DateSpelling(date_format)
     for block in blocks:
-        spelling |= DateSpelling.of(written[block], date_format)
-    unit = _choose_unit(written)
-    ticks = np.zeros(len(written), np.int64)
-    is_zoned = np.zeros(len(written), np.bool_)
-    is_wrong = np.zeros(len(written), np.bool_)
+        spelling |= DateSpelling.of(distinct_cells[block], date_format)
+    unit = _choose_unit(distinct_cells)
+    ticks = np.zeros(len(distinct_cells), np.int64)
+    is_zoned = np.zeros(len(distinct_cells), np.bool_)
+    is_wrong = np.zeros(len(distinct_cells), np.bool_)
     spelling.check(f"{flag('--time')}: column {quoted(column.name)}")
     for block in blocks:
-        parsed, is_zoned[block] = read_instants(spelling.to_iso(written[block]), unit)
+        parsed, is_zoned[block] = read_instants(spelling.to_iso(distinct_cells[block]), unit)
         ticks[block] = parsed.fill_null(0).to_numpy()
         is_wrong[block] = text.as_mask(parsed.is_null())
     if is_wrong.any():
-        column.refuse_rows(is_wrong[codes], spelling.describe_misfit(written[int(is_wrong.argmax())].as_py()))
+        column.refuse_rows(
+            is_wrong[codes], spelling.describe_misfit(distinct_cells[int(is_wrong.argmax())].as_py())
+        )
     column.refuse_rows(
         (is_zoned != is_zoned[:1])[codes], "can't be compared with the first time, since only one has a zone"
     )
@@ -140,11 +142,11 @@ def _respell_as_iso(typed: str, times: Times) -> pa.Array:
         respelled = spelling.to_iso(cell)
         if not respelled.null_count:
             return respelled
-    own = DateSpelling.of(cell)
-    if own.either_way:
-        own = DateSpelling("", spelling.day_first, spelling.month_first, own.either_way)
-        own.check(flag("--split-at"), "write it with the year first")
-    return own.to_iso(cell)
+    cell_spelling = DateSpelling.of(cell)
+    if cell_spelling.either_way:
+        cell_spelling = DateSpelling("", spelling.day_first, spelling.month_first, cell_spelling.either_way)
+        cell_spelling.check(flag("--split-at"), "write it with the year first")
+    return cell_spelling.to_iso(cell)
 
 
 def _parse_moment(typed: str, times: Times) -> Moment:
@@ -230,24 +232,30 @@ def report_time_splits(
     """Note each split's span of time, which is what a user has to check, and any rows that are left out."""
     if options.split_at is not None:
         _report_split_at(times, options, reporter)
-    filled = {name: rows for name, rows in splits.items() if len(rows)}
-    spans = [f"{name} {times.format(rows[0])} to {times.format(rows[-1])}" for name, rows in filled.items()]
+    nonempty_splits = {name: rows for name, rows in splits.items() if len(rows)}
+    spans = [
+        f"{name} {times.format(rows[0])} to {times.format(rows[-1])}"
+        for name, rows in nonempty_splits.items()
+    ]
     reporter.note(f"cutting by {quoted(times.name)}: {'; '.join(spans) or 'no rows are left'}")
-    if empty := [name for name in splits if name not in filled]:
+    if empty_names := [name for name in splits if name not in nonempty_splits]:
         gap_reason = f"{flag('--gap')} comes off before each cut, " if options.gap else ""
         reporter.note(
-            f"no rows fall to {listed(empty)}: the times run from {times.format(0)} to {times.format(-1)}, "
+            f"no rows fall to {listed(empty_names)}: the times run from {times.format(0)} to {times.format(-1)}, "
             f"{gap_reason}and one time is never on both sides of a cut"
         )
-    end = max((int(rows[-1]) + 1 for rows in filled.values()), default=0)
-    after_fold = len(times.values) - end if options.folds else 0
-    if in_gaps := len(times.values) - after_fold - sum(map(len, splits.values())):
-        reporter.note(f"{flag('--gap')} leaves out {counted(in_gaps, 'row')}")
-    if after_fold:
-        reporter.note(f"{flag('--fold', options.fold)} leaves out the {counted(after_fold, 'row')} after it")
+    end = max((int(rows[-1]) + 1 for rows in nonempty_splits.values()), default=0)
+    rows_after_fold = len(times.values) - end if options.folds else 0
+    if rows_in_gaps := len(times.values) - rows_after_fold - sum(map(len, splits.values())):
+        reporter.note(f"{flag('--gap')} leaves out {counted(rows_in_gaps, 'row')}")
+    if rows_after_fold:
+        reporter.note(
+            f"{flag('--fold', options.fold)} leaves out the {counted(rows_after_fold, 'row')} after it"
+        )
 
 
 def _report_split_at(times: Times, options: OrderOptions, reporter: Reporter) -> None:
+    """Note where --split-at may surprise: it overrides the sizes of --splits, and a time without a zone is UTC."""
     if "=" in (options.splits or ""):
         reporter.note(
             f"{flag('--split-at')} makes the cuts, so the sizes in {flag('--splits')} have no effect"

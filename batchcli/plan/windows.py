@@ -62,17 +62,18 @@ def find_windows(
     counts = np.maximum(spare_rows // options.stride + 1, 0)
     starts = {}
     for number, split in enumerate(selection.splits):
-        own = np.flatnonzero(runs.splits == number)
-        if not counts[own].any():
-            lengths = (runs.stops - runs.starts)[own]
-            _refuse_empty_split(split, lengths, spare_rows[own], shape, options, reporter)
-        starts[split] = np.repeat(first_labels[own] - shape.lead, counts[own])
-        starts[split] += options.stride * positions_within(counts[own])
+        split_runs = np.flatnonzero(runs.splits == number)
+        if not counts[split_runs].any():
+            lengths = (runs.stops - runs.starts)[split_runs]
+            _refuse_empty_split(split, lengths, spare_rows[split_runs], shape, options, reporter)
+        starts[split] = np.repeat(first_labels[split_runs] - shape.lead, counts[split_runs])
+        starts[split] += options.stride * positions_within(counts[split_runs])
     _note_short_series(timeline, shape, reporter)
     return starts
 
 
 def _find_runs(timeline: Timeline, selection: Selection, rows_after_holes: Ints) -> _Runs:
+    """Divide the rows, in order by series, wherever a series starts, a hole ends, or the split changes."""
     split_of_place = np.full(len(timeline.rows), -1, np.int32)
     for number, places in enumerate(selection.splits.values()):
         split_of_place[slice(None) if places is None else places] = number

@@ -78,10 +78,10 @@ def hide_window_keys(table: Table, order: OrderOptions, output: OutputOptions) -
     with_rules = [
         name for option in ("fill", "scale", "categories", "dtype") for name, _ in output.rules(option).named
     ]
-    named = {finder.one("", name) for name in with_rules if finder.has(name)}
-    named.update(output.earlier_fit.features if output.earlier_fit else ())
+    names_with_rules = {finder.one("", name) for name in with_rules if finder.has(name)}
+    names_with_rules.update(output.earlier_fit.features if output.earlier_fit else ())
     keys = {finder.one(flag("--time"), order.time or ""), *finder.all(flag("--series"), order.series)}
-    return replace(table, hidden=[*table.hidden, *(keys - named)])
+    return replace(table, hidden=[*table.hidden, *(keys - names_with_rules)])
 
 
 def joins_rows(order: OrderOptions, output: OutputOptions) -> bool:

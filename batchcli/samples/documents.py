@@ -43,10 +43,10 @@ def screen_documents(samples: Samples, output: OutputOptions, context: Context) 
     if not (order.tokenizer or cap):
         return samples
     (length_column,) = table.keys["length"]
-    is_cut = order.oversize in ("truncate", "split")
+    shortens_rows = order.oversize in ("truncate", "split")
     # A tokeniser has truncated the rows already, in its own way.
-    cuts_lists = order.oversize == "split" or (is_cut and not order.tokenizer)
-    aligned = (
+    cuts_lists = order.oversize == "split" or (shortens_rows and not order.tokenizer)
+    aligned_names = (
         find_aligned_columns(table, flag("--oversize", order.oversize), context) if cuts_lists else set()
     )
     cutter = _PieceCutter(cap or 0, *_count_framing_tokens(table, order, output))
@@ -56,14 +56,14 @@ def screen_documents(samples: Samples, output: OutputOptions, context: Context) 
         table = replace(table, row_steps=(*table.row_steps, screen.filter_arrival))
         selection = samples.selection
     else:
-        table, selection = _screen_table(table, samples.selection, screen, aligned, context)
+        table, selection = _screen_table(table, samples.selection, screen, aligned_names, context)
     if cap and cuts_lists and order.oversize == "truncate":
-        table = truncate_lists(table, aligned, cap)
+        table = truncate_lists(table, aligned_names, cap)
         # A stream measures each row as it arrives.
-        capped = length_column.then(pa.int64(), partial(_measure_capped, length_column, cap))
-        table = replace(table, keys={**table.keys, "length": [capped]})
-    # No row is over a cap on tokens any more, and no other cap can be met by cutting.
-    return Samples(table, selection, replace(order, oversize="error") if is_cut else order)
+        capped_length = length_column.then(pa.int64(), partial(_measure_capped, length_column, cap))
+        table = replace(table, keys={**table.keys, "length": [capped_length]})
+    # Every row now fits the cap on tokens. Shortening can't meet any other cap, so a row over one is an error.
+    return Samples(table, selection, replace(order, oversize="error") if shortens_rows else order)
 
 
 def _measure_capped(column: Column, cap: int, values: pa.Array, row_ids: Ints) -> pa.Array:
@@ -110,8 +110,8 @@ class _PieceCutter:
         body_shifts = np.repeat(numbers * self._room, lengths)
         closing_shifts = np.repeat(whole_lengths - lengths, lengths)
         places += np.select([is_opening, is_closing], [0, closing_shifts], body_shifts)
-        taken = items.take(text.from_numpy(places + np.repeat(bounds[rows], lengths)))
-        return pa.LargeListArray.from_arrays(text.from_numpy(bounds_of(lengths)), taken)
+        piece_items = items.take(text.from_numpy(places + np.repeat(bounds[rows], lengths)))
+        return pa.LargeListArray.from_arrays(text.from_numpy(bounds_of(lengths)), piece_items)
 
 
 @record
@@ -268,8 +268,8 @@ def _repeat_selection(selection: Selection, counts: Ints, first_positions: Ints)
     """Return the selection with each of its rows `counts` times, at the table's positions from `first_positions` on."""
     first_places = bounds_of(counts)
 
-    def repeat(firsts: Ints, own_counts: Ints) -> Ints:
-        return np.repeat(firsts, own_counts) + positions_within(own_counts)
+    def repeat(firsts: Ints, piece_counts: Ints) -> Ints:
+        return np.repeat(firsts, piece_counts) + positions_within(piece_counts)
 
     splits = {
         name: None if places is None else repeat(first_places[places], counts[places])
@@ -327,19 +327,21 @@ class _Pieces:
         return self._first_pieces.searchsorted(pieces, "right") - 1
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """Yield the pieces in `span`, by reading the rows that they come from and cutting those."""
         if not span:
             return
-        start, last = self._rows_of(np.array([span.start, span.stop - 1])).tolist()
-        is_repeated = any(column.name not in self._aligned for column in columns)
-        for lazy in self._source.chunks(columns, range(start, last + 1), context):
-            first, stop = self._first_pieces[[start, start + lazy.rows]].tolist()
-            pieces = np.arange(max(first, span.start), min(stop, span.stop))
-            if is_repeated and len(pieces) > 2 * lazy.rows:
-                yield from self._cut_in_parts(columns, start, pieces, lazy, context)
+        first_row, last_row = self._rows_of(np.array([span.start, span.stop - 1])).tolist()
+        # A column that is not cut is copied into each piece of its row, which can make a chunk much larger.
+        repeats_values = any(column.name not in self._aligned for column in columns)
+        for lazy in self._source.chunks(columns, range(first_row, last_row + 1), context):
+            first_piece, stop_piece = self._first_pieces[[first_row, first_row + lazy.rows]].tolist()
+            pieces = np.arange(max(first_piece, span.start), min(stop_piece, span.stop))
+            if repeats_values and len(pieces) > 2 * lazy.rows:
+                yield from self._cut_in_parts(columns, first_row, pieces, lazy, context)
             elif len(pieces):
-                cut = lazy.then(partial(self._cut, columns, start, pieces))
+                cut = lazy.then(partial(self._cut, columns, first_row, pieces))
                 yield replace(cut, rows=len(pieces))
-            start += lazy.rows
+            first_row += lazy.rows
 
     def _cut_in_parts(
         self, columns: Sequence[Column], start: int, pieces: Ints, lazy: LazyChunk, context: Context

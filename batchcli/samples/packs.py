@@ -39,29 +39,32 @@ _POSITIONS = "position_ids"
 
 @record
 class _Packing:
+    """The collation that makes one pack of each batch's rows."""
+
     layout: Layout
-    # Positions among the table's columns. Any other column becomes a list with an item for each source row.
-    joined: Sequence[int]
-    constant: Collection[int]  # the same in all rows of a batch, so it stays one value
-    added: Sequence[str]
+    # Both hold positions among the table's columns. Any other column becomes a list with an item for each source row.
+    joined_positions: Sequence[int]  # their lists are put end to end
+    partition_positions: Collection[int]  # the same in all rows of a batch, so each stays one value
+    added_names: Sequence[str]
 
     def apply(self, values: list[pa.Array], bounds: Ints) -> list[pa.Array]:
-        lengths = list_lengths(values[self.joined[0]])
+        """Return the columns with one row for each batch. `bounds` has the row offsets of the batches."""
+        lengths = list_lengths(values[self.joined_positions[0]])
         row_offsets = text.from_numpy(bounds)
         item_offsets = text.from_numpy(bounds_of(lengths)[bounds])
         packed = []
         for position, array in enumerate(values):
-            if position in self.constant:
+            if position in self.partition_positions:
                 packed.append(array.take(row_offsets[:-1]))
-            elif position in self.joined:
+            elif position in self.joined_positions:
                 packed.append(pa.LargeListArray.from_arrays(item_offsets, array.flatten()))
             else:
                 packed.append(pa.LargeListArray.from_arrays(row_offsets, array))
-        if _LENGTHS in self.added:
+        if _LENGTHS in self.added_names:
             packed.append(
                 pa.LargeListArray.from_arrays(row_offsets, text.from_numpy(lengths.astype(np.int32)))
             )
-        if _POSITIONS in self.added:
+        if _POSITIONS in self.added_names:
             positions = positions_within(lengths).astype(np.int32)
             packed.append(pa.LargeListArray.from_arrays(item_offsets, text.from_numpy(positions)))
         return packed
@@ -71,57 +74,70 @@ def form_packs(samples: Samples, output: OutputOptions, context: Context) -> Sam
     """Give the table a collation that joins the rows of each batch into one."""
     table = samples.table
     order = samples.order
-    added = _choose_added_columns(table, output, context)
+    added_names = _choose_added_columns(table, output, context)
     if order.tokenizer and output.pad:
         table = _add_labels(table)
-    joined = _find_joined_columns(table, context)
+    joined_names = _find_joined_columns(table, context)
     if table.is_stream:
-        lists = [column for column in table.columns if column.name in joined]
+        # Only a stream's first rows have been compared so far, so later ones are checked as they arrive.
+        lists = [column for column in table.columns if column.name in joined_names]
         table = table.apply(partial(refuse_mismatches, table.keys["length"][0], lists), context)
     if order.oversize == "truncate" and order.max_tokens:
-        table = truncate_lists(table, joined, order.max_tokens)
-    if output.position_ids or _POSITIONS in joined:
-        table = _drop_attention_mask(table, joined, context)
-        table = _ignore_first_labels(table, joined)
-    constant = {key.name for key in table.keys.get("partition_by", ())}
+        table = truncate_lists(table, joined_names, order.max_tokens)
+    if output.position_ids or _POSITIONS in joined_names:
+        table = _drop_attention_mask(table, joined_names, context)
+        table = _ignore_first_labels(table, joined_names)
+    packing = _make_packing(table, joined_names, added_names, order.max_tokens or 0)
+    return replace(samples, table=replace(table, collation=packing))
 
-    columns = []
-    for column in table.columns:
-        if column.name in constant:
-            columns.append(Column(column.field))
-        else:
-            item = column.type.value_type if column.name in joined else column.type
-            columns.append(Column(pa.field(column.name, list_of(item))))
-    columns += (Column(pa.field(name, list_of(pa.int32()))) for name in added)
+
+def _make_packing(
+    table: Table, joined_names: Collection[str], added_names: Sequence[str], pad_width: int
+) -> _Packing:
+    """Return the collation for this table. --pad fills each list that has an item per token up to `pad_width`."""
+    partition_names = {key.name for key in table.keys.get("partition_by", ())}
+    columns = [_describe_packed_column(column, joined_names, partition_names) for column in table.columns]
+    columns += (Column(pa.field(name, list_of(pa.int32()))) for name in added_names)
     position_of = {column.name: position for position, column in enumerate(columns)}
-    joined_positions = [position_of[column.name] for column in table.columns if column.name in joined]
-    token_positions = [*joined_positions, *([position_of[_POSITIONS]] if output.position_ids else [])]
+    joined_positions = [position_of[column.name] for column in table.columns if column.name in joined_names]
+    partition_positions = [position_of[name] for name in partition_names if name in position_of]
+    token_positions = list(joined_positions)
+    if _POSITIONS in added_names:
+        token_positions.append(position_of[_POSITIONS])
     layout = Layout(
         columns,
-        [*table.layout.features, *(position_of[name] for name in added)],
+        [*table.layout.features, *(position_of[name] for name in added_names)],
         table.layout.labels,
-        least_widths=dict.fromkeys(token_positions, order.max_tokens or 0),
+        least_widths=dict.fromkeys(token_positions, pad_width),
         joins_rows=True,
     )
-    constant_positions = [position_of[name] for name in constant if name in position_of]
-    packing = _Packing(layout, joined_positions, constant_positions, added)
-    return replace(samples, table=replace(table, collation=packing))
+    return _Packing(layout, joined_positions, partition_positions, added_names)
+
+
+def _describe_packed_column(
+    column: Column, joined_names: Collection[str], partition_names: Collection[str]
+) -> Column:
+    """Return a column with the type that it has in a pack: a list, unless it is a key of --partition-by."""
+    if column.name in partition_names:
+        return Column(column.field)
+    item_type = column.type.value_type if column.name in joined_names else column.type
+    return Column(pa.field(column.name, list_of(item_type)))
 
 
 def _choose_added_columns(table: Table, output: OutputOptions, context: Context) -> list[str]:
     """Return the columns that tell a pack's texts apart. One array has no place for a length for each text."""
-    added = [] if output.is_one_array else [_LENGTHS]
+    added_names = [] if output.is_one_array else [_LENGTHS]
     if output.position_ids:
-        added.append(_POSITIONS)
-    if not added:
+        added_names.append(_POSITIONS)
+    if not added_names:
         context.note(
             f"the array does not show where each text of a pack ends; {flag('--position-ids')} adds that"
         )
-    if taken := [column.name for column in table.columns if column.name in added]:
+    if clashing_names := [column.name for column in table.columns if column.name in added_names]:
         raise OptionError(
-            f"{flag('--concat')} adds {listed(taken)}, which the input has; {flag('--exclude')} leaves it out"
+            f"{flag('--concat')} adds {listed(clashing_names)}, which the input has; {flag('--exclude')} leaves it out"
         )
-    return added
+    return added_names
 
 
 def _add_labels(table: Table) -> Table:
@@ -135,19 +151,19 @@ def _add_labels(table: Table) -> Table:
 
 def _find_joined_columns(table: Table, context: Context) -> set[str]:
     """Return the columns whose lists have the length of --length in every row, and note the other lists."""
-    joined, mismatches = compare_lengths(table, flag("--concat"), context)
+    joined_names, mismatches = compare_lengths(table, flag("--concat"), context)
     (key,) = table.keys["length"]
     for name, example in mismatches.items():
         context.note(
             f"{quoted(name)} is not as long as {quoted(key.name)}, "
             f"so it is not joined but becomes a list of lists: {example}"
         )
-    return joined
+    return joined_names
 
 
-def _drop_attention_mask(table: Table, joined: Collection[str], context: Context) -> Table:
+def _drop_attention_mask(table: Table, joined_names: Collection[str], context: Context) -> Table:
     """Leave out the mask, because transformers finds the borders in `position_ids` only if there is none."""
-    if ATTENTION_MASK not in joined or len(joined) == 1:
+    if ATTENTION_MASK not in joined_names or len(joined_names) == 1:
         return table
     (mask,) = (column for column in table.columns if column.name == ATTENTION_MASK)
     table = table.apply(partial(_refuse_masked_tokens, mask), context)
@@ -158,6 +174,7 @@ def _drop_attention_mask(table: Table, joined: Collection[str], context: Context
 
 
 def _refuse_masked_tokens(mask: Column, table: Table, context: Context) -> Table:
+    """Return the table unchanged, or raise an error at the first row whose attention mask hides a token."""
     start = 0
     for is_padded in table.summarise([mask], _has_masked_token, context):
         if is_padded.any():
@@ -179,16 +196,19 @@ def _has_masked_token(arrays: list[pa.Array]) -> Mask:
     return np.bincount(rows[~is_one], minlength=len(masks)) > 0
 
 
-def _ignore_first_labels(table: Table, joined: Collection[str]) -> Table:
+def _ignore_first_labels(table: Table, joined_names: Collection[str]) -> Table:
     """Keep a causal model from learning to predict a text's first token from the end of the text before it."""
-    changed = {}
+    new_columns = {}
     for column in table.columns:
-        if column.name in joined and is_token_labels(column):
-            changed[column.name] = column.then(column.type, partial(_replace_first, ignored_label(column)))
-    return table.with_columns(changed)
+        if column.name in joined_names and is_token_labels(column):
+            new_columns[column.name] = column.then(
+                column.type, partial(_replace_first, ignored_label(column))
+            )
+    return table.with_columns(new_columns)
 
 
 def _replace_first(replacement: pa.Array, lists: pa.Array, row_ids: Ints) -> pa.Array:
+    """Return the lists with the first item of each replaced by the one value in `replacement`."""
     bounds, items = list_parts(lists)
     sources = np.arange(len(items))
     sources[bounds[:-1][np.diff(bounds) > 0]] = len(items)

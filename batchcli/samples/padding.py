@@ -48,25 +48,35 @@ class _Padding:
 
 def pad_lists(table: Table, order: OrderOptions, options: OutputOptions, context: Context) -> Table:
     """Return the table with a collation that pads its samples, and adds their lengths."""
-    is_auto = AUTO_PAD in options.pad and order.tokenizer is not None
-    if is_auto and not table.collation:
+    pads_with_tokenizer = AUTO_PAD in options.pad and order.tokenizer is not None
+    if pads_with_tokenizer and not table.collation:
         table = _add_attention_mask(table)
     layout = table.layout
     if order.seq_len:
         layout = replace(layout, least_widths=dict.fromkeys(range(len(layout.columns)), order.seq_len))
-    by_default: Collection[int] = range(len(layout.columns))
+    # These are the columns that a --pad value without a column's name applies to.
+    default_positions: Collection[int] = range(len(layout.columns))
     if layout.joins_rows and not options.is_one_array:
         # A sample of several rows is alone in its batch, so only its tokens have a width to reach.
-        by_default = layout.least_widths
-    if is_auto:
+        default_positions = layout.least_widths
+    if pads_with_tokenizer:
         entries = [_find_pad_id(order) if entry == AUTO_PAD else entry for entry in options.pad]
-        by_default = [position for position in by_default if _is_model_input(layout.columns[position])]
-        fillers = _choose_fillers(layout, by_default, entries, Reporter())
+        default_positions = [
+            position for position in default_positions if _is_model_input(layout.columns[position])
+        ]
+        # The user typed no value, so a silent reporter drops the note on columns that get another one.
+        fillers = _choose_fillers(layout, default_positions, entries, Reporter())
     else:
-        fillers = _choose_fillers(layout, by_default, options.pad, context)
+        fillers = _choose_fillers(layout, default_positions, options.pad, context)
     if not fillers:
         context.note(f"{flag('--pad')} has no effect: no column holds lists of varying length")
         return table
+    padded_layout = _describe_padded_layout(layout, fillers)
+    return replace(table, collation=_Padding(padded_layout, fillers, table.collation, options.is_one_array))
+
+
+def _describe_padded_layout(layout: Layout, fillers: dict[int, pa.Array]) -> Layout:
+    """Return the layout once the columns at the positions of `fillers` are padded, each with a column of lengths."""
     names = layout.names()
     columns = list(layout.columns)
     lengths = {}
@@ -79,7 +89,7 @@ def pad_lists(table: Table, order: OrderOptions, options: OutputOptions, context
             name += "_"
         lengths[position] = len(columns)
         columns.append(Column(pa.field(name, pa.int64())))
-    padded = replace(
+    return replace(
         layout,
         columns=columns,
         lengths=lengths,
@@ -88,7 +98,6 @@ def pad_lists(table: Table, order: OrderOptions, options: OutputOptions, context
         },
         null_padded=[position for position, filler in fillers.items() if filler.null_count],
     )
-    return replace(table, collation=_Padding(padded, fillers, table.collation, options.is_one_array))
 
 
 def _add_attention_mask(table: Table) -> Table:
@@ -125,19 +134,20 @@ def _is_model_input(column: Column) -> bool:
 
 
 def _choose_fillers(
-    layout: Layout, by_default: Collection[int], entries: Sequence[str], reporter: Reporter
+    layout: Layout, default_positions: Collection[int], entries: Sequence[str], reporter: Reporter
 ) -> dict[int, pa.Array]:
-    """Return the value that pads each list column, by the column's position. A bare value pads those `by_default`.
+    """Return the value that pads each list column, by the column's position.
 
-    A bare value is meant for the tokens. In a mask or among labels it would make the padding count as real.
+    A bare value, which names no column, pads those at `default_positions`. It is meant for the tokens.
+    In a mask or among labels it would make the padding count as real.
     """
-    bare_value, named = _parse_entries(layout, entries)
+    bare_value, value_by_position = _parse_entries(layout, entries)
     fillers = {}
     exceptions = []
     for position, column in enumerate(layout.columns):
-        if position in named:
-            fillers[position] = _filler(named[position], column)
-        elif bare_value is None or position not in by_default or not is_list(column.type):
+        if position in value_by_position:
+            fillers[position] = _filler(value_by_position[position], column)
+        elif bare_value is None or position not in default_positions or not is_list(column.type):
             continue
         elif (filler := conventional_padding(column)) is None:
             fillers[position] = _filler(bare_value, column)
@@ -158,30 +168,33 @@ def _parse_entries(layout: Layout, entries: Sequence[str]) -> tuple[str | None, 
     """Return the bare value of --pad, if there is one, and the value of each COL=VALUE by its column's position."""
     names = layout.names()
     bare_value = None
-    named = {}
+    value_by_position = {}
     for entry in entries:
         column, equals, value = entry.partition("=")
         if column and equals:
-            named[names.index(ColumnFinder(names).one(flag("--pad"), column))] = value
+            value_by_position[names.index(ColumnFinder(names).one(flag("--pad"), column))] = value
         elif bare_value is None:
             bare_value = entry
         else:
             raise OptionError(
                 f"{flag('--pad')} takes one value for all lists, and COL=VALUE for single columns"
             )
-    if others := [names[position] for position in named if not is_list(layout.columns[position].type)]:
-        raise OptionError(f"{flag('--pad')}: {listed(others)} is not a column of lists")
-    return bare_value, named
+    if not_lists := [
+        names[position] for position in value_by_position if not is_list(layout.columns[position].type)
+    ]:
+        raise OptionError(f"{flag('--pad')}: {listed(not_lists)} is not a column of lists")
+    return bare_value, value_by_position
 
 
 def _filler(value: str, column: Column) -> pa.Array:
+    """Parse a value of --pad as an item of the column's lists, and return it as an array of one element."""
     item = working_type(column.type).value_type
     if value == "null":
         return pa.nulls(1, item)
     with suppress(pa.ArrowException, UnicodeError, OutputError):
         filler = pa.array([value], text.TEXT)
         if pa.types.is_integer(item) or pa.types.is_floating(item):
-            # Held to the rules of --dtype.
+            # As with --dtype, a number that the column's type can't hold is refused.
             number = filler.cast(pa.int64() if re.fullmatch("-?[0-9]+", value) else pa.float64())
             return cast_numbers(item, column.name, number, np.zeros(1, np.int64))
         if not pa.types.is_nested(item):

@@ -73,22 +73,24 @@ def form_sequences(samples: Samples, output: OutputOptions, context: Context) ->
     order = samples.order
     assert order.seq_len
     table = _keep_token_columns(samples.table, output, context)
+    # First the rows are ordered as in any run, and their tokens are laid end to end in that order.
     schedule = plan(
         table, samples.selection, None, _drawing_options(samples), partial(measure, output), context
     )
     runs = _gather_tokens(table, schedule, context)
     stretches = _cut_stretches(runs, order.seq_len, bool(output.pad), context)
-    counts = np.array([len(stretch.row_ids) for stretch in stretches], np.int64)
-    context.budget.reserve(prices.sequences(int(counts.sum())))
-    reserve_plan(int(counts.sum()), order, context.budget)
+    sample_counts = np.array([len(stretch.row_ids) for stretch in stretches], np.int64)
+    context.budget.reserve(prices.sequences(int(sample_counts.sum())))
+    reserve_plan(int(sample_counts.sum()), order, context.budget)
 
+    # Then the samples become the rows of a new table. Each has the id of the row that it starts in.
     row_ids = np.concatenate([np.empty(0, np.int64), *(stretch.row_ids for stretch in stretches)])
     source = _SequenceRows(KeptColumns([run.tokens for run in runs]), stretches, order.seq_len, row_ids)
     columns = [Column(pa.field(column.name, list_of(column.type.value_type))) for column in table.columns]
-    index = [column for column in samples.table.columns if column.name == output.index_column]
+    index_columns = [column for column in samples.table.columns if column.name == output.index_column]
     sequences = Table(
         source,
-        [*index, *columns],
+        [*index_columns, *columns],
         replace(table.provenance, inputs=(), stored_schema=None),
         row_ids,
         features=table.features,
@@ -96,30 +98,33 @@ def form_sequences(samples: Samples, output: OutputOptions, context: Context) ->
         exact_names=table.exact_names,
     )
     keys = Keys(
-        source.rows, row_ids=row_ids, epochs=np.repeat([stretch.epoch for stretch in stretches], counts)
+        source.rows,
+        row_ids=row_ids,
+        epochs=np.repeat([stretch.epoch for stretch in stretches], sample_counts),
     )
     splits = {
-        name: np.flatnonzero(np.repeat([stretch.split == name for stretch in stretches], counts))
+        name: np.flatnonzero(np.repeat([stretch.split == name for stretch in stretches], sample_counts))
         for name in samples.selection.splits
     }
     selection: Selection = replace(
         samples.selection, keys=keys, rows=None, splits={**splits}, sources=schedule.sources
     )
+    # The samples are already in each epoch's order, so they must not be drawn again.
     return Samples(sequences, selection, replace(order, is_drawn=True, num_samples=None))
 
 
 def _keep_token_columns(table: Table, output: OutputOptions, context: Context) -> Table:
     """Return the table with only the lists that have an item for each token."""
     aligned = find_aligned_columns(table, flag("--seq-len"), context)
-    others = [column.name for column in table.columns if column.name not in aligned]
-    if labels := [name for name in others if name in table.labels]:
+    unaligned_names = [column.name for column in table.columns if column.name not in aligned]
+    if labels := [name for name in unaligned_names if name in table.labels]:
         raise OptionError(
             f"{flag('--seq-len')} joins rows, so their label {listed(labels)} has no sample to go with",
             f"{flag('--max-length')} caps the rows and keeps them apart",
         )
-    if left_out := [name for name in others if name != output.index_column]:
+    if left_out := [name for name in unaligned_names if name != output.index_column]:
         context.note(f"{flag('--seq-len')} leaves out {listed(left_out)}, without a value for each token")
-    return table.without_columns(others)
+    return table.without_columns(unaligned_names)
 
 
 def _drawing_options(samples: Samples) -> OrderOptions:
@@ -175,21 +180,22 @@ def _cut_stretches(runs: Sequence[_Run], length: int, keeps_rest: bool, reporter
     stretches = []
     first_token = 0
     for (epoch, split), group in groupby(runs, lambda run: (run.epoch, run.split)):
-        own_runs = list(group)
-        row_bounds = bounds_of(np.concatenate([run.lengths for run in own_runs]))
-        total = int(row_bounds[-1])
-        used = total if keeps_rest else total - total % length
-        first_rows = row_bounds.searchsorted(np.arange(0, used, length), "right") - 1
-        row_ids = np.concatenate([run.row_ids for run in own_runs])[first_rows]
-        stretches.append(_Stretch(epoch, split, first_token, used, row_ids))
-        first_token += total
+        split_runs = list(group)
+        row_bounds = bounds_of(np.concatenate([run.lengths for run in split_runs]))
+        token_count = int(row_bounds[-1])
+        used_tokens = token_count if keeps_rest else token_count - token_count % length
+        first_rows = row_bounds.searchsorted(np.arange(0, used_tokens, length), "right") - 1
+        row_ids = np.concatenate([run.row_ids for run in split_runs])[first_rows]
+        stretches.append(_Stretch(epoch, split, first_token, used_tokens, row_ids))
+        first_token += token_count
         if epoch == runs[0].epoch:
             place = f"{split}: " if split else ""
             later = " in the first epoch" if runs[-1].epoch > epoch else ""
             summary = f"{place}{counted(len(row_ids), 'sample')} of {counted(length, 'token')}{later}"
-            if used < total:
+            if used_tokens < token_count:
                 summary += (
-                    f"; dropped the last {counted(total - used, 'token')}, which {flag('--pad')} would keep"
+                    f"; dropped the last {counted(token_count - used_tokens, 'token')}, "
+                    f"which {flag('--pad')} would keep"
                 )
             reporter.note(summary)
     return stretches
@@ -234,6 +240,7 @@ class _SequenceRows:
             )
 
     def _read(self, columns: Sequence[Column], samples: range, tokens: range) -> Chunk:
+        """Read a range of tokens and cut it into these samples. The one column without tokens is --index-column."""
         items = self._tokens.read(tokens)
         offsets = text.from_numpy(np.minimum(np.arange(len(samples) + 1) * self._length, len(tokens)))
         cells = []

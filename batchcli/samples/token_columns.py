@@ -111,17 +111,21 @@ def copy_tokens(
 
 def _find_mismatches(table: Table, key: Column, lists: Sequence[Column], context: Context) -> dict[str, str]:
     """Describe, for each list column that has one, the first row in which it is not as long as the key."""
-    others = [column for column in lists if column.name != key.name]
+    other_lists = [column for column in lists if column.name != key.name]
     mismatches: dict[str, str] = {}
     start = 0
-    for wanted, *found in table.summarise([key, *others], _measure_columns, context) if others else ():
-        for column, lengths in zip(others, found, strict=True):
-            differing = np.flatnonzero(lengths != wanted)
+    for key_lengths, *other_lengths in (
+        table.summarise([key, *other_lists], _measure_columns, context) if other_lists else ()
+    ):
+        for column, lengths in zip(other_lists, other_lengths, strict=True):
+            differing = np.flatnonzero(lengths != key_lengths)
             if len(differing) and column.name not in mismatches:
                 first = differing[0]
                 row = row_ids_at(table.row_ids, start + differing)[0]
-                mismatches[column.name] = f"row {row} has {lengths[first]:,} items, not {wanted[first]:,.0f}"
-        start += len(wanted)
+                mismatches[column.name] = (
+                    f"row {row} has {lengths[first]:,} items, not {key_lengths[first]:,.0f}"
+                )
+        start += len(key_lengths)
     return mismatches
 
 
@@ -151,10 +155,10 @@ def _cut_lists(longest: int, lists: pa.Array, row_ids: Ints) -> pa.Array:
     if lengths.max(initial=0) <= longest:
         return lists
     starts, items = list_parts(lists)
-    kept = np.minimum(lengths, longest)
-    places = np.repeat(starts[:-1], kept) + positions_within(kept)
+    kept_lengths = np.minimum(lengths, longest)
+    places = np.repeat(starts[:-1], kept_lengths) + positions_within(kept_lengths)
     return pa.LargeListArray.from_arrays(
-        text.from_numpy(bounds_of(kept)), items.take(text.from_numpy(places))
+        text.from_numpy(bounds_of(kept_lengths)), items.take(text.from_numpy(places))
     )
 
 

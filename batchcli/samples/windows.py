@@ -107,7 +107,7 @@ def _select_windows(
         numbers = np.argsort(by_input)
         counts = np.bincount(sources.codes[places], minlength=len(sources.names)).tolist()
         input_sizes = list(zip(sources.names, counts, strict=True))
-    split_stops = np.cumsum([len(own) for own in starts_by_split.values()])
+    split_stops = np.cumsum([len(split_starts) for split_starts in starts_by_split.values()])
     splits: dict[str | None, Ints | None] = dict(
         zip(starts_by_split, np.split(numbers, split_stops[:-1]), strict=True)
     )
@@ -116,24 +116,24 @@ def _select_windows(
 
 
 def _make_futures(table: Table, output: OutputOptions) -> dict[str, Column]:
-    """Return the following values of each label whose past a bare --fill has filled. They stay missing where they were.
+    """Return a copy of each label that keeps its missing values, where a --fill that names no column has filled them.
 
-    A model would otherwise be trained and scored on values that nobody observed.
+    A window's targets come from that copy. A model would otherwise be trained and scored on values nobody observed.
     """
     source_of = {name: fitted.column for fitted in table.fitted for name in fitted.names}
     finder = ColumnFinder(
         list(dict.fromkeys(source_of.get(column.name, column.name) for column in table.columns))
     )
-    entries = (
+    fill_names = (
         output.earlier_fit.named_fills
         if output.earlier_fit
         else [name for name, _ in output.rules("fill").named]
     )
-    named = {finder.one("", name) for name in entries if finder.has(name)}
-    filled = {
+    explicitly_filled = {finder.one("", name) for name in fill_names if finder.has(name)}
+    filled_by_default = {
         name
         for fitted in table.fitted
-        if fitted.fill_rule and fitted.column not in named
+        if fitted.fill_rule and fitted.column not in explicitly_filled
         for name in fitted.names
     }
     return {
@@ -143,7 +143,7 @@ def _make_futures(table: Table, output: OutputOptions) -> dict[str, Column]:
             steps=(partial(_keep_missing, column.steps),),
         )
         for column in table.columns
-        if column.name in filled and column.name in table.labels and column.stored
+        if column.name in filled_by_default and column.name in table.labels and column.stored
     }
 
 
@@ -168,30 +168,37 @@ def _make_table(
     `futures` has the columns that give a label's following values, where those differ from its past.
     """
     partition_keys = table.keys.get("partition_by", ())
-    by_name = {column.name: column for column in [*partition_keys, *table.columns]}
-    label_names = _name_labels(table, by_name)
-    by_name |= {column.name: column for column in futures.values()}
-    label_sources = {name: futures.get(name, by_name[name]).name for name in table.labels}
-    stored, null_counts = _store_rows(replace(table, columns=list(by_name.values())), rows, context)
+    stored_by_name = {column.name: column for column in [*partition_keys, *table.columns]}
+    label_names = _name_labels(table, stored_by_name)
+    stored_by_name |= {column.name: column for column in futures.values()}
+    label_sources = {name: futures.get(name, stored_by_name[name]).name for name in table.labels}
+    stored_rows, null_counts = _store_rows(
+        replace(table, columns=list(stored_by_name.values())), rows, context
+    )
     _report_missing(table, null_counts, label_sources, context)
-    reaches = {name: Reach(name, shape.history - 1, 0) for name in by_name}
+    # By default a window has the value of its history's last row. Labels list the rows ahead instead, and features
+    # list the whole history.
+    reaches = {name: Reach(name, shape.history - 1, 0) for name in stored_by_name}
     reaches |= {
         label_names[name]: Reach(source, shape.lead, shape.horizon) for name, source in label_sources.items()
     }
     reaches |= {name: Reach(name, 0, shape.history) for name in table.features}
     columns = {
-        name: _describe_column(name, by_name[reach.column], reach.rows, not null_counts[reach.column])
+        name: _describe_column(name, stored_by_name[reach.column], reach.rows, not null_counts[reach.column])
         for name, reach in reaches.items()
     }
-    written = dict.fromkeys([*(column.name for column in table.columns), *label_names.values()])
-    row_columns = [_describe_column(name, by_name[reaches[name].column], 0, False) for name in written]
+    output_names = dict.fromkeys([*(column.name for column in table.columns), *label_names.values()])
+    row_columns = [
+        _describe_column(name, stored_by_name[reaches[name].column], rows=0, is_complete=False)
+        for name in output_names
+    ]
     future_classes = {
         label_names[name]: classes for name, classes in table.label_classes.items() if name in label_names
     }
     return replace(
         table,
-        source=WindowRows(stored, len(rows), row_columns, reaches, starts, shape.rows),
-        columns=[columns[name] for name in written],
+        source=WindowRows(stored_rows, len(rows), row_columns, reaches, starts, shape.rows),
+        columns=[columns[name] for name in output_names],
         labels=list(label_names.values()),
         keys={"partition_by": [columns[key.name] for key in partition_keys]} if partition_keys else {},
         label_classes={**table.label_classes, **future_classes},
@@ -232,11 +239,11 @@ def _report_missing(
         if name not in table.label_classes or source != name:
             changes.count(Change.MISSING_LABEL, name, null_counts[source])
     changes.report(reporter)
-    known = {fitted.column for fitted in table.fitted if fitted.scale_rule or fitted.fill_rule}.union(
-        table.labels
-    )
+    reported_names = {
+        fitted.column for fitted in table.fitted if fitted.scale_rule or fitted.fill_rule
+    }.union(table.labels)
     if counts := {
-        name: null_counts[name] for name in table.features if null_counts[name] and name not in known
+        name: null_counts[name] for name in table.features if null_counts[name] and name not in reported_names
     }:
         reporter.note(
             f"{counted(sum(counts.values()), 'missing value')} in {listed(counts)}: each window that reaches one "
@@ -278,15 +285,16 @@ def _store_rows(table: Table, rows: Ints, context: Context) -> tuple[KeptColumns
     names = [column.name for column in table.columns]
     row_bytes = max(source_bytes(table.source) // max(table.rows, 1), 8 * len(names))
     piece_rows = max(context.chunk_size(len(names)) // _PIECES_PER_CHUNK // row_bytes, 1)
+    # `gather` puts rows in order within the memory budget, so each piece is planned as a batch of one epoch.
     batches = Batches.of_size(rows, piece_rows)
     schedule = Schedule(iter([[Plan(batches, 0, len(batches))]]), range(1))
     keeper = PieceKeeper(listed(names), context)
     assembler = _PieceAssembler(names, keeper.shared_folder, Unit(1, is_file=False))
     pieces: dict[int, Piece] = {}
     null_counts = Counter[str]()
-    for assembled, own_null_counts in gather(table, schedule, assembler, lambda _: assembler, context):
-        pieces |= {number: keeper.keep(piece) for number, piece in assembled.items()}
-        null_counts.update(own_null_counts)
+    for new_pieces, new_null_counts in gather(table, schedule, assembler, lambda _: assembler, context):
+        pieces |= {number: keeper.keep(piece) for number, piece in new_pieces.items()}
+        null_counts.update(new_null_counts)
     return KeptColumns([pieces[number] for number in range(len(batches))]), null_counts
 
 

@@ -98,7 +98,7 @@ class Partners(NamedTuple):
 def index_texts(
     columns: Sequence[tuple[RowSource, Column]], threshold: Fraction, context: Context
 ) -> Iterator["NearSearch"]:
-    """Read and sign the texts of these columns. The search numbers them from 0, one column after another."""
+    """Yield a search over the MinHash signatures of these columns' texts, numbered from 0, column after column."""
     bands = Bands.for_threshold(float(threshold))
     count = sum(source.rows for source, _ in columns)
     context.budget.reserve(prices.signatures(count, bands.bins))
@@ -106,7 +106,7 @@ def index_texts(
     signatures = np.empty((count, bands.bins), np.uint8)
 
     def normalise_and_sign(texts: list[str]) -> tuple[pa.Array, Bytes]:
-        normalised = [" ".join(fold(own).split()) for own in texts]
+        normalised = [" ".join(fold(raw_text).split()) for raw_text in texts]
         values = pa.array(normalised, text.TEXT)
         if uses_kernel:
             return values, minhash.sign_texts(_for_kernel(values), bands.bins)
@@ -116,11 +116,11 @@ def index_texts(
         start = 0
         for source, column in columns:
             check_holds_text(column, flag("--near"))
-            for values, own_signatures in map_texts(
+            for values, chunk_signatures in map_texts(
                 source, column, normalise_and_sign, "hashing texts", context
             ):
                 store.add(values)
-                signatures[start : start + len(values)] = own_signatures
+                signatures[start : start + len(values)] = chunk_signatures
                 start += len(values)
         store.seal()
         yield NearSearch(store, signatures, bands, threshold, uses_kernel, context)
@@ -154,7 +154,7 @@ class NearSearch:
         With `first_query`, only the texts from that place on look for a partner, and only among those before it.
         """
         count = len(self._signatures)
-        found = Partners(np.full(count, -1), np.zeros(count))
+        best_partners = Partners(np.full(count, -1), np.zeros(count))
         is_target = np.ones(count, np.bool_)
         is_query = np.ones(count, np.bool_)
         if first_query:
@@ -164,10 +164,10 @@ class NearSearch:
         for targets, queries, starts, stops in self._list_buckets(order, is_query, is_target):
             partners, similarities = self._match(each_apart, targets, queries, starts, stops)
             matched = queries[partners >= 0]
-            found.rows[matched] = partners[partners >= 0]
-            found.similarities[matched] = similarities[partners >= 0]
+            best_partners.rows[matched] = partners[partners >= 0]
+            best_partners.similarities[matched] = similarities[partners >= 0]
             is_query[matched] = False
-        return found
+        return best_partners
 
     def find_groups(self, order: Ints) -> Ints:
         """Return, for each text, the lowest-numbered text of `order` that a chain of similar texts links it to."""
@@ -209,11 +209,17 @@ class NearSearch:
         choose = minhash.choose_partners if self._uses_kernel else _choose_partners_in_numpy
 
         def match_some(start: int) -> Partners:
-            own = slice(start, start + _QUERIES_AT_ONCE)
+            block = slice(start, start + _QUERIES_AT_ONCE)
             chosen = choose(
-                self._signatures, groups, targets, queries[own], starts[own], stops[own], self._least_equal
+                self._signatures,
+                groups,
+                targets,
+                queries[block],
+                starts[block],
+                stops[block],
+                self._least_equal,
             )
-            return self._confirm(queries[own], chosen)
+            return self._confirm(queries[block], chosen)
 
         parts = [Partners(np.empty(0, np.int64), np.empty(0))]
         parts += self._context.map(match_some, range(0, len(queries), _QUERIES_AT_ONCE))
@@ -277,27 +283,33 @@ def _bin_of(hashes: Hashes, bins: int) -> Ints:
 
 
 def _sign_in_numpy(texts: Sequence[str], bins: int) -> Bytes:
+    """Return each text's MinHash signature of one byte for each bin, as the C kernel would."""
     hashes, owners = _hash_pieces(texts)
-    least = np.full((len(texts), bins), _EMPTY)
-    np.minimum.at(least, (owners, _bin_of(hashes, bins)), hashes >> np.uint64(1))
-    has_text = (least != _EMPTY).any(axis=1)
+    least_hashes = np.full((len(texts), bins), _EMPTY)
+    np.minimum.at(least_hashes, (owners, _bin_of(hashes, bins)), hashes >> np.uint64(1))
+    has_text = (least_hashes != _EMPTY).any(axis=1)
     all_bins = np.arange(bins, dtype=np.uint64)
-    filled = least.copy()
-    rows, empty_bins = np.nonzero((least == _EMPTY) & has_text[:, None])
+    # A bin that no piece fell into copies another bin. Bins are tried in a fixed order until one has a hash.
+    filled_hashes = least_hashes.copy()
+    rows, empty_bins = np.nonzero((least_hashes == _EMPTY) & has_text[:, None])
     offsets = all_bins.copy()
     while len(rows):
         offsets += STEP
-        copied = least[rows, _bin_of(scramble(offsets), bins)[empty_bins]]
-        filled[rows, empty_bins] = copied
+        copied = least_hashes[rows, _bin_of(scramble(offsets), bins)[empty_bins]]
+        filled_hashes[rows, empty_bins] = copied
         rows = rows[copied == _EMPTY]
         empty_bins = empty_bins[copied == _EMPTY]
-    signatures: Bytes = scramble(filled + all_bins).astype(np.uint8) * has_text[:, None]
+    signatures: Bytes = scramble(filled_hashes + all_bins).astype(np.uint8) * has_text[:, None]
     return signatures
 
 
 def _choose_partners_in_numpy(
     signatures: Bytes, groups: Ints, targets: Ints, queries: Ints, starts: Ints, stops: Ints, least_equal: int
 ) -> Ints:
+    """Return each query's candidate whose signature agrees in most bins, or -1 if none agrees in `least_equal`.
+
+    A query's candidates are `targets[start:stop]`, apart from those in its own group.
+    """
     partners = np.full(len(queries), -1)
     most_equal = np.full(len(queries), least_equal - 1)
     for step in range(int((stops - starts).max(initial=0))):

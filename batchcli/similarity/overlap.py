@@ -49,18 +49,24 @@ class _Words(NamedTuple):
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "_Words":
-        characters, text_bounds = code_points([_APOSTROPHES.sub("", fold(own)) + " " for own in texts])
-        present = np.flatnonzero(np.bincount(characters))
-        class_of = np.zeros(present[-1] + 1, np.uint8)
-        class_of[present] = list(map(_classify, present.tolist()))
+        """Split the texts into words, without regard to case or apostrophes, and hash each word."""
+        characters, text_bounds = code_points(
+            [_APOSTROPHES.sub("", fold(raw_text)) + " " for raw_text in texts]
+        )
+        distinct_characters = np.flatnonzero(np.bincount(characters))
+        class_of = np.zeros(distinct_characters[-1] + 1, np.uint8)
+        class_of[distinct_characters] = list(map(_classify, distinct_characters.tolist()))
         classes = class_of[characters]
+        # A run of letters is one word. Any other character that is no separator is a word by itself.
         follows_letter = np.append(False, classes[:-1] == _LETTER)
         is_in_word = classes != _SEPARATOR
         is_start = is_in_word & ~((classes == _LETTER) & follows_letter)
         starts = np.flatnonzero(is_start[is_in_word])
         letters = characters[is_in_word].astype(np.uint64)
-        places = positions_within(np.diff(starts, append=len(letters))).astype(np.uint64)
-        hashes = np.add.reduceat(scramble(letters + places * STEP), starts) if len(starts) else letters
+        places_in_word = positions_within(np.diff(starts, append=len(letters))).astype(np.uint64)
+        hashes = (
+            np.add.reduceat(scramble(letters + places_in_word * STEP), starts) if len(starts) else letters
+        )
         return cls(scramble(hashes), np.flatnonzero(is_start).searchsorted(text_bounds))
 
     @property
@@ -129,20 +135,27 @@ class PassageIndex:
         count = 0
         for words in map_texts(source, column, _Words.of, "indexing passages", context):
             lengths = np.minimum(words.counts, length)
-            for own_length in np.unique(lengths[lengths > 0]).tolist():
+            for passage_length in np.unique(lengths[lengths > 0]).tolist():
                 starts = (
                     words.list_starts(length)
-                    if own_length == length
-                    else words.bounds[:-1][lengths == own_length]
+                    if passage_length == length
+                    else words.bounds[:-1][lengths == passage_length]
                 )
-                hashes = words.hash_runs(starts, own_length), words.hash_runs(starts, own_length, which=1)
-                parts.setdefault(own_length, []).append(_Passages(*hashes, first_row + words.text_of(starts)))
-                if own_length >= self._shortest:
+                hashes = (
+                    words.hash_runs(starts, passage_length),
+                    words.hash_runs(starts, passage_length, which=1),
+                )
+                parts.setdefault(passage_length, []).append(
+                    _Passages(*hashes, first_row + words.text_of(starts))
+                )
+                if passage_length >= self._shortest:
                     openings.append(words.hash_runs(starts, self._shortest))
                 count += len(starts)
             context.budget.reserve(prices.passages(name, count))
             first_row += len(lengths)
-        self._passages = {own_length: _Passages.join(parts[own_length]) for own_length in sorted(parts)}
+        self._passages = {
+            passage_length: _Passages.join(parts[passage_length]) for passage_length in sorted(parts)
+        }
         # Most places in a text start no passage, and this table of the passages' openings shows that in one look.
         self._shift = np.uint64(64 - min(max(16 * count, 2).bit_length(), 30))
         self._may_open = np.zeros(1 << (64 - int(self._shift)), np.bool_)
@@ -165,7 +178,9 @@ class PassageIndex:
         context.budget.reserve(prices.row_matches(source.rows + self._rows))
         of_scanned = np.full(source.rows, self._rows)
         # For each passage, at the place of its first entry, the first scanned row that has it.
-        first_seen = {length: np.full(len(own.rows), source.rows) for length, own in self._passages.items()}
+        first_seen = {
+            length: np.full(len(passages.rows), source.rows) for length, passages in self._passages.items()
+        }
         first_row = 0
         for count, hits in map_texts(source, column, self._search, "looking for passages", context):
             for length, (rows, places) in hits.items():

@@ -73,11 +73,11 @@ def _find_message_keys(type: pa.DataType) -> tuple[str, str] | None:
 
 def _join_messages(chats: pa.Array, speaker_key: str, text_key: str) -> pa.Array:
     """Return each chat as one text. System messages are left out, since unrelated chats often share them."""
-    joined = []
+    joined_texts = []
     for chat in chats.to_pylist():
         spoken = [message for message in chat or () if message and message[speaker_key] != "system"]
-        joined.append("\n".join(message[text_key] or "" for message in spoken))
-    return pa.array(joined, text.TEXT)
+        joined_texts.append("\n".join(message[text_key] or "" for message in spoken))
+    return pa.array(joined_texts, text.TEXT)
 
 
 def map_texts(

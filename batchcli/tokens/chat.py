@@ -167,20 +167,24 @@ class ChatEncoder:
         return aliased.replace(_HIDING_MARK, "")
 
     def finish(self) -> tuple[TokenLists, Mask, Ints]:
-        """Tokenise all that was added. Return the ids, which of them are labels, and each last special token's id."""
+        """Tokenise the conversations that were added.
+
+        Return their ids, a mask of the ids that are labels, and the id of each one's last special token, or -1.
+        """
         tokenizer = self._tokenizer
         tokens = tokenizer.encode([conversation.text for conversation in self._rendered])
         headings = {turn.heading for conversation in self._rendered for turn in conversation.turns}
         heading_ids = {heading: tokenizer.encode([heading]).ids for heading in headings}
-        all_places = tokenizer.find_special(tokens.ids)
-        all_places = all_places[tokens.ids[all_places] != tokenizer.files.unknown_id]
+        all_special_places = tokenizer.find_special(tokens.ids)
+        # The token for unknown words is special too, but comes from the messages and not from the template.
+        all_special_places = all_special_places[tokens.ids[all_special_places] != tokenizer.files.unknown_id]
         is_label = np.zeros(len(tokens.ids), np.bool_)
         last_special_ids = np.full(len(self._rendered), -1)
         bounds = bounds_of(tokens.lengths).tolist()
-        first_places = all_places.searchsorted(bounds).tolist()
+        special_bounds = all_special_places.searchsorted(bounds).tolist()
         for number, conversation in enumerate(self._rendered):
             start, stop = bounds[number : number + 2]
-            special_places = all_places[first_places[number] : first_places[number + 1]]
+            special_places = all_special_places[special_bounds[number] : special_bounds[number + 1]]
             if len(special_places) != conversation.special_count:
                 raise InputError(
                     f"{tokenizer.files.name} tokenises its chat template's special tokens as text"
@@ -190,8 +194,10 @@ class ChatEncoder:
             for turn in conversation.turns:
                 opening = special_places[turn.opening] if turn.opening >= 0 else start
                 # A token that joins the heading's end to the answer's start belongs to the answer.
-                first = opening + _count_common_start(heading_ids[turn.heading], tokens.ids[opening:stop])
-                is_label[first : special_places[turn.closing] + 1] = True
+                answer_start = opening + _count_common_start(
+                    heading_ids[turn.heading], tokens.ids[opening:stop]
+                )
+                is_label[answer_start : special_places[turn.closing] + 1] = True
         return tokens, is_label, last_special_ids
 
 

@@ -98,13 +98,13 @@ def _download(name: str) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     model, _, revision = name.partition("@")
-    wanted = [_DEFINITION, _TEMPLATE, _SETTINGS, _SPECIAL_TOKENS, _MODEL]
+    file_names = [_DEFINITION, _TEMPLATE, _SETTINGS, _SPECIAL_TOKENS, _MODEL]
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(model, revision=revision or None, allow_patterns=wanted))
+            return Path(snapshot_download(model, revision=revision or None, allow_patterns=file_names))
     except errors.GatedRepoError:
         problem = f"{model} is gated; accept its terms on its page of the Hugging Face Hub, and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -131,26 +131,27 @@ def _describe_hub_failure(error: BaseException) -> str:
 
 
 def _parse_files(name: str, stored: bytes, folder: Path) -> TokenizerFiles:
+    """Combine `stored`, the bytes of a tokenizer.json, with the settings in its folder, as transformers would."""
     definition = json.loads(stored)
     settings = _read_json(folder / _SPECIAL_TOKENS) | _read_json(folder / _SETTINGS)
-    model = _read_json(folder / _MODEL)
+    model_config = _read_json(folder / _MODEL)
     vocabulary = definition["model"]["vocab"]
     if isinstance(vocabulary, list):
         # A Unigram model lists its tokens, each with a score.
         vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
-    added = _list_added_tokens(definition, settings)
-    special_ids = {token["content"]: token["id"] for token in added if token["special"]}
-    named_tokens = _name_tokens(settings, model, special_ids)
-    known_ids = vocabulary | {token["content"]: token["id"] for token in added}
+    added_tokens = _list_added_tokens(definition, settings)
+    special_ids = {token["content"]: token["id"] for token in added_tokens if token["special"]}
+    named_tokens = _name_tokens(settings, model_config, special_ids)
+    known_ids = vocabulary | {token["content"]: token["id"] for token in added_tokens}
     for token in named_tokens.values():
         if token not in special_ids and token in known_ids:
             # transformers makes a special token of each token that the settings name.
             special_ids[token] = known_ids[token]
-            added = [other for other in added if other["content"] != token]
-            added.append(make_added_token(token, known_ids[token]))
-    definition |= {"added_tokens": added, "padding": None, "truncation": None}
+            added_tokens = [other for other in added_tokens if other["content"] != token]
+            added_tokens.append(make_added_token(token, known_ids[token]))
+    definition |= {"added_tokens": added_tokens, "padding": None, "truncation": None}
     if "dropout" in definition["model"]:
-        # It would give other ids in each run.
+        # BPE dropout would give other ids in each run.
         definition["model"]["dropout"] = None
     return TokenizerFiles(
         name=name,
@@ -161,7 +162,7 @@ def _parse_files(name: str, stored: bytes, folder: Path) -> TokenizerFiles:
         unknown_id=definition["model"].get("unk_id", known_ids.get(definition["model"].get("unk_token"))),
         named_tokens=named_tokens,
         chat_template=_read_chat_template(folder, settings),
-        has_token_types=_has_token_types(settings, model),
+        has_token_types=_has_token_types(settings, model_config),
     )
 
 
@@ -189,7 +190,7 @@ def _name_tokens(
     settings: dict[str, Any], model: dict[str, Any], special_ids: Mapping[str, int]
 ) -> dict[str, str]:
     """Return the token for each role, from the tokeniser's settings, or the model's, or else by its usual name."""
-    named = {}
+    named_tokens = {}
     for role in _ROLES:
         token = settings.get(f"{role}_token")
         if isinstance(token, dict):
@@ -199,8 +200,8 @@ def _name_tokens(
             by_name = [text for text in _USUAL_NAMES.get(role, ()) if text in special_ids]
             token = next(iter(by_model + by_name), None)
         if token:
-            named[f"{role}_token"] = token
-    return named
+            named_tokens[f"{role}_token"] = token
+    return named_tokens
 
 
 def _read_chat_template(folder: Path, settings: dict[str, Any]) -> str | None:

@@ -88,23 +88,26 @@ class Tokenizer:
         (framed,) = self._library.encode_batch([word if text_count == 1 else (word, word)])
         ids = list(framed.ids)
         types = list(framed.type_ids)
-        spans = []
+        # Whatever lies before, between and after the word's own ids is a run of special tokens.
+        special_spans = []
         text_types = []
         start = 0
         for _ in range(text_count):
-            places = (
+            word_places = (
                 place for place in range(start, len(ids)) if ids[place : place + len(word_ids)] == word_ids
             )
-            stop = next(places, None)
+            stop = next(word_places, None)
             if stop is None or not word_ids:
                 raise InputError(
                     f"{flag('--tokenizer')}: can't tell where {self.files.name} puts its special tokens"
                 )
-            spans.append(slice(start, stop))
+            special_spans.append(slice(start, stop))
             text_types.append(types[stop])
             start = stop + len(word_ids)
-        spans.append(slice(start, None))
-        return Frame([ids[span] for span in spans], [types[span] for span in spans], text_types)
+        special_spans.append(slice(start, None))
+        return Frame(
+            [ids[span] for span in special_spans], [types[span] for span in special_spans], text_types
+        )
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:

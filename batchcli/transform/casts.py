@@ -37,22 +37,23 @@ def cast_to_dtypes(table: Table, options: OutputOptions, context: Context) -> Ta
     by_name = {column.name: column for column in table.columns}
     bare_dtype, entries = options.dtypes()
     finder = ColumnFinder(list(by_name))
-    optional = options.earlier_fit.cast_columns if options.earlier_fit else ()
-    named = {
+    # This input may lack a column whose type was inherited through --fit-from.
+    optional_names = options.earlier_fit.cast_columns if options.earlier_fit else ()
+    named_dtypes = {
         finder.one(flag("--dtype"), column): dtype
         for column, dtype in entries
-        if column in by_name or column not in optional
+        if column in by_name or column not in optional_names
     }
-    by_default = dict.fromkeys(table.features, bare_dtype) if bare_dtype else {}
-    changed = {}
+    default_dtypes = dict.fromkeys(table.features, bare_dtype) if bare_dtype else {}
+    cast_columns = {}
     not_numbers = []
-    for name, dtype in (by_default | named).items():
+    for name, dtype in (default_dtypes | named_dtypes).items():
         column = by_name[name]
         target = pa.type_for_alias(dtype)
         type = _cast_type(column.type, target)
         if type is not None:
-            changed[name] = column.then(type, partial(cast_numbers, target, name), may_refuse=True)
-        elif name in named:
+            cast_columns[name] = column.then(type, partial(cast_numbers, target, name), may_refuse=True)
+        elif name in named_dtypes:
             raise OptionError(
                 f"{flag('--dtype')}: column {quoted(name)} is {column.type}, not numbers",
                 f"{flag('--types')} reads text as numbers",
@@ -61,7 +62,7 @@ def cast_to_dtypes(table: Table, options: OutputOptions, context: Context) -> Ta
             not_numbers.append(name)
     if not_numbers:
         context.note(f"{flag('--dtype')} leaves {listed(not_numbers)} unchanged: it casts only numbers")
-    return table.with_columns(changed)
+    return table.with_columns(cast_columns)
 
 
 def round_floats_for_array(table: Table, options: OutputOptions, context: Context) -> Table:
@@ -144,13 +145,13 @@ def cast_to_time_unit(table: Table, options: OutputOptions, context: Context) ->
                 f"{flag('--time-unit us')} writes microseconds"
             )
         return table
-    changed = {}
+    cast_columns = {}
     for column in table.columns:
         type = _type_in_unit(column.type, unit)
         if type != column.type:
             convert = partial(_convert_timestamps, column.name, unit, type)
-            changed[column.name] = column.then(type, convert, may_refuse=True)
-    return table.with_columns(changed)
+            cast_columns[column.name] = column.then(type, convert, may_refuse=True)
+    return table.with_columns(cast_columns)
 
 
 def _type_in_unit(type: pa.DataType, unit: str) -> pa.DataType:

@@ -58,10 +58,10 @@ class ColumnRules:
 def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> list[ColumnRules]:
     """Return the rules of each column that gets any, in the table's order."""
     # In windows, a label's past is a feature. Its classes are no quantities, and --encode-labels codes them.
-    classes = table.labels if options.encode_labels else ()
-    uncoded = replace(table, features=[name for name in table.features if name not in classes])
-    categories = _Assignment.of("categories", _has_categories, uncoded, options, reporter)
-    scales = _Assignment.of("scale", _can_scale, uncoded, options, reporter)
+    class_labels = table.labels if options.encode_labels else ()
+    without_classes = replace(table, features=[name for name in table.features if name not in class_labels])
+    categories = _Assignment.of("categories", _has_categories, without_classes, options, reporter)
+    scales = _Assignment.of("scale", _can_scale, without_classes, options, reporter)
     if in_both := sorted(categories.named & scales.named):
         raise OptionError(
             f"column {quoted(in_both[0])} is in both {flag('--scale')} and {flag('--categories')}; keep it in one"
@@ -69,26 +69,28 @@ def assign_rules(table: Table, options: OutputOptions, reporter: Reporter) -> li
     _check_bare_value(options.rules("fill")[0])
     fills = _Assignment.of("fill", _can_fill, table, options, reporter)
     _note_partial_fill(fills, table.features, reporter)
-    assigned = []
+    column_rules = []
     for column in table.columns:
         name = column.name
+        # A column is coded or scaled, never both. An option that names the column wins, and otherwise coding does.
         coding = None if name in scales.named else categories.rules.get(name)
         scale = None if coding else scales.rules.get(name)
         fill = fills.rules.get(name)
-        value = None
+        fill_value = None
         if fill is not None and fill not in FILL_RULES:
-            value = _parse_fill_value(fill, column.type)
+            fill_value = _parse_fill_value(fill, column.type)
             fill = "value"
         elif (
             fill in STATISTICS
             and name not in fills.named
-            and (coding or name in classes or not holds_numbers(column.type))
+            and (coding or name in class_labels or not holds_numbers(column.type))
         ):
+            # A --fill that names no column reaches categories and text too, which have no mean or median.
             fill = "mode"
         if fill or scale or coding:
-            is_bare = bool(coding) and name not in categories.named
-            assigned.append(ColumnRules(column, fill, value, scale, coding, is_bare))
-    return assigned
+            has_bare_categories = bool(coding) and name not in categories.named
+            column_rules.append(ColumnRules(column, fill, fill_value, scale, coding, has_bare_categories))
+    return column_rules
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,8 @@ class _Assignment:
         by_name = {column.name: column for column in table.columns}
         finder = ColumnFinder(list(by_name))
         bare_rule, entries = options.rules(option)
-        named = {finder.one(flag_of(option), column): rule for column, rule in entries}
-        for name, rule in named.items():
+        rule_by_name = {finder.one(flag_of(option), column): rule for column, rule in entries}
+        for name, rule in rule_by_name.items():
             if not suits(by_name[name], rule, True):
                 raise _unsuitable_rule(option, by_name[name], rule)
         by_default = {}
@@ -122,7 +124,7 @@ class _Assignment:
             }
             if not by_default:
                 reporter.note(f"{flag_of(option, bare_rule)} has no effect: it suits no feature")
-        return cls(by_default | named, set(named))
+        return cls(by_default | rule_by_name, set(rule_by_name))
 
 
 def _unsuitable_rule(option: str, column: Column, rule: str) -> OptionError:
@@ -139,11 +141,11 @@ def _note_partial_fill(fills: _Assignment, features: Sequence[str], reporter: Re
     by_value = [
         name for name, rule in fills.rules.items() if name not in fills.named and rule not in FILL_RULES
     ]
-    others = [name for name in features if name not in fills.rules]
-    if by_value and others:
+    unfilled_names = [name for name in features if name not in fills.rules]
+    if by_value and unfilled_names:
         reporter.note(
             f"{flag('--fill')} takes {quoted(fills.rules[by_value[0]])} as a value for {listed(by_value)}; "
-            f"it does not suit {listed(others)}"
+            f"it does not suit {listed(unfilled_names)}"
         )
 
 

@@ -45,7 +45,7 @@ def inherit_options(
 ) -> tuple[InputOptions, OutputOptions, dict[str, Any]]:
     """Add the earlier run's figures to the options, with every option of that run that changes values.
 
-    Where this run gives an option too, its own word counts, and both runs' --na-values do. The third result is
+    Where this run gives an option too, that one wins, but the --na-values of both runs apply. The third result is
     all the earlier options, as its manifest records them.
     """
     assert output.fit_from
@@ -59,7 +59,20 @@ def inherit_options(
         earlier_source, earlier_output = _recorded_options(manifest, source)
     except (OptionError, TypeError) as error:
         raise IntegrityError(f"{name}: the manifest is damaged: its options are not valid") from error
-    source = replace(
+    source = _merge_input_options(earlier_source, source)
+    earlier_bare_dtype, dtype_entries = earlier_output.dtypes()
+    column_dtypes = _name_columns_exactly(dtype_entries, manifest)
+    bare_dtype, _ = output.dtypes()
+    inherited_dtypes = [earlier_bare_dtype] if earlier_bare_dtype and not bare_dtype else []
+    inherited_dtypes += [f"{column}={type}" for column, type in column_dtypes]
+    earlier_fit = _describe_fit(manifest, name, cast_columns=[column for column, _ in column_dtypes])
+    output = replace(output, dtype=_join_entries(inherited_dtypes, output.dtype), earlier_fit=earlier_fit)
+    return source, output, manifest.options
+
+
+def _merge_input_options(earlier_source: InputOptions, source: InputOptions) -> InputOptions:
+    """Add the earlier run's ways of reading cells to this run's. This input may lack columns that they name."""
+    return replace(
         source,
         na_values=_join_entries(earlier_source.na_values, source.na_values),
         types=_join_entries(earlier_source.types, source.types),
@@ -77,16 +90,6 @@ def inherit_options(
             )
             for column, _ in entries
         ),
-    )
-    general, entries = earlier_output.dtypes()
-    named = _name_columns_exactly(entries, manifest)
-    dtype = [general] if general and not output.dtypes()[0] else []
-    dtype += [f"{column}={type}" for column, type in named]
-    earlier = _describe_fit(manifest, name, cast_columns=[column for column, _ in named])
-    return (
-        source,
-        replace(output, dtype=_join_entries(dtype, output.dtype), earlier_fit=earlier),
-        manifest.options,
     )
 
 
@@ -106,9 +109,9 @@ def _recorded_options(manifest: Manifest, source: InputOptions) -> tuple[InputOp
     return earlier_source.check_values(), OutputOptions(dtype=tuple(options.get("dtype", ()))).check_values()
 
 
-def _join_entries(earlier: Iterable[str], own: Sequence[str]) -> tuple[str, ...]:
+def _join_entries(earlier: Iterable[str], current: Sequence[str]) -> tuple[str, ...]:
     """Return the entries of an option from both runs. This run's come last, since the last entry counts."""
-    return (*(entry for entry in earlier if entry not in own), *own)
+    return (*(entry for entry in earlier if entry not in current), *current)
 
 
 def _name_columns_exactly(entries: Sequence[tuple[str, str]], manifest: Manifest) -> list[tuple[str, str]]:
@@ -172,43 +175,49 @@ def _apply_rules_in_time(table: Table, figures: Sequence[Fitted], context: Conte
     """Fill by previous values and read the dates of a calendar, as the earlier run did before it fitted."""
     present = {column.name for column in table.columns}
     figures = [fitted for fitted in figures if fitted.column in present]
-    filled = [fitted.column for fitted in figures if fitted.fill_rule == "previous"]
+    names_to_fill = [fitted.column for fitted in figures if fitted.fill_rule == "previous"]
     dated = [fitted.column for fitted in figures if fitted.categories_rule == "calendar"]
-    return prepare_columns(table, filled, dated, context)
+    return prepare_columns(table, names_to_fill, dated, context)
 
 
 def _take_earlier_roles(table: Table, earlier: EarlierFit, reporter: Reporter) -> Table:
     """Keep just the earlier features, in their order, as the model needs them. The labels may be absent."""
     by_name = {column.name: column for column in table.columns}
     present_features = set(table.features)
-    lacking = [name for name in earlier.features if name not in present_features]
+    missing_features = [name for name in earlier.features if name not in present_features]
     if table.provenance.is_sparse:
-        by_name |= {name: _zero_column(name) for name in lacking if name.isdigit()}
-        lacking = [name for name in lacking if not name.isdigit()]
-    if lacking and (
-        table.exact_names.get("features") or set(lacking) & set(table.exact_names.get("exclude", ()))
-    ):
-        option = flag("--features") if table.exact_names.get("features") else flag("--exclude")
+        # A sparse file omits a numbered feature that is 0 in all its rows.
+        by_name |= {name: _zero_column(name) for name in missing_features if name.isdigit()}
+        missing_features = [name for name in missing_features if not name.isdigit()]
+    chooses_features = bool(table.exact_names.get("features"))
+    excluded_names = table.exact_names.get("exclude", ())
+    if missing_features and (chooses_features or set(missing_features) & set(excluded_names)):
+        option = flag("--features") if chooses_features else flag("--exclude")
         raise InputError(
-            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
+            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(missing_features)}, "
             f"which {option} leaves out",
             f"pass no {option}; {flag('--label')} keeps another column, such as an id",
         )
-    if lacking:
+    if missing_features:
         raise InputError(
-            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(lacking)}, "
+            f"{flag('--fit-from')}: {earlier.name} was made with the features {listed(missing_features)}, "
             "which this input lacks",
-            _suggest_renaming(lacking, table.features),
+            _suggest_renaming(missing_features, table.features),
         )
     labels = list(dict.fromkeys([*(name for name in earlier.labels if name in by_name), *table.labels]))
     # A column such as that of --index-column is no feature, so the model never sees it.
-    leading = [name for name in by_name if name in table.unnumbered and name not in table.features]
-    kept = {*earlier.features, *labels, *leading}
-    if others := [name for name in by_name if name not in kept]:
+    index_names = [name for name in by_name if name in table.unnumbered and name not in table.features]
+    kept_names = {*earlier.features, *labels, *index_names}
+    if extra_names := [name for name in by_name if name not in kept_names]:
         reporter.note(
-            f"leaving out {listed(others)}, which {earlier.name} was made without; {flag('--label')} keeps a column"
+            f"leaving out {listed(extra_names)}, which {earlier.name} was made without; "
+            f"{flag('--label')} keeps a column"
         )
-    columns = [by_name[name] for name in dict.fromkeys([*leading, *earlier.columns, *labels]) if name in kept]
+    columns = [
+        by_name[name]
+        for name in dict.fromkeys([*index_names, *earlier.columns, *labels])
+        if name in kept_names
+    ]
     return replace(table, columns=columns, features=earlier.features, labels=labels)
 
 

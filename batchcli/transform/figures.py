@@ -150,8 +150,8 @@ def _scale_by_series(
 
 def _make_series_steps(table: Table, figures: Sequence[Fitted], reporter: Reporter) -> dict[str, Step]:
     """Return the step of each column that is scaled by series. A series with no figures gets those of all series."""
-    by_series = [fitted for fitted in figures if fitted.scale_rule == "series"]
-    if not by_series:
+    series_figures = [fitted for fitted in figures if fitted.scale_rule == "series"]
+    if not series_figures:
         return {}
     timeline = table.timeline
     if timeline is None or timeline.series is None:
@@ -159,22 +159,22 @@ def _make_series_steps(table: Table, figures: Sequence[Fitted], reporter: Report
             f"{flag('--fit-from')}: the earlier run had {flag('--scale series')}, "
             f"which needs {flag('--time')} and {flag('--series')}"
         )
-    names = [str(timeline.name_of(code)) for code in range(timeline.series_count)]
-    series_of_row = np.zeros(table.rows, index_type(len(names)))
+    series_names = [str(timeline.name_of(code)) for code in range(timeline.series_count)]
+    series_of_row = np.zeros(table.rows, index_type(len(series_names)))
     series_of_row[timeline.rows] = timeline.series
     steps: dict[str, Step] = {}
-    unfitted: dict[str, None] = {}
-    for fitted in by_series:
-        known = fitted.by_series or {}
-        unfitted |= dict.fromkeys(name for name in names if name not in known)
-        scalings = np.array([known.get(name, (fitted.offset, fitted.divisor)) for name in names]).reshape(
-            -1, 2
-        )
+    unfitted_series: dict[str, None] = {}
+    for fitted in series_figures:
+        scaling_of_series = fitted.by_series or {}
+        unfitted_series |= dict.fromkeys(name for name in series_names if name not in scaling_of_series)
+        scalings = np.array(
+            [scaling_of_series.get(name, (fitted.offset, fitted.divisor)) for name in series_names]
+        ).reshape(-1, 2)
         steps[fitted.column] = partial(_scale_by_series, scalings, series_of_row, table.row_ids)
-    if unfitted:
+    if unfitted_series:
         reporter.note(
-            f"{counted(len(unfitted), 'series has', 'series have')} no training values, so the figures of all "
-            f"series together scale {listed(unfitted)}"
+            f"{counted(len(unfitted_series), 'series has', 'series have')} no training values, so the figures of all "
+            f"series together scale {listed(unfitted_series)}"
         )
     return steps
 
@@ -185,10 +185,10 @@ def _calendar_part(part: str, times: pa.Array, row_ids: Ints) -> pa.Array:
 
 def _category_codes(categories: CodeBook, keeps_missing: bool, values: pa.Array, row_ids: Ints) -> pa.Array:
     """Return each value's position among the categories, or -1."""
-    found = pc.dictionary_encode(as_categories(unwrap_values(values)), null_encoding="encode")
-    names = category_text(found.dictionary)
+    encoded = pc.dictionary_encode(as_categories(unwrap_values(values)), null_encoding="encode")
+    names = category_text(encoded.dictionary)
     codes = categories.look_up(names).fill_null(-1)
-    return (pc.if_else(names.is_null(), None, codes) if keeps_missing else codes).take(found.indices)
+    return (pc.if_else(names.is_null(), None, codes) if keeps_missing else codes).take(encoded.indices)
 
 
 def _count_unseen(codes: pa.Array) -> int:
@@ -294,17 +294,19 @@ def _scale_and_code(
     if is_list(column.type):
         return _code_lists(column, figures)
     is_one_hot = figures.categories_rule == "onehot"
-    code = partial(_category_codes, CodeBook(pa.array(figures.categories, text.TEXT)), not is_one_hot)
+    to_codes = partial(_category_codes, CodeBook(pa.array(figures.categories, text.TEXT)), not is_one_hot)
     if is_label and not is_one_hot:
         # Only --unmatched null lets an unseen label come this far.
-        return [column.then(pa.int64(), code).then(pa.int64(), _null_if_unseen)]
+        return [column.then(pa.int64(), to_codes).then(pa.int64(), _null_if_unseen)]
     change = Change.UNSEEN_ONE_HOT if is_one_hot else Change.UNSEEN_CODE
-    column = column.then(pa.int64(), CountedStep(code, change, _count_unseen, _name_unseen))
+    column = column.then(pa.int64(), CountedStep(to_codes, change, _count_unseen, _name_unseen))
     if not is_one_hot:
         return [column]
     return [
-        replace(column.then(pa.int8(), partial(_one_hot, code)), field=pa.field(name, pa.int8(), False))
-        for code, name in enumerate(figures.names)
+        replace(
+            column.then(pa.int8(), partial(_one_hot, number)), field=pa.field(name, pa.int8(), nullable=False)
+        )
+        for number, name in enumerate(figures.names)
     ]
 
 
@@ -313,23 +315,23 @@ def apply_figures(
 ) -> Table:
     """Return the table with these figures applied.
 
-    `missing` has the count of missing values of each column, if known.
+    `missing` has the count of missing values of each column, if known. A column with none is not filled.
     """
     by_name = {column.name: column for column in table.columns}
-    filled = {
+    filled_columns = {
         fitted.column: fill_column(by_name[fitted.column], fitted.fill)
         for fitted in figures
         if fitted.fill is not None and missing.get(fitted.column, 1)
     }
-    _report_filling(figures, by_name, filled, missing, reporter)
-    results = {name: [column] for name, column in by_name.items()}
+    _report_filling(figures, by_name, filled_columns, missing, reporter)
+    outputs_by_name = {name: [column] for name, column in by_name.items()}
     series_steps = _make_series_steps(table, figures, reporter)
     for fitted in figures:
-        column = filled.get(fitted.column, by_name[fitted.column])
-        results[fitted.column] = _scale_and_code(
+        column = filled_columns.get(fitted.column, by_name[fitted.column])
+        outputs_by_name[fitted.column] = _scale_and_code(
             column, fitted, fitted.column in table.labels, series_steps.get(fitted.column)
         )
-    columns = list(chain.from_iterable(results.values()))
+    columns = list(chain.from_iterable(outputs_by_name.values()))
     if not columns:
         raise InputError(f"{flag('--categories')} leaves no columns, since there are no training rows")
     for name, count in Counter(column.name for column in columns).items():
@@ -338,8 +340,8 @@ def apply_figures(
                 f"{flag('--categories')}: two columns would be named {quoted(name)}",
                 f"{flag('--rename')} one",
             )
-    features = [column.name for name in table.features for column in results[name]]
-    labels = [column.name for name in table.labels for column in results[name]]
+    features = [column.name for name in table.features for column in outputs_by_name[name]]
+    labels = [column.name for name in table.labels for column in outputs_by_name[name]]
     return replace(table, columns=columns, features=features, labels=labels, fitted=figures)
 
 
@@ -350,17 +352,18 @@ def _report_filling(
     missing: Mapping[str, int],
     reporter: Reporter,
 ) -> None:
+    """Note how many values are filled, and which columns become floats because of their fill."""
     if counts := {name: missing[name] for name in filled if name in missing}:
         reporter.note(f"filling {counted(sum(counts.values()), 'missing value')} in {listed(counts)}")
-    retyped = []
+    retyped_names = []
     for fitted in figures:
         name = fitted.column
-        is_final = name in filled and not (fitted.scale_rule or fitted.categories_rule)
+        is_only_filled = name in filled and not (fitted.scale_rule or fitted.categories_rule)
         if (
-            is_final
+            is_only_filled
             and kind_of(filled[name].type) == "float"
             and kind_of(before[name].type) in ("integer", "other")
         ):
-            retyped.append(name)
-    if retyped:
-        reporter.note(f"the values of {listed(retyped)} become floats, to hold what fills them")
+            retyped_names.append(name)
+    if retyped_names:
+        reporter.note(f"the values of {listed(retyped_names)} become floats, to hold what fills them")

@@ -151,9 +151,9 @@ class _Survey:
     def tally(self) -> tuple[pa.Array, Ints]:
         """Merge the tallies into one, and return its distinct values and their counts."""
         values, counts = zip(*self.tallies, strict=True)
-        found = pc.dictionary_encode(text.combine(values))
-        totals = np.bincount(found.indices.to_numpy(), np.concatenate(counts), len(found.dictionary))
-        self.tallies = [(found.dictionary, totals.astype(np.int64))]
+        encoded = pc.dictionary_encode(text.combine(values))
+        totals = np.bincount(encoded.indices.to_numpy(), np.concatenate(counts), len(encoded.dictionary))
+        self.tallies = [(encoded.dictionary, totals.astype(np.int64))]
         return self.tallies[0]
 
 
@@ -165,8 +165,10 @@ def _survey_columns(table: Table, rules: Sequence[ColumnRules], context: Context
     for group in _group_into_passes(rules, _count_training_rows(table), context):
         context.begin("fitting", table.rows, "rows")
         survey_chunk = partial(_survey_chunk, group, table.training, table.row_ids)
-        for rows, found in each_chunk(table.source, [rule.column for rule in group], survey_chunk, context):
-            for rule, of_chunk in zip(group, found, strict=True):
+        for rows, chunk_surveys in each_chunk(
+            table.source, [rule.column for rule in group], survey_chunk, context
+        ):
+            for rule, of_chunk in zip(group, chunk_surveys, strict=True):
                 surveys[rule.name].add(of_chunk)
                 _merge_tallies(rule, surveys[rule.name], context)
             context.advance(rows)
@@ -185,12 +187,12 @@ def _group_into_passes(
 ) -> Iterator[Sequence[ColumnRules]]:
     """Yield the rules of each pass. A median needs all its column's values, so a pass takes as many as have room."""
     medians = [rule for rule in rules if rule.fill == "median"]
-    others = [rule for rule in rules if rule.fill != "median"]
+    rules_without_median = [rule for rule in rules if rule.fill != "median"]
     column_bytes = prices.medians("", rows).size
     at_once = max(1, min(len(medians), context.budget.room // 2 // column_bytes))
     if medians:
         context.budget.check(prices.medians(medians[0].name, rows, at_once + 1))
-    yield others + medians[:at_once]
+    yield rules_without_median + medians[:at_once]
     for start in range(at_once, len(medians), at_once):
         yield medians[start : start + at_once]
 
@@ -206,6 +208,7 @@ def _survey_chunk(
 
 
 def _survey_values(rules: ColumnRules, values: pa.Array, is_training: pa.Array | None) -> _Survey:
+    """Gather what a column's rules need from one chunk. All but the count of missing values is of training rows."""
     values = nullify_missing(values)
     survey = _Survey(missing=values.null_count)
     if is_training is not None:
@@ -273,39 +276,39 @@ def fit_features(table: Table, options: OutputOptions, context: Context) -> Tabl
         if rule.has_bare_categories:
             refuse_false_categories(table, rule.column, context)
     if table.is_stream:
-        # A stream has only VALUEs to fill with, and any column may yet have a missing value.
+        # A stream is filled only with values that the user typed, and any column may yet have a missing value.
         figures = [_compute_figures(rule, _Survey(missing=1)) for rule in rules]
         return apply_figures(table, figures, {}, context)
     table, rules = _apply_rules_in_time(table, rules, context)
     surveys = _survey_columns(table, rules, context)
     figures = list(map(_compute_figures, rules, surveys))
-    by_series = {
+    series_columns = {
         rule.name: _fill_if_needed(rule.column, fitted.fill, survey)
         for rule, fitted, survey in zip(rules, figures, surveys, strict=True)
         if rule.scale == "series"
     }
-    if by_series and table.rows:
+    if series_columns and table.rows:
         from batchcli.transform.series_scaling import fit_each_series
 
-        figures = fit_each_series(table, figures, by_series, context)
+        figures = fit_each_series(table, figures, series_columns, context)
     _refuse_unseen_labels(table, figures, context)
     _report_figures(table, figures, context)
     _report_gaps(list(zip(figures, surveys, strict=True)), _count_training_rows(table), context)
-    missing = {rule.name: survey.missing for rule, survey in zip(rules, surveys, strict=True)}
-    return apply_figures(table, figures, missing, context)
+    missing_counts = {rule.name: survey.missing for rule, survey in zip(rules, surveys, strict=True)}
+    return apply_figures(table, figures, missing_counts, context)
 
 
 def _apply_rules_in_time(
     table: Table, rules: list[ColumnRules], context: Context
 ) -> tuple[Table, list[ColumnRules]]:
     """Fill by previous values and read the dates of a calendar, so that the figures come from the results."""
-    filled = [rule.name for rule in rules if rule.fill == "previous"]
+    names_to_fill = [rule.name for rule in rules if rule.fill == "previous"]
     dated = [rule.name for rule in rules if rule.categories == "calendar"]
-    if not (filled or dated):
+    if not (names_to_fill or dated):
         return table, rules
     from batchcli.transform.in_time import prepare_columns
 
-    table = prepare_columns(table, filled, dated, context)
+    table = prepare_columns(table, names_to_fill, dated, context)
     by_name = {column.name: column for column in table.columns}
     return table, [replace(rule, column=by_name[rule.name]) for rule in rules]
 
@@ -339,12 +342,12 @@ def _compute_figures(rules: ColumnRules, survey: _Survey) -> Fitted:
     fill_steps = column.steps[len(rules.column.steps) :]
     figures = Fitted(rules.name, kind_of(column.type), rules.fill, fill)
     # If the training rows have missing values, this holds the one value that those become, which may be null.
-    gap = _run_steps(
+    filled_missing = _run_steps(
         pa.nulls(min(survey.missing_in_training, 1), working_type(rules.column.type)), fill_steps
     )
     if rules.scale:
         moments = survey.moments
-        for value in as_floats(gap.drop_null()).tolist():
+        for value in as_floats(filled_missing.drop_null()).tolist():
             moments += _Moments.repeating(value, survey.missing_in_training)
         offset, divisor = _compute_scaling(rules, moments)
         figures = replace(figures, scale_rule=rules.scale, offset=offset, divisor=divisor)
@@ -353,11 +356,11 @@ def _compute_figures(rules: ColumnRules, survey: _Survey) -> Fitted:
         figures = replace(figures, categories_rule="calendar", categories=parts)
     elif rules.categories:
         distinct, _ = survey.tally()
-        values = nullify_missing(gap.flatten() if is_list(gap.type) else gap)
+        values = nullify_missing(filled_missing.flatten() if is_list(filled_missing.type) else filled_missing)
         if len(distinct):
             values = pa.concat_arrays([nullify_missing(_run_steps(distinct, fill_steps)), values])
         categories = category_text(values.drop_null().unique().sort()).to_pylist()
-        if gap.null_count and rules.categories == "onehot":
+        if filled_missing.null_count and rules.categories == "onehot":
             categories.append(None)
         _check_one_hot(rules, len(categories))
         figures = replace(figures, categories_rule=rules.categories, categories=categories)

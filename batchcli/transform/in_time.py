@@ -49,30 +49,32 @@ def _fill_with_previous(table: Table, names: list[str], context: Context) -> Tab
             f"{flag('--fit-from')}: the earlier run had {flag('--fill previous')}, which needs {flag('--time')}"
         )
     columns = [column for column in table.columns if column.name in names]
-    donors = {}
-    unfilled = {}
-    for column, is_missing in zip(columns, _find_missing(table, columns, context), strict=True):
+    donors = {}  # for each column, the rows to fill and the rows that their values come from
+    unfilled_counts = {}
+    for column, missing_bits in zip(columns, _find_missing(table, columns, context), strict=True):
         rows, earlier_rows = _find_previous_rows(
-            table, np.unpackbits(is_missing, count=table.rows).view(np.bool_)
+            table, np.unpackbits(missing_bits, count=table.rows).view(np.bool_)
         )
-        if leading := int(np.count_nonzero(earlier_rows < 0)):
-            unfilled[column.name] = leading
-        if leading < len(rows):
+        if leading_count := int(np.count_nonzero(earlier_rows < 0)):
+            unfilled_counts[column.name] = leading_count
+        if leading_count < len(rows):
             donors[column.name] = rows[earlier_rows >= 0], earlier_rows[earlier_rows >= 0]
-    filled = {
+    filled_columns = {
         column.name: _fill_from_rows(table, column, *donors[column.name], context)
         for column in columns
         if column.name in donors
     }
-    if filled:
+    if filled_columns:
         count = sum(len(rows) for rows, _ in donors.values())
-        context.note(f"filling {counted(count, 'missing value')} in {listed(filled)} with the previous one")
-    if unfilled:
         context.note(
-            f"{flag('--fill previous')} leaves {counted(sum(unfilled.values()), 'value')} missing in "
-            f"{listed(unfilled)}, where a series starts with none"
+            f"filling {counted(count, 'missing value')} in {listed(filled_columns)} with the previous one"
         )
-    return table.with_columns(filled)
+    if unfilled_counts:
+        context.note(
+            f"{flag('--fill previous')} leaves {counted(sum(unfilled_counts.values()), 'value')} missing in "
+            f"{listed(unfilled_counts)}, where a series starts with none"
+        )
+    return table.with_columns(filled_columns)
 
 
 def _find_missing(table: Table, columns: list[Column], context: Context) -> list[np.ndarray]:
@@ -128,11 +130,11 @@ def _replace_rows(
     filled_ids: Ints, choices: Ints, fillers: pa.Array, values: pa.Array, row_ids: Ints
 ) -> pa.Array:
     """Give the row with the number `filled_ids[i]` the value `fillers[choices[i]]`."""
-    found = np.minimum(filled_ids.searchsorted(row_ids), len(filled_ids) - 1)
-    is_filled = filled_ids[found] == row_ids
-    own_fillers = fillers.take(text.from_numpy(choices[found[is_filled]]))
+    places = np.minimum(filled_ids.searchsorted(row_ids), len(filled_ids) - 1)
+    is_filled = filled_ids[places] == row_ids
+    chunk_fillers = fillers.take(text.from_numpy(choices[places[is_filled]]))
     picks = np.where(is_filled, len(values) + np.cumsum(is_filled) - 1, np.arange(len(values)))
-    return pa.concat_arrays([values, own_fillers]).take(text.from_numpy(picks))
+    return pa.concat_arrays([values, chunk_fillers]).take(text.from_numpy(picks))
 
 
 # --categories COL=calendar
@@ -145,8 +147,8 @@ def _read_wall_times(table: Table, column: Column, context: Context) -> Column:
     place = f"{flag('--categories')}: column {quoted(column.name)}"
     format = table.provenance.date_formats.get(column.name, "")
     spelling = DateSpelling(format)
-    for found in table.summarise([column], partial(_find_spelling, format), context):
-        spelling |= found
+    for chunk_spelling in table.summarise([column], partial(_find_spelling, format), context):
+        spelling |= chunk_spelling
     spelling.check(place)
     if not (table.timeline and table.timeline.times.name == column.name):
         spelling.report(f"column {quoted(column.name)}", context)
@@ -174,6 +176,7 @@ def _find_spelling(format: str, arrays: list[pa.Array]) -> DateSpelling:
 def _parse_wall_times(
     spelling: DateSpelling, place: str, is_stream: bool, values: pa.Array, row_ids: Ints
 ) -> pa.Array:
+    """Parse text as local clock times, ignoring any zones. `place` names the column in an error."""
     cells = _as_cells(values)
     distinct = pc.dictionary_encode(cells)
     if is_stream:

@@ -40,20 +40,20 @@ def encode_labels(table: Table, options: OutputOptions, context: Context) -> Tab
     # --fit-from may have coded some.
     columns = [by_name[name] for name in table.labels if name not in table.label_classes]
     refuse_merged_codes(table.source, columns, context)
-    coded = {}
+    coded_columns = {}
     label_classes = dict(table.label_classes)
     for column in columns:
         classes = _find_classes(table, column, context)
-        written = JsonCells("string").nullable(classes).to_pylist()
-        label_classes[column.name] = list(map(json.loads, written))
-        shown = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(written[:_CLASSES_SHOWN]))
-        if len(written) > _CLASSES_SHOWN:
-            shown += f" and {len(written) - _CLASSES_SHOWN:,} more, in sorted order"
+        json_classes = JsonCells("string").nullable(classes).to_pylist()
+        label_classes[column.name] = list(map(json.loads, json_classes))
+        legend = ", ".join(f"{code}={value[:60]}" for code, value in enumerate(json_classes[:_CLASSES_SHOWN]))
+        if len(json_classes) > _CLASSES_SHOWN:
+            legend += f" and {len(json_classes) - _CLASSES_SHOWN:,} more, in sorted order"
         coder = flag("--encode-labels") if options.encode_labels else f"the {options.format}"
-        context.note(f"{coder} codes {quoted(column.name)} as {shown}")
+        context.note(f"{coder} codes {quoted(column.name)} as {legend}")
         note_lookalikes(column.name, classes, context)
-        coded[column.name] = _code_column(column, partial(_codes, CodeBook(classes)))
-    return replace(table.with_columns(coded), label_classes=label_classes)
+        coded_columns[column.name] = _code_column(column, partial(_codes, CodeBook(classes)))
+    return replace(table.with_columns(coded_columns), label_classes=label_classes)
 
 
 def encode_sample_label(table: Table, options: OutputOptions, context: Context) -> Table:
@@ -98,13 +98,13 @@ def _look_up_names(classes: list[Any], feature: Any) -> list[Any]:
 
 def apply_earlier_codes(table: Table, earlier: EarlierFit) -> Table:
     """Code the labels as an earlier run did. One that it did not see becomes null; see `LabelScreen`."""
-    known = _known_classes(table, earlier)
+    earlier_classes = _known_classes(table, earlier)
     coded = {}
-    for column in match_earlier_spelling(table.columns, _were_text(known)):
-        if column.name in known:
-            names = class_names(known[column.name], earlier.name)
+    for column in match_earlier_spelling(table.columns, _were_text(earlier_classes)):
+        if column.name in earlier_classes:
+            names = class_names(earlier_classes[column.name], earlier.name)
             coded[column.name] = _code_column(column, partial(_codes_by_name, CodeBook(names)))
-    return replace(table.with_columns(coded), label_classes=table.label_classes | known)
+    return replace(table.with_columns(coded), label_classes=table.label_classes | earlier_classes)
 
 
 def _known_classes(table: Table, earlier: EarlierFit) -> dict[str, list[Any]]:
@@ -128,8 +128,8 @@ class LabelScreen:
     """A step that applies --unmatched to the rows whose label is not among the classes of an earlier run."""
 
     def __init__(self, table: Table, earlier: EarlierFit, rule: str) -> None:
-        known = _known_classes(table, earlier)
-        classes = {name: class_names(labels, earlier.name) for name, labels in known.items()}
+        earlier_classes = _known_classes(table, earlier)
+        classes = {name: class_names(labels, earlier.name) for name, labels in earlier_classes.items()}
         categorised = [
             figures
             for figures in earlier.figures
@@ -140,7 +140,7 @@ class LabelScreen:
         classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
         # A list that has an unknown label among others is still a usable row, and the coding counts such labels.
         labels = [column for column in table.columns if column.name in classes and not is_list(column.type)]
-        self._columns = match_earlier_spelling(labels, _were_text(known) | was_text(categorised))
+        self._columns = match_earlier_spelling(labels, _were_text(earlier_classes) | was_text(categorised))
         self._classes = [classes[column.name] for column in self._columns]
         self._origin = earlier.name
         self._rule = rule
