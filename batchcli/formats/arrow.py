@@ -107,12 +107,14 @@ class ArrowEncoder(TypedEncoder):
 
 def _header_bytes(type: pa.DataType, buffer_bytes: int) -> int:
     """Return the most that an array takes in a record batch besides its values."""
-    own = 16 + 3 * buffer_bytes
+    node_bytes = 16 + 3 * buffer_bytes
     if isinstance(type, pa.BaseExtensionType):
         return _header_bytes(type.storage_type, buffer_bytes)
     if pa.types.is_dictionary(type):
-        return own + _MESSAGE_BYTES + _header_bytes(type.value_type, buffer_bytes)
-    return own + sum(_header_bytes(type.field(index).type, buffer_bytes) for index in range(type.num_fields))
+        return node_bytes + _MESSAGE_BYTES + _header_bytes(type.value_type, buffer_bytes)
+    return node_bytes + sum(
+        _header_bytes(type.field(index).type, buffer_bytes) for index in range(type.num_fields)
+    )
 
 
 class _CollectingSink(io.RawIOBase):

@@ -75,9 +75,8 @@ class CarriedFile(NamedTuple):
     place: str = ""  # the absolute path of the file, or of the archive that holds it
     modified: int = TEMPORARY  # the time of `place` when it was listed, in nanoseconds
     start: int = WHOLE_FILE  # where the bytes begin in an archive
-    is_member_name: bool = (
-        False  # whether `path` is the name of an archive's member, which is not to be trusted
-    )
+    # Whether `path` is the name of an archive's member, which is not to be trusted.
+    is_member_name: bool = False
     content: bytes | None = None  # the bytes themselves, if they came in a table
 
     @property

@@ -72,13 +72,17 @@ class CopyEncoder(FolderEncoder):
         self._style = JsonCells(options.non_finite)
         self.may_refuse = self._style.may_refuse
         self._makes_links = options.link
-        main, *others = self._file_positions
+        main_position, *further_positions = self._file_positions
         # Hugging Face finds a row's further files under keys that end in _file_name.
         self._keys = ["file_name"]
         self._keys += [
-            "" if columns[other].is_in_path else f"{self._names[other]}_file_name" for other in others
+            "" if columns[further_position].is_in_path else f"{self._names[further_position]}_file_name"
+            for further_position in further_positions
         ]
-        self._has_metadata = not all(column.is_in_path for column in columns if column is not columns[main])
+        # No metadata file is needed if the main file's path tells every other column.
+        self._has_metadata = not all(
+            column.is_in_path for column in columns if column is not columns[main_position]
+        )
         self._json_positions = [
             position
             for position, column in enumerate(columns)
@@ -93,14 +97,15 @@ class CopyEncoder(FolderEncoder):
         members = encode_members(
             names, [columns[position] for position in positions], self._style, row_ids, changes
         )
-        joined = text.concat(*members) if members else pa.repeat(text.literal(""), chunk.rows)
-        return [joined, *(columns[position].values() for position in self._file_positions)]
+        json_bodies = text.concat(*members) if members else pa.repeat(text.literal(""), chunk.rows)
+        return [json_bodies, *(columns[position].values() for position in self._file_positions)]
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> list[_CopiedRow]:
         columns = zip(row_ids.tolist(), rows[0].to_pylist(), *map(unpack_files, rows[1:]), strict=True)
         return [_CopiedRow(row_id, row_files, members) for row_id, members, *row_files in columns]
 
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
+        """Return the most bytes that each row takes: its files, and its line of metadata."""
         sizes = sum(map(get_sizes, rows[1:]), np.zeros(len(rows[0]), np.int64))
         if self._has_metadata:
             sizes += text.byte_lengths(rows[0])
@@ -120,24 +125,30 @@ class CopyEncoder(FolderEncoder):
         has_checksum: bool,
         context: Context | None,
     ) -> TreeChecksum:
-        total = TreeChecksum(has_checksum)
+        """Write the files and their metadata at `place`, which will become `path`, and return the folder's checksum."""
+        folder_checksum = TreeChecksum(has_checksum)
         copy_part = partial(_copy_part, _CopyTarget(path, place, has_checksum), self._makes_links)
-        named = self._name_copies(parts)
+        named_parts = self._name_copies(parts)
 
         def copy_all() -> Iterator[bytes]:
             """Copy the files, and yield their lines of metadata."""
-            for checksum, lines in context.map(copy_part, named) if context else map(copy_part, named):
-                total.update(checksum)
+            for checksum, lines in (
+                context.map(copy_part, named_parts) if context else map(copy_part, named_parts)
+            ):
+                folder_checksum.update(checksum)
                 yield lines
 
         if not self._has_metadata:
+            # Run the copying to its end, and discard the lines.
             deque(copy_all(), maxlen=0)
-            return total
-        metadata = TreeChecksum(has_checksum)
+            return folder_checksum
+        metadata_checksum = TreeChecksum(has_checksum)
         lines = copy_all()
-        metadata.add(METADATA_NAME, _write_blocks(f"{place}/{METADATA_NAME}", lines) if place else lines)
-        total.update(metadata)
-        return total
+        metadata_checksum.add(
+            METADATA_NAME, _write_blocks(f"{place}/{METADATA_NAME}", lines) if place else lines
+        )
+        folder_checksum.update(metadata_checksum)
+        return folder_checksum
 
     def _name_copies(self, parts: Iterable[list[_CopiedRow]]) -> Iterator["_NamedPart"]:
         """Give each file its path in the folder. A file that comes again is numbered, as in 1~2.jpg."""
@@ -201,6 +212,10 @@ class _NamedPart(NamedTuple):
 
 
 def _copy_part(folder: _CopyTarget, makes_links: bool, part: _NamedPart) -> tuple[TreeChecksum, bytes]:
+    """Copy or link a part's files into the folder, and return their checksum and their lines of metadata.
+
+    If the folder has no `place`, nothing is written, and only the checksum is computed.
+    """
     checksum = TreeChecksum(folder.has_checksum)
     if folder.place is None:
         for path, file in part.copies:
@@ -224,8 +239,8 @@ def _copy_part(folder: _CopyTarget, makes_links: bool, part: _NamedPart) -> tupl
                 checksum.add_unread(path, file.size, file.read_blocks())
             else:
                 checksum.add(path, _write_blocks(target, file.read_blocks()))
-                time = max(file.modified, 0)
-                os.utime(target, ns=(time, time))
+                modified_ns = max(file.modified, 0)
+                os.utime(target, ns=(modified_ns, modified_ns))
         except FileExistsError:
             raise OutputError(f"two different files would be named {folder.path}/{path}") from None
     return checksum, part.lines

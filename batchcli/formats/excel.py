@@ -44,6 +44,7 @@ _LOST_CELL = re.compile(rb"""\st=["']e["']|</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v><
 
 class Workbook(DelimitedFile):
     def __init__(self, format: str, origin: Origin, options: InputOptions, context: Context) -> None:
+        """Convert the sheet to CSV text in memory, and open that as any delimited file."""
         largest = context.tuning.largest_workbook
         try:
             context.budget.check(prices.parsing_workbook(origin.name, _unpacked_size(origin, largest)))
@@ -65,6 +66,7 @@ class Workbook(DelimitedFile):
         self.format = format
         self.notes += notes
 
+        # Merged cells are filled only now, since the header had to be found first: its merged cells stay empty.
         if filled_count := _fill_merged_cells(rows, sheet, self._first_body_row(rows, sheet)):
             filled_content = _write_csv(rows, sheet, options.decimal or ".")
             context.budget.reserve(prices.workbook_text(origin.name, len(filled_content) - len(content)))
@@ -124,7 +126,8 @@ def _read_sheet(origin: Origin, wanted: str | None, largest: int) -> tuple[Any, 
     workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
     sheet = _choose_sheet(workbook, wanted, origin.name)
     rows = sheet.to_python(skip_empty_area=True)
-    if any(time in set(map(type, row)) for row in rows):
+    has_times_of_day = any(time in set(map(type, row)) for row in rows)
+    if has_times_of_day:
         if is_zip:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 _restore_early_dates(rows, sheet, archive)
@@ -148,6 +151,7 @@ def _check_limits_and_count_lost(data: bytes, name: str, largest: int) -> int:
             for block in _read_xml_blocks(archive, member):
                 if cells := _FILLED_CELL.findall(block):
                     column_letters.update(column for column, _ in cells)
+                    # `int` refuses a very long number, and 18 digits are far over the limit anyway.
                     last_row = max(last_row, *(int(row[:18]) for row in {row for _, row in cells}))
                     lost_count += len(_LOST_CELL.findall(block))
             if last_row * max(map(_column_number, column_letters), default=0) > MOST_CELLS:
@@ -175,6 +179,7 @@ def _column_number(letters: bytes) -> int:
 
 
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> Any:
+    """Return the wanted sheet, or else the first visible one that looks like a table, or that has any value."""
     if wanted is not None:
         sheet_name = ColumnFinder(workbook.sheet_names, "sheet").one(flag("--sheet"), wanted)
         return workbook.get_sheet_by_name(sheet_name, load_merged_cells=True)
@@ -195,19 +200,19 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None, name: str) -> 
 
 def _restore_early_dates(rows: _Grid, sheet: Any, archive: zipfile.ZipFile) -> None:
     """Put back the dates before 1900, which pandas writes as negative numbers and calamine reads as times of day."""
-    members = {"/" + name.lower().replace("\\", "/"): name for name in archive.namelist()}
-    book_path = next((path for path in members if re.search(r"/workbook\w*\.xml$", path)), None)
+    member_by_path = {"/" + name.lower().replace("\\", "/"): name for name in archive.namelist()}
+    book_path = next((path for path in member_by_path if re.search(r"/workbook\w*\.xml$", path)), None)
     if book_path is None:
         return
     folder, book_name = posixpath.split(book_path)
-    book = ElementTree.fromstring(archive.read(members[book_path]))
+    book = ElementTree.fromstring(archive.read(member_by_path[book_path]))
     relations = ElementTree.fromstring(
-        archive.read(members[posixpath.join(folder, f"_rels/{book_name}.rels")])
+        archive.read(member_by_path[posixpath.join(folder, f"_rels/{book_name}.rels")])
     )
     sheet_path = posixpath.join(folder, _find_sheet_path(book, relations, sheet.name).lower())
     top, left = sheet.start
     epoch = _find_epoch(book)
-    with archive.open(members[sheet_path]) as file:
+    with archive.open(member_by_path[sheet_path]) as file:
         for row, column, days in _find_negative_numbers(file):
             cells = rows[row - top]
             if type(cells[column - left]) is time:
@@ -216,9 +221,12 @@ def _restore_early_dates(rows: _Grid, sheet: Any, archive: zipfile.ZipFile) -> N
 
 
 def _find_sheet_path(book: ElementTree.Element, relations: ElementTree.Element, sheet_name: str) -> str:
-    attributes = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}[sheet_name]
-    relation_id = next(value for key, value in attributes.items() if key.endswith("}id"))
-    return {relation.get("Id"): relation.attrib["Target"] for relation in relations}[relation_id]
+    """Return the path of a sheet's XML, as the workbook's relations give it."""
+    attributes_by_sheet = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}
+    # The attribute is r:id, whose namespace ElementTree spells out in braces.
+    relation_id = next(value for key, value in attributes_by_sheet[sheet_name].items() if key.endswith("}id"))
+    path_by_id = {relation.get("Id"): relation.attrib["Target"] for relation in relations}
+    return path_by_id[relation_id]
 
 
 def _find_epoch(book: ElementTree.Element) -> datetime:
@@ -265,19 +273,26 @@ def _fill_merged_cells(rows: _Grid, sheet: Any, first_row: int) -> int:
         return 0
     top, left = sheet.start
     width = len(rows[0])
-    takes_text = [all(isinstance(row[column], str) for row in rows[first_row:]) for column in range(width)]
+    is_text_column = [
+        all(isinstance(row[column], str) for row in rows[first_row:]) for column in range(width)
+    ]
     filled_count = 0
+    # The ranges count from the sheet's corner, while `rows` starts at its first filled cell.
     for (start_row, start_column), (end_row, end_column) in sheet.merged_cell_ranges:
         covered_rows = range(start_row - top, min(end_row - top + 1, len(rows)))
-        columns = range(start_column - left, min(end_column - left + 1, width))
-        if not (covered_rows and columns) or covered_rows.start < first_row or columns.start < 0:
+        covered_columns = range(start_column - left, min(end_column - left + 1, width))
+        if (
+            not (covered_rows and covered_columns)
+            or covered_rows.start < first_row
+            or covered_columns.start < 0
+        ):
             continue
-        value = rows[covered_rows.start][columns.start]
+        value = rows[covered_rows.start][covered_columns.start]
         if value == "":
             continue
-        for row, column in product(covered_rows, columns):
-            fits = column == columns.start or takes_text[column] or not isinstance(value, str)
-            if fits and rows[row][column] == "":
+        for row, column in product(covered_rows, covered_columns):
+            may_fill = column == covered_columns.start or is_text_column[column] or not isinstance(value, str)
+            if may_fill and rows[row][column] == "":
                 rows[row][column] = value
                 filled_count += 1
     return filled_count

@@ -82,6 +82,7 @@ class FileEnding:
 
 
 def parse_ending(path: str) -> FileEnding:
+    """Return the suffix, the output format and the codec that a name such as data.csv.gz asks for."""
     if path.endswith(("/", os.sep)):
         return FileEnding("", FOLDER_FORMAT.name, None)
     stem, suffix = os.path.splitext(path.lower())

@@ -145,17 +145,19 @@ class NpzEncoder(ShardEncoder):
             check_numeric(column)
         # The columns are measured before padding, which adds no nulls but its own, and has a width for each file.
         before_padding = {column.name: column for column in table.columns}
-        unsure = [column for column in columns if needs_measuring(column) and column.name in before_padding]
-        names = [column.name for column in unsure]
-        needs = (
+        columns_to_measure = [
+            column for column in columns if needs_measuring(column) and column.name in before_padding
+        ]
+        names = [column.name for column in columns_to_measure]
+        chunk_needs = (
             table.summarise([before_padding[name] for name in names], slots_needed, context) if names else ()
         )
         self._slots = {name: Slots() for name in self._padded_names}
-        self._slots |= measure(names, needs, self._padded_names)
+        self._slots |= measure(names, chunk_needs, self._padded_names)
         self._slots |= {name: Slots(has_nulls=True) for name in layout.names(layout.null_padded)}
         self.widths = {
             column.name: self._slots[column.name].width
-            for column in unsure
+            for column in columns_to_measure
             if is_vector(column.type) and column.name not in self._padded_names
         }
         self.widths |= {
@@ -175,8 +177,8 @@ class NpzEncoder(ShardEncoder):
         if not lengths:
             return self._unpadded
         widths = {
-            name: max(pc.max(own).as_py(), self.widths.get(name, 0))
-            for name, own in zip(self._padded_names, lengths, strict=True)
+            name: max(pc.max(column_lengths).as_py(), self.widths.get(name, 0))
+            for name, column_lengths in zip(self._padded_names, lengths, strict=True)
         }
         return self._make_matrices(widths)
 
@@ -194,6 +196,9 @@ class NpzEncoder(ShardEncoder):
             )
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        """Return the rows of the feature matrix, then those of the label matrix or the text labels, then the
+        lengths.
+        """
         values = chunk.values()
         self._count_missing(values, changes)
         lengths = [values[position] for position in self._layout.lengths.values()]
@@ -309,19 +314,20 @@ class NpzDecoder(ShardDecoder):
         return names, [(key, array.dtype, array.shape) for key, array in arrays.items()]
 
     def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        """Yield the shard's rows, about `piece_bytes` at a time, reading all its arrays side by side."""
         with zipfile.ZipFile(file) as archive, ExitStack() as cleanup:
             arrays = _list_arrays(archive, self.name)
             del arrays["columns"]
             widths = self._find_widths(archive, arrays)
-            members = {
+            open_members = {
                 key: cleanup.enter_context(archive.open(array.member or "")) for key, array in arrays.items()
             }
-            count = arrays["indices"].shape[0]
-            step = max(piece_bytes // sum(array.row_bytes for array in arrays.values()), 1)
-            for start in range(0, count, step):
-                stop = min(start + step, count)
+            row_count = arrays["indices"].shape[0]
+            rows_at_once = max(piece_bytes // sum(array.row_bytes for array in arrays.values()), 1)
+            for start in range(0, row_count, rows_at_once):
+                stop = min(start + rows_at_once, row_count)
                 yield self._to_columns(
-                    {key: arrays[key].read(members[key], start, stop) for key in arrays}, widths
+                    {key: arrays[key].read(open_members[key], start, stop) for key in arrays}, widths
                 )
 
     def _find_widths(self, archive: zipfile.ZipFile, arrays: dict[str, StoredArray]) -> dict[str, int]:
@@ -336,20 +342,21 @@ class NpzDecoder(ShardDecoder):
         return widths
 
     def _to_columns(self, arrays: dict[str, NDArray[Any]], widths: dict[str, int]) -> StoredRows:
-        count = len(arrays["indices"])
+        """Cut the matrices of features and labels back into the schema's columns, followed by the rows' numbers."""
+        row_count = len(arrays["indices"])
         columns = {}
         for position, name in enumerate(self.manifest.lengths.values()):
-            columns[name] = pa.array(arrays["lengths"].reshape(count, -1)[:, position])
+            columns[name] = pa.array(arrays["lengths"].reshape(row_count, -1)[:, position])
         for key, names in (("features", self.manifest.features), ("labels", self.manifest.labels)):
             start = 0
-            steps = common_window(map(self.manifest.window_of, names))
+            window_steps = common_window(map(self.manifest.window_of, names))
             for position, name in enumerate(names):
                 type = self.schema.field(name).type
-                if steps:
-                    by_step = arrays[key].reshape(count, steps, len(names))
-                    columns[name] = _from_matrix(by_step[:, :, position], type, steps)
+                if window_steps:
+                    by_step = arrays[key].reshape(row_count, window_steps, len(names))
+                    columns[name] = _from_matrix(by_step[:, :, position], type, window_steps)
                     continue
-                matrix = arrays[key].reshape(count, arrays[key].size // count)
+                matrix = arrays[key].reshape(row_count, arrays[key].size // row_count)
                 width = self.manifest.window_of(name) or widths.get(name)
                 stop = start + (1 if width is None else width)
                 columns[name] = _from_matrix(matrix[:, start:stop], type, width)

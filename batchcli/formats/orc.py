@@ -19,10 +19,12 @@ class OrcFile(BatchedReader):
     batch_word = "stripes"
 
     def scan(self, context: Context) -> None:
-        for stored in self.schema:
-            restored = _restore_spark_type(stored)
-            if restored != stored:
-                self.logical_fields[restored.name] = restored
+        """Describe the columns. Timestamps and intervals that Spark stored as integers get their types back."""
+        for stored_field in self.schema:
+            spark_field = _restore_spark_type(stored_field)
+            if spark_field != stored_field:
+                # The base class gives a column the type in `logical_fields`, in place of the stored type.
+                self.logical_fields[spark_field.name] = spark_field
         super().scan(context)
 
     def read_schema(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:

@@ -333,8 +333,8 @@ class OutputOptions(Options):
 
     def has_rule(self, name: str, rule: str) -> bool:
         """Whether --fill, --scale or --categories gives this rule to any column."""
-        general, named = self.rules(name)
-        return rule == general or any(rule == own for _, own in named)
+        general_rule, rules_by_column = self.rules(name)
+        return rule == general_rule or any(rule == column_rule for _, column_rule in rules_by_column)
 
     def heeds(self, option: str) -> bool:
         """Whether this output has a use for an option that only some outputs have a use for."""
@@ -354,8 +354,12 @@ class OutputOptions(Options):
             compression = self.compression or named_codec or FORMATS[format].codecs[0]
             resolved = replace(self, format=format, compression=compression)
             where = f"on {format} {'shards' if self.output else 'files'}"
-        optional = {*_FOR_LINES, *_FOR_SHARDS}.union(*(other.heeds for other in FORMATS.values()))
+        format_specific = {*_FOR_LINES, *_FOR_SHARDS}.union(
+            *(any_format.heeds for any_format in FORMATS.values())
+        )
         if keeps_index:
-            optional.remove("index_column")
-        idle = [option for option in self.declared() if option in optional and not resolved.heeds(option)]
-        return resolved.reset_idle(idle, where, reporter)
+            format_specific.remove("index_column")
+        without_effect = [
+            option for option in self.declared() if option in format_specific and not resolved.heeds(option)
+        ]
+        return resolved.reset_idle(without_effect, where, reporter)

@@ -103,6 +103,10 @@ class ParquetFile(TypedReader):
             budget.reserve(prices.parquet_footer(origin.name, size))
 
     def scan(self, context: Context) -> None:
+        """Describe the columns, after choosing the unit for any INT96 timestamps.
+
+        Note intervals that Arrow can't read.
+        """
         if len(self._leaf_positions()) * _MOST_PAGE_BYTES > context.budget.work // 4:
             context.budget.reserve(prices.parquet_pages(self.name, self._page_bytes))
         if self._int96_leaves and self._int96_unit == "ns":
@@ -164,17 +168,18 @@ class ParquetFile(TypedReader):
     def _read_int96_both_ways(self, context: Context) -> Iterator[tuple[str, Ints, Ints]]:
         """Yield, for each batch of each INT96 leaf, its column's name and its values in nano- and in microseconds."""
         positions = [position for position, field in enumerate(self.schema) if "timestamp" in str(field.type)]
-        coarse_file = copy(self)
-        coarse_file._int96_unit = "us"
-        fine_batches = self.batches(positions, range(self.rows), context)
-        coarse_batches = coarse_file.batches(positions, range(self.rows), context)
-        for (_, fine_batch), (_, coarse_batch) in zip(fine_batches, coarse_batches, strict=True):
-            for index, name in enumerate(fine_batch.schema.names):
-                fine_leaves = find_leaves(fine_batch.column(index), pa.types.is_timestamp)
-                coarse_leaves = find_leaves(coarse_batch.column(index), pa.types.is_timestamp)
-                for fine, coarse in zip(fine_leaves, coarse_leaves, strict=True):
-                    if fine.type != coarse.type:
-                        yield name, _to_ticks(fine), _to_ticks(coarse)
+        microsecond_file = copy(self)
+        microsecond_file._int96_unit = "us"
+        nano_batches = self.batches(positions, range(self.rows), context)
+        micro_batches = microsecond_file.batches(positions, range(self.rows), context)
+        for (_, nano_batch), (_, micro_batch) in zip(nano_batches, micro_batches, strict=True):
+            for index, name in enumerate(nano_batch.schema.names):
+                nano_leaves = find_leaves(nano_batch.column(index), pa.types.is_timestamp)
+                micro_leaves = find_leaves(micro_batch.column(index), pa.types.is_timestamp)
+                for nano_leaf, micro_leaf in zip(nano_leaves, micro_leaves, strict=True):
+                    # Only an INT96 leaf changes its type with the unit that is asked for.
+                    if nano_leaf.type != micro_leaf.type:
+                        yield name, _to_ticks(nano_leaf), _to_ticks(micro_leaf)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         # A row group can't be entered midway. But where groups are few, it pays to divide them all the same,
@@ -186,6 +191,9 @@ class ParquetFile(TypedReader):
                 yield block_rows, size // count
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        """Yield batches of these columns, each with its first row's number, from the row group in which `span`
+        starts.
+        """
         group_starts = np.cumsum([0, *(rows for rows, _ in self._group_sizes)])
         first_group = int(group_starts[:-1].searchsorted(span.start, "right")) - 1 if span.start else 0
         leaves, order = self._choose_leaves(positions)
@@ -196,6 +204,7 @@ class ParquetFile(TypedReader):
         remote_read_bytes = min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))
         with self._open(remote_read_bytes) as file:
             batches = file.iter_batches(
+                # Text and lists may be of any length, so their reads start at one row and adapt from there.
                 batch_rows if has_fixed_width else 1,
                 range(first_group, file.num_row_groups),
                 column_indices=leaves,
@@ -308,6 +317,7 @@ class ParquetEncoder(TypedEncoder):
         super().__init__(table, options, context)
         types = self._schema.types
         leaf_count = sum(map(_count_leaves, types))
+        # A folder of shards, or a name with fields in it, means several files, which are written at once.
         writer_count = context.budget.threads if options.output or fields_in(options.file or "") else 1
         context.budget.reserve(prices.parquet_writers(leaf_count, writer_count))
         self.bytes_per_segment = _FOOTER_ENTRY_BYTES * leaf_count
@@ -315,14 +325,19 @@ class ParquetEncoder(TypedEncoder):
         leaves = _find_parquet_leaves(self._schema)
         self._paths = [leaf.path for leaf in leaves]
         # Floats seldom repeat and are seldom filtered on, so they get neither a dictionary nor statistics.
-        not_floats = [leaf for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
         # Nor do the bytes of carried files.
-        contents = {f"{column.name}.bytes" for column in self._columns if column.is_reference}
-        not_floats = [leaf for leaf in not_floats if leaf.path not in contents]
-        self._dictionary_paths = [leaf.path for leaf in not_floats]
+        file_content_paths = {f"{column.name}.bytes" for column in self._columns if column.is_reference}
+        indexed_leaves = [
+            leaf
+            for leaf in leaves
+            if leaf.physical_type not in ("FLOAT", "DOUBLE") and leaf.path not in file_content_paths
+        ]
+        self._dictionary_paths = [leaf.path for leaf in indexed_leaves]
         # Statistics repeat a column's least and greatest text, which would leave no close bound for --max-bytes.
         self._statistics_paths = [
-            leaf.path for leaf in not_floats if not (table.byte_cap and leaf.physical_type == "BYTE_ARRAY")
+            leaf.path
+            for leaf in indexed_leaves
+            if not (table.byte_cap and leaf.physical_type == "BYTE_ARRAY")
         ]
         self._row_group_bytes = _ROW_GROUP_BYTES + sum(map(_column_chunk_bytes, leaves))
         self._float_positions = [
@@ -352,6 +367,7 @@ class ParquetEncoder(TypedEncoder):
         )
 
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
+        """Return the most bits that one value takes in a Parquet page, with its levels and its dictionary index."""
         depth = nesting_depth(column_type)
         # Definition and repetition levels, each with a bit for the headers of its runs.
         levels = (2 * depth + 1).bit_length() + 1 + (depth.bit_length() + 1 if depth else 0)

@@ -10,7 +10,7 @@ import os
 import re
 import tarfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import IO, Any, NamedTuple
 
@@ -96,9 +96,8 @@ def encode_members(
 
 class _Sample(NamedTuple):
     row_id: int
-    members: list[
-        tuple[str, bytes | CarriedFile]
-    ]  # each suffix with its bytes, or with a file too large to hold
+    # Each suffix with its bytes, or with a file too large to hold.
+    members: list[tuple[str, bytes | CarriedFile]]
 
 
 class TarEncoder(ShardEncoder):
@@ -132,25 +131,28 @@ class TarEncoder(ShardEncoder):
             _note_mixed_suffixes(table, column, context)
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        """Return each row's JSON members as one text, its label's code as text, and then each column of files."""
         columns = chunk.cells()
         codes = pa.nulls(chunk.rows, text.TEXT)
         if self._label is not None:
-            numbers = columns[self._label].values()
-            codes = numbers.cast(text.TEXT)
+            class_numbers = columns[self._label].values()
+            codes = class_numbers.cast(text.TEXT)
             if self._class_names is not None:
-                names = self._class_names.take(numbers)
-                columns[self._label] = Cells(names.cast(working_type(names.type)), names.type)
+                class_names = self._class_names.take(class_numbers)
+                columns[self._label] = Cells(
+                    class_names.cast(working_type(class_names.type)), class_names.type
+                )
         keys = [self._names[position] for position in self._json_positions]
         values = [columns[position] for position in self._json_positions]
-        members = encode_members(keys, values, self._style, row_ids, changes)
-        own_paths = values[keys.index("path")].values() if "path" in keys else None
+        json_members = encode_members(keys, values, self._style, row_ids, changes)
+        path_column = values[keys.index("path")].values() if "path" in keys else None
         file_columns = [columns[position].values() for position in self._file_positions]
         for position, array in zip(self._file_positions, file_columns, strict=True):
-            members.append(self._encode_path(self._names[position], array, own_paths))
-        joined = text.concat(*members) if members else pa.repeat(text.literal(""), chunk.rows)
-        return [joined, codes, *file_columns]
+            json_members.append(self._encode_path(self._names[position], array, path_column))
+        json_bodies = text.concat(*json_members) if json_members else pa.repeat(text.literal(""), chunk.rows)
+        return [json_bodies, codes, *file_columns]
 
-    def _encode_path(self, name: str, array: pa.Array, own_paths: pa.Array | None) -> pa.Array:
+    def _encode_path(self, name: str, array: pa.Array, path_column: pa.Array | None) -> pa.Array:
         """Return the JSON member with each file's path, which is left out where the column `path` says the same."""
         has_no_file = (
             array.is_null() if array.type == REFERENCE else pc.struct_field(array, "bytes").is_null()
@@ -158,11 +160,12 @@ class TarEncoder(ShardEncoder):
         paths = text.set_null(text.fill_null(get_paths(array), ""), text.as_mask(has_no_file))
         (key,) = json_strings([name])
         members = text.concat(f",{key}:", self._style.encode(Cells(paths, text.TEXT)))
-        if own_paths is None or own_paths.type != text.TEXT:
+        if path_column is None or path_column.type != text.TEXT:
             return members
-        return pc.if_else(pc.equal(paths, own_paths).fill_null(False), text.literal(""), members)
+        return pc.if_else(pc.equal(paths, path_column).fill_null(False), text.literal(""), members)
 
     def part(self, rows: list[pa.Array], row_ids: Ints) -> list[_Sample]:
+        """Turn encoded rows into samples, each with its files, its KEY.cls if it has a code, and its KEY.json."""
         records, codes = (array.cast(pa.large_binary()).to_pylist() for array in rows[:2])
         file_columns = list(map(unpack_files, rows[2:]))
         names = [self._names[position] for position in self._file_positions]
@@ -173,6 +176,7 @@ class TarEncoder(ShardEncoder):
             members = _name_members(names, row_files)
             if code is not None:
                 members.append(("cls", code))
+            # Each JSON member was encoded with a comma before it, which the first must lose.
             members.append(("json", b"{%b}" % record[1:]))
             samples.append(_Sample(row_id, members))
         return samples
@@ -181,6 +185,8 @@ class TarEncoder(ShardEncoder):
         return _TarWriter()
 
     def most_row_bytes(self, rows: list[pa.Array]) -> Ints:
+        """Return the most bytes that each row takes in the archive, with its members' headers and padding."""
+
         def measure_members(sizes: Ints, is_present: Any) -> Ints:
             measured: Ints = (_BLOCK + sizes + -sizes % _BLOCK) * is_present
             return measured
@@ -232,6 +238,7 @@ def _name_members(
 
 
 def _make_header(name: bytes, size: int) -> bytes:
+    """Return the 512-byte tar header of a member."""
     # From 8 GiB on, a size is binary, as GNU tar writes it.
     size_field = b"%011o\0" % size if size < 8**11 else b"\x80" + size.to_bytes(11)
     checksum = b"%06o\0 " % (_FIXED_CHECKSUM + sum(name) + sum(size_field))
@@ -317,6 +324,7 @@ def _list_members(file: IO[bytes] | io.BufferedIOBase) -> Iterator[_Member]:
 
 
 def _read_member(file: IO[bytes] | io.BufferedIOBase, member: _Member) -> bytes:
+    """Return a member's bytes, and leave the file's position as it was, since the listing goes on from there."""
     position = file.tell()
     file.seek(member.start)
     content = file.read(member.size)
@@ -345,12 +353,13 @@ class TarFile(ListedFiles):
         return True
 
     def scan(self, context: Context) -> None:
+        """List the archive's samples, and make columns of them. The files are referred to, and not yet read."""
         self._place, self._modified = self._keep_on_disk(context)
         with reading(self.name), open(self._place, "rb") as file:
             try:
                 samples = _list_samples(file)
                 while rows := [
-                    self._read_sample(file, sample) for sample in islice(samples, _SAMPLES_AT_ONCE)
+                    self._add_sample(file, sample) for sample in islice(samples, _SAMPLES_AT_ONCE)
                 ]:
                     self._keep_rows(rows, context)
             except ValueError as error:
@@ -370,16 +379,15 @@ class TarFile(ListedFiles):
         origin = self._origin
         if isinstance(origin.content, str) and not origin.is_remote:
             with reading(self.name):
-                return origin.content, TEMPORARY if origin.version is None else os.stat(
-                    origin.content
-                ).st_mtime_ns
+                modified = TEMPORARY if origin.version is None else os.stat(origin.content).st_mtime_ns
+            return origin.content, modified
         place = context.scratch.new_path()
         with spilling(place), origin.open() as file:
             files.write_private(place, iter(lambda: file.read(BLOCK_BYTES), b""))
         return place, TEMPORARY
 
-    def _read_sample(self, file: IO[bytes], sample: list[_Member]) -> dict[str | None, CarriedFile]:
-        """Keep a sample's record and its code, and return its files by their column."""
+    def _add_sample(self, file: IO[bytes], sample: list[_Member]) -> dict[str | None, CarriedFile]:
+        """Append a sample's KEY.json to `_records` and its KEY.cls to `_codes`, and return its files by column."""
         self._check_adjacent(sample)
         record: dict[str, Any] | None = None
         code = None
@@ -406,8 +414,8 @@ class TarFile(ListedFiles):
     def _check_adjacent(self, sample: list[_Member]) -> None:
         """Refuse a sample whose members lie apart. A key may come again with the same members, as in joined shards."""
         suffixes = [member.suffix for member in sample]
-        earlier = self._suffixes_of_key.setdefault(sample[0].key, "/".join(suffixes))
-        if set(earlier.split("/")).isdisjoint(suffixes):
+        earlier_suffixes = self._suffixes_of_key.setdefault(sample[0].key, "/".join(suffixes))
+        if set(earlier_suffixes.split("/")).isdisjoint(suffixes):
             raise InputError(
                 f"{self.name}: {quoted(sample[0].name)} is not next to the other members of its sample",
                 _UNPACK,
@@ -422,25 +430,28 @@ class TarFile(ListedFiles):
         row: dict[str | None, CarriedFile] = {}
         for member in members:
             suffix = suffix_in(member.name)
-            if row:
-                word = member.suffix.rpartition(".")[0]
-                column = word if _names_file(record.get(word), suffix) else member.suffix
-                self._suffix_of_column[column] = suffix
-                path = _take_path(record, column, suffix)
-            else:
+            is_main_file = not row
+            if is_main_file:
                 column = None
                 self._main_suffixes.add(suffix)
-                path = _take_path(record, choose_kind([suffix]), suffix) or _take_path(record, "file", suffix)
-                if path is None and _names_file(record.get("path"), suffix):
-                    path = record["path"]
-                elif path is None and "path" not in record:
-                    record["path"] = member.name
+                path = _take_main_path(record, member.name, suffix)
+            else:
+                inner_name = member.suffix.rpartition(".")[0]
+                column = inner_name if _names_file(record.get(inner_name), suffix) else member.suffix
+                self._suffix_of_column[column] = suffix
+                path = _take_path(record, column, suffix)
             row[column] = CarriedFile(
-                path or member.name, member.size, self._place, self._modified, member.start, not path
+                path or member.name,
+                member.size,
+                self._place,
+                self._modified,
+                member.start,
+                is_member_name=not path,
             )
         return row
 
     def _keep_rows(self, rows: Sequence[dict[str | None, CarriedFile]], context: Context) -> None:
+        """Append these samples' files to `_references`. A column that is new gets nulls for the earlier samples."""
         for column in set().union(*rows).difference(self._references):
             self._references[column] = [pa.nulls(count, REFERENCE) for count in self._piece_rows]
         if len(self._references) > _MOST_MEMBER_KINDS:
@@ -457,18 +468,14 @@ class TarFile(ListedFiles):
         context.budget.reserve(prices.listed_files(self.name, size))
 
     def _make_columns(self, context: Context) -> list[tuple[Column, pa.Array]]:
-        file_columns = []
-        for name in sorted(self._references, key=lambda name: name or ""):
-            kind = choose_kind(self._main_suffixes if name is None else [self._suffix_of_column[name]])
-            file_columns.append(
-                (make_file_column(name or kind, kind), pa.chunked_array(self._references[name]))
-            )
-        file_names = {column.name for column, _ in file_columns}
-        # A sample that lacks one of the files has a null in place of its path.
+        """Return each column with its values: those from KEY.json with `path` first, KEY.cls, and then the files."""
+        file_columns = self._make_file_columns()
+        file_column_names = {column.name for column, _ in file_columns}
+        # A sample that lacks one of the files has a null in place of its path. Such nulls make no column.
         columns = [
             (column, values)
             for column, values in self._parse_records(context)
-            if not (column.name in file_names and values.null_count == len(values))
+            if not (column.name in file_column_names and values.null_count == len(values))
         ]
         columns.sort(key=lambda pair: pair[0].name != "path")
         names = [column.name for column, _ in columns]
@@ -478,16 +485,25 @@ class TarFile(ListedFiles):
             columns.insert(position, (Column(pa.field(name, pa.int64())), pa.array(self._codes, pa.int64())))
         return columns + file_columns
 
+    def _make_file_columns(self) -> list[tuple[Column, pa.Array]]:
+        """Return each column of files with its references. The main files come first, named for their kind."""
+        file_columns = []
+        for name in sorted(self._references, key=lambda name: name or ""):
+            kind = choose_kind(self._main_suffixes if name is None else [self._suffix_of_column[name]])
+            references = pa.chunked_array(self._references[name])
+            file_columns.append((make_file_column(name or kind, kind), references))
+        return file_columns
+
     def _parse_records(self, context: Context) -> list[tuple[Column, pa.Array]]:
         """Read the JSON members as one file of JSON Lines, so that their columns get their types by its rules."""
         if all(record == b"{}\n" for record in self._records):
             return []
         content = b"".join(self._records)
         lines = open_as_text(Origin(f"the JSON members of {self.name}", content, len(content)), "utf-8")
-        alone = Context(context.budget, context.scratch)
-        reader = FORMATS["jsonl"].load("reader")("jsonl", lines, InputOptions((self.name,)), alone)
-        reader.scan(alone)
-        values = read_values(reader, reader.columns, alone, lines.origin.name)
+        local_context = Context(context.budget, context.scratch)
+        reader = FORMATS["jsonl"].load("reader")("jsonl", lines, InputOptions((self.name,)), local_context)
+        reader.scan(local_context)
+        values = read_values(reader, reader.columns, local_context, lines.origin.name)
         return [(Column(column.field), array) for column, array in zip(reader.columns, values, strict=True)]
 
 
@@ -509,6 +525,20 @@ def _take_path(record: dict[str, Any], key: str, suffix: str) -> str | None:
     return record.pop(key) if _names_file(record.get(key), suffix) else None
 
 
+def _take_main_path(record: dict[str, Any], member_name: str, suffix: str) -> str | None:
+    """Return the path that a record has for its sample's main file, or None.
+
+    A key such as "image" or "file" is removed from the record, but "path" stays, as it is a column too. A record
+    with none of these gets the member's name as its "path".
+    """
+    path = _take_path(record, choose_kind([suffix]), suffix) or _take_path(record, "file", suffix)
+    if path is None and _names_file(record.get("path"), suffix):
+        path = record["path"]
+    elif path is None and "path" not in record:
+        record["path"] = member_name
+    return path
+
+
 class TarDecoder(ShardDecoder):
     """Reads the shards that `TarEncoder` wrote. The stored rows are the schema's columns, with the files' bytes."""
 
@@ -516,6 +546,7 @@ class TarDecoder(ShardDecoder):
         return None
 
     def read_pieces(self, file: io.BufferedIOBase, piece_bytes: int) -> Iterator[StoredRows]:
+        """Yield the shard's rows, about `piece_bytes` of the archive at a time."""
         samples: list[list[bytes | None]] = []
         size = 0
         for sample in _list_samples(file):
@@ -531,21 +562,22 @@ class TarDecoder(ShardDecoder):
 
     def _decode(self, samples: Sequence[Any]) -> StoredRows:
         """Make columns of samples, each of which is its JSON, its code, and then its files in the schema's order."""
-        label = find_class_label(self.schema.names, self.schema.types, self.manifest.labels)
+        label_position = find_class_label(self.schema.names, self.schema.types, self.manifest.labels)
         records = [parse_json(sample[0].decode()) for sample in samples]
-        take_content: list[Callable[[], bytes]] = [iter(sample[2:]).__next__ for sample in samples]
+        # Each column of files takes the next file of every sample that has a path for it.
+        remaining_files = [iter(sample[2:]) for sample in samples]
         arrays = []
         for position, field in enumerate(self.schema):
             type = working_type(field.type)
-            if position == label:
+            if position == label_position:
                 arrays.append(pa.array([sample[1] and int(sample[1]) for sample in samples], type))
             elif is_stored_file(type):
                 paths = [record.get(field.name, record.get("path")) for record in records]
-                stored = [
-                    None if path is None else {"bytes": take(), "path": path or None}
-                    for path, take in zip(paths, take_content, strict=True)
+                stored_files = [
+                    None if path is None else {"bytes": next(contents), "path": path or None}
+                    for path, contents in zip(paths, remaining_files, strict=True)
                 ]
-                arrays.append(pa.array(stored, type))
+                arrays.append(pa.array(stored_files, type))
             else:
                 arrays.append(from_json([record[field.name] for record in records], type))
         return arrays

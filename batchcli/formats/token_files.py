@@ -58,9 +58,9 @@ class BinEncoder(ShardEncoder):
     wide_type = "uint32"
 
     def __init__(self, table: Table, options: OutputOptions, context: Context) -> None:
-        column, *others = table.layout.columns
-        item = str(column.type.value_type) if is_vector(column.type) else None
-        if others or item not in (self.narrow_type, self.wide_type):
+        column, *other_columns = table.layout.columns
+        item_type = str(column.type.value_type) if is_vector(column.type) else None
+        if other_columns or item_type not in (self.narrow_type, self.wide_type):
             raise OutputError(
                 f"a token file holds one list of {self.narrow_type} or {self.wide_type} for each row",
                 "batchcli split writes one from any table, and from a shard folder",
@@ -164,8 +164,8 @@ def choose_id_type(
 
 def _find_ids(table: Table) -> Column:
     """Return the table's column of ids, and refuse a table that has anything else."""
-    column, *others = table.columns
-    if others:
+    column, *other_columns = table.columns
+    if other_columns:
         names = listed(column.name for column in table.columns)
         raise OptionError(f"a token file holds only the ids, so it has no place for all of {names}")
     item = column.type.value_type if is_vector(column.type) else pa.string()
@@ -217,12 +217,13 @@ class TokenFile(TypedReader):
             yield len(rows), 4 * int(self._bounds[rows.stop] - self._bounds[rows.start])
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
-        width = self._dtype.itemsize
+        """Yield the rows in `span` as batches with one column of lists of ids, each with its first row's number."""
+        id_bytes = self._dtype.itemsize
         with self._origin.open() as file:
             for rows in self._cut_blocks(span):
                 bounds = self._bounds[rows.start : rows.stop + 1]
-                file.seek(int(bounds[0]) * width)
-                size = int(bounds[-1] - bounds[0]) * width
+                file.seek(int(bounds[0]) * id_bytes)
+                size = int(bounds[-1] - bounds[0]) * id_bytes
                 data = file.read(size)
                 if len(data) < size:
                     raise InputError(f"{self.name}: the file has become shorter")
@@ -282,6 +283,11 @@ def _read_index(origin: Origin, is_required: bool, context: Context) -> tuple[st
 
 
 def _parse_index(data: bytes, file_size: int) -> tuple[str, Ints]:
+    """Return the ids' type and the documents' bounds, in tokens, from the bytes of a Megatron .idx file.
+
+    After its header come each sequence's length (int32), each sequence's byte offset (int64), and the documents'
+    bounds in sequences (int64). Raise ValueError unless they describe a token file of `file_size` bytes.
+    """
     magic, version, code, sequence_count, document_bound_count = _INDEX_HEADER.unpack_from(data)
     type = _TYPE_OF_CODE[code]
     start = _INDEX_HEADER.size
@@ -289,11 +295,11 @@ def _parse_index(data: bytes, file_size: int) -> tuple[str, Ints]:
         raise ValueError("the header is wrong")
     lengths = np.frombuffer(data, "<i4", sequence_count, start)
     offsets = np.frombuffer(data, "<i8", sequence_count, start + 4 * sequence_count)
-    documents = np.frombuffer(data, "<i8", document_bound_count, start + 12 * sequence_count)
-    bounds = bounds_of(lengths.astype(np.int64))
-    byte_bounds = bounds * np.dtype(type).itemsize
+    document_bounds = np.frombuffer(data, "<i8", document_bound_count, start + 12 * sequence_count)
+    token_bounds = bounds_of(lengths.astype(np.int64))
+    byte_bounds = token_bounds * np.dtype(type).itemsize
     fills_file = byte_bounds[-1] == file_size and np.array_equal(offsets, byte_bounds[:-1])
-    has_all_sequences = documents[0] == 0 and documents[-1] == sequence_count
-    if not (fills_file and has_all_sequences) or (lengths < 0).any() or (np.diff(documents) < 0).any():
+    has_all_sequences = document_bounds[0] == 0 and document_bounds[-1] == sequence_count
+    if not (fills_file and has_all_sequences) or (lengths < 0).any() or (np.diff(document_bounds) < 0).any():
         raise ValueError("the sequences do not fill the file")
-    return type, bounds[documents]
+    return type, token_bounds[document_bounds]

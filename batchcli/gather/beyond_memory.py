@@ -167,7 +167,7 @@ class BeyondMemory(Generic[Output]):
         if rounds:
             task_bytes = spilled.size // sorter.sections
         else:
-            task_bytes = min(sorter.piece, section_bytes(spilled.size, context))
+            task_bytes = min(sorter.file_bytes, section_bytes(spilled.size, context))
         spans = spilled.cut(task_bytes, sequence.stop_between_units)
         shares = ((span, sequence.part(span.positions)) for span in spans)
         assemble_share = partial(_assemble_on_cluster, self._assembly, sorter, rounds)
@@ -214,9 +214,9 @@ def _assemble_on_cluster(
 ) -> list[Assembled[Output]]:
     """Assemble one task's share. It may run twice, and other tasks read the same files, so those must not shrink."""
     span, sequence = share
-    if not rounds and span.size <= 2 * sorter.piece:
+    if not rounds and span.size <= 2 * sorter.file_bytes:
         # The span was cut to fit, and its size counts the frames at its edges in full.
-        sorter = replace(sorter, piece=span.size)
+        sorter = replace(sorter, file_bytes=span.size)
     blocks = _read_blocks(sorter, span, rounds, sequence, context, may_drop=False)
     return list(assembly.assemble(blocks, context, None))
 

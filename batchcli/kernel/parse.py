@@ -92,11 +92,11 @@ class Builders:
 
     def _copy_column(self, field: Field, states: Iterator[list[int]]) -> Parsed:
         """Copy a column and its children. `states` gives what the C code filled in for each, depth first."""
-        integers, absent, length, nulls, _, nulls_address, values_address, text_address, text_size, _ = next(
-            states
-        )
+        state = next(states)
+        integer_count, absent_count, length, null_count = state[:4]
+        nulls_address, values_address, text_address, text_size = state[5:9]
         validity = None
-        if nulls:
+        if null_count:
             is_valid = self._copy_bytes(nulls_address, length) == 0
             validity = np.packbits(is_valid, bitorder="little")
         # Arrow's offsets start with a 0, which the C code does not store.
@@ -107,7 +107,13 @@ class Builders:
             text = self._copy_bytes(text_address, text_size, after=PADDING)
         children = [self._copy_column(child, states) for child in field.children]
         return Parsed(
-            length, validity, values, text, children, is_ever_absent=absent > 0, has_integers=integers > 0
+            length,
+            validity,
+            values,
+            text,
+            children,
+            is_ever_absent=absent_count > 0,
+            has_integers=integer_count > 0,
         )
 
     def _copy_bytes(self, address: int, size: int, before: int = 0, after: int = 0) -> Bytes:

@@ -111,19 +111,19 @@ def render(
     `likely_size` bytes and grows as needed. Steps that cut cells read them from `records`.
     """
     template = _Template(parts, style)
-    compiled = compile_dialect(dialect or _ONE_CELL)
+    compiled_dialect = compile_dialect(dialect or _ONE_CELL)
     if isinstance(batches, int):
         bounds = None
-        count = batches
+        batch_count = batches
         most_rows = 1
     else:
         bounds = batches
-        count = len(batches) - 1
+        batch_count = len(batches) - 1
         most_rows = int(np.diff(bounds).max(initial=0))
-    source = None if records is None else records.struct
+    records_struct = None if records is None else records.struct
     fixed_arguments = (
-        source,
-        compiled.struct,
+        records_struct,
+        compiled_dialect.struct,
         template.style,
         template.parts,
         len(parts),
@@ -131,20 +131,20 @@ def render(
         bounds,
     )
 
-    offsets = np.zeros(count + 1, np.int64)
+    offsets = np.zeros(batch_count + 1, np.int64)
     data = allocate(likely_size + 3 * PADDING)
     done: int | None = 0
     while True:
         # The C code stops at the first batch that does not fit, and returns how many are done.
-        done = call("render", *fixed_arguments, done, count, most_rows, data, len(data), offsets)
+        done = call("render", *fixed_arguments, done, batch_count, most_rows, data, len(data), offsets)
         if done is None:
             return None
-        if done == count:
+        if done == batch_count:
             return Output(data, offsets, template.notable_steps())
-        used = int(offsets[done])
-        larger = allocate(_next_size(len(data), used, done, count))
-        larger[:used] = data[:used]
-        data = larger
+        used_bytes = int(offsets[done])
+        larger_data = allocate(_next_size(len(data), used_bytes, done, batch_count))
+        larger_data[:used_bytes] = data[:used_bytes]
+        data = larger_data
 
 
 def _next_size(size: int, used: int, done: int, count: int) -> int:
@@ -154,37 +154,49 @@ def _next_size(size: int, used: int, done: int, count: int) -> int:
 
 
 class _Template:
-    """The C structs for a template's parts, steps and style."""
+    """A template's parts, steps and style as arrays of int64, laid out like the structs of those names in render.c."""
 
     def __init__(self, parts: Sequence[Part], style: Style) -> None:
-        words = style[1:]
+        special_words = [style.null, style.not_a_number, style.infinity, style.minus_infinity]
         separators = [part.between or b"" for part in parts]
         prefixes = [step.before for part in parts for step in part.steps]
-        self._literals = Literals([*words, *separators, *prefixes])
-        spans = self._literals.spans
-
-        step_structs: list[tuple[int, ...]] = []
-        part_structs = []
-        # A step that writes a list has a struct for each level, and the last one tells what the step met.
-        self._last_struct_of_step = []
-        for part, separator in zip(parts, separators, strict=True):
-            first = len(step_structs)
-            for step in part.steps:
-                step_structs += _step_structs(spans[step.before], step.value)
-                self._last_struct_of_step.append(len(step_structs) - 1)
-            part_structs.append((len(step_structs) - first, part.between is None, *spans[separator]))
-        self.steps = np.array(step_structs, np.int64).reshape(-1, _STEP_FIELDS)
-        self.parts = np.array(part_structs, np.int64)
-
-        style_fields = [ord(style.delimiter or "\0")]
-        for text in words:
-            style_fields += spans[text]
-        self.style = np.array(style_fields, np.int64)
+        # The structs point into this buffer of texts, so it must live as long as they do.
+        self._literals = Literals([*special_words, *separators, *prefixes])
+        self.parts, self.steps, self._last_struct_of_step = _pack_parts(parts, self._literals)
+        self.style = _pack_style(style.delimiter, special_words, self._literals)
 
     def notable_steps(self) -> list[bool]:
         """Return, for each step, whether it has met a non-finite float or an empty string."""
         is_notable: list[bool] = (self.steps[self._last_struct_of_step, -1] > 0).tolist()
         return is_notable
+
+
+def _pack_parts(parts: Sequence[Part], literals: Literals) -> tuple[Ints, Ints, list[int]]:
+    """Return the C structs of the parts, those of all their steps, and the index of each step's last struct.
+
+    A step that writes a list has a struct for each level of nesting. The kernel counts notable values in the last.
+    """
+    part_structs = []
+    step_structs: list[tuple[int, ...]] = []
+    last_struct_of_step = []
+    for part in parts:
+        first_struct = len(step_structs)
+        for step in part.steps:
+            step_structs += _step_structs(literals.spans[step.before], step.value)
+            last_struct_of_step.append(len(step_structs) - 1)
+        struct_count = len(step_structs) - first_struct
+        runs_once = part.between is None
+        part_structs.append((struct_count, runs_once, *literals.spans[part.between or b""]))
+    step_array = np.array(step_structs, np.int64).reshape(-1, _STEP_FIELDS)
+    return np.array(part_structs, np.int64), step_array, last_struct_of_step
+
+
+def _pack_style(delimiter: str, special_words: Sequence[bytes], literals: Literals) -> Ints:
+    """Return the C struct of a style: the delimiter's code, or 0 for JSON, and each word's address and size."""
+    fields = [ord(delimiter or "\0")]
+    for special_word in special_words:
+        fields += literals.spans[special_word]
+    return np.array(fields, np.int64)
 
 
 def _step_structs(before: tuple[int, int], value: Values | Cut | None) -> Iterator[tuple[int, ...]]:

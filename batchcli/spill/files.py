@@ -61,15 +61,19 @@ class SpillFile:
             return pa.RecordBatch.from_arrays(arrays, [""] * len(arrays))
 
         def serialize_last_to_first() -> Iterator[pa.Buffer]:
+            """Yield each frame's bytes, and fill in its entry in `frames`.
+
+            The first frame goes last, so that the file can be truncated as its frames are read.
+            """
             # Small frames are taken together, because each call costs the threads a handover of the GIL.
-            together = max(1, _TAKEN_BYTES // frame_bytes)
+            frames_at_once = max(1, _TAKEN_BYTES // frame_bytes)
             offset = 0
-            for first in reversed(range(0, frame_count, together)):
-                numbers = range(first, min(first + together, frame_count))
-                batch = take_rows(frame_bounds[first], frame_bounds[numbers.stop])
-                for number in reversed(numbers):
+            for first_frame in reversed(range(0, frame_count, frames_at_once)):
+                frame_numbers = range(first_frame, min(first_frame + frames_at_once, frame_count))
+                batch = take_rows(frame_bounds[first_frame], frame_bounds[frame_numbers.stop])
+                for number in reversed(frame_numbers):
                     start, stop = frame_bounds[number : number + 2]
-                    frame = batch.slice(start - frame_bounds[first], stop - start).serialize()
+                    frame = batch.slice(start - frame_bounds[first_frame], stop - start).serialize()
                     frames[:, number] = (
                         positions[start],
                         positions[stop - 1],
@@ -109,8 +113,12 @@ class SpillFile:
                 )
             batch = pa.ipc.read_record_batch(pa.py_buffer(frame), self.schema)
             if first < positions.start or last >= positions.stop:
-                in_frame = memoryview(batch.column(0).buffers()[1]).cast("q")[: len(batch)]
-                batch = batch[bisect_left(in_frame, positions.start) : bisect_left(in_frame, positions.stop)]
+                frame_positions = memoryview(batch.column(0).buffers()[1]).cast("q")[: len(batch)]
+                batch = batch[
+                    bisect_left(frame_positions, positions.start) : bisect_left(
+                        frame_positions, positions.stop
+                    )
+                ]
             yield batch
 
     def drop_before(self, position: int) -> None:
@@ -128,8 +136,8 @@ def read_rows(spilled: Sequence[SpillFile], positions: range) -> Iterator[Encode
         # This makes a copy, which lets go of the frames' rows that lie outside the positions.
         batch = pa.concat_batches([frame for file in spilled[start:stop] for frame in file.read(positions)])
         if len(batch):
-            found, *arrays = batch.columns
-            yield EncodedRows(found.to_numpy(), text.cast_to_views(arrays, spilled[0].are_views))
+            found_positions, *arrays = batch.columns
+            yield EncodedRows(found_positions.to_numpy(), text.cast_to_views(arrays, spilled[0].are_views))
 
 
 def _checksum(frame: pa.Buffer | memoryview) -> int:

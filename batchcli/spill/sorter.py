@@ -39,28 +39,31 @@ class InversePlan:
 
     @classmethod
     def of(cls, orders: Sequence[Ints], rows: int) -> Self:
-        """Invert several orders of rows, laid end to end. It works in steps, to take little over four bytes a row."""
-        steps = []  # each has its first position in the output, and its rows
-        total = 0
+        """Invert several orders of rows, laid end to end. It works in slices, to take little over four bytes a row."""
+        slices = []  # each has its first position in the output, and its rows
+        output_length = 0
         for order in orders:
-            steps += [(total + start, order[start : start + _STEP]) for start in range(0, len(order), _STEP)]
-            total += len(order)
-        dtype = index_type(max(rows, total))
+            slices += [
+                (output_length + start, order[start : start + _STEP]) for start in range(0, len(order), _STEP)
+            ]
+            output_length += len(order)
+        dtype = index_type(max(rows, output_length))
         positions = np.full(rows, -1, dtype)
-        for start, step in steps:
-            positions[step] = np.arange(start, start + len(step))
+        for start, slice_rows in slices:
+            positions[slice_rows] = np.arange(start, start + len(slice_rows))
 
-        distinct = sum(
+        distinct_count = sum(
             int(np.count_nonzero(positions[start : start + _STEP] >= 0)) for start in range(0, rows, _STEP)
         )
-        repeated_rows = np.empty(total - distinct, dtype)
-        further_positions = np.empty(total - distinct, dtype)
-        count = 0
-        for start, step in steps if distinct < total else ():
-            overwritten = np.flatnonzero(positions[step] != np.arange(start, start + len(step)))
-            repeated_rows[count : count + len(overwritten)] = step[overwritten]
-            further_positions[count : count + len(overwritten)] = start + overwritten
-            count += len(overwritten)
+        # A repeated row has kept just one of its positions above. The overwritten ones are collected here.
+        repeated_rows = np.empty(output_length - distinct_count, dtype)
+        further_positions = np.empty(output_length - distinct_count, dtype)
+        repeat_count = 0
+        for start, slice_rows in slices if distinct_count < output_length else ():
+            overwritten = np.flatnonzero(positions[slice_rows] != np.arange(start, start + len(slice_rows)))
+            repeated_rows[repeat_count : repeat_count + len(overwritten)] = slice_rows[overwritten]
+            further_positions[repeat_count : repeat_count + len(overwritten)] = start + overwritten
+            repeat_count += len(overwritten)
         further_positions = further_positions[np.argsort(repeated_rows)]
         repeated_rows.sort()
         return cls(0, positions, repeated_rows, further_positions)
@@ -111,7 +114,7 @@ class Sorter:
 
     folder: str
     data_bytes: int  # an estimate
-    piece: int  # the size of a file in bytes, and the most that a window may have
+    file_bytes: int  # the size of a spill file, which is also the most that a window may have
     ahead: int  # how many files are written, or windows read, beside the one at hand
     most_files: int  # that a window may read from
     sections: int
@@ -122,40 +125,51 @@ class Sorter:
         """Choose sizes that fit the budget, with enough sections to keep so many slots of a cluster busy."""
         tuning = budget.tuning
         sections = max(_SECTIONS, 2 * slots)
-        best_piece = tuning.spill_bytes
+        ideal_file_bytes = tuning.spill_bytes
         if data_bytes > _LARGE_DATA_BYTES:
             # Larger files keep the frames large, since there are as many frames as files times windows.
-            best_piece = max(best_piece, math.isqrt(data_bytes * _GOOD_FRAME_BYTES * _FRAMES_PER_WINDOW))
-        ahead = max(1, min(budget.threads // 2, budget.room // best_piece - 3))
+            ideal_file_bytes = max(
+                ideal_file_bytes, math.isqrt(data_bytes * _GOOD_FRAME_BYTES * _FRAMES_PER_WINDOW)
+            )
+        ahead = max(1, min(budget.threads // 2, budget.room // ideal_file_bytes - 3))
         # An eighth of the room is for the index of the frames.
-        piece = min(best_piece, budget.room * 7 // 8 // (ahead + 2))
+        file_bytes = min(ideal_file_bytes, budget.room * 7 // 8 // (ahead + 2))
         index_entries = budget.room // 8 // (_FRAME_INDEX_BYTES * _FRAMES_PER_WINDOW)
-        most_files = min(piece // (_FRAMES_PER_WINDOW * tuning.least_frame_bytes), math.isqrt(index_entries))
-        if sections * data_bytes // piece > index_entries:
-            # Both the number of entries and the size of a piece grow with the room.
-            enough = math.isqrt(budget.room**2 * sections * data_bytes // piece // index_entries)
-            budget.check(prices.spill_index(data_bytes, max(enough, budget.room)))
+        most_files = min(
+            file_bytes // (_FRAMES_PER_WINDOW * tuning.least_frame_bytes), math.isqrt(index_entries)
+        )
+        if sections * data_bytes // file_bytes > index_entries:
+            # Both the number of entries and the size of a file grow with the room.
+            needed_room = math.isqrt(budget.room**2 * sections * data_bytes // file_bytes // index_entries)
+            budget.check(prices.spill_index(data_bytes, max(needed_room, budget.room)))
         return cls(
-            folder, data_bytes, piece, ahead, max(most_files, sections), sections, tuning.least_frame_bytes
+            folder,
+            data_bytes,
+            file_bytes,
+            ahead,
+            max(most_files, sections),
+            sections,
+            tuning.least_frame_bytes,
         )
 
     def for_reading_in(self, room: int, largest: int) -> Self:
         """Return a sorter that reads back within `room` bytes, though a window may have to be as large as `largest`."""
-        ahead = max(1, min(self.ahead, room // max(largest, self.piece) - 2))
-        return replace(self, piece=max(1, min(self.piece, room // (ahead + 2))), ahead=ahead)
+        ahead = max(1, min(self.ahead, room // max(largest, self.file_bytes) - 2))
+        return replace(self, file_bytes=max(1, min(self.file_bytes, room // (ahead + 2))), ahead=ahead)
 
     def rounds_for(self, scattered: SpilledSpan) -> int:
         """Return how many times the scattered rows must be cut into sections and sorted again."""
         return max(self._rounds(self.data_bytes), self._rounds(scattered.size))
 
     def _rounds(self, size: int) -> int:
-        return 1 + self._rounds(size // self.sections) if size > self.most_files * self.piece else 0
+        """Return how often `size` bytes must be divided into sections until they fit in `most_files` files."""
+        return 1 + self._rounds(size // self.sections) if size > self.most_files * self.file_bytes else 0
 
     def _frame_bytes(self, size: int, rounds: int, share: float) -> int:
         """Return the size of a frame, in a file that has this share of `size` bytes, with so many rounds to come."""
-        window_bytes = size // self.sections if rounds else self.piece
+        window_bytes = size // self.sections if rounds else self.file_bytes
         wanted = int(window_bytes * share) // _FRAMES_PER_WINDOW
-        return max(self.least_frame_bytes, min(wanted, self.piece // 8))
+        return max(self.least_frame_bytes, min(wanted, self.file_bytes // 8))
 
     def scatter(
         self, encoded: Iterable[EncodedRows], inverse: InversePlan, source_rows: int, context: Context
@@ -173,17 +187,23 @@ class Sorter:
     def _group_into_files(
         self, encoded: Iterable[EncodedRows], inverse: InversePlan
     ) -> Iterator[list[EncodedRows]]:
+        """Group consecutive chunks of rows, so that sorting a group into one file takes at most `file_bytes` of memory.
+
+        A chunk that is larger than that is a group by itself.
+        """
         group: list[EncodedRows] = []
-        group_size = 0
-        for piece in encoded:
-            repeats = len(inverse.between(int(piece.rows[0]), int(piece.rows[-1]) + 1).repeated_rows)
-            size = piece.size + _SORTING_BYTES * (len(piece.rows) + repeats)
-            if group and group_size + size > self.piece:
+        group_bytes = 0
+        for chunk in encoded:
+            chunk_plan = inverse.between(int(chunk.rows[0]), int(chunk.rows[-1]) + 1)
+            # A row that the output has several times is sorted once for each of its positions.
+            position_count = len(chunk.rows) + len(chunk_plan.repeated_rows)
+            chunk_bytes = chunk.size + _SORTING_BYTES * position_count
+            if group and group_bytes + chunk_bytes > self.file_bytes:
                 yield group
                 group = []
-                group_size = 0
-            group.append(piece)
-            group_size += size
+                group_bytes = 0
+            group.append(chunk)
+            group_bytes += chunk_bytes
         if group:
             yield group
 
@@ -217,22 +237,25 @@ class Sorter:
         context: Context,
         may_drop: bool,
     ) -> Iterator[Result]:
+        """Load the rows one window at a time, and yield the task's result for each. See `read_back`."""
+
         def run_task(window: SpilledSpan) -> tuple[int, list[Result]]:
             # The result is popped from a list, so that nothing here keeps it alive once it has been yielded.
             return window.positions.stop, [task(window.positions, *window.load())]
 
         # Truncating every file is slow, so it is done only once for each section.
         section_rows = len(whole.positions) // self.sections
-        dropped = whole.positions.start
-        for stop, result in context.map(run_task, whole.cut(self.piece, choose_stop), ahead=self.ahead):
-            if may_drop and stop >= min(dropped + section_rows, whole.positions.stop):
+        dropped_up_to = whole.positions.start
+        for stop, result in context.map(run_task, whole.cut(self.file_bytes, choose_stop), ahead=self.ahead):
+            if may_drop and stop >= min(dropped_up_to + section_rows, whole.positions.stop):
                 whole.drop_before(stop)
-                dropped = stop
+                dropped_up_to = stop
             yield result.pop()
 
     def _sort_again(self, section: SpilledSpan, rounds: int, context: Context) -> SpilledSpan:
         """Return the section with its rows in files of their own, which are fewer."""
         file_sizes = np.array([0, *(file.size for file in section.files)])
+        # The section's bytes are taken to be spread over the files in proportion to the files' sizes.
         running_total = np.cumsum(file_sizes * section.size // file_sizes.sum())
 
         def merge_files(files: Sequence[SpillFile]) -> SpillFile | None:
@@ -247,7 +270,7 @@ class Sorter:
             return SpillFile.write(self.folder, pieces, positions[order], order, frame_bytes)
 
         groups = (
-            section.files[start:stop] for start, stop in pairwise(cut_by_size(running_total, self.piece))
+            section.files[start:stop] for start, stop in pairwise(cut_by_size(running_total, self.file_bytes))
         )
         merged = context.map(merge_files, groups, ahead=self.ahead)
         return SpilledSpan(section.positions, [file for file in merged if file])

@@ -167,8 +167,11 @@ class _WaitingPiece:
         ids = np.append(self.ids, later.ids)[is_waiting]
         arrays = []
         for first, second in zip(self.arrays, later.arrays, strict=True):
-            kept = [first.filter(pa.array(self.is_waiting)), second.filter(pa.array(later.is_waiting))]
-            arrays.append(pa.concat_arrays(kept))
+            waiting_values = [
+                first.filter(pa.array(self.is_waiting)),
+                second.filter(pa.array(later.is_waiting)),
+            ]
+            arrays.append(pa.concat_arrays(waiting_values))
         return _WaitingPiece.of(ids, arrays)
 
 
@@ -200,13 +203,16 @@ class WaitingRows:
     def remove(self, ids: Ints) -> list[pa.Array]:
         """Return the rows with these ids, in this order, and stop keeping them."""
         piece_of_row = np.searchsorted([piece.ids[0] for piece in self._pieces], ids, "right") - 1
-        taken = []
+        arrays_by_piece = []
         for number, piece in enumerate(self._pieces):
             places = piece.ids.searchsorted(ids[piece_of_row == number])
             piece.is_waiting[places] = False
-            taken.append([array.take(pa.array(places)) for array in piece.arrays])
-        if len(taken) == 1:
-            return taken[0]
+            arrays_by_piece.append([array.take(pa.array(places)) for array in piece.arrays])
+        if len(arrays_by_piece) == 1:
+            return arrays_by_piece[0]
+        # The rows were taken piece by piece. This order puts them back in the order of `ids`.
         order = np.empty(len(ids), np.int64)
         order[sort_by_code(piece_of_row)] = np.arange(len(ids))
-        return [pa.concat_arrays(column).take(pa.array(order)) for column in zip(*taken, strict=True)]
+        return [
+            pa.concat_arrays(column).take(pa.array(order)) for column in zip(*arrays_by_piece, strict=True)
+        ]

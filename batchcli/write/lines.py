@@ -104,7 +104,9 @@ class BatchLines:
         self._stored_ids = _stored_ids_member(layout)
         row_texts = [joined for member in [*self._stored_ids, *self._members] for joined in member.row_texts]
         style = JsonCells(options.non_finite)
-        self._text = create_row_text(layout.names(), row_texts, style, ",", tuning, stays_here=True)
+        self._text = create_row_text(
+            layout.names(), row_texts, style, ",", tuning, joins_in_this_process=True
+        )
         self._collating = CollatingEncoder(self._text, collation)
         self.may_refuse = self._text.may_refuse
         self.unit = Unit(1, False, len(self._columns_member) + _NUMBERING_BYTES, self._collating.pads)

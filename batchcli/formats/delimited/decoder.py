@@ -92,39 +92,43 @@ class _JsonPreparer:
         self._types = [_written_type(type) for type in decoder.schema.types]
         # For each column of numbers or booleans, the kinds of cell that can be copied to JSON.
         self._copyable_kinds: dict[int, Kind] = {}
-        as_typed = set(decoder.manifest.as_typed)
-        by_likely_kind: dict[Kind, list[int]] = {}
+        names_in_input_spelling = set(decoder.manifest.as_typed)
+        positions_by_likely_kind: dict[Kind, list[int]] = {}
         for position, (name, type) in enumerate(zip(decoder.schema.names, self._types, strict=True)):
             likely_kind, kinds = _numeral_kinds(type)
             if not kinds:
                 continue
-            if name in as_typed:
+            if name in names_in_input_spelling:
                 kinds |= _INPUT_FLOAT_SPELLINGS if types.is_floating(type) else _INPUT_SPELLINGS
             self._copyable_kinds[position] = kinds | Kind.EMPTY
-            by_likely_kind.setdefault(likely_kind, []).append(position)
+            positions_by_likely_kind.setdefault(likely_kind, []).append(position)
         # With a head that has had every kind of cell, the profiler keeps no examples.
         head = TableStats(np.ones((len(self._types), len(KINDS)), np.int64))
-        groups = {kind: np.array(positions) for kind, positions in by_likely_kind.items()}
+        groups = {kind: np.array(positions) for kind, positions in positions_by_likely_kind.items()}
         self._profiler = Profiler("", Notation(), head, groups)
 
     def prepare(self, records: Records, copies_json: bool) -> Chunk:
+        """Return the records as a chunk in which the columns that can be copied to JSON are left unparsed."""
         dialect = self._decoder.dialect
         width = len(self._types)
         if scanned := RowScanner(dialect, width, self._profiler).scan(records):
             raw, stats = scanned
-            copied = self._find_copyable(stats)
-            cells = raw.parse([position for position in range(width) if position not in copied])
+            copyable_columns = self._find_copyable(stats)
+            cells = raw.parse([position for position in range(width) if position not in copyable_columns])
         else:
+            # The kernel has declined these records, so Arrow splits them.
             raw = None
             cells = dict(enumerate(parse_cells(records, dialect, width)))
             stats = self._profiler.profile(list(cells.values()), records.lines)
-            copied = self._find_copyable(stats)
+            copyable_columns = self._find_copyable(stats)
         columns: list[Cells | Unparsed] = []
         for position in range(width):
-            if position not in copied:
+            if position not in copyable_columns:
                 columns.append(self._convert(position, cells[position], copies_json))
             else:
-                columns.append(copied[position] if raw else copied[position].holding(cells[position]))
+                columns.append(
+                    copyable_columns[position] if raw else copyable_columns[position].holding(cells[position])
+                )
         return Chunk(len(records), columns, raw)
 
     def _find_copyable(self, stats: TableStats) -> dict[int, Unparsed]:

@@ -177,22 +177,29 @@ def _dialect_from_options(delimiter: str, options: InputOptions) -> Dialect:
 def _try_short_delimiters(head: _Head, usual: str) -> Reading | None:
     """Return the best reading with a delimiter of one character or with whitespace, if any is plausible."""
     readings = (head.read_with(delimiter) for delimiter in _DELIMITERS if delimiter.encode() in head.data)
-    plausible = (reading for reading in readings if reading and _is_plausible(reading, usual))
-    best = max(plausible, key=Reading.score, default=None)
+    plausible_readings = (reading for reading in readings if reading and _is_plausible(reading, usual))
+    best = max(plausible_readings, key=Reading.score, default=None)
     if best and best.agreement > 0.9:
         # A tab may be just one of the blanks between aligned columns.
         may_be_blanks = best.dialect.delimiter == "\t" and usual != "\t" and best.is_aligned
         if not may_be_blanks:
             return best
-    spaced = head.read_by_whitespace() if b" " in head.data else None
-    if spaced is None or (usual == "\t" and spaced.agreement < 1):
+    by_whitespace = head.read_by_whitespace() if b" " in head.data else None
+    if by_whitespace is None or (usual == "\t" and by_whitespace.agreement < 1):
         return best
-    if best is None or (spaced.agreement, spaced.numeric_share) > (best.agreement, best.numeric_share):
-        return spaced
+    if best is None or (by_whitespace.agreement, by_whitespace.numeric_share) > (
+        best.agreement,
+        best.numeric_share,
+    ):
+        return by_whitespace
     return best
 
 
 def _is_plausible(reading: Reading, usual: str) -> bool:
+    """Whether a reading may be right.
+
+    A delimiter other than the `usual` one for the file's name needs more evidence.
+    """
     if reading.width == 1:
         return False
     if reading.dialect.delimiter == usual:
@@ -219,6 +226,7 @@ def _try_long_delimiters(head: _Head, short: Reading | None) -> Reading | None:
 
 
 def _is_long_better(long: Reading, short: Reading | None, options: InputOptions) -> bool:
+    """Whether a delimiter of several characters explains the rows better than the best short delimiter does."""
     verdict = Header.of(long.rows).verdict
     if short is None or short.agreement < 1:
         return long.width > 2 or verdict.is_clear_header
@@ -235,16 +243,17 @@ def _is_long_better(long: Reading, short: Reading | None, options: InputOptions)
 
 def _is_padded(reading: Reading) -> bool:
     """Whether every delimiter has a space beside it or a quote after it, or else the delimiters line up."""
-    mark = re.escape(reading.dialect.delimiter)
+    delimiter = re.escape(reading.dialect.delimiter)
     # What lies within quotes is blotted out, and keeps its length.
     lines = [_QUOTED.sub(lambda cell: '"' * len(cell[0]), row.text) for row in reading.rows]
-    if not any(re.search(f" {mark}|{mark} ", line) for line in lines):
+    if not any(re.search(f" {delimiter}|{delimiter} ", line) for line in lines):
         return False
-    if not any(re.search(f'(?<=[^ {mark}]){mark}(?=[^ "{mark}])', line) for line in lines):
+    unpadded_delimiter = f'(?<=[^ {delimiter}]){delimiter}(?=[^ "{delimiter}])'
+    if not any(re.search(unpadded_delimiter, line) for line in lines):
         return True
-    layouts = {tuple(match.start() for match in re.finditer(mark, line)) for line in lines}
-    is_lined_up = len(layouts) == 1 and len(lines) > 2
-    return is_lined_up and any(re.search(f"\\S +{mark}|^ +\\S", line) for line in lines)
+    delimiter_offsets = {tuple(match.start() for match in re.finditer(delimiter, line)) for line in lines}
+    is_lined_up = len(delimiter_offsets) == 1 and len(lines) > 2
+    return is_lined_up and any(re.search(f"\\S +{delimiter}|^ +\\S", line) for line in lines)
 
 
 def uses_other_decimal_mark(columns: Sequence[ColumnStats], is_likely: bool) -> bool:

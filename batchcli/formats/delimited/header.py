@@ -131,15 +131,19 @@ class Header:
 
     @classmethod
     def of(cls, rows: Sequence[SampleRow]) -> "Header":
+        """Take the first row as the names, and the later rows of the same width as the body.
+
+        If nine in ten of the later rows share another width, the names are fitted to that where possible.
+        """
         names = _strip_comment_mark(rows[0].cells)
-        below = [row.cells for row in rows[1:]]
-        if below:
-            width, count = Counter(map(len, below)).most_common(1)[0]
-            if width != len(names) and count >= 0.9 * len(below):
-                body = [cells for cells in below if len(cells) == width]
+        rows_below = [row.cells for row in rows[1:]]
+        if rows_below:
+            usual_width, usual_count = Counter(map(len, rows_below)).most_common(1)[0]
+            if usual_width != len(names) and usual_count >= 0.9 * len(rows_below):
+                body = [cells for cells in rows_below if len(cells) == usual_width]
                 if header := cls._fit_to_width(names, rows[0].text, body):
                     return header
-        return cls(names, [cells for cells in below if len(cells) == len(names)])
+        return cls(names, [cells for cells in rows_below if len(cells) == len(names)])
 
     @classmethod
     def _fit_to_width(cls, names: list[str], written: str, body: list[list[str]]) -> "Header | None":
@@ -213,7 +217,10 @@ class Header:
         names = [name.strip() for name in self.names[first:]]
         if names != list(map(str, range(len(names)))):
             return False
-        if has_index or any(not any(map(_is_integer, column)) for column in zip(*self.body, strict=True)):
+        if has_index:
+            return True
+        # Above a column that has no integer, an integer is hardly a value.
+        if any(not any(map(_is_integer, column)) for column in zip(*self.body, strict=True)):
             return True
         next_row = self.body[0]
         next_row_counts_up = all(map(_is_integer, next_row)) and all(
@@ -226,16 +233,17 @@ class Header:
         positions = [position for position, name in enumerate(self.names) if guess_shape(name) == "number"]
         if len(positions) < 2 or not all(_is_integer(self.names[position]) for position in positions):
             return False
-        names = [int(self.names[position]) for position in positions]
-        steps = {right - left for left, right in pairwise(names)}
+        numbers = [int(self.names[position]) for position in positions]
+        steps = {right - left for left, right in pairwise(numbers)}
         if min(steps) <= 0:
             return False
         cells = (row[position] for row in self.body for position in positions)
-        values = [cell for cell in cells if guess_shape(cell) != "missing"]
-        integers = [int(value) for value in values if _is_integer(value)]
-        if all(name in _YEARS for name in names):
-            return 2 * sum(integer in _YEARS for integer in integers) < max(len(values), 1)
-        return not integers and len(steps) == 1 and len(self.names) > 2
+        values_below = [cell for cell in cells if guess_shape(cell) != "missing"]
+        integers_below = [int(value) for value in values_below if _is_integer(value)]
+        if all(name in _YEARS for name in numbers):
+            # Years are names, unless half or more of the values below them are years too.
+            return 2 * sum(integer in _YEARS for integer in integers_below) < max(len(values_below), 1)
+        return not integers_below and len(steps) == 1 and len(self.names) > 2
 
     def _names_recur(self) -> bool:
         """Whether the names turn up again in their own columns, as values do. A whole repeated header is ignored."""
@@ -259,6 +267,7 @@ def count_titles(rows: Sequence[SampleRow], delimiter: str) -> int:
 
     Without good evidence, a short row is not a title. The scan then reports it as a ragged row.
     """
+    # The table's width is taken from the later half of the rows, which titles are unlikely to reach.
     width = Counter(len(row.cells) for row in rows[len(rows) // 2 :]).most_common(1)[0][0]
     comment_count = len(list(takewhile(lambda row: _is_comment(row, width), rows[:-1])))
     if comment_count:
@@ -297,10 +306,11 @@ def _is_above_header(row: SampleRow, below: Sequence[SampleRow]) -> bool:
     """Whether a row as wide as the table is a title: a real header follows, after a blank line or merged cells."""
     header = Header.of(below)
     names = header.names
-    are_names = len(set(names)) == len(names) and all(guess_shape(name) == "word" for name in names)
-    if not (are_names and header.typed_shapes):
+    are_distinct_words = len(set(names)) == len(names) and all(guess_shape(name) == "word" for name in names)
+    if not (are_distinct_words and header.typed_shapes):
         return False
-    if below[0].line > row.line + 1:
+    has_blank_line_below = below[0].line > row.line + 1
+    if has_blank_line_below:
         return True
     has_gaps = any(not cell.strip() for cell in row.cells[1:])
     return has_gaps and (len(header.typed_shapes) > 1 or 2 * row.filled_count <= len(row.cells))

@@ -34,22 +34,23 @@ def is_total(line: bytes) -> bool:
 
 def ends_with_sum(chunks: Iterable[list[pa.Array]]) -> bool:
     """Whether the last row has the sum of two or more values above it, where chance would hardly give that."""
-    sums = counts = largest = last_values = np.zeros(1)
+    # Each of these will have one number for each column.
+    sums = nonzero_counts = largest = last_values = np.zeros(1)
     for arrays in chunks:
         columns = [array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for array in arrays]
         values = np.nan_to_num(np.stack(columns), posinf=0, neginf=0)
         with np.errstate(over="ignore", invalid="ignore"):
             sums = sums + values.sum(axis=1)
-        counts = counts + np.count_nonzero(values, axis=1)
+        nonzero_counts = nonzero_counts + np.count_nonzero(values, axis=1)
         largest = np.maximum(largest, np.abs(values).max(axis=1))
         last_values = values[:, -1]
     with np.errstate(over="ignore", invalid="ignore"):
         is_sum = np.isclose(sums - last_values, last_values, rtol=_ROUNDING_OF_TOTALS, atol=0)
-    is_sum &= (counts > 2) & (last_values != 0)
+    is_sum &= (nonzero_counts > 2) & (last_values != 0)
     # Small scores of both signs cancel out, so that their sum may well be another score.
     is_large = np.abs(last_values) >= _LEAST_TELLING_SUM
-    is_telling = is_large | ((last_values % 1 != 0) & (np.abs(last_values) == largest))
-    return bool((is_sum & is_telling).any() or is_sum.sum() > 1)
+    is_unlikely_by_chance = is_large | ((last_values % 1 != 0) & (np.abs(last_values) == largest))
+    return bool((is_sum & is_unlikely_by_chance).any() or is_sum.sum() > 1)
 
 
 @record
@@ -62,6 +63,9 @@ class OddLines:
 
 
 def find_odd_lines(records: Records, header: bytes) -> OddLines:
+    """Find the lines of a block that repeat the header, and whether its last row with a value is labelled as a
+    total.
+    """
     header_lines = []
     if header:
         # Where files were concatenated, each may have begun with a byte order mark.

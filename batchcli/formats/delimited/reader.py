@@ -61,8 +61,8 @@ class DelimitedFile(Reader):
         self._tuning = context.tuning
         self._usual_delimiter = self.usual_delimiter(format)
         self._notation = Notation(options.decimal or ".")
-        self._may_have_backslashes = options.quoting is None
-        self._total_line = 0
+        self._has_tried_backslashes = False
+        self._total_line = 0  # the line of a last row of totals that is skipped, or 0
         self._use_table(find_table(source, self._usual_delimiter, options, context.budget))
 
     def usual_delimiter(self, format: str) -> str:
@@ -70,6 +70,7 @@ class DelimitedFile(Reader):
         return FORMATS[format].delimiter
 
     def _use_table(self, table: TextTable) -> None:
+        """Read the file as this table from now on, with its dialect and its column names."""
         self.table = replace(table, dialect=replace(table.dialect, uses_kernel=self._tuning.fast_paths))
         self.format = "tsv" if table.dialect.delimiter == "\t" and not table.dialect.aligned else "csv"
         self._names, self._renaming_note = self.name_columns(table.names, self._options)
@@ -98,15 +99,21 @@ class DelimitedFile(Reader):
         return source.is_seekable and source.size > 2 * self._tuning.chunk_size(len(self._names))
 
     def scan(self, context: Context) -> None:
+        """Read the whole file to count its rows and infer its columns' types. A wrong guess costs another pass."""
         # In a comma-separated file, "1,5" is as likely a list as a number.
         guesses_decimal = self._options.decimal is None and self.table.dialect.delimiter != ","
         if guesses_decimal:
             stats = self._scan_with_fitting_decimal_mark(context)
         else:
             stats = self._scan_with_fitting_quoting(context)
-        if self._options.skip_rows != 0 and self._ends_with_total(stats, context):
-            self._total_line = self.odd_rows.total_line
-            stats = self._scan_with_fitting_quoting(context)
+        # --skip-rows 0 asks for every row, even a total.
+        if self._options.skip_rows != 0 and self._last_row_has_total_label():
+            # The columns need provisional types before they can be added up.
+            self.columns = self._make_columns(stats, refusals={})
+            if self._last_row_has_column_sum(context):
+                # Scan again without that row, whose label may have made a column of numbers look like text.
+                self._total_line = self.odd_rows.total_line
+                stats = self._scan_with_fitting_quoting(context)
 
         refusals = {}
         if guesses_decimal:
@@ -131,6 +138,7 @@ class DelimitedFile(Reader):
         return stats
 
     def _head_has_decimal_commas(self, are_commas_likely: bool, budget: Budget) -> bool:
+        """Whether the first rows have numbers that need a decimal comma, and none that need a decimal point."""
         with_points = self._scan_head(self._notation, budget).stats()
         if not are_commas_likely and confirms_decimal_mark(with_points):
             return False
@@ -139,28 +147,41 @@ class DelimitedFile(Reader):
         with_commas = self._scan_head(_DECIMAL_COMMA, budget).stats()
         return not uses_other_decimal_mark(with_commas, is_likely=True)
 
-    def _scan_with_fitting_quoting(self, context: Context, trust_quotes: bool = False) -> list[ColumnStats]:
-        """Scan the file. If a late record does not fit the detected quoting, try the rule that it suggests."""
-        table = self.table
-        trust_quotes = trust_quotes or self._options.quoting is not None
+    def _scan_with_fitting_quoting(self, context: Context) -> list[ColumnStats]:
+        """Scan the file and return what each column holds, switching `self.table` to another quoting rule if needed.
+
+        The rule was guessed from the head of the file. If a later record suggests another rule, the whole file is
+        tried with that rule. If that fails, the scan starts again with the first rule, and ignores the same sign.
+        """
+        trust_quotes = self._options.quoting is not None
+        while True:
+            try:
+                return self._scan_once(context, trust_quotes, is_strict=self._options.rejects is None)
+            except _SuspectQuotes:
+                trust_quotes = True
+                suggested_quoting = "none"
+            except _SuspectBackslashes:
+                self._has_tried_backslashes = True
+                suggested_quoting = "backslash"
+            stats = self._try_switching_quoting(suggested_quoting, context)
+            if stats is not None:
+                return stats
+
+    def _try_switching_quoting(self, quoting: str, context: Context) -> list[ColumnStats] | None:
+        """Switch to this quoting rule and scan the file. If any record is then bad, switch back and return None."""
+        previous_table = self.table
         try:
-            return self._scan_once(context, trust_quotes, is_strict=self._options.rejects is None)
-        except _SuspectQuotes:
-            trust_quotes = True
-            other_quoting = "none"
-        except _SuspectBackslashes:
-            self._may_have_backslashes = False
-            other_quoting = "backslash"
-        try:
-            self._use_table(self._find_table_with(other_quoting, context.budget))
+            self._use_table(self._find_table_with(quoting, context.budget))
             return self._scan_once(context, trust_quotes=True, is_strict=True)
         except UnknownEncodingError:
+            # This is an InputError too, but the quoting rule is not its cause.
             raise
         except InputError:
-            self._use_table(table)
-        return self._scan_with_fitting_quoting(context, trust_quotes)
+            self._use_table(previous_table)
+            return None
 
     def _find_table_with(self, quoting: str, budget: Budget) -> TextTable:
+        """Return the table as it reads under the quoting rule "none" or "backslash"."""
         if quoting == "none":
             return replace(self.table, dialect=replace(self.table.dialect, quoting=False))
         options = replace(self._options, quoting=quoting)
@@ -215,7 +236,8 @@ class DelimitedFile(Reader):
             if self.table.dialect.quoting:
                 if block.has_suspect_quotes and not trust_quotes:
                     raise _SuspectQuotes
-                if self._may_have_backslashes and any('\\"' in bad.record for bad in block.rejected):
+                may_try_backslashes = self._options.quoting is None and not self._has_tried_backslashes
+                if may_try_backslashes and any('\\"' in bad.record for bad in block.rejected):
                     raise _SuspectBackslashes
             yield block
 
@@ -246,31 +268,32 @@ class DelimitedFile(Reader):
         if isinstance(block.content, SplitCells):
             reserve_columns(self.name, len(block.content.arrays), budget, kept=3000, at_work=4000)
 
-    def _ends_with_total(self, stats: Sequence[ColumnStats], context: Context) -> bool:
-        """Whether the last row is labelled as a total, and has the sum of some column."""
+    def _last_row_has_total_label(self) -> bool:
+        """Whether the file's last record is a row with a label such as "Total"."""
         total_line = self.odd_rows.total_line
-        if not total_line or any(bad_record.fault.line >= total_line for bad_record in self.rejected):
-            return False
-        self.columns = self._make_columns(stats, {})
-        numbers = [column for column in self.columns if column.type in (pa.int64(), pa.float64())]
-        chunks = self.chunks(numbers, range(self.rows), context)
-        return bool(numbers) and ends_with_sum(chunk.load().values() for chunk in chunks)
+        return bool(total_line) and all(bad_record.fault.line < total_line for bad_record in self.rejected)
+
+    def _last_row_has_column_sum(self, context: Context) -> bool:
+        """Whether, in some numeric column, the last row holds the sum of the rows above. This reads the rows again."""
+        numeric_columns = [column for column in self.columns if column.type in (pa.int64(), pa.float64())]
+        chunks = self.chunks(numeric_columns, range(self.rows), context)
+        return bool(numeric_columns) and ends_with_sum(chunk.load().values() for chunk in chunks)
 
     def _make_columns(self, stats: Sequence[ColumnStats], refusals: Mapping[str, str]) -> list[Column]:
         """Give each column its type. `refusals` has the error to raise for a column if it is used."""
         columns = []
-        for name, own_stats in zip(self._names, stats, strict=True):
-            forced = self._types.get(name)
-            if forced:
-                column = forced_column(name, forced)
+        for name, column_stats in zip(self._names, stats, strict=True):
+            forced_type = self._types.get(name)
+            if forced_type:
+                column = forced_column(name, forced_type)
             else:
-                column = Column(pa.field(name, infer_type(own_stats.kinds)))
-            stays_text = forced == "text" or column.written_as
+                column = Column(pa.field(name, infer_type(column_stats.kinds)))
+            stays_text = forced_type == "text" or column.written_as
             column = replace(
                 column,
-                stats=self.odd_rows.mark_explained(own_stats) if forced in (None, "text") else None,
+                stats=self.odd_rows.mark_explained(column_stats) if forced_type in (None, "text") else None,
                 refusal=None if stays_text else refusals.get(name),
-                has_long_floats=bool(own_stats.kinds & Kind.LONG) and not forced,
+                has_long_floats=bool(column_stats.kinds & Kind.LONG) and not forced_type,
             )
             columns.append(column)
         return columns
@@ -283,6 +306,7 @@ class DelimitedFile(Reader):
             self.fillers.add(self._names[position])
 
     def _add_notes(self) -> None:
+        """Add a note for the user on each guess that the scan made, and on the lines that it skipped."""
         options = self._options
         dialect = self.table.dialect
         self.notes += self.table.notes
@@ -303,17 +327,20 @@ class DelimitedFile(Reader):
         return self._block_index.block_sizes(self.rows)
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """Return a lazy chunk of these columns for each block of the file that has rows in `span`."""
         position_of = {column.name: position for position, column in enumerate(self.columns)}
-        wanted = []
+        unparsed_columns = []
         for column in columns:
             position = position_of[column.name]
             stats = self.columns[position].stats
             decoder = TextDecoder(stats.kinds, self._notation) if stats else None
-            wanted.append(Unparsed(position, column.type, decoder))
+            unparsed_columns.append(Unparsed(position, column.type, decoder))
 
         def make_lazy_chunk(block: LazyBlock[DelimitedContent]) -> LazyChunk:
             rows = block.extent.rows
-            return LazyChunk(rows, block.extent.size, lambda: make_chunk(block.load(), rows, wanted))
+            return LazyChunk(
+                rows, block.extent.size, lambda: make_chunk(block.load(), rows, unparsed_columns)
+            )
 
         blocks = self._block_index.blocks(span, context.budget)
         return clip_to_span(span, ((block.first_row, make_lazy_chunk(block)) for block in blocks))

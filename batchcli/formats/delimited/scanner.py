@@ -47,10 +47,10 @@ def parse_cells(records: Records, dialect: Dialect, width: int) -> list[pa.Array
         data = np.append(np.frombuffer(empty_record, np.uint8), data)
         added_rows = 1
     names = list(map(str, range(width)))
-    step = max(_COLUMNS_PER_PASS, -(-width // _MOST_PASSES))
+    columns_per_pass = max(_COLUMNS_PER_PASS, -(-width // _MOST_PASSES))
     cells: list[pa.Array] = []
-    for start in range(0, width, step):
-        table = _read_with_arrow(data, dialect, names, names[start : start + step])
+    for start in range(0, width, columns_per_pass):
+        table = _read_with_arrow(data, dialect, names, names[start : start + columns_per_pass])
         if len(table) != len(records) + added_rows:
             raise AssertionError(f"{len(records)} records were parsed as {len(table) - added_rows} rows")
         cells += (text.combine(column.chunks)[added_rows:] for column in table.columns)
@@ -195,6 +195,7 @@ class BlockScanner:
         records = self._drop_unreadable(block, odd_lines, faults).tidy(self.dialect)
         blank_lines = records.lines[:0]
         if len(self.names) > 1:
+            # A blank line is no row here. In a table of one column, it is a row with a null.
             is_blank = records.are_blank(self.dialect)
             blank_lines = records.lines[is_blank]
             records = records.select(~is_blank)
@@ -203,16 +204,16 @@ class BlockScanner:
         if self.cleanup:
             columns = [Cells(array, text.TEXT) for array in cells]
             cells = convert_columns(columns, lambda column: self.cleanup.apply(column.array))
-        typed, misfits = self._apply_types(records, cells)
-        if misfits:
-            faults += misfits.values()
-            fits = ~np.isin(np.arange(len(records)), list(misfits))
-            records = records.select(fits)
-            is_empty = is_empty[fits]
-            cells = [array.filter(pa.array(fits)) for array in cells]
-            typed = [array.filter(pa.array(fits)) for array in typed]
+        typed_cells, type_faults = self._apply_types(records, cells)
+        if type_faults:
+            faults += type_faults.values()
+            fits_types = ~np.isin(np.arange(len(records)), list(type_faults))
+            records = records.select(fits_types)
+            is_empty = is_empty[fits_types]
+            cells = [array.filter(pa.array(fits_types)) for array in cells]
+            typed_cells = [array.filter(pa.array(fits_types)) for array in typed_cells]
         return DelimitedBlock(
-            content=SplitCells(typed),
+            content=SplitCells(typed_cells),
             extent=Extent.of(block, len(records)),
             rejected=self._set_aside(block, faults, records.lines),
             blank_lines=blank_lines,

@@ -59,6 +59,7 @@ def find_sections(table: TextTable, size: int, block_size: int, context: Context
         if start >= span.stop:
             # One long record covers the whole span.
             continue
+        # Each worker guessed where the first record of its span starts. After a wrong guess, measure again.
         if measured is None or measured.start != start:
             (measured,) = context.spread(
                 partial(_measure, table, block_size), [Section(start, span.stop, line)]

@@ -81,10 +81,14 @@ class _DelimitedCells:
         return may_be_formula(cells.type if cells.decoder else unwrap_values(cells.array[:0]).type)
 
     def _quote_where_needed(self, cells: pa.Array) -> pa.Array:
+        """Put quotes around each cell that has a delimiter, a quote or a line break, and double the quotes
+        within it.
+        """
         data = text.bytes_of(cells)
         offsets = text.offsets_of(cells)
         is_special = (data == ord(self.delimiter)) | (data == QUOTE) | (data == LF) | (data == CR)
-        needs_quotes = np.diff(np.searchsorted(np.flatnonzero(is_special), offsets - offsets[0])) > 0
+        specials_before_cell = np.searchsorted(np.flatnonzero(is_special), offsets - offsets[0])
+        needs_quotes = np.diff(specials_before_cell) > 0
         if self.is_one_column:
             # Without quotes, a blank cell would be a blank line, which readers skip.
             needs_quotes |= text.matches(cells, "[ \t]*")

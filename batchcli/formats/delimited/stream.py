@@ -53,6 +53,10 @@ class DelimitedStreamParser(StreamParser):
         return table.skip_header(blocks)
 
     def _parse(self, records: Records) -> list[Chunk | Rejected]:
+        """Return the chunks and bad records that these records release. Empty rows are held until a row follows them.
+
+        If one of several records needs special treatment, raise `UnusualRecord`, so that the caller halves them.
+        """
         block = self._head.scanner.scan(records)
         rows = block.extent.rows
         is_alone = len(records) == 1
@@ -65,17 +69,17 @@ class DelimitedStreamParser(StreamParser):
         self._note_repeated_header(block)
         self._odd_rows.add(block.odd_lines)
 
-        parsed: list[Chunk | Rejected] = [self._make_chunk(block)] if rows else [*block.rejected]
-        if len(block.empty_rows) or not parsed:
-            self._waiting += parsed
+        results: list[Chunk | Rejected] = [self._make_chunk(block)] if rows else [*block.rejected]
+        if len(block.empty_rows) or not results:
+            self._waiting += results
             return []
         if self._waiting:
             self._note_once(
                 place, "reading the empty lines above this one, and any later ones, as rows of nulls"
             )
-        parsed = self._waiting + parsed
+        results = self._waiting + results
         self._waiting = []
-        return parsed
+        return results
 
     def _add_kinds(self, block: DelimitedBlock, place: str, is_alone: bool) -> list[Kind]:
         """Return the kinds of cell in each wanted column, this block included. Refuse a value in a filler column."""

@@ -117,6 +117,7 @@ def _measure_lines(source: EncodedText, line_count: int) -> int:
 
 
 def _dialect_notes(dialect: Dialect, sample: bytes, usual: str, options: InputOptions) -> list[Note]:
+    """Return notes for the user on a delimiter or padding that was detected and that they may not expect."""
     notes = []
     is_unusual = dialect.delimiter != usual and dialect.delimiter.encode() in sample
     if dialect.aligned:
@@ -132,7 +133,7 @@ def _dialect_notes(dialect: Dialect, sample: bytes, usual: str, options: InputOp
 def _read_header(table: TextTable, options: InputOptions, budget: Budget) -> TextTable:
     """Decide whether the first row is a header, and return the table with its columns' names."""
     file_name = table.source.origin.name
-    first, rows = _read_first_rows(table, budget)
+    first_record, rows = _read_first_rows(table, budget)
     header = Header.of(rows)
     has_header = options.header
     if has_header is None:
@@ -142,17 +143,18 @@ def _read_header(table: TextTable, options: InputOptions, budget: Budget) -> Tex
     if not has_header:
         return replace(table, names=_apply_names([""] * len(rows[0].cells), rows, file_name, options))
 
-    require_decodable(table.source, first.bytes_at(0), int(first.lines[0]))
-    if fault := first.faults.get(0):
+    require_decodable(table.source, first_record.bytes_at(0), int(first_record.lines[0]))
+    if fault := first_record.faults.get(0):
         raise InputError(f"{file_name}, line {fault.line}: {fault.cause}", fault.way_out)
-    # A row can equal a header of numbers, or a header of one word. Among text, only --header says that it may.
+    # A later line that equals the header is skipped only if it can hardly be a row. It could be one if the header is
+    # numbers or a single word, or if the table is all text and needed --header.
     verdict = header.verdict
     is_guessed_among_text = verdict is Verdict.NO_SIGN and options.header is None
     skips_repeats = verdict is Verdict.WORDS_ABOVE_VALUES or (is_guessed_among_text and len(header.names) > 1)
     return replace(
         table,
         header_line=rows[0].line,
-        header=first.bytes_at(0),
+        header=first_record.bytes_at(0),
         names=_apply_names(header.names, rows, file_name, options),
         skips_repeated_header=skips_repeats,
     )
@@ -162,25 +164,25 @@ def _read_first_rows(table: TextTable, budget: Budget) -> tuple[Records, list[Sa
     """Return the first record that is neither blank nor a comment, and a sample of rows that starts with it."""
     file_name = table.source.origin.name
     dialect = table.dialect
-    first = None
+    first_record = None
     rows: list[SampleRow] = []
     for records in table.records(HEAD_BYTES, budget):
-        if first is None:
+        if first_record is None:
             records = records.drop_comments(dialect)
             records = records.select(~records.are_blank(dialect))
             if not len(records):
                 continue
-            first = records.slice(0, 1)
-            reserve_columns(file_name, int(first.tidy(dialect).count_cells(dialect)[0]), budget)
+            first_record = records.slice(0, 1)
+            reserve_columns(file_name, int(first_record.tidy(dialect).count_cells(dialect)[0]), budget)
         elif records.size > _LONGEST_SAMPLE:
             break
         rows += sample_rows(records, dialect)
         if len(rows) >= _ENOUGH_LINES or sum(len(row.text) for row in rows) > _LONGEST_SAMPLE:
             break
-    if first is None:
+    if first_record is None:
         where = " after the skipped lines" if table.skipped_lines else ""
         raise InputError(f"{file_name}: the input is empty{where}; it needs at least a header")
-    return first, rows
+    return first_record, rows
 
 
 def _detect_header(header: Header, file_name: str, line: int, options: InputOptions) -> bool:
@@ -209,6 +211,7 @@ def _is_list_in_txt(header: Header, file_name: str) -> bool:
 
 
 def _header_notes(header: Header, has_header: bool, file_name: str, options: InputOptions) -> list[Note]:
+    """Return notes for the user on whatever was guessed about the header, each with the option that overrides it."""
     notes = []
     if has_header and header.has_row_names:
         what = "the header is one name short, as R writes it: the row names are column_0"

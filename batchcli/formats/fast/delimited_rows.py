@@ -191,11 +191,8 @@ class RowScanner:
         records = records.tidy(dialect)
         found = find_records(text.bytes_of(records.text), kernel_dialect)
         offsets = text.offsets_of(records.text)
-        if (
-            found is None
-            or not np.array_equal(found[0], offsets - offsets[0])
-            or records.are_blank(dialect).any()
-        ):
+        kernel_finds_same_records = found is not None and np.array_equal(found[0], offsets - offsets[0])
+        if not kernel_finds_same_records or records.are_blank(dialect).any():
             return None
         return records, kernel_dialect._replace(padded=False)
 
@@ -230,8 +227,10 @@ class RowScanner:
             has_kind = kinds & int(kind) != 0
             stats.count(kind)[:] += np.bincount(tally.columns[has_kind & is_unknown], minlength=self.width)
             # A column needs an example only of a kind that the file's head did not have.
-            new_cells = np.flatnonzero(has_kind & (profiler.head.count(kind)[tally.columns] == 0))
-            columns, firsts = np.unique(tally.columns[new_cells], return_index=True)
-            for column, cell in zip(columns.tolist(), new_cells[firsts].tolist(), strict=True):
+            example_candidates = np.flatnonzero(has_kind & (profiler.head.count(kind)[tally.columns] == 0))
+            columns, first_of_column = np.unique(tally.columns[example_candidates], return_index=True)
+            for column, cell in zip(
+                columns.tolist(), example_candidates[first_of_column].tolist(), strict=True
+            ):
                 stats.examples[column, kind] = Example.of(profiler.file, lines[tally.rows[cell]], cells[cell])
         return stats

@@ -7,7 +7,7 @@ A column that it can write neither way is encoded by the general path first, and
 from collections.abc import Sequence
 from dataclasses import field
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import pyarrow as pa
@@ -43,16 +43,17 @@ def create_row_text(
     style: CellStyle,
     separator: str,
     tuning: Tuning,
-    stays_here: bool = False,
+    joins_in_this_process: bool = False,
 ) -> RowText:
     """Return the fastest encoder of rows that is available.
 
-    `stays_here` says that this process will also join the encoded rows. Otherwise they keep the general path's form,
-    since the process that gets them may have no kernel.
+    Pass `joins_in_this_process` if the rows will be joined into batches by the process that encodes them. They can
+    then take a compact form that only the C kernel reads. Otherwise each row is encoded as its final text, since it
+    may be sent to a machine that has no kernel.
     """
     if not (tuning.fast_paths and is_available()):
         return RowText(names, templates, style, separator)
-    if stays_here:
+    if joins_in_this_process:
         return MarkedRowText(names, templates, style, separator)
     return KernelRowText(names, templates, style, separator)
 
@@ -61,8 +62,8 @@ def create_row_text(
 class KernelRowText(RowText):
     """Gives the same encoded rows as `RowText`, for a single template."""
 
-    # One number, from the last chunk: the bytes that were written for each byte that was expected.
-    _growth: list[float] = field(default_factory=lambda: [1.0])
+    # The bytes written for each byte estimated, in the last chunk. It is in a list because the record is frozen.
+    _estimate_correction: list[float] = field(default_factory=lambda: [1.0])
 
     @cached_property
     def _kernel_style(self) -> Style:
@@ -101,6 +102,7 @@ class KernelRowText(RowText):
         return cuts
 
     def _choose_source(self, raw: DelimitedRows, position: int, type: pa.DataType) -> ValueSource | None:
+        """Return how the kernel can write a column straight from the records, or None if it must be parsed first."""
         if not self.style.is_plain(type) or position in raw.typed:
             return None
         if position in raw.types:
@@ -113,50 +115,60 @@ class KernelRowText(RowText):
         self, chunk: Chunk, raw: DelimitedRows | None, cuts: dict[int, Cut], row_ids: Ints, changes: Changes
     ) -> pa.Array | None:
         """Write the chunk's rows, taking `cuts` from the records of `raw`. Return None if the kernel declines."""
-        uncut = [position for position in range(len(chunk.columns)) if position not in cuts]
-        parsed = Chunk(chunk.rows, [chunk.columns[position] for position in uncut], chunk.raw).cells()
-        cells = dict(zip(uncut, parsed, strict=True))
-        values, encoded_first = self._prepare_values(cells)
+        uncut_positions = [position for position in range(len(chunk.columns)) if position not in cuts]
+        uncut_cells = Chunk(
+            chunk.rows, [chunk.columns[position] for position in uncut_positions], chunk.raw
+        ).cells()
+        cells = dict(zip(uncut_positions, uncut_cells, strict=True))
+        values, pre_encoded_positions = self._prepare_values(cells)
         steps, step_columns = self._make_steps({**cuts, **values}, raw)
         records = as_texts(raw.records.text) if raw else None
         if raw and records and _are_unchanged(records, raw.dialect.width, steps):
             return as_views(records)
 
-        expected = (records.size if records else 0) + sum(_likely_bytes(step, chunk.rows) for step in steps)
-        capacity = int(expected * self._growth[0] * 1.02)
+        estimated_bytes = (records.size if records else 0) + sum(
+            _likely_bytes(step, chunk.rows) for step in steps
+        )
+        capacity = int(estimated_bytes * self._estimate_correction[0] * 1.02)
         dialect = raw.dialect if raw else None
         output = render(
             [Part(steps, b"")], self._kernel_style, chunk.rows, capacity, text.allocate, records, dialect
         )
         if output is None:
             return None
-        # The kernel marks each step in which it wrote a value that may have to be counted or refused.
-        marked = (
+        # Non-finite floats and empty strings may have to be counted or refused. The kernel reports where it met any.
+        notable_positions = (
             position
-            for position, is_marked in zip(step_columns, output.is_notable, strict=False)
-            if is_marked
+            for position, is_notable in zip(step_columns, output.is_notable, strict=False)
+            if is_notable
         )
-        for position in sorted({*encoded_first, *marked}):
+        for position in sorted({*pre_encoded_positions, *notable_positions}):
             self.style.audit(self.names[position], cells[position], row_ids, changes)
-        self._growth[0] = min(int(output.offsets[-1]) / max(expected, 1), 2)
+        self._estimate_correction[0] = min(int(output.offsets[-1]) / max(estimated_bytes, 1), 2)
         return as_views(_shrink_to_fit(output))
 
     def _prepare_values(self, columns: dict[int, Cells]) -> tuple[dict[int, Values], list[int]]:
-        """Return the columns as the kernel takes them, and the positions of those that the general path encoded."""
-        values = {}
-        others = []
+        """Return the kernel's buffers for each column by position, and the positions of the pre-encoded columns.
+
+        A column that the kernel can't format is pre-encoded: Python makes its text, which the kernel only copies.
+        """
+        buffers_by_position = {}
+        pre_encoded_positions = []
         for position, cells in columns.items():
-            holds_values = not cells.decoder or is_text(cells.type)
-            own = as_values(cells.array) if holds_values and self.style.is_plain(cells.type) else None
-            if own:
-                values[position] = own
+            # With a decoder, the array has the file's unparsed text, which is the value only in a text column.
+            is_parsed = not cells.decoder or is_text(cells.type)
+            buffers = as_values(cells.array) if is_parsed and self.style.is_plain(cells.type) else None
+            if buffers:
+                buffers_by_position[position] = buffers
             else:
-                others.append(position)
-        encoded = convert_columns([columns[position] for position in others], self.style.encode)
-        for position, array in zip(others, encoded, strict=True):
-            if own := as_values(array, ValueSource.ENCODED):
-                values[position] = own
-        return values, others
+                pre_encoded_positions.append(position)
+        cell_texts = convert_columns(
+            [columns[position] for position in pre_encoded_positions], self.style.encode
+        )
+        for position, array in zip(pre_encoded_positions, cell_texts, strict=True):
+            if buffers := as_values(array, ValueSource.ENCODED):
+                buffers_by_position[position] = buffers
+        return buffers_by_position, pre_encoded_positions
 
     def _make_steps(
         self, sources: dict[int, Cut | Values], raw: DelimitedRows | None
@@ -185,16 +197,17 @@ class KernelRowText(RowText):
         return steps, step_columns
 
     def batches(self, pieces: Sequence[Piece], rows: Sequence[pa.Array], bounds: Ints) -> memoryview:
+        """Return the text of the batches that `bounds` cuts the encoded rows into, each laid out as `pieces` says."""
         if not is_available():
             return super().batches(pieces, rows, bounds)
         parts = self._make_parts(pieces, rows)
         records, dialect = self._as_records(rows)
         capacity = records.size if records else 0
         for part in parts:
+            # A part with no separator is written once for each batch, and any other part once for each row.
             repeats = len(bounds) - 1 if part.between is None else int(bounds[-1])
-            capacity += repeats * len(part.between or b"") + sum(
-                _likely_bytes(step, repeats) for step in part.steps
-            )
+            capacity += repeats * len(part.between or b"")
+            capacity += sum(_likely_bytes(step, repeats) for step in part.steps)
         output = render(parts, self._kernel_style, bounds, capacity, text.allocate, records, dialect)
         assert output, "an encoded row has lost its form"
         return output.data[: output.offsets[-1]].data
@@ -251,14 +264,15 @@ class MarkedRowText(KernelRowText):
 
     @cached_property
     def _row_layout(self) -> tuple[list[tuple[bytes, int]], bytes]:
+        """The text before each cell, with that cell's column; and the row's end. `_MARK` goes between two fields."""
         columns = []
-        marks = ""
-        for _, positions in (own for template in self._fields for own in template):
+        pending_marks = ""
+        for _, positions in chain.from_iterable(self._fields):
             for index, position in enumerate(positions):
-                columns.append(((self.separator if index else marks).encode(), position))
+                columns.append(((self.separator if index else pending_marks).encode(), position))
             # A field with no columns still has its mark.
-            marks = _MARK if positions else marks + _MARK
-        return columns, f"{marks[1:]}\n".encode()
+            pending_marks = _MARK if positions else pending_marks + _MARK
+        return columns, f"{pending_marks[1:]}\n".encode()
 
     @cached_property
     def _steps_by_template(self) -> list[list[Step]]:
@@ -324,6 +338,7 @@ def _are_unchanged(records: Texts, width: int, steps: Sequence[Step]) -> bool:
 
 
 def _number_step(before: bytes, numbers: Ints) -> Step:
+    """Return a step that writes the text `before`, and then the next of the integers."""
     return Step(before, Values(ValueSource.SIGNED, np.ascontiguousarray(numbers, np.int64)))
 
 

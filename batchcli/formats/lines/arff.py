@@ -127,6 +127,7 @@ class ArffFile(LineFile):
         super().scan(context)
 
     def _read_header(self, context: Context) -> None:
+        """Read the @attribute lines into `_attributes`, and the number of the @data line into `_data_line`."""
         self._attributes: list[_Attribute] = []
         self._data_line = 0
         for number, line in self._meaningful_lines(context):
@@ -172,6 +173,10 @@ class ArffFile(LineFile):
         return ((rows, max(size, rows * 8 * len(self.schema))) for rows, size in super().block_sizes())
 
     def parse_lines(self, lines: pa.Array) -> ParsedLines:
+        """Parse data lines into an array for each attribute.
+
+        A bad line gets an error, and values that only hold its place.
+        """
         defaults = [attribute.default for attribute in self._attributes]
         errors = {}
         cells: list[str | None] = []
@@ -213,6 +218,7 @@ def _parse_attribute(line: str) -> _Attribute:
     declared = match[2]
     if nominal := _BRACED.fullmatch(declared):
         return _Attribute(name, "text", _split_at_commas(nominal[1]) if nominal[1].strip() else [])
+    # The type is the leading letters. A date's pattern may follow them.
     word, rest = re.split(r"(?![A-Za-z])", declared, maxsplit=1)
     type_name = _TYPE_NAMES.get(word.lower())
     if type_name is None:
@@ -256,6 +262,7 @@ def _split_row(line: str, defaults: list[str | None]) -> list[str | None]:
 
 
 def _split_sparse_row(line: str, defaults: list[str | None]) -> list[str | None]:
+    """Return all the cells of a row such as `{1 x, 3 y}`, with the defaults for those that it leaves out."""
     braced = _BRACED.fullmatch(line)
     if not braced:
         raise ValueError("a sparse row must end with its closing brace")

@@ -60,6 +60,7 @@ class LibsvmFile(LineFile):
 
     @property
     def _has_feature_columns(self) -> bool:
+        """Whether the job may use a column other than the label and the query."""
         used = self.options.only_used
         return used is None or not {name.strip().lower() for name in used} <= {"label", "qid"}
 
@@ -72,9 +73,10 @@ class LibsvmFile(LineFile):
         return super().are_rows(records) & ~text.as_mask(is_empty)
 
     def parse_lines(self, lines: pa.Array) -> ParsedLines:
+        """Parse lines such as `1 qid:7 3:0.5 9:2` into four arrays: each row's labels, query, indices and values."""
         errors: dict[int, str] = {}
-        spaced = _normalize_and_check(lines, errors)
-        bounds, words = list_parts(pc.split_pattern(spaced, " "))
+        normalized_lines = _normalize_and_check(lines, errors)
+        bounds, words = list_parts(pc.split_pattern(normalized_lines, " "))
         word_rows = np.repeat(np.arange(len(lines)), np.diff(bounds))
         is_query = text.as_mask(pc.starts_with(words, "qid:"))
         is_pair = text.as_mask(pc.match_substring(words, ":")) & ~is_query
@@ -82,8 +84,8 @@ class LibsvmFile(LineFile):
 
         pair_rows = word_rows[is_pair]
         pairs = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
-        largest = _LARGEST_COLUMN if self._has_feature_columns else _LARGEST_INDEX
-        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, largest, errors)
+        largest_index = _LARGEST_COLUMN if self._has_feature_columns else _LARGEST_INDEX
+        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, largest_index, errors)
         values = _parse_floats(pc.list_element(pairs, 1), pair_rows, errors)
         _check_repeated_indices(indices, pair_rows, errors)
 
@@ -94,16 +96,18 @@ class LibsvmFile(LineFile):
         labels = _parse_floats(label_words, label_rows, errors)
         query_words = words.filter(text.from_numpy(is_query))
         queries = pc.utf8_slice_codeunits(query_words, len("qid:")).cast(pa.int64())
-        kept = np.full(len(indices), self._has_feature_columns)
+        # If no feature is used, the pairs have been checked above, but none is kept.
+        keeps_pair = np.full(len(indices), self._has_feature_columns)
         arrays = [
             _group_by_row(labels, label_rows, len(lines)),
             take_only_items(_group_by_row(queries, word_rows[is_query], len(lines))),
-            _group_by_row(text.from_numpy(indices[kept]), pair_rows[kept], len(lines)),
-            _group_by_row(text.from_numpy(values.to_numpy()[kept]), pair_rows[kept], len(lines)),
+            _group_by_row(text.from_numpy(indices[keeps_pair]), pair_rows[keeps_pair], len(lines)),
+            _group_by_row(text.from_numpy(values.to_numpy()[keeps_pair]), pair_rows[keeps_pair], len(lines)),
         ]
         return ParsedLines(arrays, errors=errors)
 
     def observe(self, arrays: list[pa.Array]) -> None:
+        """Record in `_seen` what these parsed rows show about the range of indices and the labels' type."""
         label_lists, queries, index_lists, _ = arrays
         label_bounds, label_items = list_parts(label_lists)
         labels = label_items.to_numpy()
@@ -139,28 +143,29 @@ class LibsvmFile(LineFile):
     def make_batches(
         self, arrays: list[pa.Array], positions: Sequence[int], context: Context
     ) -> Iterator[pa.RecordBatch]:
+        """Expand the sparse rows that `parse_lines` gave into dense batches of the columns at `positions`."""
         labels, queries, index_lists, value_lists = arrays
         seen = self._seen
-        leading = [labels if seen.has_several_labels else take_only_items(labels)]
+        label_and_query = [labels if seen.has_several_labels else take_only_items(labels)]
         if seen.has_queries:
-            leading.append(queries)
+            label_and_query.append(queries)
         # Each wanted column has a row of a dense matrix. All the others share its last row, which is ignored.
-        wanted = np.unique(positions)
-        matrix_rows = np.full(len(self.schema), len(wanted))
-        matrix_rows[wanted] = np.arange(len(wanted))
-        step = max(1, self.step_bytes(len(positions), context) // (8 * len(positions)))
-        for start in range(0, len(labels), step):
-            rows = slice(start, start + step)
+        wanted_positions = np.unique(positions)
+        matrix_row_of_column = np.full(len(self.schema), len(wanted_positions))
+        matrix_row_of_column[wanted_positions] = np.arange(len(wanted_positions))
+        batch_rows = max(1, self.step_bytes(len(positions), context) // (8 * len(positions)))
+        for start in range(0, len(labels), batch_rows):
+            rows = slice(start, start + batch_rows)
             bounds, indices = list_parts(index_lists[rows])
             _, values = list_parts(value_lists[rows])
-            value_positions = indices.to_numpy() + (len(leading) - seen.first_index)
+            value_positions = indices.to_numpy() + (len(label_and_query) - seen.first_index)
             value_rows = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-            matrix = np.zeros((len(wanted) + 1, len(bounds) - 1))
-            matrix[matrix_rows[value_positions], value_rows] = values.to_numpy()
+            matrix = np.zeros((len(wanted_positions) + 1, len(bounds) - 1))
+            matrix[matrix_row_of_column[value_positions], value_rows] = values.to_numpy()
             columns = [
-                leading[position][rows]
-                if position < len(leading)
-                else text.from_numpy(matrix[matrix_rows[position]])
+                label_and_query[position][rows]
+                if position < len(label_and_query)
+                else text.from_numpy(matrix[matrix_row_of_column[position]])
                 for position in positions
             ]
             yield pa.record_batch(columns, [""] * len(positions))
@@ -185,6 +190,7 @@ def _normalize_and_check(lines: pa.Array, errors: dict[int, str]) -> pa.Array:
 
 
 def _describe_bad_syntax(line: str) -> str:
+    """Return a message that names the first word of a line that is not a label, a query or an INDEX:VALUE pair."""
     words = line.split()
     for optional in (LIBSVM_LABELS, _QUERY):
         if words and re.fullmatch(optional, words[0]):

@@ -56,6 +56,7 @@ class RunningText(LineFile):
         self._is_cut = FORMATS[format].has_passages and not is_document
 
     def _read_passages(self, budget: Budget | None) -> Iterator[bytes]:
+        """Yield the whole text in passages, cut at the places that `_find_border` chooses."""
         pending = b""
         with self.source.open() as stream:
             while block := stream.read(_READ_BYTES):

@@ -100,24 +100,28 @@ class LineFile(RecordFile[LineBlock]):
         return is_row
 
     def parse_block(self, block: Records) -> LineBlock:
+        """Parse a block of lines into arrays.
+
+        Comments are left out, and lines that can't be decoded or parsed are rejected.
+        """
         is_row = self.are_rows(block)
         undecodable = find_undecodable(block, self.source.encoding)
         faults = {position: fault for position, fault in undecodable.items() if is_row[position]}
         is_row[list(faults)] = False
-        positions = np.flatnonzero(is_row)
+        parsed_positions = np.flatnonzero(is_row)
         parsed = self.parse_lines(block.select(is_row).strip_line_ends())
         if parsed.is_row is not None:
-            is_row[positions] = parsed.is_row
+            is_row[parsed_positions] = parsed.is_row
         for index, cause in parsed.errors.items():
-            position = int(positions[index])
+            position = int(parsed_positions[index])
             faults[position] = Fault(int(block.lines[position]), cause)
             is_row[position] = False
-        is_kept = is_row[positions]
+        is_good_row = is_row[parsed_positions]
         arrays = parsed.arrays
-        if not is_kept.all():
-            arrays = [array.filter(text.from_numpy(is_kept)) for array in arrays]
+        if not is_good_row.all():
+            arrays = [array.filter(text.from_numpy(is_good_row)) for array in arrays]
         rejected = set_aside(self.name, self.source.encoding, block, faults, is_row) if faults else []
-        return LineBlock(Extent.of(block, int(is_kept.sum())), arrays, rejected)
+        return LineBlock(Extent.of(block, int(is_good_row.sum())), arrays, rejected)
 
     def _parse_again(self, block: Records, extent: Extent) -> LineBlock:
         return self.parse_block(block)

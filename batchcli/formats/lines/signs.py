@@ -69,7 +69,8 @@ def _is_libsvm(lines: list[str]) -> bool:
 
 def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptions) -> bool:
     """Whether the lines are sentences, and make no good table with any delimiter."""
-    if 3 * sum(bool(re.search(_DELIMITER, line)) for line in lines) > len(lines):
+    delimited_line_count = sum(bool(re.search(_DELIMITER, line)) for line in lines)
+    if 3 * delimited_line_count > len(lines):
         return False
     if options.reads_documents and is_sentence(lines[0]):
         # A tokeniser wants text, so commas that happen to line up make no table.
@@ -84,7 +85,8 @@ def _is_prose(lines: list[str], head: bytes, is_whole: bool, options: InputOptio
         first = table.rows[0]
         has_names = not any(map(is_sentence, first.cells)) and first.text[-1] not in ".!?"
         return not has_names and (table.agreement <= 0.9 or all(line[-1] in ".!?" for line in lines))
-    if _are_most([line[0] == line[-1] == '"' for line in lines]) and table.agreement == 1:
+    is_one_quoted_column = _are_most([line[0] == line[-1] == '"' for line in lines]) and table.agreement == 1
+    if is_one_quoted_column:
         return False
     if table.width > 1 or is_sentence(lines[0]):
         return True

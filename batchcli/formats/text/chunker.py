@@ -59,29 +59,30 @@ def read_records(
 
     `line` and `offset` say where in the file the stream starts. For `width`, see `cut_records`.
     """
-    longest = longest_record(budget)
+    longest_record_bytes = longest_record(budget)
     pending: Bytes = np.empty(0, np.uint8)
-    window = block_size
+    window_bytes = block_size
     has_ended = False
     while True:
-        if len(pending) < window and not has_ended:
-            pending, has_ended = _read_more(pending, stream, window)
+        if len(pending) < window_bytes and not has_ended:
+            pending, has_ended = _read_more(pending, stream, window_bytes)
         if not len(pending):
             return
-        at_end = has_ended and len(pending) <= window
-        records, line_count = cut_records(pending[:window], dialect, line, at_end, width)
+        at_end = has_ended and len(pending) <= window_bytes
+        records, line_count = cut_records(pending[:window_bytes], dialect, line, at_end, width)
         if records.is_regular and not has_ended:
-            records, line_count = _leave_padding(records, line_count, window)
+            records, line_count = _leave_padding(records, line_count, window_bytes)
         if len(records):
             size = records.size
             pending = pending[size:]
             line += line_count
             # A stray quote cuts a block short. With a small window after it, many such quotes still take linear time.
-            window = min(block_size, 4 * size + 4096)
+            window_bytes = min(block_size, 4 * size + 4096)
             yield replace(records, offset=offset)
             offset += size
-        elif window < longest:
-            window = min(2 * window, longest)
+        elif window_bytes < longest_record_bytes:
+            # No record ends within the window, so look further.
+            window_bytes = min(2 * window_bytes, longest_record_bytes)
         else:
             detail = "; a quote in it is still open" if Quotes(pending, dialect).left_open else ""
             raise record_too_long(name, line, budget, detail)
@@ -130,9 +131,8 @@ def cut_records(
             has_unclosed_quote = at_end and offsets[-1] < len(data)
             if not has_unclosed_quote:
                 lines = first_line + lines_before[:-1]
-                return Records(text.from_offsets(data, offsets), lines, is_regular=True), int(
-                    lines_before[-1]
-                )
+                line_count = int(lines_before[-1])
+                return Records(text.from_offsets(data, offsets), lines, is_regular=True), line_count
 
     line_ends = _find_line_ends(data, dialect)
     if not len(line_ends):
@@ -163,14 +163,15 @@ def _follow_quotes(
     """Return which line ends also end a record, and a fault for the opening quote of each badly quoted cell."""
     quotes = Quotes(data, dialect)
     ends_record = quotes.are_outside(line_ends)
-    bad_closings = quotes.early_closings
+    bad_closing_offsets = quotes.early_closings
     if at_end and quotes.left_open:
         ends_record[-1] = True
-        bad_closings = np.append(bad_closings, len(data) - 1)
-    bad_closings = bad_closings[bad_closings <= line_ends[ends_record].max(initial=-1)]
+        bad_closing_offsets = np.append(bad_closing_offsets, len(data) - 1)
+    # What lies after the last whole record is judged with the next block.
+    bad_closing_offsets = bad_closing_offsets[bad_closing_offsets <= line_ends[ends_record].max(initial=-1)]
 
     faults = []
-    for opening, closing in zip(quotes.find_openings(bad_closings), bad_closings, strict=True):
+    for opening, closing in zip(quotes.find_openings(bad_closing_offsets), bad_closing_offsets, strict=True):
         opening_line = int(np.searchsorted(line_ends, opening))
         closing_line = int(np.searchsorted(line_ends, closing))
         never_closes = data[closing] != QUOTE
@@ -199,8 +200,10 @@ def _quote_fault(opening_line: int, closing_line: int | None) -> Fault:
 def _are_two_rows(data: Bytes, line_ends: Ints, line: int, dialect: Dialect, width: int) -> bool:
     """Whether a line and the next each have a row's delimiters, and so are not two halves of one record."""
     start = line_ends[line - 1] if line else 0
-    both = data[start : line_ends[line]], data[line_ends[line] : line_ends[line + 1]]
-    return all(own.tobytes().count(dialect.delimiter.encode()) >= width - 1 for own in both)
+    two_lines = data[start : line_ends[line]], data[line_ends[line] : line_ends[line + 1]]
+    return all(
+        line_bytes.tobytes().count(dialect.delimiter.encode()) >= width - 1 for line_bytes in two_lines
+    )
 
 
 class Arrivals:

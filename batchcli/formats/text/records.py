@@ -138,7 +138,7 @@ class Quotes:
         quotes = find_byte(QUOTE, data) if dialect.quoting else np.empty(0, np.int64)
         starts, stops = find_runs(quotes)
         self._run_starts = starts
-        is_odd = (stops - starts) % 2 == 1
+        is_odd_run = (stops - starts) % 2 == 1
         if dialect.padded and len(starts):
             blanks = _Blanks(data, dialect)
             starts = blanks.skip_backward(starts)
@@ -148,10 +148,11 @@ class Quotes:
         at_cell_start = is_cell_edge[data[starts - 1]] | (starts == 0)
         at_cell_end = is_cell_edge[data.take(stops, mode="clip")] | (stops == len(data))
 
-        flips = np.cumsum(is_odd & at_cell_start)
-        flips_at_last_reset = np.maximum.accumulate(np.where(is_odd & ~at_cell_start, flips, 0))
+        # We are inside quotes after an odd number of flips since the last run that left us outside.
+        flip_count = np.cumsum(is_odd_run & at_cell_start)
+        flip_count_at_last_reset = np.maximum.accumulate(np.where(is_odd_run & ~at_cell_start, flip_count, 0))
         # The state before the first run, and then after each run.
-        self._is_inside = np.append(False, (flips - flips_at_last_reset) % 2 == 1)
+        self._is_inside = np.append(False, (flip_count - flip_count_at_last_reset) % 2 == 1)
         inside_before = self._is_inside[:-1]
         inside_after = self._is_inside[1:]
         self._openings = self._run_starts[~inside_before & at_cell_start]
@@ -190,8 +191,10 @@ def _hide_literal_quotes(data: Bytes, dialect: Dialect) -> Bytes:
     start = 0
     is_inside = False
     for comment in re.finditer(comment_with_quote, data.tobytes()):
-        opening = np.frombuffer(b'"x' if is_inside else b"", np.uint8)
-        is_inside = Quotes(np.append(opening, data[start : comment.start()]), plain_dialect).left_open
+        open_quote_prefix = np.frombuffer(b'"x' if is_inside else b"", np.uint8)
+        is_inside = Quotes(
+            np.append(open_quote_prefix, data[start : comment.start()]), plain_dialect
+        ).left_open
         start = comment.start()
         if not is_inside:
             data[start : comment.end()] = ord("#")
@@ -245,10 +248,14 @@ class Records:
 
     def slice(self, start: int, stop: int | None = None) -> "Records":
         """Return the records at the positions `start:stop`, without copying them."""
-        kept = range(len(self))[start:stop]
-        faults = {old - kept.start: fault for old, fault in self.faults.items() if old in kept}
+        positions = range(len(self))[start:stop]
+        faults = {
+            position - positions.start: fault
+            for position, fault in self.faults.items()
+            if position in positions
+        }
         offsets = text.offsets_of(self.text)
-        offset = self.offset + int(offsets[kept.start] - offsets[0])
+        offset = self.offset + int(offsets[positions.start] - offsets[0])
         return Records(self.text[start:stop], self.lines[start:stop], faults, offset, self.is_regular)
 
     def drop(self, faults: dict[int, Fault]) -> "Records":

@@ -78,20 +78,24 @@ class RowText:
         return self.style.may_refuse
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
+        """Return, for each template, the text of each row.
+
+        Values that text can't hold are counted in `changes`, or refused.
+        """
         columns = chunk.cells()
         for name, cells in zip(self.names, columns, strict=True):
             self.style.audit(name, cells, row_ids, changes)
-        windows = {
+        window_positions = {
             position for template in self.templates if template.steps for position in template.positions
         }
-        if windows:
-            encoded = [
-                self.style.encode(_list_items(cells) if position in windows else cells)
+        if window_positions:
+            cell_texts = [
+                self.style.encode(_list_items(cells) if position in window_positions else cells)
                 for position, cells in enumerate(columns)
             ]
         else:
-            encoded = convert_columns(columns, self.style.encode)
-        return [self._fill(template, encoded, chunk.rows).cast(text.VIEW) for template in self.templates]
+            cell_texts = convert_columns(columns, self.style.encode)
+        return [self._fill(template, cell_texts, chunk.rows).cast(text.VIEW) for template in self.templates]
 
     def punctuate(self, template: RowTemplate) -> list[tuple[str, int]]:
         """Return, for each column of a template, the text that goes before its cell, and the column's position."""
@@ -105,9 +109,9 @@ class RowText:
     def _fill(self, template: RowTemplate, encoded: Sequence[pa.Array], rows: int) -> pa.Array:
         """Return the text of each row, given the text of each column's cells."""
         if template.steps:
-            steps = self._fill(RowTemplate(template.positions), encoded, rows * template.steps).cast(
-                text.TEXT
-            )
+            # Each step of a window is written as a row of its own, and a row's steps are then joined into a list.
+            step_template = RowTemplate(template.positions)
+            steps = self._fill(step_template, encoded, rows * template.steps).cast(text.TEXT)
             return text.concat("[", text.join_groups(steps, np.arange(rows + 1) * template.steps, "],["), "]")
         if template.keys or template.end:
             parts = []

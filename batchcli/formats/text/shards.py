@@ -107,13 +107,15 @@ class TextShardDecoder(ShardDecoder):
     def read_small_shards(self, shards: Sequence[bytes], row_counts: Sequence[int]) -> list[StoredRows]:
         """Cut all the shards into records at once, so that each costs little."""
         codec = self.manifest.options["compression"]
-        plain = [decompress(data, codec, self.name) for data in shards]
-        end_to_end = b"".join(plain)
+        decompressed_shards = [decompress(data, codec, self.name) for data in shards]
+        end_to_end = b"".join(decompressed_shards)
         blocks = read_records(io.BytesIO(end_to_end), self.name, self.dialect, len(end_to_end))
         records = text.combine([block.text for block in blocks] or [pa.array([], text.TEXT)])
         shard_bounds = bounds_of(np.array(row_counts) + self.header_lines)
         check_rows(len(records), shard_bounds[-1])
-        check_rows(np.diff(text.offsets_of(records)[shard_bounds]).tolist(), list(map(len, plain)))
+        check_rows(
+            np.diff(text.offsets_of(records)[shard_bounds]).tolist(), list(map(len, decompressed_shards))
+        )
         if self.header_lines and len(shards) > 1:
             records = records.filter(pa.array(~mask_of(shard_bounds, 0, len(records))))
         else:

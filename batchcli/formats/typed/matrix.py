@@ -111,18 +111,31 @@ def measure(
 ) -> dict[str, Slots]:
     """Return what each column needs over all its chunks. Refuse lists of different lengths, unless `padded`."""
     widths: dict[str, set[int]] = {name: set() for name in names}
-    with_nulls = set()
+    names_with_nulls = set()
     for chunk in chunks:
         for name, needs in zip(widths, chunk, strict=True):
             widths[name].update(needs.widths)
             if needs.has_null_items or (needs.has_null_rows and name not in padded):
-                with_nulls.add(name)
+                names_with_nulls.add(name)
             if len(widths[name]) > 1 and name not in padded:
                 raise OutputError(
                     f"column {quoted(name)} has lists of different lengths, but npz needs one; use {flag('--pad')}, "
                     f"or {flag('--format parquet')}"
                 )
-    return {name: Slots(max(own, default=1), name in with_nulls) for name, own in widths.items()}
+    return {
+        name: Slots(max(seen_widths, default=1), name in names_with_nulls)
+        for name, seen_widths in widths.items()
+    }
+
+
+def _choose_dtype(item_types: Sequence[pa.DataType], has_nulls: bool) -> np.dtype[Any]:
+    """Return the NumPy type that all these types promote to. With nulls it is a float, so that they can be NaN."""
+    dtypes = {numpy_type(type) for type in item_types if not types.is_null(type)}
+    if not dtypes:
+        dtypes.add(np.dtype(np.float64))
+    elif has_nulls:
+        dtypes.add(np.dtype(np.float32))
+    return np.result_type(*dtypes)
 
 
 class Matrix:
@@ -137,26 +150,24 @@ class Matrix:
         column_slots = [slots.get(column.name, Slots()) for column in columns]
         self._columns = columns
         self._steps = common_window(column.window for column in columns)
+        # How many places each column takes in a row or, if all are windows, in one step in time.
         self._widths = [
-            1 if self._steps else column.window or own.width
-            for column, own in zip(columns, column_slots, strict=True)
+            1 if self._steps else column.window or slots_of_column.width
+            for column, slots_of_column in zip(columns, column_slots, strict=True)
         ]
         item_types = [item_type(column.type) for column in columns]
-        dtypes = {numpy_type(type) for type in item_types if not types.is_null(type)}
-        if not dtypes:
-            dtypes.add(np.dtype(np.float64))
-        elif any(own.has_nulls for own in column_slots):
-            dtypes.add(np.dtype(np.float32))
-        self.dtype = np.result_type(*dtypes)
-        is_single = [
+        self.dtype = _choose_dtype(
+            item_types, has_nulls=any(slots_of_column.has_nulls for slots_of_column in column_slots)
+        )
+        has_one_number = [
             bool(self._steps) or type == working_type(column.type)
             for column, type in zip(columns, item_types, strict=True)
         ]
         # Whether there is just one column, with one number for each row or step.
-        self.is_flat = is_single == [True]
+        self.is_flat = has_one_number == [True]
         # A name for each place in a row.
         self.names: list[str] = []
-        for column, has_one_place, width in zip(columns, is_single, self._widths, strict=True):
+        for column, has_one_place, width in zip(columns, has_one_number, self._widths, strict=True):
             if has_one_place:
                 self.names.append(column.name)
             else:

@@ -123,13 +123,17 @@ class TypedReader(Reader):
                 self._types[name] = "float"
 
     def scan(self, context: Context) -> None:
+        """Describe the columns from the schema and from --types.
+
+        Only dictionary columns are read, for their categories.
+        """
         width = min(self._array_count, MOST_COLUMNS)
         reserve_columns(self.name, width, context.budget, self.kept_column_bytes, self.working_column_bytes)
         self.chunk_size = context.tuning.chunk_size(len(self.schema))
         if self._renaming_note:
             self.notes.append(Note(self._renaming_note))
-        logical = [self.logical_fields.get(field.name, field) for field in self.schema]
-        columns = describe_fields(pa.schema(logical, self.schema.metadata))
+        fields = [self.logical_fields.get(field.name, field) for field in self.schema]
+        columns = describe_fields(pa.schema(fields, self.schema.metadata))
         if self._index is not None:
             columns.append(Column(pa.field("", pa.int64())))
         for position, (column, name) in enumerate(zip(columns, self._names, strict=True)):
@@ -155,10 +159,10 @@ class TypedReader(Reader):
             return
         for _, batch in self.batches(list(categories), range(self.rows), context):
             for position, array in zip(categories, batch.columns, strict=True):
-                so_far = categories[position]
-                if self.columns[position].type.ordered or so_far.nbytes <= _SHARED_DICTIONARY_BYTES:
-                    values = recast(getattr(array, "dictionary", array), so_far.type).drop_null()
-                    categories[position] = pc.unique(pa.concat_arrays([so_far, values]))
+                known_categories = categories[position]
+                if self.columns[position].type.ordered or known_categories.nbytes <= _SHARED_DICTIONARY_BYTES:
+                    values = recast(getattr(array, "dictionary", array), known_categories.type).drop_null()
+                    categories[position] = pc.unique(pa.concat_arrays([known_categories, values]))
         for position, values in categories.items():
             self.columns[position] = with_categories(self.columns[position], values)
 
@@ -171,19 +175,25 @@ class TypedReader(Reader):
         return [position_of[column.name] for column in columns]
 
     def chunks(self, columns: Sequence[Column], span: range, context: Context) -> Iterator[LazyChunk]:
+        """Yield lazy chunks of these columns for the rows in `span`.
+
+        Refuse a file whose row count is not as it says.
+        """
         positions = self.positions_of(columns)
         # If only pandas' index is wanted, the first stored column gives the batches their lengths.
         stored_positions = [position for position in positions if position < len(self.schema)] or [0]
         step_bytes = self.step_bytes(len(columns), context)
         next_row = span.start
         for first_row, batch in self.batches(stored_positions, span, context):
-            in_span = batch[max(next_row - first_row, 0) : max(span.stop - first_row, 0)]
-            for start, stop, size in _cut_by_decoded_size(in_span, step_bytes):
-                piece = in_span[start:stop]
+            batch_in_span = batch[max(next_row - first_row, 0) : max(span.stop - first_row, 0)]
+            for start, stop, size in _cut_by_decoded_size(batch_in_span, step_bytes):
+                chunk_batch = batch_in_span[start:stop]
                 yield LazyChunk(
-                    len(piece), size, partial(self.make_chunk, piece, columns, positions, next_row)
+                    len(chunk_batch),
+                    size,
+                    partial(self.make_chunk, chunk_batch, columns, positions, next_row),
                 )
-                next_row += len(piece)
+                next_row += len(chunk_batch)
             if first_row + len(batch) > self.rows:
                 raise self._wrong_row_count(first_row + len(batch))
             # At the end of the file, the loop goes on, to find any rows that the file does not list.

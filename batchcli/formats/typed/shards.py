@@ -63,6 +63,17 @@ class TableWriter(Protocol):
     def close(self) -> None: ...
 
 
+def _check_nesting(columns: Sequence[Column], options: OutputOptions) -> None:
+    """Refuse a column that nests more deeply than the output's format allows."""
+    for column in columns:
+        if column.type.num_fields and nesting_depth(column.type) > _DEEPEST:
+            raise OutputError(
+                f"column {quoted(column.name)} nests too deeply for {options.format} files, "
+                f"whose limit is {_DEEPEST}",
+                f"use {flag('--format jsonl')}",
+            )
+
+
 class TypedEncoder(ShardEncoder):
     """The encoded rows are one array with all the fixed-width columns, if any, and then each other column."""
 
@@ -77,21 +88,17 @@ class TypedEncoder(ShardEncoder):
         self._codec = None if options.compression == "none" else options.compression
         metadata = table.layout.metadata | make_column_metadata(columns)
         self._schema = pa.schema([column.field for column in columns], metadata or None)
-        for column in columns:
-            if column.type.num_fields and nesting_depth(column.type) > _DEEPEST:
-                raise OutputError(
-                    f"column {quoted(column.name)} nests too deeply for {options.format} files, "
-                    f"whose limit is {_DEEPEST}",
-                    f"use {flag('--format jsonl')}",
-                )
+        _check_nesting(columns, options)
         types = [working_type(column.type) for column in columns]
         self._packed = [position for position, type in enumerate(types) if _is_packable(type)]
         self._unpacked = [position for position, type in enumerate(types) if not _is_packable(type)]
         self._packer = _RowPacker([types[position] for position in self._packed]) if self._packed else None
         # Each block in flight has an array for each column that is not packed.
-        in_flight = (2 * context.budget.threads + 4) * ARRAY_BYTES
+        bytes_per_column = (2 * context.budget.threads + 4) * ARRAY_BYTES
         context.budget.reserve(
-            prices.wide_table("gathered", len(self._unpacked), in_flight, f"writing {len(types):,} columns")
+            prices.wide_table(
+                "gathered", len(self._unpacked), bytes_per_column, f"writing {len(types):,} columns"
+            )
         )
 
     @abstractmethod
@@ -148,13 +155,14 @@ class TypedEncoder(ShardEncoder):
         return np.maximum((bits + 7) // 8, 1)
 
     def most_overhead(self, cap: int) -> int:
-        empty_file = sum(map(len, self.writer().close()))
-        shared = [column.categories for column in self._columns if column.categories is not None]
-        dictionaries = sum(categories.nbytes + 16 * len(categories) for categories in shared)
-        segments = 1 + _SEGMENT_SLACK * cap // self.segment_bytes
+        """Return the most bytes, besides the rows' own, that a file of at most `cap` bytes can need."""
+        empty_file_bytes = sum(map(len, self.writer().close()))
+        shared_categories = [column.categories for column in self._columns if column.categories is not None]
+        dictionary_bytes = sum(categories.nbytes + 16 * len(categories) for categories in shared_categories)
+        segment_count = 1 + _SEGMENT_SLACK * cap // self.segment_bytes
         # Snappy can grow noise by a byte in 65, and the other codecs and Parquet's page headers by far less.
         growth = cap // 50 if self._codec else cap // 500
-        return empty_file + segments * (self.segment_overhead() + dictionaries) + growth
+        return empty_file_bytes + segment_count * (self.segment_overhead() + dictionary_bytes) + growth
 
 
 def nesting_depth(type: pa.DataType) -> int:
@@ -181,8 +189,8 @@ def _most_bits(array: pa.Array, slot_bits: Callable[[pa.DataType], int]) -> Ints
     if pa.types.is_nested(type):
         bounds, items = list_parts(array)
         item_bits = _most_bits(items, slot_bits)
-        running = bounds * item_bits if isinstance(item_bits, int) else bounds_of(item_bits)[bounds]
-        return slot_bits(type) + np.diff(running)
+        running_bits = bounds * item_bits if isinstance(item_bits, int) else bounds_of(item_bits)[bounds]
+        return slot_bits(type) + np.diff(running_bits)
     if is_text(type) or is_bytes(type):
         lengths: Ints = pc.binary_length(array).fill_null(0).to_numpy()
         return slot_bits(type) + 8 * lengths
@@ -216,6 +224,7 @@ class _RowPacker:
         self._row_dtype = np.dtype([*cell_fields, ("valid", "u1", (validity_bytes,))], align=True)
 
     def pack(self, arrays: Sequence[pa.Array]) -> pa.Array:
+        """Return one array in which each value is a row: the bytes of its cells, and their validity bits."""
         count = len(arrays[0])
         rows = np.empty(count, self._row_dtype)
         validity = np.full((*self._row_dtype["valid"].shape, count), 0xFF, np.uint8)
@@ -226,6 +235,7 @@ class _RowPacker:
                 values = np.frombuffer(array.buffers()[1], dtype, count, array.offset * array.type.byte_width)
                 if array.null_count:
                     is_null = text.as_mask(array.is_null())
+                    # Every bit starts as 1, so this clears the column's bit in the rows where it is null.
                     validity[column // 8] ^= is_null.view(np.uint8) << column % 8
                     # What lies under a null is arbitrary, and an Arrow file would show it.
                     values = np.where(is_null, np.zeros(1, dtype), values)
@@ -234,6 +244,7 @@ class _RowPacker:
         return text.from_matrix(rows.view(np.uint8).reshape(count, -1))
 
     def unpack(self, packed: pa.Array) -> list[pa.Array]:
+        """Return the columns that `pack` was given."""
         rows = text.as_matrix(packed).ravel().view(self._row_dtype)
         validity = _transpose(rows["valid"])
         always_valid = np.bitwise_and.reduce(validity, axis=1).tolist()
@@ -293,21 +304,22 @@ class SegmentWriter(FileWriter):
         """Return the bytes that follow the last segment."""
 
     def add(self, part: Rows) -> Payload:
+        """Add rows to those that wait, and return the bytes of the segments that they complete."""
         row_bytes: Ints = np.broadcast_to(total_row_bytes(part.arrays), len(part.row_ids))
         size = int(row_bytes.sum())
         if self._waiting_bytes + size <= self._encoder.segment_bytes:
             self._add_to_segment(part.arrays, size)
             return []
         # The rows that wait are item 0, since they can't be divided. Row n of the part is item n + 1.
-        running = bounds_of(np.append(self._waiting_bytes, row_bytes))
-        pieces: list[bytes | memoryview] = []
-        for start, stop in pairwise(cut_by_size(running, self._encoder.segment_bytes)):
+        running_bytes = bounds_of(np.append(self._waiting_bytes, row_bytes))
+        output: list[bytes | memoryview] = []
+        for start, stop in pairwise(cut_by_size(running_bytes, self._encoder.segment_bytes)):
             if start and self._waiting:
-                pieces += self._write_segment()
+                output += self._write_segment()
             if stop > 1:
                 self._waiting.append([array[max(start - 1, 0) : stop - 1] for array in part.arrays])
-            self._waiting_bytes = int(running[stop] - running[start])
-        return pieces
+            self._waiting_bytes = int(running_bytes[stop] - running_bytes[start])
+        return output
 
     def _add_to_segment(self, arrays: list[pa.Array], size: int) -> None:
         self._waiting.append(arrays)
