@@ -121,8 +121,8 @@ def _spell_value(name: str, takes: Takes, value: Any) -> str:
         return f"{value:.15f}".rstrip("0")
     if Takes.BOOLEAN in takes and isinstance(value, bool):
         return str(value).lower()
-    is_allowed = isinstance(value, int) if Takes.INTEGER in takes else Takes.NUMBER in takes
-    if is_allowed and isinstance(value, numbers.Real) and not isinstance(value, bool):
+    takes_this_number = isinstance(value, int) if Takes.INTEGER in takes else Takes.NUMBER in takes
+    if takes_this_number and isinstance(value, numbers.Real) and not isinstance(value, bool):
         return str(value)
     raise wrong_type_error(name, "text or a whole number" if Takes.INTEGER in takes else "text", value)
 

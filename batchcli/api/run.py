@@ -53,23 +53,32 @@ def run(
     [{'text': 'a', 'result': 1}, {'text': 'bc', 'result': 2}]
     """
     refuse_unknown_keywords(run, options)
-    given = Inputs([inputs])
+    input_tables = Inputs([inputs])
     command_options = build_options(CommandOptions, options)
-    running = build_options(RunOptions, options)
-    output = build_options(RunOutputOptions, options)
+    run_options = build_options(RunOptions, options)
+    output_options = build_options(RunOutputOptions, options)
     call = Call(
-        build_options(InputOptions, options, inputs=given.paths), build_options(OrderOptions, options), output
+        build_options(InputOptions, options, inputs=input_tables.paths),
+        build_options(OrderOptions, options),
+        output_options,
     )
-    check_run(GivenOptions(call.source, call.order, output, running, command_options), RUN_FUNCTION)
-    notes = Notes(running.quiet)
-    job = CommandRun(call, command_options, running, notes)
+    check_run(
+        GivenOptions(call.source, call.order, output_options, run_options, command_options), RUN_FUNCTION
+    )
+    notes = Notes(run_options.quiet)
+    command_run = CommandRun(call, command_options, run_options, notes)
     work = _make_work(command, command_options)
-    with given.store_tables(running.temp_dir), job.open(work, piece_for_each_batch=True) as pieces:
+    with (
+        input_tables.store_tables(run_options.temp_dir),
+        command_run.open(work, piece_for_each_batch=True) as pieces,
+    ):
         outputs = list(map(bytes, pieces))
-    if running.dry_run:
-        held = job.sink.counts.from_journal
-        notes.relay(f"dry run: would start {job.sink.describe_started()}; the journal holds {held:,}")
-    if running.dry_run or output.output or output.file:
+    if run_options.dry_run:
+        journaled_batches = command_run.sink.counts.from_journal
+        notes.relay(
+            f"dry run: would start {command_run.sink.describe_started()}; the journal holds {journaled_batches:,}"
+        )
+    if run_options.dry_run or output_options.output or output_options.file:
         return None
     if command_options.attach:
         return [json.loads(line) for lines in outputs for line in lines.splitlines()]

@@ -124,47 +124,51 @@ class StoredFolder:
         """Return the shards that hold the chosen batches, for each epoch and split in order."""
         self._check_choice(choice)
         first_epoch = self.epochs.start if choice.start_epoch is None else choice.start_epoch
-        ranks = len(self.ranks) if len(self.ranks) > 1 and choice.rank is None else None
+        interleaved_ranks = len(self.ranks) if len(self.ranks) > 1 and choice.rank is None else None
         sequences = [
-            ShardSequence(epoch, split, list(shards), 0, ranks)
+            ShardSequence(epoch, split, list(shards), 0, interleaved_ranks)
             for (epoch, split), shards in groupby(self.shards, lambda shard: (shard.epoch, shard.split))
             if epoch >= first_epoch and choice.only in (None, split)
         ]
         if choice.start_batch is not None or choice.start_sample is not None:
             sequences = self._resume(sequences, first_epoch, choice)
-        chosen = []
+        chosen_sequences = []
         for sequence in sequences:
-            of_rank = (shard for shard in sequence.shards if choice.rank in (None, shard.rank))
-            if shards := [shard for shard in of_rank if shard.stop_batch > sequence.start]:
-                chosen.append(replace(sequence, shards=shards))
-        return chosen
+            shards_of_rank = (shard for shard in sequence.shards if choice.rank in (None, shard.rank))
+            if shards := [shard for shard in shards_of_rank if shard.stop_batch > sequence.start]:
+                chosen_sequences.append(replace(sequence, shards=shards))
+        return chosen_sequences
 
     def _resume(self, sequences: list[ShardSequence], epoch: int, choice: BatchChoice) -> list[ShardSequence]:
-        """Return what is left of the sequences once those batches of the first epoch are done that the choice says."""
+        """Return the sequences that are left after skipping to --start-batch or --start-sample in `epoch`."""
         splits: Sequence[str | None] = self.splits if self.splits and not choice.only else [choice.only]
         split = training_split(splits)
-        resumed = next(
+        resumed_sequence = next(
             (sequence for sequence in sequences if (sequence.epoch, sequence.split) == (epoch, split)), None
         )
-        if resumed:
-            held = range(resumed.shards[0].first_batch, max(shard.stop_batch for shard in resumed.shards))
-        else:
-            first = (self.call.order.start_batch or 0) if (epoch, split) == self._resumed_at else 0
-            held = range(first, first)
-        batch = choice.start_batch
-        if batch is None:
-            batch = self._find_batch_at(choice.start_sample or 0, resumed, held)
-        if batch < held.start:
-            raise OptionError(
-                f"{flag('--start-batch', batch)}: {self.path} holds {epoch_name(epoch, split)} "
-                f"only from batch {held.start} on"
+        if resumed_sequence:
+            stored_batches = range(
+                resumed_sequence.shards[0].first_batch,
+                max(shard.stop_batch for shard in resumed_sequence.shards),
             )
-        check_start(batch, held.stop, epoch, split, bool(self.ranks))
-        starts = start_batches(splits, batch)
+        else:
+            # The folder has no batch of this epoch and split, perhaps because its own run started after the last.
+            first_batch = (self.call.order.start_batch or 0) if (epoch, split) == self._resumed_at else 0
+            stored_batches = range(first_batch, first_batch)
+        start_batch = choice.start_batch
+        if start_batch is None:
+            start_batch = self._find_batch_at(choice.start_sample or 0, resumed_sequence, stored_batches)
+        if start_batch < stored_batches.start:
+            raise OptionError(
+                f"{flag('--start-batch', start_batch)}: {self.path} holds {epoch_name(epoch, split)} "
+                f"only from batch {stored_batches.start} on"
+            )
+        check_start(start_batch, stored_batches.stop, epoch, split, bool(self.ranks))
+        start_of_split = start_batches(splits, start_batch)
         return [
-            sequence if sequence.epoch > epoch else replace(sequence, start=starts[sequence.split])
+            sequence if sequence.epoch > epoch else replace(sequence, start=start_of_split[sequence.split])
             for sequence in sequences
-            if sequence.epoch > epoch or sequence.split in starts
+            if sequence.epoch > epoch or sequence.split in start_of_split
         ]
 
     def _find_batch_at(self, sample: int, sequence: ShardSequence | None, held: range) -> int:
@@ -227,18 +231,20 @@ class FolderSource(Source):
         """Return a call of `split` with these splits, epochs and ranks, by which an output's names can be checked."""
         folder = self._folder
         choice = self._choice
-        stored = folder.call.order
-        has_epochs = stored.epochs is not None or stored.start_epoch is not None
+        stored_order = folder.call.order
+        has_epochs = stored_order.epochs is not None or stored_order.start_epoch is not None
         first_epoch = folder.epochs.start if choice.start_epoch is None else choice.start_epoch
-        one_rank = folder.ranks[0] if len(folder.ranks) == 1 else None
+        only_rank = folder.ranks[0] if len(folder.ranks) == 1 else None
         order = OrderOptions(
-            splits=",".join(f"{name}=1/{len(stored.split_names)}" for name in stored.split_names) or None,
-            split_order="source" if stored.split_names else OrderOptions.split_order,
+            # Only the names of the splits matter here, so they get equal shares.
+            splits=",".join(f"{name}=1/{len(stored_order.split_names)}" for name in stored_order.split_names)
+            or None,
+            split_order="source" if stored_order.split_names else OrderOptions.split_order,
             only=choice.only or (folder.splits[0] if len(folder.splits) == 1 else None),
             epochs=folder.epochs.stop if has_epochs else None,
             start_epoch=first_epoch or None,
-            world_size=stored.world_size,
-            rank=one_rank if choice.rank is None else choice.rank,
+            world_size=stored_order.world_size,
+            rank=only_rank if choice.rank is None else choice.rank,
             start_batch=choice.start_batch,
             start_sample=choice.start_sample,
         )
@@ -249,6 +255,7 @@ class FolderSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Job]:
+        """Yield the job that replays the chosen shards' batches into the call's output."""
         format = self._folder.reader.format.name
         check_format(call.order, call.output, format)
         output = call.output.resolve(format, context)

@@ -75,26 +75,26 @@ def check_tables(
     source: InputOptions, order: OrderOptions, output: OutputOptions, run: RunOptions, reporter: Reporter
 ) -> CheckReport:
     """Compare each pair of the tables that the inputs name, and write the offending rows if `output` names a file."""
-    paths = _list_tables(source.inputs, run.tuning)
-    inputs = [entry.file for path in paths for entry in list_inputs([path], Reporter())]
+    table_paths = _list_tables(source.inputs, run.tuning)
+    input_files = [entry.file for path in table_paths for entry in list_inputs([path], Reporter())]
     results = []
     with Scratch(None) as scratch:
-        offences = StandIn.of("offending rows", scratch.new_path())
-        with create_context(run, reporter, inputs) as context:
-            tables = [_read_table(replace(source, inputs=(path,)), context) for path in paths]
+        offences_file = StandIn.of("offending rows", scratch.new_path())
+        with create_context(run, reporter, input_files) as context:
+            tables = [_read_table(replace(source, inputs=(path,)), context) for path in table_paths]
             _check_excluded(source, tables)
             for earlier, later in combinations(tables, 2):
                 for finding in _compare(Comparison(later, earlier, context, is_other_first=True), order):
                     results.append(_summarise(finding, later, earlier, context))
                     if output.output_file:
-                        _append_offences(str(offences.content), finding, later, earlier, context)
-            for named in tables:
-                named.table.check_unchanged()
+                        _append_offences(str(offences_file.content), finding, later, earlier, context)
+            for named_table in tables:
+                named_table.table.check_unchanged()
         report = CheckReport(
             any(result.leaked_rows for result in results), [table.name for table in tables], results
         )
         if output.output_file:
-            _convert_offences(offences, report.leak, output, inputs, run, reporter)
+            _convert_offences(offences_file, report.leak, output, input_files, run, reporter)
     return report
 
 
@@ -148,24 +148,34 @@ def _compare(comparison: Comparison, order: OrderOptions) -> Iterator[Finding]:
 
 
 def _summarise(finding: Finding, later: NamedTable, earlier: NamedTable, context: Context) -> CheckResult:
-    leaked = np.flatnonzero(finding.matches >= 0)
+    """Return the report's entry for a finding: how many rows of the later table leak, with a few examples."""
+    leaked_rows = np.flatnonzero(finding.matches >= 0)
     examples = []
-    for row in leaked[:_EXAMPLES].tolist():
+    for row in leaked_rows[:_EXAMPLES].tolist():
         (values,) = _write_members(later.table, finding.columns, np.array([row]), "", context)
-        shown = values[0].as_py()
+        values_text = values[0].as_py()
+        similarity = None if finding.similarities is None else round(float(finding.similarities[row]), 4)
         examples.append(
             LeakExample(
                 row=int(row_ids_at(later.table.row_ids, np.array([row]))[0]),
                 match_row=int(row_ids_at(earlier.table.row_ids, finding.matches[[row]])[0]),
-                similarity=None
-                if finding.similarities is None
-                else round(float(finding.similarities[row]), 4),
-                values=shown if len(shown) <= _EXAMPLE_CHARACTERS else f"{shown[:_EXAMPLE_CHARACTERS]}...",
+                similarity=similarity,
+                values=values_text
+                if len(values_text) <= _EXAMPLE_CHARACTERS
+                else f"{values_text[:_EXAMPLE_CHARACTERS]}...",
             )
         )
     columns = [column.name for column in finding.columns]
-    counts = later.table.rows, len(leaked)
-    return CheckResult(finding.kind, later.name, earlier.name, columns, finding.what, *counts, examples)
+    return CheckResult(
+        finding.kind,
+        later.name,
+        earlier.name,
+        columns,
+        finding.what,
+        later.table.rows,
+        len(leaked_rows),
+        examples,
+    )
 
 
 def _write_members(
@@ -188,30 +198,32 @@ def _append_offences(
     path: str, finding: Finding, later: NamedTable, earlier: NamedTable, context: Context
 ) -> None:
     """Add a JSON line to the file for each offending row, with the row that it matches."""
-    rows = np.flatnonzero(finding.matches >= 0)
-    matched, places = np.unique(finding.matches[rows], return_inverse=True)
-    row_ids = row_ids_at(later.table.row_ids, rows)
-    match_ids = row_ids_at(earlier.table.row_ids, finding.matches[rows])
-    with TextStore(context) as matches, spilling(path), open(path, "ab") as file:
-        for members in _write_members(earlier.table, earlier.table.columns, matched, "match.", context):
-            matches.add(members)
-        matches.seal()
-        place = 0
-        for members in _write_members(later.table, later.table.columns, rows, "row.", context):
-            for own in members.to_pylist():
-                similarity = None if finding.similarities is None else finding.similarities[rows[place]]
+    offending_rows = np.flatnonzero(finding.matches >= 0)
+    matched_rows, match_of_offence = np.unique(finding.matches[offending_rows], return_inverse=True)
+    row_ids = row_ids_at(later.table.row_ids, offending_rows)
+    match_ids = row_ids_at(earlier.table.row_ids, finding.matches[offending_rows])
+    with TextStore(context) as match_texts, spilling(path), open(path, "ab") as file:
+        for members in _write_members(earlier.table, earlier.table.columns, matched_rows, "match.", context):
+            match_texts.add(members)
+        match_texts.seal()
+        offence = 0
+        for members in _write_members(later.table, later.table.columns, offending_rows, "row.", context):
+            for row_members in members.to_pylist():
+                similarity = (
+                    None if finding.similarities is None else finding.similarities[offending_rows[offence]]
+                )
                 facts = (
                     finding.kind,
                     later.name,
-                    int(row_ids[place]),
+                    int(row_ids[offence]),
                     earlier.name,
-                    int(match_ids[place]),
+                    int(match_ids[offence]),
                     similarity,
                 )
-                opening = json.dumps(dict(zip(_LISTED, facts, strict=True))).removesuffix("}")
-                match = matches.fetch(places[place : place + 1])[0].as_py()
-                file.write(f"{opening},{own},{match}}}\n".encode())
-                place += 1
+                unclosed_object = json.dumps(dict(zip(_LISTED, facts, strict=True))).removesuffix("}")
+                match_members = match_texts.fetch(match_of_offence[offence : offence + 1])[0].as_py()
+                file.write(f"{unclosed_object},{row_members},{match_members}}}\n".encode())
+                offence += 1
 
 
 def _convert_offences(

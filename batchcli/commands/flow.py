@@ -51,17 +51,20 @@ def flow(
         table = fit(table, call.output, context)
         return form_samples(Samples(table, selection, call.order), call.output, context)
 
-    with source.open(call, context) as opened:
-        if isinstance(opened, Job):
-            job = opened
+    with source.open(call, context) as opened_source:
+        if isinstance(opened_source, Job):
+            # A source such as a shard folder comes with its batches already planned.
+            job = opened_source
         else:
-            call = opened.call
-            samples = prepare(opened.scan.table, context)
-            arrivals = opened.follow(samples.table, lambda head: prepare(head, context.without_notes()).table)
+            call = opened_source.call
+            samples = prepare(opened_source.scan.table, context)
+            arrivals = opened_source.follow(
+                samples.table, lambda head: prepare(head, context.without_notes()).table
+            )
             measure_rows = partial(measure, call.output)
             schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
-            job = opened.describe_job(samples, schedule)
-            # The schedule keeps what it needs of the keys.
+            job = opened_source.describe_job(samples, schedule)
+            # This frees the key columns' memory. The schedule keeps what it needs of them.
             del samples
 
         assembler = sink.open(job, context)

@@ -64,13 +64,14 @@ def open_output(
 
     A `with` block that ends without an error does whatever work is left, and commits the files.
     """
-    options = call.output
+    output_options = call.output
     inputs = [*source.paths, *list_other_files(call.order)]
     destination = destination or choose_destination(call, run, inputs)
     wants_manifest = wants_manifest or (destination.needs_manifest and not run.dry_run)
     with ExitStack() as cleanup:
         cleanup.enter_context(destination.opened(reporter))
         if call.order.seed is None and destination.earlier_seed is not None:
+            # A run that continues an earlier one must shuffle as that did.
             call = replace(call, order=replace(call.order, seed=destination.earlier_seed))
         if isinstance(destination, StagedDestination) and destination.keeps_older_output:
             from batchcli.commands.comparison import OlderFolderComparison
@@ -78,20 +79,21 @@ def open_output(
             call = replace(call, output=replace(call.output, names_classes=False))
             destination = OlderFolderComparison(destination, call, run.tuning)
             run = replace(run, cluster=None)
-        # This comes after the destination, so that the workers have stopped by the time that is cleaned up.
-        places = [*inputs, options.output, options.file, options.manifest]
-        context = cleanup.enter_context(create_context(run, reporter, places, destination.spill_folder))
-        sink = make_sink(options, destination, wants_manifest)
-        pieces: Iterator[memoryview] = cleanup.enter_context(
+        all_paths = [*inputs, output_options.output, output_options.file, output_options.manifest]
+        # The context is entered after the destination, so its workers stop before the destination is cleaned up.
+        context = cleanup.enter_context(create_context(run, reporter, all_paths, destination.spill_folder))
+        sink = make_sink(output_options, destination, wants_manifest)
+        stdout_bytes: Iterator[memoryview] = cleanup.enter_context(
             closing(flow(call, source, sink, context, run.dry_run))
         )
-        if wants_manifest and not (options.output or options.file or run.dry_run):
-            pieces = _record_stdout(pieces, sink)
-        output = OpenOutput(sink, iter(()) if run.dry_run else pieces)
+        if wants_manifest and not (output_options.output or output_options.file or run.dry_run):
+            stdout_bytes = _record_stdout(stdout_bytes, sink)
+        output = OpenOutput(sink, iter(()) if run.dry_run else stdout_bytes)
         yield output
-        deque(pieces, maxlen=0)
+        # Run the flow to its end, in case the caller did not take all of its output.
+        deque(stdout_bytes, maxlen=0)
         if wants_manifest:
-            output.manifest = destination.kept_output or _make_manifest(sink, options, context)
+            output.manifest = destination.kept_output or _make_manifest(sink, output_options, context)
         destination.commit(output.manifest, context)
         if destination.kept_output:
             output.manifest = destination.kept_output
@@ -136,11 +138,11 @@ def make_plain_files(name: str, call: Call, run: RunOptions, inputs: Sequence[st
     order = call.order
     manifest = call.output.manifest
     fields = fields_in(name)
-    kind = PlainFiles
+    destination_class = PlainFiles
     if call.output.copies_files:
         from batchcli.shards.copied_folders import CopiedFolders
 
-        kind = CopiedFolders
+        destination_class = CopiedFolders
         name = without_final_slash(name)
     # Only the list of an earlier run shows that a folder may be replaced, so even a lone folder gets one.
     if fields or call.output.copies_files:
@@ -152,7 +154,7 @@ def make_plain_files(name: str, call: Call, run: RunOptions, inputs: Sequence[st
     else:
         pattern = FilePattern(name, fixed_folder(name), [name.format()])
     manifest_file = ManifestFile(manifest, run, inputs) if manifest else None
-    return kind(pattern, run, inputs, recorded_defaults(), manifest_file)
+    return destination_class(pattern, run, inputs, recorded_defaults(), manifest_file)
 
 
 def _is_other_part(order: OrderOptions, fields: Mapping[str, str]) -> bool:

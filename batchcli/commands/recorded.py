@@ -145,6 +145,7 @@ def _as_output_folder(folder: str) -> str:
 
 
 def _check_columns(manifest: Manifest, order: OrderOptions, output: OutputOptions) -> None:
+    """Raise ValueError unless a manifest's schema has the index and length columns that its other entries name."""
     types = {field.name: field.type for field in manifest.schema}
     _require(0 < len(types) == len(manifest.schema), "its schema is empty, or has a name twice")
     _require(_are_counts(manifest.widths.values()), "one of its 'widths' is out of range")
@@ -160,6 +161,7 @@ def _check_columns(manifest: Manifest, order: OrderOptions, output: OutputOption
 
 
 def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
+    """Raise ValueError unless a manifest's shards fit its options, are in order, and leave no batch out."""
     _require(_are_counts([manifest.source_rows, manifest.rejected_rows]), "a row count is out of range")
     splits: Sequence[str | None] = [*order.split_names] if order.split_names else [None]
     epochs = order.epoch_range
@@ -168,8 +170,8 @@ def _check_shards(manifest: Manifest, order: OrderOptions) -> None:
             raise ValueError(f"the split, epoch, rank or counts of {shard.path} do not fit its options")
     by_epoch_and_split = groupby(manifest.shards, lambda shard: (shard.epoch, shard.split))
     sequences = [list(shards) for _, shards in by_epoch_and_split]
-    places = [(shards[0].epoch, splits.index(shards[0].split)) for shards in sequences]
-    _require(all(earlier < later for earlier, later in pairwise(places)), "its shards are out of order")
+    sort_keys = [(shards[0].epoch, splits.index(shards[0].split)) for shards in sequences]
+    _require(all(earlier < later for earlier, later in pairwise(sort_keys)), "its shards are out of order")
     for shards in sequences:
         _require(_is_complete_epoch(shards), f"batches are missing or out of order around {shards[0].path}")
 

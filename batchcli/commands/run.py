@@ -120,17 +120,23 @@ class CommandRun:
         if not pattern:
             return
         naming = PatternNaming(pattern, job.schedule)
-        trial = make_plain_files(pattern, self._call, self._run, files.paths)
+        trial_destination = make_plain_files(pattern, self._call, self._run, files.paths)
         epochs = job.schedule.epochs if "epoch" in naming.fields else job.schedule.epochs[:1]
         least_files = count_least_files(first_epoch, naming.fields) * len(epochs)
         context.budget.reserve(prices.file_list(least_files))
-        plans = [part for plan in first_epoch for rank in plan.by_rank() for part in rank.by_partition()]
-        pieces = (piece for plan in plans for piece in plan.cut(naming.batches_per_file))
-        for first_file in {naming.identify(piece): piece for piece in pieces}.values():
+        plans = [
+            partition
+            for plan in first_epoch
+            for rank_plan in plan.by_rank()
+            for partition in rank_plan.by_partition()
+        ]
+        file_plans = (file_plan for plan in plans for file_plan in plan.cut(naming.batches_per_file))
+        distinct_files = {naming.identify(file_plan): file_plan for file_plan in file_plans}
+        for first_file in distinct_files.values():
             for epoch in epochs:
                 file = replace(first_file, epoch=epoch)
-                trial.expect(naming.path_of(file), naming.fields_of(file))
-        trial.find_stale_files()
+                trial_destination.expect(naming.path_of(file), naming.fields_of(file))
+        trial_destination.find_stale_files()
 
 
 class _BatchingSource(FileSource):
@@ -183,31 +189,34 @@ class _RawOutputSink(CommandSink[memoryview]):
         return CompressingWriter(b"", self._codec, self._context.tuning.text_segment_bytes, self._context)
 
     def _write_files(self, pattern: str, results: Iterator[BatchOutput]) -> None:
+        """Append each command's output to the file that the pattern names for its batch."""
         from batchcli.write.manifest import describe_with_inputs
 
         naming = PatternNaming(pattern, self.job.schedule)
         store = self._destination.start(lambda: describe_with_inputs(self, self._context), self._context)
         assert store
-        growing: dict[Hashable, GrowingFile] = {}
-        previous = None
+        open_files: dict[Hashable, GrowingFile] = {}
+        previous_file = None
         for plan, output in results:
-            key = naming.identify(plan)
-            file = growing.get(key) or growing.setdefault(key, self._open_file(plan, naming, store))
-            if previous and previous is not file:
-                # Ranks and epochs come back to their file.
-                previous.pause()
-            previous = file
+            file_key = naming.identify(plan)
+            if file_key not in open_files:
+                open_files[file_key] = self._open_file(plan, naming, store)
+            file = open_files[file_key]
+            if previous_file and previous_file is not file:
+                # The file stays open, since a later batch of its rank or a later epoch may add to it.
+                previous_file.pause()
+            previous_file = file
             file.rows += self.count_samples(plan)
             file.batches += 1
             for block in output.blocks():
                 file.add([block])
             if "batch" in naming.fields:
-                self.files.append(growing.pop(key).close())
-                previous = None
+                self.files.append(open_files.pop(file_key).close())
+                previous_file = None
         for plan in self._plan_empty_files(naming):
-            if naming.identify(plan) not in growing:
-                growing[naming.identify(plan)] = self._open_file(plan, naming, store)
-        self.files += (file.close() for file in growing.values())
+            if naming.identify(plan) not in open_files:
+                open_files[naming.identify(plan)] = self._open_file(plan, naming, store)
+        self.files += (file.close() for file in open_files.values())
 
     def _open_file(self, plan: Plan, naming: PatternNaming, store: FileStore) -> GrowingFile:
         meter = FileMeter(naming.path_of(plan), self._has_checksums)
@@ -284,8 +293,9 @@ class _ResultsSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Job]:
+        """Run the command on every batch, and yield a job whose table has the results attached to the rows."""
         commands = self._commands
-        # --orient shapes the commands' input, so it is not idle even though the table has no use for it.
+        # --orient applies to the commands' input only, so the final output gets the default.
         commands.final_output = replace(call.output, orient=OutputOptions.orient)
         results = Spool(context.scratch)
         with closing(flow(call, self._files, commands, context, self._dry_run)) as outputs:
@@ -296,8 +306,10 @@ class _ResultsSource(Source):
         epochs = commands.epochs
         if commands.joiner and commands.joiner.has_keys and not self._dry_run:
             table, epochs = _join_results(table, epochs, results.on_disk(), context)
-        recorded = replace(call, output=commands.final_output).recorded()
-        output_options = {name: recorded[name] for name in OutputOptions.declared() if name in recorded}
+        recorded_options = replace(call, output=commands.final_output).recorded()
+        output_options = {
+            name: recorded_options[name] for name in OutputOptions.declared() if name in recorded_options
+        }
         yield replace(
             job,
             table=table,
@@ -315,23 +327,27 @@ def _join_results(
     from batchcli.read.joined import Joined, Pairing
 
     options = InputOptions((results_path,), input_format="jsonl", encoding="utf-8")
-    of_results = replace(context, reporter=_ResultNotes(context.reporter, results_path))
-    results = scan_files(Files([Entry(results_path)], []), options, {}, of_results)
-    added = {column.name: column for column in choose_columns(results.table, options, {}, of_results).columns}
+    results_context = replace(context, reporter=_ResultNotes(context.reporter, results_path))
+    results = scan_files(Files([Entry(results_path)], []), options, {}, results_context)
+    result_columns = {
+        column.name: column for column in choose_columns(results.table, options, {}, results_context).columns
+    }
     emitted_rows = np.concatenate([plan.batches.rows for plans in epochs for plan in plans])
     result_rows = np.argsort(emitted_rows, kind="stable")
     source_rows = emitted_rows[result_rows]
     any_column = stored_columns(table.columns)[0]
-    joined = replace(
+    table_with_results = replace(
         table,
-        source=Joined(table.source, any_column, results.readers[0], added, Pairing(source_rows, result_rows)),
-        columns=[*table.columns, *added.values()],
-        features=[*table.features, *added],
+        source=Joined(
+            table.source, any_column, results.readers[0], result_columns, Pairing(source_rows, result_rows)
+        ),
+        columns=[*table.columns, *result_columns.values()],
+        features=[*table.features, *result_columns],
         row_ids=row_ids_at(table.row_ids, source_rows),
     )
     new_positions: Ints = np.empty_like(result_rows)
     new_positions[result_rows] = np.arange(len(result_rows))
-    return joined, _replace_rows(epochs, new_positions)
+    return table_with_results, _replace_rows(epochs, new_positions)
 
 
 def _replace_rows(epochs: list[list[Plan]], rows: Ints) -> list[list[Plan]]:

@@ -41,26 +41,30 @@ def verify_output(
 ) -> Manifest:
     """Return the manifest at `path`, a shard folder or a file of --manifest, or raise an error if a check fails."""
     refuse(encoding is not None and not checks_source, f"{flag('--encoding')} needs {flag('--source')}")
-    reader = None if os.path.isfile(path) else ShardReader(path, run.tuning)
-    manifest = reader.manifest if reader else _read_manifest_file(path)
-    records = manifest.shards if reader else [file for file in manifest.files or () if file.path != STDOUT]
-    if manifest.files and not (records or checks_source):
+    shard_reader = None if os.path.isfile(path) else ShardReader(path, run.tuning)
+    manifest = shard_reader.manifest if shard_reader else _read_manifest_file(path)
+    file_records = (
+        manifest.shards if shard_reader else [file for file in manifest.files or () if file.path != STDOUT]
+    )
+    if manifest.files and not (file_records or checks_source):
         raise IntegrityError(
             f"{path}: that run wrote to stdout, so only {flag('--source')} has anything to check"
         )
-    with create_context(run, reporter, [path, *(record.path for record in records[:1])]) as context:
-        problems = list(_check_files(path, records, reader, context))
-        if reader:
+    with create_context(run, reporter, [path, *(record.path for record in file_records[:1])]) as context:
+        problems = list(_check_files(path, file_records, shard_reader, context))
+        if shard_reader:
             problems += _check_for_strays(path, manifest, context)
     if problems:
-        others = f" (and {counted(len(problems) - 1, 'more problem')})" if problems[1:] else ""
-        raise IntegrityError(problems[0] + others)
+        more_problems = f" (and {counted(len(problems) - 1, 'more problem')})" if problems[1:] else ""
+        raise IntegrityError(problems[0] + more_problems)
     if checks_source:
         # The run that wrote the output has already given its notes.
         without_notes = HeldNotes(reporter)
         with repeating(display_path(path), manifest, encoding) as call:
             comparison = (
-                FolderComparison(path, reader, call) if reader else FileComparison(path, manifest, call)
+                FolderComparison(path, shard_reader, call)
+                if shard_reader
+                else FileComparison(path, manifest, call)
             )
             write_output(
                 call, FileSource(call.source, without_notes), run, without_notes, destination=comparison

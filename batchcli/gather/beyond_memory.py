@@ -127,6 +127,7 @@ class BeyondMemory(Generic[Output]):
         data_bytes = source_bytes(source) * len(sequence.positions) // source.rows
         sorter = Sorter.of(folder, data_bytes, budget, cluster.slots if cluster else 1)
         if cluster:
+            # A one-byte file shows whether the workers can see the spill folder.
             probe = join_path(folder, "probe")
             with spilling(folder):
                 files.write_private(probe, [b"?"])
@@ -134,10 +135,10 @@ class BeyondMemory(Generic[Output]):
         release_freed_memory()
         inverse = InversePlan.of([plan.batches.rows for plan in plans], source.rows)
         spilled = SpilledSpan(sequence.positions, self._scatter(sorter, inverse))
-        freed = inverse.positions.nbytes
+        freed_bytes = inverse.positions.nbytes
         del inverse
         release_freed_memory()
-        with budget.release_temporarily("plan", freed):
+        with budget.release_temporarily("plan", freed_bytes):
             yield from self._read_back(spilled, sorter, sequence, budget)
         files.remove_tree(folder)
 
@@ -152,6 +153,7 @@ class BeyondMemory(Generic[Output]):
     def _read_back(
         self, spilled: SpilledSpan, sorter: Sorter, sequence: "_PlanSequence", budget: Budget
     ) -> Iterator[Assembled[Output]]:
+        """Read the spilled rows back in the order of the output, and assemble them, here or on the cluster."""
         context = self._context
         unit = self._unit
         rounds = sorter.rounds_for(spilled)
@@ -235,7 +237,7 @@ class _StraightPass:
         self.span = range(first_row, last_row + 1)
         self._unit = unit
         self._budget = budget
-        self._done = [0] * len(plans)  # how many of each plan's rows have been put in blocks
+        self._rows_done = [0] * len(plans)  # how many of each plan's rows have been put in blocks
 
     def wanted(self, start: int, stop: int) -> Mask:
         """Return which of the source's rows from `start` up to `stop` some plan takes."""
@@ -263,49 +265,54 @@ class _StraightPass:
             yield from self._flush(pieces, is_full)
             size = carried_over = sum(map(_held_bytes, pieces))
         if pieces:
-            yield from self._flush(pieces, is_full=False)
+            yield from self._flush(pieces, is_memory_full=False)
 
     def _postpone_half(self) -> None:
+        """Move what is left of the second half of the plans to `postponed`, for a later pass."""
         half = len(self.plans) // 2
         unfinished = [
             plan.around(range(done, len(plan.batches.rows)), self._unit.batches)
-            for plan, done in zip(self.plans[half:], self._done[half:], strict=True)
+            for plan, done in zip(self.plans[half:], self._rows_done[half:], strict=True)
             if done < len(plan.batches.rows)
         ]
         self.postponed = unfinished + self.postponed
         self.plans = self.plans[:half]
-        self._done = self._done[:half]
+        self._rows_done = self._rows_done[:half]
 
     def _require_room(self, size: int, last_row: int) -> None:
         """Refuse a piece of the only plan that can't be cut, as soon as its first rows show that it won't fit."""
         (plan,) = self.plans
-        (done,) = self._done
+        (done,) = self._rows_done
         held_rows = int(plan.batches.rows.searchsorted(last_row, "right")) - done
         if self._unit.grain and held_rows:
             grain_rows = len(plan.around(range(done, done + 1), self._unit.grain).batches.rows)
             grain_size = size * grain_rows // held_rows
             require_room_for_unit(self._unit, grain_size, grain_size, 3 * grain_size, self._budget)
 
-    def _flush(self, pieces: list[EncodedRows], is_full: bool) -> Iterator[Block]:
-        """Yield the blocks that the pieces complete, and leave in the list just the rows that later blocks need."""
+    def _flush(self, waiting: list[EncodedRows], is_memory_full: bool) -> Iterator[Block]:
+        """Yield the blocks that the waiting rows complete.
+
+        This changes `waiting` in place: afterwards it holds just the rows that later blocks need.
+        """
         unit = self._unit
-        are_views = [array.type == text.VIEW for array in pieces[0].arrays]
-        store, rows = MemoryStore.of(pieces)
-        is_needed_later = np.zeros(len(rows), np.bool_)
-        for number, plan in enumerate(self.plans):
-            done = self._done[number]
-            arrived = int(plan.batches.rows.searchsorted(rows[-1], "right"))
-            stop = _start_of_unit(plan, arrived, unit.batches)
-            is_made_in_parts = stop < done or (is_full and stop == done)
+        are_views = [array.type == text.VIEW for array in waiting[0].arrays]
+        store, source_rows = MemoryStore.of(waiting)
+        is_needed_later = np.zeros(len(source_rows), np.bool_)
+        for plan_number, plan in enumerate(self.plans):
+            rows_done = self._rows_done[plan_number]
+            rows_arrived = int(plan.batches.rows.searchsorted(source_rows[-1], "right"))
+            stop = _start_of_unit(plan, rows_arrived, unit.batches)
+            # A unit is made in parts if that has already begun, or if it is incomplete and can wait no longer.
+            is_made_in_parts = stop < rows_done or (is_memory_full and stop == rows_done)
             if len(self.plans) == 1 and is_made_in_parts:
-                stop = _start_of_unit(plan, arrived, unit.grain) if unit.grain else arrived
-            places = rows.searchsorted(plan.batches.rows[done:arrived])
-            yield from cut_blocks(plan, range(done, stop), unit, store, places, self._budget)
-            is_needed_later[places[stop - done :]] = True
-            self._done[number] = stop
+                stop = _start_of_unit(plan, rows_arrived, unit.grain) if unit.grain else rows_arrived
+            store_positions = source_rows.searchsorted(plan.batches.rows[rows_done:rows_arrived])
+            yield from cut_blocks(plan, range(rows_done, stop), unit, store, store_positions, self._budget)
+            is_needed_later[store_positions[stop - rows_done :]] = True
+            self._rows_done[plan_number] = stop
         if is_needed_later.any():
             arrays = text.cast_to_views(store.take(np.flatnonzero(is_needed_later)), are_views)
-            pieces.append(EncodedRows(rows[is_needed_later], arrays))
+            waiting.append(EncodedRows(source_rows[is_needed_later], arrays))
 
 
 def _held_bytes(piece: EncodedRows) -> int:

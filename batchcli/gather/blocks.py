@@ -48,6 +48,10 @@ class _BlockCutter:
     budget: Budget
 
     def cut(self) -> Iterator[Block]:
+        """Yield blocks of whole units, each of about the block size.
+
+        A unit that is too large comes in several blocks.
+        """
         unit = self.unit
         bounds = self.plan.bounds_within(self.rows, unit.batches)
         sizes = self._sizes_between(bounds) + unit.batches * unit.batch_bytes
@@ -85,6 +89,7 @@ class _BlockCutter:
         return is_in_parts
 
     def _cut_unit(self, span: range, size: int) -> Iterator[Block]:
+        """Yield the rows in `span`, which belong to one large unit and take `size` bytes, as several blocks."""
         block_bytes = self._block_bytes()
         if self.unit.grain:
             bounds = self.plan.bounds_within(span, self.unit.grain)

@@ -61,28 +61,28 @@ class EncodedTable:
         """
 
         def encode_chunk(positioned: tuple[int, LazyChunk]) -> tuple[int, EncodedRows | None, Changes]:
-            start, lazy = positioned
-            read_count = lazy.rows
-            found = Changes()
+            start, chunk = positioned
+            read_count = chunk.rows
+            chunk_changes = Changes()
             positions = np.arange(start, start + read_count, dtype=np.int64)
             mask = wanted(start, start + read_count) if wanted else None
             if mask is not None and not mask.all():
-                lazy = lazy.select(mask)
+                chunk = chunk.select(mask)
                 positions = positions[mask]
-            if not lazy.rows:
-                return read_count, None, found
+            if not chunk.rows:
+                return read_count, None, chunk_changes
             encoded = EncodedRows(
-                positions, self.encode(lazy.load(), row_ids_at(self.row_ids, positions), found)
+                positions, self.encode(chunk.load(), row_ids_at(self.row_ids, positions), chunk_changes)
             )
             if keep:
                 keep(encoded)
-            return read_count, encoded, found
+            return read_count, encoded, chunk_changes
 
         chunks = positioned_chunks(self.source, self.columns, span, context)
-        for read_count, encoded, found in context.map(
+        for read_count, encoded, chunk_changes in context.map(
             encode_chunk, chunks, lambda positioned: positioned[1].size
         ):
-            changes.add(found)
+            changes.add(chunk_changes)
             context.advance(read_count)
             if encoded:
                 yield encoded
@@ -121,17 +121,17 @@ class EncodingPasses:
         context.begin(stage, source.rows, "rows")
         spans = cluster_sections(source, context) if context.cluster else [range(source.rows)]
         shares = {span: share_of(span) for span in spans}
-        needed = {span: share for span, share in shares.items() if share is not None}
+        shares_with_work = {span: share for span, share in shares.items() if share is not None}
         changes = Changes()
         if context.cluster:
             results = []
-            outcomes = context.spread(partial(_run_counting_changes, task), needed.values())
-            for span, (result, found) in zip(needed, outcomes, strict=True):
+            outcomes = context.spread(partial(_run_counting_changes, task), shares_with_work.values())
+            for span, (result, section_changes) in zip(shares_with_work, outcomes, strict=True):
                 results.append(result)
-                changes.add(found)
+                changes.add(section_changes)
                 context.advance(len(span))
         else:
-            results = [task(share, changes, context) for share in needed.values()]
+            results = [task(share, changes, context) for share in shares_with_work.values()]
         self.end(changes)
         return results
 

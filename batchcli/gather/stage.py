@@ -180,18 +180,21 @@ class _RowsInMemory:
         table = passes.table
         context = passes.context
         table_rows = table.source.rows
-        count = table_rows if wanted is None else int(wanted.sum())
+        wanted_count = table_rows if wanted is None else int(wanted.sum())
         room = context.budget.kept_room
-        if context.cluster or source_bytes(table.source) * count > _MOST_SHRINKING * room * table_rows:
+        if context.cluster or source_bytes(table.source) * wanted_count > _MOST_SHRINKING * room * table_rows:
             return None
-        store = MemoryStore(count)
-        places = None if wanted is None else np.cumsum(wanted) - 1
+        store = MemoryStore(wanted_count)
+        store_position_of_row = None if wanted is None else np.cumsum(wanted) - 1
 
         def keep(piece: EncodedRows) -> None:
             # This comes first, because a store of fixed-size rows asks the system for all their room at once.
-            if piece.size * count > _SURELY_TOO_LARGE * room * len(piece.rows):
+            if piece.size * wanted_count > _SURELY_TOO_LARGE * room * len(piece.rows):
                 raise _TooLarge
-            store.put(int(piece.rows[0] if places is None else places[piece.rows[0]]), piece.arrays)
+            store.put(
+                int(piece.rows[0] if store_position_of_row is None else store_position_of_row[piece.rows[0]]),
+                piece.arrays,
+            )
 
         context.begin("encoding", table_rows, "rows")
         context.budget.begin_last_pass()
@@ -200,13 +203,13 @@ class _RowsInMemory:
             with closing(
                 table.rows(range(table_rows), filter_by_mask(wanted), changes, context, keep)
             ) as pieces:
-                _watch_size(pieces, count, room)
+                _watch_size(pieces, wanted_count, room)
         except _TooLarge:
             return None
         passes.end(changes)
         context.budget.forget()
         store.seal()
-        return cls(store, places)
+        return cls(store, store_position_of_row)
 
     def crowd_out_a_file(self, unit: Unit, budget: Budget, plans: list[Plan]) -> bool:
         """Whether the largest file has room to be written only if these rows wait on disk instead."""

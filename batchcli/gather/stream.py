@@ -29,32 +29,32 @@ def gather_stream(
     """Yield each plan's output as soon as it is planned. `reopen` gives an assembler for columns of other types."""
     backlog = schedule.backlog
     assert backlog
-    waiting = WaitingRows()
-    reported = Changes()
+    waiting_rows = WaitingRows()
+    reported_changes = Changes()
     # An arrival is too small to share among threads, and its rows have been counted as progress already.
-    unreported = replace(context, reporter=Reporter(), executor=None)
+    serial_context = replace(context, reporter=Reporter(), executor=None)
     for plans in schedule.plans:
         changes = Changes()
         while backlog.arrived:
             arrival = backlog.arrived.pop(0)
             if arrival.columns is not table.columns:
+                # A column that held only nulls has got a type, so the rows need a new assembler.
                 _refuse_new_types(table, arrival)
                 table = arrival
                 assembler = reopen(table)
-            for piece in with_encoder(arrival, assembler.encoder).rows(
-                range(arrival.rows), None, changes, unreported
-            ):
-                waiting.add(row_ids_at(arrival.row_ids, piece.rows), piece.arrays)
-            context.budget.check(prices.waiting_rows(waiting.size))
+            encoded_table = with_encoder(arrival, assembler.encoder)
+            for encoded in encoded_table.rows(range(arrival.rows), None, changes, serial_context):
+                waiting_rows.add(row_ids_at(arrival.row_ids, encoded.rows), encoded.arrays)
+            context.budget.check(prices.waiting_rows(waiting_rows.size))
         while backlog.skipped:
-            waiting.remove(backlog.skipped.pop())
-        _report_new(changes, reported, context)
+            waiting_rows.remove(backlog.skipped.pop())
+        _report_new(changes, reported_changes, context)
         for plan in plans:
             if len(plan.batches):
                 changes = Changes()
                 row_ids = plan.batches.rows
-                yield assembler.assemble(plan, waiting.remove(row_ids), row_ids, changes)
-                _report_new(changes, reported, context)
+                yield assembler.assemble(plan, waiting_rows.remove(row_ids), row_ids, changes)
+                _report_new(changes, reported_changes, context)
 
 
 def _refuse_new_types(table: Table, arrival: Table) -> None:

@@ -26,11 +26,13 @@ def read_date_columns(files: Sequence[Reader], context: Context) -> list[Reader]
     spellings: dict[str, DateSpelling] = {}
     for file in files:
         columns = _list_date_texts(file)
+        if not columns:
+            continue
         formats = [split_date_type(column.written_as)[1] for column in columns]
         for column, format in zip(columns, formats, strict=True):
             spellings.setdefault(column.name, DateSpelling(format))
-        for found in each_chunk(file, columns, partial(_survey_chunk, formats), context) if columns else ():
-            for column, spelling in zip(columns, found, strict=True):
+        for chunk_spellings in each_chunk(file, columns, partial(_survey_chunk, formats), context):
+            for column, spelling in zip(columns, chunk_spellings, strict=True):
                 spellings[column.name] |= spelling
     for name, spelling in spellings.items():
         spelling.check(f"column {quoted(name)}")

@@ -84,11 +84,8 @@ def is_media_folder(folder: str) -> bool:
         possible_tables = [
             name for name in non_media_names if not is_passed_over(name) and name not in METADATA_NAMES
         ]
-        media_stems = (
-            {name.rpartition(".")[0] for name in set(names).difference(non_media_names)}
-            if possible_tables
-            else ()
-        )
+        media_names = set(names).difference(non_media_names) if possible_tables else set()
+        media_stems = {name.rpartition(".")[0] for name in media_names}
         for name in choose_tables(possible_tables):
             format = FORMAT_OF_SUFFIX.get(suffix_of(name))
             if format and not format.has_samples:
@@ -123,17 +120,21 @@ class _Walk:
         self._roots = [os.path.join(os.path.realpath(root), "") for root in (folder, other_root) if root]
 
     def list_levels(self) -> Iterator[_Level]:
+        """Yield the listing of each folder, depth first and in order of name.
+
+        Links are followed, but a loop is refused.
+        """
         # Each folder that is still to be listed comes with the real paths of those that led to it.
-        waiting: list[tuple[str, tuple[str, ...]]] = [("", (self._roots[0],))]
-        while waiting:
-            prefix, trail = waiting.pop()
-            level, folders = self._list_level(prefix, trail[-1])
+        folders_to_list: list[tuple[str, tuple[str, ...]]] = [("", (self._roots[0],))]
+        while folders_to_list:
+            prefix, real_ancestors = folders_to_list.pop()
+            level, folders = self._list_level(prefix, real_ancestors[-1])
             yield level
             for name in sorted(folders, reverse=True):
-                place = os.path.join(self._follow(level, name), "")
-                if any(earlier.startswith(place) for earlier in trail) and name in level.links:
+                real_path = os.path.join(self._follow(level, name), "")
+                if any(ancestor.startswith(real_path) for ancestor in real_ancestors) and name in level.links:
                     raise InputError(f"{self.display(prefix + name)}: the link makes a loop; remove it")
-                waiting.append((f"{prefix}{name}/", (*trail, place)))
+                folders_to_list.append((f"{prefix}{name}/", (*real_ancestors, real_path)))
 
     def _list_level(self, prefix: str, place: str) -> tuple[_Level, list[str]]:
         """Return a folder's files, and the names of the folders in it."""
@@ -253,6 +254,7 @@ class FileFolder(ListedFiles):
         return True
 
     def scan(self, context: Context) -> None:
+        """List the folder, and make its table: a row for each file, with its path, labels and metadata."""
         context = replace(context, cluster=None)
         self._list_files(context)
         if not self._row_counts:
@@ -289,20 +291,21 @@ class FileFolder(ListedFiles):
         self._keep_rows(rows, context)
 
     def _list_rows(self, level: _Level) -> Iterator[dict[str, CarriedFile]]:
-        """Yield the files of each row in one folder."""
+        """Yield the files of each row in one folder. Its other files are added to `_metadata` or `_left_out`."""
         names = [name for name in level.names if name not in METADATA_NAMES]
         for name in sorted(set(METADATA_NAMES).intersection(level.names)):
-            self._metadata += filter(None, [self._walk.describe_file(level, name)])
-        named_rows, left_out = self._group_names(names)
-        for named in named_rows:
+            if metadata_file := self._walk.describe_file(level, name):
+                self._metadata.append(metadata_file)
+        names_by_row, left_out = self._group_names(names)
+        for file_names in names_by_row:
             row = {}
-            for key, name in named.items():
+            for key, name in file_names.items():
                 if file := self._walk.describe_file(level, name):
                     row[key] = file
             if _MAIN in row and self._is_wanted(row[_MAIN]):
                 yield row
             else:
-                left_out += named.values()
+                left_out += file_names.values()
         self._left_out += (level.prefix + name for name in sorted(left_out))
 
     def _group_names(self, names: Sequence[str]) -> tuple[list[dict[str, str]], list[str]]:
@@ -356,12 +359,12 @@ class FileFolder(ListedFiles):
     def _note_findings(self, files: dict[str, pa.ChunkedArray]) -> None:
         """Add notes on the files that were left out or taken along, and warn if several splits are read as one."""
         if self._left_out:
-            wanted_kind = "text" if self.holds_documents else "an image, audio or video"
-            objection = (
-                "not regular"
-                if self.options.input_format and not self.holds_documents
-                else f"not {wanted_kind}"
-            )
+            if self.holds_documents:
+                objection = "not text"
+            elif self.options.input_format:
+                objection = "not regular"
+            else:
+                objection = "not an image, audio or video"
             count = counted(len(self._left_out), "file that is", "files that are")
             self.notes.append(Note(f"leaving out {count} {objection}: {listed(self._left_out, 3)}"))
             self._left_out = []
@@ -507,16 +510,17 @@ class DocumentFolder(FileFolder):
         yield self.rows, self.listings[0][1]
 
     def batches(self, positions: Sequence[int], span: range, context: Context) -> Iterator[Placed]:
+        """Yield the rows with each file's reference replaced by its text, about a chunk of text at a time."""
         for first_row, batch in super().batches(positions, span, context):
             if REFERENCE not in batch.schema.types:
                 yield first_row, batch
                 continue
             position = batch.schema.types.index(REFERENCE)
-            running = bounds_of(get_sizes(batch[position]))
-            for start, stop in pairwise(cut_by_size(running, context.chunk_size(1))):
-                piece = batch[start:stop]
-                texts = [self._read_text(file, context) for file in unpack_files(piece[position]) if file]
-                yield first_row + start, piece.set_column(position, "text", pa.array(texts, text.TEXT))
+            byte_offsets = bounds_of(get_sizes(batch[position]))
+            for start, stop in pairwise(cut_by_size(byte_offsets, context.chunk_size(1))):
+                rows = batch[start:stop]
+                texts = [self._read_text(file, context) for file in unpack_files(rows[position]) if file]
+                yield first_row + start, rows.set_column(position, "text", pa.array(texts, text.TEXT))
 
     def _read_text(self, file: CarriedFile, context: Context) -> str:
         name = self._walk.display(file.path)

@@ -55,13 +55,15 @@ def _find_collisions(
 ) -> Iterator[tuple[Column, tuple[str, str]]]:
     """Yield each column that has two different numbers with one float, and the first such pair."""
     chunks = each_chunk(table, columns, lambda start, chunk: chunk.values(), context)
-    repeats = [_find_repeated(pieces) for pieces in zip(*chunks, strict=True)]
-    repeating = [column for column, values in zip(columns, repeats, strict=True) if len(values)]
-    if not repeating:
+    repeated_floats = [_find_repeated(pieces) for pieces in zip(*chunks, strict=True)]
+    columns_with_repeats = [
+        column for column, values in zip(columns, repeated_floats, strict=True) if len(values)
+    ]
+    if not columns_with_repeats:
         return
-    selectors = [partial(_select_spellings, values) for values in repeats if len(values)]
-    spellings = zip(*_summarise_numerals(table, repeating, selectors, context), strict=True)
-    for column, pieces in zip(repeating, spellings, strict=True):
+    selectors = [partial(_select_spellings, values) for values in repeated_floats if len(values)]
+    spellings = zip(*_summarise_numerals(table, columns_with_repeats, selectors, context), strict=True)
+    for column, pieces in zip(columns_with_repeats, spellings, strict=True):
         if pair := _find_colliding_pair(pc.unique(text.combine(pieces))):
             yield column, pair
 

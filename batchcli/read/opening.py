@@ -85,15 +85,15 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
     head = origin.head(512)
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
-    certain = options.named_format or zipped_format or _find_format_by_magic(head)
-    format = certain or FORMAT_OF_SUFFIX.get(suffix)
-    if format and format.is_token_file and not certain:
-        # Ids can start with any signature, but other files have this suffix too.
-        certain = None if _looks_like_text(head) else format
-        format = certain
-    if not certain and (description := _describe_non_table(head)):
+    certain_format = options.named_format or zipped_format or _find_format_by_magic(head)
+    format = certain_format or FORMAT_OF_SUFFIX.get(suffix)
+    if format and format.is_token_file and not certain_format:
+        # Token ids may begin with any bytes, so the suffix decides, unless the file looks like text.
+        certain_format = None if _looks_like_text(head) else format
+        format = certain_format
+    if not certain_format and (description := _describe_non_table(head)):
         raise InputError(f"{origin.name}: it is {description}")
-    if not format or format.is_text or format.is_folder or (format.may_be_text and not certain):
+    if not format or format.is_text or format.is_folder or (format.may_be_text and not certain_format):
         return _open_text(open_as_text(origin, options.encoding), format, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.decompress(origin), options, context)
     return reader

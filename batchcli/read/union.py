@@ -49,11 +49,11 @@ class Union(Reader):
         has_several = len(files) > 1 or first.file_count > 1
         super().__init__(f"{first.name} and the other inputs" if has_several else first.name)
         self._options = options
-        self._refusals: dict[
-            str, str
-        ] = {}  # for each column in which the files differ, the error for using it
+        # For each column in which the files differ: the error for using that column.
+        self._refusals: dict[str, str] = {}
         may_exclude_from_others = options.exclude and has_several
         if not (options.union or may_exclude_from_others or self._has_constants(self.entries[0])):
+            # No other file can add a column, so the names are known before the scan.
             self.names = first.names
 
     def _has_constants(self, entry: Entry) -> bool:

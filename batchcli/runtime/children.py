@@ -151,19 +151,24 @@ class Children:
     def _follow(
         self, child: "subprocess.Popen[bytes]", listeners: Sequence[Listener], deadline: float
     ) -> Ending:
+        """Pass a child's stdout and stderr to the two listeners until it exits, and return how it ended.
+
+        A child that still runs at the deadline, or when the run is stopping, gets SIGTERM and a grace period.
+        """
         assert child.stdout and child.stderr
         stdout = child.stdout.fileno()
         pipes = _Pipes(dict(zip((stdout, child.stderr.fileno()), listeners, strict=True)), self._clock)
         pipes.read_until(lambda: child.poll() is not None or self._is_stopping.is_set(), deadline)
-        timed_out = child.returncode is None
-        if timed_out:
+        is_still_running = child.returncode is None
+        if is_still_running:
             _signal_group(child.pid, signal.SIGTERM)
             pipes.read_until(lambda: child.poll() is not None, self._clock() + _GRACE_SECONDS)
         else:
+            # The pipes may still hold output, or be open in a process that the child started.
             pipes.read_until(
                 lambda: not pipes.open or self._is_stopping.is_set(), self._clock() + _LINGER_SECONDS
             )
-        is_cut_short = timed_out or (bool(pipes.open) and self._is_stopping.is_set())
+        is_cut_short = is_still_running or (bool(pipes.open) and self._is_stopping.is_set())
         return Ending(child.returncode or 0, is_cut_short, stdout in pipes.open)
 
     def _tell_reaper(self, number: int) -> None:

@@ -38,19 +38,25 @@ class FileList:
     """The list for one pattern of --output-file."""
 
     def __init__(self, pattern: str) -> None:
+        """Work out which names an --output-file pattern can give, and the path at which their list is kept."""
         parts = [(literal, field) for literal, field, *_ in Formatter().parse(pattern)]
         first_field = next((position for position, (_, field) in enumerate(parts) if field), len(parts) - 1)
-        start = "".join(literal for literal, _ in parts[: first_field + 1])
+        text_before_fields = "".join(literal for literal, _ in parts[: first_field + 1])
         # The folder that holds all the files, as it was typed, with its final slash.
-        self._prefix = start[: len(start) - len(os.path.basename(start))]
-        self._parts = [(os.path.basename(start), parts[first_field][1]), *parts[first_field + 1 :]]
+        self._prefix = text_before_fields[
+            : len(text_before_fields) - len(os.path.basename(text_before_fields))
+        ]
+        self._parts = [
+            (os.path.basename(text_before_fields), parts[first_field][1]),
+            *parts[first_field + 1 :],
+        ]
         self._name_form = re.compile(
             "".join(re.escape(literal) + _field_form(field) for literal, field in self._parts)
         )
-        key = hashlib.sha256(json.dumps(self._parts).encode()).hexdigest()[:16]
+        pattern_hash = hashlib.sha256(json.dumps(self._parts).encode()).hexdigest()[:16]
         # DuckDB's globs match hidden names, so the list lies at another depth than the files.
         is_nested = any("/" in literal for literal, _ in self._parts)
-        self.path = f"{self._prefix}{_LIST_NAME}{'-' if is_nested else '/'}{key}"
+        self.path = f"{self._prefix}{_LIST_NAME}{'-' if is_nested else '/'}{pattern_hash}"
 
     def read(self) -> list[ListedFile]:
         """Return the listed files, some of which may be gone."""

@@ -169,17 +169,19 @@ def _name_distinctly(column: str, values: Sequence[str | None], unsafe: str) -> 
         if value in values:
             raise _unnameable(column, value, "would be read back from a name as a missing value")
     names = {value: HIVE_NULL if value is None else _escape(value, unsafe) for value in values}
-    for group in _find_lookalikes(names):
-        names |= {value: _escape(value, f"{unsafe}|[A-Z]") for value in group if value}
+    for lookalikes in _find_lookalikes(names):
+        names |= {value: _escape(value, f"{unsafe}|[A-Z]") for value in lookalikes if value}
     # Spark garbles an escape beyond ASCII, so the plainest value of a group keeps its name, and the others escape
     # only what folding changes. If that is not enough, they escape everything.
     for is_last_resort in (False, True):
-        for group in _find_lookalikes(names):
-            for value in sorted(filter(None, group), key=_rank_by_plainness)[1:]:
-                letters = {letter for letter in value if not letter.isascii()}
+        for lookalikes in _find_lookalikes(names):
+            for value in sorted(filter(None, lookalikes), key=_rank_by_plainness)[1:]:
+                letters_to_escape = {letter for letter in value if not letter.isascii()}
                 if not is_last_resort:
-                    letters = {letter for letter in letters if fold_name(letter) != letter}
-                names[value] = _escape(value, f"{unsafe}|[A-Z{''.join(letters)}]")
+                    letters_to_escape = {
+                        letter for letter in letters_to_escape if fold_name(letter) != letter
+                    }
+                names[value] = _escape(value, f"{unsafe}|[A-Z{''.join(letters_to_escape)}]")
     return names
 
 

@@ -169,14 +169,15 @@ class DataLoader(loader.DataLoader[Sample], td.DataLoader[Sample]):
         is_map_style = not (is_stream(dataset) or self._is_data_pipe)
         has_sampler = sampler is not None or batch_sampler is not None
         if shuffle and is_map_style and not has_sampler:
+            # batchcli's sampler does the shuffling, and torch refuses shuffle=True beside a sampler.
             sampler = RandomSampler(dataset, generator=generator)
             shuffle = False
+        # A framework that rebuilds a loader passes back its wrapped collate_fn, which must not be wrapped twice.
         if isinstance(collate_fn, _CollateSingle):
             collate_fn = collate_fn.collate_fn
-        is_single = getattr(batch_sampler, "gives_single_keys", False)
-        if collate_fn in (None, td.default_collate) and (
-            is_batched or (batch_sampler is not None and not is_single)
-        ):
+        gives_single_keys = getattr(batch_sampler, "gives_single_keys", False)
+        makes_batches = is_batched or (batch_sampler is not None and not gives_single_keys)
+        if collate_fn in (None, td.default_collate) and makes_batches:
             collate_fn = default_collate
         td.DataLoader.__init__(
             self, dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn or td.default_convert,

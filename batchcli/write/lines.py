@@ -99,10 +99,12 @@ class BatchLines:
         if layout.joins_rows or any(column.window for column in layout.columns):
             tuning = replace(tuning, fast_paths=False)
         self._members = _list_members(layout, options.orient)
-        names = ",".join(json_strings(layout.names(layout.features)))
-        self._columns_member = f',"columns":[{names}]' if options.orient == "values" else ""
+        feature_names = ",".join(json_strings(layout.names(layout.features)))
+        self._columns_member = f',"columns":[{feature_names}]' if options.orient == "values" else ""
         self._stored_ids = _stored_ids_member(layout)
-        row_texts = [joined for member in [*self._stored_ids, *self._members] for joined in member.row_texts]
+        row_texts = [
+            row_text for member in [*self._stored_ids, *self._members] for row_text in member.row_texts
+        ]
         style = JsonCells(options.non_finite)
         self._text = create_row_text(
             layout.names(), row_texts, style, ",", tuning, joins_in_this_process=True

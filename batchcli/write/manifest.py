@@ -54,8 +54,8 @@ def describe_with_inputs(sink: Sink[Any, Any], context: Context) -> Manifest:
         return replace(manifest, source_rows=sink.highest_row_id + 1, rejected_rows=stream.rejected_rows)
     if stream:
         manifest = replace(manifest, source_rows=stream.rows, rejected_rows=stream.rejected_rows)
-        if followed := stream.input_record():
-            return replace(manifest, inputs=[followed])
+        if stream_record := stream.input_record():
+            return replace(manifest, inputs=[stream_record])
     if sink.inputs is None:
         listings = list(starmap(InputRecord, job.table.provenance.listings))
         folders = {listing.path for listing in listings}

@@ -274,21 +274,26 @@ class MixedBatchSampler(PlannedBatchSampler):
         rank: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        counts = [whole_number("a size", size) for size in as_list(sizes)]
+        source_sizes = [whole_number("a size", size) for size in as_list(sizes)]
         shares = as_list(weights)
-        refuse(len(counts) != len(shares), f"there are {len(counts)} sizes, but {len(shares)} weights")
-        refuse((lengths is None) != (max_tokens is None), "lengths and max_tokens go together")
-        measured = None if lengths is None else _measure_lengths(lengths)
         refuse(
-            measured is not None and len(measured) != sum(counts),
-            f"lengths must have all {sum(counts):,} rows",
+            len(source_sizes) != len(shares),
+            f"there are {len(source_sizes)} sizes, but {len(shares)} weights",
+        )
+        refuse((lengths is None) != (max_tokens is None), "lengths and max_tokens go together")
+        row_lengths = None if lengths is None else _measure_lengths(lengths)
+        refuse(
+            row_lengths is not None and len(row_lengths) != sum(source_sizes),
+            f"lengths must have all {sum(source_sizes):,} rows",
         )
         sources = Sources(
-            np.repeat(np.arange(len(counts)), counts), [f"source {number}" for number in range(len(counts))]
+            np.repeat(np.arange(len(source_sizes)), source_sizes),
+            [f"source {number}" for number in range(len(source_sizes))],
         )
-        packing = {} if lengths is None else {"sampler": "packed", "length": "lengths"}
+        packing_options = {} if lengths is None else {"sampler": "packed", "length": "lengths"}
+        keys = Keys(sum(source_sizes), lengths=row_lengths, sources=sources)
         super().__init__(
-            Keys(sum(counts), lengths=measured, sources=sources), seed, generator, **packing, mix=shares,
+            keys, seed, generator, **packing_options, mix=shares,
             batch_size=batch_size, num_samples=num_samples, max_tokens=max_tokens, shuffle=shuffle,
             oversize=oversize, drop_last=drop_last, world_size=world_size, rank=rank, uneven=uneven,
         )  # fmt: skip
@@ -305,13 +310,14 @@ def _number_categories(values: Any, noun: str, missing_apart: bool) -> Categorie
         # A tensor hashes by its identity, and a list not at all.
         items = list(map(_make_hashable, items))
     rows = np.arange(len(items))
+    # Going backwards, each value's earliest row is the last to be stored, and so wins.
     first_row_of = dict(zip(reversed(items), range(len(items) - 1, -1, -1), strict=True))
     first_rows = np.fromiter(map(first_row_of.__getitem__, items), np.int64, len(items))
-    missing = np.isin(first_rows, [row for name, row in first_row_of.items() if _is_missing(name)])
-    if missing.any():
-        first_rows[missing] = rows[missing] if missing_apart else missing.argmax()
+    is_missing = np.isin(first_rows, [row for name, row in first_row_of.items() if _is_missing(name)])
+    if is_missing.any():
+        first_rows[is_missing] = rows[is_missing] if missing_apart else is_missing.argmax()
         outcome = f"a {noun} each" if missing_apart else f"one more {noun}"
-        LOGGER.warning("%s with no %s count as %s", counted(int(missing.sum()), "row"), noun, outcome)
+        LOGGER.warning("%s with no %s count as %s", counted(int(is_missing.sum()), "row"), noun, outcome)
     is_first = first_rows == rows
     names = [items[row] for row in np.flatnonzero(is_first).tolist()]
     return Categories((np.cumsum(is_first) - 1)[first_rows], len(names), names.__getitem__)

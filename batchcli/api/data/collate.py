@@ -58,6 +58,7 @@ def _unify_library(batch: Any) -> Any:
 
 
 def _collate(samples: Sequence[Any]) -> Any:
+    """Stack samples into a batch by the type of the first. Mappings and sequences are collated field by field."""
     first = samples[0]
     if isinstance(first, str | bytes):
         return samples

@@ -299,22 +299,29 @@ class ConcatDataset(Dataset[Sample]):
         return self._fetch_samples
 
     def _fetch_samples(self, indices: Sequence[int]) -> list[Sample]:
+        """Return the samples at these indices, with one request to each member dataset where that is allowed.
+
+        Samples of tables that pad alike are padded to one length, so that they can be collated.
+        """
         if not inherits(self, ConcatDataset, "__getitem__"):
             return [self[index] for index in indices]
-        places = list(map(self._locate, indices))
-        origins = [_see_through_subsets(self.datasets[member], index) for member, index in places]
-        is_all_tables = origins and all(inherits(dataset, Columnar) for dataset, _ in origins)
+        member_places = list(map(self._locate, indices))
+        table_places = [_see_through_subsets(self.datasets[member], index) for member, index in member_places]
+        is_all_tables = table_places and all(inherits(dataset, Columnar) for dataset, _ in table_places)
         if is_all_tables:
-            first_table: Columnar = origins[0][0]
-            if padded := first_table._pad_across_tables(origins):
-                return padded
+            first_table: Columnar = table_places[0][0]
+            if padded_samples := first_table._pad_across_tables(table_places):
+                return padded_samples
         elif self._fetches_in_order:
-            return [self.datasets[member][index] for member, index in places]
-        wanted = defaultdict(list)
-        for member, index in places:
-            wanted[member].append(index)
-        found = {member: iter(fetch_samples(self.datasets[member], keys)) for member, keys in wanted.items()}
-        return [next(found[member]) for member, _ in places]
+            return [self.datasets[member][index] for member, index in member_places]
+        indices_by_member = defaultdict(list)
+        for member, index in member_places:
+            indices_by_member[member].append(index)
+        samples_by_member = {
+            member: iter(fetch_samples(self.datasets[member], member_indices))
+            for member, member_indices in indices_by_member.items()
+        }
+        return [next(samples_by_member[member]) for member, _ in member_places]
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Return the number of the member that holds a sample, and the sample's index there."""

@@ -80,24 +80,34 @@ class ShardDataset(Dataset[Any]):
         self._notes = NotesOnce(quiet)
         for level, wanted in {"split": split, "epoch": epoch, "rank": rank}.items():
             values = dict.fromkeys(getattr(shard, level) for shard in opened.shards)
-            found = [value for value in values if value is not None]
+            stored_values = [value for value in values if value is not None]
+            self._check_choice(folder, level, wanted, stored_values)
             if wanted is not None:
-                choices = f"its {level}s are {listed(found, 10)}" if found else f"it has no {level}s"
-                refuse(wanted not in found, f"{folder} has no batch of {level} {wanted!r}; {choices}")
                 self._shards = [shard for shard in self._shards if getattr(shard, level) == wanted]
-            elif len(found) > 1:
-                self._notes.note(
-                    f"{folder}: the {level}s {listed(found)} are read in turn; {level}= chooses one"
-                )
         self._first_batches = [0, *accumulate(shard.batches for shard in self._shards)]
         manifest = opened.manifest
-        self._parts = [manifest.features, *filter(None, [manifest.labels, list(manifest.lengths.values())])]
+        length_columns = list(manifest.lengths.values())
+        self._parts = [manifest.features, *(names for names in (manifest.labels, length_columns) if names)]
         self._windows = [common_window(map(manifest.window_of, names)) for names in self._parts]
         self._has_one_rank = len({shard.rank for shard in self._shards} - {None}) == 1
         self._decoded: _DecodedShards | None = None
         self._cache = _BatchCache()
-        self._latest_index = -2
+        self._latest_index = -2  # so that a first request for batch 0 does not look like a step of 1
         self._latest_step = 0
+
+    def _check_choice(
+        self, folder: str | os.PathLike[str], level: str, wanted: str | int | None, stored_values: list[Any]
+    ) -> None:
+        """Refuse a split, epoch or rank that the folder lacks. Give a note if it has several and none was chosen."""
+        if wanted is not None:
+            choices = (
+                f"its {level}s are {listed(stored_values, 10)}" if stored_values else f"it has no {level}s"
+            )
+            refuse(wanted not in stored_values, f"{folder} has no batch of {level} {wanted!r}; {choices}")
+        elif len(stored_values) > 1:
+            self._notes.note(
+                f"{folder}: the {level}s {listed(stored_values)} are read in turn; {level}= chooses one"
+            )
 
     def __len__(self) -> int:
         return self._first_batches[-1]
@@ -156,7 +166,10 @@ class ShardDataset(Dataset[Any]):
             ) from None
 
     def _locate(self, index: int) -> tuple[_DecodedShards, slice]:
-        """Return the decoded shards that hold a batch, and the batch's rows in them."""
+        """Return the decoded shards that hold a batch, and the batch's rows in them.
+
+        This decodes and caches as needed. It remembers each request, to tell reading in order from random access.
+        """
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"batch {index} is outside the {len(self):,} batches")
@@ -172,6 +185,7 @@ class ShardDataset(Dataset[Any]):
                 count = len(next(iter(columns.values())))
                 return _DecodedShards(range(index, index + 1), [0, count], columns), slice(0, count)
             if decoded and not is_in_order and len(decoded.batches) > 1:
+                # Random access will come back to these batches, so cache them before their shards are dropped.
                 for batch in decoded.batches:
                     self._cache.put(batch, decoded.select(list(decoded.columns), decoded.find_rows(batch)))
             # Reading ahead pays only if the batches that follow are wanted here, and not by another worker.

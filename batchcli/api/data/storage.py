@@ -125,14 +125,18 @@ class OnDisk:
             self._file.release()
 
     def take(self, names: Sequence[str], rows: Ints) -> Columns:
-        wanted, positions = np.unique(rows, return_inverse=True)
-        pieces = [[pa.nulls(0, self.schema.field(name).type) for name in names]]
-        for number, (start, stop) in enumerate(pairwise(wanted.searchsorted(self._bounds).tolist())):
+        """Return these columns at these rows. Each stored record batch is visited once, in the order of the file."""
+        sorted_rows, positions = np.unique(rows, return_inverse=True)
+        columns_by_batch = [[pa.nulls(0, self.schema.field(name).type) for name in names]]
+        bounds_in_rows = sorted_rows.searchsorted(self._bounds).tolist()
+        for batch_number, (start, stop) in enumerate(pairwise(bounds_in_rows)):
             if start < stop:
-                rows_in_batch = text.from_numpy(wanted[start:stop] - self._bounds[number])
-                pieces.append(self._map_batches()[number].select(names).take(rows_in_batch).columns)
+                rows_in_batch = text.from_numpy(sorted_rows[start:stop] - self._bounds[batch_number])
+                columns_by_batch.append(
+                    self._map_batches()[batch_number].select(names).take(rows_in_batch).columns
+                )
                 self._file.release()
-        columns = zip(names, zip(*pieces, strict=True), strict=True)
+        columns = zip(names, zip(*columns_by_batch, strict=True), strict=True)
         return {name: text.combine(chunks).take(text.from_numpy(positions)) for name, chunks in columns}
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], pieces: Iterable[Any]) -> Any:
@@ -246,19 +250,20 @@ class _LazyNumbers:
         self._row_bytes = int(np.prod(shape[1:])) * dtype.itemsize
 
     def take(self, rows: Ints) -> Any:
-        count = self.shape[0]
+        """Return these rows as an array. Sparse rows are read one by one, and others through the memory map."""
+        total_rows = self.shape[0]
         shape = (len(rows), *self.shape[1:])
-        if len(rows) * _SPARSE_BYTES < count * self._row_bytes and hasattr(os, "pread"):
+        if len(rows) * _SPARSE_BYTES < total_rows * self._row_bytes and hasattr(os, "pread"):
             data = self._file.read(self._row_bytes, rows * self._row_bytes)
             return np.frombuffer(data, self.dtype).reshape(shape)
-        whole = np.frombuffer(self._file.mapped, self.dtype).reshape(self.shape)
+        mapped_array = np.frombuffer(self._file.mapped, self.dtype).reshape(self.shape)
         taken = np.empty(shape, self.dtype)
         # Only one stripe of the file is in memory at a time.
         stripe_rows = max(_STRIPE_BYTES // self._row_bytes, 1)
-        stripes = (rows // stripe_rows).astype(np.min_scalar_type(count // stripe_rows))
-        order = np.argsort(stripes, kind="stable")
-        for positions in np.split(order, np.flatnonzero(np.diff(stripes[order])) + 1):
-            taken[positions] = whole.take(rows[positions], 0)
+        stripe_of_row = (rows // stripe_rows).astype(np.min_scalar_type(total_rows // stripe_rows))
+        order = np.argsort(stripe_of_row, kind="stable")
+        for positions in np.split(order, np.flatnonzero(np.diff(stripe_of_row[order])) + 1):
+            taken[positions] = mapped_array.take(rows[positions], 0)
             self._file.release()
         return taken
 

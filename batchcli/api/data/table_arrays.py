@@ -42,24 +42,27 @@ def to_matrix(
     for field in fields:
         if not _holds_numbers(field.type):
             raise OutputError(f"column {quoted(field.name)} is {str(field.type).removeprefix('large_')}")
-    needs = [slots_needed(list(piece.values())) for piece in storage.pieces(names)]
+    slot_needs_by_piece = [slots_needed(list(piece.values())) for piece in storage.pieces(names)]
     for position, name in enumerate(names):
-        widths = {width for piece_needs in needs for width in piece_needs[position].widths}
+        widths = {width for piece_needs in slot_needs_by_piece for width in piece_needs[position].widths}
         if len(widths) > 1:
             raise OutputError(f"column {quoted(name)} has lists of different lengths")
-    slots = measure(names, needs, ())
+    slots = measure(names, slot_needs_by_piece, ())
     layout = Matrix([Column(field, window=window) for field in fields], slots)
     row_shape = layout.row_shape[:-1] if is_labels and layout.is_flat else layout.row_shape
     try:
-        pieces = _encode_pieces(storage, names, layout, row_shape)
-        array = storage.array((storage.rows, *row_shape), layout.dtype, pieces)
+        encoded_pieces = _encode_pieces(storage, names, layout, row_shape)
+        array = storage.array((storage.rows, *row_shape), layout.dtype, encoded_pieces)
     except OutputError as error:
         if isinstance(error.__cause__, OSError):
             raise
+        # The error's advice is dropped, since it names options of the command.
         raise OutputError(error.problem) from None
-    if retyped := [field.name for field in fields if _changes_kind(item_type(field.type), layout.dtype)]:
-        gaps = ", with NaN where one is missing" if any(slots[name].has_nulls for name in retyped) else ""
-        warn(f"the values of {listed(retyped)} are given as {layout.dtype}{gaps}; none is rounded")
+    converted_names = [field.name for field in fields if _changes_kind(item_type(field.type), layout.dtype)]
+    if converted_names:
+        has_nulls = any(slots[name].has_nulls for name in converted_names)
+        remark = ", with NaN where one is missing" if has_nulls else ""
+        warn(f"the values of {listed(converted_names)} are given as {layout.dtype}{remark}; none is rounded")
     return array, layout.names
 
 

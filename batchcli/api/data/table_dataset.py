@@ -258,23 +258,24 @@ class TableDataset(Columnar):
         """Pad a batch's Arrow columns if asked to, and turn them into arrays or frames."""
         columns = self._table.read_files(columns)
         roles = self._table.roles
-        padded: list[str] = []
+        padded_names: list[str] = []
         if padding := self._table.padding:
             layout = padding.layout
-            values = padding.apply(list(columns.values()), np.array([0, rows])) if rows else None
-            values = values or [pa.nulls(0, column.type) for column in layout.columns]
-            columns = dict(zip(layout.names(), values, strict=True))
-            padded = layout.names(list(layout.lengths))
+            padded_values = padding.apply(list(columns.values()), np.array([0, rows])) if rows else None
+            padded_values = padded_values or [pa.nulls(0, column.type) for column in layout.columns]
+            columns = dict(zip(layout.names(), padded_values, strict=True))
+            padded_names = layout.names(list(layout.lengths))
             roles = [*roles, layout.names(list(layout.lengths.values()))]
         parts = [{name: columns[name] for name in names} for names in self._group_columns(roles)]
+        # The first part holds the features. Any later part is converted as labels are.
         if output:
             return join_parts([to_frame(part, rows, number > 0, output) for number, part in enumerate(parts)])
         warn = self._notes.note
         if self._as_dict:
-            return self._finish(convert_batch_to_dict(parts[0], rows, padded, warn))
+            return self._finish(convert_batch_to_dict(parts[0], rows, padded_names, warn))
         try:
             arrays = [
-                convert_batch(part, rows, number > 0, padded, warn) for number, part in enumerate(parts)
+                convert_batch(part, rows, number > 0, padded_names, warn) for number, part in enumerate(parts)
             ]
         except OutputError as error:
             raise OutputError(error.problem, "pad, dtype or exclude can change that") from None
@@ -297,15 +298,19 @@ class TableDataset(Columnar):
         return value
 
     def _get_columns(self, output: str | None = None) -> Any:
+        """Return whole columns for a loader to index, or a `BatchMaker` if each batch must be made by itself.
+
+        Return None if the loader must collate samples, as it must for a subclass with its own `__getitem__`.
+        """
         if not inherits(self, TableDataset, "__getitem__", "__getitems__"):
             return None
         storage = self._table.storage
-        groups = self._group_columns(self._table.roles)
-        frames = output if output in FRAME_OUTPUTS and not self._transform else None
-        if self._needs_whole_batches or (frames and (self._table.reaches or isinstance(storage, OnDisk))):
-            return BatchMaker(storage.rows, partial(self._make_batch, output=frames))
-        if not frames:
-            if any(map(partial(_has_nested_objects, storage.schema), groups, self._arrays)):
+        column_groups = self._group_columns(self._table.roles)
+        frame_kind = output if output in FRAME_OUTPUTS and not self._transform else None
+        if self._needs_whole_batches or (frame_kind and (self._table.reaches or isinstance(storage, OnDisk))):
+            return BatchMaker(storage.rows, partial(self._make_batch, output=frame_kind))
+        if not frame_kind:
+            if any(map(partial(_has_nested_objects, storage.schema), column_groups, self._arrays)):
                 return None
             return (
                 BatchMaker(storage.rows, self._make_batch)
@@ -313,12 +318,12 @@ class TableDataset(Columnar):
                 else join_parts(self._arrays)
             )
         assert isinstance(storage, InMemory)
-        if frames not in self._frames:
-            self._frames[frames] = [
-                to_frame(storage.whole(names), storage.rows, number > 0, frames)
-                for number, names in enumerate(groups)
+        if frame_kind not in self._frames:
+            self._frames[frame_kind] = [
+                to_frame(storage.whole(names), storage.rows, number > 0, frame_kind)
+                for number, names in enumerate(column_groups)
             ]
-        return join_parts(self._frames[frames])
+        return join_parts(self._frames[frame_kind])
 
     def _check_joinable(self, other: Any) -> None:
         for number, (ours, theirs) in enumerate(zip(self._table.roles, other._table.roles, strict=False)):
@@ -348,19 +353,23 @@ class TableDataset(Columnar):
         return bool(has_same_padding and get_layout(other) == get_layout(self))
 
     def _pad_across_tables(self, places: Sequence[tuple[Any, int]]) -> list[Any] | None:
+        """Take the rows table by table, put them back in the order of `places`, and pad them as one batch."""
         tables = list({id(table): table for table, _ in places}.values())
         if not all(map(self._is_padded_like, tables)):
             return None
         names = self._table.storage.schema.names
-        pieces = []
+        columns_by_table = []
         positions = []
         for table in tables:
-            own_positions = [position for position, (owner, _) in enumerate(places) if owner is table]
-            rows = table._find_rows([places[position][1] for position in own_positions])
-            pieces.append(table._table.storage.take(names, rows))
-            positions += own_positions
-        order = text.from_numpy(np.argsort(positions))
-        columns = {name: text.combine([piece[name] for piece in pieces]).take(order) for name in names}
+            positions_in_batch = [position for position, (owner, _) in enumerate(places) if owner is table]
+            rows = table._find_rows([places[position][1] for position in positions_in_batch])
+            columns_by_table.append(table._table.storage.take(names, rows))
+            positions += positions_in_batch
+        batch_order = text.from_numpy(np.argsort(positions))
+        columns = {
+            name: text.combine([table_columns[name] for table_columns in columns_by_table]).take(batch_order)
+            for name in names
+        }
         return split_into_samples(self._convert_columns(columns, len(places)), len(places))
 
 

@@ -95,10 +95,11 @@ class _DatasetSink(Sink[None, None]):
     def open(self, job: Job, context: Context) -> None:
         """Store the table. No batch is left to gather, so there is no assembler."""
         table = job.table
-        splits = _rows_by_split(job.schedule)
+        rows_by_split = _rows_by_split(job.schedule)
         reaches = None
         if isinstance(windows := table.source, WindowRows):
-            splits = {split: windows.starts[rows] for split, rows in splits.items()}
+            # Windows overlap, so the plain rows are stored once, and each window is known by its start.
+            rows_by_split = {split: windows.starts[rows] for split, rows in rows_by_split.items()}
             reaches = windows.reaches
             table = windows.without_windows(table)
         table = round_long_floats(table)
@@ -106,10 +107,12 @@ class _DatasetSink(Sink[None, None]):
         changes = Changes()
         context.budget.begin_last_pass()
         file_columns = [column.name for column in find_references(table.columns)]
-        pieces = table.summarise(
+        record_batches = table.summarise(
             table.columns, partial(_to_record_batch, schema, file_columns), context, changes
         )
-        storage = stored(schema, pieces, context.budget.room - context.budget.kept_bytes, self._temp_dir)
+        storage = stored(
+            schema, record_batches, context.budget.room - context.budget.kept_bytes, self._temp_dir
+        )
         changes.report(context)
         table.check_unchanged()
         manifest = replace(describe(job if reaches else replace(job, table=table)), files=[])
@@ -118,7 +121,7 @@ class _DatasetSink(Sink[None, None]):
             storage,
             roles,
             table.collation,
-            splits,
+            rows_by_split,
             as_stored(manifest),
             self._temp_dir,
             self._quiet,

@@ -316,15 +316,19 @@ class Cursor:
         }
 
     def save_state(self, has_workers: bool) -> dict[str, Any]:
-        current = self._current
-        if loaded := self._find_loaded_state():
-            state = loaded
-        elif current and current.has_begun and not current.is_over:
-            state = self._describe_pass(current, has_workers)
+        """Return the `state_dict`: a loaded state that is still unused, the pass under way, or the next epoch's
+        start.
+        """
+        current_pass = self._current
+        if loaded_state := self._find_loaded_state():
+            state = loaded_state
+        elif current_pass and current_pass.has_begun and not current_pass.is_over:
+            state = self._describe_pass(current_pass, has_workers)
         else:
             state = self._describe_next_epoch()
-            if current and not current.has_begun and not current.loaded:
-                state["generators"] = current.state["generators_at_iter"]
+            if current_pass and not current_pass.has_begun and not current_pass.loaded:
+                # `iter` was called but gave no batch yet, so save the generators as they were before that call.
+                state["generators"] = current_pass.state["generators_at_iter"]
             if self.order.source is None and saves_own_state(self._dataset):
                 stream = StreamProgress([None] * self._stream_settings["num_workers"])
                 if self._keeps_workers and self._latest_stream:
@@ -359,7 +363,10 @@ class Cursor:
         return state
 
     def load_state(self, saved: Mapping[str, Any], framework_seed: int | None = None) -> None:
-        """`framework_seed` is the one that Lightning's `DistributedSampler` had before it was given the loader's."""
+        """Check a `state_dict`, and make the next pass resume from it.
+
+        `framework_seed` is the seed that Lightning's `DistributedSampler` had before it was given the loader's.
+        """
         is_state = isinstance(saved, Mapping) and saved.keys() >= _REQUIRED_KEYS
         if not is_state or saved.get("version") not in (1, STATE_VERSION):
             raise OptionError(

@@ -62,6 +62,9 @@ class KeyFetcher:
             raise _stop_iteration_error() from error
 
     def _fetch(self, keys: Any) -> Any:
+        """Return the batch for these keys: straight from the dataset's arrays if possible, or else by collating
+        samples.
+        """
         recipe = self._recipe
         if self.gatherer is not None:
             rows = keys.rows if isinstance(keys, PlannedRows) else keys_to_array(keys)

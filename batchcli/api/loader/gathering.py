@@ -58,24 +58,24 @@ class Gatherer:
 def make_gatherer(dataset: Any, output: str | None) -> Gatherer | None:
     """Return a gatherer if the dataset's own type says that its samples are rows of arrays, and otherwise None."""
     if _fetches_like(dataset, Subset):
-        whole = make_gatherer(dataset.dataset, output)
-        rows = None if whole is None else keys_to_array(dataset.indices)
-        if whole is None or rows is None or not whole.covers(rows):
+        parent_gatherer = make_gatherer(dataset.dataset, output)
+        rows = None if parent_gatherer is None else keys_to_array(dataset.indices)
+        if parent_gatherer is None or rows is None or not parent_gatherer.covers(rows):
             return None
-        return replace(whole, subset=whole.find_source_rows(rows))
+        return replace(parent_gatherer, subset=parent_gatherer.find_source_rows(rows))
     is_table = inherits(dataset, Columnar)
     if is_table:
-        tree = dataset._get_columns(output)
+        nested_columns = dataset._get_columns(output)
         output = output or ("torch" if dataset._gives_tensors else None)
     elif _fetches_like(dataset, TensorDataset):
-        tree = tuple(dataset.tensors)
+        nested_columns = tuple(dataset.tensors)
     else:
-        tree = dataset if _is_numeric(dataset) else None
-    columns = [] if tree is None else list(_list_leaves(tree))
+        nested_columns = dataset if _is_numeric(dataset) else None
+    columns = [] if nested_columns is None else list(_list_leaves(nested_columns))
     if not columns or not (is_table or all(map(_is_numeric, columns))):
         return None
-    cut = _make_tree_cutter(tree, output == "torch" or holds_tensor(tree), list)
-    return Gatherer(cut, columns, dataset._indices if is_table else None)
+    cut_batches = _make_tree_cutter(nested_columns, output == "torch" or holds_tensor(nested_columns), list)
+    return Gatherer(cut_batches, columns, dataset._indices if is_table else None)
 
 
 def _fetches_like(dataset: Any, our_class: type) -> bool:
@@ -157,22 +157,23 @@ def make_cutter(column: Any, to_tensors: bool = False) -> Cutter:
 
 
 def _make_arrow_take(column: Any) -> Callable[[Ints], Any]:
+    """Return a function that takes rows from an Arrow table or array, and keeps its type."""
     if isinstance(column, pa.Table | pa.ChunkedArray):
         # Each `take` would otherwise join the chunks anew.
-        whole = column.combine_chunks()
-        column = pa.chunked_array([whole]) if isinstance(whole, pa.Array) else whole
+        combined = column.combine_chunks()
+        column = pa.chunked_array([combined]) if isinstance(combined, pa.Array) else combined
     try:
         column.take(np.zeros(min(len(column), 1), np.int64))
     except pa.ArrowNotImplementedError:
         # The view types that polars exports have no `take`.
         if hasattr(column, "schema"):
-            own_type = column.schema
-            plain_type = pa.schema(field.with_type(working_type(field.type)) for field in own_type)
+            original_type = column.schema
+            takeable_type = pa.schema(field.with_type(working_type(field.type)) for field in original_type)
         else:
-            own_type = column.type
-            plain_type = working_type(own_type)
-        plain = column.cast(plain_type)
-        return lambda rows: plain.take(rows).cast(own_type)
+            original_type = column.type
+            takeable_type = working_type(original_type)
+        takeable_column = column.cast(takeable_type)
+        return lambda rows: takeable_column.take(rows).cast(original_type)
     take: Callable[[Ints], Any] = column.take
     return take
 
@@ -184,24 +185,25 @@ def _cut_batch_by_batch(take: Callable[[Ints], Any], count: int) -> Cutter:
 
 
 def _cut_array(array: Any, block: Batches) -> Iterable[Any]:
+    """Gather the rows of a block of batches from an array in one step, and return an array for each batch."""
     if is_lazy(array):
-        taken = array.take(block.rows % array.shape[0])
-        if len(block) > 1 and (taken.nbytes > _BLOCK_BYTES or taken.dtype == object):
-            # Such a block is too large for a batch to keep it alive.
-            return (taken[start:stop].copy() for start, stop in pairwise(block.bounds.tolist()))
+        block_rows = array.take(block.rows % array.shape[0])
+        if len(block) > 1 and (block_rows.nbytes > _BLOCK_BYTES or block_rows.dtype == object):
+            # Each batch is a copy, since a view would keep the whole large block in memory.
+            return (block_rows[start:stop].copy() for start, stop in pairwise(block.bounds.tolist()))
     elif array.flags.c_contiguous and array.flags.aligned:
         # `take` is faster than indexing, but would first copy the whole of any other array.
-        taken = array.take(block.rows, 0)
+        block_rows = array.take(block.rows, 0)
     else:
-        taken = np.ascontiguousarray(array[block.rows])
+        block_rows = np.ascontiguousarray(array[block.rows])
     if len(block) == 1:
-        return [taken]
+        return [block_rows]
     sizes = block.sizes
     if (sizes == sizes[0]).all():
         # Iterating over an array makes views faster than slicing does.
-        views: Iterable[Any] = taken.reshape(len(block), sizes[0], *array.shape[1:])
+        views: Iterable[Any] = block_rows.reshape(len(block), sizes[0], *array.shape[1:])
         return views
-    return [taken[start:stop] for start, stop in pairwise(block.bounds.tolist())]
+    return [block_rows[start:stop] for start, stop in pairwise(block.bounds.tolist())]
 
 
 def cut_in_blocks(cut: Cutter, batches: Batches, columns: Sequence[Any]) -> Iterator[Any]:

@@ -349,16 +349,18 @@ class DataLoaderIter:
                 self._draw()
 
     def _draw(self) -> None:
+        """Ask the sampler for this pass's keys, and set `_batches` to the iterator that fetches their batches."""
         loader = self._loader
-        ahead = (loader.prefetch_factor or 0) * loader.num_workers
+        prefetched_batches = (loader.prefetch_factor or 0) * loader.num_workers
         starts_workers = bool(loader.num_workers) and not loader._has_running_workers
-        reopens = starts_workers and self._cursor.order.draws_like_torch
-        with self._cursor.draw_keys(self._pass, ahead, reopens) as keys:
+        calls_iter_again = starts_workers and self._cursor.order.draws_like_torch
+        with self._cursor.draw_keys(self._pass, prefetched_batches, calls_iter_again) as keys:
             batches = self._prefetch(keys) if loader.num_workers else self._fetch(keys)
         if self._recipe.is_stream:
-            # A state of version 1 has nothing of the stream's own.
+            # A state of version 1 does not hold the dataset's position.
             has_position = self._pass.state["stream"] and "dataset" in self._pass.state["stream"]
             if not saves_own_state(loader.dataset) or (self._pass.batch and not has_position):
+                # The dataset can't restore its position, so it resumes by reading and dropping the earlier batches.
                 batches = ReplayedStream(batches, self._pass.stream)
                 batches.skip(self._pass.batch)
             batches = loader._check_stream_length(batches)

@@ -65,6 +65,9 @@ class WorkerPool:
     def __init__(
         self, context: Any, count: int, recipe: Recipe, init_fn: InitFn, seed: int, finish: Finish | None
     ) -> None:
+        """Start `count` worker processes in a multiprocessing `context`, and a thread for each that receives
+        its answers.
+        """
         self.count = count
         self.turn = 0
         self._processes: list[Any] = []
@@ -129,8 +132,8 @@ class WorkerPool:
                 if self._ready[worker]:
                     return worker, *self._ready[worker].popleft()
             try:
-                patience = max(0, min(_POLL_SECONDS, deadline - time.monotonic()))
-                sender, turn, answer, position = self._arrivals.get(timeout=patience)
+                wait_seconds = max(0, min(_POLL_SECONDS, deadline - time.monotonic()))
+                sender, turn, answer, position = self._arrivals.get(timeout=wait_seconds)
             except Empty:
                 # A dead worker's socket may be held open by a process that the worker started.
                 for process in self._processes:
@@ -144,8 +147,10 @@ class WorkerPool:
             if answer is _HUNG_UP:
                 raise self._explain_death(self._processes[sender])
             if turn is None:
+                # The failure belongs to no pass, as when a worker could not start.
                 self.close()
                 raise answer.rebuild_exception()
+            # An answer for an earlier, abandoned pass is dropped.
             if turn == self.turn:
                 self._ready[sender].append((answer, position))
 
@@ -251,8 +256,8 @@ class Prefetcher:
                 raise WorkerError(
                     "this iterator's workers have failed, or serve a newer iterator of the loader"
                 )
-            candidates = [self._awaited[0]] if self._in_order else self._awaited
-            worker, answer, position = self._pool.await_answer(candidates, self._timeout)
+            acceptable_workers = [self._awaited[0]] if self._in_order else self._awaited
+            worker, answer, position = self._pool.await_answer(acceptable_workers, self._timeout)
             self._awaited.remove(worker)
             if position:
                 self._stream.positions[worker] = position
@@ -388,6 +393,7 @@ def _set_up_worker(info: WorkerInfo) -> None:
 
 
 def _answer_tasks(pipe: socket.socket, inbox: "_Inbox", recipe: Recipe, worker: int) -> None:
+    """Run a worker's loop: fetch each task's batch and send it back. Tasks of an abandoned pass are skipped."""
     fetcher: KeyFetcher | StreamFetcher | None = None
     fetcher_turn = None
     while True:

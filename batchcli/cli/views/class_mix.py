@@ -49,32 +49,37 @@ def average_slices(values: Floats) -> Floats:
 
 
 def show_class_mix(screen: Screen, label: LabelFacts, sample: Sample) -> None:
+    """Show a label's commonest classes or ranges, each with its share and its spread from the first row to the last."""
     screen.add_heading(f"Label {screen.fit(label.name, 40)}: {_describe_values(label)}")
     commonest = find_commonest(label, _CLASSES_SHOWN)
     if not commonest:
         return
     bins = list(commonest.values())
-    total = sum(bin.rows for bin in label.groups)
-    largest = max(bin.rows for bin in bins)
+    total_rows = sum(bin.rows for bin in label.groups)
+    largest_bin_rows = max(bin.rows for bin in bins)
     _, bin_of_sampled_row = sample.labels[label.name]
-    spreads = [screen.draw_sparkline(_measure_spread(bin_of_sampled_row, position)) for position in commonest]
-    names = TextColumn("range" if label.ranges else "class", list(map(format_bin, bins)), width=20)
+    sparklines = [
+        screen.draw_sparkline(_measure_spread(bin_of_sampled_row, position)) for position in commonest
+    ]
+    name_column = TextColumn("range" if label.ranges else "class", list(map(format_bin, bins)), width=20)
     screen.add_table(
         [
-            names,
+            name_column,
             TextColumn("rows", [f"{bin.rows:,}" for bin in bins], align_right=True),
-            TextColumn("share", [format_percent(bin.rows, total) for bin in bins], align_right=True),
-            TextColumn("", [screen.draw_bar(bin.rows / largest, _BAR_WIDTH) for bin in bins], style="bar"),
-            TextColumn("start to end", spreads, style="bar"),
+            TextColumn("share", [format_percent(bin.rows, total_rows) for bin in bins], align_right=True),
+            TextColumn(
+                "", [screen.draw_bar(bin.rows / largest_bin_rows, _BAR_WIDTH) for bin in bins], style="bar"
+            ),
+            TextColumn("start to end", sparklines, style="bar"),
         ]
     )
-    if others := len(label.groups) - len(bins):
-        rows = total - sum(bin.rows for bin in bins)
+    if rarer_class_count := len(label.groups) - len(bins):
+        rarer_rows = total_rows - sum(bin.rows for bin in bins)
         screen.add_remark(
-            f"and {counted(others, 'rarer class', 'rarer classes')} with {counted(rows, 'row')}"
+            f"and {counted(rarer_class_count, 'rarer class', 'rarer classes')} with {counted(rarer_rows, 'row')}"
         )
     if len(bins[0].by_split) > 1:
-        _show_shares_by_split(screen, label, bins, names)
+        _show_shares_by_split(screen, label, bins, name_column)
 
 
 def _describe_values(label: LabelFacts) -> str:

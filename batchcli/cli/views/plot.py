@@ -54,14 +54,15 @@ def draw(inspection: Inspection, reporter: Reporter) -> Figure:
     facts, sample, epoch = inspection
     labels = [label for label in facts.labels if label.name in sample.labels][:_MOST_LABELS]
     # The x axis counts a folder's batches or a table's rows, in steps that each pool several.
-    count = len(epoch.sizes) if epoch else facts.rows
-    step = max(-(-count // _MOST_STEPS), 1 if epoch else min(_LEAST_ROWS, count // _LEAST_STEPS), 1)
-    edges = np.append(np.arange(0, count, step), count)
-    title = _make_title(facts, count)
-    texts = [title, *(epoch.split_starts if epoch else ())]
+    axis_length = len(epoch.sizes) if epoch else facts.rows
+    smallest_step = 1 if epoch else min(_LEAST_ROWS, axis_length // _LEAST_STEPS)
+    step = max(-(-axis_length // _MOST_STEPS), smallest_step, 1)
+    edges = np.append(np.arange(0, axis_length, step), axis_length)
+    title = _make_title(facts, axis_length)
+    texts_to_draw = [title, *(epoch.split_starts if epoch else ())]
     for label in labels:
-        texts += [label.name, *map(format_bin, find_commonest(label, _MOST_CLASSES).values())]
-    fonts = _Fonts(texts, reporter)
+        texts_to_draw += [label.name, *map(format_bin, find_commonest(label, _MOST_CLASSES).values())]
+    fonts = _Fonts(texts_to_draw, reporter)
 
     panels = _list_panels(inspection, labels, edges, fonts)
     heights = [height for height, _ in panels]
@@ -73,8 +74,8 @@ def draw(inspection: Inspection, reporter: Reporter) -> Figure:
         draw_panel(axes)
         for border in split_borders:
             axes.axvline(border, color="black", linewidth=0.8, linestyle="--")
-    pooled = f" ({step:,} pooled in each step)" if step > 1 else ""
-    all_axes[-1].set(xlim=(0, max(count, 1)), xlabel=("batch" if epoch else "row") + pooled)
+    pooling_remark = f" ({step:,} pooled in each step)" if step > 1 else ""
+    all_axes[-1].set(xlim=(0, max(axis_length, 1)), xlabel=("batch" if epoch else "row") + pooling_remark)
     _use_whole_ticks(all_axes[-1].xaxis)
     if epoch and epoch.split_starts:
         _name_splits(all_axes[0], epoch, fonts)
@@ -156,29 +157,31 @@ def _list_panels(inspection: Inspection, labels: list[LabelFacts], edges: Ints, 
 
 def _draw_class_mix(axes: Axes, label: LabelFacts, sample: Sample, edges: Ints, fonts: _Fonts) -> None:
     """Stack each class's share of each step."""
-    places, bin_of_row = sample.labels[label.name]
-    named = find_commonest(label, _MOST_CLASSES)
+    x_of_row, bin_of_row = sample.labels[label.name]
+    named_classes = find_commonest(label, _MOST_CLASSES)
     colors = (
-        colormaps["viridis"](np.linspace(0, 1, len(named))) if label.ranges else colormaps["tab10"](range(10))
+        colormaps["viridis"](np.linspace(0, 1, len(named_classes)))
+        if label.ranges
+        else colormaps["tab10"](range(10))
     )
     layers = [
         (fonts.fit(format_bin(bin), 28), bin_of_row == position, color)
-        for (position, bin), color in zip(named.items(), colors, strict=False)
+        for (position, bin), color in zip(named_classes.items(), colors, strict=False)
     ]
     unnamed_layers = [
-        ("other classes", ~np.isin(bin_of_row, [*named, MISSING]), "#dddddd"),
+        ("other classes", ~np.isin(bin_of_row, [*named_classes, MISSING]), "#dddddd"),
         ("missing", bin_of_row == MISSING, "#222222"),
     ]
     layers += [(name, is_member, color) for name, is_member, color in unnamed_layers if is_member.any()]
-    totals = np.maximum(np.histogram(places, edges)[0], 1)
-    floor = np.zeros(len(totals))
+    rows_per_step = np.maximum(np.histogram(x_of_row, edges)[0], 1)
+    bottom = np.zeros(len(rows_per_step))
     handles = []
     for _, is_member, color in layers:
-        top = floor + np.histogram(places[is_member], edges)[0] / totals
+        top = bottom + np.histogram(x_of_row[is_member], edges)[0] / rows_per_step
         handles.append(
-            axes.stairs(top, edges, baseline=floor, fill=True, color=color, linewidth=0, antialiased=False)
+            axes.stairs(top, edges, baseline=bottom, fill=True, color=color, linewidth=0, antialiased=False)
         )
-        floor = top
+        bottom = top
     axes.set(ylim=(0, 1), ylabel=f"share of {fonts.fit(label.name, 26)}")
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if layers:

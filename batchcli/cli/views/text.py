@@ -54,23 +54,26 @@ _ODDITIES = {
 
 
 def show_table(screen: Screen, facts: TableFacts, sample: Sample) -> None:
-    rejected = f", and {counted(facts.rejected_rows, 'bad record')}" if facts.rejected_rows else ""
+    """Show what `inspect` found in a table: its inputs, columns, first rows, labels and token lengths."""
+    rejected_remark = f", and {counted(facts.rejected_rows, 'bad record')}" if facts.rejected_rows else ""
     screen.add_heading(
-        f"A table of {counted(facts.rows, 'row')} and {counted(len(facts.columns), 'column')}{rejected}"
+        f"A table of {counted(facts.rows, 'row')} and {counted(len(facts.columns), 'column')}{rejected_remark}"
     )
     for input in facts.inputs[:_MOST_INPUTS]:
-        rows = f" ({counted(input.rows, 'row')})" if len(facts.inputs) > 1 else ""
-        screen.add_fact("input", input.path + rows)
+        rows_remark = f" ({counted(input.rows, 'row')})" if len(facts.inputs) > 1 else ""
+        screen.add_fact("input", input.path + rows_remark)
         screen.add_fact("read as", _describe_reading(input))
     screen.add_omitted(len(facts.inputs) - _MOST_INPUTS, "input")
     _show_columns(screen, facts)
     if facts.first_rows:
         screen.add_heading("First rows")
-        shown = screen.add_table(
+        shown_column_count = screen.add_table(
             TextColumn(column.name, cells, width=20, align_right=_is_number(column))
             for column, *cells in zip(facts.columns, *facts.first_rows, strict=True)
         )
-        screen.add_omitted(len(facts.columns) - shown, "column", "; --features picks those to see")
+        screen.add_omitted(
+            len(facts.columns) - shown_column_count, "column", "; --features picks those to see"
+        )
     _show_labels(screen, facts, sample)
     if isinstance(facts, TokenizedTableFacts):
         _show_lengths(screen, facts.tokens)
@@ -134,28 +137,32 @@ def _choose_columns(columns: Sequence[TableColumnFacts]) -> list[int]:
 
 
 def _show_columns(screen: Screen, facts: TableFacts) -> None:
+    """Show a line for each column, with its type and missing values. An ellipsis stands for columns left out."""
     positions = _choose_columns(facts.columns)
     rows = []
     for previous, position in zip([-1, *positions], positions, strict=False):
         if position > previous + 1:
             rows.append([screen.ellipsis, "", "", "", "", ""])
         rows.append(_describe_column(facts.columns[position], facts.rows))
-    names, types, missing, shares, words, roles = ([row[field] for row in rows] for field in range(6))
+    names, types, missing, missing_shares, missing_words, roles = (
+        [row[field] for row in rows] for field in range(6)
+    )
     table = [
         TextColumn("name", names, width=28),
         TextColumn("type", types, width=22),
         TextColumn("missing", missing, align_right=True),
-        TextColumn("", shares, align_right=True),
+        TextColumn("", missing_shares, align_right=True),
     ]
-    if any(words):
-        table.append(TextColumn("?, NA", words, align_right=True))
+    if any(missing_words):
+        table.append(TextColumn("?, NA", missing_words, align_right=True))
     screen.add_heading(f"Columns: {_count_types(screen, facts.columns)}")
     screen.add_table([*table, TextColumn("", roles)])
-    listed = set(positions)
-    if hidden := [column for position, column in enumerate(facts.columns) if position not in listed]:
-        incomplete = sum(bool(column.missing) for column in hidden)
+    shown_positions = set(positions)
+    omitted = [column for position, column in enumerate(facts.columns) if position not in shown_positions]
+    if omitted:
+        incomplete_count = sum(bool(column.missing) for column in omitted)
         screen.add_remark(
-            f"and {len(hidden):,} more, {incomplete:,} of them with missing values{_JSON_HAS_ALL}"
+            f"and {len(omitted):,} more, {incomplete_count:,} of them with missing values{_JSON_HAS_ALL}"
         )
 
 

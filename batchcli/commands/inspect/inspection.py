@@ -122,6 +122,7 @@ def _check_has_plot(inspection: Inspection, tuning: Tuning) -> None:
 def _inspect_table(
     source: InputOptions, order: OrderOptions, run: RunOptions, reporter: Reporter
 ) -> Inspection:
+    """Scan a table, and describe its inputs, columns, first rows and labels, and with a tokenizer, its lengths."""
     order = Call(source, order, OutputOptions()).with_tokenizer().order
     source = replace(source, reads_documents=order.tokenizer is not None)
     files = replace(Files.find(source, reporter), are_apart=True)
@@ -133,7 +134,7 @@ def _inspect_table(
         columns = _describe_columns(table, context)
         labels = [column for column in table.columns if column.name in table.labels]
         read_pieces = partial(_read_labels, table, labels, context)
-        mixes, sample = count_classes(
+        class_mixes, sample = count_classes(
             context.tuning, [label.field for label in labels], read_pieces, table.rows
         )
         facts = TableFacts(
@@ -142,11 +143,13 @@ def _inspect_table(
             rejected_rows=len(scan.rejected),
             columns=columns,
             first_rows=_read_first_rows(table, context),
-            labels=mixes,
+            labels=class_mixes,
         )
         if order.tokenizer:
-            values = {field.name: getattr(facts, field.name) for field in fields(facts) if field.init}
-            facts = TokenizedTableFacts(**values, tokens=_count_tokens(scan.table, source, order, context))
+            table_facts = {field.name: getattr(facts, field.name) for field in fields(facts) if field.init}
+            facts = TokenizedTableFacts(
+                **table_facts, tokens=_count_tokens(scan.table, source, order, context)
+            )
         table.check_unchanged()
     return Inspection(facts, sample)
 

@@ -104,25 +104,25 @@ def inspect_folder(
     """Describe a shard folder. `labels` names the columns whose class mix is wanted, if not its own labels."""
     manifest = folder.manifest
     _note_newer_release(folder.root, manifest, folder.call, context)
-    fields = _find_labels(manifest, labels)
+    label_fields = _find_labels(manifest, labels)
     sequences = folder.choose(BatchChoice())
     first_epoch = [sequence for sequence in sequences if sequence.epoch == sequences[0].epoch]
     plotted_rows = sum(sequence.rows for sequence in first_epoch)
     counter = _RowIdCounter(manifest)
-    read_pieces = partial(_read_shards, folder, sequences, fields, counter, context)
+    read_pieces = partial(_read_shards, folder, sequences, label_fields, counter, context)
     with folder.reader.decoding():
-        mixes, sample = count_classes(
-            context.tuning, fields, read_pieces, plotted_rows, folder.splits, manifest.label_classes
+        class_mixes, sample = count_classes(
+            context.tuning, label_fields, read_pieces, plotted_rows, folder.splits, manifest.label_classes
         )
-    parts = [
+    shard_totals = [
         _Part(shard.rows, shard.batches, shard.bytes, shard.split, shard.epoch, shard.rank)
         for shard in folder.shards
     ]
     facts = replace(
-        _describe_output(folder.path, manifest, folder.call, parts, folder.splits, counter),
+        _describe_output(folder.path, manifest, folder.call, shard_totals, folder.splits, counter),
         has_indices=folder.id_column is not None,
         batch_sizes=_count_sizes(batch_sizes(folder.shards).tolist()),
-        labels=mixes,
+        labels=class_mixes,
         tokens=_describe_tokens(folder.shards, folder.call.order.max_tokens),
     )
     return facts, sample, _list_batches(first_epoch)
@@ -147,20 +147,20 @@ def _read_shards(
     batches_before = 0
     for sequence in sequences:
         batches = sequence.batches_in_turn()
-        split = folder.splits.index(sequence.split) if sequence.split else 0
+        split_number = folder.splits.index(sequence.split) if sequence.split else 0
         source = ReplayedRows(folder.reader, [sequence])
         for start, arrays in each_chunk(
             source, columns, lambda start, chunk: (start, chunk.values()), context
         ):
             rows = np.arange(start, start + len(arrays[0]))
-            places = None
+            plot_positions = None
             if sequence.epoch == sequences[0].epoch:
-                places = batches_before + _place_in_batches(rows, batches)
+                plot_positions = batches_before + _place_in_batches(rows, batches)
             row_ids = None
             if id_column:
                 counter.add(sequence.epoch, arrays[-1])
                 row_ids = first_row_ids(arrays[-1])
-            yield Piece(arrays[: len(labels)], places, split, row_ids)
+            yield Piece(arrays[: len(labels)], plot_positions, split_number, row_ids)
             context.advance(len(rows))
         batches_before += len(batches.sizes)
 
@@ -201,30 +201,33 @@ def inspect_files(
     _note_newer_release(path, manifest, call, context)
     call = replace(call, output=replace(call.output, manifest=path))
     files = manifest.files or []
-    parts = _read_file_names(files, call)
+    file_totals = _read_file_names(files, call)
     splits = call.order.split_names if call.order.only is None else [call.order.only]
-    if any(part.split is None for part in parts):
+    if any(totals.split is None for totals in file_totals):
         splits = []
 
-    fields = _find_labels(manifest, labels)
+    label_fields = _find_labels(manifest, labels)
     counter = _RowIdCounter(manifest)
-    mixes: list[LabelFacts] = []
+    class_mixes: list[LabelFacts] = []
     sample = Sample(np.zeros(0), None)
-    if obstacle := _explain_unreadable(manifest, call):
-        if fields:
-            context.note(f"{path}: no class mix is shown, because {obstacle}")
+    if why_unreadable := _explain_unreadable(manifest, call):
+        if label_fields:
+            context.note(f"{path}: no class mix is shown, because {why_unreadable}")
     else:
-        rows = _FileRows(path, manifest, call, parts, splits, context)
-        with rows.reader.decoding():
-            read_pieces = partial(rows.read_pieces, fields, counter)
-            mixes, sample = count_classes(
-                context.tuning, fields, read_pieces, manifest.rows, splits, manifest.label_classes
+        file_rows = _FileRows(path, manifest, call, file_totals, splits, context)
+        with file_rows.reader.decoding():
+            read_pieces = partial(file_rows.read_pieces, label_fields, counter)
+            class_mixes, sample = count_classes(
+                context.tuning, label_fields, read_pieces, manifest.rows, splits, manifest.label_classes
             )
 
-    facts = _describe_output(path, manifest, call, parts, splits, counter)
-    if all(part.batches <= 1 for part in parts):
-        facts = replace(facts, batch_sizes=_count_sizes(part.rows for part in parts if part.batches))
-    return replace(facts, has_indices=sample.row_ids is not None, labels=mixes), sample
+    facts = _describe_output(path, manifest, call, file_totals, splits, counter)
+    if all(totals.batches <= 1 for totals in file_totals):
+        # The manifest has only each file's totals, which give the batch sizes if no file has several batches.
+        facts = replace(
+            facts, batch_sizes=_count_sizes(totals.rows for totals in file_totals if totals.batches)
+        )
+    return replace(facts, has_indices=sample.row_ids is not None, labels=class_mixes), sample
 
 
 def _read_file_names(files: Sequence[FileRecord], call: Call) -> list[_Part]:

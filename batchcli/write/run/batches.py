@@ -102,6 +102,10 @@ class BatchAssembler:
         yield [self._make_batch(unit, parts)]
 
     def _make_batch(self, plan: Plan, parts: Iterable[tuple[Any, Any]]) -> CommandBatch:
+        """Spool one batch for a command.
+
+        Each part is a pair: some of the command's input, and the same rows' records.
+        """
         records = Spool(self._scratch) if self._records else None
 
         def set_records_aside() -> Iterator[Any]:
