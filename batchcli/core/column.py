@@ -138,19 +138,20 @@ def find_saved_indexes(columns: Sequence[Column]) -> list[str]:
 def unique_names(written: Sequence[str]) -> tuple[list[str], str | None]:
     """Give each column a distinct name, by numbering repeats as a, a_1, a_2. Also return a note if any changed."""
     used_names = set(written)
-    uses: Counter[str] = Counter()
+    use_counts: Counter[str] = Counter()
     names = []
     renamings = []
     for position, original in enumerate(written):
         base = original if original.strip() else positional_name(position)
         name = base
-        if uses[base] or (base != original and base in used_names):
-            uses[base] = max(uses[base], 1)
-            while f"{base}_{uses[base]}" in used_names:
-                uses[base] += 1
-            name = f"{base}_{uses[base]}"
+        # A name that is made up for a blank header gives way to a column that really has that name.
+        if use_counts[base] or (base != original and base in used_names):
+            use_counts[base] = max(use_counts[base], 1)
+            while f"{base}_{use_counts[base]}" in used_names:
+                use_counts[base] += 1
+            name = f"{base}_{use_counts[base]}"
             renamings.append(f"{quoted(base)} as {quoted(name)}")
-        uses[base] += 1
+        use_counts[base] += 1
         used_names.add(name)
         names.append(name)
     if not renamings:

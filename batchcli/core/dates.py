@@ -134,20 +134,21 @@ def _read_day(written: str, format: str) -> _Readings:
 
 def _split_cells(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Return each cell's day as it is written, and its time of day in ISO 8601: empty if it has none, null if wrong."""
+    # An hour without minutes gets them: 3 PM becomes 3:00PM.
     cells = text.rewrite(cells, ".* [0-9]{1,2} ?[AP]M", "([0-9]) ?([AP]M)$", r"\1:00\2")
-    day, hour, rest, half, utc, offset = (
+    day, hour, after_hour, am_or_pm, utc, offset = (
         part.cast(text.TEXT) for part in pc.extract_regex(cells, _DAY_AND_CLOCK).flatten()
     )
     has_clock = text.byte_lengths(hour) > 0
     hours = text.concat("0", hour).cast(pa.int64()).fill_null(0).to_numpy()
-    has_half = text.byte_lengths(half) > 0
-    is_wrong = hours > np.where(has_half, 12, 23)
-    hours = np.where(has_half, hours % 12 + 12 * text.matches(half, "PM"), hours)
+    is_twelve_hour = text.byte_lengths(am_or_pm) > 0
+    is_wrong = hours > np.where(is_twelve_hour, 12, 23)
+    hours = np.where(is_twelve_hour, hours % 12 + 12 * text.matches(am_or_pm, "PM"), hours)
     hour = text.choose(
         [*(f"T{hour:02}" for hour in range(24)), ""], np.where(has_clock & ~is_wrong, hours, 24)
     )
     is_utc = (text.byte_lengths(utc) > 0) & (text.byte_lengths(offset) == 0)
-    clock = text.concat(hour, rest, offset, text.choose(["", "Z"], is_utc))
+    clock = text.concat(hour, after_hour, offset, text.choose(["", "Z"], is_utc))
     return day, text.set_null(clock, is_wrong)
 
 

@@ -182,6 +182,7 @@ class Table:
 
     @cached_property
     def layout(self) -> Layout:
+        """The columns that are written, after any collation, and which of them are features and labels."""
         if self.collation:
             layout = self.collation.layout
         elif self.stored_layout:

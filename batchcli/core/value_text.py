@@ -34,7 +34,8 @@ def unwrap_values(array: pa.Array) -> pa.Array:
         return recast(array, working_type(array.type))
     if not isinstance(array.type, pa.BaseExtensionType):
         return array
-    type, storage = array.type, recast(array.storage, working_type(array.type.storage_type))
+    type = array.type
+    storage = recast(array.storage, working_type(type.storage_type))
     if type.extension_name == "arrow.uuid":
         return _uuid_text(storage)
     if type.extension_name == "arrow.bool8":

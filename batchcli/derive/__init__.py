@@ -40,11 +40,12 @@ def derive(
         from batchcli.derive.files import compare_stored_keys
 
         table = compare_stored_keys(table, order, context)
-    for function, option in DERIVATIONS.items():
+    for function_reference, option in DERIVATIONS.items():
+        # Each derivation is turned on by one option, which may belong to any of the three groups.
         group = next(group for group in (source, order, output) if option in group.declared())
         if not group.is_given(option):
             continue
-        if derivation := load_reference(__name__, function)(table, source, order, output, context):
+        if derivation := load_reference(__name__, function_reference)(table, source, order, output, context):
             table = derivation.add_to(table, context)
     return _hide_all_but_tokens(table, order) if order.writes_only_tokens else table
 

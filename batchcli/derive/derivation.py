@@ -66,6 +66,7 @@ class Derivation:
             ],
         )
         if self.placement is Placement.INSTEAD:
+            # The new columns take the place of the first input, and nothing takes that of the other inputs.
             first, *later_names = input_names
             table = replace(
                 table, stand_ins={**table.stand_ins, first: names, **dict.fromkeys(later_names, ())}

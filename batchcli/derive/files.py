@@ -198,14 +198,16 @@ class _FileFinder:
 def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
     """Let each column of files that an option compares, as --dedupe and --group do, go by the files' contents."""
     references = find_references(table.columns)
-    keys = _find_keys(table, order)
+    key_names = _find_keys(table, order)
     compares_rows = order.dedupe or (order.not_in and not order.match)
     # Files that only go along with another, such as captions, do not tell two samples apart.
-    main = [column.name for column in references if not column.is_in_path] if compares_rows else []
+    identifying_names = (
+        [column.name for column in references if not column.is_in_path] if compares_rows else []
+    )
     for column in references:
-        if column.name not in keys and column.name not in main:
+        if column.name not in key_names and column.name not in identifying_names:
             continue
-        # A size that is unique in this table may come again in the one that it is compared with.
+        # A file whose size is unique has no equal and need not be read, unless --not-in brings in another table.
         sizes_to_read = None if order.not_in else _find_shared_sizes(table, column, context)
         digest = _make_digest_column(column)
         compute = partial(_compute_digests, sizes_to_read)
@@ -213,7 +215,7 @@ def _add_digests(table: Table, order: OrderOptions, context: Context) -> Table:
             table, context
         )
         table = table.with_columns({column.name: replace(column, compared_by=digest)})
-        if column.name in main:
+        if column.name in identifying_names:
             table = replace(table, identity=[*table.identity, digest])
     return table
 

@@ -79,8 +79,7 @@ class NamedTable:
     def read(cls, options: InputOptions, context: Context) -> Self:
         """Scan the table that the only INPUT of these options names."""
         (path,) = options.inputs
-        # Every column is scanned, since an option such as --match may name one that --exclude names too.
-        # `of` applies --exclude afterwards, to the content only.
+        # Here --exclude says only what is no part of a row's content. `of` applies it, so the scan must not.
         scan_options = replace(options, exclude=())
         # A comparison needs no key columns. It also writes nothing, so a dry run keeps it from writing --rejects.
         scan = read_files(Files.find(options, context), scan_options, keys={}, context=context, dry_run=True)
@@ -218,9 +217,10 @@ class Comparison:
             for typed in match
             for entry in ([typed] if self._ours.finder.has(typed) else split_commas([typed]))
         ]
-        pairs = [
-            self._pair_columns(flag("--match"), entry) for entry in entries
-        ] or self._pair_shared_columns()
+        if entries:
+            pairs = [self._pair_columns(flag("--match"), entry) for entry in entries]
+        else:
+            pairs = self._pair_shared_columns()
         columns = [ours for ours, _ in pairs]
         matches = self._join(pairs)
         if not entries and (matches < 0).all():

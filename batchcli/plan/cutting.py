@@ -139,6 +139,8 @@ class BatchLimits:
 
         The units of a partition must follow each other.
         """
+        # For each unit, this is where a batch that starts with it would stop. The finders may bring that stop
+        # forward.
         stops = np.maximum(self._find_stops(units), np.arange(1, len(units) + 1)).data
         stop_finders: list[FindStop] = []
         if self.is_padded and self.tokens is not None and self.lengths is not None and len(units):
@@ -237,9 +239,10 @@ class Oversize:
     def find_usable(
         self, units: Batches, limits: BatchLimits, name_of: Callable[[int], str], are_all: bool
     ) -> Mask | None:
-        """Return which of the rows in `units` stay, or None if all do.
+        """Apply the --oversize rule, and add the units that exceed a limit to this object's counts.
 
-        `name_of` names a unit by its first row. `are_all` says that no more units will follow.
+        Return a mask of the rows in `units` that stay, or None if all do. `name_of` names a unit by its first row.
+        `are_all` says that no more units will follow.
         """
         oversize = units.take(np.flatnonzero(limits.exceeded_by(units)))
         if not len(oversize):

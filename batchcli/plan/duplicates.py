@@ -149,25 +149,30 @@ def _serialise_rows(arrays: Sequence[pa.Array], count: int) -> pa.Array:
 
     The cells of a fixed size come first, along with the sizes of the other cells, which follow.
     """
-    fixed = [np.zeros((count, 1), np.uint8)]
-    varying = []
+    # One constant byte gives each row a record, even if no column adds to it.
+    fixed_parts = [np.zeros((count, 1), np.uint8)]
+    varying_parts = []
     for array in map(unwrap_values, arrays):
         if types.is_nested(array.type):
             cells = _serialise_nested(array)
-            varying.append(cells)
-            fixed.append(_view_bytes(np.where(text.as_mask(array.is_null()), -1, text.byte_lengths(cells))))
+            varying_parts.append(cells)
+            fixed_parts.append(
+                _view_bytes(np.where(text.as_mask(array.is_null()), -1, text.byte_lengths(cells)))
+            )
         elif is_text(array.type) or is_bytes(array.type):
             cells = text.fill_null(array.cast(pa.large_binary()).view(text.TEXT), "")
-            varying.append(cells)
-            fixed.append(_view_bytes(text.byte_lengths(cells)))
+            varying_parts.append(cells)
+            fixed_parts.append(_view_bytes(text.byte_lengths(cells)))
         elif not types.is_null(array.type):
-            fixed += _serialise_fixed(array)
+            fixed_parts += _serialise_fixed(array)
     # Copying into the fields of a structured array is faster than stacking byte matrices.
-    records = np.empty(count, [(str(field), f"V{matrix.shape[1]}") for field, matrix in enumerate(fixed)])
-    for field, matrix in enumerate(fixed):
+    records = np.empty(
+        count, [(str(field), f"V{matrix.shape[1]}") for field, matrix in enumerate(fixed_parts)]
+    )
+    for field, matrix in enumerate(fixed_parts):
         records[str(field)] = matrix.view(records.dtype[field])[:, 0]
     heads = text.from_offsets(records.view(np.uint8), np.arange(count + 1) * records.itemsize)
-    return text.concat(heads, *varying) if varying else heads
+    return text.concat(heads, *varying_parts) if varying_parts else heads
 
 
 def _serialise_nested(array: pa.Array) -> pa.Array:

@@ -132,27 +132,27 @@ class SplitPlanner:
         options = self._options
         cutter = self._cutter
         batches = cutter.cut_epoch(rows, self._epoch)
-        count = len(rows)
-        del rows
-        first = 0
+        row_count = len(rows)
+        del rows  # the batches may hold a reordered copy, so this can free memory
+        first_batch = 0
         limits = cutter.limits
         # Where the order does not depend on the cuts, the run may resume with another batch size.
         can_cut_anew = options.has_one_row_order and not limits.count and limits.partitions is None
         if start and can_cut_anew:
-            rest, first = skip_rows(batches, start, options.world_size)
-            batches = limits.placed_at(first_batch=first).cut(rest.rows)
-            count = len(rest.rows)
+            rest, first_batch = skip_rows(batches, start, options.world_size)
+            batches = limits.placed_at(first_batch=first_batch).cut(rest.rows)
+            row_count = len(rest.rows)
         if options.drop_last and limits.rows:
             batches = self._drop_short(batches, limits.rows)
-            self._note_dropped(count, len(batches.rows))
+            self._note_dropped(row_count, len(batches.rows))
         if start and not can_cut_anew:
             self._check_break(batches, start)
-            batches, first = skip_rows(batches, start, options.world_size)
-        evened = even_out(
+            batches, first_batch = skip_rows(batches, start, options.world_size)
+        even_batches = even_out(
             batches, options.world_size or 1, options.uneven_rule, cutter.whole_groups, cutter.mixed_classes
         )
-        self._note_evening(len(evened.rows) - len(batches.rows))
-        return evened, first
+        self._note_evening(len(even_batches.rows) - len(batches.rows))
+        return even_batches, first_batch
 
     def _deal_rows(self, rows: Ints, start: int) -> tuple[Batches, int]:
         """Do what `_deal_batches` does, but deal single rows to the ranks, as torch's DistributedSampler does."""

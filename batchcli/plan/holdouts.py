@@ -173,6 +173,7 @@ def _report_misses(splits: dict[str, Ints], sizes: Ints, keys: Keys, reporter: R
         reporter.note(f"keeping each {flag('--group')} whole moves the shares to {shares}")
     for name, rows in splits.items():
         if keys.label_sets:
+            # A pair is one row together with one of its labels. These are the pairs of this split's rows.
             pairs = np.flatnonzero(mask_of(np.sort(rows), 0, keys.rows)[keys.label_sets.rows])
             _report_absent_classes(name, pairs, keys.label_sets.labels, reporter)
         elif keys.classes:

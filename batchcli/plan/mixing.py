@@ -73,23 +73,24 @@ class _InputsDrawer(Drawer):
     def report(self, rows: Ints) -> None:
         """Note what each input gives to an epoch."""
         sources = self._sources.codes[rows]
-        count = len(self._members)
-        draws = np.bincount(sources, minlength=count).tolist()
+        input_count = len(self._members)
+        draws = np.bincount(sources, minlength=input_count).tolist()
         parts = [
-            self._describe(source, draws[source], len(rows)) for source in range(min(count, _MOST_NAMED))
+            self._describe(source, draws[source], len(rows))
+            for source in range(min(input_count, _MOST_NAMED))
         ]
         options = self.options
         if self.keys.lengths is not None and (
             options.max_tokens or options.tokenizer or options.counts_tokens
         ):
-            tokens = np.bincount(sources, self.keys.lengths[rows], count)
+            tokens = np.bincount(sources, self.keys.lengths[rows], input_count)
             total = max(tokens.sum(), 1)
             parts = [
                 f"{part} and {token_count / total:.1%} of its tokens"
                 for part, token_count in zip(parts, tokens, strict=False)
             ]
-        if count > _MOST_NAMED:
-            parts.append(f"and {count - _MOST_NAMED:,} more")
+        if input_count > _MOST_NAMED:
+            parts.append(f"and {input_count - _MOST_NAMED:,} more")
         self.say("mix", f"{flag('--mix')} takes from {'; '.join(parts)}")
 
     def _describe(self, source: int, draws: int, all_draws: int) -> str:

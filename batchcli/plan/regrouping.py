@@ -28,6 +28,7 @@ class StratifiedCutter(Cutter):
         self.mixed_classes = keys.classes
 
     def cut(self, rows: Ints, rng: Rng | None) -> Batches:
+        """Cut the rows into batches that each have the mix of classes. Each partition is cut by itself."""
         count = self.limits.count
         partitions = self.limits.partitions
         if partitions is None:

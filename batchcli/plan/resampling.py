@@ -197,6 +197,7 @@ def _shuffle_each_class(classes: Categories, bounds: Ints, stream: np.random.Bit
             order = sort_by_code(slots - place_in_shuffle - start, stable_argsort(words))
             shuffled = by_class[(class_starts[class_of_slot] + place_in_shuffle)[order]]
         else:
+            # This class has more rows than a block, so one whole shuffle of it is made at once.
             large_class = class_of_slot[0]
             order = stable_argsort(stream.random_raw(sizes[large_class]))
             shuffled = by_class[class_starts[large_class] :][order]

@@ -69,13 +69,15 @@ def leave_gaps(split_of_row: Ints, keys: Keys, options: OrderOptions) -> None:
     for split in range(len(options.split_names) - 1 if gap else 0):
         # The rows after a fold, with -1, come after every cut.
         rows_before_cut = np.add.reduceat((splits >= 0) & (splits <= split), starts, dtype=np.int64)
-        is_cut = np.add.reduceat(splits > split, starts, dtype=np.int64) > 0
+        has_later_split = np.add.reduceat(splits > split, starts, dtype=np.int64) > 0
         if isinstance(gap, int):
             gap_starts = times[starts + np.maximum(rows_before_cut - min(gap, len(times)), 0)]
         else:
             ticks = min(int(keys.times.to_ticks(gap, flag("--gap"), "a row count")), 2**62)
             gap_starts = times[starts + np.minimum(rows_before_cut, sizes - 1)] - ticks
-        is_in_gap = (splits == split) & np.repeat(is_cut, sizes) & (times >= np.repeat(gap_starts, sizes))
+        is_in_gap = (
+            (splits == split) & np.repeat(has_later_split, sizes) & (times >= np.repeat(gap_starts, sizes))
+        )
         split_of_row[places[is_in_gap]] = -1
 
 
@@ -88,17 +90,17 @@ def report_series_splits(
     reporter.note(f"cutting each of {counted(series.count, 'series', 'series')} by {quoted(keys.times.name)}")
     training = training_split(options.split_names) or ""
     training_rows = np.bincount(series.codes[splits[training]], minlength=series.count)
-    short = np.flatnonzero(training_rows == series.sizes).tolist()
-    if short and any(isinstance(size, int) for name, size in options.split_sizes if name != training):
+    uncut_series = np.flatnonzero(training_rows == series.sizes).tolist()
+    if uncut_series and any(isinstance(size, int) for name, size in options.split_sizes if name != training):
         reporter.note(
-            f"{counted(len(short), 'series is', 'series are')} too short to cut, and all in {training}: "
-            f"{listed_lazily(short, series.name_of)}"
+            f"{counted(len(uncut_series), 'series is', 'series are')} too short to cut, and all in {training}: "
+            f"{listed_lazily(uncut_series, series.name_of)}"
         )
-    if in_gaps := keys.rows - sum(map(len, splits.values())):
-        reporter.note(f"{flag('--gap')} leaves out {counted(in_gaps, 'row')}")
-    if tied := _count_cuts_within_a_time(splits, keys):
+    if rows_in_gaps := keys.rows - sum(map(len, splits.values())):
+        reporter.note(f"{flag('--gap')} leaves out {counted(rows_in_gaps, 'row')}")
+    if tied_count := _count_cuts_within_a_time(splits, keys):
         reporter.note(
-            f"in {counted(tied, 'series', 'series')}, a cut falls between rows of one time; "
+            f"in {counted(tied_count, 'series', 'series')}, a cut falls between rows of one time; "
             "of those, the later in the file count as later"
         )
 

@@ -163,12 +163,13 @@ class _StreamPlanner:
         rows = self._measure(table)
         limits = self._limits(rows)
         if not limits.is_by_rows:
-            is_first = not self._oversize.example
+            # `find_usable` records the first oversize row as its example, and only that row is noted now.
+            had_no_oversize_row = not self._oversize.example
             single_rows = Batches.of_size(np.arange(len(rows)), 1)
             usable = self._oversize.find_usable(
                 single_rows, limits, lambda row: f"row {rows.ids[row]}", are_all=False
             )
-            if is_first and self._oversize.example:
+            if had_no_oversize_row and self._oversize.example:
                 rule = flag("--oversize", self._options.oversize)
                 self._reporter.note(f"{self._oversize.example}; {rule} applies to it, and to any more such")
             if usable is not None:

@@ -38,8 +38,9 @@ def read_times(column: KeyColumn, date_format: str, reporter: Reporter) -> Times
     values = as_categories(column.values)
     column.refuse_rows(text.as_mask(values.is_null()), "has no place in time")
     if is_text(values.type):
-        _, is_first_no_number = read_as(values[:1], "float", Notation())
-        if not (date_format or is_first_no_number.any()):
+        # Without --date-format, the first cell decides whether the text is read as numbers or as dates.
+        _, is_not_number = read_as(values[:1], "float", Notation())
+        if not (date_format or is_not_number.any()):
             return _parse_numbers(column, values)
         return _parse_instants(column, values, date_format, reporter)
     if date_format and types.is_integer(values.type):

@@ -143,7 +143,7 @@ def _choose_fillers(
     """
     bare_value, value_by_position = _parse_entries(layout, entries)
     fillers = {}
-    exceptions = []
+    conventional_fills = []
     for position, column in enumerate(layout.columns):
         if position in value_by_position:
             fillers[position] = _filler(value_by_position[position], column)
@@ -155,10 +155,10 @@ def _choose_fillers(
             fillers[position] = filler
             value = int(filler[0].as_py())
             if str(value) != bare_value:
-                exceptions.append(f"{quoted(column.name)} with {value}")
-    if exceptions:
+                conventional_fills.append(f"{quoted(column.name)} with {value}")
+    if conventional_fills:
         reporter.note(
-            f"{flag('--pad')} fills {' and '.join(exceptions)}, so that a model ignores the padding; "
+            f"{flag('--pad')} fills {' and '.join(conventional_fills)}, so that a model ignores the padding; "
             f"{flag('--pad COL=VALUE')} changes that"
         )
     return fillers

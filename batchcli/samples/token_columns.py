@@ -112,11 +112,11 @@ def copy_tokens(
 def _find_mismatches(table: Table, key: Column, lists: Sequence[Column], context: Context) -> dict[str, str]:
     """Describe, for each list column that has one, the first row in which it is not as long as the key."""
     other_lists = [column for column in lists if column.name != key.name]
+    if not other_lists:
+        return {}
     mismatches: dict[str, str] = {}
     start = 0
-    for key_lengths, *other_lengths in (
-        table.summarise([key, *other_lists], _measure_columns, context) if other_lists else ()
-    ):
+    for key_lengths, *other_lengths in table.summarise([key, *other_lists], _measure_columns, context):
         for column, lengths in zip(other_lists, other_lengths, strict=True):
             differing = np.flatnonzero(lengths != key_lengths)
             if len(differing) and column.name not in mismatches:

@@ -66,6 +66,7 @@ def form_windows(samples: Samples, output: OutputOptions, context: Context) -> S
     _report_windows(starts_by_split, shape, bool(table.labels), context)
     starts, selection, input_sizes = _select_windows(starts_by_split, samples, shape)
     rows = timeline.rows_by_series
+    # A window has the id of the last row of its history.
     row_ids = row_ids_at(table.row_ids, rows[starts + shape.history - 1])
     selection = replace(selection, keys=replace(selection.keys, row_ids=row_ids))
     windows = _make_table(table, _make_futures(table, output), rows, starts, shape, context)
@@ -96,20 +97,20 @@ def _select_windows(
     timeline = samples.table.timeline
     assert timeline
     starts = np.concatenate(list(starts_by_split.values()))
-    numbers = np.arange(len(starts))
+    window_numbers = np.arange(len(starts))
     places = timeline.places_by_series[starts + shape.lead]
     input_sizes = []
     if sources := samples.selection.keys.sources:
-        # The plan stage tells a row's input by its position.
+        # Planning tells a row's input by its position, so each input's windows must lie together.
         by_input = np.argsort(sources.codes[places], kind="stable")
         starts = starts[by_input]
         places = places[by_input]
-        numbers = np.argsort(by_input)
+        window_numbers = np.argsort(by_input)
         counts = np.bincount(sources.codes[places], minlength=len(sources.names)).tolist()
         input_sizes = list(zip(sources.names, counts, strict=True))
     split_stops = np.cumsum([len(split_starts) for split_starts in starts_by_split.values()])
     splits: dict[str | None, Ints | None] = dict(
-        zip(starts_by_split, np.split(numbers, split_stops[:-1]), strict=True)
+        zip(starts_by_split, np.split(window_numbers, split_stops[:-1]), strict=True)
     )
     selection = replace(samples.selection, keys=samples.selection.keys.take(places), rows=None, splits=splits)
     return starts, selection, input_sizes

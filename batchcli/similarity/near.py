@@ -199,6 +199,7 @@ class NearSearch:
             targets_before: Ints = np.cumsum(is_target[rows]) - is_target[rows]
             bucket_starts = np.maximum.accumulate(np.where(is_first, targets_before, 0))
             has_candidates = is_query[rows] & (targets_before > bucket_starts)
+            # A query tries the targets before it in its own bucket, but only the last `_WINDOW` of them.
             stops = targets_before[has_candidates]
             starts = np.maximum(bucket_starts[has_candidates], stops - _WINDOW)
             yield rows[is_target[rows]], rows[has_candidates], starts, stops

@@ -129,11 +129,13 @@ class PassageIndex:
         check_holds_text(column, flag("--overlap"))
         self._rows = source.rows
         self._shortest = min(length, LEAST_WORDS_INSIDE)
-        parts: dict[int, list[_Passages]] = {}
+        passages_by_length: dict[int, list[_Passages]] = {}
         openings = [np.empty(0, np.uint64)]
         first_row = 0
-        count = 0
+        passage_count = 0
         for words in map_texts(source, column, _Words.of, "indexing passages", context):
+            # A text gives a passage at each word that has `length` words from there on. A shorter text is one
+            # passage.
             lengths = np.minimum(words.counts, length)
             for passage_length in np.unique(lengths[lengths > 0]).tolist():
                 starts = (
@@ -145,19 +147,20 @@ class PassageIndex:
                     words.hash_runs(starts, passage_length),
                     words.hash_runs(starts, passage_length, which=1),
                 )
-                parts.setdefault(passage_length, []).append(
+                passages_by_length.setdefault(passage_length, []).append(
                     _Passages(*hashes, first_row + words.text_of(starts))
                 )
                 if passage_length >= self._shortest:
                     openings.append(words.hash_runs(starts, self._shortest))
-                count += len(starts)
-            context.budget.reserve(prices.passages(name, count))
+                passage_count += len(starts)
+            context.budget.reserve(prices.passages(name, passage_count))
             first_row += len(lengths)
         self._passages = {
-            passage_length: _Passages.join(parts[passage_length]) for passage_length in sorted(parts)
+            passage_length: _Passages.join(passages_by_length[passage_length])
+            for passage_length in sorted(passages_by_length)
         }
         # Most places in a text start no passage, and this table of the passages' openings shows that in one look.
-        self._shift = np.uint64(64 - min(max(16 * count, 2).bit_length(), 30))
+        self._shift = np.uint64(64 - min(max(16 * passage_count, 2).bit_length(), 30))
         self._may_open = np.zeros(1 << (64 - int(self._shift)), np.bool_)
         self._may_open[np.concatenate(openings) >> self._shift] = True
         self._note_short_texts(name, context)
@@ -173,10 +176,13 @@ class PassageIndex:
             )
 
     def scan(self, source: RowSource, column: Column, context: Context) -> Overlaps:
-        """Find the passages in another table's texts."""
+        """Return, for each row of another table and of the indexed one, the first row opposite that shares a
+        passage.
+        """
         check_holds_text(column, flag("--overlap"))
         context.budget.reserve(prices.row_matches(source.rows + self._rows))
-        of_scanned = np.full(source.rows, self._rows)
+        # Until the end, one past the last row stands for no match, so that any real match is lower.
+        match_of_scanned = np.full(source.rows, self._rows)
         # For each passage, at the place of its first entry, the first scanned row that has it.
         first_seen = {
             length: np.full(len(passages.rows), source.rows) for length, passages in self._passages.items()
@@ -184,16 +190,16 @@ class PassageIndex:
         first_row = 0
         for count, hits in map_texts(source, column, self._search, "looking for passages", context):
             for length, (rows, places) in hits.items():
-                np.minimum.at(of_scanned, first_row + rows, self._passages[length].rows[places])
+                np.minimum.at(match_of_scanned, first_row + rows, self._passages[length].rows[places])
                 np.minimum.at(first_seen[length], places, first_row + rows)
             first_row += count
-        of_indexed = np.full(self._rows, source.rows)
+        match_of_indexed = np.full(self._rows, source.rows)
         for length, passages in self._passages.items():
             first_entries = passages.first_hashes.searchsorted(passages.first_hashes)
-            np.minimum.at(of_indexed, passages.rows, first_seen[length][first_entries])
-        of_scanned[of_scanned == self._rows] = -1
-        of_indexed[of_indexed == source.rows] = -1
-        return Overlaps(of_scanned, of_indexed)
+            np.minimum.at(match_of_indexed, passages.rows, first_seen[length][first_entries])
+        match_of_scanned[match_of_scanned == self._rows] = -1
+        match_of_indexed[match_of_indexed == source.rows] = -1
+        return Overlaps(match_of_scanned, match_of_indexed)
 
     def _search(self, texts: list[str]) -> tuple[int, dict[int, tuple[Ints, Ints]]]:
         """Return the number of texts and, by the passages' length, each text that has one and that passage's place."""

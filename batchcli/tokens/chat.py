@@ -62,10 +62,10 @@ def standardize(messages: Sequence[Any]) -> list[Message]:
     """Return a conversation's messages with `role` and `content`, whether they had those keys or ShareGPT's."""
     if not messages:
         raise BadConversation("the conversation has no messages")
-    standard = []
-    for number, given in enumerate(messages):
+    standard_messages = []
+    for number, raw_message in enumerate(messages):
         # A column of messages has a null wherever one of them lacks a key that another has.
-        members = given if isinstance(given, dict) else {}
+        members = raw_message if isinstance(raw_message, dict) else {}
         message = {key: value for key, value in members.items() if value is not None}
         if "role" not in message and "from" in message:
             speaker = str(message.pop("from")).lower()
@@ -74,8 +74,8 @@ def standardize(messages: Sequence[Any]) -> list[Message]:
             message.setdefault("content", "")
         if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
             raise BadConversation(f"message {number} needs a role and a content that are text")
-        standard.append(message)
-    return standard
+        standard_messages.append(message)
+    return standard_messages
 
 
 class ChatEncoder:
@@ -129,6 +129,7 @@ class ChatEncoder:
         prompt = self._render(messages[:number], asks_for_answer=True)
         if not text.startswith(prompt):
             self._refuse(number, "it renders the messages before it differently once the answer follows")
+        # Rendering a marker in place of the message's text shows what the template puts before and after it.
         with_stand_in = [
             *messages[:number],
             messages[number] | {"content": _STAND_IN},

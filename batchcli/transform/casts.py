@@ -106,11 +106,11 @@ def cast_numbers(target: pa.DataType, name: str, array: pa.Array, row_ids: Ints)
     numbers = array.drop_null()
     dtype = numpy_type(target)
     if types.is_decimal(array.type):
-        converted, changed = _convert_decimals(numbers, dtype)
+        converted, is_changed = _convert_decimals(numbers, dtype)
     else:
-        converted, changed = convert_and_find_changed(numbers.to_numpy(zero_copy_only=False), dtype)
-    if changed.any():
-        first = int(changed.argmax())
+        converted, is_changed = convert_and_find_changed(numbers.to_numpy(zero_copy_only=False), dtype)
+    if is_changed.any():
+        first = int(is_changed.argmax())
         raise OutputError(
             f"column {quoted(name)}, row {row_ids[is_valid][first]}: {dtype} can't hold {numbers[first].as_py()}",
             f"choose a wider {flag('--dtype')}, for this column as COL=TYPE",

@@ -109,7 +109,10 @@ class _Assignment:
         options: OutputOptions,
         reporter: Reporter,
     ) -> "_Assignment":
-        """`suits(column, rule, is_named)` says whether a column can take a rule."""
+        """Give each column its rule of one option. A rule that names no column goes to every feature that it suits.
+
+        `suits(column, rule, is_named)` says whether a column can take a rule.
+        """
         by_name = {column.name: column for column in table.columns}
         finder = ColumnFinder(list(by_name))
         bare_rule, entries = options.rules(option)
@@ -159,24 +162,24 @@ def refuse_false_categories(table: Table, column: Column, context: Context) -> N
     head = table.source.chunks([column], range(min(table.rows, _SAMPLED_ROWS)), context)
     cells = text.combine([_given_cells(lazy.load().values()) for lazy in head])
     name = quoted(column.name)
-    on_purpose = f"{flag('--categories', f'{column.name}=onehot')} asks for that"
-    dates = text.matches(cells, _DATE)
-    if 2 * np.count_nonzero(dates) > len(cells):
+    one_hot_hint = f"{flag('--categories', f'{column.name}=onehot')} asks for that"
+    is_date = text.matches(cells, _DATE)
+    if 2 * np.count_nonzero(is_date) > len(cells):
         raise OptionError(
-            f"{flag('--categories')}: column {name} holds dates such as {quoted(cells[int(dates.argmax())])}, "
+            f"{flag('--categories')}: column {name} holds dates such as {quoted(cells[int(is_date.argmax())])}, "
             "and each would become a category",
             f"{flag('--exclude', column.name)} leaves it out, "
-            f"{flag('--categories', f'{column.name}=calendar')} gives its month, day and weekday, and {on_purpose}",
+            f"{flag('--categories', f'{column.name}=calendar')} gives its month, day and weekday, and {one_hot_hint}",
         )
     if 2 * np.count_nonzero(text.matches(cells, _QUANTITY)) <= len(cells):
         return
-    for stray in table.summarise([column], _find_stray_cell, context):
-        if stray is not None:
+    for stray_cell in table.summarise([column], _find_stray_cell, context):
+        if stray_cell is not None:
             raise OptionError(
-                f"{flag('--categories')}: column {name} is mostly numbers, but {quoted(stray)} makes it text, "
+                f"{flag('--categories')}: column {name} is mostly numbers, but {quoted(stray_cell)} makes it text, "
                 "so each number would become a category",
                 f"{flag('--na-values')} makes such a cell missing, {flag('--types')} reads amounts and "
-                f"separators, and {on_purpose}",
+                f"separators, and {one_hot_hint}",
             )
 
 

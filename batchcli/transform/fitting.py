@@ -159,6 +159,7 @@ class _Survey:
 
 def _survey_columns(table: Table, rules: Sequence[ColumnRules], context: Context) -> list[_Survey]:
     """Pass over the table, and return for each column what its rules need to know."""
+    # Each survey starts as that of no values, and then takes in one chunk after another.
     surveys = {
         rule.name: _survey_values(rule, pa.nulls(0, working_type(rule.column.type)), None) for rule in rules
     }
@@ -168,8 +169,8 @@ def _survey_columns(table: Table, rules: Sequence[ColumnRules], context: Context
         for rows, chunk_surveys in each_chunk(
             table.source, [rule.column for rule in group], survey_chunk, context
         ):
-            for rule, of_chunk in zip(group, chunk_surveys, strict=True):
-                surveys[rule.name].add(of_chunk)
+            for rule, chunk_survey in zip(group, chunk_surveys, strict=True):
+                surveys[rule.name].add(chunk_survey)
                 _merge_tallies(rule, surveys[rule.name], context)
             context.advance(rows)
         for survey in (surveys[rule.name] for rule in group if rule.fill == "median"):
@@ -377,16 +378,16 @@ def _run_steps(values: pa.Array, steps: Sequence[Step]) -> pa.Array:
     return values
 
 
-def _compute_fill(rules: ColumnRules, found: _Survey) -> Value | None:
+def _compute_fill(rules: ColumnRules, survey: _Survey) -> Value | None:
     """Return the value that fills a column. If its training rows have none, numbers get 0 and others stay missing."""
     is_number = holds_numbers(rules.column.type)
     if rules.fill == "mean":
-        return found.moments.mean if found.moments.count else 0.0
+        return survey.moments.mean if survey.moments.count else 0.0
     if rules.fill == "median":
-        return found.median or 0.0
+        return survey.median or 0.0
     if rules.fill != "mode":
         return rules.value
-    values, counts = found.tally()
+    values, counts = survey.tally()
     if pa.types.is_floating(values.type):
         counts = counts * np.isfinite(as_floats(values))
     if not counts.any():

@@ -130,23 +130,28 @@ class LabelScreen:
     def __init__(self, table: Table, earlier: EarlierFit, rule: str) -> None:
         earlier_classes = _known_classes(table, earlier)
         classes = {name: class_names(labels, earlier.name) for name, labels in earlier_classes.items()}
-        categorised = [
+        categorised_labels = [
             figures
             for figures in earlier.figures
             if figures.column in earlier.labels
             and figures.categories
             and figures.categories_rule != "calendar"
         ]
-        classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised}
+        classes |= {figures.column: pa.array(figures.categories, text.TEXT) for figures in categorised_labels}
         # A list that has an unknown label among others is still a usable row, and the coding counts such labels.
         labels = [column for column in table.columns if column.name in classes and not is_list(column.type)]
-        self._columns = match_earlier_spelling(labels, _were_text(earlier_classes) | was_text(categorised))
+        self._columns = match_earlier_spelling(
+            labels, _were_text(earlier_classes) | was_text(categorised_labels)
+        )
         self._classes = [classes[column.name] for column in self._columns]
         self._origin = earlier.name
         self._rule = rule
         self._has_reported = False
 
     def __call__(self, table: Table, context: Context) -> Table:
+        """Report the rows whose label the earlier run never saw, and return the table, without them if the rule
+        is drop.
+        """
         find_unseen = partial(_find_unseen, list(map(CodeBook, self._classes)))
         chunks = list(table.summarise(self._columns, find_unseen, context)) if self._columns else []
         if not any(has_unseen.any() for has_unseen, _ in chunks):

@@ -19,22 +19,25 @@ from batchcli.transform.figures import as_floats
 
 
 def fit_each_series(
-    table: Table, figures: Sequence[Fitted], filled: Mapping[str, Column], context: Context
+    table: Table, figures: Sequence[Fitted], filled_columns: Mapping[str, Column], context: Context
 ) -> list[Fitted]:
-    """Return the figures with those of each series added, for the `filled` columns, as many in a pass as have room."""
+    """Return the figures with each series' own scaling added, for the columns in `filled_columns`.
+
+    Each pass over the table reads as many columns as fit in half the free memory.
+    """
     timeline = table.timeline
     assert timeline
-    names = [str(timeline.name_of(code)) for code in range(timeline.series_count)]
-    columns = list(filled.values())
-    at_once = max(1, min(len(columns), context.budget.room // 2 // (8 * table.rows + 1)))
-    context.budget.check(prices.values_by_series(columns[0].name, table.rows, at_once))
-    by_column = {}
-    for start in range(0, len(columns), at_once):
-        group = columns[start : start + at_once]
+    series_names = [str(timeline.name_of(code)) for code in range(timeline.series_count)]
+    columns = list(filled_columns.values())
+    columns_per_pass = max(1, min(len(columns), context.budget.room // 2 // (8 * table.rows + 1)))
+    context.budget.check(prices.values_by_series(columns[0].name, table.rows, columns_per_pass))
+    scalings_by_column = {}
+    for start in range(0, len(columns), columns_per_pass):
+        group = columns[start : start + columns_per_pass]
         for column, values in zip(group, _read_floats(table, group, context), strict=True):
-            context.budget.reserve(prices.series_figures(column.name, len(names)))
-            by_column[column.name] = _compute_scalings(table, column.name, values, names)
-    return [replace(fitted, by_series=by_column.get(fitted.column)) for fitted in figures]
+            context.budget.reserve(prices.series_figures(column.name, len(series_names)))
+            scalings_by_column[column.name] = _compute_scalings(table, column.name, values, series_names)
+    return [replace(fitted, by_series=scalings_by_column.get(fitted.column)) for fitted in figures]
 
 
 def _read_floats(table: Table, columns: Sequence[Column], context: Context) -> Floats:
@@ -73,6 +76,7 @@ def _compute_scalings(
     starts = bounds_of(counts)[:-1]
     values = values[rows[is_used]]
     with np.errstate(over="ignore", invalid="ignore"):
+        # `values` is a copy by now, so it is centred and squared in place to save memory.
         means = np.add.reduceat(values, starts) / counts
         values -= np.repeat(means, counts)
         deviations = np.sqrt(np.add.reduceat(np.square(values, out=values), starts) / counts)
