@@ -40,8 +40,8 @@ def from_lines(path, source):
 
 
 def from_shards(folder, source, source_format):
-    if (folder / "whole.csv").exists():
-        return None, read(folder / "whole.csv", ".csv", source)
+    if whole := next(folder.glob("whole.*"), None):
+        return None, read(whole, whole.suffix, source)
     if (folder / "train.csv").exists():
         train, test = (read(folder / it, ".csv", source) for it in ("train.csv", "test.csv"))
         if len(train) != round(len(source) * 0.8):

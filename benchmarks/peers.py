@@ -30,6 +30,9 @@ def polars(path, size, form, folder):
         for name, part in parts.items():
             part.write_csv(folder / form.format(split=name))
         return
+    if form.endswith(".parquet"):
+        table.drop("indices").write_parquet(folder / form, compression="snappy")
+        return
     if form != "lines":
         write = {
             "csv": pl.DataFrame.write_csv,

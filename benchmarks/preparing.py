@@ -27,6 +27,9 @@ JOBS = [
     Job("dedupe and shuffle a CSV", "polars", "dedupe", "repeating.csv", "--dedupe --shuffle", "unique.csv"),
     Job("windows of 1,000 series, CSV → npz", "pandas", "windows", "series.csv",
         f"--time day --series shop -l sold --window {WINDOW} --horizon {HORIZON}", "windows.npz"),
+    Job("a holdout of sparse LIBSVM", "scikit-learn", "sparse", "sparse.svm", "--splits .8,.2", "{split}.svm"),
+    Job("codes for a million users, CSV → npz", "scikit-learn", "codes", "users.csv", "--categories user=codes",
+        "codes.npz"),
 ]
 # fmt: on
 

@@ -132,5 +132,40 @@ def windows_is_right(output, path):
     return is_complete and has_history and np.array_equal(arrays["labels"][::97], values[rows[:, WINDOW:], 2])
 
 
+def sparse(output, path):
+    from sklearn.datasets import dump_svmlight_file, load_svmlight_file
+    from sklearn.model_selection import train_test_split
+
+    train, test, train_labels, test_labels = train_test_split(*load_svmlight_file(path), test_size=0.2)
+    dump_svmlight_file(train, train_labels, output.format(split="train"))
+    dump_svmlight_file(test, test_labels, output.format(split="test"))
+
+
+def sparse_is_right(output, path):
+    from sklearn.datasets import load_svmlight_files
+
+    names = [path, output.format(split="train"), output.format(split="test")]
+    whole, train, test = load_svmlight_files(names)[::2]
+    return train.shape[0] == 4 * test.shape[0] and train.nnz + test.nnz == whole.nnz
+
+
+def codes(output, path):
+    import numpy as np
+    import pandas as pd
+    from sklearn.preprocessing import OrdinalEncoder
+
+    table = pd.read_csv(path, engine="pyarrow")
+    table["user"] = OrdinalEncoder().fit_transform(table[["user"]])[:, 0]
+    np.savez(output, features=table.to_numpy())
+
+
+def codes_is_right(output, path):
+    import numpy as np
+    import polars as pl
+
+    wanted = pl.read_csv(path)["user"].rank("dense") - 1
+    return np.array_equal(np.load(output)["features"][:, 0], wanted)
+
+
 if __name__ == "__main__":
     sys.exit(globals()[sys.argv[1]](*sys.argv[2:]) is False)

@@ -14,6 +14,7 @@ class Job:
     shards: str | None = None  # their format
     peers: tuple[str, ...] = ("polars",)
     files: str | None = None  # the name of plain files, in place of shards
+    flags: tuple[str, ...] = ()  # that batchcli gets besides
 
 
 RACE = [
@@ -24,6 +25,14 @@ RACE = [
     Job("numeric Parquet → Parquet shards", "numeric.parquet", 10_000, "parquet", ("polars", "pandas")),
     Job("mixed JSON Lines → JSON lines", "mixed.jsonl", 10),
     Job("mixed JSON Lines → JSON Lines shards", "mixed.jsonl", 10_000, "jsonl", ("shuf + split", "polars")),
+    Job(
+        "the same, with `--verbatim`",
+        "mixed.jsonl",
+        10_000,
+        "jsonl",
+        ("shuf + split",),
+        flags=("--verbatim",),
+    ),
     Job("lines of text → CSV shards", "prose.txt", 10_000, "csv", ("shuf + split",)),
     Job("numeric CSV → one CSV", "numeric.csv", 0, "csv", ("shuf", "polars"), "whole.csv"),
     Job("numeric CSV → train and test files", "numeric.csv", 0, "csv", files="{split}.csv"),
@@ -33,6 +42,7 @@ VARIATIONS = [
     Job("785 columns", "wide.csv", 10),
     Job("batch size 1", "numeric.csv", 1),
     Job("CSV → Parquet shards", "numeric.csv", 10_000, "parquet"),
+    Job("Parquet → one Parquet file", "numeric.parquet", 0, "parquet", files="whole.parquet"),
     Job("20,000 CSV shards of 10 rows", "short.csv", 10, "csv"),
     Job("20,000 Parquet shards of 10 rows", "short.parquet", 10, "parquet"),
     Job("10,000 Parquet files → JSON lines", "parts.parquet", 10),
@@ -54,7 +64,7 @@ def command(tool, job, table, output):
         return split(table, "--shuffle", *holdout, "-O", output / job.files)
     if tool == "batchcli":
         options = ["-o", output, "-f", job.shards] if job.shards else ["--label", "label"]
-        return split(table, "-b", job.batch_size, "--shuffle", *options)
+        return split(table, "-b", job.batch_size, "--shuffle", *options, *job.flags)
     if tool in SCRIPTS:
         header_lines = int(table.suffix == ".csv")
         return ["sh", "-c", SCRIPTS[tool], "sh", table, job.batch_size, output, header_lines]

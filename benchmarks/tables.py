@@ -119,6 +119,24 @@ def series(rows, random):
     )
 
 
+def users(rows, random):
+    names = "user" + pl.Series(random.integers(0, rows // 4, rows)).cast(pl.String)
+    return pl.DataFrame(
+        {"user": names, **{f"x{number}": random.random(rows).round(5) for number in range(8)}}
+    )
+
+
+def sparse(rows, random):
+    """Lines of LIBSVM, each with 100 of 50,000 features."""
+    indices = 500 * np.arange(100) + random.integers(1, 501, (rows, 100))
+    values = random.integers(1, 10_000, (rows, 100)) / 10_000
+    pairs = [
+        pl.Series(indices[:, place]).cast(pl.String) + ":" + pl.Series(values[:, place]).cast(pl.String)
+        for place in range(100)
+    ]
+    return pl.select(line=pl.concat_str([pl.Series(random.integers(0, 2, rows)), *pairs], separator=" "))
+
+
 TABLES = {
     "numeric": (numeric, 2_000_000, {}),
     "tenfold": (numeric, 20_000_000, {}),
@@ -145,6 +163,8 @@ TABLES = {
     "chat": (partial(source, "chat"), 100_000, {}),
     "series": (series, 1_000_000, {}),
     "census": (census, 1_000_000, {}),
+    "users": (users, 4_000_000, {}),
+    "sparse": (sparse, 20_000, {"include_header": False, "quote_style": "never"}),
     "repeating": (repeating, 2_000_000, {}),
 }
 

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchcli.core import compute as pc
 from batchcli.core import prices
 from batchcli.core.arrays import Ints
 from batchcli.core.arrow_types import find_leaves, is_bytes, is_text
@@ -419,7 +418,9 @@ def _is_noise(floats: pa.Array) -> bool:
 
 def _looks_like_ids(column: pa.ChunkedArray) -> bool:
     """Whether a long column's first values all differ. A dictionary of such values costs time and room."""
-    return len(column) > 4 * _SAMPLE_VALUES and len(pc.unique(column[:_SAMPLE_VALUES])) == _SAMPLE_VALUES
+    return (
+        len(column) > 4 * _SAMPLE_VALUES and len(set(column[:_SAMPLE_VALUES].to_pylist())) == _SAMPLE_VALUES
+    )
 
 
 def _find_parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:

@@ -73,6 +73,8 @@ class ScannedBlock(Generic[Content]):
     rejected: list[Rejected]
     blank_lines: Ints  # the numbers of the blank lines that are not rows
     row_lines: Ints  # the line numbers of the rows, or at least of the first and the last
+    # The records themselves, if they will be copied as they are, and all of them are rows.
+    records: Records | None = field(default=None, kw_only=True)
 
 
 @record
@@ -115,7 +117,8 @@ class BlockIndex(Generic[Content]):
         self, span: range, budget: Budget, is_usable: Callable[[Content], bool] = bool
     ) -> Iterator[LazyBlock[Content]]:
         """Yield the blocks that hold rows in `span`. Content kept in memory is given only if it `is_usable`."""
-        in_order = enumerate(self.read_all())
+        # A file in which one can't seek is read from its start, and only as far as a block is needed.
+        unread_blocks = enumerate(self.read_all())
         stop = 0
         for number, extent in enumerate(self.extents):
             start = stop
@@ -130,7 +133,7 @@ class BlockIndex(Generic[Content]):
             elif self._is_seekable:
                 load = partial(self._read_again, extent)
             else:
-                records = next((records for own_number, records in in_order if own_number == number), None)
+                records = _skip_to_block(unread_blocks, number)
                 load = partial(self._parse_if_unchanged, records, extent)
             yield LazyBlock(start, extent, load)
 
@@ -155,6 +158,11 @@ class BlockIndex(Generic[Content]):
         if records is None or _checksum(records) != extent.checksum:
             raise changed_input_error(self.source.origin.name)
         return self.parse(records, extent)
+
+
+def _skip_to_block(blocks: Iterator[tuple[int, Records]], wanted: int) -> Records | None:
+    """Return the block with this number, or None if the file now ends before it."""
+    return next((records for number, records in blocks if number == wanted), None)
 
 
 def _identity(content: Content) -> Content:
@@ -270,11 +278,15 @@ class RecordFile(TypedReader, Generic[Parsed]):
         """Scan the file, and yield each block as `parse` gives it. Later passes use `parse_again`."""
         read_all = partial(self.records, block_size)
         self.block_index = BlockIndex(self.source, self.record_dialect, None, read_all, parse_again)
-        scan = TextScan(self.block_index, is_strict=self.options.rejects is None)
+        scan = TextScan(
+            self.block_index, self.options.rejects is None, keeps_content=not self._is_only_copied
+        )
         blocks = context.map(
             partial(self._scan_block, parse), read_all(context.budget), lambda records: 2 * records.size
         )
-        for block in scan.run(blocks, context):
+        for number, block in enumerate(scan.run(blocks, context)):
+            if block.records and not context.cluster:
+                context.budget.keep((self._records_key, number), _as_chunk(block.records), block.extent.size)
             yield block.content
         self.rows = scan.rows
         self.rejected = scan.rejected
@@ -289,7 +301,18 @@ class RecordFile(TypedReader, Generic[Parsed]):
             is_blank = records.are_blank(LINES)
             blank_lines = records.lines[is_blank]
             row_lines = records.lines[self.are_rows(records) & ~is_blank]
-        return ScannedBlock(parsed, parsed.extent, parsed.rejected, blank_lines, row_lines)
+        copied = records if self._is_only_copied and parsed.extent.rows == len(records) else None
+        return ScannedBlock(parsed, parsed.extent, parsed.rejected, blank_lines, row_lines, records=copied)
+
+    @property
+    def _is_only_copied(self) -> bool:
+        """Whether no value is needed after the scan, which then keeps the records and not their parsed content."""
+        return self.options.only_used == ()
+
+    @property
+    def _records_key(self) -> object:
+        """The budget keeps a block's records under this key and the block's number."""
+        return self.block_index.key, RECORD.name
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
         return self.block_index.block_sizes(self.rows)
@@ -306,12 +329,15 @@ class RecordFile(TypedReader, Generic[Parsed]):
         def take_records(records: Records, extent: Extent) -> Chunk:
             if len(records) > extent.rows:
                 records = records.select(self.are_rows(records) & ~np.isin(records.lines, bad_lines))
-            return Chunk(len(records), [Cells(records.text, RECORD.type)])
+            return _as_chunk(records)
 
         index: BlockIndex[Any] = self.block_index
-        # With no key, the parsed content that the scan kept is passed over.
-        blocks = replace(index, key=None, parse=take_records).blocks(span, context.budget)
+        blocks = replace(index, key=self._records_key, parse=take_records).blocks(span, context.budget)
         chunks = (
             (block.first_row, LazyChunk(block.extent.rows, block.extent.size, block.load)) for block in blocks
         )
         return clip_to_span(span, chunks)
+
+
+def _as_chunk(records: Records) -> Chunk:
+    return Chunk(len(records), [Cells(records.text, RECORD.type)])
