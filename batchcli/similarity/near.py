@@ -5,7 +5,8 @@
    about as often as their similarity says.
 2. The signatures are cut into *bands*. Texts that agree in a whole band share a *bucket*. In each bucket, a text takes
    as its partner the earlier text whose signature is closest. Only the nearest few hundred are tried, so that many
-   copies of one template take linear time.
+   copies of one template take linear time. Texts in such crowded buckets get a second round with narrower bands,
+   where two that share more than the template are likelier to meet in a small bucket.
 3. The true similarity of each such pair is computed, so no false pair is ever reported.
 
 The kernel has a loop for each step. The functions here that end in `_in_numpy` give the same results without it.
@@ -80,6 +81,9 @@ class Bands:
             if count * width <= _MOST_BINS:
                 break
         return cls(count, width)
+
+    def halved(self) -> "Bands":
+        return Bands(2 * self.count, self.width // 2)
 
     @property
     def bins(self) -> int:
@@ -189,20 +193,23 @@ class NearSearch:
     ) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
         """For each band, yield the targets by bucket, the queries, and the range of the targets that each may try."""
         order = order[self.has_text[order]].astype(np.int64, copy=False)
-        width = self._bands.width
-        self._context.begin("finding similar texts", self._bands.count, "bands")
-        for band in range(self._bands.count):
+        is_crowded = np.zeros(len(self._signatures), np.bool_)
+        for rows, is_first in self._sort_by_each_band(order, self._bands):
+            sizes = np.diff(np.flatnonzero(is_first), append=len(rows))
+            is_crowded[rows[np.repeat(sizes > _WINDOW, sizes)]] = True
+            yield _list_candidates(rows, is_first, is_query, is_target)
+        if self._bands.width > 1 and (is_query & is_crowded).any():
+            for rows, is_first in self._sort_by_each_band(order[is_crowded[order]], self._bands.halved()):
+                yield _list_candidates(rows, is_first, is_query, is_target)
+
+    def _sort_by_each_band(self, order: Ints, bands: Bands) -> Iterator[tuple[Ints, Mask]]:
+        """For each band, yield the texts by bucket, and which of them start a bucket."""
+        self._context.begin("finding similar texts", bands.count, "bands")
+        for start in range(0, bands.count * bands.width, bands.width):
             key_bytes = np.zeros((len(order), _LONGEST_BAND), np.uint8)
-            key_bytes[:, :width] = self._signatures[order, band * width : (band + 1) * width]
+            key_bytes[:, : bands.width] = self._signatures[order, start : start + bands.width]
             places, is_first = _sort_into_buckets(key_bytes.view(np.uint64)[:, 0])
-            rows = order[places]
-            targets_before: Ints = np.cumsum(is_target[rows]) - is_target[rows]
-            bucket_starts = np.maximum.accumulate(np.where(is_first, targets_before, 0))
-            has_candidates = is_query[rows] & (targets_before > bucket_starts)
-            # A query tries the targets before it in its own bucket, but only the last `_WINDOW` of them.
-            stops = targets_before[has_candidates]
-            starts = np.maximum(bucket_starts[has_candidates], stops - _WINDOW)
-            yield rows[is_target[rows]], rows[has_candidates], starts, stops
+            yield order[places], is_first
             self._context.advance(1)
 
     def _match(self, groups: Ints, targets: Ints, queries: Ints, starts: Ints, stops: Ints) -> Partners:
@@ -243,6 +250,21 @@ class NearSearch:
             is_below = shared * self._threshold.denominator < total * self._threshold.numerator
             partners[pairs[is_below]] = -1
         return Partners(partners, similarities)
+
+
+def _list_candidates(
+    rows: Ints, is_first: Mask, is_query: Mask, is_target: Mask
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """Given texts by bucket, return the targets, the queries, and where each query's range of targets starts
+    and stops.
+    """
+    targets_before: Ints = np.cumsum(is_target[rows]) - is_target[rows]
+    bucket_starts = np.maximum.accumulate(np.where(is_first, targets_before, 0))
+    has_candidates = is_query[rows] & (targets_before > bucket_starts)
+    # A query tries the targets before it in its own bucket, but only the last `_WINDOW` of them.
+    stops = targets_before[has_candidates]
+    starts = np.maximum(bucket_starts[has_candidates], stops - _WINDOW)
+    return rows[is_target[rows]], rows[has_candidates], starts, stops
 
 
 def _sort_into_buckets(keys: Hashes) -> tuple[Ints, Mask]:

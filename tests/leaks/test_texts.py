@@ -114,6 +114,26 @@ def test_a_pair_is_found_among_many_texts_of_one_template():
     )
 
 
+@pytest.mark.slow
+def test_nearly_every_pair_is_found_among_texts_that_are_all_almost_similar():
+    generator = random.Random(0)
+    slots = range(2, 60, 12)
+
+    def make_word():
+        return "".join(generator.choices(string.ascii_lowercase, k=generator.randint(4, 8)))
+
+    def refill(words, places):
+        return [make_word() if place in places else word for place, word in enumerate(words)]
+
+    template = [make_word() for _ in range(60)]
+    forms = [refill(template, slots) for _ in range(12_000)]
+    variants = [refill(form, generator.sample(slots, 3)) for form in forms[:2000]]
+    texts = [" ".join(words) for words in forms + variants]
+    copies = {12_000 + row for row in range(2000) if similarity(texts[row], texts[12_000 + row]) >= 0.85}
+    assert len(copies) > 1000
+    assert len(copies & set(kept_rows(texts, "--dedupe", "--near", "text"))) <= len(copies) / 100
+
+
 def test_between_tables_repeats_within_the_input_stay():
     save({"question": ["what is the capital of france?", None]}, "bench.parquet")
     texts = ["own text", "What is the capital of France", "own text"]
