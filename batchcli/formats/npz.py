@@ -365,7 +365,10 @@ class NpzDecoder(ShardDecoder):
 
 
 def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.Array:
-    """Return a column's places in a matrix as an array of its type. `width` is None unless its values are lists."""
+    """Turn the part of a matrix that holds one column into an Arrow array.
+
+    `width` is None unless its values are lists.
+    """
     storage_type = working_type(getattr(type, "storage_type", type))
     item_type = storage_type if width is None else storage_type.value_type
     flat = block.ravel().tolist() if block.dtype.kind == "U" else block.ravel()
@@ -376,6 +379,7 @@ def _from_matrix(block: np.ndarray, type: pa.DataType, width: int | None) -> pa.
         bounds = pa.array(np.arange(len(block) + 1) * width)
         values = recast(pa.LargeListArray.from_arrays(bounds, values), storage_type)
     if isinstance(type, pa.FixedShapeTensorType):
+        # The matrix has each tensor in row-major order, so undo the type's permutation of its axes.
         values = reorder_items(values, np.argsort(tensor_order(type).ravel()))
     if isinstance(type, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(type, recast(values, type.storage_type))

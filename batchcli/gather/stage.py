@@ -147,7 +147,7 @@ def _assemble(
     unit = assembly.assembler.unit
     kept = None if schedule.is_replay else _RowsInMemory.encode(passes, epochs.wanted)
     first = [next(epochs.plans, [])]
-    if kept and kept.crowd_out_a_file(unit, budget, first[0]):
+    if kept and kept.would_crowd_out_a_file(unit, budget, first[0]):
         kept = None
         release_freed_memory()
     plans_by_epoch = _put_back(first, epochs.plans)
@@ -211,13 +211,16 @@ class _RowsInMemory:
         store.seal()
         return cls(store, store_position_of_row)
 
-    def crowd_out_a_file(self, unit: Unit, budget: Budget, plans: list[Plan]) -> bool:
+    def would_crowd_out_a_file(self, unit: Unit, budget: Budget, plans: list[Plan]) -> bool:
         """Whether the largest file has room to be written only if these rows wait on disk instead."""
-        if unit.grain or not unit.segment_bytes or not self.store.size:
+        is_written_in_segments = unit.segment_bytes and not unit.grain
+        if not (is_written_in_segments and self.store.size):
             return False
-        rows_by_file = (np.diff(plan.batches.bounds[plan.edges(unit.batches)]) for plan in plans)
+        batches_per_file = unit.batches
+        rows_by_file = (np.diff(plan.batches.bounds[plan.edges(batches_per_file)]) for plan in plans)
         most_rows = int(max((rows.max(initial=0) for rows in rows_by_file), default=0))
-        extra = extra_assembly_bytes(unit, self.store.size * most_rows // self.store.rows, 0, budget)
+        file_bytes = self.store.size * most_rows // self.store.rows
+        extra = extra_assembly_bytes(unit, file_bytes, grain_size=0, budget=budget)
         return extra > 0 and budget.fits(extra) and not budget.fits(self.store.size + extra)
 
     def cut_blocks(self, unit: Unit, budget: Budget, plan: Plan) -> Iterator[Block]:

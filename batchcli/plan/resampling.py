@@ -134,8 +134,10 @@ class BalancedDrawer(Drawer):
                     f"{sizes.min():,}, which allows {most:,}; lower {flag('--num-samples')}, or let rows repeat"
                 )
             return sample_count or most
-        if draws := sample_count or _draws_to_see_all(self.keys):
-            return draws
+        if sample_count:
+            return sample_count
+        if reasonable_draws := _draws_to_see_all(self.keys):
+            return reasonable_draws
         raise OptionError(
             f"balancing {counted(len(sizes), 'class', 'classes')} takes {len(sizes) * int(sizes.max()):,} draws to "
             f"see every row; check the class column, or set the epoch's length with {flag('--num-samples')}"

@@ -278,4 +278,5 @@ def _is_unfinished(head: bytes, options: InputOptions) -> bool:
         ",;\t|", key=lambda candidate: head.count(candidate.encode())
     )
     dialect = Dialect(delimiter, backslashes=options.quoting == "backslash", comment=options.comment)
+    # It is not yet known whether spaces may stand before a quote, so wait only if the cell is open either way.
     return Quotes(data, replace(dialect, padded=True)).left_open and Quotes(data, dialect).left_open

@@ -136,11 +136,11 @@ def _spell_as_levels(partitions: Partitions) -> list[str]:
 
 def _spell_as_words(partitions: Partitions, text_before: str) -> list[str]:
     """Return what stands for each partition in a pattern of --output-file, where `text_before` precedes the field."""
-    # After COL=, readers take the word for a value, and an escaped minus sign would make the column text.
-    unsafe = _NULL_WORD if text_before.endswith("=") else _UNSAFE_START
+    # A leading sign such as a minus is escaped, except after COL=, where readers must still see a number.
+    pattern_to_escape = _NULL_WORD if text_before.endswith("=") else _UNSAFE_START
     if len(partitions.columns) > 1:
-        unsafe += "|,"
-    words = [",".join(names) for names in _name_values(partitions, unsafe)]
+        pattern_to_escape += "|,"
+    words = [",".join(names) for names in _name_values(partitions, pattern_to_escape)]
     if text_before and not text_before.endswith("/"):
         return words
     # At the start of a name, Hive's word for a null would hide the file from readers.

@@ -246,6 +246,7 @@ class PlainFiles(StagedDestination):
     # Staging.
 
     def _claim(self, cleanup: ExitStack, reporter: Reporter) -> None:
+        """Check and lock the names, and read the seed of any earlier run from the manifest."""
         self._check()
         self._lock(cleanup)
         if self._manifest_file:

@@ -43,7 +43,7 @@ class _ObjectStore(FileStore):
 
     def put(self, path: str, pieces: Pieces) -> None:
         with writing_folder(display_path(self._url)):
-            if self._lease and not self._lease.is_safe():
+            if self._lease and not self._lease.renew_if_due():
                 raise OutputError(f"{display_path(self._url)}: {_TAKEN_OVER}")
             if isinstance(pieces, list):
                 remote.write(join_path(self._url, path), b"".join(pieces))

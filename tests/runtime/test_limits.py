@@ -141,10 +141,10 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
     classes = Categories((chance.random(rows) < 0.1).astype(np.int64), 2, str)
     keys = Keys(
         rows,
-        classes if options.stratify else None,
-        Categories(np.arange(rows) // 2, rows // 2, str) if options.group else None,
-        chance.random(rows) ** 8 if options.weights else None,
-        chance.integers(1, 99, rows) if options.length else None,
+        classes=classes if options.stratify else None,
+        groups=Categories(np.arange(rows) // 2, rows // 2, str) if options.group else None,
+        weights=chance.random(rows) ** 8 if options.weights else None,
+        lengths=chance.integers(1, 99, rows) if options.length else None,
         partitions=np.arange(rows) // 2 % 1000 if options.partition_by else None,
         sources=Sources(np.arange(rows) % 2, "ab") if options.mix else None,
     )

@@ -105,9 +105,11 @@ class Cursor:
             self.order.set_epoch(epoch)
 
     def open_pass(self) -> Pass:
+        """Start an iteration: where a loaded state left off, or else at the start of the next epoch."""
         loaded = self._find_loaded_state()
         self._restore_global_generator()
         state = dict(loaded or self._describe_next_epoch())
+        # The generators as they are when `iter` is called decide the order, so a resume needs them.
         if not state["generators_at_iter"]:
             state["generators_at_iter"] = self._get_generator_states()
         stream = StreamProgress([None] * self._stream_settings.get("num_workers", 0))

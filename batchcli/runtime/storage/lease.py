@@ -61,8 +61,8 @@ class Lease:
         """Whether the lock object is still this run's. A run that was suspended for long may have lost it."""
         return bool(_read_holder(self._url).get("token") == self._token)
 
-    def is_safe(self) -> bool:
-        """Whether no other run can have taken the lock. The store is asked only if the last renewal is old."""
+    def renew_if_due(self) -> bool:
+        """Renew the lease if its last renewal is old. Return False if another run has taken it."""
         if time.time() - self._renewed_at > LEASE_SECONDS / 2:
             if not self.is_ours():
                 return False

@@ -210,8 +210,8 @@ class _BatchRunner:
         self._seconds_between_starts = setup.options.seconds_between_starts()
         self._next_start = 0.0
 
-    def read_journal(self, batch: CommandBatch, key: EntryKey | None) -> Spool | None:
-        """Return the batch's output if the journal has a usable entry for it."""
+    def finish_from_journal(self, batch: CommandBatch, key: EntryKey | None) -> Spool | None:
+        """If the journal has a usable entry for the batch, count the batch as done and return its output."""
         output = Spool(self._context.scratch)
         try:
             if self._journal and key and self._journal.read(key, output):
@@ -226,7 +226,7 @@ class _BatchRunner:
 
     def run(self, batch: CommandBatch, key: EntryKey | None) -> Spool | CommandError | None:
         """Return the batch's output, an error if it has failed for good, or None if the run was stopped first."""
-        if output := self.read_journal(batch, key):
+        if output := self.finish_from_journal(batch, key):
             return output
         attempt = 0
         while self._wait_for_turn():
@@ -367,7 +367,7 @@ class CommandSink(Sink[list[CommandBatch], Result]):
 
     def _count_journal_entries(self, batches: Iterator[_KeyedBatch]) -> None:
         for batch, key in batches:
-            if output := self._runner.read_journal(batch, key):
+            if output := self._runner.finish_from_journal(batch, key):
                 output.clear()
             batch.clear()
 
