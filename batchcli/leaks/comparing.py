@@ -222,9 +222,7 @@ class Comparison:
         else:
             pairs = self._pair_shared_columns()
         columns = [ours for ours, _ in pairs]
-        matches = self._join(pairs)
-        if not entries and (matches < 0).all():
-            self._warn_if_ids_hide_matches(pairs)
+        matches = self._join(pairs) if entries else self._join_whole_rows(pairs)
         return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
 
     def match_raw_rows(
@@ -260,25 +258,35 @@ class Comparison:
         except InputError:
             return no_match
 
-    def _warn_if_ids_hide_matches(self, pairs: Sequence[tuple[Column, Column]]) -> None:
-        """Warn of rows that differ only in their ids. Only the user knows whether those are copies."""
+    def _join_whole_rows(self, pairs: Sequence[tuple[Column, Column]]) -> Ints:
+        """Join the rows, and warn of any that differ only in their ids.
+
+        Only the user knows whether those are copies.
+        """
         ids = [ours.name for ours, _ in pairs if self._is_row_id(ours)]
         pairs_without_ids = [(ours, other) for ours, other in pairs if ours.name not in ids]
         if not ids or not pairs_without_ids:
-            return
-        if count := int((self._join(pairs_without_ids) >= 0).sum()):
+            return self._join(pairs)
+        # Rows that differ without their ids differ with them too, so clean tables take a single pass.
+        loose_matches, has_only_ids = self._find_first_equals(pairs_without_ids)
+        if (loose_matches < 0).all():
+            return loose_matches
+        matches = self._join(pairs)
+        count = int((loose_matches[~has_only_ids] >= 0).sum())
+        if count and (matches < 0).all():
             self._context.warn(
                 f"apart from {listed(ids)}, {self._other.name} has {counted(count, 'row')} of {self._ours.name}; "
                 f"to count such rows as equal, name the other columns with {flag('--match')}, "
                 f"or the ids with {flag('--exclude')}"
             )
+        return matches
 
     def _is_row_id(self, column: Column) -> bool:
         """Whether a column of our table is named like an id, and has no value twice."""
         if not _ID_NAME.search(column.name):
             return False
         digests, _ = read_digests(self._ours.table, [column], self._context)
-        return len(np.unique(digests[0])) == self._ours.table.rows
+        return bool(np.diff(np.sort(digests[0])).all())
 
     def find_shared_values(self, entry: str) -> Finding:
         """Find rows whose value of one column of --group is in the other table."""
@@ -287,6 +295,12 @@ class Comparison:
 
     def _join(self, pairs: Sequence[tuple[Column, Column]]) -> Ints:
         """Return the first row of the other table that equals each of ours. A row with no value matches none."""
+        matches, has_no_value = self._find_first_equals(pairs)
+        matches[has_no_value] = -1
+        return matches
+
+    def _find_first_equals(self, pairs: Sequence[tuple[Column, Column]]) -> tuple[Ints, Mask]:
+        """Return the first row of the other table that equals each of ours, and which of ours have no value."""
         context = self._context
         context.budget.reserve(prices.row_matches(self._ours.table.rows + self._other.table.rows))
         conversions = [
@@ -315,8 +329,7 @@ class Comparison:
         candidates = np.flatnonzero(matches >= 0)
         is_false_match = our_digests[1][candidates] != other_digests[1][matches[candidates]]
         matches[candidates[is_false_match]] = -1
-        matches[has_no_value] = -1
-        return matches
+        return matches, has_no_value
 
     def find_similar(self, rule: Near) -> Finding:
         """Find, for each of our rows, a row of the other table whose text is similar enough for --near."""
