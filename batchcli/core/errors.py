@@ -42,7 +42,7 @@ class OutputError(BatchcliError):
 
     >>> split({"text": ["a"]}, output_file="texts.npz")
     Traceback (most recent call last):
-    batchcli.core.errors.OutputError: column 'text' is ...
+    batchcli.core.errors.OutputError: column 'text' has text, ...
     """
 
 
