@@ -51,7 +51,7 @@ def main():
         for part in arguments.parts or PARTS:
             if part in ("race", "variations"):
                 jobs = race.RACE if part == "race" else race.VARIATIONS
-                race.race(bench, [it for it in jobs if arguments.only in it.name])
+                race.race(bench, [job for job in jobs if arguments.only in job.name])
             elif part == "cliffs":
                 cliffs.cliffs(bench, arguments.only)
             elif part == "preparing":

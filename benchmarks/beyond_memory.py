@@ -65,9 +65,9 @@ def against_duckdb(bench):
 
 def shapes(bench, only):
     print(f"| job in {LIMIT_MB} MB | input MB | seconds | peak MB |\n|---|--:|--:|--:|")
-    for name, table, options in (it for it in SHAPES if only in it[0]):
+    for name, table, options in (shape for shape in SHAPES if only in shape[0]):
         path, is_piped = bench.table(table), "stdin" in name
-        words = [bench.table(it[1:-1]) if it[0] == "{" else it for it in options.split()]
+        words = [bench.table(word[1:-1]) if word[0] == "{" else word for word in options.split()]
         if "-o" in words:
             words.append(bench.output)
         elif "-O" in words:

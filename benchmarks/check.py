@@ -31,7 +31,9 @@ def from_lines(path, source):
         while batches := list(map(orjson.loads, lines.readlines(1 << 20))):
             sizes.update(len(batch[key]) for batch in batches for key in ("features", "labels"))
             rows = [
-                it.values() if isinstance(it, dict) else it for batch in batches for it in batch["features"]
+                row.values() if isinstance(row, dict) else row
+                for batch in batches
+                for row in batch["features"]
             ]
             columns = dict(zip(names, zip(*rows, strict=True), strict=True))
             columns["label"] = [label for batch in batches for label in batch["labels"]]
@@ -43,7 +45,7 @@ def from_shards(folder, source, source_format):
     if whole := next(folder.glob("whole.*"), None):
         return None, read(whole, whole.suffix, source)
     if (folder / "train.csv").exists():
-        train, test = (read(folder / it, ".csv", source) for it in ("train.csv", "test.csv"))
+        train, test = (read(folder / name, ".csv", source) for name in ("train.csv", "test.csv"))
         if len(train) != round(len(source) * 0.8):
             sys.exit(f"{folder}: train has {len(train)} of {len(source)} rows")
         return None, pl.concat([train, test])
@@ -56,7 +58,7 @@ def main(path, output, size):
     sizes, rows = from_shards(output, source, path.suffix) if output.is_dir() else from_lines(output, source)
     if path.suffix == ".txt":
         source, rows = (
-            it.with_columns(id=pl.col("text").str.extract(r"\d+", 0).cast(int)) for it in (source, rows)
+            frame.with_columns(id=pl.col("text").str.extract(r"\d+", 0).cast(int)) for frame in (source, rows)
         )
     if sizes and not (max(sizes) == min(size, len(source)) and len(sizes) <= 1 + bool(len(source) % size)):
         sys.exit(f"{output}: batches of {sorted(sizes)} rows, not {size}")

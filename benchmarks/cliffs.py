@@ -23,7 +23,7 @@ FILES = 10_000
 
 def cliffs(bench, only):
     print("| job | seconds | MB written | cost beside the plain job |\n|---|--:|--:|--:|")
-    jobs = [it for it in CLIFFS if it is CLIFFS[0] or only in it[0]]
+    jobs = [cliff for cliff in CLIFFS if cliff is CLIFFS[0] or only in cliff[0]]
     commands = [
         split(bench.table(table), "-b", 10, "--shuffle", "-l", "label", *options.split())
         for _, table, options in jobs

@@ -19,15 +19,15 @@ SCRIPTS = {
 def race(bench):
     batches = max(10, int(BATCHES * bench.scale))
     table, pieces = bench.scratch / "rows.jsonl", bench.scratch / "pieces"
-    lines = [f'{{"id":{it},"text":"row number {it}"}}\n' for it in range(batches * ROWS)]
+    lines = [f'{{"id":{number},"text":"row number {number}"}}\n' for number in range(batches * ROWS)]
     table.write_text("".join(lines))
     pieces.mkdir()
     for at in range(batches):
         (pieces / f"{at:06d}").write_text("".join(lines[at * ROWS : (at + 1) * ROWS]))
-    tools = [it for it in SCRIPTS if it == "batchcli" or shutil.which(it)]
+    tools = [tool for tool in SCRIPTS if tool == "batchcli" or shutil.which(tool)]
     commands = [
-        ["sh", "-c", f'{SCRIPTS[it]} >>"$2/out"', sys.executable, table, bench.output, ROWS, pieces]
-        for it in tools
+        ["sh", "-c", f'{SCRIPTS[tool]} >>"$2/out"', sys.executable, table, bench.output, ROWS, pieces]
+        for tool in tools
     ]
     for tool, command in zip(tools, commands, strict=True):
         bench.measure(command, True, check=python("benchmarks.commands", table, bench.output / "out", tool))

@@ -36,12 +36,13 @@ JOBS = [
 
 def race(bench, only):
     print(HEADING)
-    for job in (it for it in JOBS if only in it.name):
+    for job in (job for job in JOBS if only in job.name):
         tables, output = list(map(bench.table, job.tables.split())), bench.output / job.output
         script, check = (
-            python("benchmarks.preparing_peers", job.script + it, output, *tables) for it in ("", "_is_right")
+            python("benchmarks.preparing_peers", job.script + suffix, output, *tables)
+            for suffix in ("", "_is_right")
         )
         commands = [split(*tables, *job.options.split(), "-O", output), script]
-        for it in commands:
-            bench.measure(it, True, check=check)
+        for command in commands:
+            bench.measure(command, True, check=check)
         print_runs(job.name, ["batchcli", job.peer], bench.in_turns(commands, True))

@@ -42,9 +42,9 @@ def mix(output, *paths):
     import pyarrow.json
     from datasets import Dataset, interleave_datasets
 
-    sources = [Dataset(pyarrow.json.read_json(it), fingerprint=str(nth)) for nth, it in enumerate(paths)]
+    sources = [Dataset(pyarrow.json.read_json(path), fingerprint=str(nth)) for nth, path in enumerate(paths)]
     mixed = interleave_datasets(
-        [it.shuffle(0) for it in sources], WEIGHTS, 0, stopping_strategy="all_exhausted"
+        [source.shuffle(0) for source in sources], WEIGHTS, 0, stopping_strategy="all_exhausted"
     )
     mixed.select(range(sum(map(len, sources)))).to_json(output, batch_size=10_000, force_ascii=False)
 
@@ -53,8 +53,8 @@ def mix_is_right(output, *paths):
     import polars as pl
 
     rows, sources = pl.read_ndjson(output), list(map(pl.read_ndjson, paths))
-    shares = [(rows["source"] == it["source"][0]).mean() for it in sources]
-    is_near = all(abs(it - wanted) < 0.03 for it, wanted in zip(shares, WEIGHTS, strict=True))
+    shares = [(rows["source"] == source["source"][0]).mean() for source in sources]
+    is_near = all(abs(share - wanted) < 0.03 for share, wanted in zip(shares, WEIGHTS, strict=True))
     whole = pl.concat(sources)
     return is_near and len(rows) == len(whole) and rows.join(whole, rows.columns, "anti").is_empty()
 
@@ -81,7 +81,7 @@ def fit(output, path):
 def fit_is_right(output, path):
     import numpy as np
 
-    return all(np.allclose(np.load(output)[name], it) for name, it in _fitted(path).items())
+    return all(np.allclose(np.load(output)[name], wanted) for name, wanted in _fitted(path).items())
 
 
 def dedupe(output, path):

@@ -75,11 +75,15 @@ def race(bench, jobs):
     print(HEADING)
     for job in jobs:
         table = bench.table(job.table)
-        tools = [it for it in ("batchcli", *job.peers) if it not in SCRIPTS or shutil.which(it.split()[0])]
+        tools = [
+            tool for tool in ("batchcli", *job.peers) if tool not in SCRIPTS or shutil.which(tool.split()[0])
+        ]
         commands = [command(tool, job, table, bench.output) for tool in tools]
-        for it in commands:
+        for tool_command in commands:
             bench.measure(
-                it, job.shards, check=python("benchmarks.check", table, bench.output, job.batch_size)
+                tool_command,
+                job.shards,
+                check=python("benchmarks.check", table, bench.output, job.batch_size),
             )
         print_runs(job.name, tools, bench.in_turns(commands, job.shards))
 
@@ -87,6 +91,6 @@ def race(bench, jobs):
 def print_runs(job, tools, by_tool):
     ours = min(by_tool[0]).seconds
     for tool, runs in zip(tools, by_tool, strict=True):
-        seconds, peak = min(runs).seconds, max(it.peak for it in runs)
+        seconds, peak = min(runs).seconds, max(run.peak for run in runs)
         name, ratio = (job, "") if tool == "batchcli" else ("", f"{seconds / ours:.2f}×")
         print(f"| {name} | {tool} | {seconds:.2f} | {peak / 1e6:,.0f} | {ratio} |", flush=True)

@@ -55,7 +55,7 @@ def prose(rows, random):
 def wide(rows, random):
     """Like MNIST's pixels, four in five are 0."""
     pixels = random.integers(0, 256, (783, rows)) * (random.random((783, rows)) < 0.2)
-    columns = {f"pixel{nth}": it for nth, it in enumerate(pixels)}
+    columns = {f"pixel{nth}": column for nth, column in enumerate(pixels)}
     return pl.DataFrame({"id": np.arange(rows), **columns, "label": random.integers(0, 10, rows)})
 
 
@@ -63,7 +63,7 @@ def texts(lengths, random):
     letters = random.integers(ord("a"), ord("z"), 2 * max(lengths), np.uint8).tobytes().decode()
     starts = random.integers(0, max(lengths), len(lengths)).tolist()
     return pl.DataFrame(
-        {"text": [letters[at : at + it] for at, it in zip(starts, lengths, strict=True)]}
+        {"text": [letters[at : at + length] for at, length in zip(starts, lengths, strict=True)]}
     ).with_row_index("id")
 
 
@@ -91,8 +91,10 @@ def census(rows, random):
         for nth in range(6)
     }
     words = {
-        f"kind{it}": pl.Series([f"value-{nth}" for nth in range(it)]).gather(random.integers(0, it, rows))
-        for it in (2, 5, 9, 16)
+        f"kind{categories}": pl.Series([f"value-{nth}" for nth in range(categories)]).gather(
+            random.integers(0, categories, rows)
+        )
+        for categories in (2, 5, 9, 16)
     }
     return pl.DataFrame({**numbers, **words, "label": random.integers(0, 2, rows)})
 
@@ -145,7 +147,7 @@ TABLES = {
     "tiny": (numeric, 1000, {}),
     "label-first": (label_first, 2_000_000, {}),
     "partitioned": (partitioned, 2_000_000, {}),
-    "precise": (lambda *it: numeric(*it, digits=18), 1_000_000, {}),
+    "precise": (lambda *arguments: numeric(*arguments, digits=18), 1_000_000, {}),
     "exponents": (numeric, 2_000_000, {"float_scientific": True, "float_precision": 6}),
     "crlf": (numeric, 2_000_000, {"line_terminator": "\r\n"}),
     "semicolons": (numeric, 2_000_000, {"separator": ";"}),

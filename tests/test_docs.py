@@ -96,7 +96,7 @@ def helps():
 @pytest.mark.slow
 @needs_a_shell
 @pytest.mark.parametrize(
-    "page", [it for it in PAGES if BLOCK.search(it.read_text("utf-8"))], ids=lambda it: it.name
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_examples_print_what_is_shown(page, warm_shell):
     shutil.copytree(SAMPLES, "sample_data")
@@ -157,14 +157,14 @@ def test_links_lead_somewhere_and_every_page_is_linked():
         for page in PAGES
         for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
     }
-    assert [it for it in linked if not it.exists()] == []
-    assert {it.resolve() for it in PAGES[1:]} <= linked
+    assert [path for path in linked if not path.exists()] == []
+    assert {page.resolve() for page in PAGES[1:]} <= linked
 
 
 def test_links_to_a_section_find_its_heading():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-        return [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
     links = [
         (page.parent / target if target else page, anchor)

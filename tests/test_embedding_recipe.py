@@ -30,7 +30,7 @@ class Service(BaseHTTPRequestHandler):
             self.send_error(fault)
         else:
             server.paid.append(texts)
-            data = [{"index": at, "embedding": vector(it)} for at, it in enumerate(texts)]
+            data = [{"index": at, "embedding": vector(text)} for at, text in enumerate(texts)]
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"data": data[::-1]}).encode())
@@ -67,12 +67,12 @@ def test_each_text_gets_its_vector_and_is_paid_for_once(service):
     said = shell(line.replace("--timeout 60", "--timeout 4"))
     for phrase in ("HTTP Error 500", "HTTP Error 429", "ended after --timeout 4"):
         assert phrase in said
-    texts = [json.loads(it)["text"] for it in (SAMPLES / "texts.jsonl").read_text().splitlines()]
+    texts = [json.loads(record)["text"] for record in (SAMPLES / "texts.jsonl").read_text().splitlines()]
     rows = pq.read_table("embedded.parquet").to_pylist()
-    assert [(it["text"], it["embedding"]) for it in rows] == [(it, vector(it)) for it in texts]
+    assert [(row["text"], row["embedding"]) for row in rows] == [(text, vector(text)) for text in texts]
 
     Path("embedded.parquet").unlink()
     assert "ran 0 batches" in shell(line)
     assert pq.read_table("embedded.parquet").to_pylist() == rows
-    assert Counter(it for batch in service.paid for it in batch) == Counter(texts)
+    assert Counter(text for batch in service.paid for text in batch) == Counter(texts)
     assert max(sum(map(len, batch)) for batch in service.paid) <= 2000

@@ -21,8 +21,8 @@ def test_a_linear_model_trained_on_the_stream_recovers_the_parameters():
 
 def test_the_script_makes_the_committed_tables(tmp_path):
     runpy.run_path(str(SAMPLES / "make.py"))["main"](tmp_path)
-    assert {it.name for it in tmp_path.rglob("*.*")} == {
-        it.name for it in [*SAMPLES.glob("*.*"), *SAMPLES.glob("photos/*/*")]
+    assert {path.name for path in tmp_path.rglob("*.*")} == {
+        path.name for path in [*SAMPLES.glob("*.*"), *SAMPLES.glob("photos/*/*")]
     } - {"make.py"}
     for made in tmp_path.rglob("*.*"):
         if made.suffix == ".parquet":

@@ -71,11 +71,11 @@ def drawn_rows(draws):
 
 def saved(rows, stem, format):
     if format == "parquet":
-        return save({key: [it[key] for it in rows] for key in rows[0]}, f"{stem}.parquet")
+        return save({key: [row[key] for row in rows] for key in rows[0]}, f"{stem}.parquet")
     if format == "jsonl":
-        return save("".join(json.dumps(it) + "\n" for it in rows), f"{stem}.jsonl")
+        return save("".join(json.dumps(row) + "\n" for row in rows), f"{stem}.jsonl")
     with open(f"{stem}.csv", "w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([rows[0], *(it.values() for it in rows)])
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     return file.name
 
 
@@ -89,10 +89,10 @@ def check(batches, rows, words):
                 fitted.append((rows[index]["size"], features["size"]))
                 features = features | {"size": rows[index]["size"]}
             assert features | {"label": label} == rows[index]
-        assert "--max-tokens" not in words or sum(len(it["tokens"]) for it in batch["features"]) <= 20
-        assert "--partition-by" not in words or len({it["kind"] for it in batch["features"]}) == 1
-    assert [it for _, it in sorted(fitted)] == sorted(it for _, it in fitted)
-    wanted = [at for at, it in enumerate(rows) if "--dedupe" not in words or rows.index(it) == at]
+        assert "--max-tokens" not in words or sum(len(row["tokens"]) for row in batch["features"]) <= 20
+        assert "--partition-by" not in words or len({row["kind"] for row in batch["features"]}) == 1
+    assert [scaled for _, scaled in sorted(fitted)] == sorted(scaled for _, scaled in fitted)
+    wanted = [at for at, row in enumerate(rows) if "--dedupe" not in words or rows.index(row) == at]
     assert len(by_epoch) == 1 + ("--epochs" in words)
     for splits in by_epoch.values():
         found = Counter(index for indices in splits.values() for index in indices)
@@ -101,10 +101,10 @@ def check(batches, rows, words):
             words[words.index("--group") + 1].split(",") if "--group" in words else ["id"] * ("hash" in words)
         )
         for key in keys:
-            values = [{rows[it][key] for it in indices} for indices in splits.values()]
+            values = [{rows[row][key] for row in indices} for indices in splits.values()]
             assert sum(map(len, values)) == len(set().union(*values))
         if "--time" in words:
-            earlier, later = ([rows[it]["day"] for it in indices] for indices in splits.values())
+            earlier, later = ([rows[row]["day"] for row in indices] for indices in splits.values())
             assert max(earlier) < min(later)
 
 
@@ -117,7 +117,7 @@ def test_random_options_keep_the_promises(seed):
     ).split()
     # In turns, so that each input has rows of every time and group.
     halves = [rows[::2], rows[1::2]]
-    rows, inputs = halves[0] + halves[1], [saved(it, f"in{at}", format) for at, it in enumerate(halves)]
+    rows, inputs = halves[0] + halves[1], [saved(half, f"in{at}", format) for at, half in enumerate(halves)]
     call = [
         *inputs,
         "-l",
@@ -159,7 +159,7 @@ def test_random_options_keep_the_promises(seed):
 @pytest.mark.skipif(os.name != "posix", reason="kills processes")
 def test_a_kill_at_any_moment_loses_nothing(seed):
     draws = random.Random(seed)
-    save("id,text\n" + "".join(f"{it},row {it}\n" for it in range(30_000)))
+    save("id,text\n" + "".join(f"{number},row {number}\n" for number in range(30_000)))
     command, output, again = [
         ("split", ["-o", "out", "-f", "parquet"], ["--resume"]),
         ("split", ["-O", "out/{batch}.csv.gz"], ["--overwrite"]),
@@ -184,7 +184,7 @@ def test_a_kill_at_any_moment_loses_nothing(seed):
             wait_for("out")
             time.sleep(draws.uniform(0, seconds + 0.3))
             running.kill()
-        visible = {path: it for path, it in snapshot("out").items() if not path.startswith(".batchcli")}
+        visible = {path: data for path, data in snapshot("out").items() if not path.startswith(".batchcli")}
         assert visible.items() <= wanted.items()
         assert ".manifest.json" not in visible or visible == wanted
     assert whole(*again) == wanted

@@ -17,7 +17,7 @@ def described(batch):
     if hasattr(batch, "dtype") and hasattr(batch, "shape"):
         return str(batch.dtype).removeprefix("torch."), tuple(batch.shape), repr(batch.tolist())
     if isinstance(batch, Mapping):
-        return type(batch).__name__, [(key, described(it)) for key, it in batch.items()]
+        return type(batch).__name__, [(key, described(value)) for key, value in batch.items()]
     if isinstance(batch, list | tuple):
         return type(batch).__name__, list(map(described, batch))
     return repr(batch)

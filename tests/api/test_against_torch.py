@@ -39,15 +39,17 @@ def stream_of(library):
 
 @pytest.mark.parametrize(
     "name",
-    [it for it in bc.__all__ if hasattr(td, it) and "Dataset" not in it[-7:]]
+    [name for name in bc.__all__ if hasattr(td, name) and "Dataset" not in name[-7:]]
     + ["TensorDataset", "ConcatDataset", "ChainDataset"],
 )
 def test_signatures_start_as_torchs_and_add_only_keywords(name):
-    ours, theirs = (list(inspect.signature(getattr(it, name)).parameters.values()) for it in (bc, td))
+    ours, theirs = (
+        list(inspect.signature(getattr(library, name)).parameters.values()) for library in (bc, td)
+    )
     for mine, other in zip(ours[: len(theirs)], theirs, strict=True):
         assert (mine.name, mine.kind) == (other.name, other.kind)
         assert mine.default == other.default or isinstance(other.default, torch.Generator)
-    assert all(it.kind == it.KEYWORD_ONLY for it in ours[len(theirs) :])
+    assert all(parameter.kind == parameter.KEYWORD_ONLY for parameter in ours[len(theirs) :])
 
 
 WRONG = [
@@ -71,7 +73,10 @@ WRONG = [
     "DataLoader(DATA, drop_last=True, batch_sampler=[[0]])",
     "DataLoader(DATA, batch_size=None, drop_last=True)",
     "DataLoader(DATA, batch_size=0)",
-    *(f"setattr(DataLoader(DATA), {it!r}, None)" for it in ("dataset", "batch_size", "sampler", "drop_last")),
+    *(
+        f"setattr(DataLoader(DATA), {name!r}, None)"
+        for name in ("dataset", "batch_size", "sampler", "drop_last")
+    ),
     "iter(DataLoader(DATA, timeout=1))",
     "iter(DataLoader(DATA, num_workers=1, prefetch_factor=0))",
     "len(DataLoader(stream))",
@@ -124,7 +129,7 @@ WRONG = [
 @pytest.mark.parametrize("call", WRONG)
 def test_errors_are_of_torchs_types(call):
     def run(library):
-        names = {it: getattr(library, it) for it in bc.__all__ if hasattr(td, it)}
+        names = {name: getattr(library, name) for name in bc.__all__ if hasattr(td, name)}
         eval(call, globals() | names | {"stream": stream_of(library)})
 
     with pytest.raises((ValueError, TypeError, RuntimeError, AssertionError, LookupError)) as theirs:
@@ -204,7 +209,7 @@ CALLS = [
 @pytest.mark.parametrize("call", CALLS)
 def test_batches_and_the_generators_state_are_torchs(call):
     def run(library, loader=None):
-        names = {it: getattr(library, it) for it in bc.__all__ if hasattr(td, it)}
+        names = {name: getattr(library, name) for name in bc.__all__ if hasattr(td, name)}
         pairs, g = library.TensorDataset(torch.arange(46.0).view(23, 2), torch.arange(23)), seeded()
         names |= {
             "g": g,
@@ -229,7 +234,7 @@ def test_batches_and_the_generators_state_are_torchs(call):
 def test_distributed_sampler(count, ranks, drop_last):
     for rank in range(ranks):
         ours, theirs = (
-            it.DistributedSampler(range(count), ranks, rank, True, -3, drop_last) for it in (bc, td)
+            library.DistributedSampler(range(count), ranks, rank, True, -3, drop_last) for library in (bc, td)
         )
         for epoch in (None, None, 4):
             for sampler in (ours, theirs) if epoch else ():
@@ -260,7 +265,7 @@ def test_our_batch_samplers_count_epochs_inside_torchs_loader(workers):
 
 
 def test_streams_of_unequal_length_interleave_as_in_torch():
-    ours, theirs = (listed(it.DataLoader(Stream(20), 2, num_workers=3)) for it in (bc, td))
+    ours, theirs = (listed(library.DataLoader(Stream(20), 2, num_workers=3)) for library in (bc, td))
     assert ours == theirs
 
 
@@ -291,7 +296,7 @@ def test_a_state_restores_the_generator(settings):
 
 def test_one_ranks_state_resumes_another_with_torchs_sampler():
     first, second, resumed = (
-        bc.DataLoader(DATA, 2, sampler=td.DistributedSampler(DATA, 2, it)) for it in (0, 1, 1)
+        bc.DataLoader(DATA, 2, sampler=td.DistributedSampler(DATA, 2, rank)) for rank in (0, 1, 1)
     )
     first.sampler.set_epoch(6)
     second.set_epoch(6)

@@ -18,7 +18,7 @@ import batchcli as bc
 from batchcli.core import errors
 from tests.support import ROOT, SAMPLES, batchcli, manifest, same, save, snapshot
 
-DATA, CHURN, TEXTS = (SAMPLES / it for it in ("data.csv", "churn.csv", "texts.jsonl"))
+DATA, CHURN, TEXTS = (SAMPLES / name for name in ("data.csv", "churn.csv", "texts.jsonl"))
 
 
 def loaded_by(code):
@@ -44,7 +44,7 @@ def test_each_public_name_is_there_is_typed_and_is_documented():
 
 
 def test_every_error_class_is_public():
-    classes = {name for name, it in vars(errors).items() if isinstance(it, type)}
+    classes = {name for name, value in vars(errors).items() if isinstance(value, type)}
     assert classes == {name for name in bc.__all__ if name.endswith("Error")}
 
 

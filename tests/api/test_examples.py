@@ -18,7 +18,7 @@ def test_each_public_name_has_an_example_that_holds(module):
         names["torch"] = pytest.importorskip("torch")
     shutil.copytree(SAMPLES, "sample_data")
     library = importlib.import_module(module)
-    public = {it: getattr(library, it) for it in library.__all__ if it != "__version__"}
+    public = {name: getattr(library, name) for name in library.__all__ if name != "__version__"}
     for name, thing in public.items():
         if not thing.__module__.startswith("batchcli"):
             continue

@@ -16,9 +16,9 @@ from tests.support import ROOT
 from tests.test_docs import assert_current
 
 OPTIONS = {
-    name: it
+    name: option
     for group in (InputOptions, OrderOptions, OutputOptions, RunOptions, CommandOptions)
-    for name, it in group.declared().items()
+    for name, option in group.declared().items()
 }
 TABLE = """fill scale categories fit_from dtype encode_labels pad dedupe dedupe_by time series
     tokenizer tokenize completion eos special_tokens missing_text max_length oversize seq_len length
@@ -32,10 +32,10 @@ CLASSES = [
     (
         "TableKeywords",
         "TypedDict",
-        [*(it for it in InputOptions.declared() if it not in ("label", "features")), *TABLE.split()],
+        [*(name for name in InputOptions.declared() if name not in ("label", "features")), *TABLE.split()],
     ),
     ("HoldoutKeywords", "TableKeywords", HOLDOUT.split()),
-    ("SplitKeywords", "HoldoutKeywords", [it for it in OPTIONS if it not in CommandOptions.declared()]),
+    ("SplitKeywords", "HoldoutKeywords", [name for name in OPTIONS if name not in CommandOptions.declared()]),
     ("CheckKeywords", "TypedDict", [*TABLE_READING, *CHECK.split()]),
     ("RunKeywords", "SplitKeywords", list(OPTIONS)),
 ]
@@ -53,7 +53,10 @@ def annotation(name):
         Takes.TIME: "date | timedelta",
     }
     item = " | ".join(
-        ["Location" if option.is_path else "str", *(it for own, it in others.items() if own in takes)]
+        [
+            "Location" if option.is_path else "str",
+            *(type_name for own, type_name in others.items() if own in takes),
+        ]
     )
     item = "Any" if Takes.TYPE in takes else item
     types = [item]
@@ -78,4 +81,4 @@ def test_the_types_are_those_of_the_options():
 def test_help_shows_each_keyword(name):
     parameters = inspect.signature(getattr(batchcli, name)).parameters
     assert parameters["delimiter"].annotation == str | None
-    assert all(it.kind != it.VAR_KEYWORD for it in parameters.values())
+    assert all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -22,7 +22,7 @@ td, bt = torch.utils.data, pytest.importorskip("batchcli.torch")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:This process .* is multi-threaded"
 )
-SHARED = [it for it in bt.__all__ if hasattr(td, it)]
+SHARED = [name for name in bt.__all__ if hasattr(td, name)]
 DATA = list(range(23))
 
 
@@ -57,7 +57,7 @@ CALLS = [
     "DataLoader(pairs, 5, True, drop_last=True, num_workers=2)",
     "DataLoader(pairs, 5, True, num_workers=1, persistent_workers=True)",
     "DataLoader(pairs, None, True)",
-    "DataLoader(pairs, 5, True, collate_fn=lambda it: [type(it).__name__, it])",
+    "DataLoader(pairs, 5, True, collate_fn=lambda samples: [type(samples).__name__, samples])",
     "DataLoader(pairs, 5, sampler=RandomSampler(pairs, True, 70))",
     "DataLoader(pairs, 5, sampler=RandomSampler(pairs, False, 50))",
     "DataLoader(pairs, 5, sampler=RandomSampler(pairs), generator=torch.Generator().manual_seed(3))",
@@ -71,8 +71,8 @@ CALLS = [
     "DataLoader(pairs, 5, True, generator=torch.default_generator)",
     "DataLoader(pairs, batch_sampler=BatchSampler(RandomSampler(pairs), 4, True))",
     "DataLoader(random_split(pairs + pairs, [0.7, 0.3])[0], 5, True)",
-    "DataLoader([{'a': np.float32(it), 'b': str(it), 'c': np.ones(2)} for it in DATA], 5, True)",
-    "DataLoader([np.ones(2) * it for it in DATA], None)",
+    "DataLoader([{'a': np.float32(row), 'b': str(row), 'c': np.ones(2)} for row in DATA], 5, True)",
+    "DataLoader([np.ones(2) * row for row in DATA], None)",
     "DataLoader(Noisy(), 2, True)",
     "DataLoader(Noisy(), 2, True, num_workers=2)",
     "DataLoader(Jitter(), 2)",
@@ -83,7 +83,7 @@ CALLS = [
 def made(call, library, seed=0):
     torch.manual_seed(seed)
     pairs = library.TensorDataset(torch.arange(46.0).view(23, 2), torch.arange(23))
-    return eval(call, globals() | {it: getattr(library, it) for it in SHARED} | {"pairs": pairs})
+    return eval(call, globals() | {name: getattr(library, name) for name in SHARED} | {"pairs": pairs})
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -91,7 +91,10 @@ def test_names_are_torchs_with_only_keywords_added(name):
     ours, theirs = getattr(bt, name), getattr(td, name)
     assert not inspect.isclass(theirs) or issubclass(ours, theirs)
     mine, others = (
-        [(it.name, it.kind, it.default) for it in inspect.signature(each).parameters.values()]
+        [
+            (parameter.name, parameter.kind, parameter.default)
+            for parameter in inspect.signature(each).parameters.values()
+        ]
         for each in (ours, theirs)
     )
     assert mine[: len(others)] == others
@@ -111,7 +114,7 @@ def test_batches_and_the_global_generator_are_torchs(call):
 
 
 @pytest.mark.parametrize(
-    "call", [it for it in CALLS if "Noisy(), 2, True, num" not in it and "random_split" not in it]
+    "call", [call for call in CALLS if "Noisy(), 2, True, num" not in call and "random_split" not in call]
 )
 @pytest.mark.parametrize("count", [2, None])
 def test_a_state_resumes_this_epoch_and_the_next(call, count):
@@ -146,12 +149,12 @@ def test_batch_samplers_follow_torchs_seed_and_keep_their_length():
     assert epochs(0) == epochs(0) != epochs(1)
     plain = bc.GroupedBatchSampler(groups, 12, seed=0)
     assert len({len(list(plain)) for _ in range(12)}) > 1
-    for by_rank in ([epochs(1)], [epochs(0, world_size=2, rank=it) for it in range(2)]):
+    for by_rank in ([epochs(1)], [epochs(0, world_size=2, rank=rank) for rank in range(2)]):
         assert len({len(batches) for own in by_rank for batches in own}) == 1
         for epoch in zip(*by_rank, strict=True):
             batches = [batch for own in epoch for batch in own]
-            assert sorted(it for batch in batches for it in batch) == list(range(300))
-            assert sum(len({groups[it] for it in batch}) for batch in batches) == len(set(groups))
+            assert sorted(row for batch in batches for row in batch) == list(range(300))
+            assert sum(len({groups[row] for row in batch}) for batch in batches) == len(set(groups))
 
 
 def test_tables_and_shards_give_tensors():
@@ -174,7 +177,7 @@ class Slow(td.Dataset):
 
 def test_what_else_torch_does():
     found = listed(bt.DataLoader(Slow(), num_workers=2, in_order=False))
-    assert found != sorted(found) == [[it] for it in range(6)]
+    assert found != sorted(found) == [[number] for number in range(6)]
     doubled = bt.DataLoader(
         type("Twice", (Stream,), {"__iter__": lambda _: iter(range(2))})(2), None, num_workers=2
     )
@@ -205,12 +208,13 @@ def test_only_this_module_imports_torch():
 def test_a_redrawn_epoch_resumes_at_another_batch_size(epoch):
     groups = np.random.default_rng(epoch).integers(0, 30, 61)
     first, resumed = (
-        bt.DataLoader(range(61), batch_sampler=bt.GroupedBatchSampler(groups, it, seed=0)) for it in (6, 8)
+        bt.DataLoader(range(61), batch_sampler=bt.GroupedBatchSampler(groups, size, seed=0))
+        for size in (6, 8)
     )
     first.set_epoch(epoch)
     before = listed(islice(first, 4))
     resumed.load_state_dict(first.state_dict())
-    assert sorted(it for batch in before + listed(resumed) for it in batch) == list(range(61))
+    assert sorted(row for batch in before + listed(resumed) for row in batch) == list(range(61))
 
 
 def test_wrappers_and_subclasses_keep_their_say():

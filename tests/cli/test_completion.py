@@ -100,7 +100,7 @@ def test_names_that_a_terminal_would_obey_are_not_offered():
 
 
 def test_bash_gets_nothing_that_would_break_out_of_what_is_typed():
-    save({it: [1] for it in ODD_NAMES})
+    save({name: [1] for name in ODD_NAMES})
     assert offered("split data.parquet -l \\", "bash", "\\") == []
     assert offered('split data.parquet -l "', "bash") == ["unit price", ";reboot", "a*", "名称"]
 
@@ -138,7 +138,7 @@ def test_the_bash_script_inserts_names_as_text():
 
 def test_the_fish_script():
     script = "complete -C 'batchcli split data.csv -l '; complete -C 'batchcli split --labels-file=dat'"
-    found = [it.partition("\t")[0] for it in in_shell("fish", "--no-config", script=script)]
+    found = [line.partition("\t")[0] for line in in_shell("fish", "--no-config", script=script)]
     assert sorted(found) == sorted([*ODD_NAMES, "--labels-file=data.csv"])
 
 

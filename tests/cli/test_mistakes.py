@@ -11,7 +11,7 @@ TABLE = "id,amount,user,device\n1,2,a,x\n3,4,b,y\n"
 
 
 def test_the_short_help_fits_one_screen_and_names_real_flags():
-    brief, whole = (batchcli("split", it).stdout.decode() for it in ("-h", "--help"))
+    brief, whole = (batchcli("split", flag).stdout.decode() for flag in ("-h", "--help"))
     assert len(brief.splitlines()) <= 24
     assert max(map(len, brief.splitlines())) <= 80
     assert set(re.findall(r"--[a-z-]+", brief)) <= set(re.findall(r"--[a-z-]+", whole))

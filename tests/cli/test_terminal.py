@@ -15,7 +15,9 @@ pty = pytest.importorskip("pty")
 def on_a_terminal(*arguments, stop=None, **environment):
     screen, terminal = pty.openpty()
     settings = (
-        {key: it for key, it in os.environ.items() if key != "NO_COLOR"} | {"TERM": "xterm"} | environment
+        {key: value for key, value in os.environ.items() if key != "NO_COLOR"}
+        | {"TERM": "xterm"}
+        | environment
     )
     shown = b""
     with Popen([*COMMAND, *map(str, arguments)], stdout=terminal, stderr=terminal, env=settings) as run:

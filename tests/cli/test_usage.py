@@ -32,7 +32,7 @@ from tests.support import batchcli, ids, process, split
 )
 def test_bad_usage_exits_with_2(arguments, message, tmp_path):
     split(ids(3), *arguments).fails(2, message)
-    assert [it.name for it in tmp_path.iterdir()] == ["data.csv"]
+    assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_no_command_shows_the_help():
 
 def test_control_characters_in_messages_are_shown_not_obeyed():
     results = [batchcli("split", "no\x1b[2Jfile"), split("a\x1b]0;x\x07,b\n1,2\n", "-l", "zzz")]
-    assert all("\\x1b" in it.stderr and "\x1b" not in it.stderr for it in results)
+    assert all("\\x1b" in result.stderr and "\x1b" not in result.stderr for result in results)

@@ -32,7 +32,7 @@ from tests.support import (
 
 FORMATS = list(CODECS)
 TEXT_FORMATS = ["csv", "tsv", "jsonl"]
-TABLE_FORMATS = [it for it in FORMATS if it != "npz"]
+TABLE_FORMATS = [format for format in FORMATS if format != "npz"]
 CHURN = [SAMPLES / "churn.csv", "-l", "churned", "--seed", 3]
 EVERY_LEVEL = ["-b", 7, "--shuffle", "--seed", 1, "--splits", "dev=.2,train=.6,test=.2", "--epochs", 3]
 EVERY_LEVEL += ["--world-size", 3, "--uneven", "keep"]
@@ -59,12 +59,12 @@ def assert_replays(call, *storage, reading=()):
 
 def numbers(count=90):
     return save(
-        {"a": [it / 8 for it in range(count)], "n": range(count), "y": [it % 3 for it in range(count)]}
+        {"a": [row / 8 for row in range(count)], "n": range(count), "y": [row % 3 for row in range(count)]}
     )
 
 
 @pytest.mark.parametrize(
-    ("format", "codec"), [(name, it) for name, codecs in CODECS.items() for it in codecs]
+    ("format", "codec"), [(name, codec) for name, codecs in CODECS.items() for codec in codecs]
 )
 def test_every_format_and_compression(format, codec):
     assert_replays(
@@ -112,14 +112,16 @@ def test_sizes_and_workers_never_show(format, together, chunk_bytes):
     write(call, "--index-column", "row", "-f", format, "--batches-per-shard", together)
     wanted = lines("split", *call, "--start-batch", 1)
     with tuned(chunk_bytes=chunk_bytes):
-        assert [lines("cat", "out", "--start-batch", 1, "-j", it) for it in (1, 3)] == [wanted] * 2
+        assert [lines("cat", "out", "--start-batch", 1, "-j", jobs) for jobs in (1, 3)] == [wanted] * 2
 
 
 @pytest.mark.parametrize("format", TABLE_FORMATS)
 def test_no_indices_unless_the_shards_hold_them(format):
     call = [numbers(), "--shuffle", "--seed", 0]
     write(call, "-f", format)
-    assert lines("cat", "out") == [re.sub(rb'"indices":\[.*?\],', b"", it) for it in lines("split", *call)]
+    assert lines("cat", "out") == [
+        re.sub(rb'"indices":\[.*?\],', b"", line) for line in lines("split", *call)
+    ]
 
 
 AS_TYPED = (
@@ -171,7 +173,9 @@ def test_cutting_jsonl_records_equals_parsing_them():
         replayed = lines("cat", "out")
     as_a_table = lines("split", "out")
     # With a space in front, a record is no longer as we write it.
-    replace_shard(b"".join(b" " + it for it in Path("out/batch-000000.jsonl").read_bytes().splitlines(True)))
+    replace_shard(
+        b"".join(b" " + line for line in Path("out/batch-000000.jsonl").read_bytes().splitlines(True))
+    )
     assert (lines("cat", "out"), lines("split", "out")) == (replayed, as_a_table)
 
 
@@ -183,7 +187,7 @@ TRICKY = st.text('"\\,:{}[]a\n é', max_size=6)
 def test_json_punctuation_in_text_does_not_mislead(rows, name):
     first, lists, last = zip(*rows, strict=True)
     lists = pa.array(lists, pa.list_(pa.string()))
-    call = [save({f"k{name}": first, "lists": lists, "struct": [{f"k{name}": it} for it in last]})]
+    call = [save({f"k{name}": first, "lists": lists, "struct": [{f"k{name}": value} for value in last]})]
     assert_replays(call, "-f", "jsonl")
     assert lines("split", "out", "--exclude", "row") == lines("split", *call)
 
@@ -208,14 +212,14 @@ def test_jsonl_records_of_another_form_are_parsed(second):
 @pytest.mark.parametrize("pad", [["0"], ["null"], ["a=-1"]], ids=str)
 def test_padding_is_each_batchs_own(format, pad):
     lengths = [3, 1, 0, 0, 2, 5, 1]
-    other = [[0.5] * (2 if "=" in pad[0] else it % 3) for it in range(7)]
-    table = save({"a": [list(range(it)) for it in lengths], "b": other, "y": list("abcdefg")})
+    other = [[0.5] * (2 if "=" in pad[0] else row % 3) for row in range(7)]
+    table = save({"a": [list(range(length)) for length in lengths], "b": other, "y": list("abcdefg")})
     assert_replays([table, "-l", "y", "-b", 2, "--pad", *pad], "-f", format, "--batches-per-shard", 3)
 
 
 def non_finite():
     values = [1.5, float("nan"), float("inf"), None]
-    return save({"x": values, "list": [[it] for it in values]})
+    return save({"x": values, "list": [[value] for value in values]})
 
 
 @pytest.mark.parametrize("format", TABLE_FORMATS)
@@ -223,7 +227,7 @@ def non_finite():
 def test_non_finite_values(format, rule):
     write([non_finite()], "--index-column", "row", "-f", format, "--non-finite", "string")
     wanted, found = (
-        batchcli(*it, "--non-finite", rule) for it in (["split", "data.parquet"], ["cat", "out"])
+        batchcli(*command, "--non-finite", rule) for command in (["split", "data.parquet"], ["cat", "out"])
     )
     assert found == wanted
     batchcli("cat", "out", "--non-finite", "error").fails(1, "column 'x', row 1")
@@ -260,7 +264,7 @@ def test_choices_mean_what_they_do_in_split(together):
     write(call, "-f", "csv", "--index-column", "row", "--batches-per-shard", together)
     for choice in CHOICES:
         assert lines("cat", "out", *choice.split()) == lines("split", *call, *choice.split()), choice
-    past = [batchcli(*it, "--start-batch", 4) for it in (["cat", "out"], ["split", *call])]
+    past = [batchcli(*command, "--start-batch", 4) for command in (["cat", "out"], ["split", *call])]
     past[0].fails(2, "past the end")
     assert past[0].stderr in past[1].stderr
 

@@ -27,8 +27,12 @@ def facts(*arguments):
 
 def totals(batches, key, name):
     return [
-        {name: value, "rows": sum(it["size"] for it in batches if it[key] == value), "batches": count}
-        for value, count in Counter(it[key] for it in batches).items()
+        {
+            name: value,
+            "rows": sum(batch["size"] for batch in batches if batch[key] == value),
+            "batches": count,
+        }
+        for value, count in Counter(batch[key] for batch in batches).items()
     ]
 
 
@@ -40,23 +44,27 @@ def test_the_facts_are_those_of_the_stream(format):
     with tuned(chunk_bytes=3000):
         found = facts("out")
     files = list(Path("out").rglob("batch-*"))
-    assert (found["shards"], found["bytes"]) == (len(files), sum(it.stat().st_size for it in files))
+    assert (found["shards"], found["bytes"]) == (len(files), sum(file.stat().st_size for file in files))
     assert (found["format"], found["batches"], found["source_rows"]) == (format, len(batches), 1000)
     assert (found["splits"], found["ranks"]) == (
         totals(batches, "split", "name"),
         totals(batches, "rank", "rank"),
     )
-    assert {it["size"]: it["batches"] for it in found["batch_sizes"]} == Counter(it["size"] for it in batches)
+    assert {entry["size"]: entry["batches"] for entry in found["batch_sizes"]} == Counter(
+        batch["size"] for batch in batches
+    )
     for epoch, wanted in zip(found["epochs"], totals(batches, "epoch", "epoch"), strict=True):
-        rows = [row for it in batches if it["epoch"] == wanted["epoch"] for row in it["indices"]]
+        rows = [row for batch in batches if batch["epoch"] == wanted["epoch"] for row in batch["indices"]]
         assert epoch == wanted | {
             "repeated_rows": len(rows) - len(set(rows)),
             "dropped_rows": 1000 - len(set(rows)),
         }
         assert epoch["repeated_rows"]
-    mix = Counter((label, it["split"]) for it in batches for label in it["labels"])
+    mix = Counter((label, batch["split"]) for batch in batches for label in batch["labels"])
     classes = found["labels"][0]["classes"]
-    assert {(it["value"], split): rows for it in classes for split, rows in it["by_split"].items()} == mix
+    assert {
+        (entry["value"], split): rows for entry in classes for split, rows in entry["by_split"].items()
+    } == mix
 
 
 @pytest.mark.parametrize(
@@ -88,7 +96,7 @@ def test_rejected_records_are_not_dropped_rows():
 
 
 def test_encoded_labels_show_what_they_were():
-    names = [f"class {it:02}" for it in range(30)]
+    names = [f"class {number:02}" for number in range(30)]
     write(
         save({"y": names[::-1], "tokens": [[1]] * 30}),
         "-l",
@@ -100,14 +108,16 @@ def test_encoded_labels_show_what_they_were():
         "i",
     )
     found = facts("out")
-    assert [(it["value"], it["original"]) for it in found["labels"][0]["classes"]] == list(enumerate(names))
-    assert [it["role"] for it in found["columns"]] == ["index", "label", "feature", "lengths"]
+    assert [(entry["value"], entry["original"]) for entry in found["labels"][0]["classes"]] == list(
+        enumerate(names)
+    )
+    assert [column["role"] for column in found["columns"]] == ["index", "label", "feature", "lengths"]
 
 
 def test_one_spelling_or_another_is_one_class():
     for format in ("csv", "jsonl"):
         write(save("y\n1.10\n1.1\n2\n"), "-l", "y", "-f", format, "--overwrite")
-        assert [(it["value"], it["rows"]) for it in facts("out")["labels"][0]["classes"]] == [
+        assert [(entry["value"], entry["rows"]) for entry in facts("out")["labels"][0]["classes"]] == [
             (1.1, 2),
             (2, 1),
         ]
@@ -116,8 +126,8 @@ def test_one_spelling_or_another_is_one_class():
 def test_a_level_another_label_and_the_folder_as_a_table():
     write(SAMPLES / "churn.csv", "--splits", "train=900,test=100", "--seed", 0)
     found = facts("out/test", "-l", "PLAN")
-    assert (found["rows"], [it["name"] for it in found["splits"]]) == (100, ["test"])
-    assert sum(it["rows"] for it in found["labels"][0]["classes"]) == 100
+    assert (found["rows"], [split["name"] for split in found["splits"]]) == (100, ["test"])
+    assert sum(entry["rows"] for entry in found["labels"][0]["classes"]) == 100
     assert facts("out", "--features", "plan")["kind"] == facts("out/train", "out/test")["kind"] == "table"
     batchcli("inspect", "out", "-l", "plans").fails(2, "did you mean 'plan'")
 
@@ -140,7 +150,9 @@ def test_a_bad_shuffle_shows_in_the_terminal():
     def order_line(*order):
         write(save(ids(16_000)), "-b", 4000, "--index-column", "row", "--seed", 0, "--overwrite", *order)
         (line,) = (
-            it for it in batchcli("inspect", "out").stdout.decode().splitlines() if it.startswith("order")
+            shown
+            for shown in batchcli("inspect", "out").stdout.decode().splitlines()
+            if shown.startswith("order")
         )
         return line.split()[1]
 
@@ -243,7 +255,7 @@ def places(value, path=()):
     children = (
         value.items() if isinstance(value, dict) else enumerate(value[:3]) if isinstance(value, list) else ()
     )
-    return [it for key, child in children for it in [(*path, key), *places(child, (*path, key))]]
+    return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_the_three_panels_show_the_batches_of_the_first_epoch():
     (mix, sizes, sources), _ = drawn("out")
     shares = [labels.count("a") / len(labels) for labels in stream.each("labels")]
     assert list(mix.patches[0].get_data().values) == pytest.approx(shares)
-    assert [it.get_text() for it in mix.get_legend().get_texts()] == ['"b"', '"a"']
+    assert [text.get_text() for text in mix.get_legend().get_texts()] == ['"b"', '"a"']
     assert list(sizes.patches[0].get_data().values) == stream.each("size")
     points = sorted(sources.collections[0].get_offsets().tolist())
     wanted = [(batch, row) for batch, rows in enumerate(stream.each("indices")) for row in rows]
@@ -69,24 +69,24 @@ def test_nothing_to_draw_gives_empty_panels():
     batchcli("split", save("a,b\n"), "-l", "b", "-o", "out")
     for arguments in (["out"], ["data.csv", "-l", "b"]):
         panels, _ = drawn(*arguments)
-        assert not any(it.patches for it in panels)
+        assert not any(panel.patches for panel in panels)
 
 
 def test_rare_and_missing_classes_fill_the_rest():
     (mix,), _ = drawn(save({"y": [None, *"abcdefghijkl"]}), "-l", "y")
-    assert [it.get_text() for it in mix.get_legend().get_texts()][:2] == ["missing", "other classes"]
+    assert [text.get_text() for text in mix.get_legend().get_texts()][:2] == ["missing", "other classes"]
     assert set(mix.patches[-1].get_data().values) == {1}
 
 
 def test_names_stay_text_whatever_the_fonts_and_settings():
     save({"$\\oops{$": ["$\\bad{$", "_x\x1b\u202e", "\U00013000", "猫"]})
-    ttflist = [it for it in matplotlib.font_manager.fontManager.ttflist if "DejaVu" in it.name]
+    ttflist = [font for font in matplotlib.font_manager.fontManager.ttflist if "DejaVu" in font.name]
     with (
         matplotlib.rc_context({"text.usetex": True}),
         mock.patch.object(matplotlib.font_manager.fontManager, "ttflist", ttflist),
     ):
         (mix,), notes = drawn("data.parquet", "-l", "0")
-    assert {it.get_text() for it in mix.get_legend().get_texts()} == {
+    assert {text.get_text() for text in mix.get_legend().get_texts()} == {
         '"$\\\\bad{$"',
         '"_x\\u001b\\u202e"',
         '"\\U00013000"',

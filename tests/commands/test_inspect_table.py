@@ -41,7 +41,7 @@ def shown(*arguments):
 
 
 def width(line):
-    return sum(2 if unicodedata.east_asian_width(it) in "WF" else 1 for it in line)
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in line)
 
 
 def test_the_facts_of_a_table():
@@ -107,13 +107,13 @@ def test_counts_equal_those_of_pandas(name, chunk_bytes):
     frame.to_json("data.jsonl", orient="records", lines=True, double_precision=15)
     with tuned(chunk_bytes=chunk_bytes):
         found = facts(name, "-l", "b,y")
-    assert {it["name"]: it["missing"] for it in found["columns"]} == frame.isna().sum().to_dict()
+    assert {column["name"]: column["missing"] for column in found["columns"]} == frame.isna().sum().to_dict()
     assert [row[0] for row in found["first_rows"]] == pytest.approx(list(frame.a[:5]))
     numbers, words = found["labels"]
-    assert {it["value"]: it["rows"] for it in words["classes"]} == frame.y.value_counts().to_dict()
+    assert {entry["value"]: entry["rows"] for entry in words["classes"]} == frame.y.value_counts().to_dict()
     counts, edges = np.histogram(frame.b.dropna(), 10)
-    assert [it["rows"] for it in numbers["ranges"]] == list(counts)
-    assert [it["low"] for it in numbers["ranges"]] == pytest.approx(edges[:-1])
+    assert [entry["rows"] for entry in numbers["ranges"]] == list(counts)
+    assert [entry["low"] for entry in numbers["ranges"]] == pytest.approx(edges[:-1])
 
 
 def test_nan_counts_as_missing_and_infinity_does_not():
@@ -122,7 +122,7 @@ def test_nan_counts_as_missing_and_infinity_does_not():
     )
     assert (found["columns"][0]["missing"], found["labels"][0]["missing"]) == (2, 2)
     assert found["first_rows"][:3] == [["NaN"], [None], ["-Infinity"]]
-    assert [it["rows"] for it in found["labels"][0]["ranges"]] == [4, *[3] * 9]
+    assert [entry["rows"] for entry in found["labels"][0]["ranges"]] == [4, *[3] * 9]
     assert "-1.7e+308 to" in shown("data.parquet", "-l", "x")
 
 
@@ -132,17 +132,19 @@ def test_every_type_as_a_column_and_as_a_label():
         file.write(table)
     found = facts("data.arrow", "-l", ",".join(TYPES))
     assert found["first_rows"] == batchcli("split", "data.arrow").rows
-    assert [it["missing"] for it in found["columns"]] == [3] + [1] * (len(TYPES) - 1)
+    assert [entry["missing"] for entry in found["columns"]] == [3] + [1] * (len(TYPES) - 1)
     for label, column in zip(
         found["labels"][1:], list(zip(*found["first_rows"], strict=True))[1:], strict=True
     ):
         is_list = "list" in label["name"] or label["name"] in ("tensor", "nested_dictionary")
-        values = [item for it in column if it for item in it] if is_list else column
+        values = [item for cell in column if cell for item in cell] if is_list else column
         wanted = Counter(
-            repr(it) for it in values if it is not None and (it != "" or "binary" in label["name"])
+            repr(value)
+            for value in values
+            if value is not None and (value != "" or "binary" in label["name"])
         )
-        assert {repr(it["value"]).replace("-0.0", "0.0"): it["rows"] for it in label["classes"]} == {
-            key.replace("-0.0", "0.0"): it for key, it in wanted.items()
+        assert {repr(entry["value"]).replace("-0.0", "0.0"): entry["rows"] for entry in label["classes"]} == {
+            key.replace("-0.0", "0.0"): count for key, count in wanted.items()
         }, label["name"]
 
 
@@ -158,24 +160,24 @@ def test_every_type_as_a_column_and_as_a_label():
 )
 def test_classes_or_ranges(values, kind):
     (label,) = facts(save({"y": values}), "-l", "y")["labels"]
-    assert [it for it in ("classes", "ranges") if label[it]] == [kind]
+    assert [key for key in ("classes", "ranges") if label[key]] == [kind]
 
 
 def test_too_many_classes_are_not_kept():
-    save({"word": [f"w{it}" for it in range(50)], "n": [*range(25)] * 2})
+    save({"word": [f"w{row}" for row in range(50)], "n": [*range(25)] * 2})
     with tuned(most_classes=22):
         word, number = facts("data.parquet", "-l", "word,n")["labels"]
         batchcli("inspect", "data.parquet", "-l", "word", "--plot", "a.png").fails(2, "no class mix")
     assert (word["distinct"], word["classes"], word["ranges"]) == (None, None, None)
-    assert (number["distinct"], sum(it["rows"] for it in number["ranges"])) == (None, 50)
+    assert (number["distinct"], sum(entry["rows"] for entry in number["ranges"])) == (None, 50)
 
 
 def test_input_options_and_a_labels_file():
     found = facts(
         SAMPLES / "features.csv", "--labels-file", SAMPLES / "labels.csv", "--on", "id", "--types", "age=text"
     )
-    assert [Path(it["path"]).name for it in found["inputs"]] == ["features.csv", "labels.csv"]
-    assert [(it["name"], it["type"], it["role"]) for it in found["columns"]] == [
+    assert [Path(source["path"]).name for source in found["inputs"]] == ["features.csv", "labels.csv"]
+    assert [(column["name"], column["type"], column["role"]) for column in found["columns"]] == [
         ("age", "string", "feature"),
         ("visits", "int64", "feature"),
         ("renewed", "int64", "label"),
@@ -187,7 +189,7 @@ def test_stdin_partitions_and_workbooks():
     assert (piped["path"], piped["dialect"]["delimiter"], piped["dialect"]["header"]) == ("stdin", " ", False)
     for year in range(6):
         save("a\tb\n1\t2\n", f"parts/year={year}/a.tsv")
-    assert [it["dialect"]["delimiter"] for it in facts("parts")["inputs"]] == ["\t"] * 6
+    assert [source["dialect"]["delimiter"] for source in facts("parts")["inputs"]] == ["\t"] * 6
     assert "and 2 more inputs" in shown("parts")
     book = openpyxl.Workbook()
     for row in (["a", "b"], [1, 2]):
@@ -225,7 +227,7 @@ def test_wide_characters_line_up_within_the_width():
     lines = shown("data.csv", "-l", "y").splitlines()
     assert max(map(width, lines)) <= 80
     rows = lines[lines.index("First rows") + 1 :][:3]
-    assert len({width(it.rpartition("  ")[0]) for it in rows}) == 1
+    assert len({width(row.rpartition("  ")[0]) for row in rows}) == 1
 
 
 def test_800_columns_fit_a_screen_and_show_the_odd_one():
@@ -269,4 +271,4 @@ def test_every_json_key_is_documented():
     call = [SAMPLES / "churn.csv", "-l", "spend,plan"]
     batchcli("split", *call, "--splits", "rows=.5,name=.5", "--world-size", 2, "-o", "out")
     page = (ROOT / "docs" / "inspect.md").read_text(encoding="utf-8")
-    assert [it for it in keys([facts(*call), facts("out")]) if f"`{it}`" not in page] == []
+    assert [key for key in keys([facts(*call), facts("out")]) if f"`{key}`" not in page] == []

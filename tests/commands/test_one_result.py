@@ -19,8 +19,8 @@ OUTPUTS = [
     ["--orient", "records"],
     ["--orient", "columns"],
     *(
-        ["-o", "out", "-f", it, "--batches-per-shard", 3]
-        for it in ("csv", "tsv", "parquet", "jsonl", "arrow")
+        ["-o", "out", "-f", format, "--batches-per-shard", 3]
+        for format in ("csv", "tsv", "parquet", "jsonl", "arrow")
     ),
     ["-o", "out", "--index-column", "row", "--escape-formulas"],
 ]
@@ -88,13 +88,13 @@ def test_workers_and_sizes_change_no_byte(source, output):
     st.lists(st.tuples(st.integers(0, 1099), st.integers(0, 6), st.sampled_from(ODD_CELLS)), max_size=6),
     st.sampled_from(OUTPUTS[:1] * 4 + OUTPUTS[3:6] + OUTPUTS[5:6] + OUTPUTS[-1:]),
     st.sampled_from(
-        [["--exclude", "e,f", "-l", it] for it in "acg"] + [[], ["--features", "b,c,d", "-l", "e"]]
+        [["--exclude", "e,f", "-l", label] for label in "acg"] + [[], ["--features", "b,c,d", "-l", "e"]]
     ),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from(["{}", "{}", '"{}"']),
 )
 def test_the_fast_path_gives_the_bytes_and_notes_of_the_general_path(odd_cells, output, selection, end, form):
-    rows = [list(map(form.format, it)) for it in mostly_numbers(1100, random.Random(1))]
+    rows = [list(map(form.format, numbers)) for numbers in mostly_numbers(1100, random.Random(1))]
     for row, position, cell in odd_cells:
         rows[-row][position] = cell
     path = save(as_csv(rows, end))
@@ -119,7 +119,7 @@ def test_the_kernel_writes_numbers_without_parsing_them(options, delimiter):
 
 def test_csv_and_parquet_give_the_same_batches():
     from_csv, from_parquet = (
-        batchcli("split", SAMPLES / it, *ORDER).batches for it in ("data.csv", "data.parquet")
+        batchcli("split", SAMPLES / name, *ORDER).batches for name in ("data.csv", "data.parquet")
     )
     assert same(from_csv, from_parquet)
 
@@ -138,7 +138,7 @@ def test_joined_numbers_and_late_quotes_give_the_bytes_of_the_general_path(outpu
     floats[1][[5, 6, 7, 500]] = 1, -0.0, 1e16, np.inf
     columns = [
         *floats,
-        *(it.astype(np.float32) for it in floats),
+        *(array.astype(np.float32) for array in floats),
         *chance.integers(-(2**62), 2**62, (2, 900)),
     ]
     columns += [[None if n == 800 else n for n in range(900)], *chance.integers(0, 255, (2, 900), np.uint8)]
@@ -146,7 +146,7 @@ def test_joined_numbers_and_late_quotes_give_the_bytes_of_the_general_path(outpu
         [f'"{n}"\\\n\x7f\u2028é' for n in range(900)],
         [None if n == 300 else "=x" for n in range(900)],
     ]
-    path = save({f"c{at}": it for at, it in enumerate(columns)})
+    path = save({f"c{at}": column for at, column in enumerate(columns)})
     with tuned(chunk_bytes=4000):
         fast = outcome(path, *output, "-l", "c0")
     with tuned(fast_paths=False):

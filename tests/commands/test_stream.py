@@ -115,7 +115,7 @@ def test_the_buffer_shuffles_as_documented(rows, size, step, seed):
     wanted += [buffer[at] for at in np.argsort(words(0, len(buffer)), kind="stable")]
     result = trickled(ids(rows), step, "--shuffle", "--buffer-size", size, "--seed", seed, "-b", 6)
     assert result.flat("indices") == wanted
-    assert result.rows == [[it] for it in wanted]
+    assert result.rows == [[value] for value in wanted]
 
 
 @pytest.mark.parametrize("step", [1, 1 << 20])
@@ -124,13 +124,13 @@ def test_the_buffer_shuffles_as_documented(rows, size, step, seed):
     [
         ("v\n1\n2\n3\n4\n5\n1.5\n7\n8\n", "v=float"),
         ("v\n1\n2\n3\n4\n5\n007\n7\n8\n", "v=text"),
-        ("\n" + "".join(f'{{"v":{it}}}\n' for it in (1, 2, 3, 4, 5, '"six"', 7, 8)), "v=text"),
+        ("\n" + "".join(f'{{"v":{value}}}\n' for value in (1, 2, 3, 4, 5, '"six"', 7, 8)), "v=text"),
     ],
 )
 def test_a_later_conflict_names_types(content, hint, step):
     result = trickled(content, step, "-b", 2)
     assert (result.code, printed(result)) == (1, [[1], [2], [3], [4]])
-    assert all(it in result.stderr for it in ("line 7", "--types", hint))
+    assert all(phrase in result.stderr for phrase in ("line 7", "--types", hint))
     assert len(trickled(content, step, "-b", 2, "--types", hint).rows) == 8
 
 
@@ -148,7 +148,7 @@ def test_bad_records(step):
     assert "line 4" in stopped.stderr
     assert trickled(content, step, "-b", 2, "--rejects", "bad").flat("indices") == [0, 1, 3]
     with open("bad") as file:
-        assert [json.loads(it)["line"] for it in file] == [4, 6]
+        assert [json.loads(line)["line"] for line in file] == [4, 6]
 
 
 def test_rows_that_have_left_are_forgotten():
@@ -158,7 +158,7 @@ def test_rows_that_have_left_are_forgotten():
         batches = library.batches(
             "-", stream=True, shuffle=True, buffer_size=300, batch_size=500, memory_limit="190MB", quiet=True
         )
-        assert sum(it["size"] for it in batches) == 75_000
+        assert sum(batch["size"] for batch in batches) == 75_000
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_a_refusal_names_a_limit_that_does():
 
 @pytest.mark.parametrize("start", [2, 3, 9])
 def test_a_start_at_or_past_the_end_is_as_without_streaming(start):
-    streamed, whole = (split(ids(4), "-b", 2, "--start-batch", start, *it) for it in (["--stream"], []))
+    streamed, whole = (split(ids(4), "-b", 2, "--start-batch", start, *mode) for mode in (["--stream"], []))
     assert (streamed.code, streamed.stdout) == (whole.code, whole.stdout)
     if start > 2:
         streamed.fails(2, f"--start-batch {start}", "2 batches")

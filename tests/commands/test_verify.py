@@ -25,7 +25,9 @@ def forge(path):
     """Makes the manifest agree with a shard's new bytes."""
     data = path.read_bytes()
     forged = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    rewrite_manifest(lambda it: next(s for s in it["shards"] if s["path"] == path.name).update(forged))
+    rewrite_manifest(
+        lambda recorded: next(s for s in recorded["shards"] if s["path"] == path.name).update(forged)
+    )
 
 
 def test_a_whole_folder_passes_wherever_it_is():
@@ -50,9 +52,12 @@ def test_a_whole_folder_passes_wherever_it_is():
         (lambda path: Path("out/.manifest.json").unlink(), "no .manifest.json"),
         (lambda path: save("{", "out/.manifest.json"), "damaged"),
         (lambda path: save("[" * 100_000, "out/.manifest.json"), "damaged"),
-        (lambda path: rewrite_manifest(lambda it: it["shards"].pop()), "do not add up"),
-        (lambda path: rewrite_manifest(lambda it: it["shards"][0].update(rows="4")), "$.shards[0].rows"),
-        (lambda path: rewrite_manifest(lambda it: it.update(format_version=99)), "upgrade"),
+        (lambda path: rewrite_manifest(lambda recorded: recorded["shards"].pop()), "do not add up"),
+        (
+            lambda path: rewrite_manifest(lambda recorded: recorded["shards"][0].update(rows="4")),
+            "$.shards[0].rows",
+        ),
+        (lambda path: rewrite_manifest(lambda recorded: recorded.update(format_version=99)), "upgrade"),
         (lambda path: shutil.rmtree("out"), "no such folder"),
     ],
 )
@@ -101,7 +106,7 @@ def test_source_finds_a_changed_or_missing_input():
 )
 def test_source_finds_options_that_do_not_give_these_shards(change):
     shards(ids(10), "--shuffle", "--seed", 1, "-b", 5)
-    rewrite_manifest(lambda it: it["options"].update(change))
+    rewrite_manifest(lambda recorded: recorded["options"].update(change))
     verify("--source").fails(1, "out")
 
 

@@ -26,8 +26,8 @@ def test_each_type(type, cells, values):
 @pytest.mark.parametrize(
     ("type", "cell"),
     [
-        *[("int", it) for it in ("1.5", "0x10", "9223372036854775808", "x")],
-        *[("float", it) for it in ("1e999", "1e-999", '"1,5"', "x")],
+        *[("int", cell) for cell in ("1.5", "0x10", "9223372036854775808", "x")],
+        *[("float", cell) for cell in ("1e999", "1e-999", '"1,5"', "x")],
         ("bool", "2"),
         ("date", "2023-02-29"),
         ("date", "31/02/2024"),

@@ -107,5 +107,5 @@ def test_any_float_survives_text_and_parquet(values):
 
 @given(st.lists(st.integers(-(2**65), 2**65), min_size=1, max_size=4))
 def test_integers_are_exact_or_stay_text(values):
-    fits = all(-(2**63) <= it < 2**63 for it in values) or all(0 <= it < 2**64 for it in values)
+    fits = all(-(2**63) <= value < 2**63 for value in values) or all(0 <= value < 2**64 for value in values)
     assert same(column(values), values if fits else list(map(str, values)))

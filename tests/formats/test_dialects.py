@@ -271,11 +271,11 @@ def test_an_idle_override_gets_a_note():
     assert "--delimiter has no effect on parquet input" in split({"a": [1]}, "-d", ";").stderr
 
 
-WORDS = st.text("abcé猫 ,;|\t\"\n'.", min_size=1, max_size=6).map(lambda it: f"w{it}w")
+WORDS = st.text("abcé猫 ,;|\t\"\n'.", min_size=1, max_size=6).map(lambda word: f"w{word}w")
 COLUMNS = st.sampled_from(
     [
         st.integers(-(10**12), 10**12),
-        st.integers(-(10**6), 10**6).map(lambda it: it / 16 + 0.03125),
+        st.integers(-(10**6), 10**6).map(lambda number: number / 16 + 0.03125),
         st.booleans(),
         WORDS,
     ]
@@ -285,7 +285,10 @@ COLUMNS = st.sampled_from(
 @st.composite
 def tables(draw):
     """The first column is numbers, so that the header can be told from a row."""
-    kinds = [st.integers(3, 999), *(it | st.none() for it in draw(st.lists(COLUMNS, min_size=1, max_size=4)))]
+    kinds = [
+        st.integers(3, 999),
+        *(strategy | st.none() for strategy in draw(st.lists(COLUMNS, min_size=1, max_size=4))),
+    ]
     return draw(st.lists(st.tuples(*kinds).map(list), min_size=2, max_size=8))
 
 
@@ -309,7 +312,8 @@ def test_random_tables_in_random_dialects(
     for row in [names, *rows]:
         line = io.StringIO()
         cells = [
-            str(it).replace(".", decimal) if isinstance(it, float) and delimiter != "," else it for it in row
+            str(cell).replace(".", decimal) if isinstance(cell, float) and delimiter != "," else cell
+            for cell in row
         ]
         csv.writer(line, delimiter=delimiter, quoting=quoting).writerow(cells)
         content += line.getvalue().removesuffix("\r\n") + end

@@ -15,7 +15,7 @@ RECORDS = [{"n": 1, "t": "007", "l": [1.5], "o": {"a": "2024-01-01"}}, {"n": 2, 
 
 
 def lines(records):
-    return "".join(json.dumps(it) + "\n" for it in records)
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def read(content, *arguments, name="data.jsonl"):
@@ -30,7 +30,7 @@ def read(content, *arguments, name="data.jsonl"):
         "\ufeff\r\n" + lines(RECORDS).replace("\n", "\r\n") + "\r\n",
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2, ensure_ascii=False),
-        "".join(json.dumps(it, indent=2) + "\n" for it in RECORDS),
+        "".join(json.dumps(record, indent=2) + "\n" for record in RECORDS),
     ],
 )
 def test_forms_of_json(content, name):
@@ -47,7 +47,9 @@ def test_types_in_shards():
         pa.list_(pa.float64()),
         pa.struct({"a": pa.string()}),
     ]
-    assert [shards(it, name="d.json")[0].suffix for it in (lines(RECORDS), json.dumps(RECORDS))] == [
+    assert [
+        shards(content, name="d.json")[0].suffix for content in (lines(RECORDS), json.dumps(RECORDS))
+    ] == [
         ".jsonl",
         ".csv",
     ]
@@ -68,7 +70,7 @@ def test_types_in_shards():
 )
 @pytest.mark.parametrize("chunk_bytes", [None, 1])
 def test_values_that_no_type_holds_stay_json(values, chunk_bytes):
-    records = [{"v": it} for it in values]
+    records = [{"v": value} for value in values]
     with tuned(chunk_bytes):
         result = read(lines(records))
     assert same(result.rows, records)
@@ -88,7 +90,9 @@ def test_values_that_no_type_holds_stay_json(values, chunk_bytes):
 )
 def test_widening(values, wanted):
     with tuned(chunk_bytes=1):
-        assert same([it["v"] for it in read(lines({"v": it} for it in values)).rows], wanted or values)
+        assert same(
+            [row["v"] for row in read(lines({"v": value} for value in values)).rows], wanted or values
+        )
 
 
 def test_a_key_that_appears_late():
@@ -116,7 +120,7 @@ def test_pythons_nan_is_read():
         ('{"a":' + "[" * 65 + "]" * 65 + "}", "limit of 64"),
         ('{"a":' + "[" * 100_000, "limit of 64"),
     ],
-    ids=lambda it: it[:20],
+    ids=lambda value: value[:20],
 )
 def test_bad_records(record, message):
     content = f'{{"a":1}}\n\n{record}\n{{"a":3}}\n'
@@ -136,7 +140,7 @@ def test_bad_records(record, message):
         ("[]", "empty"),
         ('{"data":{"a":1},"n":[1]}', "none of them is a list of records"),
     ],
-    ids=lambda it: it[:20],
+    ids=lambda value: value[:20],
 )
 def test_bad_documents(content, message):
     read(content, name="data.json").fails(1, message)
@@ -163,7 +167,7 @@ VALUES = st.recursive(
 @pytest.mark.slow
 @given(st.lists(VALUES, min_size=1, max_size=5), st.integers(1, 80))
 def test_any_json_keeps_its_value(values, chunk_bytes):
-    records = [{"v": it} for it in values]
+    records = [{"v": value} for value in values]
     with tuned(chunk_bytes):
         result = read(lines(records))
     assert result.rows == records
@@ -193,7 +197,9 @@ def test_the_kernels_parser_gives_the_bytes_and_notes_of_pythons(changes):
     records = [{"n": str(n), "f": f"{n}.5", "t": '"a\\u00e9"', "l": "[1,2]"} for n in range(400)]
     for nth, (key, value) in enumerate(changes):
         records[250 + 50 * nth][key] = value
-    content = "".join("{" + ",".join(f'"{k}":{v}' for k, v in it.items() if v) + "}\n" for it in records)
+    content = "".join(
+        "{" + ",".join(f'"{k}":{v}' for k, v in record.items() if v) + "}\n" for record in records
+    )
     with (
         tuned(chunk_bytes=1500),
         mock.patch("batchcli.formats.fast.json_blocks.parse_json", side_effect=parse_json) as kernel,

@@ -97,10 +97,12 @@ def test_only_lf_and_crlf_end_a_line_and_an_empty_one_is_a_row():
         "NA",
         "",
     ]
-    assert split("\n".join(lines[:3]), name="c.txt").rows == [[it] for it in lines[:3]]
-    assert split("\n".join(lines) + "\n", "--input-format", "lines").rows == [[it] for it in lines]
+    assert split("\n".join(lines[:3]), name="c.txt").rows == [[line] for line in lines[:3]]
+    assert split("\n".join(lines) + "\n", "--input-format", "lines").rows == [[line] for line in lines]
     with tuned(chunk_bytes=8):
-        assert split("\r\n".join(lines) + "\r\n", "--input-format", "lines").rows == [[it] for it in lines]
+        assert split("\r\n".join(lines) + "\r\n", "--input-format", "lines").rows == [
+            [line] for line in lines
+        ]
 
 
 def test_lines_stream_as_they_arrive():
@@ -139,7 +141,7 @@ def test_libsvm_equals_the_matrix_that_was_written():
     matrix = np.array(
         [[random.choice([0, 0, 0, random.gauss(0, 1e-3), 7]) for _ in range(30)] for _ in range(200)]
     )
-    rows = (" ".join(f"{at}:{it!r}" for at, it in enumerate(row) if it) for row in matrix.tolist())
+    rows = (" ".join(f"{at}:{value!r}" for at, value in enumerate(row) if value) for row in matrix.tolist())
     name = save("".join(f"{nth / 2}\t{row} \n" for nth, row in enumerate(rows)), "m.svm")
     with tuned(chunk_bytes=3000):
         result = batchcli("split", name, "-l", "label")
@@ -271,7 +273,7 @@ def test_a_table_with_a_bad_row_does_not_turn_into_prose(content):
     ],
 )
 def test_more_prose(lines):
-    assert split("\n".join(lines), name="c.txt").rows == [[it] for it in lines]
+    assert split("\n".join(lines), name="c.txt").rows == [[line] for line in lines]
 
 
 @pytest.mark.parametrize("name", ["f.txt", "F.TXT.gz"])

@@ -112,7 +112,7 @@ def test_concatenated_streams_are_read_to_their_end(codec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codec", [it for it in CODECS if it])
+@pytest.mark.parametrize("codec", [codec for codec in CODECS if codec])
 def test_truncated_compression(codec):
     data = CODECS[codec](b"n\n" + b"".join(b"%d\n" % (n * n) for n in range(100_000)))
     split(data[:-30], name="t").fails(1, "cut short or damaged")
@@ -150,7 +150,7 @@ class Bomb:
         (npy(np.float64(1)), "not a table"),
         (npz(train=np.zeros(3), test=np.zeros(2)), "--sheet"),
     ],
-    ids=lambda it: it if isinstance(it, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_no_table(data, message):
     split(data, name="t").fails(1, message)
@@ -398,7 +398,7 @@ def test_numpy_times_keep_their_step(stepped, plain):
 
 def test_a_numpy_file_of_many_fields():
     names = [f"field_{n}" for n in range(700)]
-    result = split(npy(np.ones(2, [(it, "i4") for it in names])), name="a.npy")
+    result = split(npy(np.ones(2, [(name, "i4") for name in names])), name="a.npy")
     assert (result.columns, result.rows) == (names, [[1] * 700] * 2)
     split(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", name="a.npy").fails(1, "limit of 8 MiB")
 

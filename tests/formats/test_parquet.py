@@ -21,7 +21,9 @@ def test_every_type_as_json(name):
     lines = split({"v": array}, *ORDER).stdout.decode().splitlines()
     batches = [strict_json(line, parse_float=Decimal) for line in lines]
     found = {
-        row: value for it in batches for row, (value,) in zip(it["indices"], it["features"], strict=True)
+        row: value
+        for batch in batches
+        for row, (value,) in zip(batch["indices"], batch["features"], strict=True)
     }
     assert same([found[row] for row in range(3)], written)
 
@@ -43,7 +45,9 @@ def test_every_type_is_kept_in_columnar_shards(format):
         {name: array for name, (array, _) in SAMPLES.items()}, *ORDER, "-f", format, "--index-column", "i"
     )
     source = pq.read_table("data.parquet")
-    tables = [pq.read_table(it) if format == "parquet" else pa.ipc.open_file(it).read_all() for it in paths]
+    tables = [
+        pq.read_table(path) if format == "parquet" else pa.ipc.open_file(path).read_all() for path in paths
+    ]
     rows = {
         table["i"][at].as_py(): table.drop_columns("i")[at : at + 1]
         for table in tables

@@ -66,7 +66,7 @@ def test_any_cells_come_back_from_among_comments(delimiter, quoting, fast_paths)
     arguments = "-d", delimiter, "--quoting", quoting, "--comment", "#", "--header", "--no-trim"
     with tuned(chunk_bytes=300, block_bytes=300, spill_bytes=4000, fast_paths=fast_paths):
         assert split(content, *arguments).rows == rows
-    pipe = Trickle(it.encode() for it in content.splitlines(keepends=True))
+    pipe = Trickle(line.encode() for line in content.splitlines(keepends=True))
     assert batchcli("split", "-", *arguments, "--stream", stdin=pipe).rows == rows
     assert split(content, *arguments, "-o", "out").code == 0
     assert batchcli("cat", "out").rows == rows

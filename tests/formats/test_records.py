@@ -153,4 +153,4 @@ def test_the_chunker_agrees_with_the_csv_module(content, block_size):
             cells = next(reader)
             assert (cells, counts[at]) == (next(csv.reader(io.StringIO(record, newline=""))), len(cells) or 1)
     assert next(reader, None) is None
-    assert sum(len(text.bytes_of(it.text)) for it in blocks) >= len(content)
+    assert sum(len(text.bytes_of(block.text)) for block in blocks) >= len(content)

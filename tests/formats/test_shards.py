@@ -37,7 +37,7 @@ READERS = {
 )
 def test_pandas_reads_each_format(format, compression, suffix):
     paths = shards(TABLE, *ORDER, "-f", format, "--compression", compression)
-    assert [it.name for it in paths] == [f"batch-00000{n}{suffix}" for n in range(3)]
+    assert [path.name for path in paths] == [f"batch-00000{n}{suffix}" for n in range(3)]
     assert pd.concat(map(READERS[format], paths)).values.tolist() == SHUFFLED
     assert batchcli("verify", "out", "--source").code == 0
 
@@ -51,8 +51,8 @@ def test_columnar_compression_is_applied():
         == "ZSTD"
     )
     sizes = [
-        shards("t\n" + "word\n" * 9000, "-b", 9000, "-f", "arrow", "--compression", it)[0].stat().st_size
-        for it in ("none", "zstd")
+        shards("t\n" + "word\n" * 9000, "-b", 9000, "-f", "arrow", "--compression", codec)[0].stat().st_size
+        for codec in ("none", "zstd")
     ]
     assert sizes[1] < sizes[0] / 2
 
@@ -60,7 +60,7 @@ def test_columnar_compression_is_applied():
 def test_a_folder_opens_as_it_is():
     shards(TABLE, *ORDER, "-f", "parquet")
     assert pd.read_parquet("out").values.tolist() == SHUFFLED
-    assert [list(it.values()) for it in pq.read_table("out").to_pylist()] == SHUFFLED
+    assert [list(row.values()) for row in pq.read_table("out").to_pylist()] == SHUFFLED
     assert list(map(list, duckdb.sql("FROM 'out/*.parquet'").fetchall())) == SHUFFLED
     shards(TABLE, *ORDER, "--compression", "zstd")
     assert list(map(list, duckdb.sql("FROM 'out/*.csv.zst'").fetchall())) == SHUFFLED
@@ -100,7 +100,7 @@ def test_losing_the_difference_between_empty_and_null_is_reported():
     st.lists(st.tuples(*[st.text(',\t"\r\n a')] * 2), min_size=1, max_size=5), st.sampled_from(["csv", "tsv"])
 )
 def test_text_is_quoted_as_the_csv_module_would(rows, format):
-    (shard,) = shards({"a": [it[0] for it in rows], "b": [it[1] for it in rows]}, "-f", format)
+    (shard,) = shards({"a": [cells[0] for cells in rows], "b": [cells[1] for cells in rows]}, "-f", format)
     wanted = ""
     for row in [("a", "b"), *rows]:
         line = io.StringIO()
@@ -137,9 +137,9 @@ def test_the_index_column_needs_a_name_of_its_own():
 
 def test_a_shard_of_several_batches_is_named_after_its_first():
     paths = shards(ids(11), "-b", 2, "--batches-per-shard", 4, "-f", "jsonl")
-    assert [it.name for it in paths] == ["batch-000000.jsonl", "batch-000004.jsonl"]
+    assert [path.name for path in paths] == ["batch-000000.jsonl", "batch-000004.jsonl"]
     assert [strict_json(line)["id"] for line in paths[1].read_text().splitlines()] == [8, 9, 10]
-    assert [it["batch_bounds"] for it in manifest()["shards"]] == [[0, 2, 4, 6, 8], [0, 2, 3]]
+    assert [shard["batch_bounds"] for shard in manifest()["shards"]] == [[0, 2, 4, 6, 8], [0, 2, 3]]
 
 
 def load(path):
@@ -159,7 +159,7 @@ def test_npz(compression):
 
 
 def test_npz_types_are_decided_over_all_shards():
-    assert [load(it)["features"].dtype for it in shards("a,b\n1,2\n3,\n", "-f", "npz", "-b", 1)] == [
+    assert [load(path)["features"].dtype for path in shards("a,b\n1,2\n3,\n", "-f", "npz", "-b", 1)] == [
         "f8",
         "f8",
     ]

@@ -94,8 +94,8 @@ def saved_as(kind):
         case "jsonl":
             save(
                 "".join(
-                    json.dumps(it | {"id": it["id"] if it["id"] < 390 else "z"}) + "\n"
-                    for it in rows.to_pylist()
+                    json.dumps(row | {"id": row["id"] if row["id"] < 390 else "z"}) + "\n"
+                    for row in rows.to_pylist()
                 ),
                 "data",
             )
@@ -240,7 +240,7 @@ def test_many_spill_files_are_sorted_in_rounds():
 )
 def test_skewed_rows(sizes, batch_size, spill_bytes, by_length):
     words = [chr(97 + n % 26) * size for n, size in enumerate(sizes)]
-    path = save("id,t\n" + "".join(f"{n},{it}\n" for n, it in enumerate(words)))
+    path = save("id,t\n" + "".join(f"{n},{word}\n" for n, word in enumerate(words)))
     with spilling(spill_bytes, 300):
         result = batchcli("split", path, "--shuffle", "-b", batch_size, *["--length", "t"] * by_length)
     assert result.rows == [[n, words[n]] for n in result.flat("indices")]
@@ -252,7 +252,7 @@ def test_spill_files_are_private():
     modes = set()
     with spilling(
         before_reading=lambda path: modes.update(
-            stat.S_IMODE(it.stat().st_mode) for it in (path, *path.parents[:2])
+            stat.S_IMODE(entry.stat().st_mode) for entry in (path, *path.parents[:2])
         )
     ):
         assert split(ids(2000), "--shuffle", "--temp-dir", "temp").code == 0
@@ -260,7 +260,9 @@ def test_spill_files_are_private():
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda it: it[:300] + bytes([it[300] ^ 1]) + it[301:], lambda it: it[:-1]], ids=["flip", "cut"]
+    "damage",
+    [lambda data: data[:300] + bytes([data[300] ^ 1]) + data[301:], lambda data: data[:-1]],
+    ids=["flip", "cut"],
 )
 def test_a_damaged_spill_file_is_an_error(damage):
     damaged = set()

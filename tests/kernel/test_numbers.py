@@ -23,8 +23,8 @@ def written(value, count, records=None):
 
 
 def as_records(numerals):
-    data = np.frombuffer("".join(f"{it}\n" for it in numerals).encode(), np.uint8)
-    return Texts(data, np.cumsum([0, *(len(it) + 1 for it in numerals)]))
+    data = np.frombuffer("".join(f"{numeral}\n" for numeral in numerals).encode(), np.uint8)
+    return Texts(data, np.cumsum([0, *(len(numeral) + 1 for numeral in numerals)]))
 
 
 def read(numerals):
@@ -67,19 +67,21 @@ def test_floats_are_spelled_as_orjson_spells_them(dtype, source):
 def test_integers_of_every_length(dtype, source):
     info = np.iinfo(dtype)
     edges = [sign * (10**power + step) for power in range(20) for step in (-1, 0, 1) for sign in (1, -1)]
-    values = [it for it in [*edges, info.min, info.max] if info.min <= it <= info.max]
-    assert written(Values(source, np.array(values, dtype)), len(values)) == [b"%d" % it for it in values]
+    values = [value for value in [*edges, info.min, info.max] if info.min <= value <= info.max]
+    assert written(Values(source, np.array(values, dtype)), len(values)) == [
+        b"%d" % value for value in values
+    ]
 
 
 @pytest.mark.parametrize("form", ["{!r}", "{:.18e}", "{:.25E}", "{:.3e}"])
 def test_numerals_are_read_as_python_reads_them(form):
-    numerals = [form.format(it) for it in floats(np.float64).tolist() if abs(it) < 1e308]
+    numerals = [form.format(value) for value in floats(np.float64).tolist() if abs(value) < 1e308]
     assert read(numerals).tobytes() == np.array(list(map(float, numerals))).tobytes()
 
 
 def test_a_numeral_halfway_between_two_floats_goes_to_the_even_one():
     starts = np.random.default_rng(0).integers(2**52, 2**53, 3000).tolist()
-    numerals = [str((Decimal(it) + Decimal("0.5")) * Decimal(2) ** (it % 14 - 3)) for it in starts]
+    numerals = [str((Decimal(start) + Decimal("0.5")) * Decimal(2) ** (start % 14 - 3)) for start in starts]
     assert read(numerals).tolist() == list(map(float, numerals))
 
 
@@ -89,6 +91,8 @@ def test_what_is_no_json_number_in_range_is_declined(numeral):
 
 
 def test_a_cell_that_is_read_as_a_float_is_spelled_as_its_value():
-    numerals = [f"{it:.{nth % 12}f}" for nth, it in enumerate(floats(np.float64).tolist()) if abs(it) < 1e17]
+    numerals = [
+        f"{value:.{nth % 12}f}" for nth, value in enumerate(floats(np.float64).tolist()) if abs(value) < 1e17
+    ]
     wanted = by_orjson(np.array(list(map(float, numerals))))
     assert written(Cut(ValueSource.CELL_FLOAT, 0, 0), len(numerals), as_records(numerals)) == wanted

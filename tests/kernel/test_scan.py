@@ -36,7 +36,7 @@ def test_records_and_cells_are_those_that_were_written(rows, end):
     offsets, lines = find_records(data, CSV)
     assert np.diff(lines).tolist() == ["".join(row).count("\n") + 1 for row in rows]
     columns = parse_delimited(Texts(data, offsets), CSV, [Field(Type.STRINGS, at) for at in range(3)])
-    assert [pieces(it.text, it.values) for it in columns] == [
+    assert [pieces(column.text, column.values) for column in columns] == [
         [row[at].encode() for row in rows] for at in range(3)
     ]
 
@@ -64,7 +64,7 @@ def test_views_are_arrows_and_can_be_taken():
     array.validate(full=True)
     assert array.to_pylist() == words
     taken = take_text(views, np.array([texts.data.ctypes.data]), rows)
-    assert pieces(taken.data, taken.offsets) == [words[it] for it in rows]
+    assert pieces(taken.data, taken.offsets) == [words[row] for row in rows]
 
 
 @pytest.mark.parametrize("row", [-1, 4])

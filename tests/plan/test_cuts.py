@@ -31,7 +31,7 @@ def test_num_batches(more):
     assert result.each("size") == ([11] * 3 + [10] * 7) * 2
     assert sorted(result.flat("indices")) == sorted([*range(103)] * 2)
     if "kind" in more:
-        counts = [Counter(row[1] for row in it)["a"] for it in result.each("features")]
+        counts = [Counter(row[1] for row in batch)["a"] for batch in result.each("features")]
         assert max(counts) - min(counts) == 1
 
 
@@ -68,7 +68,7 @@ def test_what_makes_no_sense(arguments, words):
 def requests():
     random.seed(0)
     texts = ("".join(random.choices('ab"é', k=random.randint(90, 110))) for _ in range(1000))
-    return "".join(json.dumps({"id": n, "text": it, "y": n % 2}) + "\n" for n, it in enumerate(texts))
+    return "".join(json.dumps({"id": n, "text": text, "y": n % 2}) + "\n" for n, text in enumerate(texts))
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def requests():
 def test_no_file_is_over_the_cap_and_none_could_take_the_next_row(output):
     name, header = save(requests(), "r.jsonl"), int("sv" in output)
     assert batchcli("split", name, "--max-bytes", "10kB", "-O", "p/{batch}", *output.split()).code == 0
-    files = [it.read_bytes().splitlines(keepends=True) for it in sorted(Path("p").glob("0*"))]
+    files = [path.read_bytes().splitlines(keepends=True) for path in sorted(Path("p").glob("0*"))]
     whole = batchcli("split", name, "-O", "-", *output.split()).stdout.splitlines(keepends=True)
-    assert [row for it in files for row in it[header:]] == whole[header:]
-    sizes = [sum(map(len, it)) for it in files]
+    assert [row for lines in files for row in lines[header:]] == whole[header:]
+    sizes = [sum(map(len, lines)) for lines in files]
     assert max(sizes) <= 10_000
     assert all(size + len(later[header]) > 10_000 for size, later in zip(sizes, files[1:], strict=False))
 
@@ -118,7 +118,7 @@ def test_the_cap_holds_beside_other_options(more):
 
 
 def test_a_stream_is_cut_alike_however_it_arrives():
-    pipe = Trickle(it.encode() for it in TABLE.splitlines(keepends=True))
+    pipe = Trickle(line.encode() for line in TABLE.splitlines(keepends=True))
     assert (
         batchcli("split", "-", "--stream", "--max-bytes", 200, stdin=pipe).stdout
         == split(TABLE, "--max-bytes", 200).stdout
@@ -229,7 +229,7 @@ def test_a_file_whose_size_was_not_foreseen_is_refused(monkeypatch):
 def test_a_row_that_alone_is_too_big():
     content, call = "t\nab\nabcdefghi\ncd\nef\n", ["--max-bytes", 8, "--header"]
     split(content, *call, "-o", "out").fails(1, "row 1 alone takes 12 bytes", "--oversize")
-    assert [it.read_text() for it in shards(content, *call, "--oversize", "drop")] == [
+    assert [path.read_text() for path in shards(content, *call, "--oversize", "drop")] == [
         "t\nab\ncd\n",
         "t\nef\n",
     ]
@@ -249,7 +249,7 @@ def test_a_row_that_alone_is_too_big():
 )
 def test_no_batch_mixes_two_values(more):
     result = split(TABLE, "--partition-by", "kind", *more.split())
-    assert all(len({row[1] for row in it}) == 1 for it in result.each("features"))
+    assert all(len({row[1] for row in batch}) == 1 for batch in result.each("features"))
     assert sorted(result.flat("indices")) == list(range(103))
     assert more or result.each("size") == [44, 30, 29]
 
@@ -317,14 +317,14 @@ def test_any_text_stays_inside_and_reads_back():
     table = {"k": VALUES * 2, "n": list(range(2 * len(VALUES)))}
     assert split(table, "--partition-by", "k", "-o", "in/out").code == 0
     assert sorted(os.listdir()) == ["data.parquet", "in"]
-    folders = [it for it in os.listdir("in/out") if it != ".manifest.json"]
-    assert len({it.lower().rstrip(". ") for it in folders}) == len(VALUES)
+    folders = [entry for entry in os.listdir("in/out") if entry != ".manifest.json"]
+    assert len({folder.lower().rstrip(". ") for folder in folders}) == len(VALUES)
     assert ds.dataset("in/out", partitioning="hive").to_table().sort_by("n")["k"].to_pylist() == table["k"]
-    assert [it for (it,) in duckdb.sql("SELECT k FROM 'in/out/*/*.parquet' ORDER BY n").fetchall()] == table[
-        "k"
-    ]
+    assert [
+        key for (key,) in duckdb.sql("SELECT k FROM 'in/out/*/*.parquet' ORDER BY n").fetchall()
+    ] == table["k"]
     assert (
-        sorted(batchcli("split", "in/out").rows, key=lambda it: it[1])
+        sorted(batchcli("split", "in/out").rows, key=lambda row: row[1])
         == batchcli("split", "data.parquet").rows
     )
 
@@ -336,7 +336,7 @@ def test_any_text_stays_inside_and_reads_back():
         assert unquote(name) == f"{value or '__HIVE_DEFAULT_PARTITION__'}.parquet"
         assert not name.startswith((".", "_", "-", "CON"))
     assert (
-        sorted(batchcli("split", "files").rows, key=lambda it: it[1])
+        sorted(batchcli("split", "files").rows, key=lambda row: row[1])
         == batchcli("split", "data.parquet").rows
     )
     assert ds.dataset("files").count_rows() == len(table["k"])

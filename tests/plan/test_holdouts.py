@@ -41,14 +41,14 @@ def test_sizes(splits, sizes):
     ("arguments", "message"),
     [
         *[
-            (f"--splits {it}=.5,b=.5", "not safe")
-            for it in ("../up", ".hidden", "_a", "a/b", "con", "a.", "", "x" * 65)
+            (f"--splits {name}=.5,b=.5", "not safe")
+            for name in ("../up", ".hidden", "_a", "a/b", "con", "a.", "", "x" * 65)
         ],
         ("--splits a=.5,A=.5", "twice"),
         ("--splits a=.5,b=.4", "add up to 0.9"),
         ("--splits a=1.0,b=rest", "nothing for the rest"),
         ("--splits a=8,b=2", "add up to 10, but the input has 100 rows"),
-        *[(f"--splits a={it},b=rest", "needs a share") for it in ("0", "-.5", "1/0", "nan", ".")],
+        *[(f"--splits a={share},b=rest", "needs a share") for share in ("0", "-.5", "1/0", "nan", ".")],
         ("--splits a=.8,.2", "NAME=SHARE"),
         ("--splits a=.5,b=.5 --only c", "one of a, b"),
         ("--only a", "needs --splits"),
@@ -94,9 +94,9 @@ def test_source_order_cuts_in_file_order():
 def test_each_row_is_in_one_fold(keys):
     table = {"y": [n % 5 == 0 for n in range(103)], "g": [n // 2 for n in range(103)]}
     folds = [held_out(table, "--folds", 4, "--fold", fold, *keys) for fold in range(4)]
-    assert sorted(row for it in folds for row in it["validation"]) == list(range(103))
-    assert all(sorted(it["train"] + it["validation"]) == list(range(103)) for it in folds)
-    assert all(24 <= len(it["validation"]) <= 27 for it in folds)
+    assert sorted(row for fold in folds for row in fold["validation"]) == list(range(103))
+    assert all(sorted(fold["train"] + fold["validation"]) == list(range(103)) for fold in folds)
+    assert all(24 <= len(fold["validation"]) <= 27 for fold in folds)
 
 
 @given(
@@ -107,8 +107,8 @@ def test_each_row_is_in_one_fold(keys):
 def test_stratified_splits_have_exact_sizes_and_each_class_within_one(classes, parts, seed):
     splits = ",".join(f"s{nth}={part}/{sum(parts)}" for nth, part in enumerate(parts))
     found = held_out({"y": classes}, "--splits", splits, "--stratify", "y", seed=seed)
-    assert {name: len(it) for name, it in found.items()} == {
-        name: len(it) for name, it in held_out({"y": classes}, "--splits", splits).items()
+    assert {name: len(part) for name, part in found.items()} == {
+        name: len(part) for name, part in held_out({"y": classes}, "--splits", splits).items()
     }
     for rows in found.values():
         for name, count in Counter(classes).items():
@@ -171,12 +171,12 @@ def test_evaluation_sees_each_row_once(sampler):
 
 def test_folders():
     paths = shards(ids(8), "--splits", "train=6,test=2", "--epochs", 1, "--world-size", 2, "-b", 3)
-    assert [it.as_posix() for it in paths] == [
+    assert [path.as_posix() for path in paths] == [
         f"out/{name}/epoch-000/rank-00{rank}/batch-000000.csv"
         for name in ("test", "train")
         for rank in (0, 1)
     ]
-    assert [(it["split"], it["rank"]) for it in manifest()["shards"]] == [
+    assert [(shard["split"], shard["rank"]) for shard in manifest()["shards"]] == [
         (name, rank) for name in ("train", "test") for rank in (0, 1)
     ]
     assert batchcli("verify", "out", "--source").code == 0

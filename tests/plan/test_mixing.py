@@ -34,12 +34,14 @@ def test_every_stretch_has_its_shares_and_no_row_repeats_early(weights, count, s
         seen = Counter()
         for done, (source, *_) in enumerate(rows[start : start + count], 1):
             seen[source] += 1
-            assert all(abs(seen[at] - Fraction(done * it, sum(weights))) < 1 for at, it in enumerate(weights))
+            assert all(
+                abs(seen[at] - Fraction(done * weight, sum(weights))) < 1 for at, weight in enumerate(weights)
+            )
     for at, size in enumerate(sizes):
         own = [n for source, n, _ in rows if source == at]
-        passes = [own[it : it + size] for it in range(0, len(own), size)]
-        assert all(len(set(it)) == len(it) for it in passes)
-        assert shuffle or own == [it % size for it in range(len(own))]
+        passes = [own[offset : offset + size] for offset in range(0, len(own), size)]
+        assert all(len(set(one_pass)) == len(one_pass) for one_pass in passes)
+        assert shuffle or own == [position % size for position in range(len(own))]
 
 
 def test_the_mix_is_pinned():
@@ -61,7 +63,7 @@ def test_a_folder_is_one_source_and_only_train_is_mixed():
     test, train = batchcli("split", "many", save(ids(20)), *options).each("indices")
     assert test == sorted(set(test))
     assert not set(test) & set(train)
-    assert (len(test), [it < 60 for it in train]) == (20, [True, False] * 30)
+    assert (len(test), [row < 60 for row in train]) == (20, [True, False] * 30)
 
 
 def test_rows_that_are_left_out_do_not_move_the_shares():
@@ -76,18 +78,18 @@ def test_packs_keep_the_mix_and_inspect_shows_it():
     options = ["--mix", "3,1", "--length", "len", "--max-tokens", 60, "--sampler", "packed", "--shuffle"]
     assert batchcli("split", *sources(100, 300), *options, "--world-size", 2, "-o", "out").code == 0
     rows = batchcli("cat", "out").rows
-    assert Counter(it[0] for it in rows) == {0: 300, 1: 100}
-    assert 0.65 < np.mean([it[0] == 0 for it in rows[:200]]) < 0.85
+    assert Counter(row[0] for row in rows) == {0: 300, 1: 100}
+    assert 0.65 < np.mean([row[0] == 0 for row in rows[:200]]) < 0.85
     facts = json.loads(batchcli("inspect", "out", "--json").stdout)
     assert facts["sources"] == manifest()["sources"]
     assert facts["sources"][0] == {"input": "s0.csv", "share": 0.75, "rows": 100, "drawn": 300}
-    assert facts["tokens"]["fill"] == sum(it[2] for it in rows) / (60 * facts["batches"])
+    assert facts["tokens"]["fill"] == sum(row[2] for row in rows) / (60 * facts["batches"])
     assert "s0.csv   100  75.0%    300  75.0%        3.00" in batchcli("inspect", "out").stdout.decode()
 
 
 def test_python_takes_a_list_of_weights():
     (batch,) = library.batches(sources(3, 3), mix=[2 / 3, 1 / 3])
-    assert [it[0] for it in batch["features"]] == [0, 1, 0, 0, 1, 0]
+    assert [row[0] for row in batch["features"]] == [0, 1, 0, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -127,18 +129,18 @@ BY_BATCH = [
 def test_runs_on_other_numbers_of_machines_make_up_the_epoch(order, data):
     arguments, size = ["split", *sources(70, 53), *order.split(), "--seed", 4, "--uneven", "pad"], 6
     wanted, done = batchcli(*arguments, "-b", size, "--epochs", 2), []
-    epoch = [row for it in wanted.batches if not it["epoch"] for row in it["indices"]]
+    epoch = [row for batch in wanted.batches if not batch["epoch"] for row in batch["indices"]]
     for _ in range(3):
         ranks, size = data.draw(st.integers(1, 4)), data.draw(st.integers(2, 9)) if order in BY_ROW else size
         result = batchcli(
             *arguments, "-b", size, "--world-size", ranks, "--start-sample", len(done), "--epochs", 2
         )
-        rest = [it for it in result.batches if not it["epoch"]]
-        assert [it["rank"] for it in rest] == list(range(ranks)) * (len(rest) // ranks)
-        assert (done + [row for it in rest for row in it["indices"]])[: len(epoch)] == epoch
+        rest = [batch for batch in result.batches if not batch["epoch"]]
+        assert [batch["rank"] for batch in rest] == list(range(ranks)) * (len(rest) // ranks)
+        assert (done + [row for batch in rest for row in batch["indices"]])[: len(epoch)] == epoch
         assert result.flat("indices")[-len(epoch) :] == wanted.flat("indices")[-len(epoch) :]
         steps = data.draw(st.integers(0, max(len(rest) // ranks - 1, 0)))
-        done += [row for it in rest[: steps * ranks] for row in it["indices"]]
+        done += [row for batch in rest[: steps * ranks] for row in batch["indices"]]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +163,7 @@ def test_the_same_options_give_the_tail_of_the_unbroken_run(order):
         *order.split(),
     ]
     whole = batchcli(*arguments).batches
-    done = sum(it["size"] for it in whole[:6])
+    done = sum(batch["size"] for batch in whole[:6])
     assert batchcli(*arguments, "--start-sample", done).batches == whole[6:]
     assert batchcli(*arguments, "--start-sample", done, "--rank", 1).batches == whole[7::3]
 
@@ -187,7 +189,7 @@ def test_a_resumed_folder_verifies_and_replays():
 )
 def test_a_stream_resumes_alike(cut):
     options = [*cut.split(), "--seed", 0, "--start-sample", 21]
-    arrivals = Trickle(it.encode() for it in ids(50).splitlines(keepends=True))
+    arrivals = Trickle(line.encode() for line in ids(50).splitlines(keepends=True))
     assert (
         batchcli("split", "-", "--stream", *options, stdin=arrivals).batches
         == split(ids(50), *options).batches

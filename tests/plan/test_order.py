@@ -64,7 +64,7 @@ def test_a_drawn_seed_is_in_the_manifest():
 @pytest.mark.parametrize(("size", "sizes"), [(3, [3, 3]), (4, [4, 2]), (10, [6]), (2**62, [6])])
 def test_the_last_batch(size, sizes):
     assert split(ids(6), "-b", size).each("size") == sizes
-    assert [len(it.read_text().split()) - 1 for it in shards(ids(6), "-b", size)] == sizes
+    assert [len(path.read_text().split()) - 1 for path in shards(ids(6), "-b", size)] == sizes
 
 
 def test_drop_last_says_what_it_leaves_out():

@@ -31,11 +31,11 @@ def orders(table, *arguments):
         (ids(10), "numpy --shuffle", "5607324918"),
         (ids(10), "sklearn --shuffle", "8150729436"),
     ],
-    ids=lambda it: it if isinstance(it, str) and "\n" not in it else "",
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
 def test_known_answers(table, arguments, wanted):
     found = orders(table, "--seed", 42, "--rng", *arguments.split())
-    assert " ".join("".join(map(str, it)) for it in found) == wanted
+    assert " ".join("".join(map(str, batch)) for batch in found) == wanted
 
 
 @pytest.mark.parametrize(("seed", "wanted"), [(2**32 + 42, "2618450937"), (2**64 - 1, "1462058793")])
@@ -150,5 +150,5 @@ def test_live_random_split(torch, sizes):
     parts = torch.utils.data.random_split(range(100), sizes, torch.Generator().manual_seed(9))
     splits = ",".join(f"s{nth}={size}" for nth, size in enumerate(sizes))
     assert orders(ids(100), "--rng", "torch", "--seed", 9, "--splits", splits) == [
-        list(it.indices) for it in parts
+        list(part.indices) for part in parts
     ]

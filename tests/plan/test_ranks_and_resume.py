@@ -18,7 +18,7 @@ SAMPLERS = st.sampled_from(
         "--sampler grouped --group g --shuffle",
         "--length w --shuffle",
         "--length w --max-tokens 7 --budget padded --sampler bucketed --shuffle",
-        *(f"--shuffle --rng {it}" for it in ("python", "numpy", "sklearn")),
+        *(f"--shuffle --rng {rng}" for rng in ("python", "numpy", "sklearn")),
     ]
 ).map(str.split)
 
@@ -34,7 +34,7 @@ def table(rows):
 
 def test_ranks_get_equally_many_batches_and_each_row_once():
     result = split(ids(9), "-b", 4, "--world-size", 2)
-    assert [(it["rank"], it["batch"], it["indices"]) for it in result.batches] == [
+    assert [(batch["rank"], batch["batch"], batch["indices"]) for batch in result.batches] == [
         *[(0, 0, [0, 1, 2, 3]), (1, 0, [4, 5]), (0, 1, [6, 7]), (1, 1, [8])]
     ]
     assert split(ids(9), "-b", 4, "--world-size", 2, "--drop-last").each("size") == [4, 4]
@@ -72,7 +72,7 @@ def test_any_sampler_across_ranks(rows, size, ranks, sampler, rule):
     assert list(zip(dealt.each("batch"), dealt.each("rank"), strict=True)) == [
         divmod(n, ranks) for n in range(count)
     ]
-    assert all(0 < it["size"] <= size and it.get("tokens", 0) <= 7 for it in dealt.batches)
+    assert all(0 < batch["size"] <= size and batch.get("tokens", 0) <= 7 for batch in dealt.batches)
     if rule in ("keep", "drop"):
         assert dealt.each("indices") == alone.each("indices")[:count]
     else:
@@ -81,7 +81,7 @@ def test_any_sampler_across_ranks(rows, size, ranks, sampler, rule):
     if "grouped" in sampler:
         assert all(row ^ 1 in batch or row ^ 1 == rows for batch in dealt.each("indices") for row in batch)
     own = split(*arguments, "--world-size", ranks, "--uneven", rule, "--rank", ranks - 1)
-    assert own.batches == [it for it in dealt.batches if it["rank"] == ranks - 1]
+    assert own.batches == [batch for batch in dealt.batches if batch["rank"] == ranks - 1]
     return None
 
 
@@ -98,7 +98,7 @@ def test_a_stratified_batch_that_is_cut_keeps_its_mix():
         5,
         "--shuffle",
     )
-    assert [(len(it), sum(it)) for it in result.each("labels")] == [(8, 2)] * 5
+    assert [(len(labels), sum(labels)) for labels in result.each("labels")] == [(8, 2)] * 5
 
 
 @settings(max_examples=settings.default.max_examples * 2)
@@ -115,10 +115,10 @@ def test_resuming_gives_the_tail_of_the_unbroken_run(sampler, extra, epoch, batc
         return
     arguments = [table(40), "-b", 4, "--seed", 2, "--epochs", 3, *sampler, *extra]
     whole = split(*arguments).batches
-    start = [(it.get("split", "train"), it["epoch"], it["batch"]) for it in whole].index(
+    start = [(line.get("split", "train"), line["epoch"], line["batch"]) for line in whole].index(
         ("train", epoch, batch)
     )
-    start = start if batch else [it["epoch"] for it in whole].index(epoch)
+    start = start if batch else [line["epoch"] for line in whole].index(epoch)
     with tuned(chunk_bytes=16):
         assert split(*arguments, "--start-epoch", epoch, "--start-batch", batch).batches == whole[start:]
 
@@ -134,7 +134,10 @@ def test_max_batches_counts_in_each_split_epoch_and_rank():
     result = split(
         ids(40), "-b", 2, "--splits", "a=.5,b=.5", "--epochs", 2, "--world-size", 2, "--max-batches", 3
     )
-    assert list(Counter((it["split"], it["epoch"], it["rank"]) for it in result.batches).values()) == [3] * 8
+    assert (
+        list(Counter((batch["split"], batch["epoch"], batch["rank"]) for batch in result.batches).values())
+        == [3] * 8
+    )
     assert "--max-batches leaves out 8 rows" in result.stderr
 
 
@@ -167,8 +170,8 @@ def test_resumed_shards_are_those_of_the_unbroken_run(format):
     shards(*arguments)
     whole = snapshot("out")
     paths = shards(*arguments, "--start-batch", 3, "--rank", 1)
-    assert [it.stem for it in paths] == ["batch-000003", "batch-000004", "batch-000008"]
-    assert all(it.read_bytes() == whole[f"rank-001/{it.name}"] for it in paths[1:])
+    assert [path.stem for path in paths] == ["batch-000003", "batch-000004", "batch-000008"]
+    assert all(path.read_bytes() == whole[f"rank-001/{path.name}"] for path in paths[1:])
     assert batchcli("verify", "out", "--source").code == 0
 
 
@@ -176,8 +179,8 @@ def test_rows_that_only_a_later_epoch_drops_get_a_note():
     result = split(
         {"g": list("aabbcd")}, "--group", "g", "-b", 3, "--shuffle", "--seed", 0, "--drop-last", "--epochs", 9
     )
-    rows = Counter(it["epoch"] for it in result.batches for _ in it["indices"])
+    rows = Counter(batch["epoch"] for batch in result.batches for _ in batch["indices"])
     first = min(epoch for epoch in rows if rows[epoch] < 6)
-    (note,) = [it for it in result.stderr.splitlines() if "--drop-last" in it]
+    (note,) = [line for line in result.stderr.splitlines() if "--drop-last" in line]
     assert first > 0
     assert f"(epoch {first} and" in note

@@ -134,7 +134,7 @@ def test_balanced(classes, size, seed):
     assert set(drawn) == set(range(len(classes)))
     assert len(drawn) == len(set(classes)) * max(Counter(classes).values())
     for labels in result.each("labels"):
-        counts = [labels.count(it) for it in set(classes)]
+        counts = [labels.count(label) for label in set(classes)]
         assert max(counts) - min(counts) <= 1
     for name, count in Counter(classes).items():
         own = [row for row in drawn if classes[row] == name]
@@ -258,7 +258,7 @@ def test_max_tokens_is_never_exceeded_and_batches_are_full(lengths, sampler, bud
     assert result.each("tokens") == list(map(cost, batches))
     assert all(cost(batch) <= cap and len(batch) <= (size or 99) for batch in batches)
     if len(sampler) < 3 and "g" not in sampler:
-        assert all(len(it) == size or cost([*it, after[0]]) > cap for it, after in pairwise(batches))
+        assert all(len(batch) == size or cost([*batch, after[0]]) > cap for batch, after in pairwise(batches))
 
 
 @pytest.mark.parametrize(("rows", "cap"), [(5000, 4096), (500, 16_384)])
@@ -328,9 +328,9 @@ def test_labels_stay_with_their_rows_and_the_format_does_not_matter(sampler):
     assert (
         result.flat("labels")
         == [100 + x for (x,) in result.rows]
-        == [100 + it for it in result.flat("indices")]
+        == [100 + row for row in result.flat("indices")]
     )
-    as_text = {"x": range(50), "c": [str(it[2]) for it in rows], "g": [str(it[3]) for it in rows]}
+    as_text = {"x": range(50), "c": [str(row[2]) for row in rows], "g": [str(row[3]) for row in rows]}
     assert split(as_text, *arguments).stdout == result.stdout
 
 
@@ -368,10 +368,10 @@ def test_no_rows(sampler):
         ("--world-size 2 --rank 2", "below --world-size 2"),
         ("--epochs 2 --start-epoch 2", "below --epochs"),
         *[
-            (f"--shuffle {it}", "needs --seed")
-            for it in ("--world-size 2 --rank 0", "--start-epoch 0", "--start-batch 1")
+            (f"--shuffle {options}", "needs --seed")
+            for options in ("--world-size 2 --rank 0", "--start-epoch 0", "--start-batch 1")
         ],
-        *[(it, "needs --seed") for it in ("--folds 2 --fold 0", "--splits a=.5,b=.5 --only a")],
+        *[(options, "needs --seed") for options in ("--folds 2 --fold 0", "--splits a=.5,b=.5 --only a")],
     ],
 )
 def test_combinations_with_no_meaning(arguments, message):

@@ -50,7 +50,7 @@ def test_dedupe_keeps_the_first_of_equal_rows(rows, by, data):
         firsts.setdefault(at if has_no_key else repr(key), at)
     option = ["--dedupe-by", ",".join(map(str, by))] if by else ["--dedupe"]
     with tuned(chunk_bytes=200):
-        result = split({f"c{at}": list(it) for at, it in enumerate(zip(*rows, strict=True))}, *option)
+        result = split({f"c{at}": list(column) for at, column in enumerate(zip(*rows, strict=True))}, *option)
     assert result.flat("indices") == list(firsts.values())
     assert f"leaves out {len(rows) - len(firsts)} row" in result.stderr
 
@@ -67,10 +67,10 @@ def test_every_type_is_deduped_and_hashed(name):
     kept = run(array, "--dedupe")
     assert 0 < len(kept.rows) <= count
     assert max(kept.flat("indices")) < count
-    present = lambda rows: {repr(it) for (it,) in rows if it not in (None, "", "NaN", 0)}  # noqa: E731
+    present = lambda rows: {repr(key) for (key,) in rows if key not in (None, "", "NaN", 0)}  # noqa: E731
     assert present(kept.rows) == present(run(array).rows)
     sides = split_of(run(array, *HASHED))
-    assert [sides[it] for it in range(count)] == [sides[it + count] for it in range(count)]
+    assert [sides[row] for row in range(count)] == [sides[row + count] for row in range(count)]
 
 
 def test_dedupe_goes_by_values_and_by_the_columns_that_are_written():
@@ -97,10 +97,10 @@ def test_rows_that_share_any_value_are_one_group(rows):
         for other in range(at):
             if any(a == b is not None for a, b in zip(row, rows[other], strict=True)):
                 joined = groups[at] | groups[other]
-                groups = [joined if nth in joined else it for nth, it in enumerate(groups)]
+                groups = [joined if nth in joined else group for nth, group in enumerate(groups)]
     columns = dict(zip("abc", map(list, zip(*rows, strict=True)), strict=True))
     result = split(columns, "--group", "a,b,c", "-b", 1, "--oversize", "alone")
-    assert result.each("indices") == list(map(list, dict.fromkeys(tuple(sorted(it)) for it in groups)))
+    assert result.each("indices") == list(map(list, dict.fromkeys(tuple(sorted(group)) for group in groups)))
 
 
 def test_a_long_chain_stays_in_one_split():
@@ -124,7 +124,7 @@ def test_keys_may_be_in_both_files_and_are_lists_in_python():
     save("y,b\n" + "".join(f"{n},{n // 20}\n" for n in range(40)), "labels.csv")
     options = {"labels_file": "labels.csv", "label": "y", "splits": "p=.5,q=.5", "seed": 0}
     first, *_ = library.batches("data.csv", stratify=["a", "b"], **options)
-    assert set(Counter((it % 2, it // 20) for it in first["indices"]).values()) == {5}
+    assert set(Counter((row % 2, row // 20) for row in first["indices"]).values()) == {5}
 
 
 @pytest.mark.parametrize("by", ["price", "price,kind"])
@@ -151,7 +151,7 @@ def test_the_hash_is_that_of_the_docs():
     assert split_of(batchcli("split", "data.csv", *HASHED)) == by_content
     assert split_of(batchcli("split", "data.csv", *HASHED, "--shuffle")) == by_content
     by_group = split_of(batchcli("split", "data.csv", *HASHED, "--group", "name", "--seed", 2**64 - 1))
-    assert by_group == {at: side(it[0], 2**64 - 1) for at, it in enumerate(rows)}
+    assert by_group == {at: side(row[0], 2**64 - 1) for at, row in enumerate(rows)}
 
 
 def test_the_hashed_split_is_pinned():
@@ -188,9 +188,9 @@ def test_growing_reordering_and_saving_again_move_no_row(group):
 def test_hashed_folds_share_out_the_rows():
     save(ids(200))
     options = ["--split-order", "hash", "--folds", 3, "--only", "validation", "--fold"]
-    folds = [batchcli("split", "data.csv", *options, it).flat("indices") for it in range(3)]
-    assert sorted(it for fold in folds for it in fold) == list(range(200))
-    assert all(45 < len(it) < 90 for it in folds)
+    folds = [batchcli("split", "data.csv", *options, fold).flat("indices") for fold in range(3)]
+    assert sorted(row for fold in folds for row in fold) == list(range(200))
+    assert all(45 < len(fold) < 90 for fold in folds)
 
 
 @pytest.mark.parametrize(
@@ -218,12 +218,14 @@ def test_refusals(options, phrase):
     ],
 )
 def test_a_row_of_another_shape_moves_no_other(added):
-    rows = "".join(f'{{"m":{{"a":{it},"b":null}},"v":[{it},1],"s":"w{it}"}}\n' for it in range(60))
+    rows = "".join(
+        f'{{"m":{{"a":{number},"b":null}},"v":[{number},1],"s":"w{number}"}}\n' for number in range(60)
+    )
 
     def tested(content, *more):
         return set(split(content, *HASHED, "--only", "test", *more, name="a.jsonl").flat("indices"))
 
     before = tested(rows)
     assert len(before) > 5
-    assert {it - 1 for it in tested(f"{added}\n{rows}")} - {-1} == before
+    assert {row - 1 for row in tested(f"{added}\n{rows}")} - {-1} == before
     assert tested(rows, "--source-column", "file") == before

@@ -24,21 +24,21 @@ def by_split(result, key="indices"):
 
 
 def days_in(result):
-    return {name: [DAYS[it].day for it in rows] for name, rows in by_split(result).items()}
+    return {name: [DAYS[row].day for row in rows] for name, rows in by_split(result).items()}
 
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=60), st.integers(0, 4))
 def test_no_time_is_on_two_sides_or_out_of_order(times, gap):
     result = split({"t": times}, "--time", "t", "--splits", "a=.6,b=.2,c=.2", "--gap", gap)
-    parts = [[times[it] for it in rows] for rows in by_split(result).values()]
-    kept = [it for part in parts for it in part]
+    parts = [[times[row] for row in rows] for rows in by_split(result).values()]
+    kept = [time for part in parts for time in part]
     assert kept == sorted(kept)
-    assert sum(len(set(it)) for it in parts) == len(set(kept))
+    assert sum(len(set(part)) for part in parts) == len(set(kept))
     # A time is kept or left out whole, and what is left out is said.
-    assert kept == sorted(it for it in times if it in kept)
+    assert kept == sorted(time for time in times if time in kept)
     assert (len(kept) < len(times)) == (f"--gap leaves out {len(times) - len(kept)} row" in result.stderr)
     for earlier, later in pairwise(parts):
-        assert sum(earlier[-1] < it < later[0] for it in times) >= gap
+        assert sum(earlier[-1] < time < later[0] for time in times) >= gap
 
 
 def test_a_cut_moves_to_the_nearer_end_of_a_time():
@@ -58,8 +58,8 @@ SPELLINGS = {
     "zoned": pa.array(DAYS.tz_localize("UTC").tz_convert("Asia/Tokyo")),
     "categorical": pa.array(DAYS.strftime("%F")).dictionary_encode(),
     **{
-        it: pa.array(DAYS.strftime(it))
-        for it in (
+        spelling: pa.array(DAYS.strftime(spelling))
+        for spelling in (
             "%F",
             " %F %T",
             "%FT%H:%M",
@@ -115,12 +115,14 @@ def test_folds_are_those_of_scikit_learn(count, folds, gap):
         result = batchcli(
             "split", "data.parquet", "--time", "t", "--folds", folds, "--fold", fold, "--gap", gap
         )
-        assert [times[it].tolist() for it in by_split(result).values()] == [it.tolist() for it in parts]
+        assert [times[rows].tolist() for rows in by_split(result).values()] == [
+            part.tolist() for part in parts
+        ]
 
 
 def test_python_takes_dates_and_spans():
     options = {"time": "t", "split_at": [datetime.date(2024, 1, 10)], "gap": datetime.timedelta(days=2)}
-    assert [it["size"] for it in library.batches(save({"t": DAYS}), **options)] == [7, 21]
+    assert [batch["size"] for batch in library.batches(save({"t": DAYS}), **options)] == [7, 21]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_python_takes_dates_and_spans():
     ],
 )
 def test_a_cell_that_is_no_time_is_shown(cells, phrase):
-    split("t,x\n" + "".join(f"{it},0\n" for it in cells), "--time", "t").fails(1, phrase)
+    split("t,x\n" + "".join(f"{cell},0\n" for cell in cells), "--time", "t").fails(1, phrase)
 
 
 @pytest.mark.parametrize(

@@ -29,14 +29,14 @@ def table():
 def commit(*actions):
     """What only other writers do."""
     version = len(list(Path("t/_delta_log").glob("*.json")))
-    save("".join(json.dumps(it) + "\n" for it in actions), f"t/_delta_log/{version:020d}.json")
+    save("".join(json.dumps(action) + "\n" for action in actions), f"t/_delta_log/{version:020d}.json")
 
 
 def logged(kind):
     lines = (
-        line for it in sorted(Path("t/_delta_log").glob("*.json")) for line in it.read_text().splitlines()
+        line for path in sorted(Path("t/_delta_log").glob("*.json")) for line in path.read_text().splitlines()
     )
-    return [it[kind] for it in map(json.loads, lines) if kind in it][-1]
+    return [action[kind] for action in map(json.loads, lines) if kind in action][-1]
 
 
 def with_features(*features):
@@ -198,7 +198,9 @@ def test_other_tables_are_refused_by_name(kind, sign):
     ],
 )
 def test_published_splits_are_refused_with_globs_that_work(pattern):
-    count = len([save({"of": [it]}, name) for it in ("train", "test") for name in pattern.format(it).split()])
+    count = len(
+        [save({"of": [split]}, name) for split in ("train", "test") for name in pattern.format(split).split()]
+    )
     result = batchcli("split", "d")
     result.fails(1, "the splits 'test', 'train'")
     training, every = result.stderr.split("; ")[-1].split(" names one, and ")
@@ -233,7 +235,10 @@ def test_members_of_an_archive():
     result = batchcli("split", "d.zip/train.csv", "--labels-file", "d.zip/test.csv", "--rename", "0=x")
     assert (result.flat("labels"), result.stderr) == ([2], "")
     facts = json.loads(batchcli("inspect", "d.zip/more/*", "--json").stdout)
-    assert [it["path"] for it in facts["inputs"]] == ["d.zip/more/p9.parquet", "d.zip/more/p10.csv.gz"]
+    assert [source["path"] for source in facts["inputs"]] == [
+        "d.zip/more/p9.parquet",
+        "d.zip/more/p10.csv.gz",
+    ]
     assert batchcli("split", "d.zip/train.csv", "-o", "out").code == 0
     assert batchcli("verify", "out", "--source").code == 0
     assert "the splits 'test', 'train'" in batchcli("split", "d.zip/*.csv").stderr

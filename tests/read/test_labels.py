@@ -115,7 +115,7 @@ def test_rejected_records_go_whole_and_keep_their_numbers(chunk_bytes):
     with tuned(chunk_bytes):
         result = split(content, "--rejects", "bad.jsonl")
     assert result.flat("indices") == [row[0] for row in result.rows] == [0, 2, 5, 6, 9]
-    assert [(it["line"], it["record"]) for it in rejects()] == [
+    assert [(reject["line"], reject["record"]) for reject in rejects()] == [
         *[(3, "1,x,extra"), (5, '3,"two\nlines" no'), (7, '4,"stray'), (11, "7"), (12, '8,"open')]
     ]
     assert "set 5 bad records aside in bad.jsonl" in result.stderr
@@ -142,7 +142,7 @@ def test_labels_leave_with_rejected_rows_and_rows_with_rejected_labels(on):
         *on,
     )
     assert [(number, label) for number, _, label in pairs(result)] == [(0, 10), (3, 13)]
-    assert [it["file"] for it in rejects()] == ["data.csv", "y.csv"]
+    assert [reject["file"] for reject in rejects()] == ["data.csv", "y.csv"]
     assert "leaving out 1 row whose label was rejected" in result.stderr
 
 

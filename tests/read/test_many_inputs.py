@@ -13,7 +13,8 @@ from tests.support import batchcli, manifest, same, save, shards, split
 
 def together(*contents, arguments=()):
     names = [
-        save(it, f"{nth}.{'csv' if isinstance(it, str) else 'parquet'}") for nth, it in enumerate(contents)
+        save(content, f"{nth}.{'csv' if isinstance(content, str) else 'parquet'}")
+        for nth, content in enumerate(contents)
     ]
     return batchcli("split", *names, *arguments)
 
@@ -80,9 +81,9 @@ def test_a_guess_that_many_files_share_is_said_once():
     ],
 )
 def test_types_widen_without_loss(first, second, values):
-    assert same(together(first, second).rows, [[it] for it in values])
+    assert same(together(first, second).rows, [[value] for value in values])
     assert together(first, second, arguments=["-o", "out", "-f", "parquet"]).code == 0
-    assert same(batchcli("split", "out").rows, [[it] for it in values])
+    assert same(batchcli("split", "out").rows, [[value] for value in values])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_hive_partitions():
     pq.write_to_dataset(table, "lake", partition_cols=["year", "city"])
     for argument in ("lake", "lake/*/*/*.parquet"):
         result = batchcli("split", argument, "--orient", "records")
-        assert sorted(result.rows, key=lambda it: it["x"]) == table.to_pylist()
+        assert sorted(result.rows, key=lambda row: row["x"]) == table.to_pylist()
     assert batchcli("split", "lake", "--features", "year").rows == [[999], [2024], [2024]]
     assert batchcli("split", "lake", "-o", "out").code == batchcli("verify", "out", "--source").code == 0
     assert len(manifest()["inputs"]) == 3

@@ -8,7 +8,12 @@ from tests.support import Trickle, batchcli, same, save, shards, split, tuned
 
 def amounts(cells, *arguments):
     return split(
-        "v,k\n" + "".join(f'"{it}",k\n' for it in cells), "--types", "v=amount", "--features", "v", *arguments
+        "v,k\n" + "".join(f'"{cell}",k\n' for cell in cells),
+        "--types",
+        "v=amount",
+        "--features",
+        "v",
+        *arguments,
     )
 
 
@@ -27,7 +32,7 @@ def test_a_note_names_the_type():
     "cells", [["5% off", "7% on"], ["$5", "ask"], ["[1] See", "[2] Ibid"], ["ABC 123", "XYZ 987"]]
 )
 def test_other_text_gets_none(cells):
-    assert split("v,n\n" + "".join(f"{it},1\n" for it in cells)).stderr == ""
+    assert split("v,n\n" + "".join(f"{cell},1\n" for cell in cells)).stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -52,7 +57,7 @@ def test_other_text_gets_none(cells):
 )
 def test_amounts(values):
     with tuned(chunk_bytes=16):
-        assert same(amounts(values).rows, [[it] for it in values.values()])
+        assert same(amounts(values).rows, [[value] for value in values.values()])
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_bad_json():
 
 def test_a_stream_is_held_to_its_first_rows():
     def stream(*lines):
-        pipe = Trickle(f"{it}\n".encode() for it in ("m;v", *lines))
+        pipe = Trickle(f"{text}\n".encode() for text in ("m;v", *lines))
         return batchcli(
             "split", "-", "--stream", "-b", 1, "--types", "m=amount,v=json", "--header", stdin=pipe
         )

@@ -11,7 +11,7 @@ TABLE = 'id,Age ,"a,b",1,y\n0,10,20,30,40\n'
 def test_a_column_is_found_by_name_then_loosely_then_by_position(wanted, value):
     result = split(TABLE, "--label", wanted)
     assert result.flat("labels") == [value]
-    assert result.rows == [[it for it in (0, 10, 20, 30, 40) if it != value]]
+    assert result.rows == [[number for number in (0, 10, 20, 30, 40) if number != value]]
 
 
 def test_lists_are_comma_separated_or_repeated():

@@ -59,7 +59,9 @@ def assert_as_alone(*arguments, command="split"):
     return together
 
 
-@pytest.mark.parametrize(("format", "odd_one"), [(key, it) for key, own in ODD_ONES.items() for it in own])
+@pytest.mark.parametrize(
+    ("format", "odd_one"), [(key, content) for key, own in ODD_ONES.items() for content in own]
+)
 def test_one_odd_file_among_many(format, odd_one):
     folder(format, odd_one)
     assert_as_alone("--shuffle", "--seed", 0)
@@ -81,7 +83,7 @@ def test_a_later_pass_reads_them_again(format):
     folder(format, count=100)
     with tuned(chunk_bytes=500, spill_bytes=1000):
         rows = assert_as_alone("--shuffle", "--seed", 0, "--epochs", 2, "--features", "id").rows
-    assert sorted(rows) == sorted([[it] for it in range(200)] * 2)
+    assert sorted(rows) == sorted([[number] for number in range(200)] * 2)
 
 
 def test_a_note_counts_the_files_that_were_joined():

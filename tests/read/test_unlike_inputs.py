@@ -26,7 +26,7 @@ def test_union_fills_with_nulls():
     assert batchcli("split", *files, "--union", "--features", "d").rows == [[None], [None], [True]]
 
 
-@pytest.mark.parametrize("format", [it for it in CODECS if it != "npz"])
+@pytest.mark.parametrize("format", [format for format in CODECS if format != "npz"])
 def test_nulls_that_no_file_held_reach_the_shards(format):
     files = save("a,b\n1,2\n3,4\n", "1.csv"), save("a\n5\n", "2.csv")
     save("a,y\n1,7\n5,8\n", "y.csv")
@@ -125,7 +125,7 @@ def test_a_real_header_never_makes_up_for_a_lost_label():
 def test_inspect_counts_the_missing_words_of_text():
     save("job,n\nclerk,1\n ?,NA\nNA,2\n,3\n")
     columns = json.loads(batchcli("inspect", "data.csv", "--json").stdout)["columns"]
-    assert [(it["missing"], it["missing_words"]) for it in columns] == [(1, 2), (1, 0)]
+    assert [(column["missing"], column["missing_words"]) for column in columns] == [(1, 2), (1, 0)]
     assert "?, NA" in batchcli("inspect", "data.csv").stdout.decode()
 
 

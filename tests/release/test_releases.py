@@ -13,8 +13,8 @@ import batchcli as bc
 from tests.release.make import HERE, calls, fitted_runs, flags, parameters
 from tests.support import SAMPLES, batchcli, manifest, same, snapshot
 
-RELEASES = sorted(it.parent for it in HERE.glob("*/folders.txt"))
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda it: it.name)
+RELEASES = sorted(path.parent for path in HERE.glob("*/folders.txt"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,8 @@ def beside_the_samples(in_scratch_folder):
 
 
 @pytest.fixture(
-    params=[(it, name) for it in RELEASES for name in calls(it)], ids=lambda it: f"{it[0].name}-{it[1]}"
+    params=[(release, name) for release in RELEASES for name in calls(release)],
+    ids=lambda pair: f"{pair[0].name}-{pair[1]}",
 )
 def folder(request):
     """A release's shard folder, of which `out` is a copy."""
@@ -43,13 +44,15 @@ def lines_of(folder):
 def batches_of(folder):
     """As the shards hold them: rank after rank, where the lines take turns."""
     batches = [json.loads(line) for line in lines_of(folder).splitlines()]
-    splits = [it.get("split") for it in batches]
-    return sorted(batches, key=lambda it: (it["epoch"], splits.index(it.get("split")), it.get("rank", 0)))
+    splits = [batch.get("split") for batch in batches]
+    return sorted(
+        batches, key=lambda batch: (batch["epoch"], splits.index(batch.get("split")), batch.get("rank", 0))
+    )
 
 
 @each_release
 def test_every_format_is_kept(release):
-    formats = {manifest(it)["options"]["format"] for it in (release / "shards").iterdir()}
+    formats = {manifest(output)["options"]["format"] for output in (release / "shards").iterdir()}
     assert formats >= {"csv", "tsv", "jsonl", "parquet", "arrow", "npz"}
 
 
@@ -70,13 +73,13 @@ def test_a_folder_is_a_dataset(folder):
         features, *others = found
         if isinstance(features, dict):
             assert list(features) == batch["columns"]
-            rows = zip(*(np.asarray(it).tolist() for it in features.values()), strict=True)
+            rows = zip(*(np.asarray(column).tolist() for column in features.values()), strict=True)
             assert same(list(map(list, rows)), batch["features"])
         else:
             wanted = np.array(batch["features"], "float32" if "float32" in call_of(folder) else None)
             assert same(features.tolist(), wanted.reshape(batch["size"], -1).tolist())
         wanted = [batch[key] for key in ("labels", "lengths") if key in batch]
-        assert same([it.tolist() for it in others], wanted)
+        assert same([array.tolist() for array in others], wanted)
 
 
 def test_a_folder_is_an_input(folder):
@@ -88,7 +91,7 @@ def test_a_folder_is_an_input(folder):
 
 def test_a_folder_can_be_inspected(folder):
     facts = json.loads(batchcli("inspect", "out", "--json").stdout)
-    assert facts["rows"] == sum(it["size"] for it in batches_of(folder))
+    assert facts["rows"] == sum(batch["size"] for batch in batches_of(folder))
 
 
 def test_resume_finds_a_folder_finished(folder):
@@ -193,7 +196,9 @@ def test_arguments_keep_their_names_places_and_defaults(release):
         assert name in bc.__all__
         assert new[: len(by_position)] == by_position, name
         assert set(old) - {"*"} <= set(new), name
-        assert [it for it in new if it not in [*old, "*"] and "=" not in it] == [], name
+        assert [
+            parameter for parameter in new if parameter not in [*old, "*"] and "=" not in parameter
+        ] == [], name
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_password_follows_a_redirect_only_to_its_own_server(fetch):
     with serving(other := ThreadingHTTPServer((LOOPBACK, 0), Scripted)) as elsewhere:
         other.script, other.asked, other.users = iter(()), [], []
         result, _ = fetch(
-            *((302, {"Location": f"{it}/b.csv"}) for it in (fetch.address, elsewhere)), user="u:p@"
+            *((302, {"Location": f"{address}/b.csv"}) for address in (fetch.address, elsewhere)), user="u:p@"
         )
     assert (result.rows, fetch.server.users, other.users) == ([[0], [1]], ["Basic dTpw"] * 2, [None])
 
@@ -116,7 +116,7 @@ def written(store, *more):
     result = batchcli("split", save(ids(4)), "-b", 2, "-o", "s3://bucket/out", *more)
     assert result.code == 0, result.stderr
     assert batchcli("cat", "s3://bucket/out").rows == [[0], [1], [2], [3]]
-    return result.stderr, [it for it in store.buckets["bucket"] if "staging" in it]
+    return result.stderr, [key for key in store.buckets["bucket"] if "staging" in key]
 
 
 def test_a_store_with_no_conditional_put(store):

@@ -23,7 +23,7 @@ from batchcli.runtime.machine import available_cores, available_memory
 from batchcli.write.stdout import write_all
 from tests.support import COMMAND, batchcli, ids, save, split, tuned
 
-NAMES = [f"c{it}" for it in range(30_000)]
+NAMES = [f"c{number}" for number in range(30_000)]
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ NAMES = [f"c{it}" for it in range(30_000)]
         ("a.csv", lambda: ",".join(NAMES) + "\n" + ",".join("1" * len(NAMES)) + "\n"),
         ("a.jsonl", lambda: json.dumps(dict.fromkeys(NAMES, 1))),
         ("nested.jsonl", lambda: json.dumps({"a": [dict.fromkeys(NAMES, 1)]})),
-        ("sparse.jsonl", lambda: "".join(f'{{"{it}":1}}\n' for it in NAMES)),
-        ("a.parquet", lambda: {it: [1] for it in NAMES[:8000]}),
+        ("sparse.jsonl", lambda: "".join(f'{{"{name}":1}}\n' for name in NAMES)),
+        ("a.parquet", lambda: {name: [1] for name in NAMES[:8000]}),
         ("a.libsvm", lambda: "1 30000:1\n"),
     ],
 )
@@ -66,14 +66,14 @@ def test_a_wide_table_stays_within_the_limit_that_its_refusal_names(comment):
 @pytest.mark.parametrize("format", ["jsonl", "arrow", "parquet"])
 def test_records_with_few_of_many_keys(format):
     values = [7, "text", [1.5], {"a": True}]
-    records = [{f"k{it % 60}": values[it % 4], "id": it} for it in range(300)]
-    save("".join(json.dumps(it) + "\n" for it in records), "a.jsonl")
+    records = [{f"k{number % 60}": values[number % 4], "id": number} for number in range(300)]
+    save("".join(json.dumps(record) + "\n" for record in records), "a.jsonl")
     found = []
     for size in (1500, 4000, None):
         with tuned(size):
             found.append(batchcli("split", "a.jsonl", "-f", format, "-O", "-").stdout)
             rows = batchcli("split", "a.jsonl", "--orient", "records").rows
-        assert [{key: it for key, it in row.items() if it is not None} for row in rows] == records
+        assert [{key: value for key, value in row.items() if value is not None} for row in rows] == records
     assert found[0] == found[1] == found[2] != b""
 
 
@@ -209,6 +209,7 @@ def test_many_grouped_folds_are_those_of_the_release():
     save({"g": rng.integers(0, 900, 4000), "y": rng.integers(0, 3, 4000)})
     options = ["--folds", 200, "--group", "g", "--stratify", "y", "--seed", 0, "--only", "validation"]
     found = [
-        batchcli("split", "data.parquet", *options, "--fold", it).flat("indices")[:4] for it in (0, 77, 199)
+        batchcli("split", "data.parquet", *options, "--fold", fold).flat("indices")[:4]
+        for fold in (0, 77, 199)
     ]
     assert found == [[193, 214, 319, 928], [144, 456, 570, 702], [162, 279, 348, 381]]

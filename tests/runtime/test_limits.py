@@ -150,7 +150,7 @@ def test_planning_takes_no_more_than_is_set_aside(settings):
     )
     tracemalloc.start()
     for plans in plan_epochs(Selection.of(keys, options, Reporter()), options, Reporter()):
-        InversePlan.of([it.batches.rows for plan in plans for it in plan.by_rank()], rows)
+        InversePlan.of([rank_plan.batches.rows for plan in plans for rank_plan in plan.by_rank()], rows)
         del plans
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -176,8 +176,8 @@ def test_long_values_do_not_share_one_parquet_page():
     """The writer holds several copies of a page, and so does each reader."""
     rng = np.random.default_rng(0)
     values = [rng.bytes(5000).hex() for _ in range(2000)]
-    save("t\n" + "".join(f"x{it}\n" for it in values))
+    save("t\n" + "".join(f"x{value}\n" for value in values))
     batchcli("split", "data.csv", "-O", "out.parquet")
     column = pq.read_metadata("out.parquet").row_group(0).column(0)
     assert column.data_page_offset - column.dictionary_page_offset < 4 << 20
-    assert pq.read_table("out.parquet")["t"].to_pylist() == [f"x{it}" for it in values]
+    assert pq.read_table("out.parquet")["t"].to_pylist() == [f"x{value}" for value in values]

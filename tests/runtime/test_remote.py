@@ -27,7 +27,7 @@ CALL = ["-b", 50, "--shuffle", "--seed", 1, "--splits", "train=.8,test=.2"]
 @pytest.fixture(scope="module", autouse=True)
 def store():
     with (
-        s3_server(BUCKETS, lambda *request: any(it(*request) for it in REFUSED)) as address,
+        s3_server(BUCKETS, lambda *request: any(is_refused(*request) for is_refused in REFUSED)) as address,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("AWS_ENDPOINT_URL", address)
@@ -44,7 +44,7 @@ def bucket(store):
 
 @pytest.fixture
 def objects(store):
-    return lambda url: {it.removeprefix(url[5:] + "/"): store.cat_file(it) for it in store.find(url)}
+    return lambda url: {path.removeprefix(url[5:] + "/"): store.cat_file(path) for path in store.find(url)}
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def refusing(method, ending):
 
 def local_files(*arguments):
     assert batchcli("split", *arguments, "-o", "local").code == 0
-    return {path: it for path, it in snapshot("local").items() if it is not None}
+    return {path: data for path, data in snapshot("local").items() if data is not None}
 
 
 def wait_until(is_true):
@@ -95,7 +95,7 @@ def test_shards_and_spill_files_go_to_the_store_and_come_back(bucket, objects):
 @pytest.mark.parametrize("name", ["data.csv", "data.csv.gz", "data.parquet", "data.npy"])
 def test_large_objects_are_read_by_ranges(store, bucket, name):
     numbers = np.random.default_rng(0).random(60_000)
-    content = ("x\n" + "".join(f"{it}\n" for it in numbers)).encode()
+    content = ("x\n" + "".join(f"{number}\n" for number in numbers)).encode()
     save({"x": numbers} if "parquet" in name else gzip.compress(content) if "gz" in name else content, name)
     if "npy" in name:
         np.save(name, numbers)
@@ -163,7 +163,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(store, bucket, object
 def test_a_run_on_another_machine_holds_its_folders_until_its_lease_runs_out(store, bucket, objects):
     lease = json.dumps({"system": "elsewhere", "process": 1, "time": time.time()}).encode()
     others = {"out/.batchcli-staging/lock": lease, f"temp/batchcli-spill-{'0' * 16}/lock": lease}
-    store.pipe({f"{bucket}/{name}": it for name, it in others.items()})
+    store.pipe({f"{bucket}/{name}": data for name, data in others.items()})
     call = ["-o", f"{bucket}/out", "--temp-dir", f"{bucket}/temp"]
     split(ids(3), *call).fails(1, "another batchcli run")
     assert split(ids(3), *call[2:]).code == 0
@@ -198,7 +198,7 @@ def test_a_cluster_reads_spills_and_writes_there(store, bucket, objects, tmp_pat
 def test_other_kinds_of_url():
     wanted = local_files(save(ids(400)), *CALL)
     assert batchcli("split", "data.csv", *CALL, "-o", Path("out").absolute().as_uri()).code == 0
-    assert {path: it for path, it in snapshot("out").items() if it is not None} == wanted
+    assert {path: data for path, data in snapshot("out").items() if data is not None} == wanted
     assert batchcli("split", "data.csv", *CALL, "-o", "memory://out").code == 0
     assert batchcli("cat", "memory://out").batches == batchcli("cat", "out").batches
     batchcli("split", "data.csv", "-o", "memory://out[1]").fails(2, "can't hold")
@@ -223,7 +223,7 @@ def test_credentials_reach_no_manifest_and_no_message(bucket):
     with web_server() as address:
         signed = (address.replace("//", "//ann:hunter2@") + "/{}?X-Amz-Signature=hunter3&x=1").format
         results = [batchcli("split", signed("data.csv"), "--labels-file", signed("y.csv"), "-o", "out")]
-        results += [batchcli("split", signed(it)) for it in ("nothing.csv", "bad.csv")]
+        results += [batchcli("split", signed(name)) for name in ("nothing.csv", "bad.csv")]
         results += [
             batchcli("split", signed("bad.csv"), "--rejects", "bad"),
             batchcli("inspect", signed("data.csv")),
@@ -233,7 +233,7 @@ def test_credentials_reach_no_manifest_and_no_message(bucket):
         split(ids(3), "-o", "s3://key:hunter5@bucket/out"),
         batchcli("verify", "s3://key:hunter6@bucket/out"),
     ]
-    assert [it.code for it in results] == [0, 1, 1, 0, 0, 1, 2, 2, 2]
+    assert [result.code for result in results] == [0, 1, 1, 0, 0, 1, 2, 2, 2]
     assert manifest()["options"]["inputs"] == [f"{address}/data.csv"]
     assert "hunter" not in f"{results}{snapshot()}"
 

@@ -40,7 +40,7 @@ def test_dtype_casts_the_numeric_features():
             (1e39, "float32"),
             ([0, 300], "uint8"),
         ],
-        *[(Decimal(it), "int64") for it in ("0.5", "1.000000000000000001", 2**63)],
+        *[(Decimal(value), "int64") for value in ("0.5", "1.000000000000000001", 2**63)],
         (Decimal(2**53 + 1), "float64"),
     ],
     ids=str,

@@ -17,8 +17,8 @@ PACKED = ["--sampler", "packed", "--length", "input_ids", "--max-tokens"]
 
 def tokenised(lengths):
     """No two tokens are alike."""
-    tokens = [list(range(1000 * at, 1000 * at + it)) for at, it in enumerate(lengths)]
-    labels = [[-it for it in row] for row in tokens]
+    tokens = [list(range(1000 * at, 1000 * at + length)) for at, length in enumerate(lengths)]
+    labels = [[-token for token in row] for row in tokens]
     return {"input_ids": tokens, "labels": labels, "name": [f"r{at}" for at in range(len(tokens))]}
 
 
@@ -33,7 +33,7 @@ def test_packs_are_nearly_full(spread, shuffle):
     )
     result = split({"input_ids": lengths}, *PACKED, 4096, *shuffle)
     assert sorted(result.flat("indices")) == list(range(10_000))
-    assert result.each("tokens") == [lengths[it].sum() for it in result.each("indices")]
+    assert result.each("tokens") == [lengths[rows].sum() for rows in result.each("indices")]
     assert max(result.each("tokens")) <= 4096
     assert lengths.sum() / (4096 * len(result.batches)) >= 0.998
 
@@ -45,9 +45,9 @@ def test_no_cap_is_passed(lengths, size, has_size, is_partitioned):
     result = split(columns, *PACKED, 20, "--oversize", "alone", "--shuffle", "--seed", 0, *options)
     assert sorted(result.flat("indices")) == list(range(len(lengths)))
     for rows in result.each("indices"):
-        assert sum(lengths[it] for it in rows) <= 20 or len(rows) == 1
+        assert sum(lengths[row] for row in rows) <= 20 or len(rows) == 1
         assert len(rows) <= size or not has_size
-        assert len({it % 3 for it in rows}) == 1 or not is_partitioned
+        assert len({row % 3 for row in rows}) == 1 or not is_partitioned
 
 
 def test_packs_are_pinned_and_drawn_anew():
@@ -65,7 +65,9 @@ def test_packs_are_pinned_and_drawn_anew():
     result = split(
         {"input_ids": list(range(50, 250))}, *PACKED, 1500, "--shuffle", "--seed", 0, "--epochs", 2
     )
-    first, second = ({frozenset(it["indices"]) for it in result.batches if it["epoch"] == n} for n in (0, 1))
+    first, second = (
+        {frozenset(batch["indices"]) for batch in result.batches if batch["epoch"] == n} for n in (0, 1)
+    )
     assert not first & second
 
 
@@ -107,12 +109,12 @@ def test_no_token_is_lost_and_lists_stay_aligned(tuning):
         )
     packs = pq.read_table("out.parquet").to_pylist()
     assert f"wrote {len(packs)} rows" in result.stderr
-    assert sorted(it for pack in packs for it in pack["row"]) == list(range(300))
+    assert sorted(row for pack in packs for row in pack["row"]) == list(range(300))
     for pack in packs:
         for name in ("input_ids", "labels"):
-            assert pack[name] == list(chain.from_iterable(columns[name][it] or [] for it in pack["row"]))
-        assert pack["seq_lengths"] == [lengths[it] for it in pack["row"]]
-        assert pack["name"] == [f"r{it}" for it in pack["row"]]
+            assert pack[name] == list(chain.from_iterable(columns[name][row] or [] for row in pack["row"]))
+        assert pack["seq_lengths"] == [lengths[row] for row in pack["row"]]
+        assert pack["name"] == [f"r{row}" for row in pack["row"]]
 
 
 def test_a_list_of_another_length_is_kept_apart_with_a_note():

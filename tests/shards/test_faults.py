@@ -65,7 +65,9 @@ def unbroken(*arguments):
 
 def without_temp():
     """A kill may leave an empty folder there, which goes once it is a minute old."""
-    return {path: it for path, it in snapshot().items() if it is not None or not path.startswith("temp")}
+    return {
+        path: data for path, data in snapshot().items() if data is not None or not path.startswith("temp")
+    }
 
 
 @pytest.mark.slow
@@ -78,7 +80,7 @@ def test_a_kill_at_any_step_of_a_new_folder():
         assert without_temp() == wanted, resumed.stderr
         kept.add(resumed.stderr.splitlines()[0])
     assert "batchcli: out is already finished" in kept
-    assert sum("resuming" in it for it in kept) > 2
+    assert sum("resuming" in message for message in kept) > 2
 
 
 @pytest.mark.slow
@@ -95,7 +97,7 @@ def test_a_kill_at_any_step_of_an_overwrite(flag):
         if flag == "--fsync":
             # A run that fails leaves one of the two outputs, whole.
             batchcli("split", "data.csv", *CALL, "--overwrite", "-l", "nothing").fails(2)
-            left = {path: it for path, it in snapshot("out").items() if "staging" not in path}
+            left = {path: data for path, data in snapshot("out").items() if "staging" not in path}
             assert left == earlier or without_temp() == wanted
         assert batchcli("split", "data.csv", *CALL, "--seed", 1, "--overwrite", flag).code == 0
         assert without_temp() == wanted
@@ -235,7 +237,7 @@ def test_fsync_saves_each_file_and_folder_before_the_manifest_appears(exists):
 
     with mock.patch("os.fsync", watched):
         assert split(ids(9), "-b", 2, "--epochs", 2, "-o", "out", "--overwrite", "--fsync").code == 0
-    assert all(False in synced[it.stat().st_ino] for it in (Path("out"), *Path("out").rglob("*")))
+    assert all(False in synced[path.stat().st_ino] for path in (Path("out"), *Path("out").rglob("*")))
     assert True in synced[os.stat("out" if exists else ".").st_ino]
 
 

@@ -22,7 +22,7 @@ def test_the_manifest_describes_the_folder():
     assert (found["format_version"], found["order_version"], found["rows"], found["batches"]) == (3, 1, 3, 2)
     assert found["options"].items() >= {"seed": 7, "batch_size": 2, "label": ["y"], "format": "csv"}.items()
     assert found["schema"] == [{"name": "x", "type": "double"}, {"name": "y", "type": "string"}]
-    assert [(it["path"], it["rows"], it["bytes"], it["sha256"]) for it in found["shards"]] == [
+    assert [(shard["path"], shard["rows"], shard["bytes"], shard["sha256"]) for shard in found["shards"]] == [
         (path.name, rows, path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest())
         for path, rows in zip(paths, [2, 1], strict=True)
     ]
@@ -50,15 +50,15 @@ def test_the_same_call_writes_the_same_bytes_anywhere():
 
 
 def test_epochs_get_folders():
-    assert [it.as_posix() for it in shards(ids(2), "--epochs", 2)] == [
+    assert [path.as_posix() for path in shards(ids(2), "--epochs", 2)] == [
         f"out/epoch-00{n}/batch-000000.csv" for n in (0, 1)
     ]
 
 
 def test_names_sort_in_batch_order_past_the_default_width():
-    assert [it.read_text() for it in shards(ids(12), "-b", 1)] == [f"id\n{n}\n" for n in range(12)]
+    assert [path.read_text() for path in shards(ids(12), "-b", 1)] == [f"id\n{n}\n" for n in range(12)]
     paths = shards("id\n" + "0\n" * 1_000_001, "-b", 1, "--batches-per-shard", 500_000)
-    assert [it.stem for it in paths] == ["batch-0000000", "batch-0500000", "batch-1000000"]
+    assert [path.stem for path in paths] == ["batch-0000000", "batch-0500000", "batch-1000000"]
 
 
 def test_many_shards_get_a_warning():
@@ -228,7 +228,7 @@ def test_the_next_run_undoes_a_swap_that_was_killed(step):
     assert Path("out/.manifest.json").exists() == (step == 0)
     split(ids(4), "-o", "out").fails(1, "not empty")
     # What the killed run staged is still there for --resume.
-    assert {path: it for path, it in snapshot().items() if "staging" not in path} == before
+    assert {path: data for path, data in snapshot().items() if "staging" not in path} == before
 
 
 @pytest.mark.parametrize("made_by_hand", [False, True])

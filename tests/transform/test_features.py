@@ -58,7 +58,7 @@ def test_the_figures_are_scikit_learns_on_the_training_rows(fill, scale):
         "--epochs",
         2,
     )
-    train = sorted({row for it in result.batches if it["split"] == "train" for row in it["indices"]})
+    train = sorted({row for batch in result.batches if batch["split"] == "train" for row in batch["indices"]})
     numbers, words = frame[["age", "pay", "flat"]].astype(float).to_numpy(), frame[["city"]].to_numpy(object)
     if fill:
         numbers = (
@@ -102,9 +102,11 @@ def test_the_figures_are_exact_however_the_rows_are_cut(values, chunk_bytes):
 
 def test_held_out_rows_change_no_figure():
     options = ["--splits", "train=3,test=rest", "--split-order", "source", *ALL]
-    results = [split(f"x,t\n1,a\n,b\n4,a\n{it}\n", *options) for it in ("2,b", "9000,z\n,\n7,z")]
+    results = [
+        split(f"x,t\n1,a\n,b\n4,a\n{last_rows}\n", *options) for last_rows in ("2,b", "9000,z\n,\n7,z")
+    ]
     assert results[0].batches[0] == results[1].batches[0]
-    assert [it[1:] for it in results[1].batches[1]["features"]] == [[0, 0], [1, 0], [0, 0]]
+    assert [row[1:] for row in results[1].batches[1]["features"]] == [[0, 0], [1, 0], [0, 0]]
     assert "2 unseen values in 't'" in results[1].stderr
     assert split("x,t\n1,a\n,b\n4,a\n2,b\n", *options, "--only", "test").batches == results[0].batches[1:]
 
@@ -118,7 +120,7 @@ def test_constant_empty_and_infinite_columns():
     }
     columns["words"] = pa.nulls(3, pa.string())
     result = split(columns, "--fill", "mean", "--scale", "standard", "--non-finite", "string")
-    assert same(result.rows, [[0.0, 0.0, 0.0, it, None] for it in (-1.0, "Infinity", 1.0)])
+    assert same(result.rows, [[0.0, 0.0, 0.0, value, None] for value in (-1.0, "Infinity", 1.0)])
     assert "no value in 'empty', 'none', 'words'" in result.stderr
     assert "1 infinite value in 'far'" in result.stderr
 
@@ -136,8 +138,10 @@ def test_a_value_fills_what_it_suits():
     columns |= {"m": [Decimal("1.50"), None], "y": [None, 1]}
 
     def filled(*rules):
-        result = split(columns, "-l", "y", *(it for rule in rules for it in ("--fill", rule)))
-        return [it[name in "ndm"] for name, it in columns_of(result).items()] + result.flat("labels")[:1]
+        result = split(columns, "-l", "y", *(word for rule in rules for word in ("--fill", rule)))
+        return [column[name in "ndm"] for name, column in columns_of(result).items()] + result.flat("labels")[
+            :1
+        ]
 
     assert same(filled("-1"), [-1, -1.0, "", None, None, -1.0, None])
     assert same(filled("a, b"), [None, None, "a, b", None, None, None, None])
@@ -169,7 +173,9 @@ def test_workers_memory_and_the_inputs_format_change_no_byte(format):
         arguments = ["-l", "y", *HOLDOUT, *ALL, "--encode-labels", "--shuffle", "-f", format, "--overwrite"]
         assert split(source, *arguments, "-o", "out", *options).code == 0
         assert batchcli("verify", "out", "--source").code == 0
-        return [it for it in snapshot("out").items() if it[0] != ".manifest.json"], manifest()["fitted"]
+        return [entry for entry in snapshot("out").items() if entry[0] != ".manifest.json"], manifest()[
+            "fitted"
+        ]
 
     wanted = folder(people().to_csv(index=False), "-j", 1)
     with tuned(chunk_bytes=300, spill_bytes=4000):
@@ -309,12 +315,12 @@ def test_refusals(options, phrase):
 )
 def test_a_new_cell_has_its_category_whatever_its_neighbours(fitted, new, wanted):
     def table(cells):
-        return "v,y\n" + "".join(f"{it},{it}\n" for it in cells.split())
+        return "v,y\n" + "".join(f"{cell},{cell}\n" for cell in cells.split())
 
     shards(table(fitted), "-l", "y", "--categories", "v=onehot", "--encode-labels")
     result = split(table(new), "--fit-from", "out", "--unmatched", "null", name="new.csv")
     assert result.rows == wanted
-    assert result.flat("labels") == [it.index(1) if 1 in it else None for it in wanted]
+    assert result.flat("labels") == [row.index(1) if 1 in row else None for row in wanted]
 
 
 def test_a_rule_is_never_written_into_the_data():

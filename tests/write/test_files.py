@@ -27,8 +27,8 @@ SHUFFLE = "--shuffle", "--seed", 3
 READERS = {
     "x.csv": pd.read_csv,
     "x.CSV.gz": pd.read_csv,
-    "x.tsv.xz": lambda it: pd.read_csv(it, sep="\t"),
-    "x.jsonl.bz2": lambda it: pd.read_json(it, lines=True),
+    "x.tsv.xz": lambda path: pd.read_csv(path, sep="\t"),
+    "x.jsonl.bz2": lambda path: pd.read_json(path, lines=True),
     "x.parquet": pd.read_parquet,
     "deep/er/x.feather": pd.read_feather,
 }
@@ -48,7 +48,7 @@ def test_the_name_gives_the_format_and_the_rows_keep_their_order(name):
     with tuned(**SMALL, whole_bytes=100):
         assert split(TABLE, *SHUFFLE, "-O", name, "--overwrite").code == 0
     assert Path(name).read_bytes() == whole
-    assert {it for it, data in snapshot().items() if data or "." in it} == {"data.csv", name}
+    assert {path for path, data in snapshot().items() if data or "." in path} == {"data.csv", name}
 
 
 def test_npz_and_text():
@@ -67,7 +67,7 @@ def test_a_file_for_each_field(settings):
     batches = split(TABLE, *call).batches
 
     def rows(**keys):
-        return [n for it in batches if keys.items() <= it.items() for n in it["indices"]]
+        return [n for batch in batches if keys.items() <= batch.items() for n in batch["indices"]]
 
     with tuned(**settings):
         assert split(TABLE, *call, "-O", "a/{split}-{rank}.csv").code == 0
@@ -446,7 +446,7 @@ def test_a_manifest_behind_a_link_finds_its_files():
 
 def test_the_library_writes_files_too():
     manifest = library.split(save(TABLE), num_batches=2, output_file=Path("{batch}.csv"))
-    assert [(it["path"], it["rows"]) for it in manifest["files"]] == [
+    assert [(file["path"], file["rows"]) for file in manifest["files"]] == [
         ("000000.csv", 100),
         ("000001.csv", 100),
     ]
@@ -472,7 +472,7 @@ def test_verbatim(settings):
         assert batchcli(*call, "--verbatim", "--stream", "-b", 1).stdout == b"".join(records)
         assert batchcli(*call, *SHUFFLE, "--verbatim", "-o", "out").code == 0
     assert result.stdout == b"".join(records[n] for n in order)
-    assert b"".join(it.read_bytes() for it in sorted(Path("out").glob("batch*"))) == result.stdout
+    assert b"".join(path.read_bytes() for path in sorted(Path("out").glob("batch*"))) == result.stdout
     assert "respelled" not in result.stderr
     assert "read as null" not in result.stderr
     assert batchcli("cat", "out").rows == batchcli(*call, *SHUFFLE).rows

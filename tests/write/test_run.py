@@ -50,7 +50,7 @@ def begun(*arguments, script, **settings):
 
 
 def records(count):
-    return "".join(f'{{"id":{it}}}\n' for it in range(count)).encode()
+    return "".join(f'{{"id":{number}}}\n' for number in range(count)).encode()
 
 
 def started():
@@ -107,11 +107,11 @@ def test_the_command_is_told_which_batch_it_has():
     assert batchcli("run", *options, "--batch-format", "batch", "--", "cat").stdout == lines.stdout
     script = "echo $BATCHCLI_SPLIT $BATCHCLI_EPOCH $BATCHCLI_RANK $BATCHCLI_BATCH $BATCHCLI_ATTEMPT"
     told = batchcli("run", *options, "--", "sh", "-c", script).stdout.decode().splitlines()
-    assert told == ["{split} {epoch} {rank} {batch} 1".format(**it) for it in lines.batches]
+    assert told == ["{split} {epoch} {rank} {batch} 1".format(**batch) for batch in lines.batches]
 
 
 def test_a_command_inherits_only_the_users_environment():
-    variables = {name: it for name, it in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
+    variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
     result = process("run", save(ids(1)), "--", "env", env=variables)
     assert b"BATCHCLI_BATCH=0" in result.stdout
     assert b"OPENBLAS" not in result.stdout
@@ -129,7 +129,9 @@ def test_stderr_passes_in_whole_lines_as_text():
     script = r"printf 'a%s' $BATCHCLI_BATCH >&2; sleep .05; printf 'b\r\n\033[2J\0\377' >&2"
     lines = run(ids(3), "-b", 1, "-j", 3, "-q", script=script).stderr.splitlines()
     assert sorted(lines) == sorted(
-        f"batchcli: batch {it}: {line}" for it in range(3) for line in (f"a{it}b", r"\x1b[2J\x00\xff")
+        f"batchcli: batch {batch}: {line}"
+        for batch in range(3)
+        for line in (f"a{batch}b", r"\x1b[2J\x00\xff")
     )
 
 
@@ -146,7 +148,7 @@ def test_a_batch_that_fails_for_good(keeps_going):
     options = ["-b", 1, "-j", 1, *(["--keep-going"] if keeps_going else [])]
     result = run(ids(5), *options, script=script)
     assert result.code == 1
-    assert [json.loads(it)["id"] for it in result.stdout.splitlines()] == (
+    assert [json.loads(line)["id"] for line in result.stdout.splitlines()] == (
         [0, 1, 3, 4] if keeps_going else [0, 1]
     )
     assert started() == ([0, 1, 2, 3, 4] if keeps_going else [0, 1, 2])
@@ -289,14 +291,16 @@ def test_the_bar_counts_what_was_retried_and_what_failed():
     script = "sleep .12; [ $BATCHCLI_BATCH != 1 ]"
     shown = run(ids(4), "-b", 1, "-j", 1, "--progress", "--retries", 1, "--keep-going", script=script).stderr
     assert "running:" in shown
-    assert any("4/4 [" in it and "<00:" in it and "1 failed, 1 retried" in it for it in shown.split("\r"))
+    assert any(
+        "4/4 [" in line and "<00:" in line and "1 failed, 1 retried" in line for line in shown.split("\r")
+    )
 
 
 def test_files_of_the_output():
     options = ["-b", 2, "--world-size", 2]
     assert run(ids(8), *options, "-O", "r{rank}.log.gz").code == 0
-    found = [gzip.decompress(Path(f"r{it}.log.gz").read_bytes()) for it in range(2)]
-    assert [len(it.splitlines()) for it in found] == [4, 4]
+    found = [gzip.decompress(Path(f"r{rank}.log.gz").read_bytes()) for rank in range(2)]
+    assert [len(output.splitlines()) for output in found] == [4, 4]
     assert sorted(b"".join(found).splitlines()) == records(8).splitlines()
     run(ids(8), "-O", "data.csv", "--overwrite", script=LOGGED).fails(1, "is an input")
     assert run("id\n", "-O", "none.txt", script=LOGGED).code == 0
@@ -484,7 +488,7 @@ class TestAttach:
     )
     @pytest.mark.parametrize("spills", [False, True])
     def test_each_result_is_on_its_row(self, order, spills):
-        table = "id,group\n" + "".join(f"{it},g{it % 7 // 5}\n" for it in range(60))
+        table = "id,group\n" + "".join(f"{number},g{number % 7 // 5}\n" for number in range(60))
         options = [
             save(table),
             "-b",
@@ -502,11 +506,11 @@ class TestAttach:
             result = batchcli("run", *options, "--attach", "-o", "out", "--", "sh", "-c", script)
         assert result.code == 0, result.stderr
         assert batchcli("split", *options, "-o", "plain").code == 0
-        paths = [it["path"] for it in manifest("plain")["shards"]]
-        assert [it["path"] for it in manifest()["shards"]] == paths != []
+        paths = [shard["path"] for shard in manifest("plain")["shards"]]
+        assert [shard["path"] for shard in manifest()["shards"]] == paths != []
         for path in paths:
             rows = pq.ParquetFile(f"plain/{path}").read().to_pylist()
-            wanted = [it | {"twice": 2 * it["id"], "at": at} for at, it in enumerate(rows, 1)]
+            wanted = [row | {"twice": 2 * row["id"], "at": at} for at, row in enumerate(rows, 1)]
             assert pq.ParquetFile(f"out/{path}").read().to_pylist() == wanted
         assert manifest()["source_rows"] == 60
         assert batchcli("verify", "out").code == 0
@@ -625,7 +629,7 @@ class TestAttach:
 
     def test_a_folder_is_read_like_any_other(self):
         assert run(ids(4), "-b", 2, "--attach", "-o", "out", script=DOUBLED).code == 0
-        assert batchcli("cat", "out").rows == [[it, 2 * it] for it in range(4)]
+        assert batchcli("cat", "out").rows == [[number, 2 * number] for number in range(4)]
         assert b"batchcli run data.csv" in batchcli("inspect", "out").stdout
         batchcli("verify", "out", "--source").fails(2, "results of a command")
 
@@ -641,12 +645,14 @@ class TestLibrary:
 
     def test_a_function(self):
         def embed(rows):
-            return np.array([[it["id"], 0.5] for it in rows])
+            return np.array([[row["id"], 0.5] for row in rows])
 
         rows = library.run(save(ids(5)), embed, batch_size=2, attach=True, shuffle=True, seed=1)
-        assert Counter(it["id"] for it in rows) == Counter(range(5))
-        assert all(it["result"] == [it["id"], 0.5] for it in rows)
-        assert library.run("data.csv", lambda it: it["indices"], batch_format="batch") == [b"0\n1\n2\n3\n4\n"]
+        assert Counter(row["id"] for row in rows) == Counter(range(5))
+        assert all(row["result"] == [row["id"], 0.5] for row in rows)
+        assert library.run("data.csv", lambda batch: batch["indices"], batch_format="batch") == [
+            b"0\n1\n2\n3\n4\n"
+        ]
         assert library.run("data.csv", bytes.upper, batch_format="csv") == [ids(5).upper().encode()]
 
     def test_a_function_that_raises_is_retried_and_then_is_the_cause(self):
@@ -669,10 +675,13 @@ class TestLibrary:
 
         def times(rows, factor):
             calls.append(factor)
-            return [it["id"] * factor for it in rows]
+            return [row["id"] * factor for row in rows]
 
-        functions = [partial(times, factor=it) for it in (2, 2, 3)] + [lambda _: [1, 1], lambda _: [2, 2]]
-        found = [library.run(save(ids(2)), it, journal="j") for it in functions]
+        functions = [partial(times, factor=factor) for factor in (2, 2, 3)] + [
+            lambda _: [1, 1],
+            lambda _: [2, 2],
+        ]
+        found = [library.run(save(ids(2)), function, journal="j") for function in functions]
         assert found == [[b"0\n2\n"], [b"0\n2\n"], [b"0\n3\n"], [b"1\n1\n"], [b"2\n2\n"]]
         assert calls == [2, 3]
 
@@ -688,7 +697,9 @@ class TestLibrary:
 
         functions = [Model("a"), Model("b"), Model("c").__call__, Model("d").__call__]
         functions += [logged(lambda _: "e"), logged(lambda _: "f")]
-        assert b"".join(library.run("data.csv", it, journal="j")[0] for it in functions) == b"abcdef"
+        assert (
+            b"".join(library.run("data.csv", function, journal="j")[0] for function in functions) == b"abcdef"
+        )
 
     @pytest.mark.parametrize(
         ("change", "words"),
@@ -738,7 +749,7 @@ class TestLibrary:
     def test_a_function_may_return_a_table(self):
         table = pa.table({"day": [date(2024, 1, 2)]})
         for result in (table, table.to_pandas()):
-            assert library.run(save(ids(1)), lambda _, it=result: it, attach=True) == [
+            assert library.run(save(ids(1)), lambda _, returned=result: returned, attach=True) == [
                 {"id": 0, "day": "2024-01-02"}
             ]
 

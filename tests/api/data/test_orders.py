@@ -85,7 +85,7 @@ CASES = {
 
 def commanded(flags, seed=7, epochs=3):
     lines = split(TABLE, *flags.split(), "--seed", seed, "--epochs", epochs).batches
-    return [[it["indices"] for it in lines if it["epoch"] == epoch] for epoch in range(epochs)]
+    return [[line["indices"] for line in lines if line["epoch"] == epoch] for epoch in range(epochs)]
 
 
 @pytest.mark.parametrize("flags", CASES)
@@ -132,7 +132,8 @@ def test_a_numpy_generator_supplies_the_seed():
     generator = np.random.default_rng(1)
     twin = copy.deepcopy(generator)
     first, second, again = (
-        listed(bc.DataLoader(DATA, 8, True, generator=it)) for it in (generator, generator, twin)
+        listed(bc.DataLoader(DATA, 8, True, generator=own_generator))
+        for own_generator in (generator, generator, twin)
     )
     assert first == again != second
 
@@ -147,23 +148,23 @@ def test_the_epoch_may_be_set_on_the_sampler():
 
 def test_len_is_that_of_the_epoch_under_way():
     loader = bc.DataLoader(DATA, **CASES["-b 8 --group g --shuffle"](seed=7))
-    counts = [len(it) for it in commanded("-b 8 --group g --shuffle", epochs=20)]
+    counts = [len(batch) for batch in commanded("-b 8 --group g --shuffle", epochs=20)]
     assert len(set(counts)) > 1
-    assert [[len(loader) for _ in loader] for _ in counts] == [[it] * it for it in counts]
+    assert [[len(loader) for _ in loader] for _ in counts] == [[count] * count for count in counts]
     sampler = loader.batch_sampler
     sampler.set_epoch(0)
-    assert [[len(sampler) for _ in sampler] for _ in counts] == [[it] * it for it in counts]
+    assert [[len(sampler) for _ in sampler] for _ in counts] == [[count] * count for count in counts]
 
 
 @pytest.mark.parametrize(
     "kind",
     [
-        lambda it: np.array(it, float),
-        lambda it: np.array(it, float)[:, None],
-        lambda it: pd.Series(it, index=range(ROWS, 0, -1), dtype="Int64"),
-        lambda it: pd.Categorical(it),
-        lambda it: pa.chunked_array([it[:5], it[5:]]),
-        lambda it: [None if group is None else ("user", group) for group in it],
+        lambda groups: np.array(groups, float),
+        lambda groups: np.array(groups, float)[:, None],
+        lambda groups: pd.Series(groups, index=range(ROWS, 0, -1), dtype="Int64"),
+        lambda groups: pd.Categorical(groups),
+        lambda groups: pa.chunked_array([groups[:5], groups[5:]]),
+        lambda groups: [None if group is None else ("user", group) for group in groups],
     ],
 )
 def test_keys_of_any_kind(kind):
@@ -172,7 +173,7 @@ def test_keys_of_any_kind(kind):
 
 
 def test_sequences_are_measured():
-    sampler = bc.BucketedBatchSampler(["x" * it for it in TABLE["n"]], 8, seed=7)
+    sampler = bc.BucketedBatchSampler(["x" * length for length in TABLE["n"]], 8, seed=7)
     assert list(sampler) == commanded("-b 8 --length n --shuffle")[0]
 
 
@@ -180,11 +181,11 @@ def test_sequences_are_measured():
 def test_random_split_picks_the_rows_of_the_command(rng):
     parts = bc.random_split(DATA, [40, 10, 3], seed=7, rng=rng)
     wanted = split(TABLE, "-b", 99, "--splits", "a=40,b=10,c=3", "--seed", 7, "--rng", rng).each("indices")
-    assert [list(it) for it in parts] == wanted
+    assert [list(part) for part in parts] == wanted
 
 
 def test_random_split_rounds_shares_as_torch_does():
-    assert [len(it) for it in bc.random_split(range(100), [0.71, 0.29], seed=0)] == [72, 28]
+    assert [len(part) for part in bc.random_split(range(100), [0.71, 0.29], seed=0)] == [72, 28]
     with pytest.warns(UserWarning, match="split 1 is empty"):
         bc.random_split(range(2), [0.9, 0.1], seed=0)
 
@@ -218,7 +219,7 @@ def test_refusals(call, phrase):
 
 def test_a_seed_that_a_used_sampler_cannot_take_gets_a_warning(caplog):
     sampler = bc.RandomSampler(range(9))
-    assert [bc.DataLoader(range(9), sampler=sampler, seed=it).seed for it in (1, 1, 2)] == [1, 1, 1]
+    assert [bc.DataLoader(range(9), sampler=sampler, seed=seed).seed for seed in (1, 1, 2)] == [1, 1, 1]
     assert caplog.messages == [
         "this RandomSampler keeps seed 1 from an earlier DataLoader; make a new one for seed 2"
     ]

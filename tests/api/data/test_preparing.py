@@ -24,7 +24,9 @@ COLUMNS = {"id": [3, 1, 2], "name": ["007", None, "c"], "v": [[1.5], [], [2.0, 3
 
 def hugging_face(columns):
     datasets = pytest.importorskip("datasets")
-    return datasets.Dataset.from_dict({name: it[::-1] for name, it in columns.items()}).select([2, 1, 0])
+    return datasets.Dataset.from_dict({name: column[::-1] for name, column in columns.items()}).select(
+        [2, 1, 0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def hugging_face(columns):
         pd.DataFrame,
         pa.table,
         pa.record_batch,
-        lambda it: pytest.importorskip("polars").DataFrame(it),
+        lambda columns: pytest.importorskip("polars").DataFrame(columns),
         hugging_face,
     ],
 )
@@ -67,7 +69,7 @@ def test_splits_are_the_commands(holdout):
         with np.load(f"{name}.npz") as arrays:
             wanted = described([arrays["features"], arrays["labels"]])
         assert described(list(part[:])) == described(next(iter(bc.DataLoader(part, 1000)))) == wanted
-        assert described(bc.default_collate([part[it] for it in range(len(part))])) == wanted
+        assert described(bc.default_collate([part[index] for index in range(len(part))])) == wanted
         assert part.manifest["fitted"] == manifest["fitted"]
 
 
@@ -91,15 +93,15 @@ def test_labels_get_one_coding():
         {"fit_from": train.manifest},
     ):
         both = train + bc.TableDataset(test, "y", encode_labels=True, **given)
-        assert [both[it][1] for it in range(5)] == [0, 1, 2, 2, 1]
+        assert [both[index][1] for index in range(5)] == [0, 1, 2, 2, 1]
     with pytest.raises(bc.OptionError, match="distinct"):
         bc.TableDataset(test, "y", label_classes=["cat", "cat"])
 
 
 def test_tables_that_disagree_are_not_joined():
     coded = [
-        bc.TableDataset({"x": [1] * len(it), "y": it}, "y", encode_labels=True)
-        for it in (["a", "c"], ["a"], ["a", "d"])
+        bc.TableDataset({"x": [1] * len(labels), "y": labels}, "y", encode_labels=True)
+        for labels in (["a", "c"], ["a"], ["a", "d"])
     ]
     with pytest.raises(bc.OptionError, match="code 'y' differently"):
         bc.ConcatDataset(coded)
@@ -115,8 +117,11 @@ def test_a_transform_gets_each_batch():
         return {"x": batch[0] - batch[0].mean(), "y": batch[1]}
 
     data = bc.TableDataset({"x": [1, 3, 10], "y": [0, 1, 0]}, "y", transform=centred)
-    for collate in (None, lambda it: bc.default_collate(it)):
-        assert [it["x"].tolist() for it in bc.DataLoader(data, 2, collate_fn=collate)] == [[[-1], [1]], [[0]]]
+    for collate in (None, lambda samples: bc.default_collate(samples)):
+        assert [batch["x"].tolist() for batch in bc.DataLoader(data, 2, collate_fn=collate)] == [
+            [[-1], [1]],
+            [[0]],
+        ]
     assert (data[1]["y"], sizes) == (1, [2, 1, 2, 1, 1])
     with pytest.raises(bc.OutputError, match="transform must return"):
         bc.TableDataset({"x": [1, 3]}, transform=np.sum)[0]
@@ -125,8 +130,8 @@ def test_a_transform_gets_each_batch():
 def test_mixing_packing_and_padding_are_the_commands():
     frame = pd.read_json(TEXTS, lines=True)
     sources, columns = [frame[:150], frame[150:]], {"features": "tokens", "label": "long", "pad": 0}
-    members = [bc.TableDataset(it, **columns) for it in sources]
-    lengths = np.concatenate([it.column("tokens") for it in members])
+    members = [bc.TableDataset(source, **columns) for source in sources]
+    lengths = np.concatenate([member.column("tokens") for member in members])
     sampler = bc.MixedBatchSampler([150, 50], [0.5, 0.5], lengths=lengths, max_tokens=64, seed=1)
     loader = bc.DataLoader(members[0] + members[1], batch_sampler=sampler)
     order = {
@@ -138,21 +143,21 @@ def test_mixing_packing_and_padding_are_the_commands():
         "seed": 1,
     }
     wanted = bc.batches(sources, epochs=2, orient="columns", **columns, **order)
-    assert [[it.tolist() for it in batch] for _ in range(2) for batch in loader] == [
-        [it["features"]["tokens"], it["labels"], it["lengths"]] for it in wanted
+    assert [[array.tolist() for array in batch] for _ in range(2) for batch in loader] == [
+        [line["features"]["tokens"], line["labels"], line["lengths"]] for line in wanted
     ]
-    order = {name: it for name, it in order.items() if name != "mix"}
+    order = {name: value for name, value in order.items() if name != "mix"}
     assert list(bc.PackedBatchSampler(lengths, 64, seed=1)) == [
-        it["indices"] for it in bc.batches(frame, **order)
+        batch["indices"] for batch in bc.batches(frame, **order)
     ]
 
 
 ROWS = 3000
 LARGE = {
     "x": np.arange(ROWS) / 4,
-    "gaps": [it if it % 7 else None for it in range(ROWS)],
-    "word": [f"w{it}" for it in range(ROWS)],
-    "tokens": [list(range(it % 5)) for it in range(ROWS)],
+    "gaps": [row if row % 7 else None for row in range(ROWS)],
+    "word": [f"w{row}" for row in range(ROWS)],
+    "tokens": [list(range(row % 5)) for row in range(ROWS)],
     "y": np.arange(ROWS) % 3,
 }
 
@@ -185,7 +190,9 @@ def test_beyond_memory_it_gives_the_same(options):
     is_ragged = options in ({}, {"features": "tokens"})
     for settings in ({}, {"num_workers": 2}, {"collate_fn": list}, {"output": "arrow"}):
         settings = {"collate_fn": list} | settings if is_ragged and "output" not in settings else settings
-        found, wanted = (list(bc.DataLoader(it, 500, True, seed=0, **settings)) for it in (spilled, held))
+        found, wanted = (
+            list(bc.DataLoader(dataset, 500, True, seed=0, **settings)) for dataset in (spilled, held)
+        )
         assert found == wanted if "output" in settings else described(found) == described(wanted)
 
 
@@ -215,11 +222,11 @@ def test_spawned_workers_share_a_large_table():
 
 def test_a_shuffle_decodes_a_shard_at_most_twice():
     bc.split(SAMPLES / "data.csv", batch_size=10, batches_per_shard=25, output="out", format="parquet")
-    wanted, dataset = [it.tolist() for it in bc.ShardDataset("out")], bc.ShardDataset("out")
+    wanted, dataset = [batch.tolist() for batch in bc.ShardDataset("out")], bc.ShardDataset("out")
     with mock.patch.object(
         ShardReader, "read_whole", autospec=True, side_effect=ShardReader.read_whole
     ) as read:
         loader = bc.DataLoader(dataset, None, True, seed=0)
         for _ in range(2):
-            assert sorted(it.tolist() for it in loader) == sorted(wanted)
+            assert sorted(batch.tolist() for batch in loader) == sorted(wanted)
     assert read.call_count <= 8

@@ -16,7 +16,7 @@ from tests.support import SAMPLES, batchcli, save, shards
 BIG = 2**53 + 1
 MIXED = {
     "id": [BIG, None, 3],
-    "day": [datetime.date(2024, 1, it) for it in (1, 2, 3)],
+    "day": [datetime.date(2024, 1, day) for day in (1, 2, 3)],
     "price": [Decimal("0.10"), None, Decimal("7.25")],
     "ids": [[BIG, None], [], None],
     "y": ["a", None, "b"],
@@ -24,7 +24,7 @@ MIXED = {
 
 
 def values(batches):
-    return [[it.tolist() for it in batch] for batch in batches]
+    return [[array.tolist() for array in batch] for batch in batches]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_table_gives_the_batches_of_the_command(source, caplog):
     lines = batchcli("split", SAMPLES / "data.csv", "-l", "y", "-b", 64, "--shuffle", "--seed", 3).batches
     dataset = bc.TableDataset(source, label="y")
     assert values(bc.DataLoader(dataset, 64, True, seed=3)) == [
-        [it["features"], it["labels"]] for it in lines
+        [line["features"], line["labels"]] for line in lines
     ]
     assert (len(dataset), dataset.columns, caplog.messages) == (1000, ["x1", "x2"], [])
 
@@ -83,8 +83,8 @@ def test_what_no_array_holds_stays_apart_and_exact(content, first, phrase, caplo
 def test_gathering_a_table_equals_collating_it(label, exclude):
     dataset = bc.Subset(bc.TableDataset(SAMPLES / "churn.csv", label, exclude=exclude), range(0, 1000, 37))
     gathered, collated = (
-        bc.DataLoader(dataset, 5, True, seed=0, collate_fn=it)
-        for it in (None, lambda it: bc.default_collate(it))
+        bc.DataLoader(dataset, 5, True, seed=0, collate_fn=collate)
+        for collate in (None, lambda samples: bc.default_collate(samples))
     )
     assert described(list(gathered)) == described(list(collated))
 
@@ -152,12 +152,12 @@ def test_shards_give_back_the_batches_of_the_command(format, caplog):
     batchcli(*call, "-o", "out", "-f", format, "--batches-per-shard", 3)
     dataset = bc.ShardDataset("out", split="train", epoch=1, rank=1)
     wanted = [
-        [it["features"], it["labels"]]
-        for it in lines
-        if (it["split"], it["epoch"], it["rank"]) == ("train", 1, 1)
+        [line["features"], line["labels"]]
+        for line in lines
+        if (line["split"], line["epoch"], line["rank"]) == ("train", 1, 1)
     ]
     assert (len(dataset), values(dataset), caplog.messages) == (len(wanted), wanted, [])
-    assert values(dataset[it] for it in (-1, 0, 4)) == [wanted[it] for it in (-1, 0, 4)]
+    assert values(dataset[index] for index in (-1, 0, 4)) == [wanted[index] for index in (-1, 0, 4)]
     assert len(bc.ShardDataset(Path("out"))) == len(lines)
     assert "the splits 'train', 'test' are read in turn" in caplog.text
     with pytest.raises(bc.OptionError, match="no batch of split 'dev'; its splits are 'train', 'test'"):
@@ -182,8 +182,8 @@ def test_a_batch_of_shards_is_the_same_however_it_is_reached():
     shards("n,m,y\n1,2,0\n3,4,1\n5,6,\n7,,1\n", "-l", "y", "-b", 1, "--batches-per-shard", 2)
     dataset = bc.ShardDataset("out")
     in_turn = list(dataset)
-    assert described(in_turn) == described([bc.ShardDataset("out")[it] for it in range(4)])
-    assert [it.dtype.kind for it, _ in in_turn] == list("iiif")
+    assert described(in_turn) == described([bc.ShardDataset("out")[index] for index in range(4)])
+    assert [features.dtype.kind for features, _ in in_turn] == list("iiif")
     dataset[0][0].fill(9)
     assert dataset[0][0].tolist() == [[1, 2]]
 

@@ -12,24 +12,33 @@ from tests.support import ids, split
 ROWS = list(range(10))
 KINDS = {
     "array": (np.array, np.ndarray.tolist),
-    "text array": (lambda it: np.array(it).astype(str), lambda it: list(map(int, it))),
-    "masked array": (lambda it: np.ma.masked_equal(it, 3), lambda it: it.filled(3).tolist()),
-    "column of a matrix": (lambda it: np.array([it, it]).T[:, :1], lambda it: it[:, 0].tolist()),
+    "text array": (lambda numbers: np.array(numbers).astype(str), lambda batch: list(map(int, batch))),
+    "masked array": (lambda numbers: np.ma.masked_equal(numbers, 3), lambda batch: batch.filled(3).tolist()),
+    "column of a matrix": (
+        lambda numbers: np.array([numbers, numbers]).T[:, :1],
+        lambda batch: batch[:, 0].tolist(),
+    ),
     "list": (list, list),
     "tuple": (tuple, list),
-    "Series": (lambda it: pd.Series(it, index=it[::-1]), list),
+    "Series": (lambda numbers: pd.Series(numbers, index=numbers[::-1]), list),
     "DataFrame": (
-        lambda it: pd.DataFrame({"a": it, "b": "x"}, index=list("abcdefghij")),
-        lambda it: list(it.a),
+        lambda numbers: pd.DataFrame({"a": numbers, "b": "x"}, index=list("abcdefghij")),
+        lambda batch: list(batch.a),
     ),
-    "Table": (lambda it: pa.table({"a": pa.chunked_array([it[:4], it[4:]])}), lambda it: it["a"].to_pylist()),
+    "Table": (
+        lambda numbers: pa.table({"a": pa.chunked_array([numbers[:4], numbers[4:]])}),
+        lambda batch: batch["a"].to_pylist(),
+    ),
     "Table of views": (
-        lambda it: pa.table({"a": pa.array(map(str, it), pa.string_view())}),
-        lambda it: list(map(int, it["a"].to_pylist())),
+        lambda numbers: pa.table({"a": pa.array(map(str, numbers), pa.string_view())}),
+        lambda batch: list(map(int, batch["a"].to_pylist())),
     ),
-    "RecordBatch": (lambda it: pa.record_batch({"a": it}), lambda it: it["a"].to_pylist()),
-    "Array": (pa.array, lambda it: it.to_pylist()),
-    "ChunkedArray": (lambda it: pa.chunked_array([it[:4], it[4:]]), lambda it: it.to_pylist()),
+    "RecordBatch": (lambda numbers: pa.record_batch({"a": numbers}), lambda batch: batch["a"].to_pylist()),
+    "Array": (pa.array, lambda batch: batch.to_pylist()),
+    "ChunkedArray": (
+        lambda numbers: pa.chunked_array([numbers[:4], numbers[4:]]),
+        lambda batch: batch.to_pylist(),
+    ),
 }
 
 
@@ -37,10 +46,10 @@ KINDS = {
 def test_each_kind_comes_back_as_itself_in_the_order_of_the_command(kind):
     make, values = KINDS[kind]
     pairs = list(bc.data_iter(4, make(ROWS), np.array(ROWS), seed=42))
-    assert {type(it) for it, _ in pairs} == {type(make(ROWS))}
+    assert {type(features) for features, _ in pairs} == {type(make(ROWS))}
     assert (
-        [values(it) for it, _ in pairs]
-        == [it.tolist() for _, it in pairs]
+        [values(features) for features, _ in pairs]
+        == [labels.tolist() for _, labels in pairs]
         == [[3, 4, 9, 7], [5, 1, 8, 2], [0, 6]]
     )
 
@@ -51,7 +60,7 @@ def test_rng_epoch_and_drop_last(rng):
         ids(10), "-b", 4, "--shuffle", "--seed", 1, "--rng", rng, "--start-epoch", 2, "--drop-last"
     )
     found = bc.data_iter(4, ROWS, ROWS, seed=1, rng=rng, epoch=2, drop_last=True)
-    assert [it for it, _ in found] == wanted.each("indices")
+    assert [features for features, _ in found] == wanted.each("indices")
 
 
 def test_without_a_seed_python_follows_random_shuffle():

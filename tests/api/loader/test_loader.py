@@ -28,7 +28,7 @@ def one_by_one(samples):
     size=st.integers(1, 45),
     shape=st.sampled_from([(), (3,), (2, 2), (0,)]),
     dtype=st.sampled_from(["f4", "f8", "u1", "i8", "?", "c8", ">i4"]),
-    layout=st.sampled_from([np.ascontiguousarray, np.asfortranarray, lambda it: it[::-1]]),
+    layout=st.sampled_from([np.ascontiguousarray, np.asfortranarray, lambda array: array[::-1]]),
     # The wider a row, the fewer batches are gathered at once.
     width=st.sampled_from([1, 20_000, 300_000]),
     order=st.sampled_from(["shuffle", "drop_last", "own sampler", "grouped"]),
@@ -50,7 +50,7 @@ def test_gathering_equals_collating(rows, size, shape, dtype, layout, width, ord
             "own sampler": {"batch_size": size, "sampler": range(-1, rows)},
             "grouped": {"batch_sampler": bc.GroupedBatchSampler(np.arange(rows) % 7, size, oversize="alone")},
         }
-        return described([it[:2] for it in bc.DataLoader(dataset, seed=0, **settings[order], **more)])
+        return described([batch[:2] for batch in bc.DataLoader(dataset, seed=0, **settings[order], **more)])
 
     assert epoch() == epoch(collate_fn=one_by_one)
 
@@ -58,7 +58,7 @@ def test_gathering_equals_collating(rows, size, shape, dtype, layout, width, ord
 def test_arrays_are_gathered_without_making_samples():
     with mock.patch.object(bc.TensorDataset, "_fetch_samples", side_effect=AssertionError):
         loader = bc.DataLoader(bc.Subset(bc.TensorDataset(np.arange(5)), [4, 0, 2]), 2)
-        assert [it.tolist() for (it,) in loader] == [[4, 0], [2]]
+        assert [batch.tolist() for (batch,) in loader] == [[4, 0], [2]]
 
 
 def test_a_subclass_is_asked_for_its_samples():
@@ -75,7 +75,7 @@ def test_getitems_gets_a_list_of_ints_once_a_batch():
     class Batched(Numbers):
         def __getitems__(self, keys):
             self.asked.append(keys)
-            return [-it for it in keys]
+            return [-key for key in keys]
 
     dataset = Batched(5)
     assert listed(bc.DataLoader(dataset, 3)) == [[0, -1, -2], [-3, -4]]
@@ -122,7 +122,7 @@ def test_a_batch_that_raises_does_not_end_the_epoch():
 
 
 def test_pandas_and_arrow_outputs():
-    samples = [(np.array([it, 2.0]), it, {"word": "ab"[it], "flag": True}) for it in range(2)]
+    samples = [(np.array([number, 2.0]), number, {"word": "ab"[number], "flag": True}) for number in range(2)]
     ((matrix, vector, mapping),) = bc.DataLoader(samples, 2, output="pandas")
     pd.testing.assert_frame_equal(matrix, pd.DataFrame({"column_0": [0.0, 1.0], "column_1": [2.0, 2.0]}))
     pd.testing.assert_series_equal(vector, pd.Series([0, 1]))
@@ -148,7 +148,10 @@ def test_pin_memory_without_an_accelerator_warns_once_and_goes_on(torch, monkeyp
     loader = bc.DataLoader(np.arange(3), 2, pin_memory=True)
     with pytest.warns(UserWarning, match="no accelerator") as caught:
         epochs = [listed(loader), listed(loader)]
-    assert (epochs, [it.filename for it in caught]) == ([[[0, 1], [2]]] * 2, [listed.__code__.co_filename])
+    assert (epochs, [warning.filename for warning in caught]) == (
+        [[[0, 1], [2]]] * 2,
+        [listed.__code__.co_filename],
+    )
 
 
 def test_torch_output_without_torch_says_what_to_install(monkeypatch):
@@ -275,7 +278,7 @@ def test_collation_rounds_no_integer(samples):
 
 
 @pytest.mark.parametrize(
-    "kind", [lambda it: pd.Series(it, dtype="Int64"), pa.array, lambda it: [[it[0], 0.5]]]
+    "kind", [lambda values: pd.Series(values, dtype="Int64"), pa.array, lambda values: [[values[0], 0.5]]]
 )
 def test_a_tensor_dataset_rounds_no_integer(kind):
     with pytest.raises(bc.InputError, match=f"{2**53 + 1} would be rounded"):
@@ -291,7 +294,7 @@ def test_frames_and_bytearrays_that_are_batches_already_are_copied():
     dataset = [(pd.DataFrame({"a": [1]}), pd.Series([1]), bytearray([1]))]
     ((frame, series, raw),) = bc.DataLoader(dataset, None)
     frame.iloc[0, 0] = series.iloc[0] = raw[0] = 2
-    assert [np.array(it).item() for it in dataset[0]] == [1, 1, 1]
+    assert [np.array(value).item() for value in dataset[0]] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dataset", ["data.csv", pa.table({"a": [1]})])

@@ -9,7 +9,7 @@ import batchcli as bc
 from tests.api.support import listed
 
 DATA = list(range(120))
-GROUPS, LENGTHS = [it // 3 for it in DATA], [1 + it % 9 for it in DATA]
+GROUPS, LENGTHS = [row // 3 for row in DATA], [1 + row % 9 for row in DATA]
 SAMPLERS = {
     "distributed": lambda size, **ranks: bc.BatchSampler(
         bc.DistributedSampler(DATA, ranks["world_size"], ranks["rank"], seed=3), size, False
@@ -18,7 +18,7 @@ SAMPLERS = {
     "grouped": lambda size, **ranks: bc.GroupedBatchSampler(GROUPS, 2 * size, seed=3, **ranks),
     "packed": lambda size, **ranks: bc.PackedBatchSampler(LENGTHS, 20, seed=3, **ranks),
     "stratified": lambda size, **ranks: bc.StratifiedBatchSampler(
-        [it % 2 for it in DATA], 6, seed=3, **ranks
+        [row % 2 for row in DATA], 6, seed=3, **ranks
     ),
 }
 
@@ -29,8 +29,8 @@ def test_runs_of_other_shapes_make_up_the_epoch(name):
     # The second shape comes twice, so that a state is also resumed as it is.
     for ranks, size, steps in [(2, 6, 2), (3, 4, 1), (3, 4, 2), (4, 3, None)]:
         loaders = [
-            bc.DataLoader(DATA, batch_sampler=SAMPLERS[name](size, world_size=ranks, rank=it))
-            for it in range(ranks)
+            bc.DataLoader(DATA, batch_sampler=SAMPLERS[name](size, world_size=ranks, rank=rank))
+            for rank in range(ranks)
         ]
         for loader in loaders:
             loader.load_state_dict(state) if state else loader.set_epoch(2)
@@ -43,7 +43,7 @@ def test_runs_of_other_shapes_make_up_the_epoch(name):
 def test_another_batch_size_goes_on_in_the_same_order():
     whole = bc.DataLoader(DATA, 120, True, seed=1)
     (order,), (later,) = listed(whole), listed(whole)
-    first, resumed = (bc.DataLoader(DATA, it, True, seed=1) for it in (7, 100))
+    first, resumed = (bc.DataLoader(DATA, size, True, seed=1) for size in (7, 100))
     list(islice(first, 2))
     resumed.load_state_dict(first.state_dict())
     assert listed(resumed) == [order[14:114], order[114:]]
@@ -57,14 +57,15 @@ def test_what_cannot_change_is_named():
         next(iter(second))
 
     bucketed = (
-        bc.DataLoader(DATA, batch_sampler=bc.BucketedBatchSampler(LENGTHS, it, seed=0)) for it in (4, 5)
+        bc.DataLoader(DATA, batch_sampler=bc.BucketedBatchSampler(LENGTHS, size, seed=0)) for size in (4, 5)
     )
     with pytest.raises(bc.OptionError, match=r"batch_size=4.*only between epochs"):
         resume(*bucketed)
     with pytest.raises(bc.OptionError, match=r"batch_size=4.*batchcli's samplers"):
-        resume(*(bc.DataLoader(DATA, it, sampler=DATA) for it in (4, 5)))
+        resume(*(bc.DataLoader(DATA, size, sampler=DATA) for size in (4, 5)))
     weighted = (
-        bc.DataLoader(DATA, it, sampler=bc.WeightedRandomSampler(DATA[it:], 50, seed=0)) for it in (4, 5)
+        bc.DataLoader(DATA, size, sampler=bc.WeightedRandomSampler(DATA[size:], 50, seed=0))
+        for size in (4, 5)
     )
     with pytest.raises(bc.OptionError, match="does not repeat the order"):
         resume(*weighted)

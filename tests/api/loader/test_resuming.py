@@ -20,13 +20,13 @@ def after_one_batch(loader):
 @pytest.mark.parametrize(
     "settings",
     [
-        lambda it: {"batch_size": 8, "sampler": bc.SubsetRandomSampler(ROWS[it::2])},
-        lambda it: {"batch_size": 8, "sampler": bc.WeightedRandomSampler([it, 1] * 20, 40)},
-        lambda it: {"batch_sampler": bc.GroupedBatchSampler(np.arange(40) // (2 + it), 8)},
+        lambda variant: {"batch_size": 8, "sampler": bc.SubsetRandomSampler(ROWS[variant::2])},
+        lambda variant: {"batch_size": 8, "sampler": bc.WeightedRandomSampler([variant, 1] * 20, 40)},
+        lambda variant: {"batch_sampler": bc.GroupedBatchSampler(np.arange(40) // (2 + variant), 8)},
     ],
 )
 def test_a_sampler_whose_data_has_changed_is_refused(settings):
-    saved, resumed = (bc.DataLoader(ROWS, **settings(it), seed=0) for it in (0, 1))
+    saved, resumed = (bc.DataLoader(ROWS, **settings(variant), seed=0) for variant in (0, 1))
     resumed.load_state_dict(after_one_batch(saved))
     with pytest.raises(bc.OptionError, match="have changed"):
         iter(resumed)
@@ -35,17 +35,19 @@ def test_a_sampler_whose_data_has_changed_is_refused(settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        lambda it: {"batch_size": 4, "sampler": bc.DistributedSampler(ROWS, 2, it)},
-        lambda it: {
+        lambda rank: {"batch_size": 4, "sampler": bc.DistributedSampler(ROWS, 2, rank)},
+        lambda rank: {
             "batch_size": None,
-            "sampler": bc.DistributedSampler(ROWS, 2, it),
+            "sampler": bc.DistributedSampler(ROWS, 2, rank),
             "collate_fn": np.array,
         },
-        lambda it: {"batch_sampler": bc.StratifiedBatchSampler([0, 1] * 20, 4, world_size=2, rank=it)},
+        lambda rank: {"batch_sampler": bc.StratifiedBatchSampler([0, 1] * 20, 4, world_size=2, rank=rank)},
     ],
 )
 def test_a_state_passes_from_rank_to_rank_and_back(settings):
-    first, second, resumed, unbroken = (bc.DataLoader(ROWS, **settings(it), seed=0) for it in (0, 1, 0, 0))
+    first, second, resumed, unbroken = (
+        bc.DataLoader(ROWS, **settings(rank), seed=0) for rank in (0, 1, 0, 0)
+    )
     second.load_state_dict(after_one_batch(first))
     resumed.load_state_dict(after_one_batch(second))
     assert listed(resumed) == listed(unbroken)[2:]
@@ -53,7 +55,7 @@ def test_a_state_passes_from_rank_to_rank_and_back(settings):
 
 def test_a_state_replaces_the_seed_that_a_numpy_generator_gave():
     saved, resumed, unbroken = (
-        bc.DataLoader(ROWS, 4, True, generator=np.random.default_rng(it)) for it in (0, 1, 0)
+        bc.DataLoader(ROWS, 4, True, generator=np.random.default_rng(seed)) for seed in (0, 1, 0)
     )
     resumed.load_state_dict(after_one_batch(saved))
     assert listed(resumed) == listed(unbroken)[1:]

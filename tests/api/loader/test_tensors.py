@@ -27,17 +27,20 @@ pytestmark = pytest.mark.filterwarnings(
 )
 def test_batches_are_tensors_if_any_field_is_or_on_request(first, output, kind, workers):
     arrays = bc.TensorDataset(first((4, 2)), np.arange(4))
-    for dataset in (arrays, [(arrays[it][0], it) for it in range(4)]):
+    for dataset in (arrays, [(arrays[index][0], index) for index in range(4)]):
         (batch,) = bc.DataLoader(dataset, 4, output=output, num_workers=workers)
-        assert [(type(it), it.tolist()) for it in batch] == [(kind, [[1, 1]] * 4), (kind, [0, 1, 2, 3])]
+        assert [(type(tensor), tensor.tolist()) for tensor in batch] == [
+            (kind, [[1, 1]] * 4),
+            (kind, [0, 1, 2, 3]),
+        ]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_tensors_that_numpy_cannot_hold(workers):
     values = torch.arange(12.0).view(6, 2).bfloat16()
     ours, theirs = (
-        it.DataLoader(it.TensorDataset(values), 4, sampler=[5, -2, 0, 1, 1], num_workers=workers)
-        for it in (bc, td)
+        library.DataLoader(library.TensorDataset(values), 4, sampler=[5, -2, 0, 1, 1], num_workers=workers)
+        for library in (bc, td)
     )
     assert described(list(ours)) == described(list(theirs))
 
@@ -46,7 +49,7 @@ def test_data_iter_keeps_tensors_and_their_gradients():
     features = torch.ones(5, 2, requires_grad=True)
     for batch, labels in bc.data_iter(2, features, torch.arange(5), seed=0):
         (batch.sum(1) * labels).sum().backward()
-    assert features.grad.tolist() == [[it, it] for it in range(5)]
+    assert features.grad.tolist() == [[number, number] for number in range(5)]
 
 
 def test_each_worker_has_its_own_torch_stream():
@@ -59,7 +62,9 @@ def test_each_worker_has_its_own_torch_stream():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("dataset", [bc.TensorDataset(np.arange(4)), [(it, "word") for it in range(4)]])
+@pytest.mark.parametrize(
+    "dataset", [bc.TensorDataset(np.arange(4)), [(number, "word") for number in range(4)]]
+)
 def test_pinning_asks_torch_to_pin_each_array_for_the_current_device(dataset, workers):
     """With a stand-in for the accelerator, so it shows the calls and not the memory."""
     select = mock.Mock()
@@ -71,11 +76,11 @@ def test_pinning_asks_torch_to_pin_each_array_for_the_current_device(dataset, wo
         mock.patch.object(torch.Tensor, "pin_memory", lambda self: ("pinned", self.tolist())),
     ):
         batches = list(bc.DataLoader(dataset, 2, pin_memory=True, num_workers=workers))
-    assert [it[0] for it in batches] == [("pinned", [0, 1]), ("pinned", [2, 3])]
+    assert [batch[0] for batch in batches] == [("pinned", [0, 1]), ("pinned", [2, 3])]
     select.assert_called_with(3)
 
 
 def test_pinning_is_real_on_an_accelerator():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    assert all(it.is_pinned() for it in bc.DataLoader(np.arange(8), 2, pin_memory=True, num_workers=1))
+    assert all(batch.is_pinned() for batch in bc.DataLoader(np.arange(8), 2, pin_memory=True, num_workers=1))

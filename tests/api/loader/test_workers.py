@@ -84,10 +84,10 @@ def test_order_is_kept_when_a_later_batch_is_ready_first():
 def test_each_worker_and_epoch_has_its_own_random_numbers_and_a_seed_repeats_them():
     loader, twin = (bc.DataLoader(Chancy(4), None, num_workers=2, seed=0) for _ in range(2))
     samples = [*loader, *loader]
-    assert [it["id"] for it in samples] == [0, 1] * 4
-    assert len({it["pid"] for it in samples} - {os.getpid()}) == 4
-    assert len({it[source] for it in samples for source in ("python", "numpy")}) == 16
-    assert [it["numpy"] for it in twin] == [it["numpy"] for it in samples[:4]]
+    assert [sample["id"] for sample in samples] == [0, 1] * 4
+    assert len({sample["pid"] for sample in samples} - {os.getpid()}) == 4
+    assert len({sample[source] for sample in samples for source in ("python", "numpy")}) == 16
+    assert [sample["numpy"] for sample in twin] == [sample["numpy"] for sample in samples[:4]]
     assert bc.get_worker_info() is None
 
 
@@ -121,8 +121,8 @@ def test_a_state_counts_what_the_caller_got_and_not_what_was_prefetched(dataset)
 
 def test_persistent_workers_stay_and_forget_an_abandoned_epoch():
     loader, alone = (
-        bc.DataLoader(Numbers(30), 2, True, seed=0, **it)
-        for it in ({"num_workers": 2, "persistent_workers": True}, {})
+        bc.DataLoader(Numbers(30), 2, True, seed=0, **settings)
+        for settings in ({"num_workers": 2, "persistent_workers": True}, {})
     )
     abandoned = iter(loader)
     next(abandoned)
@@ -198,7 +198,7 @@ def test_leaving_a_loop_ends_even_a_stuck_worker():
     for _ in bc.DataLoader(Faulty(99, 1, "hang"), num_workers=2):
         processes = multiprocessing.active_children()
         break
-    assert [it.is_alive() for it in processes] == [False, False]
+    assert [process.is_alive() for process in processes] == [False, False]
 
 
 def script(text):
@@ -214,7 +214,9 @@ def script(text):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-@pytest.mark.parametrize(("method", "ending"), [*((it, "SIGKILL") for it in METHODS), (METHODS[0], "SIGINT")])
+@pytest.mark.parametrize(
+    ("method", "ending"), [*((method, "SIGKILL") for method in METHODS), (METHODS[0], "SIGINT")]
+)
 def test_workers_end_with_their_parent(method, ending):
     with script(f"""
 import batchcli, signal, time
