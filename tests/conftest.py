@@ -72,3 +72,11 @@ def beyond_memory_if_asked(request):
 
     with tuned(spill_bytes=1 << 16 if request.config.getoption("spill") else None):
         yield
+
+
+@pytest.fixture
+def quick_retries():
+    from tests.support import tuned
+
+    with tuned(retry_seconds=0.01):
+        yield
