@@ -23,6 +23,7 @@ from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.passes import RowSource, each_chunk
 
+# A book counts as small while it has at most so many values for each one that is looked up.
 _BOOK_PER_LOOKUP = 4
 
 
@@ -101,6 +102,7 @@ class CodeBook:
         is_small = len(self._values) <= _BOOK_PER_LOOKUP * len(wanted)
         if is_small or not (is_text(wanted.type) or pa.types.is_integer(wanted.type)):
             return pc.index_in(wanted, self._values).cast(pa.int64())
+        # Each value's hash leads to one candidate in the book, which is then compared with the value itself.
         book_hashes, book_positions = self._sorted_hashes
         hashes = _hash_values(wanted)
         # Searches in ascending order stay within the processor's cache.
@@ -116,6 +118,7 @@ class CodeBook:
 
     @cached_property
     def _sorted_hashes(self) -> tuple[NDArray[np.uint64], Ints]:
+        """The hashes of the book's values in ascending order, and the position in the book of each."""
         hashes = _hash_values(self._values)
         order = np.argsort(hashes)
         return hashes[order], order

@@ -397,3 +397,11 @@ def test_far_more_categories_than_a_chunk_has_rows(spell):
         [None],
     ]
     assert [label for batch in batches for label in batch["labels"]] == list(map(classes.index, numbers))
+
+
+def test_categories_whose_hashes_collide_keep_their_own_codes(monkeypatch):
+    monkeypatch.setattr("batchcli.core.categories.xxh3_64_intdigest", len)
+    names = [f"user{number * 7 % 300}" for number in range(300)]
+    with tuned(chunk_bytes=200):
+        result = split("u,k\n" + "".join(f"{name},1\n" for name in names), "--categories", "u=codes")
+    assert result.rows == [[sorted(names).index(name), 1] for name in names]
