@@ -199,7 +199,7 @@ class ParquetFile(TypedReader):
         wanted_bytes = context.chunk_size(len(positions), 2)
         row_bytes = max((size // rows + 1 for rows, size in self._group_sizes if rows), default=1)
         batch_rows = max(1, wanted_bytes // row_bytes)
-        has_fixed_width = all(pa.types.is_primitive(self.schema[position].type) for position in positions)
+        has_fixed_width = all(_has_fixed_width(self.schema[position].type) for position in positions)
         remote_read_bytes = min(_LARGEST_REMOTE_READ, context.budget.work // (4 * max(len(leaves), 1)))
         with self._open(remote_read_bytes) as file:
             batches = file.iter_batches(
@@ -270,18 +270,31 @@ def _adapt_batch_size(
     pending = []
     pending_bytes = 0
     for batch in batches:
-        size = batch.get_total_buffer_size()
+        has_dictionaries = "dictionary<" in str(batch.schema.types)
+        # Each read brings a whole dictionary, however few its rows, so a shorter read would save none of that.
+        size = batch.get_total_buffer_size() - (_measure_dictionaries(batch) if has_dictionaries else 0)
         fitting_rows = len(batch) * wanted_bytes // max(size, 1)
         reader.set_batch_size(max(1, min(most_rows, 16 * len(batch), fitting_rows)))
         pending.append(batch)
         pending_bytes += size
         # Batches with different dictionaries can't always be joined.
-        if pending_bytes >= wanted_bytes // 2 or "dictionary<" in str(batch.schema.types):
+        if pending_bytes >= wanted_bytes // 2 or has_dictionaries:
             yield pending[0] if len(pending) == 1 else pa.concat_batches(pending)
             pending = []
             pending_bytes = 0
     if pending:
         yield pa.concat_batches(pending)
+
+
+def _has_fixed_width(type: pa.DataType) -> bool:
+    """Whether each row takes the same room once it is read. A row of a dictionary column is just an index."""
+    return bool(pa.types.is_primitive(type) or pa.types.is_dictionary(type))
+
+
+def _measure_dictionaries(batch: pa.RecordBatch) -> int:
+    """Return the bytes of a batch's dictionaries, at any depth of nesting."""
+    leaves = (leaf for column in batch.columns for leaf in find_leaves(column, pa.types.is_dictionary))
+    return sum(leaf.dictionary.get_total_buffer_size() for leaf in leaves)
 
 
 def _describe_read_error(error: Exception) -> str:
@@ -363,6 +376,8 @@ class ParquetEncoder(TypedEncoder):
             write_statistics=self._statistics_paths,
             write_batch_size=_choose_write_batch_size(len(first), size),
             write_page_checksum=True,
+            # A page index holds offsets, which `RowGroupWriter` does not move when it joins the segments.
+            write_page_index=False,
         )
 
     def slot_bits(self, type: pa.DataType, column_type: pa.DataType) -> int:
@@ -418,9 +433,8 @@ def _is_noise(floats: pa.Array) -> bool:
 
 def _looks_like_ids(column: pa.ChunkedArray) -> bool:
     """Whether a long column's first values all differ. A dictionary of such values costs time and room."""
-    return (
-        len(column) > 4 * _SAMPLE_VALUES and len(set(column[:_SAMPLE_VALUES].to_pylist())) == _SAMPLE_VALUES
-    )
+    is_long = len(column) > 4 * _SAMPLE_VALUES
+    return is_long and len(set(column[:_SAMPLE_VALUES].to_pylist())) == _SAMPLE_VALUES
 
 
 def _find_parquet_leaves(schema: pa.Schema) -> list[pq.ColumnSchema]:

@@ -210,3 +210,42 @@ def test_row_groups_from_many_threads_make_the_file_that_arrow_alone_writes(work
         for number in range(ours.num_row_groups):
             file.write_table(ours.read_row_group(number))
     assert ours.metadata.to_dict()["row_groups"] == pq.read_metadata("arrows.parquet").to_dict()["row_groups"]
+
+
+@pytest.mark.parametrize("columns", ["user", "user,text", "users"])
+def test_a_dictionary_larger_than_a_chunk_is_not_read_again_for_each_row(columns, monkeypatch):
+    names = [f"user{row:020}" for row in range(2000)]
+    users = pa.array(names).dictionary_encode()
+    table = pa.table({"user": users, "text": names, "users": pa.ListArray.from_arrays(range(2001), users)})
+    reads = []
+
+    class CountingReader(pq.ParquetReader):
+        def iter_batches(self, *arguments, **settings):
+            for batch in super().iter_batches(*arguments, **settings):
+                reads.append(len(batch))
+                yield batch
+
+    monkeypatch.setattr(pq, "ParquetReader", CountingReader)
+    with tuned(chunk_bytes=20_000):
+        rows = split(table, "--features", columns).rows
+    assert rows == [list(row.values()) for row in table.select(columns.split(",")).to_pylist()]
+    assert 0 < len(reads) < 50
+
+
+def test_a_files_bytes_depend_on_neither_the_workers_nor_the_memory():
+    rows = range(3000)
+    kinds = pa.array([f"kind{row % 7}" for row in rows]).dictionary_encode()
+    path = save(
+        {"id": list(rows), "x": [row / 7 for row in rows], "kind": kinds, "text": list(map(str, rows))}
+    )
+    files = set()
+    for workers, sizes in [
+        (1, {}),
+        (3, {"whole_bytes": 1000}),
+        (2, {"whole_bytes": 1000, "spill_bytes": 20_000}),
+    ]:
+        with tuned(segment_bytes=40_000, **sizes):
+            batchcli("split", path, "--shuffle", "--seed", 0, "-j", workers, "-O", f"{workers}.parquet")
+        files.add(Path(f"{workers}.parquet").read_bytes())
+    assert len(files) == 1
+    assert pq.read_metadata("1.parquet").num_row_groups > 2
