@@ -90,7 +90,10 @@ def assert_current(page, text):
 
 @cache
 def helps():
-    return {name: process(name, "--help", env=environment()).stdout.decode() for name in commands.commands}
+    return {
+        name: process(name, "--help", env=environment()).stdout.decode()
+        for name in commands.list_commands(None)
+    }
 
 
 @pytest.mark.slow

@@ -24,9 +24,11 @@ from batchcli.core.options import (
     LEAKS,
     TIME_SERIES,
     TOKENS,
+    load_reference,
 )
 from batchcli.write.stdout import printing
 
+_SUBCOMMANDS = ("cat", "check", "completion", "inspect", "run", "split", "verify")
 # The order of the headings in the help. Any other heading follows these.
 _HEADINGS = (
     "Options",
@@ -124,9 +126,15 @@ class Command(click.Command):
 
 
 class CommandGroup(click.Group):
-    """The program itself, which hands over to a subcommand."""
+    """The program itself, which hands over to a subcommand. Only the subcommand that runs is imported."""
 
     format_help = Command.format_help
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_SUBCOMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return load_reference("batchcli.cli", f"{cmd_name}:{cmd_name}") if cmd_name in _SUBCOMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _parsing(ctx):
@@ -135,6 +143,6 @@ class CommandGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in self.commands and not ctx.resilient_parsing:
-            ctx.fail(describe_unknown_command(args[0], self.commands))
+        if args[0] not in _SUBCOMMANDS and not ctx.resilient_parsing:
+            ctx.fail(describe_unknown_command(args[0], _SUBCOMMANDS))
         return super().resolve_command(ctx, args)

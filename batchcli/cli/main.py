@@ -8,16 +8,10 @@ from typing import NoReturn
 
 import click
 
-from batchcli.cli.cat import cat
-from batchcli.cli.check import check
-from batchcli.cli.completion import VARIABLE, complete_line, completion
+from batchcli.cli.completion import VARIABLE, complete_line
 from batchcli.cli.console import say
 from batchcli.cli.helptext import CommandGroup
-from batchcli.cli.inspect import inspect
 from batchcli.cli.process import prepare_process, stop_on_signals
-from batchcli.cli.run import run as run_command
-from batchcli.cli.split import split
-from batchcli.cli.verify import verify
 from batchcli.core.errors import BatchcliError, OptionError
 from batchcli.core.options import SeveralOptionsError
 from batchcli.core.tuning import Tuning
@@ -40,7 +34,6 @@ def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) ->
 
 @click.group(
     cls=CommandGroup,
-    commands=[split, run_command, check, verify, cat, inspect, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
 batchcli split data.csv --batch-size 10 --shuffle

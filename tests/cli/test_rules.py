@@ -97,7 +97,7 @@ def test_a_refusal_loads_no_numpy():
     ]
 
 
-def test_a_plain_shuffle_loads_no_holdout_or_packing_code():
+def test_a_plain_shuffle_loads_no_code_that_it_does_not_use():
     code = (
         "import sys; from batchcli.cli.main import run; from batchcli.core.tuning import Tuning;"
         "run(['split', sys.argv[1], '--shuffle', '-q', '-O', 'out.csv'], Tuning()); print(*sys.modules)"
@@ -108,3 +108,4 @@ def test_a_plain_shuffle_loads_no_holdout_or_packing_code():
     assert "batchcli.plan.drawing" in modules
     unused = ("holdouts", "packing", "regrouping", "resampling", "mixing", "foreign", "key_columns")
     assert {f"batchcli.plan.{name}" for name in unused}.isdisjoint(modules)
+    assert {"batchcli.cli.run", "batchcli.cli.check", "batchcli.cli.inspect"}.isdisjoint(modules)
