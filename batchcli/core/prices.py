@@ -273,7 +273,7 @@ def passages(name: str, count: int) -> Price:
 
 
 def row_matches(rows: int) -> Price:
-    """Price the digests of two tables' rows, a hash table of them, and each row's match."""
+    """Price the digests of two tables' rows, their sorted order, and each row's match."""
     return Price(80 * rows, f"comparing {counted(rows, 'row')}", account="matches")
 
 

@@ -11,8 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from batchcli.core import compute as pc
-from batchcli.core import prices, text
+from batchcli.core import prices
 from batchcli.core.arrays import Floats, Ints, Mask
 from batchcli.core.column import Column, find_saved_indexes
 from batchcli.core.column_finder import ColumnFinder
@@ -21,7 +20,7 @@ from batchcli.core.errors import InputError, OptionError
 from batchcli.core.messages import counted, flag, listed, quoted
 from batchcli.core.notes import Reporter
 from batchcli.core.options import split_commas
-from batchcli.core.passes import read_values
+from batchcli.core.passes import SelectedRows, read_values
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.core.table import Table
@@ -33,7 +32,7 @@ from batchcli.formats.carried import ANNOTATION_SUFFIXES
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.leaks.values import Conversion, choose_conversions
-from batchcli.plan.duplicates import read_digests
+from batchcli.plan.duplicates import find_first_equals, read_digests
 from batchcli.plan.key_columns import KeyColumn
 from batchcli.plan.leak_options import Near, Overlap
 from batchcli.plan.options import OrderOptions
@@ -45,6 +44,7 @@ from batchcli.shards.manifest import Manifest, load_manifest
 
 # Such as id, row_id, PassengerId and index.
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|idx|index|[gu]?uid)$|[a-z]I[Dd]$")
+_ID_SAMPLE_ROWS = 100_000
 
 
 @record
@@ -268,7 +268,7 @@ class Comparison:
         if not ids or not pairs_without_ids:
             return self._join(pairs)
         # Rows that differ without their ids differ with them too, so clean tables take a single pass.
-        loose_matches, has_only_ids = self._find_first_equals(pairs_without_ids)
+        loose_matches, has_only_ids = self._match_digests(pairs_without_ids)
         if (loose_matches < 0).all():
             return loose_matches
         matches = self._join(pairs)
@@ -282,10 +282,12 @@ class Comparison:
         return matches
 
     def _is_row_id(self, column: Column) -> bool:
-        """Whether a column of our table is named like an id, and has no value twice."""
+        """Whether a column of our table is named like an id, and has no value twice among its first rows."""
         if not _ID_NAME.search(column.name):
             return False
-        digests, _ = read_digests(self._ours.table, [column], self._context)
+        table = self._ours.table
+        first_rows = SelectedRows(table.source, np.arange(min(table.rows, _ID_SAMPLE_ROWS)))
+        digests, _ = read_digests(replace(table, source=first_rows), [column], self._context)
         return bool(np.diff(np.sort(digests[0])).all())
 
     def find_shared_values(self, entry: str) -> Finding:
@@ -295,11 +297,11 @@ class Comparison:
 
     def _join(self, pairs: Sequence[tuple[Column, Column]]) -> Ints:
         """Return the first row of the other table that equals each of ours. A row with no value matches none."""
-        matches, has_no_value = self._find_first_equals(pairs)
+        matches, has_no_value = self._match_digests(pairs)
         matches[has_no_value] = -1
         return matches
 
-    def _find_first_equals(self, pairs: Sequence[tuple[Column, Column]]) -> tuple[Ints, Mask]:
+    def _match_digests(self, pairs: Sequence[tuple[Column, Column]]) -> tuple[Ints, Mask]:
         """Return the first row of the other table that equals each of ours, and which of ours have no value."""
         context = self._context
         context.budget.reserve(prices.row_matches(self._ours.table.rows + self._other.table.rows))
@@ -323,13 +325,7 @@ class Comparison:
                 read_digests(named_table.table, list(columns.values()), context, partial(_convert, steps))
             )
         (our_digests, has_no_value), (other_digests, _) = digests
-        # A digest has two halves. Rows are looked up by the first, and the second confirms each match.
-        places = pc.index_in(text.from_numpy(our_digests[0]), text.from_numpy(other_digests[0]))
-        matches: Ints = places.fill_null(-1).to_numpy().astype(np.int64)
-        candidates = np.flatnonzero(matches >= 0)
-        is_false_match = our_digests[1][candidates] != other_digests[1][matches[candidates]]
-        matches[candidates[is_false_match]] = -1
-        return matches, has_no_value
+        return find_first_equals(our_digests, other_digests), has_no_value
 
     def find_similar(self, rule: Near) -> Finding:
         """Find, for each of our rows, a row of the other table whose text is similar enough for --near."""

@@ -112,6 +112,21 @@ def read_digests(
     return digests, has_no_value
 
 
+def find_first_equals(digests: Words, others: Words) -> Ints:
+    """Return the position among `others` of the first digest that equals each of `digests`, or -1 if none does."""
+    matches = np.full(digests.shape[1], -1)
+    if not others.shape[1]:
+        return matches
+    # Digests are looked up by their first halves. Searches in ascending order stay within the processor's cache.
+    order = stable_argsort(digests[0])
+    other_order = stable_argsort(others[0])
+    places = np.searchsorted(others[0][other_order], digests[0][order])
+    matches[order] = other_order.take(places, mode="clip")
+    for half, other_half in zip(digests, others, strict=True):
+        matches[half != other_half[matches]] = -1
+    return matches
+
+
 def _find_repeats(digests: Words) -> Mask:
     """Return which digests equal an earlier one. The second halves are sorted only if two first halves collide."""
     order = stable_argsort(digests[0])

@@ -31,6 +31,7 @@ from batchcli.read.roles import check_names
 from batchcli.read.small_files import FileOpener
 from batchcli.read.union import Union
 from batchcli.runtime.storage.origin import Origin, check_all_unchanged
+from batchcli.runtime.storage.read_ahead import drop_unclaimed
 
 if TYPE_CHECKING:
     from batchcli.read.labels import Labelled
@@ -84,6 +85,7 @@ def read_files(
 ) -> Scan:
     """Scan the files as `scan_files` does, and write their bad records to the file of --rejects."""
     scan = scan_files(files, options, keys, context, check_rows)
+    drop_unclaimed()
     if options.rejects is not None:
         write_rejects(options.rejects, scan.rejected, dry_run, context)
     return scan

@@ -51,3 +51,12 @@ def test_a_file_that_has_changed_since_is_read_anew(handed_over):
     with tuned(chunk_bytes=1000, chunk_bytes_per_column=1):
         assert batchcli("split", path).rows == [[row, text.replace("stop", "stay")] for row, text in ROWS]
     assert handed_over == []
+    assert not read_ahead._unclaimed
+
+
+def test_any_spelling_of_the_path_finds_what_was_read(handed_over):
+    path = os.path.join(".", save_rows("\n"))
+    read_ahead.start_reading(path, 10**9).join()
+    with tuned(chunk_bytes=1000, chunk_bytes_per_column=1):
+        assert batchcli("split", path).rows == ROWS
+    assert len(handed_over) > 10

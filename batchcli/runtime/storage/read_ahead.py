@@ -23,11 +23,10 @@ class _ReadAhead:
     """The pieces of one file that have been read so far."""
 
     def __init__(self, file: io.FileIO, most_bytes: int) -> None:
-        self.status = os.fstat(file.fileno())
         self.pieces: dict[int, mmap.mmap] = {}  # by their number in the file
         self.is_stopped = False
         self._file = file
-        self._size = min(self.status.st_size, most_bytes)
+        self._size = min(os.fstat(file.fileno()).st_size, most_bytes)
 
     def read(self) -> None:
         with self._file, suppress(OSError):
@@ -40,8 +39,14 @@ class _ReadAhead:
                 self.pieces[number] = piece
 
 
-# By absolute path, until a scan claims it.
-_unclaimed: dict[str, _ReadAhead] = {}
+# By the file's version, until a scan claims it.
+_unclaimed: dict[tuple[int, ...], _ReadAhead] = {}
+
+
+def _version_of(file: io.IOBase) -> tuple[int, ...]:
+    """Return what identifies a file and its present contents, whatever path it was opened by."""
+    status = os.fstat(file.fileno())
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def start_reading(path: str, memory_limit: int) -> threading.Thread | None:
@@ -49,12 +54,20 @@ def start_reading(path: str, memory_limit: int) -> threading.Thread | None:
     most_bytes = min(_MOST_BYTES, int(memory_limit * _SHARE_OF_LIMIT))
     with suppress(OSError):
         if min(os.path.getsize(path), most_bytes) > 2 * _PIECE_BYTES:
-            ahead = _ReadAhead(io.FileIO(path), most_bytes)
-            _unclaimed[os.path.abspath(path)] = ahead
+            file = io.FileIO(path)
+            ahead = _ReadAhead(file, most_bytes)
+            _unclaimed[_version_of(file)] = ahead
             thread = threading.Thread(target=ahead.read, name="batchcli-read-ahead", daemon=True)
             thread.start()
             return thread
     return None
+
+
+def drop_unclaimed() -> None:
+    """Free what was read ahead in vain, as for a file that turned out to be compressed."""
+    while _unclaimed:
+        _, ahead = _unclaimed.popitem()
+        ahead.is_stopped = True
 
 
 class LocalFile(io.BufferedReader):
@@ -73,7 +86,7 @@ class LocalFile(io.BufferedReader):
         start = self.tell() - before
         if start < _HEAD_BYTES:
             return None
-        self._ahead = self._ahead or self._claim()
+        self._ahead = self._ahead or _unclaimed.pop(_version_of(self), None)
         if self._ahead is None:
             return None
         number, place = divmod(start, _PIECE_BYTES)
@@ -87,15 +100,3 @@ class LocalFile(io.BufferedReader):
             return None
         self.seek(start + size)
         return memoryview(piece)[place : place + size]
-
-    def _claim(self) -> _ReadAhead | None:
-        """Return what was read ahead of this file, unless the file has changed since."""
-        ahead = _unclaimed.pop(self.name, None)
-        if ahead is None:
-            return None
-        now = os.fstat(self.fileno())
-        then = ahead.status
-        if (now.st_ino, now.st_size, now.st_mtime_ns) == (then.st_ino, then.st_size, then.st_mtime_ns):
-            return ahead
-        ahead.is_stopped = True
-        return None
