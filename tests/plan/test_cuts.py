@@ -379,6 +379,7 @@ def test_the_way_out_for_an_empty_value_works():
     ],
 )
 def test_duckdb_and_pyarrow_read_the_values_from_the_names(values, output):
+    pytest.importorskip("duckdb", "2.0", "older releases read these numbered folders as text")
     rows = list(zip(values, range(len(values)), strict=True))
     assert split({"k": values, "n": range(len(values))}, "--partition-by", "k", *output.split()).code == 0
     names = [path.name for path in Path("out").glob("k=*")]

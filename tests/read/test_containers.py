@@ -153,6 +153,7 @@ MOMENT = datetime(2024, 1, 2, 3, 4, 5, 6, UTC)
     ],
 )
 def test_columns_have_the_types_of_the_log(declared, stored):
+    pytest.importorskip("deltalake", "1.7", "its older SQL engines misread some of these files")
     write_deltalake("t", pa.table({"c": declared}))
     add_file({"c": stored}, use_deprecated_int96_timestamps=True)
     wanted = pa.table(QueryBuilder().register("t", DeltaTable("t")).execute("SELECT * FROM t").read_all())
