@@ -158,12 +158,19 @@ def check_splits(inputs: Sequence[tuple[Entry, Origin]], only_warns: bool, repor
             )
 
 
+def _find_common_folder(paths: Sequence[str]) -> str:
+    """Return the longest start that all paths share and that ends in a slash. Unlike `commonpath`, it suits URLs."""
+    # What the first and the last in sorted order share, all the others share too.
+    first, last = min(paths), max(paths)
+    folders = (first[: slash.end()] for slash in re.finditer(r"[/\\]", first))
+    return max(filter(last.startswith, folders), key=len, default="")
+
+
 def _make_split_patterns(paths: Sequence[str]) -> dict[str, str]:
     """Return a glob for the files of each split that is named below the paths' common folder."""
     if not paths:
         return {}
-    common_start = os.path.commonprefix(paths)  # noqa: RUF071
-    common_folder = re.sub(r"[^/\\]*\Z", "", common_start)
+    common_folder = _find_common_folder(paths)
     # For each split, the different starts of its paths, up to the end of its name.
     starts_by_split = defaultdict[str, set[str]](set)
     for path in paths:
