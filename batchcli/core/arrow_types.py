@@ -109,6 +109,9 @@ def recast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(items, type=type, mask=nulls)
     if is_list(type) or types.is_map(type):
         bounds, items = list_parts(array)
+        if types.is_map(type):
+            # Writers have different names for a map's keys and values, so those are matched by position.
+            items = pa.StructArray.from_arrays(items.flatten(), type.field(0).type.names)
         return _make_list(bounds, recast(items, type.field(0).type), type, nulls)
     return array.cast(type)
 

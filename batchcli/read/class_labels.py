@@ -69,8 +69,9 @@ def _merge(first: Feature, second: Feature) -> Feature:
         if item is None:
             return None
         return [item] if isinstance(first, list) else first | {"feature": item}
-    if _members(first) and _members(first).keys() == _members(second).keys():
-        members = {name: _merge(first[name], second[name]) for name in first}
+    if _members(first) and _members(second):
+        shared = {name: _merge(first[name], second[name]) for name in first if name in second}
+        members = first | second | shared
         return None if None in members.values() else members
     # These are an Image, an Audio or a Value, whose settings or width the first file may decide.
     have_kinds = isinstance(first, dict) and isinstance(second, dict) and "_type" in first

@@ -165,7 +165,7 @@ class Union(Reader):
         if column is earlier and not column.stats:
             # Files that share a scan share its columns too.
             return
-        if wider := _merge_alike(earlier, column):
+        if wider := _merge_alike(earlier, column, adds_fields=self._options.union):
             merged[column.name] = wider, first_file
         else:
             self._refuse(column.name, _describe_conflict((earlier, first_file), (column, file_name)))
@@ -191,7 +191,10 @@ class Union(Reader):
                 type = merged_types.get(column.name, column.type)
                 if not column.stats and column.type not in (type, pa.null()):
                     change = f"reading column {quoted(column.name)} as {type}, not {column.type}"
-                    reader.notes.append(Note(f"{change}, to match the other inputs"))
+                    message = f"{change}, to match the other inputs"
+                    if types.is_nested(type) and common_type(column.type, type) is None:
+                        message += "; the fields that it lacks are null"
+                    reader.notes.append(Note(message))
 
     def _add_up_files(self) -> None:
         """Take over the files' rows, bad records and renamed columns, and their format and schema if all agree."""
@@ -292,18 +295,28 @@ def _describe_difference(wanted: Collection[str], found: Collection[str]) -> str
 
 
 def _describe_conflict(earlier: _Sighting, later: _Sighting) -> str:
+    """Say that a column's types in two files do not go together, and name the option that helps with these two."""
     first, first_file = earlier
     second, second_file = later
-    return (
-        f"{second_file}: column {quoted(second.name)} is {second.type}, but {first.type} in {first_file}, "
-        f"and no type holds both; {flag('--types')} reads them as one"
+    conflict = (
+        f"{second_file}: column {quoted(second.name)} is {second.type}, but {first.type} in {first_file}"
     )
+    pair = (first.type, second.type)
+    if not any(types.is_nested(getattr(type, "storage_type", type)) for type in pair):
+        way_out = f"{flag('--types')} reads them as one"
+    elif any(map(is_text, pair)):
+        way_out = f"if the text is JSON, pass {flag('--types', f'{second.name}=json')}"
+    elif _merge_alike(first, second, adds_fields=True):
+        return f"{conflict}; {flag('--union')} takes all the fields, with nulls for those that a file lacks"
+    else:
+        way_out = f"{flag('--exclude')} leaves it out"
+    return f"{conflict}, and no type holds both; {way_out}"
 
 
 # One column out of the same column in two inputs
 
 
-def _merge_alike(first: Column, second: Column) -> Column | None:
+def _merge_alike(first: Column, second: Column, adds_fields: bool) -> Column | None:
     """Merge two columns that are both read from text, or both typed. Return None if no type holds both."""
     merged = replace(
         first,
@@ -320,7 +333,9 @@ def _merge_alike(first: Column, second: Column) -> Column | None:
         return replace(merged, field=first.field.with_type(type), stats=stats)
     if types.is_dictionary(first.type) and first.type == second.type:
         return _add_categories(merged, second.categories)
-    type = common_type(first.type, second.type)
+    # The fields of a reference to a file are not data, so they must not join those of another struct.
+    has_references = first.is_reference or second.is_reference
+    type = common_type(first.type, second.type, adds_fields and not has_references)
     if type is None:
         return None
     categories = None
@@ -370,10 +385,11 @@ def _merge_typed_with_text(typed: Column, from_text: Column) -> Column | None:
     )
 
 
-def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def common_type(first: pa.DataType, second: pa.DataType, adds_fields: bool = False) -> pa.DataType | None:
     """Return a type for the values of both types, or None if there is none.
 
     A value may still not fit, as a very large integer among floats does not. Reading such a value is an error.
+    Structs are matched by their fields' names, at any depth. With `adds_fields`, those names may differ.
     """
     if first == second or types.is_null(second):
         return first
@@ -385,10 +401,14 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     pair = (first, second)
     if all(is_list(type) or types.is_fixed_size_list(type) for type in pair):
-        item = common_type(first.value_type, second.value_type)
+        item = common_type(first.value_type, second.value_type, adds_fields)
         return None if item is None else pa.list_(item)
+    if all(map(types.is_map, pair)):
+        key = common_type(first.key_type, second.key_type)
+        item = common_type(first.item_type, second.item_type, adds_fields)
+        return None if key is None or item is None else pa.map_(key, item)
     if all(map(types.is_struct, pair)):
-        return _common_struct(first, second)
+        return _common_struct(first, second, adds_fields)
     return _common_scalar_type(first, second)
 
 
@@ -396,10 +416,14 @@ def _without_dictionary(type: pa.DataType) -> pa.DataType:
     return type.value_type if types.is_dictionary(type) else type
 
 
-def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType | None:
-    if set(first.names) != set(second.names):
+def _common_struct(first: pa.StructType, second: pa.StructType, adds_fields: bool) -> pa.StructType | None:
+    """Return a struct with the fields of the first one, and then those that only the second one has."""
+    has_repeated_names = any(len(set(struct.names)) < struct.num_fields for struct in (first, second))
+    if has_repeated_names or (set(first.names) != set(second.names) and not adds_fields):
         return None
-    members = {field.name: common_type(field.type, second.field(field.name).type) for field in first}
+    members = {field.name: field.type for field in first}
+    for field in second:
+        members[field.name] = common_type(members.get(field.name, pa.null()), field.type, adds_fields)
     return None if any(type is None for type in members.values()) else pa.struct(members)
 
 

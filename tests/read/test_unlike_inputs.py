@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -174,3 +175,74 @@ def test_json_files_are_typed_as_one_file_would_be(values, format):
 def test_json_in_cells_is_typed_over_all_files():
     files = save('m\n"{""a"":1}"\n', "a.csv"), save('m\n"{""b"":2}"\n', "b.csv")
     assert batchcli("split", *files, "--types", "m=json").rows == [[{"a": 1}], [{"b": 2}]]
+
+
+def as_maps(item_type, item, names=("key", "value")):
+    type = pa.map_(pa.field(names[0], pa.string(), nullable=False), pa.field(names[1], item_type))
+    return pa.array([[("k", item)], None], type)
+
+
+EVOLVED = {
+    "gains": ([{"a": 1}, None], [{"a": 2, "b": "x"}, None]),
+    "loses and reorders": ([{"a": 1, "b": "x", "c": 0.5}], [{"c": 1.5, "a": 2}]),
+    "shares none": ([{"a": 1}], [{"b": "x"}]),
+    "widens too": ([{"a": 1}], [{"b": [1], "a": 2.5}]),
+    "in a list": ([[{"a": 1}, None], [], None], [[{"b": "x", "a": 2}]]),
+    "in a struct": ([{"s": {"a": 1}}, {"s": None}], [{"t": 1, "s": {"b": {"c": True}, "a": 2}}]),
+    "in a map": (
+        as_maps(pa.struct({"a": pa.int64()}), {"a": 1}),
+        as_maps(pa.struct({"b": pa.string(), "a": pa.int64()}), {"b": "x", "a": 2}),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EVOLVED)
+def test_union_merges_structs_by_field_name_as_duckdb_does(case):
+    duckdb = pytest.importorskip("duckdb")
+    old, new = EVOLVED[case]
+    # Neighbours that are alike share a reader.
+    files = [save({"st": values}, f"{nth}.parquet") for nth, values in enumerate([old, old, new, new, old])]
+    refused = batchcli("split", *files)
+    refused.fails(1, "2.parquet", "column 'st'", "--union")
+    assert "--types" not in refused.stderr
+    result = batchcli("split", *files, "--union", "-O", "all.parquet")
+    assert "the fields that it lacks are null" in result.stderr
+    with duckdb.connect() as database:
+        theirs = pa.table(database.read_parquet(list(map(str, files)), union_by_name=True))
+    assert json.dumps(pq.read_table("all.parquet").to_pylist()) == json.dumps(theirs.to_pylist())
+
+
+def test_maps_are_merged_whatever_their_keys_and_values_are_called():
+    first = save({"m": as_maps(pa.int32(), 1, ("keys", "values"))}, "a.arrow")
+    second = save({"m": as_maps(pa.int64(), 2)}, "b.arrow")
+    batchcli("split", first, second, "-O", "all.parquet")
+    assert pq.read_table("all.parquet")["m"].to_pylist() == [[("k", 1)], None, [("k", 2)], None]
+
+
+def test_union_matches_the_classes_in_a_struct_that_gained_a_field():
+    def save_with_classes(name, row, classes):
+        features = {key: {"dtype": "int64", "_type": "Value"} for key in row}
+        features["y"] = {"names": classes, "_type": "ClassLabel"}
+        metadata = {"huggingface": json.dumps({"info": {"features": {"st": features}}})}
+        return save(pa.table({"st": [row]}, metadata=metadata), name)
+
+    first = save_with_classes("a.parquet", {"y": 0}, ["cat", "dog"])
+    second = save_with_classes("b.parquet", {"y": 0, "n": 7}, ["dog", "cat"])
+    assert batchcli("split", first, second, "--union").rows == [[{"y": 0, "n": None}], [{"y": 1, "n": 7}]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "advice", "typed"),
+    [
+        (1, "x", "--types", "--types v=text"),
+        ({"a": 1}, '{"a": 2}', "--types v=json", "--types v=json"),
+        ({"a": 1}, {"a": "x", "b": 2}, "--exclude", "--exclude v"),
+        ([1], 1, "--exclude", "--exclude v"),
+    ],
+)
+def test_a_conflict_of_types_names_an_option_that_works(first, second, advice, typed):
+    files = save({"id": [1], "v": [first]}, "a.parquet"), save({"id": [2], "v": [second]}, "b.parquet")
+    refused = batchcli("split", *files, "--union")
+    refused.fails(1, "no type holds both", advice)
+    assert refused.stderr.count(" --") == 1
+    assert len(batchcli("split", *files, *typed.split()).rows) == 2
