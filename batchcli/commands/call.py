@@ -7,17 +7,23 @@ from typing import Any
 from batchcli.commands.rules import check_format, check_without_tokenizer
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import InputError
+from batchcli.core.messages import flag
 from batchcli.core.notes import Reporter
 from batchcli.core.options import Options
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.derive import added_names
 from batchcli.formats.file_names import fields_in, fill_field
-from batchcli.formats.input_options import InputOptions
+from batchcli.formats.input_options import DenseNeed, InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.leaks import list_compared_columns
 from batchcli.plan.options import OrderOptions
 from batchcli.plan.token_options import FINGERPRINTS
 from batchcli.read.scan import Scan
+
+_NEED_OF_HASHING = DenseNeed(
+    flag("--split-order hash"), f"leave it out, and pass {flag('--seed')} to get the same holdout each time"
+)
 
 
 @record
@@ -39,6 +45,10 @@ class Call:
         is_plain = not (self.output.writes_lines or self.output.output)
         return replace(
             self.source,
+            dense_need=_NEED_OF_HASHING
+            if self.order.is_hashed and self.output.verbatim
+            else self.source.dense_need,
+            compares_rows=bool(self.order.dedupe or self.order.not_in),
             is_verbatim=self.output.verbatim,
             only_used=self._list_only_used_columns(),
             is_plain=is_plain,
@@ -52,11 +62,14 @@ class Call:
         )
 
     def _list_only_used_columns(self) -> tuple[str, ...] | None:
-        """Return the columns that options name, if records are copied and no option looks at whole rows."""
+        """Return the columns that options name, if records are copied and no option needs all their columns."""
         order = self.order
-        if not self.output.verbatim or order.dedupe or order.is_hashed or order.not_in:
+        if not self.output.verbatim or order.is_hashed:
             return None
-        named = [self.source.label, *order.key_columns.values()]
+        if (order.dedupe or order.not_in) and not self.output.is_only_copied:
+            # Only LIBSVM can compare whole rows without their columns.
+            return None
+        named = [self.source.label, *order.key_columns.values(), list_compared_columns(order)]
         return tuple(name for wanted in named for name in ColumnFinder(()).parts(wanted))
 
     def for_each_fold(self, reporter: Reporter) -> list["Call"]:

@@ -28,9 +28,11 @@ from batchcli.core.table import Table
 from batchcli.core.tuning import Tuning
 from batchcli.formats.input_options import InputOptions
 from batchcli.formats.output_options import OutputOptions
+from batchcli.leaks import list_compared_columns, with_dense_columns
 from batchcli.leaks.comparing import Comparison, Finding, NamedTable
 from batchcli.plan.options import OrderOptions
 from batchcli.read.inputs import list_inputs
+from batchcli.read.scan import Files
 from batchcli.runtime.options import RunOptions
 from batchcli.runtime.resources import create_context
 from batchcli.runtime.storage.scratch import Scratch, spilling
@@ -81,7 +83,7 @@ def check_tables(
     with Scratch(None) as scratch:
         offences_file = StandIn.of("offending rows", scratch.new_path())
         with create_context(run, reporter, input_files) as context:
-            tables = [_read_table(replace(source, inputs=(path,)), context) for path in table_paths]
+            tables = _read_tables(table_paths, source, order, context)
             _check_excluded(source, tables)
             for earlier, later in combinations(tables, 2):
                 for finding in _compare(Comparison(later, earlier, context, is_other_first=True), order):
@@ -115,9 +117,25 @@ def _list_tables(inputs: Sequence[str], tuning: Tuning) -> list[str]:
     return [join_path(first.path, split) for split in filled]
 
 
-def _read_table(source: InputOptions, context: Context) -> NamedTable:
+def _read_tables(
+    paths: Sequence[str], source: InputOptions, order: OrderOptions, context: Context
+) -> list[NamedTable]:
+    """Scan the tables. If all are LIBSVM, their rows stay sparse unless an option needs a feature's column."""
+    table_files = [Files.find(replace(source, inputs=(path,)), context).locate(context) for path in paths]
+    keys = split_commas([*source.exclude, *filter(None, (order.group, order.time))])
+    if all(files.are_sparse(source, context) for files in table_files):
+        source = replace(source, only_used=(*keys, *list_compared_columns(order)), compares_rows=True)
+    else:
+        source = with_dense_columns(source)
+    return [
+        _read_table(files, replace(source, inputs=(path,)), context)
+        for path, files in zip(paths, table_files, strict=True)
+    ]
+
+
+def _read_table(files: Files, source: InputOptions, context: Context) -> NamedTable:
     """Scan one table. A column with no value, such as a test set's blank label, would hide every equal row."""
-    named = NamedTable.read(source, context)
+    named = NamedTable.read(files, source, context)
     blank = {column.name for column in named.table.columns if pa.types.is_null(column.type)}
     content = [name for name in named.content if name not in blank]
     return replace(named, content=content or named.content)

@@ -16,7 +16,7 @@ from batchcli.core.table import Table
 from batchcli.derive import derive
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
-from batchcli.leaks import leave_out_matches
+from batchcli.leaks import are_all_sparse, leave_out_matches, locate_other_tables, with_dense_columns
 from batchcli.plan.cost import reserve_plan
 from batchcli.plan.schedule import plan
 from batchcli.plan.selection import select
@@ -41,9 +41,9 @@ def flow(
     source → derive → select → fit → samples → plan → gather → sink
     """
 
-    def prepare(table: Table, context: Context) -> Samples:
+    def prepare(table: Table, opened: Input, context: Context) -> Samples:
         table = derive(table, call.source, call.order, call.output, context)
-        table = leave_out_matches(table, call.source, call.order, context)
+        table = leave_out_matches(table, opened.reading, call.order, opened.other_tables, context)
         table = hide_window_keys(table, call.order, call.output)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
         table = screen_labels(table, call.reading, call.output, context)
@@ -57,9 +57,9 @@ def flow(
             job = opened_source
         else:
             call = opened_source.call
-            samples = prepare(opened_source.scan.table, context)
+            samples = prepare(opened_source.scan.table, opened_source, context)
             arrivals = opened_source.follow(
-                samples.table, lambda head: prepare(head, context.without_notes()).table
+                samples.table, lambda head: prepare(head, opened_source, context.without_notes()).table
             )
             measure_rows = partial(measure, call.output)
             schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
@@ -89,6 +89,8 @@ class Input:
 
     call: Call  # with nothing left to a default, a guess or chance
     scan: Scan
+    reading: InputOptions  # that the scan was made with
+    other_tables: Sequence[Files] = ()  # of --not-in
     stream: "Stream | None" = None
 
     def follow(self, table: Table, prepare: Callable[[Table], Table]) -> Iterator[Table] | None:
@@ -156,8 +158,12 @@ class FileSource(Source):
         # A plan that can't fit is refused as soon as the rows are counted.
         check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
         files = replace(self._files, are_apart=bool(call.order.mix))
-        scan = read_files(files, call.reading, call.order.key_columns, context, self._dry_run, check_plan)
-        yield Input(call.resolve(scan, context), scan)
+        other_tables = locate_other_tables(call.order, context)
+        reading = call.reading
+        if reading.only_used is not None and not are_all_sparse(other_tables, reading.encoding, context):
+            reading = with_dense_columns(reading)
+        scan = read_files(files, reading, call.order.key_columns, context, self._dry_run, check_plan)
+        yield Input(call.resolve(scan, context), scan, reading, other_tables)
 
     @contextmanager
     def _open_stream(self, call: Call, context: Context) -> Iterator[Input]:
@@ -169,5 +175,5 @@ class FileSource(Source):
         first_rows = rows_before_first_batch(call.order)
         with ExitStack() as cleanup:
             stream = Stream(self._files, call.reading, call.order.key_columns, first_rows, cleanup, context)
-            yield Input(call.resolve(stream.head, context), stream.head, stream)
+            yield Input(call.resolve(stream.head, context), stream.head, call.reading, stream=stream)
             stream.report_rejects()

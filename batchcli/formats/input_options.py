@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 from batchcli.core.errors import OptionError
-from batchcli.core.messages import flag_of, quoted
+from batchcli.core.messages import flag, flag_of, quoted
 from batchcli.core.options import (
     COLUMNS,
     Options,
@@ -174,6 +174,22 @@ TABLE_READING = (
 )
 
 
+class DenseNeed(NamedTuple):
+    """Why a job needs a column for each feature of a LIBSVM input, and what to do if the features are too many."""
+
+    cause: str
+    way_out: str
+
+    @classmethod
+    def of_option(cls, option: str) -> Self:
+        return cls(option, f"leave out {option}")
+
+
+_NEED_OF_A_TABLE = DenseNeed(
+    "any output but LIBSVM", f"{flag('--format libsvm')} copies the lines, with any number of features"
+)
+
+
 @record
 class InputOptions(Options):
     """What to read, and which columns to use."""
@@ -326,6 +342,8 @@ class InputOptions(Options):
     # The fields below have no flag. They follow from the other options of the call.
     is_verbatim: bool = False  # whether each record is copied to the output as it is
     only_used: tuple[str, ...] | None = None  # if not None, no other column's values are needed
+    compares_rows: bool = False  # whether whole rows of LIBSVM are compared too, which needs no dense columns
+    dense_need: DenseNeed = _NEED_OF_A_TABLE  # why `only_used` is None
     is_plain: bool = False  # whether the output is plain files, and neither JSON batches nor shards
     makes_windows: bool = False
     labels_have_past: bool = (
@@ -353,6 +371,18 @@ class InputOptions(Options):
             format = self.named_format
             return format.delimiter if format and format.delimiter not in ("", ",") else None
         return _parse_delimiter("delimiter", self.delimiter)
+
+    def find_dense_need(self) -> DenseNeed | None:
+        """Return why a LIBSVM input needs a column for each feature, or None if its rows can stay sparse."""
+        if self.only_used is None:
+            return self.dense_need
+        for name in self.only_used:
+            if name.strip().lower() not in ("label", "qid"):
+                return DenseNeed(f"naming the column {quoted(name)}", "name only 'label' and 'qid'")
+        changing_options = list(filter(self.is_given, ("na_values", "types", "list_sep", "rename")))
+        if self.compares_rows and changing_options:
+            return DenseNeed.of_option(flag_of(changing_options[0]))
+        return None
 
     def column_types(self) -> Pairs:
         """Return each column that --types mentions, with one of COLUMN_TYPES. Those of --list-sep are text."""

@@ -76,13 +76,13 @@ class NamedTable:
         return cls(name, identify_stored_files(table, content, context), content)
 
     @classmethod
-    def read(cls, options: InputOptions, context: Context) -> Self:
-        """Scan the table that the only INPUT of these options names."""
+    def read(cls, files: Files, options: InputOptions, context: Context) -> Self:
+        """Scan the files of the table that the only INPUT of these options names."""
         (path,) = options.inputs
         # Here --exclude says only what is no part of a row's content. `of` applies it, so the scan must not.
         scan_options = replace(options, exclude=())
         # A comparison needs no key columns. It also writes nothing, so a dry run keeps it from writing --rejects.
-        scan = read_files(Files.find(options, context), scan_options, keys={}, context=context, dry_run=True)
+        scan = read_files(files, scan_options, keys={}, context=context, dry_run=True)
         # Under --not-in, `derive` adds digests of any files that the rows carry, and a comparison needs those.
         table = derive(scan.table, options, OrderOptions(not_in=(path,)), OutputOptions(), context)
         named_table = replace(cls.of(display_path(path), table, options, context), origins=scan.origins)
@@ -113,6 +113,12 @@ class NamedTable:
         return {
             name: digest for name, digest in digests.items() if name not in ANNOTATION_SUFFIXES
         } or digests
+
+    def list_features_absent_from(self, other: "NamedTable") -> list[Column]:
+        """Return the numbered columns of this table's content that another table's files do not have."""
+        renamed = [entry.partition("=")[0] for entry in other.table.provenance.renamed_columns]
+        absent = set(self.content).difference(renamed, (column.name for column in other.table.columns))
+        return [column for column in self.table.columns if column.name.isdigit() and column.name in absent]
 
     def find_column(self, option: str, wanted: str) -> Column:
         """Return the column that the flag `option` names."""
@@ -201,6 +207,17 @@ class Comparison:
                 )
         return pairs
 
+    def _pair_absent_features(self) -> list[tuple[Column, Column]]:
+        """Pair each feature that only one of two LIBSVM tables has with zeros, which is its value in the other."""
+        if not (self._ours.table.provenance.is_sparse and self._other.table.provenance.is_sparse):
+            return []
+        only_ours = self._ours.list_features_absent_from(self._other)
+        only_other = self._other.list_features_absent_from(self._ours)
+        return [
+            *((column, _as_zeros(column)) for column in only_ours),
+            *((_as_zeros(column), column) for column in only_other),
+        ]
+
     def _pair_files(self) -> list[tuple[Column, Column]]:
         """Return the digests of the columns of files that both tables have, or else of each table's first."""
         ours = self._ours.list_main_files()
@@ -222,16 +239,18 @@ class Comparison:
         else:
             pairs = self._pair_shared_columns()
         columns = [ours for ours, _ in pairs]
-        matches = self._join(pairs) if entries else self._join_whole_rows(pairs)
+        matches = (
+            self._join(pairs) if entries else self._join_whole_rows([*pairs, *self._pair_absent_features()])
+        )
         return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
 
     def match_raw_rows(
-        self, other_options: InputOptions, our_options: InputOptions, match: Sequence[str]
+        self, other_files: Files, other_options: InputOptions, our_options: InputOptions, match: Sequence[str]
     ) -> Mask:
         """Return which of our rows equal a row of the other table, once our options have changed its values too.
 
-        `other_options` are those that the other table was read with. It may be as raw as ours, with cells such as
-        -999 or $5. Or it may be an earlier output, which our options do not fit, and then this finds nothing.
+        The other table was read from `other_files` with `other_options`. It may be as raw as ours, with cells such
+        as -999 or $5. Or it may be an earlier output, which our options do not fit, and then this finds nothing.
         """
         no_match = np.zeros(self._ours.table.rows, np.bool_)
         flat_names = {
@@ -251,7 +270,7 @@ class Comparison:
         )
         context = self._context.without_notes()
         try:
-            reread_table = NamedTable.read(other_options, context)
+            reread_table = NamedTable.read(other_files, other_options, context)
             if reread_table.content != self._other.content:
                 return no_match
             return Comparison(self._ours, reread_table, context).find_equal_rows(match).matches >= 0
@@ -381,6 +400,15 @@ class Comparison:
             limit = limit * TICKS_PER_SECOND[ours.unit] / TICKS_PER_SECOND[others.unit]
         is_until: Mask = ours.values <= (float(limit) if ours.values.dtype.kind == "f" else math.floor(limit))
         return is_until
+
+
+def _as_zeros(column: Column) -> Column:
+    """Return a column with the same name that is 0 in every row of any table."""
+    return Column(pa.field(column.name, pa.float64()), steps=(_make_zeros,))
+
+
+def _make_zeros(values: pa.Array, row_ids: Ints) -> pa.Array:
+    return pa.array(np.zeros(len(values)))
 
 
 def _convert(steps: Sequence[tuple[int, Conversion]], arrays: list[pa.Array]) -> list[pa.Array]:

@@ -99,6 +99,20 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
     return reader
 
 
+def is_sparse_file(entry: Entry, origin: Origin, options: InputOptions, locator: Locator) -> bool:
+    """Whether `open_entry` would read an entry as LIBSVM. This looks only at its name and its first bytes."""
+    if entry.delta_table or entry.is_file_folder or entry.shard_folder:
+        return False
+    origin, suffix, zipped_format = _find_compression(origin, locator)
+    certain_format = options.named_format or zipped_format or _find_format_by_magic(origin.head(512))
+    named = certain_format or FORMAT_OF_SUFFIX.get(suffix)
+    if named and not named.is_sparse:
+        return False
+    head = open_as_text(origin, options.encoding).head(_HEAD_BYTES)
+    format, _ = choose_text_format(head, len(head) < _HEAD_BYTES, named, suffix, options)
+    return format.is_sparse
+
+
 def may_be_line_by_line(head: bytes, path: str, options: InputOptions) -> bool:
     """Whether a stream may be text that can be read as its lines arrive, going by its first bytes and its name."""
     if codec_of(head) or _find_format_by_magic(head) or _describe_non_table(head):

@@ -25,7 +25,8 @@ from batchcli.formats.reader import Reader, date_formats, named_types
 from batchcli.formats.text.rejects import Rejected, kept_row_ids
 from batchcli.read.entry import Entry, check_splits
 from batchcli.read.inputs import list_inputs
-from batchcli.read.locator import Locator
+from batchcli.read.locator import Located, Locator
+from batchcli.read.opening import is_sparse_file
 from batchcli.read.rejects import check_rejects_path, write_rejects
 from batchcli.read.roles import check_names
 from batchcli.read.small_files import FileOpener
@@ -49,6 +50,7 @@ class Files:
     features: Sequence[Entry]
     labels: Sequence[Entry]
     are_apart: bool = False  # whether each file must have a reader of its own, as for `inspect`
+    located: Sequence[Located] = ()  # the features with their bytes, once `locate` has fetched them
 
     @classmethod
     def find(cls, options: InputOptions, reporter: Reporter, output_folder: str | None = None) -> "Files":
@@ -62,6 +64,15 @@ class Files:
     @property
     def paths(self) -> list[str]:
         return [entry.file for entry in (*self.features, *self.labels)]
+
+    def locate(self, context: Context) -> "Files":
+        """Return the files with their bytes at hand, so that even a pipe can be looked at before it is scanned."""
+        return replace(self, located=Locator(context).locate(self.features))
+
+    def are_sparse(self, options: InputOptions, context: Context) -> bool:
+        """Whether all the files are LIBSVM. They must have been located."""
+        locator = Locator(context)
+        return all(is_sparse_file(entry, origin, options, locator) for entry, origin in self.located)
 
 
 @record
@@ -97,7 +108,7 @@ def scan_files(
     """Open and scan the files, and return them as one table. `keys` names the key columns, by their option."""
     context.budget.reserve(prices.input_files(len(files.features) + len(files.labels)))
     locator = Locator(context)
-    inputs = locator.locate(files.features)
+    inputs = files.located or locator.locate(files.features)
     label_inputs = locator.locate(files.labels)
     origins = [origin for _, origin in (*inputs, *label_inputs)]
     check_splits(inputs, files.are_apart, context)

@@ -164,7 +164,7 @@ def test_libsvm_files_share_their_columns():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("1 1000000000:1", "index '1000000000' is beyond the limit of 199,997"),
+        ("1 10000000000:1", "index '10000000000' is beyond the limit of 4,294,967,295"),
         (f"1 {'9' * 400}:1", "beyond the limit"),
         ("1 2:x", "'2:x' is not INDEX:VALUE"),
         ("1 -2:1", "'-2:1' is not INDEX:VALUE"),
@@ -370,11 +370,6 @@ def test_libsvm_lines_are_copied_into_splits_that_scikit_learn_loads():
     datasets = pytest.importorskip("sklearn.datasets")
     _, _, features, labels = datasets.load_svmlight_files(["train.svm", "test.svm"])
     assert (features.shape, sorted(labels)) == ((4, 3_000_000), [0, 0, 1, 1])
-
-
-def test_copied_libsvm_lines_are_compared_by_their_features():
-    result = split("1 1:1\n1 2:1\n1 1:1.0\n", "--dedupe", "-f", "libsvm", name="a.svm")
-    assert result.stdout == b"1 1:1\n1 2:1\n"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ from batchcli.core.table import Table
 from batchcli.core.tuning import Tuning
 from batchcli.derive import derive
 from batchcli.formats import FORMATS
-from batchcli.formats.input_options import InputOptions
+from batchcli.formats.input_options import DenseNeed, InputOptions
 from batchcli.formats.output_options import OutputOptions
 from batchcli.formats.reader import Reader
 from batchcli.plan.options import OrderOptions
@@ -124,7 +124,10 @@ def _inspect_table(
 ) -> Inspection:
     """Scan a table, and describe its inputs, columns, first rows and labels, and with a tokenizer, its lengths."""
     order = Call(source, order, OutputOptions()).with_tokenizer().order
-    source = replace(source, reads_documents=order.tokenizer is not None)
+    dense_need = DenseNeed(
+        "inspect", f"split with {flag('--format libsvm')} and {flag('--dry-run')} checks and counts the rows"
+    )
+    source = replace(source, reads_documents=order.tokenizer is not None, dense_need=dense_need)
     files = replace(Files.find(source, reporter), are_apart=True)
     with create_context(run, reporter, files.paths) as context:
         # A dry run leaves the file of --rejects alone.

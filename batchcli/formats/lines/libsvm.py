@@ -1,12 +1,13 @@
 """LIBSVM and SVMlight: `LABEL [qid:N] INDEX:VALUE ... [# comment]`.
 
 A parsed block stays sparse, as four arrays: each row's labels, its query, its indices and its values. Each index
-becomes a column only when rows are asked for. Where the lines are copied and no feature is used, none does.
+becomes a column only when rows are asked for. Where the lines are copied and no feature is used, none does,
+and rows are compared by one column of text, `features`, which spells each row's pairs in a standard way.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Self
 
@@ -19,9 +20,11 @@ from batchcli.core.arrays import Ints, Mask
 from batchcli.core.arrow_types import list_parts
 from batchcli.core.cell_kinds import Notation
 from batchcli.core.context import Context
+from batchcli.core.errors import InputError
 from batchcli.core.forced_types import read_as
 from batchcli.core.messages import quoted
 from batchcli.core.record import record
+from batchcli.formats.input_options import DenseNeed
 from batchcli.formats.lines.reader import LineFile, ParsedLines, take_only_items, would_be_rounded
 from batchcli.formats.lines.signs import LIBSVM_LABELS, LIBSVM_PAIR
 from batchcli.formats.reader import MOST_COLUMNS
@@ -58,11 +61,13 @@ class _Seen:
 class LibsvmFile(LineFile):
     _seen = _Seen()
 
+    @cached_property
+    def _dense_need(self) -> DenseNeed | None:
+        return self.options.find_dense_need()
+
     @property
-    def _has_feature_columns(self) -> bool:
-        """Whether the job may use a column other than the label and the query."""
-        used = self.options.only_used
-        return used is None or not {name.strip().lower() for name in used} <= {"label", "qid"}
+    def _is_only_copied(self) -> bool:
+        return super()._is_only_copied and not self.options.compares_rows
 
     def block_bytes(self, context: Context) -> int:
         # Each word gets offsets of its own, several times over.
@@ -84,8 +89,7 @@ class LibsvmFile(LineFile):
 
         pair_rows = word_rows[is_pair]
         pairs = pc.split_pattern(words.filter(text.from_numpy(is_pair)), ":")
-        largest_index = _LARGEST_COLUMN if self._has_feature_columns else _LARGEST_INDEX
-        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, largest_index, errors)
+        indices = _parse_indices(pc.list_element(pairs, 0), pair_rows, errors)
         values = _parse_floats(pc.list_element(pairs, 1), pair_rows, errors)
         _check_repeated_indices(indices, pair_rows, errors)
 
@@ -97,7 +101,7 @@ class LibsvmFile(LineFile):
         query_words = words.filter(text.from_numpy(is_query))
         queries = pc.utf8_slice_codeunits(query_words, len("qid:")).cast(pa.int64())
         # If no feature is used, the pairs have been checked above, but none is kept.
-        keeps_pair = np.full(len(indices), self._has_feature_columns)
+        keeps_pair = np.full(len(indices), bool(self._dense_need or self.options.compares_rows))
         arrays = [
             _group_by_row(labels, label_rows, len(lines)),
             take_only_items(_group_by_row(queries, word_rows[is_query], len(lines))),
@@ -119,6 +123,12 @@ class LibsvmFile(LineFile):
             has_several_labels=bool(np.diff(label_bounds).max(initial=0) > 1),
             has_float_labels=not ((np.abs(labels) <= 2**53) & (labels == np.trunc(labels))).all(),
         )
+        if self._dense_need and self._seen.last_index > _LARGEST_COLUMN:
+            raise InputError(
+                f"{self.name}: {self._dense_need.cause} needs a column for each feature, "
+                f"but index {self._seen.last_index:,} is beyond the limit of {_LARGEST_COLUMN:,} for that",
+                self._dense_need.way_out,
+            )
 
     @classmethod
     def unify_columns(cls, readers: Sequence[Self], context: Context) -> None:
@@ -134,21 +144,35 @@ class LibsvmFile(LineFile):
         types = {"label": pa.list_(label_type) if seen.has_several_labels else label_type}
         if seen.has_queries:
             types["qid"] = pa.int64()
-        types |= dict.fromkeys(map(str, range(seen.first_index, seen.last_index + 1)), pa.float64())
+        if self._dense_need:
+            types |= dict.fromkeys(map(str, range(seen.first_index, seen.last_index + 1)), pa.float64())
+        elif self.options.compares_rows:
+            types["features"] = pa.string()
         return pa.schema(types)
 
     def block_sizes(self) -> Iterator[tuple[int, int]]:
+        if not self._dense_need:
+            return super().block_sizes()
         return ((rows, rows * 8 * len(self.schema)) for rows, _ in super().block_sizes())
 
     def make_batches(
         self, arrays: list[pa.Array], positions: Sequence[int], context: Context
     ) -> Iterator[pa.RecordBatch]:
-        """Expand the sparse rows that `parse_lines` gave into dense batches of the columns at `positions`."""
+        """Turn the sparse rows that `parse_lines` gave into batches of the columns at `positions`."""
         labels, queries, index_lists, value_lists = arrays
         seen = self._seen
         label_and_query = [labels if seen.has_several_labels else take_only_items(labels)]
         if seen.has_queries:
             label_and_query.append(queries)
+        if not self._dense_need:
+            columns = [
+                label_and_query[position]
+                if position < len(label_and_query)
+                else _spell_pairs(index_lists, value_lists)
+                for position in positions
+            ]
+            yield pa.record_batch(columns, [""] * len(positions))
+            return
         # Each wanted column has a row of a dense matrix. All the others share its last row, which is ignored.
         wanted_positions = np.unique(positions)
         matrix_row_of_column = np.full(len(self.schema), len(wanted_positions))
@@ -169,6 +193,21 @@ class LibsvmFile(LineFile):
                 for position in positions
             ]
             yield pa.record_batch(columns, [""] * len(positions))
+
+
+def _spell_pairs(index_lists: pa.Array, value_lists: pa.Array) -> pa.Array:
+    """Return text such as `{3:0.5 9:2}` for each row, which is equal just where the rows' dense features are.
+
+    The pairs are in the order of their indices, zeros are left out, and each value has its shortest spelling.
+    """
+    bounds, indices = list_parts(index_lists)
+    _, values = list_parts(value_lists)
+    rows = np.repeat(np.arange(len(index_lists)), np.diff(bounds))
+    order = np.argsort(rows * (_LARGEST_INDEX + 1) + indices.to_numpy(), kind="stable")
+    kept = order[values.to_numpy()[order] != 0]
+    pairs = text.concat(indices.cast(text.TEXT), ":", values.cast(text.TEXT)).take(text.from_numpy(kept))
+    pair_lists = _group_by_row(pairs, rows[kept], len(index_lists))
+    return text.concat("{", pc.binary_join(pair_lists, text.literal(" ")), "}")
 
 
 def _normalize_and_check(lines: pa.Array, errors: dict[int, str]) -> pa.Array:
@@ -200,15 +239,14 @@ def _describe_bad_syntax(line: str) -> str:
     return f"{quoted(bad_word)} is not {'a number, as a label must be' if is_label else 'INDEX:VALUE'}"
 
 
-def _parse_indices(numerals: pa.Array, rows: Ints, largest: int, errors: dict[int, str]) -> Ints:
+def _parse_indices(numerals: pa.Array, rows: Ints, errors: dict[int, str]) -> Ints:
     """Parse indices, each of which is in one of `rows`. A row with too large an index is added to `errors`."""
     indices = numerals.cast(pa.float64()).to_numpy()
-    is_too_large = indices > largest
+    is_too_large = indices > _LARGEST_INDEX
     bad_rows, firsts = np.unique(rows[is_too_large], return_index=True)
     for row, position in zip(bad_rows.tolist(), np.flatnonzero(is_too_large)[firsts], strict=True):
         index = quoted(numerals[position].as_py())
-        why = ", since each gets a column" if largest == _LARGEST_COLUMN else ""
-        errors[row] = f"index {index} is beyond the limit of {largest:,}{why}"
+        errors[row] = f"index {index} is beyond the limit of {_LARGEST_INDEX:,}"
     return np.where(is_too_large, 0, indices).astype(np.int64)
 
 
