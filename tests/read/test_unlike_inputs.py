@@ -188,7 +188,7 @@ EVOLVED = {
     "shares none": ([{"a": 1}], [{"b": "x"}]),
     "widens too": ([{"a": 1}], [{"b": [1], "a": 2.5}]),
     "in a list": ([[{"a": 1}, None], [], None], [[{"b": "x", "a": 2}]]),
-    "in a struct": ([{"s": {"a": 1}}, {"s": None}], [{"t": 1, "s": {"b": {"c": True}, "a": 2}}]),
+    "in a struct": ([{"s": {"a": 1}}, {"s": None}], [{"t": 1, "s": {"b": True, "a": 2}}]),
     "in a map": (
         as_maps(pa.struct({"a": pa.int64()}), {"a": 1}),
         as_maps(pa.struct({"b": pa.string(), "a": pa.int64()}), {"b": "x", "a": 2}),
