@@ -53,7 +53,8 @@ Shuffle, split and cut tables. With no -O or -o, batches print as JSON lines.
   --splits A=.8,B=.2   Hold rows out at random
   --stratify COL       ... with each class's share in each split
   --group COL          ... with each user's rows in one split
-  -l, --features COLS  Label columns; the columns to keep
+  --label COLS         The labels; --features COLS picks the other columns
+  --verbatim           Copy each record byte for byte
   --overwrite          Replace existing files
 --help also has scaling, tokens, windows, images, duplicates and ranks.
 """

@@ -156,7 +156,7 @@ def require_room_for_unit(unit: Unit, size: int, grain_size: int, stored_bytes: 
         return
     held = _assembly_bytes(unit, size, grain_size)
     if held > grain_size:
-        what = f"a file that is written {format_bytes(held)} at a time"
+        what = "the buffers for writing so large a file"
         way_out = "write smaller files"
         # The refusal may come before all of the file has been seen.
         held = unit.segment_bytes

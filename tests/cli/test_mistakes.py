@@ -15,6 +15,10 @@ def test_the_short_help_fits_one_screen_and_names_real_flags():
     assert len(brief.splitlines()) <= 24
     assert max(map(len, brief.splitlines())) <= 80
     assert set(re.findall(r"--[a-z-]+", brief)) <= set(re.findall(r"--[a-z-]+", whole))
+    _, examples, explanations = brief.split("\n\n")
+    assert set(re.findall(r" -[a-zA-Z-]{2,}", examples)) <= set(re.findall(r" -[a-zA-Z-]+", explanations))
+    for short, long in re.findall(r"(-\w), (--[a-z-]+)", brief):
+        assert f"{short}, {long} " in whole
     headings = re.findall(r"^([A-Z][a-z ]+?)(?: \(.*\))?:$", whole, re.MULTILINE)
     assert headings == [
         *("Examples", "Reading", "Columns", "Cutting into batches", "Shuffling and sampling"),

@@ -45,7 +45,7 @@ def test_a_file_of_several_segments_needs_room_beside_the_workers():
     np.save("data.npy", np.arange(10_000_000).reshape(-1, 50))
     arguments = "split", "data.npy", "--shuffle", "-O", "out.parquet", "--memory-limit"
     refused = batchcli(*arguments, "300MB")
-    refused.fails(2, "a file that is written 34MB at a time")
+    refused.fails(2, "the buffers for writing so large a file can't fit", "or write smaller files")
     assert os.listdir() == ["data.npy"]
     assert batchcli(*arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
 
