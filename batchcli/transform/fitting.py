@@ -47,6 +47,8 @@ _UNIT_BITS = 1074 + 54
 _LIMB_BITS = 18
 _SUMMED_AT_ONCE = 1 << 14
 _EPSILON = sys.float_info.epsilon
+# The summary gives the number of categories for so many columns.
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -425,7 +427,20 @@ def _report_figures(table: Table, figures: Sequence[Fitted], reporter: Reporter)
     if steps := [f"{step} for {counted(count, 'column')}" for step, count in column_counts.items() if count]:
         rows = _count_training_rows(table)
         source = f"all {counted(rows, 'row')}" if rows == table.rows else counted(rows, "training row")
-        reporter.note(f"fitted on {source}: {', '.join(steps)}")
+        reporter.note(f"fitted on {source}: {', '.join(steps)}{_describe_category_counts(figures)}")
+
+
+def _describe_category_counts(figures: Sequence[Fitted]) -> str:
+    """Return how many categories the first few coded columns have, in brackets. An embedding needs that number."""
+    coded = [fitted for fitted in figures if fitted.categories_rule in ("codes", "onehot")]
+    if not coded:
+        return ""
+    counts = [
+        f"{len(fitted.categories or ()):,} in {quoted(fitted.column)}" for fitted in coded[:_MOST_NAMED]
+    ]
+    if len(coded) > _MOST_NAMED:
+        counts.append(f"and {counted(len(coded) - _MOST_NAMED, 'more column')}")
+    return f" ({', '.join(counts)})"
 
 
 def _report_gaps(columns: Sequence[tuple[Fitted, _Survey]], training_rows: int, reporter: Reporter) -> None:

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import batchcli as library
+from batchcli.core.categories import CodeBook
 from tests.support import Trickle, batchcli, manifest, same, save, shards, snapshot, split, tuned
 
 ALL = ["--fill", "median", "--scale", "standard", "--categories", "onehot"]
@@ -405,3 +407,27 @@ def test_categories_whose_hashes_collide_keep_their_own_codes(monkeypatch):
     with tuned(chunk_bytes=200):
         result = split("u,k\n" + "".join(f"{name},1\n" for name in names), "--categories", "u=codes")
     assert result.rows == [[sorted(names).index(name), 1] for name in names]
+
+
+def test_the_summary_counts_the_training_categories_of_the_first_few_columns():
+    columns = {f"c{count}": [f"v{row % count}" for row in range(20)] for count in range(1, 7)}
+    table = {"user": [f"u{row}" for row in range(20)], **columns}
+    named = split(table, "--categories", "user=codes,c2=onehot", *HOLDOUT)
+    assert "categories for 2 columns (14 in 'user', 2 in 'c2')\n" in named.stderr
+    bare = split(table, "--categories", "codes")
+    assert "(20 in 'user', 1 in 'c1', 2 in 'c2', 3 in 'c3', 4 in 'c4', and 2 more columns)\n" in bare.stderr
+
+
+def test_a_large_code_is_never_rounded_beside_float32(monkeypatch):
+    # So many real categories would take gigabytes, so the codes of a few are moved up.
+    look_up = CodeBook.look_up
+    monkeypatch.setattr(CodeBook, "look_up", lambda book, names: pc.add(look_up(book, names), 2**24))
+    path = save({"user": ["a", "b"], "x": pa.array([0.5, 1.5], pa.float32())})
+    exact = [[2**24, 0.5], [2**24 + 1, 1.5]]
+    batchcli("split", path, "--categories", "codes", "-O", "exact.npz")
+    assert np.load("exact.npz")["features"].tolist() == exact
+    assert [row.tolist() for row in library.TableDataset(path, categories="codes")] == exact
+    refused = batchcli("split", path, "--categories", "codes", "--dtype", "float32", "-O", "rounded.npz")
+    refused.fails(1, "'user'", "16777217")
+    with pytest.raises(library.BatchcliError, match="16777217"):
+        library.TableDataset(path, categories="codes", dtype="float32")
