@@ -56,6 +56,7 @@ def flow(
             # A source such as a shard folder comes with its batches already planned.
             job = opened_source
         else:
+            has_default_batches = not (call.order.batch_size or call.order.has_other_cut)
             call = opened_source.call
             samples = prepare(opened_source.scan.table, opened_source, context)
             arrivals = opened_source.follow(
@@ -63,7 +64,7 @@ def flow(
             )
             measure_rows = partial(measure, call.output)
             schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
-            job = opened_source.describe_job(samples, schedule)
+            job = opened_source.describe_job(samples, schedule, has_default_batches)
             # This frees the key columns' memory. The schedule keeps what it needs of them.
             del samples
 
@@ -97,7 +98,7 @@ class Input:
         """Return a stream's arrivals, each prepared as `table` was, or None if the table is whole."""
         return self.stream.follow(table, prepare) if self.stream else None
 
-    def describe_job(self, samples: Samples, schedule: Schedule) -> Job:
+    def describe_job(self, samples: Samples, schedule: Schedule, has_default_batches: bool) -> Job:
         table = samples.table
         scan = self.scan
         options = self.call.recorded() | dict(table.exact_names)
@@ -111,6 +112,7 @@ class Input:
             scan.format,
             scan.table.rows,
             self.stream,
+            has_default_batches,
         )
 
 

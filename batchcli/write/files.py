@@ -29,6 +29,8 @@ from batchcli.write.parts import FileParts, write_parts
 from batchcli.write.sink import Job, Sink
 
 _MANY_SHARDS = 10_000
+# A user who has not chosen the shards' size is warned sooner.
+_MANY_DEFAULT_SHARDS = 1000
 
 
 class FileSink(Sink[list[ShardRecord], memoryview]):
@@ -165,7 +167,9 @@ class FileSink(Sink[list[ShardRecord], memoryview]):
             self._context.budget.reserve(prices.file_list(files))
             return
         shards = counted(files, "shard")
-        if is_exact and files > _MANY_SHARDS and not self._has_warned:
+        has_default_size = self.job.has_default_batches and self._naming.batches_per_file == 1
+        most_files = _MANY_DEFAULT_SHARDS if has_default_size else _MANY_SHARDS
+        if is_exact and files > most_files and not self._has_warned:
             self._has_warned = True
             self._context.warn(
                 f"this makes {shards}, and so many files are slow to write and read; {prices.FEWER_SHARDS}"

@@ -45,6 +45,7 @@ class Job:
     input_format: str
     source_rows: int | None = None  # if the input had other rows than the table has
     stream: StreamTotals | None = None
+    has_default_batches: bool = False  # whether no option says where a batch ends
 
 
 @dataclass

@@ -252,3 +252,11 @@ def test_overwrite_leaves_another_runs_folder_inside():
 def test_overwrite_never_replaces_a_redirected_input():
     with shards(ids(4))[0].open("rb") as shard:
         process("split", "-", "-o", "out", "--overwrite", stdin=shard).fails(1, "is an input")
+
+
+@pytest.mark.parametrize("cut", ["", "-b 32", "--num-batches 1001", "--batches-per-shard 2"])
+def test_a_thousand_shards_of_the_default_size_get_a_hint(cut):
+    result = split(ids(32 * 1001), *cut.split(), "-o", "out", "--dry-run")
+    assert result.code == 0
+    hints = [line for line in result.stderr.splitlines() if "-b or --batches-per-shard" in line]
+    assert ["1,001 shards" in hint for hint in hints] == ([] if cut else [True])
