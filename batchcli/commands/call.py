@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchcli.commands.rules import check_format, check_without_tokenizer
+from batchcli.commands.rules import check_format, check_without_tokenizer, find_option_against_copying
 from batchcli.core.column_finder import ColumnFinder
 from batchcli.core.errors import InputError
 from batchcli.core.messages import flag
@@ -13,6 +13,7 @@ from batchcli.core.options import Options
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.derive import added_names
+from batchcli.formats import SPARSE_FORMAT
 from batchcli.formats.file_names import fields_in, fill_field
 from batchcli.formats.input_options import DenseNeed, InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -93,6 +94,13 @@ class Call:
             calls.append(replace(self, order=replace(order, fold=fold), output=output))
         return calls
 
+    @property
+    def may_copy_by_default(self) -> bool:
+        """Whether the output is LIBSVM if the input turns out to be."""
+        if not self.output.leaves_format_to_input:
+            return False
+        return find_option_against_copying(self.source, self.order, self.output) is None
+
     def with_implied_verbatim(self) -> "Call":
         """Return the call with --verbatim, if its output can be written in no other way."""
         return (
@@ -131,6 +139,16 @@ class Call:
     def resolve(self, scan: Scan, reporter: Reporter) -> "Call":
         """Return the call with nothing left to a default, a guess or chance."""
         check_format(self.order, self.output, scan.format)
+        if (
+            scan.format == SPARSE_FORMAT.name
+            and self.output.leaves_format_to_input
+            and not self.output.verbatim
+        ):
+            option = find_option_against_copying(self.source, self.order, self.output)
+            reporter.warn(
+                f"the input is LIBSVM, but with {option} the output is CSV; "
+                f"name a format with {flag('--format')} or in the file's name"
+            )
         output = self.output.resolve(scan.format, reporter, self._names_index_column())
         order = self.order
         shows_batches = output.writes_lines or output.output or "batch" in fields_in(output.file or "")

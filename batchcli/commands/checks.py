@@ -56,7 +56,7 @@ class GivenOptions:
     def value_of(self, option: str) -> object:
         return getattr(self._group_of(option), option)
 
-    def _first_flag(self, options: Iterable[str]) -> str | None:
+    def first_flag(self, options: Iterable[str]) -> str | None:
         """Return the flag of the first of these options that is given."""
         return next((flag_of(option) for option in options if self.has(option)), None)
 
@@ -114,7 +114,7 @@ class GivenOptions:
             options.append("replacement")
         if order.mix is None:
             options.append("num_samples")
-        return self._first_flag(options)
+        return self.first_flag(options)
 
     @property
     def regrouping_options(self) -> list[str]:
@@ -130,12 +130,12 @@ class GivenOptions:
 
     @property
     def cap_option(self) -> str | None:
-        return self._first_flag(["max_tokens", "max_bytes"])
+        return self.first_flag(["max_tokens", "max_bytes"])
 
     @property
     def cut_option(self) -> str | None:
         """The flag that ends batches by something other than their number of rows, if one is given."""
-        return self.cap_option or self._first_flag(["num_batches", "partition_by"])
+        return self.cap_option or self.first_flag(["num_batches", "partition_by"])
 
     @property
     def size_option(self) -> str | None:

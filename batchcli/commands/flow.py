@@ -14,6 +14,7 @@ from batchcli.core.plan import Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.derive import derive
+from batchcli.formats import SPARSE_FORMAT
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
 from batchcli.leaks import are_all_sparse, leave_out_matches, locate_other_tables, with_dense_columns
@@ -64,6 +65,10 @@ def flow(
             )
             measure_rows = partial(measure, call.output)
             schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
+            if call.output.is_only_copied:
+                from batchcli.formats.lines.libsvm import watch_queries
+
+                schedule = watch_queries(samples.table, schedule, context)
             job = opened_source.describe_job(samples, schedule, has_default_batches)
             # This frees the key columns' memory. The schedule keeps what it needs of them.
             del samples
@@ -152,6 +157,11 @@ class FileSource(Source):
 
     @contextmanager
     def open(self, call: Call, context: Context) -> Iterator[Input]:
+        files = self._files
+        if call.may_copy_by_default:
+            files = files.locate(context)
+            if files.are_sparse(call.reading, context):
+                call = replace(call, output=replace(call.output, format=SPARSE_FORMAT.name))
         call = call.with_implied_verbatim().with_earlier_fit().with_tokenizer()
         if call.order.stream:
             with self._open_stream(call, context) as opened:
@@ -159,7 +169,7 @@ class FileSource(Source):
             return
         # A plan that can't fit is refused as soon as the rows are counted.
         check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
-        files = replace(self._files, are_apart=bool(call.order.mix))
+        files = replace(files, are_apart=bool(call.order.mix))
         other_tables = locate_other_tables(call.order, context)
         reading = call.reading
         if reading.only_used is not None and not are_all_sparse(other_tables, reading.encoding, context):

@@ -23,6 +23,7 @@ _CHANGING_RECORDS = (
     "features exclude labels_file rename source_column types dtype encode_labels pad index_column fill scale "
     "categories fit_from concat time_unit embed tokenizer max_length seq_len"
 )
+_NOT_IN_A_COPY = (*_CHANGING_RECORDS.split(), "window")
 _SOURCES_OF_FIELD = {"split": ("splits", "folds", "split_at"), "epoch": ("epochs",)}
 
 # fmt: off
@@ -289,7 +290,7 @@ COLUMNS = [
     *_each_conflicts("concat pad", "max_bytes",
                      "with OPTION, a row's size depends on its batch; use `--max-tokens`, not `--max-bytes`"),
     *_each_conflicts(_CHANGING_RECORDS, "verbatim", "`--verbatim` leaves each record as it is, so OPTION can't apply"),
-    *map(_not_in_a_copy, [*_CHANGING_RECORDS.split(), "window"]),
+    *map(_not_in_a_copy, _NOT_IN_A_COPY),
 ]
 
 # These are applied again if --fit-from turns out to bring no tokeniser.
@@ -331,7 +332,7 @@ TOKENS = [
 FORMAT = [
     Rule("output_file", lambda call: call.file_suffix and not call.output.choose_format(),
          "`--output-file`: batchcli writes no {file_suffix!q} files; "
-         "use .csv, .tsv, .jsonl, .txt, .parquet, .arrow, .npz, .tar or .bin, or pass `--format`"),
+         "use .csv, .tsv, .jsonl, .txt, .svm, .parquet, .arrow, .npz, .tar or .bin, or pass `--format`"),
     Rule("compression", lambda call: call.format and call.file_codec and not call.format.is_text,
          "`--output-file`: its name says {file_codec}, which does not fit {format.name}"),
     Rule("compression", lambda call: call.file_codec and call.output.compression not in (None, call.file_codec),
@@ -526,6 +527,16 @@ def check_run(call: GivenOptions, own_rules: Sequence[Rule] = ()) -> None:
 def check_format(order: OrderOptions, output: OutputOptions, input_format: str) -> None:
     """Raise OptionError if the options do not fit the output's format, now that the input's is known."""
     Checker(GivenOptions(order=order, output=output, input_format=input_format)).apply(FORMAT).raise_faults()
+
+
+def find_option_against_copying(
+    source: InputOptions, order: OrderOptions, output: OutputOptions
+) -> str | None:
+    """Return the flag of an option with which the input's lines can't be copied by default, if one is given.
+
+    A stream is among those, since its format is not known before it is read.
+    """
+    return GivenOptions(source, order, output).first_flag([*_NOT_IN_A_COPY, "stream"])
 
 
 def check_without_tokenizer(order: OrderOptions, output: OutputOptions) -> None:

@@ -253,3 +253,4 @@ DEFAULT_FORMAT = FORMATS["csv"]
 # For the output of a folder of files, if no format is named.
 DEFAULT_FORMAT_FOR_FILES = FORMATS["parquet"]
 FOLDER_FORMAT = FORMATS["files"]
+SPARSE_FORMAT = FORMATS["libsvm"]

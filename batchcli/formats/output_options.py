@@ -311,6 +311,11 @@ class OutputOptions(Options):
         format = FORMATS.get(self.choose_format() or "")
         return format is not None and format.is_folder
 
+    @property
+    def leaves_format_to_input(self) -> bool:
+        """Whether the rows go to plain files or stdout, and neither --format nor a file's name says their format."""
+        return not (self.output or self.writes_lines or self.choose_format())
+
     def choose_format(self, input_format: str | None = None) -> str | None:
         """Return the format that --format or the file's name says, else the input's. JSON batches have none."""
         named_format = parse_ending(self.file or "").format

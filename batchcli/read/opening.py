@@ -85,18 +85,24 @@ def open_file(origin: Origin, options: InputOptions, locator: Locator, context: 
     head = origin.head(512)
     if not head:
         raise InputError(f"{origin.name}: the input is empty")
-    certain_format = options.named_format or zipped_format or _find_format_by_magic(head)
-    format = certain_format or FORMAT_OF_SUFFIX.get(suffix)
-    if format and format.is_token_file and not certain_format:
-        # Token ids may begin with any bytes, so the suffix decides, unless the file looks like text.
-        certain_format = None if _looks_like_text(head) else format
-        format = certain_format
-    if not certain_format and (description := _describe_non_table(head)):
+    format, is_certain = _recognize_file(head, suffix, options.named_format or zipped_format)
+    if not is_certain and (description := _describe_non_table(head)):
         raise InputError(f"{origin.name}: it is {description}")
-    if not format or format.is_text or format.is_folder or (format.may_be_text and not certain_format):
+    if not format or format.is_text or format.is_folder or (format.may_be_text and not is_certain):
         return _open_text(open_as_text(origin, options.encoding), format, suffix, options, context)
     reader: Reader = format.load("reader")(format.name, locator.decompress(origin), options, context)
     return reader
+
+
+def _recognize_file(head: bytes, suffix: str, known_format: Format | None) -> tuple[Format | None, bool]:
+    """Return the format that a file's first bytes or else its suffix say, and whether that format is certain."""
+    if certain_format := known_format or _find_format_by_magic(head):
+        return certain_format, True
+    format = FORMAT_OF_SUFFIX.get(suffix)
+    if format and format.is_token_file:
+        # Token ids may begin with any bytes, so the suffix decides, unless the file looks like text.
+        return (None, False) if _looks_like_text(head) else (format, True)
+    return format, False
 
 
 def is_sparse_file(entry: Entry, origin: Origin, options: InputOptions, locator: Locator) -> bool:
@@ -104,8 +110,7 @@ def is_sparse_file(entry: Entry, origin: Origin, options: InputOptions, locator:
     if entry.delta_table or entry.is_file_folder or entry.shard_folder:
         return False
     origin, suffix, zipped_format = _find_compression(origin, locator)
-    certain_format = options.named_format or zipped_format or _find_format_by_magic(origin.head(512))
-    named = certain_format or FORMAT_OF_SUFFIX.get(suffix)
+    named, _ = _recognize_file(origin.head(512), suffix, options.named_format or zipped_format)
     if named and not named.is_sparse:
         return False
     head = open_as_text(origin, options.encoding).head(_HEAD_BYTES)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
@@ -96,3 +97,73 @@ def test_too_many_dense_columns_refuse_the_whole_job(line, cause, way_out):
     result = batchcli(*line.split(), "--rejects", "bad")
     result.fails(1, f"a.svm: {cause} needs a column for each feature", "1,048,575", way_out)
     assert sorted(path.name for path in Path().iterdir()) == ["a.svm", "b.csv"]
+
+
+def test_a_name_that_says_no_format_gives_libsvm():
+    name = save("".join(f"+1 {row + 1}:1 900000:0.5\n" for row in range(10)), "a9a")
+    options = "--splits", "train=.8,test=.2", "--manifest", "m.json"
+    assert batchcli("split", name, *options, "-O", "a9a.{split}").code == 0
+    assert batchcli("verify", "m.json", "--source").code == 0
+    assert batchcli("split", "-", "-O", "-", stdin=HASHED.encode()).stdout == HASHED.encode()
+    datasets = pytest.importorskip("sklearn.datasets")
+    train, _, test, _ = datasets.load_svmlight_files(["a9a.train", "a9a.test"])
+    assert (train.shape, test.shape) == ((8, 900_000), (2, 900_000))
+
+
+@pytest.mark.parametrize("options", [["--dtype", "float64"], ["--stream"]])
+def test_a_default_output_that_is_no_copy_is_csv_with_a_warning(options):
+    name = save("1 2:0.5\n", "a.svm")
+    result = batchcli("split", name, *options, "-O", "out")
+    assert f"with {options[0]} the output is CSV" in result.stderr
+    assert pd.read_csv("out").values.tolist() == [[1, 0, 0.5]]
+    assert "the output is CSV" not in batchcli("split", name, *options, "-f", "csv").stderr
+
+
+def test_shards_of_libsvm_are_csv():
+    name = save("1 2:0.5\n", "a.svm")
+    assert batchcli("split", name, "-o", "shards").code == 0
+    assert len(list(Path("shards").glob("*.csv"))) == 1
+
+
+@pytest.mark.parametrize(("output", "advice"), [("x.txt", "-f libsvm"), ("x.dat", ".svm")])
+def test_an_unfit_name_is_answered_with_libsvm(output, advice):
+    result = batchcli("split", save("1 2:0.5\n", "a.svm"), "-O", output)
+    assert result.code != 0
+    assert advice in result.stderr
+
+
+def test_files_with_and_without_qids_are_not_joined():
+    names = save("1 qid:1 1:1\n", "a.svm"), save("1 1:1\n", "b.svm")
+    batchcli("split", *names, "-O", "out.svm").fails(1, "a.svm has qids and b.svm has none")
+    assert not Path("out.svm").exists()
+    assert batchcli("split", *names).rows == [[1, 1, 1], [1, None, 1]]
+
+
+@pytest.mark.parametrize("format", ["libsvm", "csv"])
+def test_files_that_may_be_numbered_differently_get_a_warning(format):
+    one = save("1 1:1\n", "one.svm")
+    zero = save("1 0:1\n", "zero.svm")
+    assert (
+        "zero.svm: it uses index 0 and one.svm never does"
+        in batchcli("split", one, zero, "-f", format).stderr
+    )
+    assert "index 0" not in batchcli("split", zero, save("0 0:2\n", "b.svm"), "-f", format).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "are_apart"),
+    [
+        ("--shuffle", True),
+        ("--group qid --shuffle", True),
+        ("--group qid --sampler grouped --shuffle", False),
+        ("--group qid", False),
+    ],
+)
+def test_a_warning_says_when_the_rows_of_a_query_are_apart(options, are_apart):
+    name = save("".join(f"{row % 3} qid:{row // 40} 1:{row}\n" for row in range(400)), "a.svm")
+    holdout = "--splits", "train=.8,test=.2", "--seed", 0
+    result = batchcli("split", name, *holdout, *options.split(), "-O", "{split}.svm")
+    assert ("--group qid with --sampler grouped" in result.stderr) == are_apart
+    datasets = pytest.importorskip("sklearn.datasets")
+    _, _, queries = datasets.load_svmlight_file("train.svm", query_id=True)
+    assert (len(list(groupby(queries))) > len(set(queries))) == are_apart

@@ -7,7 +7,9 @@ and rows are compared by one column of text, `features`, which spells each row's
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
+from itertools import chain, islice
 from operator import or_
 from typing import Self
 
@@ -22,12 +24,15 @@ from batchcli.core.cell_kinds import Notation
 from batchcli.core.context import Context
 from batchcli.core.errors import InputError
 from batchcli.core.forced_types import read_as
-from batchcli.core.messages import quoted
+from batchcli.core.messages import flag, quoted
+from batchcli.core.passes import read_values
+from batchcli.core.plan import Plan, Schedule
 from batchcli.core.record import record
+from batchcli.core.table import Table
 from batchcli.formats.input_options import DenseNeed
 from batchcli.formats.lines.reader import LineFile, ParsedLines, take_only_items, would_be_rounded
 from batchcli.formats.lines.signs import LIBSVM_LABELS, LIBSVM_PAIR
-from batchcli.formats.reader import MOST_COLUMNS
+from batchcli.formats.reader import MOST_COLUMNS, Note
 from batchcli.formats.text.records import Records
 
 _QUERY = "qid:[0-9]{1,18}"
@@ -100,8 +105,8 @@ class LibsvmFile(LineFile):
         labels = _parse_floats(label_words, label_rows, errors)
         query_words = words.filter(text.from_numpy(is_query))
         queries = pc.utf8_slice_codeunits(query_words, len("qid:")).cast(pa.int64())
-        # If no feature is used, the pairs have been checked above, but none is kept.
-        keeps_pair = np.full(len(indices), bool(self._dense_need or self.options.compares_rows))
+        # If no feature is used, the pairs have been checked above, and only index 0 is still of interest.
+        keeps_pair = (indices == 0) | bool(self._dense_need or self.options.compares_rows)
         arrays = [
             _group_by_row(labels, label_rows, len(lines)),
             take_only_items(_group_by_row(queries, word_rows[is_query], len(lines))),
@@ -133,10 +138,31 @@ class LibsvmFile(LineFile):
     @classmethod
     def unify_columns(cls, readers: Sequence[Self], context: Context) -> None:
         """Give all the files the same columns. An index that one file never uses is 0 in it, and not missing."""
+        cls._check_alike([reader for reader in readers if reader.rows])
         seen = reduce(or_, (reader._seen for reader in readers))
         for reader in readers:
             reader._seen = seen
         super().unify_columns(readers, context)
+
+    @classmethod
+    def _check_alike(cls, readers: Sequence[Self]) -> None:
+        """Refuse to copy files with and without queries into one, and warn if only some files use index 0."""
+        with_queries = [reader for reader in readers if reader._seen.has_queries]
+        without_queries = [reader for reader in readers if not reader._seen.has_queries]
+        if with_queries and without_queries and readers[0].options.is_verbatim:
+            raise InputError(
+                f"{with_queries[0].name} has qids and {without_queries[0].name} has none, "
+                "so a reader of the joined lines would give rows the wrong qids",
+                "give every line a qid, or split the files separately",
+            )
+        from_zero = [reader for reader in readers if reader._seen.first_index == 0]
+        from_one = [reader for reader in readers if reader._seen.first_index > 0]
+        if from_zero and from_one:
+            message = (
+                f"it uses index 0 and {from_one[0].name} never does, so their features may be numbered differently; "
+                "each index is taken as it is written"
+            )
+            from_zero[0].notes.append(Note(message, is_warning=True))
 
     def make_schema(self) -> pa.Schema:
         seen = self._seen
@@ -193,6 +219,38 @@ class LibsvmFile(LineFile):
                 for position in positions
             ]
             yield pa.record_batch(columns, [""] * len(positions))
+
+
+def watch_queries(table: Table, schedule: Schedule, context: Context) -> Schedule:
+    """Return the same schedule, which warns if its first epoch moves the rows of a query apart.
+
+    A stream is not watched, since it is planned a few rows at a time.
+    """
+    query_columns = [column for column in table.columns if column.name == "qid"]
+    if not query_columns or schedule.is_stream:
+        return schedule
+
+    def watch(plans: list[Plan]) -> list[Plan]:
+        orders = [rank.batches.rows for plan in plans for rank in plan.by_rank()]
+        # Rows that keep the input's order are as close together as they were, and need no pass over the file.
+        changed_orders = [rows for rows in orders if (np.diff(rows) < 0).any()]
+        if changed_orders:
+            (values,) = read_values(table.source, query_columns, context, "the qids")
+            queries = values.fill_null(-1).to_numpy()
+            if any(_are_scattered(queries[rows]) for rows in changed_orders):
+                context.warn(
+                    "the rows of a qid are not together in the output, as rankers such as XGBoost need them; "
+                    f"{flag('--group qid')} with {flag('--sampler grouped')} keeps them together"
+                )
+        return plans
+
+    return replace(schedule, plans=chain(map(watch, islice(schedule.plans, 1)), schedule.plans))
+
+
+def _are_scattered(queries: Ints) -> bool:
+    """Whether some query comes back after another has followed it."""
+    run_count = np.count_nonzero(np.diff(queries)) + 1
+    return bool(run_count > len(np.unique(queries)))
 
 
 def _spell_pairs(index_lists: pa.Array, value_lists: pa.Array) -> pa.Array:

@@ -68,10 +68,10 @@ class LinesEncoder(TextEncoder):
         self._name = names[0]
         if len(names) > 1 or not is_text(working_type(type)):
             found = listed(names) if len(names) > 1 else f"{quoted(self._name)}, which is {type}"
-            raise OutputError(
-                f"lines of text hold one column of text, not {found}",
-                f"pick one with {flag('--features')}, or use {flag('--format csv')}",
-            )
+            way_out = f"pick one with {flag('--features')}, or use {flag('--format csv')}"
+            if table.provenance.is_sparse:
+                way_out = f"to copy the LIBSVM lines, pass {flag('-f libsvm')}"
+            raise OutputError(f"lines of text hold one column of text, not {found}", way_out)
 
     def encode(self, chunk: Chunk, row_ids: Ints, changes: Changes) -> list[pa.Array]:
         (values,) = chunk.values()
