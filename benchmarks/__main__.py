@@ -32,7 +32,9 @@ PARTS = (
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default, all")
-    parser.add_argument("--rounds", type=int, default=3, help="the best time of all rounds counts")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="each tool runs twice in a round, and the median counts"
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' row counts")
     parser.add_argument(
         "--only", default="", help="of the first four parts and shapes, the jobs whose name holds this text"

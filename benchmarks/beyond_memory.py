@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from statistics import median_low
 
 from benchmarks.running import ROOT, python, split
 
@@ -50,16 +51,16 @@ def against_duckdb(bench):
             flush=True,
         )
 
-    best = []
+    medians = []
     for table in map(bench.table, ("numeric.csv", "tenfold.csv")):
         runs = runs_of(split(table, "--shuffle", "-b", 10_000, "-o", bench.output, *limited(bench)), table)
-        best.append(min(runs))
-        growth = f"{best[-1].processor_seconds / best[0].processor_seconds:.1f}× the processor time"
-        show(table, "batchcli", best[-1], peak_within_limit(runs), growth if best[1:] else "")
-    peer = min(
+        medians.append(median_low(runs))
+        growth = f"{medians[-1].processor_seconds / medians[0].processor_seconds:.1f}× the processor time"
+        show(table, "batchcli", medians[-1], peak_within_limit(runs), growth if medians[1:] else "")
+    peer = median_low(
         runs_of(python("benchmarks.peers", "duckdb-limited", table, LIMIT_MB, "csv", bench.output), table)
     )
-    ratio = peer.seconds / best[-1].seconds
+    ratio = peer.seconds / medians[-1].seconds
     show(table, "duckdb", peer, f"{peer.peak / 1e6:.0f}", f"batchcli is {ratio:.1f}× as fast")
 
 

@@ -1,5 +1,7 @@
 """What an option, or another way to save the table, costs beside the plain job. And what a file costs."""
 
+from statistics import median_low
+
 from benchmarks.running import split
 
 # The first is the plain job.
@@ -29,8 +31,8 @@ def cliffs(bench, only):
         for _, table, options in jobs
     ]
     runs = bench.in_turns(commands, to_folder=False)
-    plain = min(runs[0])
-    for (name, _, _), run in zip(jobs, map(min, runs), strict=True):
+    plain = median_low(runs[0])
+    for (name, _, _), run in zip(jobs, map(median_low, runs), strict=True):
         # A job that writes more may take longer in proportion, but one that writes less need not be quicker.
         cost = run.seconds / plain.seconds / max(1, run.written / plain.written)
         print(f"| {name} | {run.seconds:.2f} | {run.written / 1e6:,.0f} | {cost:.2f}× |", flush=True)
@@ -44,5 +46,5 @@ def small_files(bench):
     for nth in range(count):
         (folder / f"{nth:05d}.csv").write_text(header + "".join(rows[10 * nth : 10 * nth + 10]))
     (runs,) = bench.in_turns([split(folder, "-b", 10, "--shuffle", "-l", "label")], to_folder=False)
-    run = min(runs)
+    run = median_low(runs)
     print(f"| {count:,} CSV | {run.seconds:.2f} | {1000 * run.seconds / count:.2f} | {run.peak / 1e6:.0f} |")

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median_low
 
 from benchmarks.running import ROOT, python, split
 
@@ -107,9 +108,9 @@ def race(bench):
             bench.measure(command, True, check=python(__name__, "check", folder, output))
         by_tool = bench.in_turns(list(commands.values()), True)
         for tool, runs in zip(commands, by_tool, strict=True):
-            best = min(runs)
-            ratio = "" if tool == "batchcli" else f"{best.seconds / min(by_tool[0]).seconds:.2f}×"
-            figures = f"{best.seconds:.2f} | {best.processor_seconds:.2f} | {max(run.peak for run in runs) / 1e6:,.0f}"
+            typical = median_low(runs)
+            ratio = "" if tool == "batchcli" else f"{typical.seconds / median_low(by_tool[0]).seconds:.2f}×"
+            figures = f"{typical.seconds:.2f} | {typical.processor_seconds:.2f} | {max(run.peak for run in runs) / 1e6:,.0f}"
             print(f"| {'' if ratio else job} | {tool} | {figures} | {ratio} |", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from statistics import median_low
 
 from benchmarks.running import python, split
 
@@ -89,8 +90,8 @@ def race(bench, jobs):
 
 
 def print_runs(job, tools, by_tool):
-    ours = min(by_tool[0]).seconds
+    ours = median_low(by_tool[0]).seconds
     for tool, runs in zip(tools, by_tool, strict=True):
-        seconds, peak = min(runs).seconds, max(run.peak for run in runs)
+        seconds, peak = median_low(runs).seconds, max(run.peak for run in runs)
         name, ratio = (job, "") if tool == "batchcli" else ("", f"{seconds / ours:.2f}×")
         print(f"| {name} | {tool} | {seconds:.2f} | {peak / 1e6:,.0f} | {ratio} |", flush=True)

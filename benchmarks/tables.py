@@ -109,7 +109,7 @@ def repeating(rows, random):
 def series(rows, random):
     """Series of 1,000 days each, with all the rows of a day together, as a log has them."""
     count = rows // 1000
-    days = (np.datetime64("2020-01-01") + np.arange(1000)).astype(str)
+    days = (np.datetime64("2020-01-01") + np.arange(1000).astype("timedelta64[D]")).astype(str)
     return pl.DataFrame(
         {
             "day": np.repeat(days, count),
