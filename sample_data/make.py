@@ -81,7 +81,7 @@ def sales(random):
     price = random.uniform(4, 6, 600).round(2)
     sold = random.poisson(60 + 20 * shop - 6 * price + day / 20)
     return {
-        "day": (np.datetime64("2024-01-01") + day).astype(str),
+        "day": (np.datetime64("2024-01-01") + day.astype("timedelta64[D]")).astype(str),
         "shop": np.array(["north", "south", "west"])[shop],
         "price": np.where(random.random_sample(600) < 0.03, "", price.astype(str)),
         "sold": sold,

@@ -28,7 +28,7 @@ from batchcli.core.options import (
 )
 from batchcli.write.stdout import printing
 
-_SUBCOMMANDS = ("cat", "check", "completion", "inspect", "run", "split", "verify")
+_SUBCOMMANDS = ("split", "run", "check", "verify", "cat", "inspect", "completion")
 # The order of the headings in the help. Any other heading follows these.
 _HEADINGS = (
     "Options",
