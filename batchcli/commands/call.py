@@ -13,7 +13,7 @@ from batchcli.core.options import Options
 from batchcli.core.paths import display_path
 from batchcli.core.record import record
 from batchcli.derive import added_names
-from batchcli.formats import SPARSE_FORMAT
+from batchcli.formats import FORMATS, SPARSE_FORMAT
 from batchcli.formats.file_names import fields_in, fill_field
 from batchcli.formats.input_options import DenseNeed, InputOptions
 from batchcli.formats.output_options import OutputOptions
@@ -44,11 +44,10 @@ class Call:
     def reading(self) -> InputOptions:
         """The input options, with what the source stage must know about the output."""
         is_plain = not (self.output.writes_lines or self.output.output)
+        hashes_copied_rows = self.order.is_hashed and self.output.verbatim
         return replace(
             self.source,
-            dense_need=_NEED_OF_HASHING
-            if self.order.is_hashed and self.output.verbatim
-            else self.source.dense_need,
+            dense_need=_NEED_OF_HASHING if hashes_copied_rows else self.source.dense_need,
             compares_rows=bool(self.order.dedupe or self.order.not_in),
             is_verbatim=self.output.verbatim,
             only_used=self._list_only_used_columns(),
@@ -101,6 +100,15 @@ class Call:
             return False
         return find_option_against_copying(self.source, self.order, self.output) is None
 
+    @property
+    def has_default_batches(self) -> bool:
+        """Whether no option says where a batch ends. This is never so once the call has been resolved."""
+        return not (self.order.batch_size or self.order.has_other_cut)
+
+    def with_sparse_output(self) -> "Call":
+        """Return the call with LIBSVM as its output's format."""
+        return replace(self, output=replace(self.output, format=SPARSE_FORMAT.name))
+
     def with_implied_verbatim(self) -> "Call":
         """Return the call with --verbatim, if its output can be written in no other way."""
         return (
@@ -139,11 +147,8 @@ class Call:
     def resolve(self, scan: Scan, reporter: Reporter) -> "Call":
         """Return the call with nothing left to a default, a guess or chance."""
         check_format(self.order, self.output, scan.format)
-        if (
-            scan.format == SPARSE_FORMAT.name
-            and self.output.leaves_format_to_input
-            and not self.output.verbatim
-        ):
+        is_sparse = FORMATS[scan.format].is_sparse
+        if is_sparse and self.output.leaves_format_to_input and not self.output.verbatim:
             option = find_option_against_copying(self.source, self.order, self.output)
             reporter.warn(
                 f"the input is LIBSVM, but with {option} the output is CSV; "
@@ -152,8 +157,7 @@ class Call:
         output = self.output.resolve(scan.format, reporter, self._names_index_column())
         order = self.order
         shows_batches = output.writes_lines or output.output or "batch" in fields_in(output.file or "")
-        is_cut = order.batch_size or order.has_other_cut
-        if order.keeps_groups_whole and not (shows_batches or is_cut):
+        if order.keeps_groups_whole and self.has_default_batches and not shows_batches:
             # The output shows no batches, so each rank gets a single one, which no group can be too large for.
             rows = max(scan.table.rows, order.for_rows(scan.table.rows).sample_count or 0)
             order = replace(order, batch_size=max(rows // (order.world_size or 1), 1), oversize="alone")

@@ -14,7 +14,6 @@ from batchcli.core.plan import Schedule
 from batchcli.core.record import record
 from batchcli.core.table import Table
 from batchcli.derive import derive
-from batchcli.formats import SPARSE_FORMAT
 from batchcli.formats.input_options import InputOptions
 from batchcli.gather.stage import check_without_gathering, gather
 from batchcli.leaks import are_all_sparse, leave_out_matches, locate_other_tables, with_dense_columns
@@ -42,9 +41,10 @@ def flow(
     source → derive → select → fit → samples → plan → gather → sink
     """
 
-    def prepare(table: Table, opened: Input, context: Context) -> Samples:
+    def prepare(source_input: Input, table: Table, context: Context) -> Samples:
+        call = source_input.call
         table = derive(table, call.source, call.order, call.output, context)
-        table = leave_out_matches(table, opened.reading, call.order, opened.other_tables, context)
+        table = leave_out_matches(table, source_input.reading, call.order, source_input.other_tables, context)
         table = hide_window_keys(table, call.order, call.output)
         table = choose_columns(table, call.reading, call.order.key_columns, context)
         table = screen_labels(table, call.reading, call.output, context)
@@ -52,24 +52,18 @@ def flow(
         table = fit(table, call.output, context)
         return form_samples(Samples(table, selection, call.order), call.output, context)
 
-    with source.open(call, context) as opened_source:
-        if isinstance(opened_source, Job):
+    with source.open(call, context) as opened:
+        if isinstance(opened, Job):
             # A source such as a shard folder comes with its batches already planned.
-            job = opened_source
+            job = opened
         else:
-            has_default_batches = not (call.order.batch_size or call.order.has_other_cut)
-            call = opened_source.call
-            samples = prepare(opened_source.scan.table, opened_source, context)
-            arrivals = opened_source.follow(
-                samples.table, lambda head: prepare(head, opened_source, context.without_notes()).table
+            samples = prepare(opened, opened.scan.table, context)
+            arrivals = opened.follow(
+                samples.table, lambda head: prepare(opened, head, context.without_notes()).table
             )
-            measure_rows = partial(measure, call.output)
+            measure_rows = partial(measure, opened.call.output)
             schedule = plan(samples.table, samples.selection, arrivals, samples.order, measure_rows, context)
-            if call.output.is_only_copied:
-                from batchcli.formats.lines.libsvm import watch_queries
-
-                schedule = watch_queries(samples.table, schedule, context)
-            job = opened_source.describe_job(samples, schedule, has_default_batches)
+            job = opened.describe_job(samples.table, schedule, context)
             # This frees the key columns' memory. The schedule keeps what it needs of them.
             del samples
 
@@ -96,6 +90,7 @@ class Input:
     call: Call  # with nothing left to a default, a guess or chance
     scan: Scan
     reading: InputOptions  # that the scan was made with
+    has_default_batches: bool  # whether no option that the user gave says where a batch ends
     other_tables: Sequence[Files] = ()  # of --not-in
     stream: "Stream | None" = None
 
@@ -103,8 +98,12 @@ class Input:
         """Return a stream's arrivals, each prepared as `table` was, or None if the table is whole."""
         return self.stream.follow(table, prepare) if self.stream else None
 
-    def describe_job(self, samples: Samples, schedule: Schedule, has_default_batches: bool) -> Job:
-        table = samples.table
+    def describe_job(self, table: Table, schedule: Schedule, context: Context) -> Job:
+        """Return what a sink needs to know: the prepared table, its batches, and where they came from."""
+        if self.call.output.is_only_copied:
+            from batchcli.formats.lines.libsvm import watch_queries
+
+            schedule = watch_queries(table, schedule, context)
         scan = self.scan
         options = self.call.recorded() | dict(table.exact_names)
         return Job(
@@ -117,7 +116,7 @@ class Input:
             scan.format,
             scan.table.rows,
             self.stream,
-            has_default_batches,
+            self.has_default_batches,
         )
 
 
@@ -161,31 +160,37 @@ class FileSource(Source):
         if call.may_copy_by_default:
             files = files.locate(context)
             if files.are_sparse(call.reading, context):
-                call = replace(call, output=replace(call.output, format=SPARSE_FORMAT.name))
+                call = call.with_sparse_output()
         call = call.with_implied_verbatim().with_earlier_fit().with_tokenizer()
         if call.order.stream:
             with self._open_stream(call, context) as opened:
                 yield opened
-            return
-        # A plan that can't fit is refused as soon as the rows are counted.
-        check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
+        else:
+            yield self._scan(files, call, context)
+
+    def _scan(self, files: Files, call: Call, context: Context) -> Input:
+        """Read the files whole, and locate the tables of --not-in."""
         files = replace(files, are_apart=bool(call.order.mix))
         other_tables = locate_other_tables(call.order, context)
         reading = call.reading
         if reading.only_used is not None and not are_all_sparse(other_tables, reading.encoding, context):
             reading = with_dense_columns(reading)
+        # A plan that can't fit is refused as soon as the rows are counted.
+        check_plan = partial(reserve_plan, options=call.order, budget=context.budget)
         scan = read_files(files, reading, call.order.key_columns, context, self._dry_run, check_plan)
-        yield Input(call.resolve(scan, context), scan, reading, other_tables)
+        return Input(call.resolve(scan, context), scan, reading, call.has_default_batches, other_tables)
 
     @contextmanager
     def _open_stream(self, call: Call, context: Context) -> Iterator[Input]:
         from batchcli.plan.stream import rows_before_first_batch
         from batchcli.read.stream import Stream
 
+        has_default_batches = call.has_default_batches
         # The seed is announced before the first row is waited for.
         call = replace(call, order=call.order.resolve(context))
         first_rows = rows_before_first_batch(call.order)
         with ExitStack() as cleanup:
             stream = Stream(self._files, call.reading, call.order.key_columns, first_rows, cleanup, context)
-            yield Input(call.resolve(stream.head, context), stream.head, call.reading, stream=stream)
+            resolved_call = call.resolve(stream.head, context)
+            yield Input(resolved_call, stream.head, call.reading, has_default_batches, stream=stream)
             stream.report_rejects()

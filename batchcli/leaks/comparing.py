@@ -239,9 +239,10 @@ class Comparison:
         else:
             pairs = self._pair_shared_columns()
         columns = [ours for ours, _ in pairs]
-        matches = (
-            self._join(pairs) if entries else self._join_whole_rows([*pairs, *self._pair_absent_features()])
-        )
+        if entries:
+            matches = self._join(pairs)
+        else:
+            matches = self._join_whole_rows([*pairs, *self._pair_absent_features()])
         return Finding("rows", columns, f"the same {listed(column.name for column in columns)}", matches)
 
     def match_raw_rows(
