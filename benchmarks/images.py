@@ -110,7 +110,8 @@ def race(bench):
         for tool, runs in zip(commands, by_tool, strict=True):
             typical = median_low(runs)
             ratio = "" if tool == "batchcli" else f"{typical.seconds / median_low(by_tool[0]).seconds:.2f}×"
-            figures = f"{typical.seconds:.2f} | {typical.processor_seconds:.2f} | {max(run.peak for run in runs) / 1e6:,.0f}"
+            peak = max(run.peak for run in runs)
+            figures = f"{typical.seconds:.2f} | {typical.processor_seconds:.2f} | {peak / 1e6:,.0f}"
             print(f"| {'' if ratio else job} | {tool} | {figures} | {ratio} |", flush=True)
 
 
