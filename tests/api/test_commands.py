@@ -171,6 +171,7 @@ def test_messages_name_keywords_and_leave_the_users_text_alone():
         next(bc.batches(save("a,b\n1,2\n3,4,5\n", "my -b 2.csv")))
 
 
+@pytest.mark.slow
 def test_every_flag_in_a_message_is_marked_as_one():
     """Else a Python caller would be told of a flag. Help and docstrings are for the command."""
     unmarked = []

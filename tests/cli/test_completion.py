@@ -26,7 +26,7 @@ def offered(line, shell="zsh", last_word=""):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("c", ["cat", "check", "completion"]),
+        ("c", ["check", "cat", "completion"]),
         ("split --sampler b", ["balanced", "bucketed"]),
         ("cat out --start-", ["--start-epoch", "--start-batch", "--start-sample"]),
         ("cat out --orient=r", ["records"]),
@@ -43,7 +43,7 @@ def offered(line, shell="zsh", last_word=""):
         ("split -l ", []),
         ("split missing.csv -l ", []),
         ("split - -l ", []),
-        ("nonsense -l ", ["cat", "check", "completion", "inspect", "run", "split", "verify"]),
+        ("nonsense -l ", ["split", "run", "check", "verify", "cat", "inspect", "completion"]),
     ],
 )
 def test_what_is_offered(line, words):

@@ -49,6 +49,7 @@ def test_a_full_stdout_is_an_error():
     assert run.returncode == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.parametrize("stage", ["waiting for stdin", "writing shards", "blocked on stdout"])
 def test_a_signal_cleans_up(number, code, stage):
@@ -100,10 +101,12 @@ def on_a_terminal(*arguments, delay):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_long_work_on_a_terminal_shows_a_bar():
     assert "%|" in on_a_terminal(delay=1.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--no-progress", "--quiet"])
 def test_the_bar_can_be_turned_off(flag):
     assert "%|" not in on_a_terminal(flag, delay=1.1)
@@ -120,6 +123,7 @@ def imported(*arguments):
     return set(re.findall(r"^import '(\w+)", log, re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [["data.csv"], ["data.parquet", "-o", "out"], ["data.csv", "-o", "out", "-f", "npz"]],

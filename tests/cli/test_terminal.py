@@ -49,6 +49,7 @@ def test_shards_get_no_hint_and_cat_gets_its_own():
     assert "batchcli inspect" in on_a_terminal("cat", "out")[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("environment", "has_color"),
     [({}, True), ({"NO_COLOR": ""}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)],

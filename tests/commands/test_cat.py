@@ -72,6 +72,7 @@ def test_every_format_and_compression(format, codec):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("orient", ["values", "records", "columns"])
 @pytest.mark.parametrize(
@@ -81,6 +82,7 @@ def test_every_shape(format, orient, labels):
     assert_replays([numbers(9), *labels, "-b", 5], "-f", format, reading=["--orient", orient])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order",
     [
@@ -375,6 +377,7 @@ def test_what_is_no_shard_folder():
     batchcli("cat", Path(save(ids(3), "tables/a.csv")).parent).fails(1, "no .manifest.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("harm", ["flip", "remove"])
 def test_no_row_of_a_damaged_shard_is_printed(format, harm):
@@ -397,6 +400,7 @@ def test_numbers_keep_every_digit():
     assert strict_json(line, parse_float=str)["features"] == [["12345678901234567890.10", 2**63 - 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "npz"])
 def test_as_a_process(format):
     write([numbers()], "-f", format, "--index-column", "row")

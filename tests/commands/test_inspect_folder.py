@@ -163,6 +163,7 @@ def test_a_bad_shuffle_shows_in_the_terminal():
 NASTY = "it's $(touch x) `y` \\ !\x1b[2J\u202e名"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -32,6 +32,7 @@ def printed(result):
     return [row for line in result.stdout.splitlines() for row in strict_json(line)["features"]]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 @pytest.mark.parametrize("kind", ["csv", "no header", "jsonl", "gzip"])
 def test_each_batch_leaves_as_soon_as_its_rows_have_arrived(kind):
@@ -103,6 +104,7 @@ def test_files_of_other_formats():
     assert list(library.batches(path, batch_size=7, stream=True))[:14] == wanted[:14]
 
 
+@pytest.mark.slow
 @given(st.integers(0, 120), st.integers(1, 50), st.integers(1, 400), st.integers(0, 2**64 - 1))
 def test_the_buffer_shuffles_as_documented(rows, size, step, seed):
     def words(purpose, count):

@@ -38,6 +38,7 @@ def test_colons_within_text_stay(content):
     assert [row[0] for row in split(content).rows] == ["std::map", "std::set"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quoting", ["standard", "backslash"])
 @pytest.mark.parametrize("delimiter", [",", "\t", "::", "|~|", "§"])
 @pytest.mark.parametrize("fast_paths", [True, False])

@@ -121,6 +121,7 @@ KINDS = ["gzip", "utf-16", "odd lines", "plain numbers", "jsonl", "json", "one r
 KINDS += ["quoted numbers", "arrow file", "arrow stream", "npy", "fortran npy", "npz", "partitions", "shards"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["--shuffle", "--start-batch 30"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_input(kind, order):
@@ -232,6 +233,7 @@ def test_many_spill_files_are_sorted_in_rounds():
     assert read.call_count < 20 * files
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([1, 1, 1, 30, 3000]), min_size=1, max_size=60),
     st.integers(1, 9),

@@ -166,6 +166,7 @@ def test_no_typed_file_is_over_the_cap(output):
     assert batchcli("verify", name, "--source").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["parquet", "arrow"])
 def test_every_type_stays_under_the_cap(format):
     for name, (array, _) in SAMPLES.items():

@@ -72,6 +72,7 @@ def test_membership_follows_the_seed_alone():
     assert held_out(ids(40), *arguments, "--only", "test") == {"test": wanted["test"]}
 
 
+@pytest.mark.slow
 def test_each_row_is_held_out_equally_often():
     counts = Counter(
         row for seed in range(150) for row in held_out(ids(6), "--splits", "a=4,b=2", seed=seed)["b"]

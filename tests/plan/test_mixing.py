@@ -24,6 +24,7 @@ def sources(*sizes):
 WEIGHTS = st.lists(st.one_of(st.integers(0, 9), st.integers(1, 10**9)), min_size=1, max_size=7).filter(any)
 
 
+@pytest.mark.slow
 @given(WEIGHTS, st.integers(1, 300), st.booleans())
 def test_every_stretch_has_its_shares_and_no_row_repeats_early(weights, count, shuffle):
     sizes = [3 + 11 * at for at in range(len(weights))]

@@ -101,6 +101,7 @@ def test_a_stratified_batch_that_is_cut_keeps_its_mix():
     assert [(len(labels), sum(labels)) for labels in result.each("labels")] == [(8, 2)] * 5
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 2)
 @given(
     SAMPLERS | st.sampled_from([["--shuffle", "--rng", "torch"], ["--replacement", "--rng", "torch"]]),

@@ -27,6 +27,7 @@ def written(*arguments):
     return pq.read_table("out.parquet")["ts"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast_paths", [True, False])
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ def test_a_note_names_the_file_and_its_own_line():
     assert "004.csv, line 4: 'oops' makes column 'x' text" in assert_as_alone().stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["csv", "jsonl"])
 def test_a_later_pass_reads_them_again(format):
     folder(format, count=100)
@@ -147,6 +148,7 @@ ODD_PARQUET = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("odd_one", ODD_PARQUET)
 def test_one_odd_parquet_file_among_many(odd_one):
     parquet_folder(ODD_PARQUET[odd_one]())
@@ -176,6 +178,7 @@ def test_inspect_lists_each_parquet_file():
     assert [file["rows"] for file in facts["inputs"]] == [2] * 8
 
 
+@pytest.mark.slow
 def test_a_later_pass_reads_many_parquet_files_again():
     parquet_folder(count=300, make=lambda number: part(number, rows=number % 4))
     with tuned(chunk_bytes=5000, spill_bytes=1000):
@@ -184,6 +187,7 @@ def test_a_later_pass_reads_many_parquet_files_again():
     assert sorted(rows) == sorted(wanted * 2)
 
 
+@pytest.mark.slow
 def test_like_parquet_files_need_less_memory_and_unlike_ones_are_priced():
     columns = {f"x{number}": [1] for number in range(400)}
     alike = parquet(pa.table(columns))

@@ -158,6 +158,7 @@ def test_every_type(address):
     assert_same_on_cluster(address, save(columns), "--shuffle", "-b", 50)
 
 
+@pytest.mark.slow
 def test_unlike_inputs_of_many_formats(address):
     save("".join(f"{n % 2} 1:{n}\n" for n in range(200)), "a.svm")
     save(gzip.compress(b'{"label":[5,6],"price":["$1.50","$2"]}'), "b.json.gz")
@@ -168,6 +169,7 @@ def test_unlike_inputs_of_many_formats(address):
     assert_same_on_cluster(address, "a.svm", "b.json.gz", "c.dat", *options.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--seq-len 16 --epochs 2", "--max-length 9 --oversize split --pad auto"])
 def test_tokens(address, options):
     pytest.importorskip("tokenizers")
@@ -175,6 +177,7 @@ def test_tokens(address, options):
     assert_same_on_cluster(address, save_records(sentences(300)), *tokens)
 
 
+@pytest.mark.slow
 def test_windows(address):
     options = (
         "--time day --series shop -l y --window 3 --fill previous --scale series --categories day=calendar"

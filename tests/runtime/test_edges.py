@@ -77,6 +77,7 @@ def test_records_with_few_of_many_keys(format):
     assert found[0] == found[1] == found[2] != b""
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
 @pytest.mark.parametrize("where", ["task", "library"])
 def test_a_signal_waits_for_no_long_work(where):

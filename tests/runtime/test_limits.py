@@ -41,6 +41,7 @@ def test_a_refusal_names_a_limit_that_does(content, arguments, what):
     assert split(content, *arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
 
 
+@pytest.mark.slow
 def test_a_file_of_several_segments_needs_room_beside_the_workers():
     np.save("data.npy", np.arange(10_000_000).reshape(-1, 50))
     arguments = "split", "data.npy", "--shuffle", "-O", "out.parquet", "--memory-limit"
@@ -50,6 +51,7 @@ def test_a_file_of_several_segments_needs_room_beside_the_workers():
     assert batchcli(*arguments, re.search(r"(\S+) would do", refused.stderr)[1]).code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "limit"), [(3600, "300MB"), (7000, "380MB")])
 def test_a_large_parquet_shard_takes_no_more_room_than_it_needs(rows, limit):
     save("id,t\n" + "".join(f"{n},{'x' * 9999}\n" for n in range(rows)))
@@ -70,6 +72,7 @@ def test_a_record_too_long_for_the_limit():
     )
 
 
+@pytest.mark.slow
 def test_a_real_limit_gives_the_same_folder():
     save("id,t\n" + "".join(f"{n},{'x' * (n % 300)}\n" for n in range(300_000)))
     manifests = []

@@ -149,6 +149,7 @@ def test_a_failing_upload(bucket, objects, failing):
     assert "already finished" in batchcli(*call, "--resume").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 def test_a_second_run_is_refused_until_the_first_is_killed(store, bucket, objects):
     wanted, call = local_files(save(ids(400)), *CALL), ["data.csv", *CALL, "-o", f"{bucket}/out"]

@@ -112,6 +112,7 @@ def interrupted(*arguments, number=signal.SIGKILL):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_resume_takes_the_seed_and_keeps_the_finished_shards():
     interrupted()
     kept, damaged, *_ = sorted(Path().glob(".batchcli*/new/epoch-000/rank-000/*"))
@@ -241,6 +242,7 @@ def test_fsync_saves_each_file_and_folder_before_the_manifest_appears(exists):
     assert True in synced[os.stat("out" if exists else ".").st_ino]
 
 
+@pytest.mark.slow
 def test_resume_finds_its_shards_once_the_folder_has_been_made():
     interrupted()
     os.mkdir("out")

@@ -145,6 +145,7 @@ def test_a_script_with_no_interpreter_line_is_run_by_sh():
     assert batchcli("run", save(ids(2)), "--", "./my script", "a b").stdout == b"a b\n" + records(2)
 
 
+@pytest.mark.slow
 def test_ctrl_z_stops_the_commands_too_and_costs_no_timeout():
     def wait_until_stopped(pid, is_wanted):
         deadline = time.monotonic() + 10
@@ -171,6 +172,7 @@ def test_ctrl_z_stops_the_commands_too_and_costs_no_timeout():
         assert running.communicate(timeout=20) == (records(2), b"")
 
 
+@pytest.mark.slow
 def test_what_a_command_leaves_behind_is_ended():
     script = "sleep 60 > /dev/null & echo $! >> pids; (sleep .1; echo late) & echo early"
     assert run(ids(2), "-b", 1, script=script).stdout == b"early\nlate\n" * 2

@@ -169,6 +169,7 @@ def on_disk(**options):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -52,6 +52,7 @@ def test_workers_change_no_batch(method):
         assert described(list(loader)) == described(list(alone))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_prefetching_is_bounded(method):
     context = multiprocessing.get_context(method)
@@ -163,6 +164,7 @@ def test_an_exception_that_ends_the_loop_ends_the_workers():
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "phrase"),
     [
@@ -233,6 +235,7 @@ if __name__ == "__main__":
         assert parent.communicate(timeout=60)[1].count("Traceback") == (ending == "SIGINT")
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_fails_instead_of_hanging():
     with script("""
 import batchcli, numpy
