@@ -15,6 +15,7 @@ ROWS = [[row, f'say "{row}",\nthen stop'] for row in range(2000)]
 def handed_over(monkeypatch):
     """Make the pieces small, and return the list of the blocks that were taken from them."""
     monkeypatch.setattr(read_ahead, "_PIECE_BYTES", 8192)
+    monkeypatch.setattr(read_ahead, "_OVERLAP_BYTES", 512)
     monkeypatch.setattr(read_ahead, "_HEAD_BYTES", 100)
     blocks = []
     take_ready = read_ahead.LocalFile.take_ready

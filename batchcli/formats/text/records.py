@@ -274,12 +274,15 @@ class Records:
         offsets = text.offsets_of(self.text)
         return int(np.searchsorted(offsets[:-1], offset - self.offset + offsets[0]))
 
-    def locate(self) -> tuple[Bytes, Ints, Ints]:
-        """Return the block's bytes, where each record starts in them, and where its line end starts."""
-        data = text.bytes_of(self.text)
+    def locate_starts(self) -> tuple[Bytes, Ints]:
+        """Return the block's bytes, and where each record starts in them."""
         offsets = text.offsets_of(self.text)
-        starts = offsets[:-1] - offsets[0]
-        line_feeds = offsets[1:] - offsets[0] - 1
+        return text.bytes_of(self.text), offsets[:-1] - offsets[0]
+
+    def locate(self) -> tuple[Bytes, Ints, Ints]:
+        """Return what `locate_starts` does, and where each record's line end starts, which is slower to find."""
+        data, starts = self.locate_starts()
+        line_feeds = starts + text.byte_lengths(self.text) - 1
         ends_in_crlf = (data[line_feeds - 1] == CR) & (line_feeds > starts)
         return data, starts, line_feeds - ends_in_crlf
 
@@ -297,7 +300,7 @@ class Records:
 
     def start_with(self, prefix: bytes) -> Mask:
         """Return for each record whether it starts with `prefix`."""
-        data, starts, _ = self.locate()
+        data, starts = self.locate_starts()
         matches = np.ones(len(self), np.bool_)
         for index, byte in enumerate(prefix):
             matches &= data.take(starts + index, mode="clip") == byte
@@ -305,8 +308,10 @@ class Records:
 
     def find_equal(self, line: bytes) -> list[int]:
         """Return the positions of the records that equal `line`, apart from their line ends."""
-        data, starts, stops = self.locate()
-        candidates = np.flatnonzero(stops - starts == len(line))
+        data, starts = self.locate_starts()
+        # Most records are ruled out by their sizes, which is much quicker than looking at a byte of each.
+        sizes = text.byte_lengths(self.text)
+        candidates = np.flatnonzero((sizes == len(line + b"\n")) | (sizes == len(line + b"\r\n")))
         for index, byte in enumerate(line[:32]):
             if not len(candidates):
                 break
@@ -315,7 +320,7 @@ class Records:
 
     def are_blank(self, dialect: Dialect) -> Mask:
         """Return for each record whether it holds nothing but spaces, or DOS's end-of-file mark."""
-        data, starts, _ = self.locate()
+        data, starts = self.locate_starts()
         is_blank = data[starts] <= ord(" ")
         if is_blank.any():
             spaces = " \x1a" if dialect.delimiter == "\t" else " \t\x1a"
@@ -324,7 +329,7 @@ class Records:
 
     def count_cells(self, dialect: Dialect) -> Ints:
         """Return the number of cells in each record. The records must have been through `tidy`."""
-        data, starts, _ = self.locate()
+        data, starts = self.locate_starts()
         dialect = dialect.standard
         if len(self) == 1 and not (data == QUOTE).any():
             # A header may be millions of delimiters, whose positions would take eight times its size.
@@ -384,7 +389,7 @@ class Records:
 
     def _keep_bytes(self, data: Bytes, is_kept: Mask) -> "Records":
         """Return records made of the kept bytes of `data`, which is an edited copy of this block's bytes."""
-        _, starts, _ = self.locate()
+        _, starts = self.locate_starts()
         sizes = np.add.reduceat(is_kept, starts, dtype=np.int64)
         offsets = np.append(0, np.cumsum(sizes))
         return Records(text.from_offsets(data[is_kept], offsets), self.lines, self.faults)

@@ -80,7 +80,7 @@ def kept_row_ids(rows: int, rejected: Sequence[Rejected]) -> Ints:
 
 def find_reserved_bytes(records: Records) -> dict[int, Fault]:
     """Return a fault, by position, for each record that holds a byte which has to stand for a long delimiter."""
-    data, starts, _ = records.locate()
+    data, starts = records.locate_starts()
     reserved = text.true_positions((data == STAND_IN) | (data == FILLER))
     positions = np.unique(np.searchsorted(starts, reserved, side="right") - 1)
     cause = "the control characters 0x1e and 0x1f can't be read beside a delimiter of several characters"

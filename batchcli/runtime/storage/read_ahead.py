@@ -10,8 +10,10 @@ import os
 import threading
 from contextlib import suppress
 
-# A piece is freed with the last block in it. A block that lies across two pieces is read again.
+# A piece is freed with the last block in it.
 _PIECE_BYTES = 32 << 20
+# Each piece also holds the start of the next, so that a block of the usual size always lies within one piece.
+_OVERLAP_BYTES = 4 << 20
 # Detecting a file's dialect reads its head several times, so that is left to the ordinary reads.
 _HEAD_BYTES = 1 << 20
 _MOST_BYTES = 384 << 20
@@ -31,7 +33,10 @@ class _ReadAhead:
     def read(self) -> None:
         with self._file, suppress(OSError):
             for number, start in enumerate(range(0, self._size, _PIECE_BYTES)):
-                piece = mmap.mmap(-1, min(_PIECE_BYTES, self._size - start), mmap.MAP_PRIVATE)
+                piece = mmap.mmap(
+                    -1, min(_PIECE_BYTES + _OVERLAP_BYTES, self._size - start), mmap.MAP_PRIVATE
+                )
+                self._file.seek(start)
                 with suppress(AttributeError, OSError):
                     piece.madvise(mmap.MADV_HUGEPAGE)
                 if self._file.readinto(piece) != len(piece) or self.is_stopped:
